@@ -1,0 +1,125 @@
+"""Where data comes from, and how numeric series become tokens."""
+
+import glob
+import re
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from runner.config.section import Section, Word
+from runner.errors import UserError, did_you_mean
+
+Format = Literal["auto", "text", "prompt_completion", "alpaca", "messages", "sharegpt", "series"]
+Column = Literal[
+    "text", "prompt", "completion", "system", "instruction", "input", "output",
+    "messages", "conversations", "tools", "values",
+]  # fmt: skip
+
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".md")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def data_suffix(path: Path) -> str:
+    """The suffix that tells a file's type, looking past `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+class Source(Section):
+    path: Word
+    """A file, a folder, a glob or a Hub data set. A bare string stands for this key."""
+    format: Format | None = None
+    """Overrides `data.format` for this source."""
+    columns: dict[Column, Word] | None = None
+    """Overrides `data.columns` for this source."""
+    weight: float | None = Field(None, gt=0)
+    """This source's share of an epoch's rows, relative to the others. Without weights, sources are concatenated."""  # noqa: E501
+    encoding: str | None = None
+    """The text encoding, where it cannot be detected."""
+    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    """The cell separator of a CSV file, where it cannot be detected."""
+    split: str = "train"
+    """The split of a Hub data set; slices such as `train[:1000]` work."""
+    subset: str | None = None
+    """The subset (configuration) of a Hub data set."""
+    revision: Word | None = None
+    """The branch, tag or commit of a Hub data set."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if type(value) in (str, int) else value
+
+    @property
+    def on_hub(self) -> bool:
+        path = Path(self.path)
+        return bool(
+            HUB_ID.fullmatch(self.path)
+            and data_suffix(path) not in DATA_SUFFIXES
+            and not path.parent.is_dir()
+        )
+
+    def files(self) -> list[Path]:
+        """The local files, in a fixed order."""
+        path = Path(self.path)
+        if path.is_file():
+            return [path]
+        if path.is_dir():
+            found = [
+                file
+                for file in path.rglob("*")
+                if data_suffix(file) in DATA_SUFFIXES
+                and file.stem.lower() != "readme"
+                and not any(part.startswith(".") for part in file.relative_to(path).parts)
+            ]
+        else:
+            found = [Path(name) for name in glob.glob(self.path, recursive=True)]
+        if files := sorted(file for file in found if file.is_file()):
+            return files
+        if path.is_dir():
+            raise UserError(f"{path} holds no data file ({', '.join(DATA_SUFFIXES)}).")
+        siblings = [file.name for file in path.parent.glob("*")]
+        raise UserError(f"No file matches {path}.{did_you_mean(path.name, siblings)}")
+
+
+class Series(Section):
+    history: int = Field(64, ge=1)
+    """Values at the start of a window, which set its scale."""
+    horizon: int = Field(8, ge=1)
+    """Values that follow the history."""
+    stride: int = Field(4, ge=1)
+    """Values between the starts of two windows."""
+    bins: int = Field(10_000, ge=2, le=1_000_000)
+    """Equal bins between the limits."""
+    low: float = -1.0
+    """The lower limit, after scaling."""
+    high: float = 1.0
+    """The upper limit, after scaling."""
+    decimals: int = Field(4, ge=0, le=15)
+    """Decimals in a token's spelling."""
+    separator: str = " "
+    """Text between two tokens."""
+    flag: str = "###"
+    """Text on both sides of a token's number."""
+    gap: str = Field("Nan", min_length=1)
+    """The spelling of a missing value."""
+
+    def midpoints(self) -> list[float]:
+        width = (self.high - self.low) / self.bins
+        return [self.low + (index + 0.5) * width for index in range(self.bins)]
+
+    def tokens(self) -> list[str]:
+        """One token for each bin, in order, and then the gap's."""
+        numbers = [f"{midpoint:z.{self.decimals}f}" for midpoint in self.midpoints()]
+        return [f"{self.flag}{spelling}{self.flag}" for spelling in [*numbers, self.gap]]
+
+    @model_validator(mode="after")
+    def _tokens_are_distinct(self) -> Self:
+        if self.low >= self.high:
+            raise ValueError("low must be below high")
+        if (distinct := len(set(self.tokens()))) <= self.bins:
+            raise ValueError(
+                f"{self.bins + 1:,} tokens would share {distinct:,} spellings; "
+                "use more decimals or fewer bins"
+            )
+        return self

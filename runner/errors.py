@@ -1,0 +1,37 @@
+"""The errors that reach a user as a short message, each with its exit status."""
+
+import difflib
+import signal
+from collections.abc import Iterable
+
+
+class RunnerError(Exception):
+    exit_status = 1
+
+
+class UserError(RunnerError):
+    """The input is wrong: a key, a file, or a request that this machine cannot honour."""
+
+    exit_status = 2
+
+
+class RunFailed(RunnerError):
+    """A run started and could not finish."""
+
+
+class Interrupted(RunnerError):
+    """A signal stopped a run, which the same command continues."""
+
+    def __init__(self, message: str, signal_number: int = signal.SIGINT) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + signal_number
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing when no choice is close."""
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
