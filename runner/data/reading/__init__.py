@@ -1,0 +1,6 @@
+"""Users' files in, rows out: a source gives records, and a format turns each into a row."""
+
+from runner.data.reading.formats import read_rows
+from runner.data.reading.number_series import NumberSeries, read_series
+
+__all__ = ["NumberSeries", "read_rows", "read_series"]

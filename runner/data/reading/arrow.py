@@ -1,0 +1,54 @@
+"""Reads the sources that arrive as Arrow batches: Parquet files and Hub data sets."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from runner.config.sources import Source
+from runner.data.reading.records import Records, plain_name
+from runner.errors import UserError, first_line
+
+_BATCH_ROWS = 512
+
+
+def parquet_records(path: Path, names: frozenset[str]) -> Records:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            columns = file.schema_arrow.names
+            batches = file.iter_batches(_BATCH_ROWS, columns=_used(columns, names))
+            yield from _batch_records(str(path), columns, batches)
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path} as Parquet: {first_line(error)}") from None
+
+
+def hub_records(source: Source, names: frozenset[str]) -> Records:
+    import datasets
+
+    try:
+        # Since version 4, `datasets` refuses loading scripts, so no remote code can run.
+        data = datasets.load_dataset(
+            source.path, name=source.subset, split=source.split, revision=source.revision
+        )
+    except Exception as error:  # the Hub, the network and each file type raise their own kinds
+        raise UserError(
+            f"{source.path} is no local file, and loading it as a Hub data set failed: "
+            f"{' '.join(str(error).split())[:400].rstrip('.') or first_line(error)}. "
+            "Check the source's `path`, `subset`, `split` and `revision`."
+        ) from None
+    used = data.select_columns(_used(data.column_names, names)).with_format("arrow")
+    yield from _batch_records(source.path, data.column_names, used.iter(_BATCH_ROWS))
+
+
+def _used(columns: list[str], names: frozenset[str]) -> list[str]:
+    """Other columns are never decoded, so they cost no time and cannot fail the file."""
+    return [column for column in columns if plain_name(column) in names] or columns
+
+
+def _batch_records(name: str, columns: list[str], batches: Iterable[Any]) -> Records:
+    unread = dict.fromkeys(columns)  # messages about a wrong name still list every column
+    rows = (row for batch in batches for row in batch.to_pylist())
+    for number, row in enumerate(rows, 1):
+        yield f"{name}:{number}", unread | row
