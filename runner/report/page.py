@@ -1,0 +1,79 @@
+"""`report.html`: a ranking as one file that needs no network and no script."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from runner.console import count, printable
+from runner.report import charts, wording
+from runner.report.drawing import FAINT, chart_style
+from runner.report.heat_map import heat_map
+from runner.report.ranking import Ranking
+from runner.report.trials import Trial
+
+
+def _overview(ranking: Ranking) -> str:
+    summaries = [trial.summary for trial in ranking.trials]
+    statuses = Counter(summary.status for summary in summaries)
+    parts = [", ".join(f"{number} {status}" for status, number in statuses.items())]
+    if steps := sum(summary.steps for summary in summaries):
+        parts.append(count(steps, "step"))
+    if seconds := sum(summary.elapsed_seconds for summary in summaries):
+        parts.append(f"{wording.duration(seconds)} of run time")
+    return " · ".join([count(len(summaries), "run"), *filter(None, parts)])
+
+
+def _latest_samples(trial: Trial) -> dict[str, Any] | None:
+    return next((row for row in reversed(trial.metrics) if row.get("samples")), None)
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "colour": charts.colour_of,
+        "duration": wording.duration,
+        "grouped": lambda number: wording.ABSENT if number is None else f"{number:,}",
+        "mean": wording.mean_text,
+        "score": wording.score_text,
+        "setting": wording.value_text,
+    }
+    return environment.get_template("page.html")
+
+
+def report_page(ranking: Ranking, title: str) -> str:
+    quality = wording.METRIC_NAMES[ranking.metric]
+    with chart_style():
+        grid = heat_map(ranking)
+        plots = [
+            charts.loss_curves(ranking, "loss", "training loss"),
+            charts.loss_curves(ranking, ranking.metric, quality),
+            charts.quality_against(ranking, "trainable_parameters", "trainable parameters"),
+            charts.quality_against(ranking, "elapsed_seconds", "time in seconds"),
+        ]
+    trials = ranking.trials
+    page = _template().render(
+        title=title,
+        ranking=ranking,
+        overview=_overview(ranking),
+        quality=quality,
+        columns=wording.short_names(ranking.label_keys),
+        named=len({trial.summary.name for trial in trials}) > 1 or not ranking.label_keys,
+        seeded="seed" in ranking.differing,
+        statuses={trial.summary.status for trial in trials},
+        heat_map=grid,
+        plots=[plot for plot in plots if plot],
+        coloured=len(charts.COLOURS),
+        faint=FAINT,
+        alerts=[(trial, alert) for trial in trials for alert in trial.summary.alerts],
+        samples=[(trial, row) for trial in trials if (row := _latest_samples(trial))],
+    )
+    # A model can write control characters, and a path can hold bytes that are not UTF-8.
+    return printable(page).encode("utf-8", "replace").decode()

@@ -1,0 +1,101 @@
+"""A ranking as a table for the terminal, and as `leaderboard.csv`."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from runner.console import printable
+from runner.report import wording
+from runner.report.ranking import Ranking
+from runner.report.trials import is_number
+
+_MOST_SETTING_COLUMNS = 3
+_STATUS_STYLES = {"paused": "dim", "running": "cyan", "interrupted": "yellow", "failed": "red"}
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_CSV_FIELDS = ("eval_loss", "eval_bits_per_byte", "train_loss", "steps", "trainable_parameters",
+               "elapsed_seconds", "error", "path")  # fmt: skip
+
+
+def ranking_table(ranking: Ranking) -> Table:
+    """One row a group. Every cell is `Text`, as rich would read markup in a string."""
+    keys = ranking.label_keys
+    in_columns = 0 < len(keys) <= _MOST_SETTING_COLUMNS
+    table = Table(
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        padding=(0, 1, 0, 0),
+        pad_edge=False,
+        caption=Text("\n".join(_footnotes(ranking))) or None,
+        caption_justify="left",
+    )
+    table.add_column("#", justify="right", no_wrap=True)
+    table.add_column("run", no_wrap=True)
+    for name in wording.short_names(keys).values() if in_columns else ["recipe"]:
+        table.add_column(Text(name), overflow="fold")
+    for name in ("eval_loss" if ranking.metric == "eval_loss" else "bits/byte", "steps", "time"):
+        table.add_column(name, justify="right", no_wrap=True)
+    table.add_column("status", no_wrap=True)
+    for group in ranking.groups:
+        best, summaries = group.best, [trial.summary for trial in group.trials]
+        values = [wording.shortened(wording.value_text(best.settings.get(key)), 40) for key in keys]
+        cells = [
+            str(group.place or ""),
+            "\n".join(printable(summary.id or wording.ABSENT) for summary in summaries),
+            *(values if in_columns else [ranking.label(best)]),
+            wording.mean_text(group),
+            "\n".join(str(summary.steps) for summary in summaries),
+            "\n".join(wording.duration(summary.elapsed_seconds) for summary in summaries),
+            group.status,
+        ]
+        style = "bold green" if best is ranking.winner else _STATUS_STYLES.get(group.status)
+        table.add_row(*map(Text, cells), style=style)
+    return table
+
+
+def _footnotes(ranking: Ranking) -> Iterator[str]:
+    if any(group.spread is not None for group in ranking.groups):
+        yield "± is the standard deviation over seeds."
+    if any(group.status == "paused" for group in ranking.groups):
+        yield "A paused run is scored at the step where it stopped."
+    for trial in ranking.trials:
+        if error := trial.summary.error:
+            yield printable(f"{trial.summary.id or ranking.label(trial)} failed: {error}")
+
+
+def leaderboard_csv(ranking: Ranking) -> str:
+    """One row a trial. Seeds share their group's rank, and a trial with no place has none."""
+    seeded = any(group.spread is not None for group in ranking.groups)
+    over_seeds = ["seeds_mean", "seeds_spread"] if seeded else []
+    rows: list[list[Any]] = [
+        ["rank", "id", "status", *ranking.differing, *over_seeds, *_CSV_FIELDS]
+    ]
+    rows += [
+        [
+            group.place,
+            trial.summary.id,
+            trial.summary.status,
+            *(trial.settings.get(key) for key in ranking.differing),
+            *([group.mean, group.spread] if seeded else []),
+            *(getattr(trial.summary, name) for name in _CSV_FIELDS),
+        ]
+        for group in ranking.groups
+        for trial in group.trials
+    ]
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_csv_cell, row) for row in rows)
+    return text.getvalue()
+
+
+def _csv_cell(value: Any) -> str:
+    if value is None or isinstance(value, float):
+        return repr(value) if is_number(value) else ""
+    if isinstance(value, str):
+        # A spreadsheet would run it as a formula; the apostrophe marks it as text.
+        return "'" + value if value.startswith(_FORMULA_STARTS) else value
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,120 @@
+"""Runs as a comparison sees them, and the settings that tell them apart."""
+
+import json
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeGuard
+
+from runner.config.keys import flatten
+from runner.config.schema import Recipe
+from runner.config.yaml_files import recipe_settings
+from runner.runs.folder import Run
+from runner.runs.summary import Status, Summary
+
+Metric = Literal["eval_loss", "eval_bits_per_byte"]
+
+_INERT_SECTIONS = ("tracker.", "backup.", "alerts.", "samples.")
+_INERT_KEYS = {"name", "output_dir", "merge", "hardware.threads", "train.log_every",
+               "train.eval_every", "train.save_every", "train.keep_checkpoints"}  # fmt: skip
+
+
+def is_number(value: Any) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def canonical(value: Any) -> str:
+    """Stands in for a setting in sets, as lists and mappings cannot."""
+    return json.dumps(float(value) if is_number(value) else value, sort_keys=True, default=str)
+
+
+@dataclass
+class Trial:
+    summary: Summary
+    settings: dict[str, Any]
+    """By dotted key."""
+    metrics: list[dict[str, Any]]
+
+    def score(self, metric: Metric) -> float | None:
+        """None for a trial that broke off, as its last evaluation was at no agreed step."""
+        value = getattr(self.summary, metric)
+        return value if self.summary.status in ("finished", "paused") and is_number(value) else None
+
+    @property
+    def deciding_settings(self) -> dict[str, Any]:
+        """Without those that change no result."""
+        inert = _INERT_KEYS
+        if self.settings.get("train.keep_best") or self.settings.get("train.patience"):
+            inert = inert - {"train.eval_every"}  # It then decides which weights are kept.
+        return {
+            key: value
+            for key, value in self.settings.items()
+            if key not in inert and not key.startswith(_INERT_SECTIONS) and value != {}
+        }
+
+
+@dataclass
+class Group:
+    """Trials that differ only in their seed and got equally far, best first."""
+
+    trials: list[Trial]
+    scores: list[float]
+    place: int | None = None
+    """None when the group has no score, or none that can be compared."""
+
+    @property
+    def best(self) -> Trial:
+        return self.trials[0]
+
+    @property
+    def status(self) -> Status:
+        return self.best.summary.status
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.scores) if self.scores else math.inf
+
+    @property
+    def spread(self) -> float | None:
+        """The standard deviation over seeds."""
+        return statistics.stdev(self.scores) if len(self.scores) > 1 else None
+
+
+def settings_of(recipe: Recipe) -> dict[str, Any]:
+    return flatten(recipe_settings(recipe))
+
+
+def trial_of(run: Run) -> Trial:
+    return Trial(run.summary, settings_of(run.recipe), run.metrics)
+
+
+def apart_from_seed(trial: Trial) -> str:
+    """Equal for repeats of one experiment. A path may have held other bytes for each run."""
+    lineage = trial.summary.lineage
+    inputs = lineage and [sorted(lineage.data_hashes.values()), lineage.base_revision]
+    scored_on = lineage and [lineage.held_out_hash, lineage.tokenizer_hash]
+    return canonical([trial.deciding_settings | {"seed": None}, inputs, scored_on])
+
+
+def differing_keys(trials: Sequence[Trial]) -> list[str]:
+    # A trial that failed before it had a folder may know only some of its settings.
+    known = [(trial.deciding_settings, trial.summary.id is not None) for trial in trials]
+    return [
+        key
+        for key in dict.fromkeys(key for settings, _ in known for key in settings)
+        if len({canonical(each.get(key)) for each, whole in known if whole or key in each}) > 1
+    ]
+
+
+def telling_keys(trials: Sequence[Trial], candidates: Iterable[str]) -> list[str]:
+    """The candidates that tell more trials apart than those before them do."""
+
+    def kinds(keys: list[str]) -> int:
+        return len({canonical([trial.settings.get(key) for key in keys]) for trial in trials})
+
+    chosen: list[str] = []
+    for key in candidates:
+        if kinds([*chosen, key]) > kinds(chosen):
+            chosen.append(key)
+    return chosen
