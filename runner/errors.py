@@ -19,12 +19,16 @@ class RunFailed(RunnerError):
     """A run started and could not finish."""
 
 
-class Interrupted(RunnerError):
-    """A signal stopped a run, which the same command continues."""
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped a run. Not an Exception, so that no library's handler swallows it."""
 
     def __init__(self, message: str, signal_number: int = signal.SIGINT) -> None:
         super().__init__(message)
+        self.signal_number = signal_number
         self.exit_status = 128 + signal_number
+
+
+REPORTED = (RunnerError, Interrupted)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -17,6 +17,8 @@ Column = Literal[
 ]  # fmt: skip
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".md")
+SAMPLES = Path(__file__).parent.parent / "samples"
+SAMPLE_PREFIX = "sample:"
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -27,13 +29,13 @@ def data_suffix(path: Path) -> str:
 
 class Source(Section):
     path: Word
-    """A file, a folder, a glob or a Hub data set. A bare string stands for this key."""
+    """A file, a folder, a glob, a Hub data set or a bundled `sample:NAME`. A bare string stands for this key."""
     format: Format | None = None
     """Overrides `data.format` for this source."""
     columns: dict[Column, Word] | None = None
     """Overrides `data.columns` for this source."""
     weight: float | None = Field(None, gt=0)
-    """This source's share of an epoch's rows, relative to the others. Without weights, sources are concatenated."""  # noqa: E501
+    """This source's share of an epoch's rows, relative to the others. Without weights, sources are concatenated."""
     encoding: str | None = None
     """The text encoding, where it cannot be detected."""
     delimiter: str | None = Field(None, min_length=1, max_length=1)
@@ -62,6 +64,8 @@ class Source(Section):
     def files(self) -> list[Path]:
         """The local files, in a fixed order."""
         path = Path(self.path)
+        if self.path.startswith(SAMPLE_PREFIX):
+            path = SAMPLES / self.path.removeprefix(SAMPLE_PREFIX)
         if path.is_file():
             return [path]
         if path.is_dir():

@@ -1,0 +1,4 @@
+# LoRA on every linear layer but the head.
+kind: lora
+dora: false
+targets: all-linear

@@ -1,0 +1,3 @@
+# LoRA that also trains each weight's magnitude.
+kind: lora
+dora: true

@@ -1,0 +1,3 @@
+# A Kronecker-product update of every linear layer but the head.
+kind: lokr
+targets: all-linear

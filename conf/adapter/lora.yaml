@@ -1,0 +1,3 @@
+# LoRA on the recipe's targets, or the usual ones for the architecture.
+kind: lora
+dora: false

@@ -1,0 +1,2 @@
+# Train every weight.
+kind: none

@@ -1,0 +1,4 @@
+# The instructions, followed by model-written chats.
+train:
+  - sample:instructions.jsonl
+  - sample:chats.jsonl

@@ -1,0 +1,3 @@
+# A generated seasonal series with gaps.
+train: sample:series.csv
+format: series

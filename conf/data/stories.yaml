@@ -1,0 +1,2 @@
+# 1 MB of model-written children's stories.
+train: sample:stories.jsonl

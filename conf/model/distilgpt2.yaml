@@ -1,0 +1,2 @@
+# DistilGPT2, 82M parameters.
+source: distilbert/distilgpt2

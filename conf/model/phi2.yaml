@@ -1,0 +1,2 @@
+# Phi-2, 2.7B parameters.
+source: microsoft/phi-2

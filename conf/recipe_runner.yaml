@@ -1,0 +1,23 @@
+# What Hydra composes. The defaults of single keys are in runner/config/schema.py.
+defaults:
+  - _self_
+  - model: smollm2_instruct
+  - data: instructions
+  - adapter: lora
+  - hardware: auto
+  - trainer: hf
+  - optimizer: adamw
+  - tracker: trackio
+  - sweep: grid
+  - recipe: null
+  - override hydra/sweeper: recipe
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${oc.select:output_dir,outputs}/sweeps/.launcher
+    subdir: ""

@@ -1,0 +1,2 @@
+# Train every combination to the end.
+kind: grid

@@ -1,0 +1,2 @@
+# Pause all trials early and continue the best.
+kind: halving

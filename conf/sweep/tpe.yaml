@@ -1,0 +1,2 @@
+# Search ranges with Optuna, and prune weak trials.
+kind: tpe

@@ -1,0 +1,2 @@
+# Only metrics.jsonl.
+kind: none

@@ -1,0 +1,2 @@
+# A local trackio dashboard.
+kind: trackio

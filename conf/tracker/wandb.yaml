@@ -1,0 +1,2 @@
+# Weights & Biases (an extra).
+kind: wandb

@@ -1,0 +1,2 @@
+# The Trainer of transformers.
+kind: hf

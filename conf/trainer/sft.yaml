@@ -1,0 +1,2 @@
+# The SFTTrainer of TRL.
+kind: sft

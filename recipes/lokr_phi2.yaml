@@ -1,0 +1,13 @@
+# lokr_prodigy at full size: Phi-2 in fp16 on two GPUs, logged to Weights & Biases.
+defaults:
+  - lokr_prodigy
+  - override /model: phi2
+  - override /hardware: fp16
+  - override /tracker: wandb
+hardware:
+  devices: 2
+  gradient_checkpointing: true
+  matmul_precision: medium
+train:
+  batch_size: 64
+  epochs: 5

@@ -1,0 +1,30 @@
+# LoKr with Prodigy and NEFTune, on two instruction sets.
+defaults:
+  - override /model: smollm2
+  - override /data: instruction_mix
+  - override /adapter: lokr
+  - override /optimizer: prodigy
+seed: 3407
+data:
+  max_length: 1024
+  loss_on: responses
+vocab:
+  tokens: []  # optional extra tokens
+adapter:
+  factor: 16
+  scale: 1
+optimizer:
+  weight_decay: 0.1
+  betas: [0.9, 0.95]
+  bias_correction: true
+  decouple: true
+train:
+  learning_rate: 0.5
+  batch_size: 4
+  epochs: 2
+  schedule: cosine
+  floor_ratio: 0.02  # down to 0.01
+  max_grad_norm: 1
+  neftune_alpha: 50
+  log_every: 1
+  save_every: 1000

@@ -1,0 +1,196 @@
+"""From a command line to a checked recipe."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.types import Override
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from runner.config import keys, problems
+from runner.config.layers import Layer, Layers, Level
+from runner.config.library import GROUPS, PRIMARY, Library, LibrarySource, LoadedFile
+from runner.config.overrides import is_for_hydra, parse_overrides, quoting_hint, typed_value
+from runner.config.schema import Recipe
+from runner.console import log
+from runner.errors import UserError, first_line
+
+
+@dataclass(frozen=True)
+class Composed:
+    recipe: Recipe
+    hydra: DictConfig
+    notices: list[str]
+
+    def show_notices(self) -> None:
+        for notice in self.notices:
+            log.info(notice)
+
+
+class _SearchPath(SearchPathPlugin):
+    library: Library | None = None
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if self.library:
+            search_path.append("recipe-runner", f"recipes://{self.library.config_dir or '-'}")
+
+
+def start_hydra(library: Library) -> Any:
+    """Point Hydra at the library, and return its context."""
+    for plugin in (LibrarySource, _SearchPath):
+        Plugins.instance().register(plugin)
+    OmegaConf.register_new_resolver("mul", lambda left, right: left * right, replace=True)
+    GlobalHydra.instance().clear()
+    _SearchPath.library = library
+    try:
+        return hydra.initialize(version_base="1.3", config_path=None, job_name="runner")
+    finally:
+        _SearchPath.library = None
+
+
+def uses_launcher(settings: DictConfig) -> bool:
+    """Hydra's default launcher gives way to our own workers, unless it has more to do."""
+    is_default = settings.launcher._target_.endswith(".BasicLauncher")
+    return not is_default or bool(settings.callbacks or settings.job.env_set)
+
+
+def is_choice(override: Override, library: Library) -> bool:
+    key = override.key_or_group
+    return key in ("recipe", *GROUPS) or (
+        "." not in key and key not in Recipe.model_fields and bool(library.options(key))
+    )
+
+
+def choice_line(override: Override, library: Library) -> str:
+    group, option = override.key_or_group, str(override.value())
+    if group == "recipe":
+        return f"recipe={library.recipe_option(option)}"
+    library.require(group, option)
+    return f"{'' if group in GROUPS else '+'}{group}={option}"
+
+
+def hydra_line(override: Override, library: Library) -> str:
+    """As plain Hydra takes it, which knows only the keys that some file sets."""
+    line = str(override.input_line)
+    if is_for_hydra(override) or override.is_delete():
+        return line
+    if not is_choice(override, library):
+        return "++" + line.lstrip("+")
+    return line if override.is_sweep_override() else choice_line(override, library)
+
+
+def _compose_files(lines: list[str], library: Library) -> tuple[DictConfig, list[LoadedFile]]:
+    LibrarySource.loaded.clear()
+    try:
+        with start_hydra(library), warnings.catch_warnings(action="ignore"):
+            config = hydra.compose(PRIMARY, lines, return_hydra_config=True)
+    except (HydraException, OmegaConfBaseException, RecursionError, ValueError) as error:
+        recipes = [file.path for file in LibrarySource.loaded if file.group == "recipe"]
+        where = f"{recipes[0]}: " if recipes else ""
+        if isinstance(error, MissingConfigException):
+            group, _, option = (error.missing_cfg_file or "").rpartition("/")
+            if group in ("recipe", *GROUPS):
+                try:
+                    library.require(group, option)
+                except UserError as missing:
+                    raise UserError(f"{where}{missing}") from None
+            if "submitit" in option:
+                raise UserError('Slurm support is an extra: pip install ".[slurm]"') from None
+        if isinstance(error, RecursionError):
+            raise UserError(f"{where}its defaults include itself.") from None
+        raise UserError(where + first_line(error)) from None
+    finally:
+        GlobalHydra.instance().clear()
+    return config, list({file.path: file for file in LibrarySource.loaded}.values())
+
+
+def _layer(level: Level, name: str, settings: keys.Settings) -> Layer:
+    own = {key: value for key, value in settings.items() if key not in ("defaults", "hydra")}
+    return Layer(level, name, keys.flatten(own))
+
+
+def _stack(config: DictConfig, files: list[LoadedFile], choices: list[Override]) -> Layers:
+    """Hydra's result, with typed options laid over the recipe once more."""
+    settings: Any = OmegaConf.to_container(config)
+    del settings["hydra"]
+    typed = {choice.key_or_group: f"{choice.key_or_group}={choice.value()}" for choice in choices}
+    options = [file for file in files if file.group != "recipe"]
+    # Hydra reads a recipe before the recipes that it extends.
+    recipes = [file for file in reversed(files) if file.group == "recipe"]
+    layers = [_layer(Level.OPTION, str(file.path), file.settings) for file in options]
+    layers += [_layer(Level.RECIPE, str(file.path), file.settings) for file in recipes]
+    stack = Layers(settings, layers)
+    for file in reversed(options):
+        if file.group in typed:
+            stack.add(_layer(Level.TYPED_OPTION, typed[file.group], file.settings))
+    if recipes and "name" not in recipes[-1].settings:
+        settings["name"] = recipes[-1].path.stem
+    return stack
+
+
+def _validate(stack: Layers, found: list[tuple[str, str]]) -> Recipe:
+    try:
+        resolved = OmegaConf.to_container(OmegaConf.create(stack.settings), resolve=True)
+        recipe = Recipe.model_validate(resolved)
+        found += [(key, f"{reason}.") for key, reason in recipe.conflicts()]
+    except OmegaConfBaseException as error:
+        found.append((str(error.full_key), f"{first_line(error)}. Write a literal ${{ as \\${{."))
+    except ValidationError as error:
+        found += problems.describe(error)
+    if not found:
+        return recipe
+    lines = []
+    for key, message in found:
+        origin = stack.origin(key)
+        lines.append(f"{key}{f' ({origin.name})' if origin else ''}: {message}")
+    heading = [f"{len(lines)} problems:"] if len(lines) > 1 else []
+    raise UserError("\n  ".join(heading + lines))
+
+
+def _rate_problems(stack: Layers, choices: list[Override], library: Library) -> list[str]:
+    """Prodigy's rates are near 1 and AdamW's near 1e-4: one must never inherit the other's."""
+    if stack.level("train.learning_rate") == Level.TYPED:
+        return []
+    prodigy = keys.get(stack.settings, "optimizer.kind") == "prodigy"
+    swapped = prodigy and stack.origin("train.learning_rate") is None
+    others = [choice for choice in choices if choice.key_or_group != "optimizer"]
+    if len(others) < len(choices):
+        before, _ = _compose_files([choice_line(each, library) for each in others], library)
+        swapped |= (OmegaConf.select(before, "optimizer.kind") == "prodigy") != prodigy
+    name, usual = ("Prodigy", "1") if prodigy else ("AdamW", "2e-4")
+    return [f"{name} needs a rate of its own, such as train.learning_rate={usual}."] * swapped
+
+
+def compose(arguments: Sequence[str], config_dir: Path | None = None) -> Composed:
+    library, overrides = Library(config_dir), parse_overrides(arguments)
+    for override in overrides:
+        if override.is_sweep_override():
+            key, value = override.key_or_group, typed_value(override)
+            raise UserError(f"{key}={value}: to sweep, add -m. {quoting_hint(key, value)}")
+    choices = [override for override in overrides if is_choice(override, library)]
+    lines = [choice_line(choice, library) for choice in choices]
+    lines += [str(override.input_line) for override in overrides if is_for_hydra(override)]
+    config, files = _compose_files(lines, library)
+
+    stack = _stack(config, files, choices)
+    typed: keys.Settings = {}
+    for override in overrides:
+        if override.is_delete():
+            if keys.remove(stack.settings, override.key_or_group) is None:
+                raise UserError(f"{override.input_line}: the recipe does not set this key.")
+        elif not is_for_hydra(override) and override not in choices:
+            typed[override.key_or_group] = override.value()
+    stack.add(Layer(Level.TYPED, "command line", typed))
+    stack.clear_outdated()
+    found = [("train.learning_rate", text) for text in _rate_problems(stack, choices, library)]
+    return Composed(_validate(stack, found), config.hydra, stack.notices)

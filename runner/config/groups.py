@@ -1,0 +1,125 @@
+"""The groups whose keys depend on the option: adapter, optimizer, tracker and sweep."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from runner.config.section import Count, OneOrMore, Section, Switch, Word
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Targets = Annotated[list[Word], Field(min_length=1), OneOrMore]
+
+
+class NoAdapter(Section):
+    kind: Literal["none"]
+    """Every weight is trained."""
+
+
+class _TargetedAdapter(Section):
+    targets: Targets = ["auto"]
+    """Layer names, `all-linear` (every linear layer but the head), or `auto` (PEFT's choice for the architecture)."""
+
+    @field_validator("targets")
+    @classmethod
+    def _in_one_order(cls, targets: list[str]) -> list[str]:
+        if len(set(targets)) > 1 and {"auto", "all-linear"} & set(targets):
+            raise ValueError("auto and all-linear cannot be combined with other targets")
+        return sorted(set(targets))
+
+
+class Lora(_TargetedAdapter):
+    kind: Literal["lora"]
+    """A low-rank update of each target."""
+    rank: Count = 16
+    """The rank of the update."""
+    alpha: float = Field(32.0, gt=0)
+    """The update is scaled by alpha / rank."""
+    dropout: Fraction = 0.0
+    """Dropout on the adapter's input."""
+    dora: Switch = False
+    """Also train each weight's magnitude (DoRA)."""
+    rslora: Switch = False
+    """Scale by alpha / sqrt(rank) instead (rsLoRA)."""
+
+
+class Lokr(_TargetedAdapter):
+    kind: Literal["lokr"]
+    """The Kronecker product of two full matrices."""
+    factor: Count = 16
+    """The size of the smaller matrix."""
+    scale: float = Field(1.0, gt=0)
+    """The update is multiplied by this."""
+
+
+class _Optimizer(Section):
+    weight_decay: float = Field(0.0, ge=0)
+    """Decoupled weight decay; biases and norms are exempt."""
+    betas: list[Fraction] = Field([0.9, 0.999], min_length=2, max_length=2)
+    """Decay rates of the two moment estimates."""
+    epsilon: float = Field(1e-8, gt=0)
+    """Added to the denominator."""
+
+
+class AdamW(_Optimizer):
+    kind: Literal["adamw", "adamw_8bit"]
+    """AdamW, with 32-bit or 8-bit state."""
+
+
+class Prodigy(_Optimizer):
+    kind: Literal["prodigy"]
+    """Finds its own step size; `train.learning_rate` multiplies it and is usually near 1."""
+    bias_correction: Switch = True
+    """Apply Adam's bias correction."""
+    decouple: Switch = True
+    """Decouple weight decay, as AdamW does."""
+    initial_step: float = Field(1e-6, gt=0)
+    """The step size it starts from (`d0`)."""
+
+
+class Tracker(Section):
+    kind: Literal["trackio", "wandb", "none"] = "trackio"
+    """Where metrics go, beside `metrics.jsonl`."""
+    project: Word = Field("recipe-runner", pattern=r"^[\w.-]+$")
+    """The tracker's project."""
+
+
+class _Sweep(Section):
+    over: dict[str, Any] = {}
+    """Keys to sweep, each with a list of values or a Hydra sweep expression."""
+    metric: Literal["auto", "eval_loss", "eval_bits_per_byte"] = "auto"
+    """What ranks the trials. `auto` is the loss, or bits per byte when tokenizers differ."""
+    workers: Count | None = None
+    """Trials that run side by side. By default: one per GPU, or one per core as far as memory allows."""
+
+
+class Grid(_Sweep):
+    kind: Literal["grid"]
+    """Train every combination to the end."""
+
+
+class _PausingSweep(_Sweep):
+    rungs: list[Annotated[float, Field(gt=0, lt=1)]] = Field([0.15, 0.35], min_length=1)
+    """Shares of the schedule at which trials pause and are compared."""
+
+
+class Halving(_PausingSweep):
+    kind: Literal["halving"]
+    """Continue only the best trials from each rung."""
+    reduction: float = Field(4.0, gt=1)
+    """One in this many trials goes on from a rung."""
+
+
+class Tpe(_PausingSweep):
+    kind: Literal["tpe"]
+    """Search ranges with Optuna, and stop trials that are below the median at a rung."""
+    trials: Count = 20
+    """How many trials to start."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Seeds the search."""
+
+
+KINDS: dict[str, tuple[type[Section], ...]] = {
+    "adapter": (NoAdapter, Lora, Lokr),
+    "optimizer": (AdamW, Prodigy),
+    "sweep": (Grid, Halving, Tpe),
+}

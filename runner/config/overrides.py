@@ -1,0 +1,60 @@
+"""What was typed on the command line, parsed by Hydra's grammar."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from runner.errors import UserError
+
+
+def quote(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def spell(value: Any) -> str:
+    """A value from YAML in the grammar of the command line."""
+    if isinstance(value, list):
+        return f"[{','.join(map(spell, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{spell(item)}" for key, item in value.items()) + "}"
+    return quote(value) if isinstance(value, str) else json.dumps(value)
+
+
+def quoting_hint(key: str, value: str) -> str:
+    return f'If it is one value, quote it twice: "{key}={quote(value)}"'
+
+
+def parse_override(argument: str) -> Override:
+    key, equals, value = argument.partition("=")
+    if not re.fullmatch(r"(\+{0,2}|~)[\w./@-]+", key) or not (equals or key.startswith("~")):
+        raise UserError(f"{argument}: expected key=value, as in recipe=snip_lora.")
+    parser = OverridesParser.create()
+    as_text = f"{key}={quote(value)}"
+    # Hydra's grammar has no room for most paths, and would read some words as numbers.
+    is_path = not re.fullmatch(r"[\w.-]*", value) and os.path.exists(value)
+    if is_path or re.fullmatch(r"0\d+|[0-9a-f]{40}", value):
+        return parser.parse_overrides([as_text])[0]
+    try:
+        return parser.parse_overrides([argument])[0]
+    except HydraException:
+        if re.match(r"""[\[{'"]|\w+\(""", value) or "," in value:
+            raise UserError(f"{argument}: cannot be parsed. {quoting_hint(key, value)}") from None
+        return parser.parse_overrides([as_text])[0]
+
+
+def parse_overrides(arguments: Sequence[str]) -> list[Override]:
+    return [parse_override(argument) for argument in arguments]
+
+
+def typed_value(override: Override) -> str:
+    return (override.input_line or "").partition("=")[2]
+
+
+def is_for_hydra(override: Override) -> bool:
+    return override.key_or_group.startswith(("hydra.", "hydra/"))

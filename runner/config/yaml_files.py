@@ -1,0 +1,115 @@
+"""Recipes as YAML, read by the rules of YAML 1.2: `3e-4` is a number, `no` and `007` are words."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from runner.config.schema import Recipe
+from runner.config.text import read_text
+from runner.errors import UserError
+
+SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?(([0-9][0-9_]*\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
+    "merge": r"<<",
+}
+MAX_VALUES = 200_000
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers = {}  # noqa: RUF012
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                problem = f"{key.value} is set twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+for _tag, _pattern in SCALARS.items():
+    _rule = (f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
+    _Loader.add_implicit_resolver(*_rule)  # type: ignore[no-untyped-call]
+    _Dumper.add_implicit_resolver(*_rule)  # type: ignore[no-untyped-call]
+
+
+def parse_yaml(text: str, path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise UserError(f"{path}:{line}: {error.problem}.{hint}") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise UserError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict | None):
+        raise UserError(f"{path}: expected lines of `key: value`, with a space after the colon.")
+    # Aliases can repeat a value without end; count before anything copies them.
+    values: list[Any] = [content]
+    for value in values:
+        if len(values) > MAX_VALUES:
+            raise UserError(f"{path}: holds more than {MAX_VALUES:,} values.")
+        if isinstance(value, dict | list):
+            values.extend(value.values() if isinstance(value, dict) else value)
+    return content or {}
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    return parse_yaml(read_text(path), path)
+
+
+def recipe_settings(recipe: Recipe) -> dict[str, Any]:
+    """Every key of a run, spelt as a user would: no list of one, no mapping for a bare path."""
+    settings = recipe.model_dump(exclude={"sweep"})
+    for name in ("train", "eval"):
+        if sources := getattr(recipe.data, name):
+            short = [source.model_dump(exclude_defaults=True) for source in sources]
+            settings["data"][name] = [each if len(each) > 1 else each["path"] for each in short]
+    for section, name in (("data", "train"), ("data", "eval"), ("model", "source")):
+        if len(items := settings[section][name] or []) == 1:
+            settings[section][name] = items[0]
+    return settings
+
+
+def escape(value: Any) -> Any:
+    """Keep `${` in users' text from being read as an interpolation."""
+    if isinstance(value, dict):
+        return {key: escape(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escape(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def to_yaml(settings: dict[str, Any]) -> str:
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+
+
+def recipe_to_yaml(recipe: Recipe) -> str:
+    return to_yaml(escape(recipe_settings(recipe)))
+
+
+def _unescape(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _unescape(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_unescape(item) for item in value]
+    return re.sub(r"(\\*)\1\\\$\{", r"\1${", value) if isinstance(value, str) else value
+
+
+def read_saved_recipe(path: Path) -> Recipe:
+    """Read what `recipe_to_yaml` wrote, which needs no composing."""
+    try:
+        return Recipe.model_validate(_unescape(read_yaml(path)))
+    except ValueError:
+        raise UserError(f"{path} is damaged, or was written by a newer release.") from None
