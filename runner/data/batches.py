@@ -1,0 +1,84 @@
+"""Which rows make up a step, and how a step is shared between devices and cut into passes."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from runner.config.schema import Recipe
+from runner.data.store import Example
+
+
+def _shuffled(size: int, *seed: int) -> np.ndarray:
+    # NumPy promises that RandomState's stream never changes; its newer generators may.
+    return np.random.RandomState(seed).permutation(size)
+
+
+class StepPlan:
+    """The rows of a step depend on the seed and the step alone."""
+
+    def __init__(self, recipe: Recipe, source_sizes: list[int]) -> None:
+        self._seed, self._batch_size = recipe.seed, recipe.train.batch_size
+        self._sizes = self._quotas = source_sizes
+        weights = [source.weight for source in recipe.data.train if source.weight]
+        if weights:
+            shares = (weight / sum(weights) for weight in weights)
+            self._quotas = [max(1, round(share * sum(source_sizes))) for share in shares]
+        self.steps_per_epoch = math.ceil(sum(self._quotas) / self._batch_size)
+        by_epochs = math.ceil(round((recipe.train.epochs or 1) * self.steps_per_epoch, 6))
+        self.steps = recipe.train.max_steps or max(1, by_epochs)
+        self._epoch, self._order = -1, np.zeros(0, int)
+
+    def rows(self, step: int) -> list[int]:
+        """`step` counts from 0. An epoch's last step takes the rows that are left."""
+        epoch, position = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, self._epoch_order(epoch)
+        return self._order[position * self._batch_size :][: self._batch_size].tolist()
+
+    def _epoch_order(self, epoch: int) -> np.ndarray:
+        drawn, starts = [], accumulate(self._sizes, initial=0)
+        for start, size, quota in zip(starts, self._sizes, self._quotas, strict=False):
+            if size:
+                # A source gives all its rows before it repeats one, across epochs too.
+                cycle, skip = divmod(epoch * quota, size)
+                cycles = range(cycle, cycle + math.ceil((skip + quota) / size))
+                stream = np.concatenate([_shuffled(size, self._seed, start, c) for c in cycles])
+                drawn.append(start + stream[skip : skip + quota])
+        rows = np.concatenate(drawn)
+        return rows[_shuffled(len(rows), self._seed, epoch)]
+
+
+def _balance(rows: Sequence[Example], parts: int, limit: float) -> list[list[Example]]:
+    """Longest first, each into the emptiest part; a new part opens when that one is full."""
+    bins: list[list[Example]] = [[] for _ in range(parts)]
+    loads = [0] * parts
+    for row in sorted(rows, key=len, reverse=True):
+        emptiest = loads.index(min(loads))
+        if loads[emptiest] and loads[emptiest] + len(row) > limit:
+            emptiest = len(bins)
+            bins.append([])
+            loads.append(0)
+        bins[emptiest].append(row)
+        loads[emptiest] += len(row)
+    return bins
+
+
+def share_of(rows: Sequence[Example], rank: int, ranks: int) -> list[Example]:
+    return _balance(rows, ranks, math.inf)[rank]
+
+
+def packed_passes(rows: Sequence[Example], tokens_per_pass: int) -> list[list[Example]]:
+    parts = math.ceil(sum(map(len, rows)) / tokens_per_pass)
+    return [part for part in _balance(rows, parts, tokens_per_pass) if part]
+
+
+def padded_passes(rows: Sequence[Example], tokens_per_pass: int) -> list[list[Example]]:
+    """Rows of like length together; padding counts against the limit."""
+    passes: list[list[Example]] = []
+    for row in sorted(rows, key=len, reverse=True):
+        if not passes or (len(passes[-1]) + 1) * len(passes[-1][0]) > tokens_per_pass:
+            passes.append([])
+        passes[-1].append(row)
+    return passes

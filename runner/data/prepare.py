@@ -1,0 +1,150 @@
+"""From surveyed rows to tokens on disk, once for each content, tokenizer and set of options."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.console import count, log
+from runner.data.encoding import Encoded, Encoder
+from runner.data.fitting import Fitter
+from runner.data.rows import BadRow, Row
+from runner.data.store import RowWriter, StoredRows
+from runner.data.survey import BadRows, Survey, load_findings, save_findings
+from runner.errors import UserError
+from runner.runs.cache import Cache, digest_value
+from runner.runs.identity import describe_data
+from runner.runs.summary import DataCounts
+
+TOKENS_VERSION = 1
+_CHARACTERS_PER_CHUNK = 500_000
+Placed = tuple[int, Row, bool]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    key: str
+    train: StoredRows
+    eval: StoredRows
+    source_sizes: list[int]
+    """Training rows from each source, which lie in that order."""
+    trained_tokens: int
+    counts: DataCounts
+    first_bad_rows: list[str]
+    tokenizer_hash: str
+    moved: dict[str, str]
+
+
+def _chunks(rows: Iterator[Placed]) -> Iterator[list[Placed]]:
+    chunk, size = [], 0
+    for placed in rows:
+        row = placed[1]
+        chunk.append(placed)
+        size += 50 + len(row.text or "") + sum(len(turn["content"]) for turn in row.messages or [])
+        if size >= _CHARACTERS_PER_CHUNK:
+            yield chunk
+            chunk, size = [], 0
+    yield chunk
+
+
+def _encoded(survey: Survey, encoder: Encoder) -> Iterator[tuple[Placed, Encoded | BadRow]]:
+    """In order. The tokenizer works on one chunk while Python reads and renders the next."""
+
+    def encode(chunk: list[Placed]) -> list[tuple[Placed, Encoded | BadRow]]:
+        return list(zip(chunk, encoder.encode([row for _, row, _ in chunk]), strict=True))
+
+    with ThreadPoolExecutor(max_workers=2) as pool:
+        running: deque[Any] = deque()
+        for chunk in _chunks(survey.rows()):
+            running.append(pool.submit(encode, chunk))
+            if len(running) > 2:
+                yield from running.popleft().result()
+        for job in running:
+            yield from job.result()
+
+
+def _write_tokens(survey: Survey, tokenizer: Any, counts: DataCounts, folder: Path) -> None:
+    data, bad = survey.data, BadRows(survey.data)
+    writers = [RowWriter(folder / "train.arrow"), RowWriter(folder / "eval.arrow")]
+    fitters = [Fitter(data, counts), Fitter(data, counts)]
+    sizes, current = [0] * len(data.train), 0
+
+    def end_source() -> None:
+        for writer, fitter in zip(writers, fitters, strict=True):
+            writer.add(fitter.close_block())
+        if current < len(sizes):
+            sizes[current] = writers[0].rows - sum(sizes)
+
+    encoder = Encoder(tokenizer, data.loss_on, survey.has_conversations)
+    for (number, _, held_out), row in _encoded(survey, encoder):
+        if number != current:
+            end_source()
+            current = number
+        if isinstance(row, BadRow):
+            bad.add(row)
+        else:
+            counts.rows_with_special_tokens += row.spells_special_token
+            writers[held_out].add(fitters[held_out].fit(row))
+    end_source()
+    for writer in writers:
+        writer.close()
+    bad.stop_if_fatal()
+    counts.rows_dropped_bad += bad.total
+    empty = [source.path for source, size in zip(data.train, sizes, strict=True) if not size]
+    if (
+        not writers[0].rows
+        or (empty and data.train[0].weight)
+        or (data.eval and not writers[1].rows)
+    ):
+        raise UserError(
+            f"No row is left of {empty[0] if empty else 'data.eval'}: {bad.total:,} were bad, and "
+            f"{counts.rows_dropped_too_long:,} too long for data.max_length={counts.max_length}."
+        )
+    found = {
+        "source_sizes": sizes,
+        "trained_tokens": writers[0].trained_tokens,
+        "counts": counts.model_dump(exclude={"template"}),
+        "first_bad_rows": [*survey.first_bad_rows, *bad.first],
+    }
+    save_findings(folder, data, found)
+
+
+def prepare_data(
+    survey: Survey, tokenizer: Any, template: str | None, max_length: int, cache: Cache
+) -> Prepared:
+    """`tokenizer` already carries the chat template that `template` names."""
+    counts = DataCounts(
+        formats=survey.formats,
+        max_length=max_length,
+        rows_read=sum(survey.formats.values()) + survey.bad_rows,
+        rows_dropped_bad=survey.bad_rows,
+    )
+    tokenizer_hash = digest_value(tokenizer.backend_tokenizer.to_str())
+    key = [TOKENS_VERSION, describe_data(survey.data, cache), max_length, tokenizer_hash]
+    key += [tokenizer.chat_template, tokenizer.special_tokens_map]
+    folder = cache.folder("tokens", key, lambda new: _write_tokens(survey, tokenizer, counts, new))
+    found, moved = load_findings(folder, survey.data)
+    found["counts"] = DataCounts(template=template, **found["counts"])
+    train, held_out = StoredRows(folder / "train.arrow"), StoredRows(folder / "eval.arrow")
+    return Prepared(
+        folder.name, train, held_out, tokenizer_hash=tokenizer_hash, moved=moved, **found
+    )
+
+
+def report_losses(prepared: Prepared, survey: Survey) -> None:
+    """Say what the data lost on the way, each time it is used."""
+    counts, data = prepared.counts, survey.data
+    limit = f"data.max_length={counts.max_length}"
+    for number, text in (
+        (counts.rows_cut, f"cut to {limit}."),
+        (counts.rows_dropped_too_long, f"dropped as too long for {limit}."),
+        (counts.rows_dropped_bad, "\n  ".join(["dropped as bad:", *prepared.first_bad_rows])),
+        (counts.rows_with_special_tokens, "with a special token spelt out, read as that token."),
+        (survey.overlap, "both trained on and held out."),
+    ):
+        if number:
+            log.warning(f"{count(number, 'row')} {text}")
+    if data.holdout and not len(prepared.eval):
+        log.warning("There are too few distinct rows to hold any out; nothing will be evaluated.")

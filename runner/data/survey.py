@@ -1,0 +1,165 @@
+"""The first reading of the data, with no tokenizer: bad rows, duplicates and the held-out split."""
+
+import hashlib
+import json
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.config.schema import Data
+from runner.console import count
+from runner.data.reading import read_rows
+from runner.data.rows import BadRow, Row
+from runner.data.series import series_rows
+from runner.errors import UserError
+from runner.runs.cache import Cache
+from runner.runs.identity import describe_data
+
+SURVEY_VERSION = 1
+SHOWN_BAD_ROWS = 5
+_UNDECIDED = 2
+_TOKEN_SETTINGS = ("template", "max_length", "blocks", "loss_on", "too_long")
+
+
+class BadRows:
+    """Counts bad rows and keeps the first few; stops the reading early if they are fatal."""
+
+    def __init__(self, data: Data) -> None:
+        self.fatal = data.bad_rows == "stop"
+        self.total = 0
+        self.first: list[str] = []
+
+    def add(self, row: BadRow) -> None:
+        self.total += 1
+        if self.total <= SHOWN_BAD_ROWS:
+            self.first.append(f"{row.source}: {row.reason}")
+        if self.total >= 1000:
+            self.stop_if_fatal("At least ")
+
+    def stop_if_fatal(self, prefix: str = "") -> None:
+        if self.fatal and self.total:
+            lines = [f"{prefix}{count(self.total, 'bad row')}:", *self.first]
+            raise UserError("\n  ".join(lines) + "\nFix the data, or type data.bad_rows=drop.")
+
+
+@dataclass(frozen=True)
+class Survey:
+    data: Data
+    folder: Path
+    formats: dict[str, int]
+    bad_rows: int
+    first_bad_rows: list[str]
+    duplicates: int
+    overlap: int
+    held_out_hash: str | None
+
+    @property
+    def has_conversations(self) -> bool:
+        return bool(self.formats.keys() - {"text", "series"})
+
+    def rows(self) -> Iterator[tuple[int, Row, bool]]:
+        """Each good row again, with the number of its source and whether it is held out."""
+        good = ((number, row) for number, row, _ in _read(self.data) if isinstance(row, Row))
+        sides = (self.folder / "held_out").read_bytes()
+        try:
+            for (number, row), side in zip(good, sides, strict=True):
+                yield number, row, bool(side)
+        except ValueError:
+            raise UserError("The data changed while it was being read; run again.") from None
+
+
+def _read(data: Data) -> Iterator[tuple[int, Row | BadRow, int]]:
+    for number, source in enumerate(map(data.complete, [*data.train, *(data.eval or [])])):
+        side = number >= len(data.train) if data.eval else _UNDECIDED
+        if source.format == "series":
+            for row, at_end in series_rows(source, data.series, 0 if data.eval else data.holdout):
+                yield number, row, side if data.eval else at_end
+        else:
+            for row in read_rows(source, None if data.eval else data.group_by):
+                yield number, row, side
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def _content(row: Row) -> str:
+    if row.messages is None:
+        return row.text or ""
+    turns = (f"{m['role']}\0{m['content']}\0{m.get('tool_calls', '')}" for m in row.messages)
+    return "\0".join(turns)
+
+
+def _held_out_groups(keys: np.ndarray, share: float) -> np.ndarray:
+    """Whole groups, in the order of their keys, as near to the share as they come."""
+    groups, sizes = np.unique(keys, return_counts=True)
+    if not share or len(groups) < 2:
+        return np.zeros(len(keys), bool)
+    last = np.abs(sizes.cumsum()[:-1] - share * len(keys)).argmin()
+    return keys <= groups[last]
+
+
+def _take_survey(data: Data, folder: Path) -> None:
+    contents, keys, sides = array("Q"), array("Q"), bytearray()
+    formats: Counter[str] = Counter()
+    bad = BadRows(data)
+    for _, row, side in _read(data):
+        if isinstance(row, BadRow):
+            bad.add(row)
+            continue
+        contents.append(_hash(_content(row)))
+        # Keyed by content, a row keeps its side when the file is reordered, as do its copies.
+        keys.append(_hash(f"{data.split_seed} {contents[-1] if row.group is None else row.group}"))
+        sides.append(side)
+        formats[row.format] += 1
+    bad.stop_if_fatal()
+    held_out, hashes = np.array(sides, np.uint8), np.array(contents)
+    undecided = held_out == _UNDECIDED
+    held_out[undecided] = _held_out_groups(np.array(keys)[undecided], data.holdout)
+    trained, evaluated = hashes[held_out == 0], np.sort(hashes[held_out == 1])
+    for key, rows, needed in (("train", trained, True), ("eval", evaluated, data.eval)):
+        if needed and not len(rows):
+            raise UserError("\n  ".join([f"data.{key} has no usable row.", *bad.first]))
+    (folder / "held_out").write_bytes(held_out.tobytes())
+    found = {
+        "formats": formats,
+        "bad_rows": bad.total,
+        "first_bad_rows": bad.first,
+        "duplicates": len(trained) - len(np.unique(trained)),
+        "overlap": int(np.isin(evaluated, trained).sum()),
+        "held_out_hash": hashlib.sha256(evaluated).hexdigest() if len(evaluated) else None,
+    }
+    save_findings(folder, data, found)
+
+
+def _file_names(data: Data) -> list[str]:
+    local = [source for source in [*data.train, *(data.eval or [])] if not source.on_hub]
+    return [str(file) for source in local for file in source.files()]
+
+
+def save_findings(folder: Path, data: Data, found: dict[str, Any]) -> None:
+    (folder / "findings.json").write_text(json.dumps([_file_names(data), found]))
+
+
+def load_findings(folder: Path, data: Data) -> tuple[dict[str, Any], dict[str, str]]:
+    """The cache goes by content, so it also tells what its files are called now."""
+    names, found = json.loads((folder / "findings.json").read_text())
+    moved = {old: new for old, new in zip(names, _file_names(data), strict=True) if old != new}
+    found["first_bad_rows"] = [rename(line, moved) for line in found["first_bad_rows"]]
+    return found, moved
+
+
+def rename(place: str, moved: dict[str, str]) -> str:
+    old = next((old for old in moved if place.startswith(f"{old}:")), None)
+    return moved[old] + place.removeprefix(old) if old else place
+
+
+def survey_data(data: Data, cache: Cache) -> Survey:
+    key = {k: v for k, v in describe_data(data, cache).items() if k not in _TOKEN_SETTINGS}
+    folder = cache.folder("survey", [SURVEY_VERSION, key], lambda new: _take_survey(data, new))
+    return Survey(data, folder, **load_findings(folder, data)[0])

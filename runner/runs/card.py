@@ -1,0 +1,76 @@
+"""The model card in `adapter/` and `model/`. It is made to be published: no paths, no secrets."""
+
+import re
+from pathlib import PurePath
+from typing import Any
+
+from runner.config.yaml_files import escape, recipe_settings, to_yaml
+from runner.runs import storage
+from runner.runs.folder import Run
+from runner.runs.summary import Lineage, Summary
+
+_SECRET_KEY = re.compile(r"(^|_)(token|secret|password|api_key)$")
+_SECRET_VALUE = re.compile(r"\b(hf_|sk-)[\w-]{16,}|(?<=://)[^/\s]+@")
+
+
+def _public(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _public(item) for key, item in value.items() if not _SECRET_KEY.search(key)}
+    if isinstance(value, list):
+        return [_public(item) for item in value]
+    if isinstance(value, str):
+        path = PurePath(value)
+        return path.name if path.is_absolute() else _SECRET_VALUE.sub("[removed]", value)
+    return value
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+    return f"{fence}yaml\n{text}{fence}"
+
+
+def _card(run: Run, summary: Summary, is_adapter: bool) -> str:
+    recipe, lineage = run.recipe, summary.lineage or Lineage()
+    metadata: dict[str, Any] = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["recipe-runner", *({recipe.adapter.kind} - {"none"})],
+    }
+    if recipe.model.source and recipe.model.revision:
+        metadata["base_model"] = recipe.model.source[0]
+        metadata["base_model_relation"] = "adapter" if is_adapter else "finetune"
+    if datasets := [source.path for source in recipe.data.train if source.on_hub]:
+        metadata["datasets"] = datasets
+    origin = lineage.model_dump(exclude_none=True)
+    origin["data_hashes"] = [
+        {_public(name): digest} for name, digest in lineage.data_hashes.items()
+    ]
+    scores = [
+        f"| {name} | {before:.4f} | {after:.4f} |"
+        for name, before, after in (
+            ("Loss", summary.initial_eval_loss, summary.eval_loss),
+            ("Bits per byte", summary.initial_eval_bits_per_byte, summary.eval_bits_per_byte),
+        )
+        if before is not None and after is not None
+    ]
+    table = "\n".join(["| Held out | Before | After |", "|---|---|---|", *scores])
+    title = re.sub(r"[^\w .-]", lambda found: f"&#{ord(found[0])};", _public(summary.name))
+    parts = [
+        f"---\n{to_yaml(metadata)}---",
+        f"# {title}",
+        f"{'An adapter' if is_adapter else 'A model'} trained by Recipe Runner in run {summary.id}: "
+        f"{summary.steps:,} steps on {summary.train_examples:,} examples.",
+        "## Scores",
+        table if scores else "No data was held out.",
+        "## Lineage",
+        _fenced(to_yaml(_public(origin))),
+        "## Recipe",
+        _fenced(to_yaml(escape(_public(recipe_settings(recipe))))),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def write_cards(run: Run, summary: Summary) -> None:
+    for folder in (run.adapter_dir, run.model_dir):
+        if folder.is_dir():
+            storage.write_text(folder / "README.md", _card(run, summary, folder == run.adapter_dir))

@@ -1,0 +1,169 @@
+"""A run's folder: finding it, reading it, and keeping its summary true."""
+
+import json
+import logging
+import logging.handlers
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.config.schema import Recipe
+from runner.config.yaml_files import read_saved_recipe
+from runner.console import log
+from runner.errors import RunFailed, RunnerError, UserError, first_line
+from runner.runs import locks, storage
+from runner.runs.summary import FORMAT_VERSION, Summary
+
+ID_LENGTH = 13
+_FOLDERS = "*/*-r" + "[0-9a-f]" * (ID_LENGTH - 1)
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+
+    @property
+    def id(self) -> str:
+        return str(self.summary.id)
+
+    @property
+    def output_dir(self) -> Path:
+        return self.path.parent.parent
+
+    @property
+    def adapter_dir(self) -> Path:
+        return self.path / "adapter"
+
+    @property
+    def model_dir(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def recipe(self) -> Recipe:
+        return read_saved_recipe(self.path / "recipe.yaml")
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / "summary.json").exists()
+
+    @property
+    def summary(self) -> Summary:
+        file = self.path / "summary.json"
+        try:
+            stored = json.loads(file.read_bytes())
+            if stored["format_version"] > FORMAT_VERSION:
+                raise UserError(f"{self.path} was written by a newer release; upgrade to open it.")
+            summary = Summary.model_validate(stored)
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{file} is damaged. Delete it and run the recipe again.") from None
+        summary.path = str(self.path)
+        if summary.status == "running" and not locks.is_held(self.output_dir, str(summary.id)):
+            summary.status = "interrupted"
+        return summary
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        return read_metrics(self.path / "metrics.jsonl")
+
+    def save_summary(self, summary: Summary) -> None:
+        text = json.dumps(summary.as_json(), indent=2)
+        storage.write_text(self.path / "summary.json", text + "\n")
+
+    @contextmanager
+    def recording(self, summary: Summary) -> Iterator[None]:
+        """Whatever ends the block, the summary says so."""
+        self.save_summary(summary)
+        try:
+            yield
+        except BaseException as error:
+            log.debug("The run stopped", exc_info=True)
+            stopped = not isinstance(error, Exception)
+            summary.status = "interrupted" if stopped else "failed"
+            unexpected = not stopped and not isinstance(error, RunnerError)
+            if not stopped:
+                summary.error = f"{type(error).__name__}: " * unexpected + first_line(error)
+            with suppress(RunFailed):  # A full disk must not hide the first error.
+                self.save_summary(summary)
+            if unexpected:
+                raise RunFailed(f"{summary.error}\nDetails: {self.path / 'run.log'}") from error
+            raise
+        self.save_summary(summary)
+
+
+class RunLog(logging.handlers.MemoryHandler):
+    """Keeps messages until the run has a folder to write them to."""
+
+    def __init__(self) -> None:
+        super().__init__(capacity=1)
+
+    def __enter__(self) -> "RunLog":
+        log.addHandler(self)
+        return self
+
+    def write_to(self, run: Run) -> None:
+        file = logging.FileHandler(run.path / "run.log", encoding="utf-8", errors="replace")
+        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self.setTarget(file)
+        self.flush()
+
+    def __exit__(self, *error: object) -> None:
+        log.removeHandler(self)
+        with suppress(OSError):
+            if self.target:
+                self.target.close()
+            self.close()
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    # What follows the last line break was cut off by a kill.
+    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in lines]
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", text).strip("._-")[:60] or "run"
+
+
+def _label(recipe: Recipe) -> str:
+    adapter = recipe.adapter
+    kind = "full" if adapter.kind == "none" else adapter.kind
+    if adapter.kind == "lora":
+        kind = f"{'dora' if adapter.dora else 'lora'}-r{adapter.rank}"
+    return f"{kind}-lr{recipe.train.learning_rate:.3g}"
+
+
+def run_for(recipe: Recipe, run_id: str) -> Run:
+    """The folder that has this id, under whatever name, or else the one to create."""
+    output_dir = Path(recipe.output_dir)
+    found = sorted(output_dir.glob(f"*/*-{run_id}"))
+    return Run(found[0] if found else output_dir / slug(recipe.name) / f"{_label(recipe)}-{run_id}")
+
+
+def list_runs(output_dir: Path) -> list[Run]:
+    runs = [Run(path) for path in sorted(output_dir.absolute().glob(_FOLDERS))]
+    return [run for run in runs if run.exists]
+
+
+def open_run(reference: str | Path, output_dir: str | Path = "outputs") -> Run:
+    """A run by its folder, or by a unique prefix of its id."""
+    if (run := Run(Path(reference).expanduser().resolve())).exists:
+        return run
+    matches = [
+        run
+        for run in list_runs(Path(output_dir))
+        if reference and run.path.name[-ID_LENGTH:].startswith(str(reference))
+    ]
+    if len(matches) > 1:
+        ids = ", ".join(run.id for run in matches[:5])
+        raise UserError(f"{reference} matches {len(matches)} runs ({ids}); type more of the id.")
+    if not matches:
+        raise UserError(f"{reference} is no run folder, and no run id in {output_dir}.")
+    return matches[0]
+
+
+def tracker_folder(output_dir: Path) -> Path:
+    return Path(os.environ.get("TRACKIO_DIR") or output_dir / ".trackio")

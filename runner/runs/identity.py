@@ -1,0 +1,148 @@
+"""A run's id: the hash of all that decides its results, and of nothing else."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from runner.config.inputs import listed_tokens, series_tokens, template_setting
+from runner.config.keys import flatten
+from runner.config.schema import Data, Recipe
+from runner.config.sources import Source, data_suffix
+from runner.runs.cache import Cache, digest_value
+from runner.runs.folder import ID_LENGTH, Run, list_runs, run_for
+from runner.runs.summary import Lineage
+
+ID_VERSION = 1
+_MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".model", ".txt", ".jinja", ".py")
+_LIBRARIES = ("recipe-runner", "torch", "transformers", "peft", "trl", "accelerate", "tokenizers",
+              "bitsandbytes", "prodigyopt", "unsloth")  # fmt: skip
+
+# Keys that change no result, and those that count by content instead (see `identify`).
+_LEFT_OUT: dict[str, Any] = {
+    **dict.fromkeys(["name", "output_dir", "merge", "tracker", "alerts", "backup"], True),
+    **dict.fromkeys(["samples", "sweep", "data"], True),
+    "model": {"source": True, "revision": True, "allow_pickle": True, "tokenizer": {"source"}},
+    "vocab": {"tokens"},
+    "hardware": {"device", "devices", "nodes", "threads", "tokens_per_pass", "padded",
+                 "gradient_checkpointing"},
+    "train": {"log_every", "eval_every", "save_every", "keep_checkpoints", "init_from"},
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Identity:
+    recipe: Recipe
+    """With its paths, hardware and origins resolved."""
+    settings: dict[str, Any]
+    """Flat, and without keys at their default, so that a new key leaves old ids alone."""
+
+    @cached_property
+    def id(self) -> str:
+        return "r" + digest_value([ID_VERSION, self.settings])[: ID_LENGTH - 1]
+
+    @property
+    def run(self) -> Run:
+        return run_for(self.recipe, self.id)
+
+    def only(self, *prefixes: str) -> dict[str, Any]:
+        return {key: value for key, value in self.settings.items() if key.startswith(prefixes)}
+
+
+def _describe_source(source: Source, cache: Cache) -> dict[str, Any]:
+    described = source.model_dump(exclude_defaults=True)
+    if not source.on_hub:
+        described["path"] = [
+            [data_suffix(file), cache.file_digest(file)] for file in source.files()
+        ]
+    return described
+
+
+def describe_data(data: Data, cache: Cache) -> dict[str, Any]:
+    described = data.model_dump(exclude_defaults=True, exclude={"train", "eval", "template"})
+    described["train"] = [_describe_source(source, cache) for source in data.train]
+    if data.eval:
+        described["eval"] = [_describe_source(source, cache) for source in data.eval]
+        for unused in ("holdout", "split_seed"):
+            described.pop(unused, None)
+    if data.template != "auto":
+        described["template"] = template_setting(data)
+    return described
+
+
+def _describe_model(source: str, commit: str | None, cache: Cache) -> str:
+    if commit:
+        return commit
+    files = [file for file in Path(source).iterdir() if file.suffix in _MODEL_SUFFIXES]
+    return digest_value({file.name: cache.file_digest(file) for file in files})
+
+
+def identify(recipe: Recipe) -> Identity:
+    cache, model, train = Cache(Path(recipe.output_dir)), recipe.model, recipe.train
+    described = recipe.model_dump(exclude_defaults=True, exclude=_LEFT_OUT)
+    described["data"] = describe_data(recipe.data, cache)
+    settings = {key: value for key, value in flatten(described).items() if value != {}}
+    if model.source:
+        settings["model.source"] = _describe_model(model.source[0], model.revision, cache)
+    elif model.tokenizer and (source := model.tokenizer.source):
+        settings["model.tokenizer.source"] = _describe_model(source, model.revision, cache)
+    if tokens := listed_tokens(recipe) + series_tokens(recipe):
+        settings["vocab.tokens"] = digest_value(tokens)
+    if train.init_from:
+        settings["train.init_from"] = cache.file_digest(Path(train.init_from))
+    if train.keep_best or train.patience:
+        settings["train.eval_every"] = train.eval_every
+    if train.epochs == 1:
+        del settings["train.epochs"]
+    return Identity(recipe, settings)
+
+
+def near_miss(identity: Identity) -> str | None:
+    """One line on the closest run, if only a key or two keep this command from being that run."""
+    close = []
+    for run in list_runs(Path(identity.recipe.output_dir)):
+        try:
+            theirs = json.loads((run.path / "identity.json").read_bytes())
+        except (OSError, ValueError):
+            continue
+        ours = identity.settings
+        differing = sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
+        if 0 < len(differing) <= 2:
+            close.append((len(differing), -run.path.stat().st_mtime, run, differing))
+    if not close:
+        return None
+    *_, run, differing = min(close, key=lambda match: match[:2])
+    return f"This is a new run: it differs from {run.path.name} only in {' and '.join(differing)}."
+
+
+def library_versions() -> dict[str, str]:
+    versions = {}
+    for name in _LIBRARIES:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def lineage_of(identity: Identity, **known: str | None) -> Lineage:
+    recipe = identity.recipe
+    base = recipe.model.source[0] if recipe.model.source else None
+    parent = Run(Path(base).parent) if base and not recipe.model.revision else None
+    cache, hashes = Cache(Path(recipe.output_dir)), {}
+    for source in [*recipe.data.train, *(recipe.data.eval or [])]:
+        if source.on_hub:
+            hashes[source.path] = str(source.revision)
+        else:
+            hashes |= {str(file): cache.file_digest(file) for file in source.files()}
+    return Lineage(
+        base_model=base,
+        base_revision=identity.settings.get("model.source"),
+        base_run=parent.id if parent and parent.exists else None,
+        init_from=recipe.train.init_from,
+        data_hashes=hashes,
+        library_versions=library_versions(),
+        **known,  # type: ignore[arg-type]
+    )
