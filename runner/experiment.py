@@ -1,0 +1,248 @@
+"""The single runner: recipe -> data -> model -> trainer -> run folder.
+
+Torch is imported only once there is work to do, so a finished run and a mistake answer at once.
+"""
+
+import importlib
+import logging
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, nullcontext, redirect_stdout
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner.config.compose import compose
+from runner.config.inputs import with_absolute_paths
+from runner.config.machine import resolve_hardware
+from runner.config.overrides import quote
+from runner.config.schema import Recipe
+from runner.console import count, log, screen
+from runner.errors import UserError
+from runner.runs import locks, origins
+from runner.runs.cache import Cache
+from runner.runs.card import write_cards
+from runner.runs.folder import Run, RunLog
+from runner.runs.identity import Identity, identify
+from runner.runs.opening import open_folder
+from runner.runs.summary import Summary, Verification
+from runner.training.team import Team
+
+if TYPE_CHECKING:
+    from runner.data.survey import Survey
+    from runner.model.blueprint import Blueprint
+
+
+@dataclass(frozen=True)
+class Request:
+    """What belongs to one command, and never to a recipe."""
+
+    fresh: bool = False
+    config_dir: Path | None = None
+    pause_at: float | None = None
+    """A share of the schedule, at which a sweep wants the run to pause."""
+    group: str | None = None
+    wait: bool = False
+    """For another process that holds the run, instead of refusing."""
+    children: tuple[str, ...] = ()
+    """The stages that are waiting for this one."""
+
+
+def run(recipe: Recipe, request: Request) -> Run:
+    """Train the recipe, continue it, or hand back its finished run."""
+    recipe = resolve_hardware(with_absolute_paths(recipe))
+    team = Team.join(recipe.hardware)
+    if not team.leads:
+        screen.setLevel(logging.ERROR)
+    recipe = pin(recipe, partial(_run_stage, recipe, request, team))
+    identity = team.lead(lambda: identify(recipe))
+    if not team.lead(lambda: is_far_enough(identity.run, request)):
+        team.lead(lambda: survey(recipe))
+        if team.size == 1 and recipe.hardware.devices * recipe.hardware.nodes > 1:
+            from runner.training.ranks import run_on_each_device
+
+            return run_on_each_device(partial(run, recipe, request), recipe.hardware)
+        with ExitStack() as stack:
+            lock = locks.hold(
+                Path(recipe.output_dir), identity.id, f"Run {identity.id}", request.wait
+            )
+            team.lead(lambda: stack.enter_context(lock))
+            # The process that we waited for may have done the work.
+            if not team.lead(lambda: is_far_enough(identity.run, request)):
+                # Results go to stdout; whatever a library prints is not one.
+                with redirect_stdout(sys.stderr):
+                    _train(identity, request, team)
+    elif not request.children:
+        log.info(f"Run {identity.id} is already trained; --fresh trains it again.")
+    result = team.lead(lambda: identity.run)
+    if recipe.merge and team.lead(lambda: result.summary.status == "finished"):
+        team.lead(lambda: merge(result))
+    return result
+
+
+def pin(recipe: Recipe, stage: Callable[[str], Run]) -> Recipe:
+    return origins.pin_model(origins.pin_data(recipe), stage)
+
+
+def stage_recipe(name: str, child: Recipe, request: Request) -> Recipe:
+    """A stage inherits the output folder and the device, and nothing else."""
+    if name in request.children:
+        raise UserError(
+            f"model.source: stages form a cycle: {' -> '.join([*request.children, name])}."
+        )
+    recipe = compose([f"recipe={quote(name)}"], request.config_dir).recipe
+    recipe = recipe.replace(output_dir=child.output_dir, merge=True)
+    return recipe.replace("hardware", device=child.hardware.device)
+
+
+def _run_stage(child: Recipe, request: Request, team: Team, name: str) -> Run:
+    stage = stage_recipe(name, child, request)
+    team.lead(lambda: survey(child))  # A bad row should not wait for a stage to train.
+    return run(
+        stage, Request(config_dir=request.config_dir, wait=True, children=(*request.children, name))
+    )
+
+
+def survey(recipe: Recipe) -> "Survey":
+    from runner.data.survey import survey_data
+
+    return survey_data(origins.pin_data(recipe).data, Cache(Path(recipe.output_dir)))
+
+
+def pause_step(planned_steps: int, share: float | None) -> int | None:
+    return None if share is None else max(1, round(planned_steps * share))
+
+
+def is_far_enough(run: Run, request: Request) -> bool:
+    if request.fresh or not run.exists:
+        return False
+    summary = run.summary
+    pause = pause_step(summary.planned_steps or 0, request.pause_at)
+    reached = pause is not None and summary.steps >= pause and summary.status != "failed"
+    return summary.status == "finished" or (
+        reached and summary.steps < (summary.planned_steps or 0)
+    )
+
+
+def _train(identity: Identity, request: Request, team: Team) -> None:
+    recipe, started = identity.recipe, time.monotonic()
+    if recipe.hardware.backend == "unsloth":
+        importlib.import_module("unsloth")  # It must come before transformers.
+    from runner.data.prepare import report_losses
+    from runner.model import runtime
+    from runner.model.blueprint import draw_up
+    from runner.model.export import export_trained
+    from runner.training import preflight
+    from runner.training.journal import Journal
+    from runner.training.session import Session
+
+    with RunLog() as run_log, runtime.configured(recipe.hardware):
+        runtime.reset_peak_memory(recipe.hardware)
+        rows = survey(recipe)
+        blueprint = team.leader_first(lambda: draw_up(recipe, rows))
+        team.lead(lambda: preflight.check_blueprint(blueprint, identity.run))
+        summary = team.lead(
+            lambda: preflight.first_summary(identity, blueprint, rows.held_out_hash)
+        )
+        _announce(blueprint, summary)
+        report_losses(blueprint.data, rows)
+        model = _build_model(blueprint, summary)
+
+        # Nothing was written so far, so wrong input has cost nothing.
+        folder, checkpoint, progress = team.lead(lambda: open_folder(identity, request.fresh))
+        summary.take(progress)
+        summary.path, summary.resumed_from = str(folder.path), progress.steps or None
+        with folder.recording(summary) if team.leads else nullcontext():
+            journal = None
+            if team.leads:
+                run_log.write_to(folder)
+                journal = Journal(folder, recipe, summary, progress, request.group)
+            pause_at = pause_step(blueprint.plan.steps, request.pause_at)
+            padded = summary.padded_because is not None
+            session = Session(
+                blueprint,
+                model,
+                padded,
+                folder,
+                team,
+                journal,
+                progress,
+                checkpoint,
+                pause_at,
+                started,
+            )
+            with closing(journal) if journal else nullcontext():
+                session.train(_baseline_memory(identity, blueprint, team))
+            if progress.done and team.leads:
+                trained = time.monotonic()
+                summary.exports = export_trained(
+                    model, blueprint.vocabulary.tokenizer, recipe, folder
+                )
+                if recipe.merge and recipe.adapter.kind != "none":
+                    summary.exports["model"] = _merged(folder)
+                summary.elapsed_seconds += time.monotonic() - trained
+                write_cards(folder, summary)
+            summary.status = "finished" if progress.done else "paused"
+
+
+def _announce(blueprint: "Blueprint", summary: Summary) -> None:
+    counts = blueprint.data.counts
+    template = f", {counts.template} template" if counts.template else ""
+    log.info(
+        f"Training {summary.name} ({summary.id}) on {blueprint.recipe.hardware.device}: "
+        f"{count(blueprint.plan.steps, 'step')} over {count(len(blueprint.data.train), 'example')} "
+        f"({', '.join(counts.formats)}{template}), {summary.trainable_parameters:,} parameters."
+    )
+
+
+def _build_model(blueprint: "Blueprint", summary: Summary) -> Any:
+    from safetensors.torch import load_file
+
+    from runner.training import snapshots, suitability
+
+    recipe, model = blueprint.recipe, blueprint.build_model()
+    if recipe.train.init_from:
+        snapshots.set_weights(model, load_file(recipe.train.init_from))
+    summary.padded_because = suitability.obstacle(
+        model, recipe.hardware, blueprint.data.counts.max_length
+    )
+    if summary.padded_because:
+        log.info(f"Padding rows, as {summary.padded_because}.")
+    return model
+
+
+def _baseline_memory(identity: Identity, blueprint: "Blueprint", team: Team) -> Callable[..., Any]:
+    """A new adapter changes nothing yet, so runs on one base share its first evaluation."""
+    recipe = identity.recipe
+    if team.size > 1 or not recipe.model.source or recipe.adds_tokens or recipe.train.init_from:
+        return lambda evaluate: evaluate()
+    key = [identity.only("model.", "hardware."), recipe.hardware.device, blueprint.data.key]
+    return partial(
+        Cache(Path(recipe.output_dir)).value, "baseline", [*key, recipe.adapter.kind == "none"]
+    )
+
+
+def _merged(run: Run) -> Verification:
+    if "unsloth" in sys.modules:  # It has rewritten transformers in this process.
+        from runner.processes import Child
+
+        return Child(partial(_merged, run), share_imports=False).result()
+    from runner.model import export, runtime
+
+    with runtime.configured(run.recipe.hardware.model_copy(update={"device": "cpu"})):
+        return export.merge_adapter(run)
+
+
+def merge(run: Run) -> None:
+    """Give a finished adapter run its `model/`, if it has none."""
+    if run.model_dir.is_dir() and "model" in run.summary.exports:
+        return
+    with locks.hold(run.output_dir, run.id, f"Run {run.id}", wait=True):
+        summary = run.summary
+        if summary.status != "finished" or not run.adapter_dir.is_dir():
+            raise UserError(f"{run.path} is {summary.status} and has no adapter/ to merge.")
+        summary.exports["model"] = _merged(run)
+        write_cards(run, summary)
+        run.save_summary(summary)

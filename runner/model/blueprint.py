@@ -1,0 +1,85 @@
+"""All that is known of a run before any weight is loaded: tokens, rows, steps and shapes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runner.config.schema import Recipe
+from runner.data.batches import StepPlan
+from runner.data.chat import stop_token_ids
+from runner.data.prepare import Prepared, prepare_data
+from runner.data.survey import Survey
+from runner.errors import UserError
+from runner.model import adapters, base, embeddings, unsloth_backend
+from runner.model.runtime import device_of
+from runner.model.tokenizer import Vocabulary, build_vocabulary
+from runner.runs.cache import Cache
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    recipe: Recipe
+    config: Any
+    vocabulary: Vocabulary
+    data: Prepared
+    plan: StepPlan
+    skeleton: Any
+    """The model with its adapter, as shapes without values."""
+    base_parameters: int
+
+    @property
+    def trainable_parameters(self) -> int:
+        return sum(map(adapters.trained_count, trainable(self.skeleton).values()))
+
+    def build_model(self) -> Any:
+        recipe, vocabulary = self.recipe, self.vocabulary
+        unsloth = recipe.hardware.backend == "unsloth"
+        torch.manual_seed(recipe.seed)
+        if unsloth:
+            model = unsloth_backend.load_base(recipe, self.data.counts.max_length)
+        else:
+            model = base.load_base(recipe, self.config)
+        embeddings.grow(model, len(vocabulary.tokenizer))
+        if recipe.model.source:
+            # Seeded anew at each stage, so that how the base was loaded shifts nothing.
+            torch.manual_seed(recipe.seed)
+            embeddings.start_new_rows(model, vocabulary.new_tokens)
+        stop_at(model, stop_token_ids(vocabulary.tokenizer, chat=bool(vocabulary.template)))
+        torch.manual_seed(recipe.seed)
+        if unsloth:
+            targets = adapters.resolve_targets(model, recipe)
+            return unsloth_backend.add_adapter(model, recipe, targets)
+        model = adapters.add_adapter(model, recipe, list(vocabulary.new_tokens))
+        return model.to(device_of(recipe.hardware))
+
+
+def trainable(model: Any) -> dict[str, Any]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def stop_at(model: Any, token_ids: list[int]) -> None:
+    own = model.generation_config.eos_token_id
+    stops = [*token_ids, *(own if isinstance(own, list) else [own])]
+    model.generation_config.eos_token_id = [
+        each for each in dict.fromkeys(stops) if each is not None
+    ]
+
+
+def draw_up(recipe: Recipe, survey: Survey) -> Blueprint:
+    cache = Cache(Path(recipe.output_dir))
+    vocabulary = build_vocabulary(recipe, survey, cache)
+    tokenizer = vocabulary.tokenizer
+    config = base.load_config(recipe.model, tokenizer)
+    with torch.device("meta"):
+        skeleton = base.new_model(recipe.model, config)
+        embeddings.grow(skeleton, len(tokenizer))
+        base_parameters = sum(weight.numel() for weight in skeleton.parameters())
+        skeleton = adapters.add_adapter(skeleton, recipe, list(vocabulary.new_tokens))
+    max_length = base.max_length_for(recipe, config)
+    data = prepare_data(survey, tokenizer, vocabulary.template, max_length, cache)
+    if not len(data.eval) and (recipe.train.keep_best or recipe.train.patience):
+        raise UserError("train.keep_best and train.patience need held-out rows; there are none.")
+    plan = StepPlan(recipe, data.source_sizes)
+    return Blueprint(recipe, config, vocabulary, data, plan, skeleton, base_parameters)

@@ -1,0 +1,47 @@
+"""Rows for new tokens, in the input embedding and in the head."""
+
+from typing import Any
+
+import torch
+
+_LATER_PIECE_WEIGHT = 0.7
+_NOISE = 0.1
+
+
+def is_tied(model: Any) -> bool:
+    return model.get_input_embeddings().weight is model.get_output_embeddings().weight
+
+
+def name_of(model: Any, layer: Any) -> str:
+    return next(name for name, module in model.named_modules() if module is layer)
+
+
+def grow(model: Any, size: int) -> None:
+    """Never shrinks: many models have spare rows."""
+    if size > model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(size, mean_resizing=False)
+
+
+@torch.no_grad()
+def start_new_rows(model: Any, new_tokens: dict[int, list[int]]) -> None:
+    """Each row starts near the tokens that spelt it, and noise sets anagrams apart.
+
+    Earlier pieces weigh more, so numbers that share their leading digits start close together.
+    """
+    if not new_tokens:
+        return
+    pieces = torch.tensor([piece for old in new_tokens.values() for piece in old], dtype=torch.long)
+    lengths = torch.tensor([len(old) for old in new_tokens.values()])
+    decays = [_LATER_PIECE_WEIGHT ** torch.arange(length) for length in lengths.tolist()]
+    weights = torch.cat([decay / decay.sum() for decay in decays])
+    head = model.get_output_embeddings()
+    tables = [model.get_input_embeddings().weight, *([] if is_tied(model) else [head.weight])]
+    if getattr(head, "bias", None) is not None:
+        tables.append(head.bias[:, None])
+    for table in tables:
+        old = table.float().cpu()
+        rows = torch.nn.functional.embedding_bag(
+            pieces, old, lengths.cumsum(0) - lengths, mode="sum", per_sample_weights=weights
+        )
+        rows += _NOISE * old[: min(new_tokens)].std() * torch.randn_like(rows)
+        table[list(new_tokens)] = rows.to(table)

@@ -1,0 +1,127 @@
+"""How much memory and disk a run needs, from its blueprint, and the pass size that follows."""
+
+from dataclasses import dataclass
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from runner.config.machine import memory_bytes
+from runner.data.batches import packed_passes, share_of
+from runner.model.blueprint import Blueprint, trainable
+
+# Logits are taken for this many (tokens x vocabulary) at a time.
+LOGITS_PER_CHUNK = {"cpu": 1 << 23, "mps": 1 << 25, "cuda": 1 << 27}
+# The interpreter with its libraries, or the CUDA context.
+_RUNTIME_BYTES = {"cpu": 520 << 20, "mps": 300 << 20, "cuda": 500 << 20}
+_OPTIMIZER_BYTES = {"adamw": 8, "adamw_8bit": 2, "prodigy": 16}
+# On a CPU, larger passes than these are no faster.
+_CPU_ACTIVATION_BYTES, _CPU_MAX_TOKENS, _GPU_MAX_TOKENS = 1 << 30, 2048, 32768
+
+
+@dataclass(frozen=True)
+class Footprint:
+    blueprint: Blueprint
+
+    @property
+    def _width(self) -> int:
+        return 4 if self.blueprint.recipe.hardware.precision == "fp32" else 2
+
+    @property
+    def _trainable(self) -> int:
+        return sum(weight.numel() for weight in trainable(self.blueprint.skeleton).values())
+
+    def _layers(self) -> list[torch.nn.Module]:
+        """The base's linear layers, without the head."""
+        skeleton = self.blueprint.skeleton
+        head = set(skeleton.get_output_embeddings().modules())
+        return [
+            layer
+            for name, layer in skeleton.named_modules()
+            if isinstance(layer, torch.nn.Linear | Conv1D)
+            and layer not in head
+            and "lora_" not in name
+        ]
+
+    def fixed_bytes(self) -> int:
+        """Weights, gradients, the optimizer's state and one chunk of logits."""
+        recipe, trained = self.blueprint.recipe, self._trainable
+        weights = [weight.numel() for weight in self.blueprint.skeleton.parameters()]
+        frozen = (sum(weights) - trained) * self._width
+        if recipe.hardware.quantization != "none":
+            frozen -= int(
+                sum(layer.weight.numel() for layer in self._layers()) * (self._width - 0.57)
+            )
+        state = trained * (8 + _OPTIMIZER_BYTES[recipe.optimizer.kind] + 4 * recipe.train.keep_best)
+        largest = max(weight.numel() for weight in trainable(self.blueprint.skeleton).values())
+        logits = min(
+            LOGITS_PER_CHUNK[recipe.hardware.device],
+            len(self.blueprint.vocabulary.tokenizer) * _CPU_MAX_TOKENS,
+        )
+        return _RUNTIME_BYTES[recipe.hardware.device] + frozen + state + 12 * largest + 16 * logits
+
+    def bytes_per_token(self, padded: bool = False) -> int:
+        """What the forward pass keeps for the backward pass: about each layer's in- and output."""
+        recipe, config = self.blueprint.recipe, self.blueprint.config.get_text_config()
+        shapes = [sum(layer.weight.shape) for layer in self._layers()]
+        values = sum(shapes) * (1.0 if getattr(recipe.adapter, "dropout", 0) else 0.7)
+        if getattr(recipe.adapter, "dora", False):
+            values *= 2
+        if recipe.hardware.gradient_checkpointing:
+            layers = config.num_hidden_layers
+            values = layers * config.hidden_size + 2 * values / layers
+        logits = 16 * len(self.blueprint.vocabulary.tokenizer) if padded else 0
+        return int(values * self._width) + logits
+
+    def tokens_per_pass(self, padded: bool = False) -> int:
+        """From the machine's size, never from what is free now: a resumed run must cut alike."""
+        hardware = self.blueprint.recipe.hardware
+        if hardware.tokens_per_pass:
+            return hardware.tokens_per_pass
+        budget, most = 0.6 * (memory_bytes(hardware.device) - self.fixed_bytes()), _GPU_MAX_TOKENS
+        if hardware.device == "cpu":
+            budget, most = _CPU_ACTIVATION_BYTES, _CPU_MAX_TOKENS
+        return min(max(int(budget / self.bytes_per_token(padded)) // 64 * 64, 256), most)
+
+    def peak_bytes(self) -> int:
+        """For one process."""
+        data, plan, hardware = (
+            self.blueprint.data,
+            self.blueprint.plan,
+            self.blueprint.recipe.hardware,
+        )
+        limit, largest = self.tokens_per_pass(hardware.padded), int(data.train.lengths().max())
+        for step in range(min(plan.steps, 50)):
+            rows = [data.train[index] for index in plan.rows(step)]
+            for part in packed_passes(share_of(rows, 0, hardware.devices * hardware.nodes), limit):
+                largest = max(largest, sum(map(len, part)))
+        return self.fixed_bytes() + largest * self.bytes_per_token(hardware.padded)
+
+    def disk_bytes(self, existing_checkpoints: int = 0) -> int:
+        """Checkpoints, with one more while it is written, and the exports."""
+        blueprint, recipe = self.blueprint, self.blueprint.recipe
+        each = self._trainable * (
+            4 + _OPTIMIZER_BYTES[recipe.optimizer.kind] + 4 * recipe.train.keep_best
+        )
+        saves = -(-blueprint.plan.steps // recipe.train.save_every)
+        kept = min(recipe.train.keep_checkpoints + 1, saves) - existing_checkpoints
+        merged = recipe.merge and recipe.adapter.kind != "none"
+        return (
+            each * max(kept, 1)
+            + 4 * self._trainable
+            + merged * self._width * blueprint.base_parameters
+        )
+
+    def savings(self) -> list[str]:
+        """What to type to need less memory."""
+        recipe, hardware = self.blueprint.recipe, self.blueprint.recipe.hardware
+        adapted = recipe.adapter.kind != "none"
+        options = {
+            "hardware.gradient_checkpointing=true": not hardware.gradient_checkpointing,
+            "adapter=all_linear": not adapted and recipe.model.source,
+            "hardware=4bit": adapted and hardware.quantization == "none",
+            "optimizer=adamw_8bit": recipe.optimizer.kind == "adamw",
+            "vocab.train=new": adapted and recipe.vocab.train == "all",
+            "a lower hardware.tokens_per_pass": hardware.tokens_per_pass,
+            "a lower data.max_length": True,
+        }
+        return [advice for advice, applies in options.items() if applies]

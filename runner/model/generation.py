@@ -1,0 +1,74 @@
+"""Text from a model, with the prompt encoded as in training."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from runner.data.chat import stop_token_ids
+from runner.data.rows import Message
+from runner.data.templates import adds_bos
+from runner.errors import UserError
+from runner.model.base import context_length
+
+TEXT_TEMPERATURE = 0.8
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int = 256
+    temperature: float | None = None
+    """0 is greedy. By default, chat models are greedy and text models sample."""
+    top_p: float = 1.0
+    top_k: int = 50
+    repetition_penalty: float = 1.0
+    seed: int = 0
+
+
+class Writer:
+    def __init__(self, model: Any, tokenizer: Any, chat: bool) -> None:
+        self.model, self.tokenizer, self.chat = model, tokenizer, chat
+        own = model.generation_config.eos_token_id
+        self._stops = stop_token_ids(tokenizer, chat) + (own if isinstance(own, list) else [])
+
+    def encode(self, messages: list[Message]) -> list[int]:
+        tokenizer = self.tokenizer
+        if self.chat:
+            text = tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+            return tokenizer(text, add_special_tokens=False).input_ids
+        ids = tokenizer(messages[-1]["content"], add_special_tokens=False).input_ids
+        # With no prompt, a text starts where another has ended.
+        return [tokenizer.bos_token_id] * adds_bos(tokenizer) + ids or [tokenizer.eos_token_id]
+
+    def answer(self, messages: list[Message], sampling: Sampling, streamer: Any = None) -> str:
+        ids = self.encode(messages)
+        context = context_length(self.model.config) or len(ids) + sampling.max_new_tokens
+        if len(ids) >= context:
+            raise UserError(f"The prompt has {len(ids):,} tokens; the model takes {context:,}.")
+        temperature = sampling.temperature
+        if temperature is None:
+            temperature = 0 if self.chat else TEXT_TEMPERATURE
+        draws = {"temperature": temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
+        config = GenerationConfig(
+            max_new_tokens=min(sampling.max_new_tokens, context - len(ids)),
+            repetition_penalty=sampling.repetition_penalty,
+            eos_token_id=self._stops,
+            pad_token_id=self._stops[0],
+            use_cache=True,
+            do_sample=temperature > 0,
+            **(draws if temperature > 0 else {}),
+        )
+        prompt = torch.tensor([ids], device=self.model.device)
+        torch.manual_seed(sampling.seed)
+        output = self.model.generate(
+            input_ids=prompt,
+            attention_mask=torch.ones_like(prompt),
+            generation_config=config,
+            streamer=streamer,
+        )[0, len(ids) :].tolist()
+        if output[-1] in self._stops:
+            output.pop()
+        return self.tokenizer.decode(output, skip_special_tokens=True)

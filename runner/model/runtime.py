@@ -1,0 +1,101 @@
+"""The process around a model: threads, the allocator, libraries' chatter, and peak memory."""
+
+import ctypes
+import gc
+import logging
+import os
+import platform
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.utils import logging as transformers_logging
+
+from runner.config.machine import usable_cores
+from runner.config.schema import Hardware
+from runner.console import log
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def device_of(hardware: Hardware) -> Any:
+    if hardware.device == "cuda":
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device(hardware.device)
+
+
+def device_name(hardware: Hardware) -> str:
+    if hardware.device == "cuda":
+        return torch.cuda.get_device_name(device_of(hardware))
+    return f"{hardware.device} ({platform.machine()}, {torch.get_num_threads()} threads)"
+
+
+def autocast(hardware: Hardware) -> Any:
+    dtype = DTYPES[hardware.precision]
+    mixed = dtype != torch.float32
+    return torch.autocast(hardware.device, dtype if mixed else None, enabled=mixed)
+
+
+@contextmanager
+def configured(hardware: Hardware) -> Iterator[None]:
+    """Libraries' warnings go to `run.log` instead of the screen."""
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    # torchrun sets OMP_NUM_THREADS to 1 for all its ranks; a sweep gives each trial its share.
+    asked = os.environ.get("OMP_NUM_THREADS", "") if sharing == 1 else ""
+    asked = os.environ.get("RUNNER_THREADS", asked)
+    cores = int(asked) if asked.isdigit() else usable_cores() // sharing
+    torch.set_num_threads(hardware.threads or max(1, cores))
+    if hardware.device == "cuda":
+        torch.cuda.set_device(device_of(hardware))
+        torch.set_float32_matmul_precision(hardware.matmul_precision)
+    transformers_logging.disable_progress_bar()
+    for library in ("bitsandbytes", "accelerate", "trl", "datasets"):
+        logging.getLogger(library).setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *where, **more: log.debug(f"Library: {message}")
+        yield
+
+
+def reuse_freed_memory() -> None:
+    """glibc returns large blocks to the system, and faulting them in again slows every step."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def release_memory() -> None:
+    gc.collect()
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def reset_peak_memory(hardware: Hardware) -> None:
+    if hardware.device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_memory(hardware: Hardware) -> tuple[float, float | None]:
+    """In MB, and on a CUDA GPU also as a percentage of the card."""
+    if hardware.device == "cuda":
+        peak, card = torch.cuda.max_memory_reserved(), torch.cuda.mem_get_info()[1]
+        return peak / 2**20, round(100 * peak / card, 1)
+    if hardware.device == "mps":
+        return torch.mps.driver_allocated_memory() / 2**20, None
+    if sys.platform == "linux":
+        found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        if found:
+            return int(found[1]) / 2**10, None
+    import psutil
+
+    return psutil.Process().memory_info().rss / 2**20, None

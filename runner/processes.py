@@ -1,0 +1,96 @@
+"""Child processes that hand back a result or an error, and never outlive their parent."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from runner import signals
+from runner.errors import REPORTED, RunFailed, first_line
+
+
+class Died(RunFailed):
+    """The process ended without a word."""
+
+
+def _context(share_imports: bool) -> Any:
+    # A process that has touched CUDA, or macOS's frameworks, cannot be forked.
+    if not share_imports or sys.platform != "linux":
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["runner.preload"])
+    return context
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _child_main(pipe: Connection, environment: dict[str, str], job: Callable[[], Any]) -> None:
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()  # The parent passes Ctrl-C on; from the terminal too, it would count twice.
+    os.environ.update(environment)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    try:
+        with signals.raising():
+            outcome = job()
+    except REPORTED as error:
+        outcome = error
+    except Exception as error:
+        traceback.print_exc()
+        outcome = RunFailed(f"{type(error).__name__}: {first_line(error)}")
+    pipe.send(outcome)
+
+
+class Child:
+    def __init__(
+        self, job: Callable[[], Any], share_imports: bool, environment: dict[str, str] | None = None
+    ) -> None:
+        context = _context(share_imports)
+        self.pipe, theirs = context.Pipe(duplex=False)
+        arguments = (theirs, {**os.environ, "RUNNER_CHILD": "1", **(environment or {})}, job)
+        self._process = context.Process(target=_child_main, args=arguments)
+        self._process.start()
+        theirs.close()
+        self.pid: int = self._process.pid
+
+    def outcome(self) -> Any:
+        """Waits for the job's result, or its error as a value."""
+        try:
+            outcome = self.pipe.recv()
+        except EOFError:
+            self._process.join()
+            code = self._process.exitcode
+            how = f"by {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
+            hint = " (often a lack of memory)" if code == -9 else ""
+            outcome = Died(f"Its process was ended {how}{hint}.")
+        self.pipe.close()
+        return outcome
+
+    def result(self) -> Any:
+        outcome = self.outcome()
+        self.join()
+        if isinstance(outcome, REPORTED):
+            raise outcome
+        return outcome
+
+    def signal(self, number: int) -> None:
+        if self._process.is_alive():
+            os.kill(self.pid, number)
+
+    def join(self, patience: float = 30) -> None:
+        self._process.join(patience)
+        self._process.kill()
+        self._process.join()
+
+
+def ended(children: Iterable[Child], timeout: float) -> list[Child]:
+    by_pipe = {child.pipe: child for child in children}
+    return [by_pipe[pipe] for pipe in wait(list(by_pipe), timeout)]

@@ -1,0 +1,62 @@
+"""Ctrl-C and SIGTERM: an exception where stopping is safe, a request where work is under way."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+
+from runner.errors import Interrupted
+
+STOPPING = [signal.SIGINT, signal.SIGTERM]
+TIME_LIMIT = getattr(signal, "SIGUSR2", None)
+"""What submitit asks Slurm to send shortly before a job's time is up."""
+HOW_TO_CONTINUE = "Run the same command again to continue."
+
+
+@contextmanager
+def _handling(numbers: list[signal.Signals], react: Callable[[int], None]) -> Iterator[None]:
+    def handler(number: int, frame: FrameType | None) -> None:
+        react(number)
+
+    on_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in numbers if on_main}
+    try:
+        yield
+    finally:
+        for number, before in previous.items():
+            signal.signal(number, before)
+
+
+@contextmanager
+def raising() -> Iterator[None]:
+    def interrupt(number: int) -> None:
+        raise Interrupted(f"Interrupted. {HOW_TO_CONTINUE}", number)
+
+    with _handling(STOPPING, interrupt):
+        yield
+
+
+@dataclass
+class StopRequest:
+    number: int = 0
+
+
+@contextmanager
+def deferring(pass_on: Callable[[int], None] | None = None) -> Iterator[StopRequest]:
+    """Notes the first signal, for the block to act on. A second Ctrl-C exits at once."""
+    request = StopRequest()
+
+    def note(number: int) -> None:
+        if request.number and number == signal.SIGINT:
+            os._exit(128 + number)
+        if not request.number and "RUNNER_CHILD" not in os.environ:
+            os.write(2, b"\nSaving after this step; Ctrl-C again exits at once.\n")
+        request.number = request.number or number
+        if pass_on:
+            pass_on(number)
+
+    with _handling(STOPPING + ([TIME_LIMIT] if TIME_LIMIT else []), note):
+        yield request

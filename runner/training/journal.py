@@ -1,0 +1,59 @@
+"""Everything that a training run writes. Only the leader of a team has a journal."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from runner.config.schema import Recipe
+from runner.console import log
+from runner.runs import checkpoints, storage
+from runner.runs.backups import Backups
+from runner.runs.folder import Run
+from runner.runs.summary import Alert, Progress, Summary
+from runner.training.display import Display
+from runner.training.trackers import open_tracker
+
+
+class Journal:
+    def __init__(
+        self, run: Run, recipe: Recipe, summary: Summary, progress: Progress, group: str | None
+    ) -> None:
+        self._run, self._recipe, self._summary, self._progress = run, recipe, summary, progress
+        self._backups = Backups(recipe.backup, str(summary.id))
+        self._tracker = open_tracker(recipe, run, group)
+        for row in run.metrics:
+            self._tracker.log(row)
+        for alert in progress.alerts:
+            self._tracker.alert(alert)
+        self.display = Display(recipe.name, summary.planned_steps or 0)
+
+    def record(self, row: dict[str, Any]) -> None:
+        file = self._run.path / checkpoints.METRICS
+        with storage.explaining(file), file.open("a", encoding="utf-8") as metrics:
+            metrics.write(json.dumps(row) + "\n")
+        self._tracker.log(row)
+        self.display.show(row)
+
+    def alert(self, alert: Alert) -> None:
+        self._progress.alerts.append(alert)
+        self._tracker.alert(alert)
+        log.warning(f"{alert.title} at step {alert.step}: {alert.text}")
+
+    def _report_backups(self, wait: bool) -> None:
+        for failure in self._backups.failures(wait):
+            step = self._progress.steps
+            self.alert(Alert(step=step, level="warn", title="Backup failed", text=failure))
+
+    def checkpoint(self, fill: Callable[[Path], None]) -> None:
+        self._report_backups(wait=False)
+        step, keep = self._progress.steps, self._recipe.train.keep_checkpoints
+        self._backups.start(checkpoints.write_checkpoint(self._run, step, keep, fill))
+        self._summary.take(self._progress)
+        self._run.save_summary(self._summary)
+
+    def close(self) -> None:
+        self.display.close()
+        self._report_backups(wait=True)
+        self._summary.take(self._progress)
+        self._tracker.close()

@@ -1,0 +1,71 @@
+"""The optimizer and the learning-rate schedule."""
+
+import math
+from typing import Any
+
+import torch
+from transformers import Trainer
+
+from runner.config.groups import Prodigy
+from runner.config.schema import Recipe, Train
+from runner.model.blueprint import trainable
+
+
+def _groups(model: Any, weight_decay: float) -> list[dict[str, Any]]:
+    decayed = set(Trainer.get_decay_parameter_names(None, model))
+    groups: dict[float, list[Any]] = {}
+    for name, parameter in trainable(model).items():
+        # Decay would move the frozen rows of a layer that trains only some.
+        decays = name in decayed and not hasattr(parameter, "trained_rows")
+        groups.setdefault(weight_decay if decays else 0.0, []).append(parameter)
+    return [{"params": members, "weight_decay": decay} for decay, members in groups.items()]
+
+
+def build_optimizer(model: Any, recipe: Recipe) -> Any:
+    settings = recipe.optimizer
+    groups = _groups(model, settings.weight_decay)
+    shared = {
+        "lr": recipe.train.learning_rate,
+        "betas": tuple(settings.betas),
+        "eps": settings.epsilon,
+    }
+    if isinstance(settings, Prodigy):
+        import prodigyopt
+
+        return prodigyopt.Prodigy(
+            groups,
+            use_bias_correction=settings.bias_correction,
+            decouple=settings.decouple,
+            d0=settings.initial_step,
+            **shared,
+        )
+    if settings.kind == "adamw_8bit":
+        import bitsandbytes
+
+        optimizer = bitsandbytes.optim.AdamW8bit(groups, **shared)
+        # As Trainer does: an embedding's rare rows are unstable with 8-bit state.
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.Embedding) and layer.weight.requires_grad:
+                optimizer.mng.register_module_override(layer, "weight", {"optim_bits": 32})
+        return optimizer
+    return torch.optim.AdamW(groups, fused=True, **shared)
+
+
+def build_schedule(optimizer: Any, train: Train, steps: int) -> Any:
+    """The curves of transformers' schedules, each with a floor."""
+    warmup = math.ceil(steps * train.warmup_ratio)
+
+    def share_of_peak(step: int) -> float:
+        if step < warmup:
+            return step / warmup
+        done = (step - warmup) / max(1, steps - warmup)
+        left = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}
+        return train.floor_ratio + (1 - train.floor_ratio) * left[train.schedule]
+
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, share_of_peak)
+
+
+def current_rates(optimizer: Any) -> dict[str, float]:
+    group = optimizer.param_groups[0]
+    effective = {"effective_learning_rate": float(group["d"] * group["lr"])} if "d" in group else {}
+    return {"learning_rate": group["lr"], **effective}

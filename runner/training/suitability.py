@@ -1,0 +1,96 @@
+"""Decides whether rows may lie side by side in a model: by its traits, then by trying it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.config.schema import Hardware
+from runner.errors import first_line
+from runner.model.runtime import autocast
+from runner.training import attention
+from runner.training.passes import PackedPasses, has_expert_loss, without_adapter_wrapper
+
+_TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+
+
+@contextmanager
+def side_by_side(model: Any, enabled: bool = True) -> Iterator[None]:
+    """Outside this block the model is the stock one, for generating and saving."""
+    inner = without_adapter_wrapper(model)
+    before = inner.config._attn_implementation
+    wanted = attention.NAME if enabled else before.replace(attention.NAME, "sdpa")
+    if wanted != before:
+        inner.set_attn_implementation(wanted)
+    try:
+        yield
+    finally:
+        if wanted != before:
+            inner.set_attn_implementation(before)
+
+
+def known_obstacle(model: Any, hardware: Hardware) -> str | None:
+    """Needs no weights."""
+    inner = without_adapter_wrapper(model)
+    config = inner.config.get_text_config()
+    other_layers = set(getattr(config, "layer_types", None) or []) - _PLAIN_LAYERS
+    obstacles = {
+        "hardware.padded is set": hardware.padded,
+        "Unsloth has its own kernels": hardware.backend == "unsloth",
+        "the model brings its own code": not type(inner).__module__.startswith("transformers."),
+        "the model has a loss that balances its experts": has_expert_loss(inner),
+        "the model has layers other than plain attention": other_layers or inner._is_stateful,
+        "the model's attention cannot be replaced": not inner.is_backend_compatible(),
+    }
+    return next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+def _head_is_last(model: Any, ids: Any, hardware: Hardware) -> tuple[Any, bool]:
+    """The stock logits, and whether a cap or scale follows the head. Small logits hide a cap."""
+    seen = []
+
+    def enlarge(module: Any, inputs: Any, logits: Any) -> Any:
+        seen.append(logits.float())
+        return torch.full_like(logits, 1000)
+
+    hook = without_adapter_wrapper(model).get_output_embeddings().register_forward_hook(enlarge)
+    try:
+        with autocast(hardware):
+            returned = model(input_ids=ids, use_cache=False).logits
+    finally:
+        hook.remove()
+    return seen[0], bool((returned == 1000).all())
+
+
+@torch.no_grad()
+def obstacle(model: Any, hardware: Hardware, max_length: int) -> str | None:
+    """Why the model needs the padded path, or None."""
+    if known := known_obstacle(model, hardware):
+        return known
+    config = model.eval().config.get_text_config()
+    rows = np.random.RandomState(0).randint(config.vocab_size, size=(2, min(6, max_length)))
+    try:
+        expected, head_is_last = _head_is_last(model, torch.tensor(rows).to(model.device), hardware)
+        with side_by_side(model):
+            passes = PackedPasses(model, hardware)
+            hidden, _, layout = passes.hidden_states(list(rows))
+        difference = passes.logits(hidden) - expected.flatten(0, 1)
+    except attention.Unsupported as error:
+        return str(error)
+    except Exception as error:
+        return f"the model fails on rows side by side ({first_line(error)})"
+    window = getattr(config, "sliding_window", None)
+    obstacles = {
+        "the model caps or scales its logits": not head_is_last,
+        "the model's attention cannot be replaced": not layout.windows_seen,
+        "the model keeps its sliding window in a mask": (
+            window and window < max_length and window not in layout.windows_seen
+        ),
+        "rows side by side give other logits in this model": not (
+            difference.norm() <= _TOLERANCE[hardware.precision] * expected.norm()
+        ),
+    }
+    return next((reason for reason, holds in obstacles.items() if holds), None)

@@ -1,0 +1,104 @@
+"""The processes that train one run together. A lone process is a team of one, without torch."""
+
+import datetime
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from runner.config.schema import Hardware
+from runner.errors import REPORTED, UserError
+
+T = TypeVar("T")
+# The others wait while the leader prepares data or merges. A dead rank is noticed at once.
+_PATIENCE = datetime.timedelta(hours=12)
+
+
+def launched_size() -> int:
+    """How many processes torchrun, accelerate or the runner itself has started."""
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def is_leader() -> bool:
+    return launched_size() == 1 or int(os.environ.get("RANK", 0)) == 0
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def join(cls, hardware: Hardware) -> "Team":
+        if launched_size() == 1:
+            return cls()
+        for engine in ("FSDP", "DEEPSPEED"):
+            if os.environ.get(f"ACCELERATE_USE_{engine}", "").lower() == "true":
+                raise UserError(f"Sharding with {engine} is not supported; launch without it.")
+        if hardware.backend == "unsloth":
+            raise UserError("hardware: Unsloth runs on one device only. Type hardware=auto.")
+        import torch.distributed as distributed
+
+        if not distributed.is_initialized():
+            backend = "cpu:gloo,cuda:nccl" if hardware.device == "cuda" else "gloo"
+            distributed.init_process_group(backend, timeout=_PATIENCE)
+        return cls(distributed.get_rank(), distributed.get_world_size())
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """The leader does the work; all get its result, or its error."""
+        if self.size == 1:
+            return work()
+        import torch.distributed as distributed
+
+        outcome: list[Any] = [None]
+        if self.leads:
+            try:
+                outcome[0] = work()
+            except REPORTED as error:
+                outcome[0] = error
+        distributed.broadcast_object_list(outcome)
+        if isinstance(outcome[0], REPORTED):
+            raise outcome[0]
+        return outcome[0]
+
+    def leader_first(self, work: Callable[[], T]) -> T:
+        """For work that fills a cache, which the others then read."""
+        results: list[T] = []
+        self.lead(lambda: results.append(work()))
+        return results[0] if self.leads else work()
+
+    def add_up(self, *numbers: float) -> list[float]:
+        if self.size == 1:
+            return list(numbers)
+        import torch
+
+        totals = torch.tensor(numbers, dtype=torch.float64)
+        torch.distributed.all_reduce(totals)
+        return totals.tolist()
+
+    def add_up_gradients(self, parameters: list[Any]) -> None:
+        """Once a step, so that ranks may make any number of passes, or none."""
+        if self.size == 1:
+            return
+        import torch
+
+        for parameter in parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        bucket: list[Any] = []
+        size = 0
+        for parameter in parameters:
+            bucket.append(parameter.grad)
+            size += parameter.numel()
+            if size >= 1 << 24 or parameter is parameters[-1]:
+                flat = torch.cat([gradient.flatten() for gradient in bucket])
+                torch.distributed.all_reduce(flat)
+                for gradient, total in zip(
+                    bucket, flat.split([g.numel() for g in bucket]), strict=True
+                ):
+                    gradient.copy_(total.view_as(gradient))
+                bucket, size = [], 0
