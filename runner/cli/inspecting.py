@@ -1,0 +1,89 @@
+"""`check` and `preview`."""
+
+import argparse
+import sys
+from itertools import groupby
+from typing import Any
+
+from runner import inspection
+from runner.cli.output import print_json, print_rows, short_path
+from runner.cli.parsing import Parser, number
+from runner.config.compose import compose
+from runner.config.schema import Recipe
+from runner.console import printable
+from runner.experiment import Request
+
+
+def _recipe(options: argparse.Namespace) -> Recipe:
+    composed = compose(options.overrides, options.config_dir)
+    composed.show_notices()
+    return composed.recipe
+
+
+def _listed(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name} {value:,}" for name, value in counts.items())
+
+
+def _print_check(found: dict[str, Any]) -> None:
+    verdict = "fits" if found["fits"] else f"does not fit; try {', '.join(found['to_save_memory'])}"
+    lines = {
+        "Run": f"{found['id'] or 'its id follows from the stage'}, {{status}}",
+        "Format": _listed(found["formats"]) + "; {template} template" * bool(found["template"]),
+        "Rows": "{rows_read:,} read; {train_examples:,} examples to train on, {eval_examples:,} held out",
+        "Tokens": "{train_tokens:,}, of which {trained_percent:.1f}% trained; {eval_tokens:,} held out",
+        "Lengths": _listed(found["lengths"]) + " (limit {max_length:,})",
+        "Too long": "{rows_cut:,} cut, {rows_split:,} split, {rows_dropped_too_long:,} dropped",
+        "Bad rows": "{rows_dropped_bad:,} dropped",
+        "Duplicates": "{duplicates:,} in training; {overlap:,} held-out rows are also trained on",
+        "Special tokens": "spelt out in {rows_with_special_tokens:,} rows",
+        "Steps": "{steps:,} ({epochs:.3g} epochs)",
+        "Trainable": "{trainable_parameters:,} of {base_parameters:,}: "
+        + _listed(found["trainable_by_target"]),
+        "Hardware": "{device}, {precision}"
+        + "; padded, as {padded_because}" * bool(found["padded_because"]),
+        "Memory": "about {estimated_peak_memory_mb:,} of {available_memory_mb:,} MB: " + verdict,
+    }
+    rows = [(label, line.format(**found)) for label, line in lines.items()]
+    print_rows([*rows, ("Pending", "; ".join(found["pending"]) or "nothing")])
+
+
+def check_command(arguments: list[str]) -> None:
+    options = Parser("check").takes_recipe().read(arguments)
+    found = inspection.check(_recipe(options), Request(config_dir=options.config_dir))
+    print_json(found) if options.json else _print_check(found)
+
+
+def _marked(row: dict[str, Any], tokenizer: Any) -> str:
+    start, end = ("\x1b[1;32m", "\x1b[0m") if sys.stdout.isatty() else ("[[", "]]")
+    text, shown, ids = "", "", []
+    for trained, tokens in groupby(
+        zip(row["input_ids"], row["labels"], strict=True), lambda pair: pair[1] >= 0
+    ):
+        # Decoded from the start each time: alone, a piece may lose its leading space.
+        ids += [token for token, _ in tokens]
+        piece = tokenizer.decode(ids, clean_up_tokenization_spaces=False)[len(text) :]
+        text += piece
+        shown += f"{start}{printable(piece)}{end}" if trained else printable(piece)
+    return shown
+
+
+def preview_command(arguments: list[str]) -> None:
+    parser = Parser("preview").takes_recipe()
+    how_many = number(int, 1)
+    parser.add_argument("--rows", default=3, metavar="N|all", help="how many to show (3)",
+                        type=lambda text: sys.maxsize if text == "all" else how_many(text))  # fmt: skip
+    parser.add_argument("--held-out", action="store_true", help="show held-out rows instead")
+    options = parser.read(arguments)
+    # Rows are the same on any hardware, so a GPU recipe can be previewed on a laptop.
+    recipe = _recipe(options).replace("hardware", device="cpu")
+    found = inspection.inspect(recipe, Request(config_dir=options.config_dir))
+    rows = inspection.preview(found, options.rows, options.held_out)
+    if options.json:
+        print_json(list(rows))
+        return
+    for row in rows:
+        trained = sum(label >= 0 for label in row["labels"][1:])
+        print(
+            f"--- {printable(short_path(row['source']))}: {len(row['labels']):,} tokens, {trained:,} trained"
+        )
+        print(_marked(row, found.blueprint.vocabulary.tokenizer), end="\n\n")

@@ -1,0 +1,72 @@
+"""Finds the command, runs it, and turns errors into a message and an exit status."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from runner import signals
+from runner.console import printable
+from runner.errors import REPORTED, UserError, did_you_mean
+
+# The module of each command is imported only when it is used.
+COMMANDS = {
+    "recipes": ("library", "list recipes, and each group's options"),
+    "init": ("library", "write recipes/NAME.yaml for your data"),
+    "check": ("inspecting", "everything short of training"),
+    "preview": ("inspecting", "rows as the model sees them"),
+    "runs": ("managing", "list and sort runs"),
+    "report": ("managing", "compare runs in one HTML page"),
+    "merge": ("managing", "merge a run's adapter into model/"),
+    "generate": ("using", "answer a prompt, a file of prompts, or chat"),
+    "eval": ("using", "score runs and their base on any data"),
+    "forecast": ("using", "continue a numeric series"),
+}
+
+USAGE = "\n".join(
+    [
+        "Recipe Runner: one YAML recipe in, a trained model out.\n",
+        "  python -m runner recipe=snip_lora [key=value ...] [--fresh]       train",
+        "  python -m runner -m recipe=snip_lora adapter.rank=2,4,8 [sweep=halving]   sweep",
+        "  python -m runner COMMAND ...\n",
+        *(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items()),
+        "\n  --fresh            move the run's old folder aside and train again",
+        "  --json             print the result as JSON; every command takes it",
+        "  --cfg job          print the composed recipe; Hydra's other flags work too",
+        "  --config-dir DIR   also look there for recipes and options",
+        "\nThe same command again continues an unfinished run, and returns a finished one.",
+        "`python -m runner COMMAND --help` explains a command; `recipes --keys` every key.",
+    ]
+)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    first = arguments[0] if arguments else "--help"
+    if first in COMMANDS:
+        module = importlib.import_module(f"runner.cli.{COMMANDS[first][0]}")
+        return getattr(module, f"{first}_command")(arguments[1:]) or 0
+    if first == "help" or {"--help", "-h"} & {first, *arguments}:
+        print(USAGE)
+        return 0
+    if "=" not in first and first[0] not in "-~":
+        hint = did_you_mean(first, COMMANDS) or f" To train a recipe, type recipe={first}."
+        raise UserError(f"{first}: no such command.{hint}")
+    from runner.cli.training import train_command
+
+    return train_command(arguments)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        with signals.raising():
+            return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except REPORTED as error:
+        prefix = "Error: " if isinstance(error, Exception) else ""
+        print(prefix + printable(str(error)), file=sys.stderr)
+        return error.exit_status
+    except BrokenPipeError:  # As in `preview | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        return 1

@@ -1,0 +1,85 @@
+"""`runs`, `report` and `merge`."""
+
+from pathlib import Path
+
+from runner.cli.output import print_json, print_rows, short_path
+from runner.cli.parsing import Parser
+from runner.console import log, printable
+from runner.errors import UserError
+from runner.runs import storage
+from runner.runs.folder import list_runs, open_run
+from runner.runs.summary import Summary
+
+_COLUMNS = ("id", "name", "status", "steps", "eval_loss", "eval_bits_per_byte", "elapsed_seconds")
+_SORT_KEYS = (
+    *_COLUMNS,
+    "train_loss",
+    "trainable_parameters",
+    "tokens_per_second",
+    "peak_memory_mb",
+)
+
+
+def runs_command(arguments: list[str]) -> None:
+    parser = Parser("runs").takes_output_dir()
+    parser.add_argument("name", nargs="?", metavar="NAME", help="only the runs with this name")
+    parser.add_argument(
+        "--sort", choices=_SORT_KEYS, metavar="FIELD", help=f"lowest first: {', '.join(_SORT_KEYS)}"
+    )
+    options = parser.read(arguments)
+    summaries: list[Summary] = []
+    by_age = sorted(list_runs(Path(options.output_dir)), key=lambda run: run.path.stat().st_mtime)
+    for run in by_age:
+        try:
+            summaries.append(run.summary)
+        except UserError as error:
+            log.warning(str(error))
+    rows = [each.as_json() for each in summaries if options.name in (None, each.name)]
+    if options.sort:
+        rows.sort(key=lambda row: (row[options.sort] is None, row[options.sort]))
+    if options.json:
+        print_json(rows)
+    elif rows:
+        columns = list(dict.fromkeys([*_COLUMNS, *filter(None, [options.sort])]))
+        cells = [[*(row[column] for column in columns), short_path(row["path"])] for row in rows]
+        print_rows([[*columns, "path"], *cells])
+    else:
+        log.info(f"There are no runs in {options.output_dir}.")
+
+
+def report_command(arguments: list[str]) -> None:
+    from runner.report.page import report_page
+    from runner.report.ranking import rank, trial_of
+    from runner.runs.cache import digest_value
+
+    parser = Parser("report").takes_runs("runs", "+")
+    parser.add_argument(
+        "--out", type=Path, help="the file to write (one in reports/ beside the runs)"
+    )
+    options = parser.read(arguments)
+    runs = list(dict.fromkeys(open_run(each, options.output_dir) for each in options.runs))
+    ranking = rank([trial_of(run) for run in runs])
+    name = f"report-{digest_value(sorted(run.id for run in runs))[:12]}.html"
+    path = options.out or runs[0].output_dir / "reports" / name
+    if path.is_dir():
+        raise UserError(f"--out: {path} is a folder; name a file.")
+    title = ", ".join(dict.fromkeys(trial.summary.name for trial in ranking.trials))
+    storage.write_text(path, report_page(ranking, title))
+    if options.json:
+        ids = [trial.summary.id for trial in ranking.trials]
+        print_json({"path": str(path.absolute()), "runs": ids, "verdict": ranking.verdict})
+    else:
+        print(printable("\n".join([ranking.verdict, *ranking.notes, short_path(path.absolute())])))
+
+
+def merge_command(arguments: list[str]) -> None:
+    from runner import experiment
+
+    options = Parser("merge").takes_runs("run").read(arguments)
+    run = open_run(options.run, options.output_dir)
+    experiment.merge(run)
+    if options.json:
+        print_json(run.summary.as_json())
+    else:
+        difference = run.summary.exports["model"].max_difference
+        print(f"{short_path(run.model_dir)}: read back, its logits are within {difference:.2g}.")

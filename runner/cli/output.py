@@ -1,0 +1,35 @@
+"""Results on stdout."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from runner.console import printable
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
+
+
+def print_rows(rows: Iterable[Iterable[object]]) -> None:
+    """Aligned columns, never wrapped or cut, so that ids and paths can be copied."""
+    cells = [[printable(cell_text(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print(
+            "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        )
+
+
+def cell_text(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}" if abs(value) < 100 else f"{value:,.0f}"
+    return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
+
+
+def short_path(path: str | Path) -> str:
+    inside = Path(path).is_relative_to(Path.cwd())
+    return os.path.relpath(path) if inside else str(path)

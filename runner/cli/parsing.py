@@ -1,0 +1,77 @@
+"""What the commands' arguments have in common."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from runner.cli.main import COMMANDS
+from runner.errors import UserError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str = "") -> None:
+        summary = COMMANDS[command][1] if command else None
+        super().__init__(
+            f"python -m runner {command}".strip(), description=summary, allow_abbrev=False
+        )
+        self.add_argument("--json", action="store_true", help="print the result as JSON")
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+    def takes_recipe(self) -> "Parser":
+        self.add_argument(
+            "overrides", nargs="*", metavar="key=value", help="recipe=NAME, and changes to it"
+        )
+        return self.takes_config_dir()
+
+    def takes_config_dir(self) -> "Parser":
+        self.add_argument(
+            "--config-dir", "-cd", type=_folder, help="also look here for recipes and options"
+        )
+        return self
+
+    def takes_runs(self, name: str, how_many: str | None = None) -> "Parser":
+        self.add_argument(
+            name, nargs=how_many, metavar="RUN", help="a run's folder, or a prefix of its id"
+        )  # type: ignore[arg-type]
+        return self.takes_output_dir()
+
+    def takes_output_dir(self) -> "Parser":
+        self.add_argument(
+            "--output-dir", default="outputs", help="where runs lie; output_dir=DIR works too"
+        )
+        return self
+
+    def read(self, arguments: list[str]) -> argparse.Namespace:
+        if "--output-dir" in self._option_string_actions:
+            arguments = [
+                f"--output-dir={each.partition('=')[2]}" if each.startswith("output_dir=") else each
+                for each in arguments
+            ]
+        return self.parse_intermixed_args(arguments)
+
+
+def _folder(text: str) -> Path:
+    if not Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {text}")
+    return Path(text).absolute()
+
+
+def number(
+    kind: type[int] | type[float], low: float, high: float = math.inf
+) -> Callable[[str], float]:
+    def read(text: str) -> float:
+        try:
+            if low <= (value := kind(text)) <= high and math.isfinite(value):
+                return value
+        except ValueError:
+            pass
+        limits = f"from {low:g}" + (f" to {high:g}" if high < math.inf else " up")
+        raise argparse.ArgumentTypeError(
+            f"expected a {'whole ' * (kind is int)}number {limits}, not {text}"
+        )
+
+    return read

@@ -1,0 +1,147 @@
+"""The front door: train, sweep, or let Hydra show what it composed."""
+
+import argparse
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from runner import experiment
+from runner.cli.output import print_json, print_rows, short_path
+from runner.cli.parsing import Parser
+from runner.config.compose import Composed, compose, uses_launcher
+from runner.config.schema import Recipe
+from runner.console import log, printable
+from runner.errors import UserError
+from runner.runs.folder import Run, tracker_folder
+from runner.training.team import is_leader, launched_size
+
+if TYPE_CHECKING:
+    from runner.sweep.driver import Result
+
+
+def _read(arguments: list[str]) -> argparse.Namespace:
+    parser = Parser().takes_recipe()
+    parser.add_argument("--fresh", action="store_true")
+    parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--run", "-r", action="store_true")
+    parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
+    parser.add_argument("--package", "-p")
+    parser.add_argument("--resolve", action="store_true")
+    parser.add_argument("--info", "-i", nargs="?", const="all")
+    parser.add_argument("--hydra-help", action="store_true")
+    parser.add_argument("--shell-completion", "-sc", action="store_true")
+    parser.add_argument("--version", action="store_true")
+    return parser.read(arguments)
+
+
+def _print_dashboard(recipe: Recipe) -> None:
+    if recipe.tracker.kind == "trackio":
+        folder = shlex.quote(short_path(tracker_folder(Path(recipe.output_dir).absolute())))
+        beside = Path(sys.executable).with_name("trackio")
+        program = "trackio" if shutil.which("trackio") else shlex.quote(short_path(beside))
+        print(f"Dashboard: TRACKIO_DIR={folder} {program} show --project {recipe.tracker.project}")
+
+
+def _print_run(run: Run, recipe: Recipe) -> None:
+    summary = run.summary
+    rows: list[tuple[str, object]] = [
+        ("Run", f"{summary.name} {summary.id}, {summary.status}"),
+        ("Steps", f"{summary.steps:,}" + ", stopped early" * summary.stopped_early),
+        (
+            "Trainable",
+            f"{summary.trainable_parameters:,} parameters ({summary.trainable_percent:.2f}%)",
+        ),
+        ("Training loss", summary.train_loss),
+    ]
+    if summary.eval_loss is not None:
+        best = f" (step {summary.best_step})" * recipe.train.keep_best
+        rows += [
+            ("Held-out loss", f"{summary.initial_eval_loss:.4f} -> {summary.eval_loss:.4f}{best}"),
+            (
+                "Bits per byte",
+                f"{summary.initial_eval_bits_per_byte:.4f} -> {summary.eval_bits_per_byte:.4f}",
+            ),
+        ]
+    share = f" ({summary.peak_memory_percent}% of the card)" if summary.peak_memory_percent else ""
+    rows += [
+        ("Time", f"{summary.elapsed_seconds:,.0f} s, {summary.tokens_per_second:,.0f} tokens/s"),
+        ("Peak memory", f"{summary.peak_memory_mb:,.0f} MB{share}"),
+        *(
+            ("Alert", f"{alert.title} at step {alert.step}: {alert.text}")
+            for alert in summary.alerts
+        ),
+        ("Folder", short_path(run.path)),
+    ]
+    print_rows(rows)
+    chat = bool(summary.data and summary.data.template)
+    at = summary.best_step if recipe.train.keep_best else summary.steps
+    for sample in next((row.get("samples", []) for row in run.metrics if row["step"] == at), []):
+        print("\n" + printable(sample["prompt"] + "\n" * chat + sample["text"]))
+    print()
+    _print_dashboard(recipe)
+
+
+def _print_sweep(result: "Result", recipe: Recipe) -> None:
+    from rich.console import Console
+
+    from runner.report.tables import ranking_table
+
+    ranking = result.ranking
+    Console(width=None if sys.stdout.isatty() else 200).print(ranking_table(ranking))
+    print(printable("\n".join(["", ranking.verdict, *ranking.notes, ""])))
+    print_rows((file.name, short_path(file)) for file in sorted(result.folder.glob("[!.]*")))
+    _print_dashboard(recipe)
+
+
+def _wants_sweep(composed: Composed) -> bool:
+    hydra = composed.hydra
+    by_hydra = getattr(hydra.mode, "name", None) == "MULTIRUN" or hydra.sweeper.get("params")
+    return bool(composed.recipe.sweep.over or by_hydra)
+
+
+def train_command(arguments: list[str]) -> int:
+    options = _read(arguments)
+    if (
+        options.cfg
+        or options.info
+        or options.hydra_help
+        or options.shell_completion
+        or options.version
+    ):
+        from runner.cli.hydra_flags import show
+
+        return show(options)
+    request = experiment.Request(fresh=options.fresh, config_dir=options.config_dir)
+    if options.multirun:
+        from runner.sweep.space import read_space
+
+        composed = read_space(options.overrides, options.config_dir).first
+    else:
+        composed = compose(options.overrides, options.config_dir)
+    if is_leader():
+        composed.show_notices()
+    is_sweep, recipe = options.multirun or _wants_sweep(composed), composed.recipe
+    if is_sweep and launched_size() > 1:
+        raise UserError("Start a sweep without torchrun, and type hardware.devices for its trials.")
+    if is_sweep or uses_launcher(composed.hydra):
+        from runner.sweep.driver import Result, multirun
+        from runner.sweep.jobs import Task
+
+        result = multirun(options.overrides, Task(request, is_single_run=not is_sweep))
+        if isinstance(result, Result):
+            summaries = [trial.summary for trial in result.ranking.trials]
+            if options.json:
+                print_json([summary.as_json() for summary in summaries])
+                log.info(
+                    f"{result.ranking.verdict}\nReport: {short_path(result.folder / 'report.html')}"
+                )
+            else:
+                _print_sweep(result, recipe)
+            return int(any(summary.status == "failed" for summary in summaries))
+    else:
+        result = experiment.run(recipe, request)
+    if isinstance(result, Run) and is_leader():
+        print_json(result.summary.as_json()) if options.json else _print_run(result, recipe)
+    return 0

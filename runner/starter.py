@@ -1,0 +1,101 @@
+"""Writes a first recipe for a user's data."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from runner import experiment
+from runner.config import keys
+from runner.config.compose import compose, is_choice
+from runner.config.inputs import with_absolute_paths
+from runner.config.library import Library
+from runner.config.overrides import parse_overrides
+from runner.config.reference import json_schema
+from runner.config.yaml_files import to_yaml
+from runner.console import count
+from runner.errors import UserError
+from runner.runs import storage
+
+_ENOUGH_STEPS, _MOST_EPOCHS = 100, 10
+_SCHEMA_FILE = "recipe.schema.json"
+_COMMENTS = {
+    "holdout": "the share of rows kept back to measure the model",
+    "rank": "higher learns more, and takes more memory",
+    "learning_rate": "the first thing to sweep",
+    "batch_size": "rows in one step, on any hardware",
+    "epochs": "passes over the data",
+}
+
+
+def _suggestions(
+    formats: dict[str, int], typed: dict[str, str]
+) -> tuple[dict[str, str], keys.Settings]:
+    is_text = set(formats) <= {"text", "series"}
+    options = {"model": "smollm2" if is_text else "smollm2_instruct", "adapter": "all_linear"}
+    if typed.get("model") == "snip":
+        options["adapter"] = "none"
+    options |= typed
+    epochs = min(_MOST_EPOCHS, math.ceil(_ENOUGH_STEPS * 8 / sum(formats.values())))
+    settings: keys.Settings = {"data": {"holdout": 0.1}, "adapter": {}}
+    if "text" in formats:
+        settings["data"]["too_long"] = "split"
+    if options["adapter"] in ("lora", "all_linear", "dora", "vocab_extension"):
+        settings["adapter"]["rank"] = 16
+    rate = 5e-5 if options["adapter"] == "none" else 5e-4
+    settings["train"] = {"learning_rate": rate, "batch_size": 8, "epochs": epochs}
+    return options, settings
+
+
+def _commented(text: str) -> str:
+    def comment(line: re.Match[str]) -> str:
+        return f"{line[0]}  # {_COMMENTS[line[1]]}"
+
+    return re.sub(rf"^  ({'|'.join(_COMMENTS)}): [\d.e-]+$", comment, text, flags=re.MULTILINE)
+
+
+def write_recipe(name: str, arguments: Sequence[str], config_dir: Path | None) -> Path:
+    if not re.fullmatch(r"\w[\w-]*", name):
+        raise UserError(f"init {name}: a name is letters, digits, _ and -, as in: init tickets.")
+    path, library = Path("recipes", f"{name}.yaml"), Library(config_dir)
+    if path.exists():
+        raise UserError(f"{path} exists; pick another name, or edit it.")
+    overrides = parse_overrides(arguments)
+    typed = {o.key_or_group: str(o.value()) for o in overrides if is_choice(o, library)}
+    values: dict[str, Any] = {
+        o.key_or_group: o.value() for o in overrides if o.key_or_group not in typed
+    }
+    survey = experiment.survey(with_absolute_paths(compose(arguments, config_dir).recipe))
+    if parent := typed.pop("recipe", None):
+        if parent == name or not library.find("recipe", parent):
+            raise UserError(f"recipe={parent}: to extend a recipe, give its name and a new one.")
+        options, settings = typed, {}
+    else:
+        options, settings = _suggestions(survey.formats, typed)
+    if "train.max_steps" in values:
+        keys.remove(settings, "train.epochs")
+    if "data.eval" in values:
+        keys.remove(settings, "data.holdout")
+    if "model.source" in values and "model" not in typed:
+        options.pop("model", None)
+    if "data.train" in values:
+        settings["data"] = {"train": None, **settings.get("data", {})}
+    for key, value in values.items():
+        keys.put(settings, key, value)
+    defaults = [
+        *filter(None, [parent]),
+        *(f"override /{group}: {each}" for group, each in options.items()),
+    ]
+    rows = count(sum(survey.formats.values()), "row")
+    lines = [
+        f"# yaml-language-server: $schema={_SCHEMA_FILE}",
+        f"# Trains on {rows} of {' and '.join(survey.formats)} data.",
+        "defaults:  # `python -m runner recipes` lists the options",
+        *(f"  - {entry}" for entry in defaults),
+    ]
+    body = {key: value for key, value in settings.items() if value != {}}
+    storage.write_text(path, "\n".join(lines) + "\n" + (_commented(to_yaml(body)) if body else ""))
+    storage.write_text(path.with_name(_SCHEMA_FILE), json.dumps(json_schema(), indent=1))
+    return path

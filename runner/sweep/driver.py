@@ -1,0 +1,112 @@
+"""A sweep from its arguments to its winner and its folder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from runner import experiment
+from runner.config.compose import hydra_line, start_hydra, uses_launcher
+from runner.config.groups import Halving, Tpe
+from runner.config.library import PRIMARY, Library
+from runner.config.overrides import parse_overrides
+from runner.config.yaml_files import recipe_to_yaml
+from runner.console import count, log
+from runner.errors import UserError
+from runner.report.ranking import Ranking, rank
+from runner.runs import storage
+from runner.runs.cache import digest_value
+from runner.runs.folder import Run, slug
+from runner.sweep import strategies
+from runner.sweep.jobs import Job, Task
+from runner.sweep.launching import HydraLauncher, Workers
+from runner.sweep.live import live_table
+from runner.sweep.space import read_space
+from runner.sweep.trials import Entry, Trials
+
+_TPE_JOBS_ON_A_CLUSTER = 4
+
+
+@dataclass(frozen=True)
+class Result:
+    ranking: Ranking
+    folder: Path
+
+
+def multirun(arguments: Sequence[str], task: Task) -> Any:
+    """Hands the command to Hydra, which calls the configured sweeper: `drive`, by default."""
+    from hydra.core.global_hydra import GlobalHydra
+
+    library = Library(task.request.config_dir)
+    lines = [hydra_line(override, library) for override in parse_overrides(arguments)]
+    with start_hydra(library):
+        hydra: Any = GlobalHydra.instance().hydra
+        return hydra.multirun(PRIMARY, task, lines, with_log_configuration=False)
+
+
+def _require_one_held_out_set(entries: list[Entry], kind: str) -> None:
+    found = set()
+    for entry in entries:
+        survey = experiment.survey(entry.recipe)
+        found.add((survey.held_out_hash, survey.has_conversations and entry.recipe.data.loss_on))
+    if len(found) > 1 or not all(held_out for held_out, _ in found):
+        raise UserError(
+            f"sweep={kind} compares trials, so they need the same held-out data. Set data.eval."
+        )
+
+
+def _folder(entries: list[Entry]) -> Path:
+    recipe = entries[0].recipe
+    settings = recipe.sweep.model_dump(exclude={"workers", "over"})
+    ids = sorted(entry.identity.id for entry in entries if entry.identity)
+    name = f"{slug(recipe.name)}-{recipe.sweep.kind}-s{digest_value([ids, settings])[:12]}"
+    return Path(recipe.output_dir, "sweeps", name)
+
+
+def _conclude(trials: Trials, folder: Path) -> Result:
+    from runner.report.page import report_page
+    from runner.report.tables import leaderboard_csv
+
+    recipe, swept = trials.space.first.recipe, [axis.key for axis in trials.space.axes]
+    ranking = rank([entry.as_trial() for entry in trials.distinct], recipe.sweep.metric, swept)
+    storage.write_text(folder / "leaderboard.csv", leaderboard_csv(ranking))
+    storage.write_text(
+        folder / "report.html", report_page(ranking, f"{recipe.name}: {recipe.sweep.kind} sweep")
+    )
+    if winner := ranking.winner:
+        run = Run(Path(str(winner.summary.path)))
+        best = run.recipe.replace(merge=recipe.merge)
+        storage.write_text(folder / "best.yaml", recipe_to_yaml(best))
+        if best.merge and not run.model_dir.is_dir():
+            request = replace(trials.request, fresh=False, wait=True)
+            winner.summary = trials.run_one(Job(best, request, quiet=True)).summary
+    return Result(ranking, folder)
+
+
+def drive(arguments: list[str], task: Task, context: Any, config: Any) -> Result | Run:
+    space = read_space(arguments, task.request.config_dir)
+    settings = space.first.recipe.sweep
+    launcher = HydraLauncher(task, context, config) if uses_launcher(config.hydra) else Workers()
+    trials = Trials(space, task.request, launcher)
+    entries = trials.prepare(space.corners() if isinstance(settings, Tpe) else space.grid())
+    if task.is_single_run:
+        return trials.run_one(Job(entries[0].recipe, task.request))
+    if settings.kind != "grid":
+        _require_one_held_out_set(entries, settings.kind)
+    trials.check_models(entries)
+    folder = _folder(entries)
+    trials.request = replace(task.request, group=folder.name)
+    local = isinstance(launcher, Workers)
+    at_a_time = launcher.limit if isinstance(launcher, Workers) else settings.workers
+    size = settings.trials if isinstance(settings, Tpe) else len(set(trials.enter(entries)))
+    log.info(
+        f"Sweep {folder.name}: {count(size, 'trial')}" + f", {at_a_time} at a time" * local + "."
+    )
+    with live_table(trials):
+        if isinstance(settings, Tpe):
+            strategies.tpe(trials, settings, at_a_time or _TPE_JOBS_ON_A_CLUSTER)
+        elif isinstance(settings, Halving):
+            strategies.halving(trials, settings)
+        else:
+            trials.advance(trials.distinct, None)
+    return _conclude(trials, folder)

@@ -1,0 +1,139 @@
+"""Runs a batch of jobs: side by side on this machine, or through a Hydra launcher."""
+
+import os
+import re
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hydra.core.plugins import Plugins
+
+from runner import processes, signals
+from runner.config.machine import gpus, memory_bytes, usable_cores
+from runner.config.overrides import quote
+from runner.config.schema import Hardware
+from runner.console import count, log
+from runner.errors import Interrupted, RunFailed, RunnerError, first_line
+from runner.runs.folder import Run
+from runner.sweep.jobs import Job, Task
+
+Report = Callable[[int, Run | RunnerError], None]
+"""Takes a job's number and its outcome."""
+_REQUEUES = 100
+
+
+def default_workers(hardware: Hardware, bytes_per_trial: int) -> int:
+    """One thread on each of several trials beats several threads on one."""
+    if hardware.device == "cpu":
+        cores = usable_cores() // ((hardware.threads or 1) * hardware.devices)
+        return max(1, min(cores, int(0.7 * memory_bytes("cpu") / max(bytes_per_trial, 1))))
+    return max(1, len(gpus()) // hardware.devices)
+
+
+@dataclass
+class Workers:
+    """Each job gets a new process: memory stays flat, and a crash takes only its own trial."""
+
+    limit: int = 1
+
+    def _start(self, job: Job, slot: int, slots: int) -> processes.Child:
+        hardware, environment = job.recipe.hardware, {}
+        if slots > 1:
+            share = usable_cores() // (slots * hardware.devices)
+            environment["RUNNER_THREADS"] = str(max(1, share))
+        if slots > 1 and hardware.device == "cuda":
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            cards = visible.split(",") if visible else [str(each) for each in range(len(gpus()))]
+            own = range(slot * hardware.devices, (slot + 1) * hardware.devices)
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(cards[each % len(cards)] for each in own)
+        return processes.Child(job, hardware.device == "cpu", environment)
+
+    def launch(self, jobs: list[Job], report: Report) -> None:
+        slots, waiting = min(self.limit, len(jobs)), list(enumerate(jobs))
+        running: dict[processes.Child, tuple[int, int]] = {}
+
+        def pass_on(number: int) -> None:
+            for child in running:
+                child.signal(signal.SIGTERM)
+
+        with signals.deferring(pass_on) as request:
+            while running or (waiting and not request.number):
+                free = set(range(slots)) - {slot for _, slot in running.values()}
+                if free and waiting and not request.number:
+                    number, job = waiting.pop(0)
+                    running[self._start(job, min(free), slots)] = number, min(free)
+                    continue
+                for child in processes.ended(running, timeout=1):
+                    number, _ = running.pop(child)
+                    outcome = child.outcome()
+                    child.join()
+                    if isinstance(outcome, Interrupted):
+                        outcome = RunFailed("Its process was stopped by a signal.")
+                    if isinstance(outcome, Run) or not request.number:
+                        report(number, outcome)
+        if request.number:
+            raise Interrupted(f"The sweep is saved. {signals.HOW_TO_CONTINUE}", request.number)
+
+
+def _ask_for_resources(launcher: Any, hardware: Hardware) -> None:
+    """Fill in from the hardware profile what the user has left at submitit's default."""
+    own_ranks = hardware.nodes == 1  # On one node, the runner starts the processes itself.
+    wanted = {
+        "nodes": hardware.nodes,
+        "tasks_per_node": 1 if own_ranks else hardware.devices,
+        "cpus_per_task": (hardware.threads or 1) * (hardware.devices if own_ranks else 1),
+        "gpus_per_node": hardware.devices if hardware.device == "cuda" else None,
+        "max_num_timeout": _REQUEUES,
+    }
+    if launcher.get("gres") or launcher.get("gpus_per_task"):
+        del wanted["gpus_per_node"]
+    for key, value in wanted.items():
+        default = {"nodes": 1, "tasks_per_node": 1, "max_num_timeout": 0}.get(key)
+        if key in launcher and launcher[key] == default:
+            launcher[key] = value
+
+
+@dataclass
+class HydraLauncher:
+    task: Task
+    context: Any
+    config: Any
+    launched: int = 0
+
+    def _launch(self, jobs: list[Job]) -> list[Run | RunnerError]:
+        config = self.config.copy()
+        if "submitit" in config.hydra.launcher._target_:
+            _ask_for_resources(config.hydra.launcher, jobs[0].recipe.hardware)
+        launcher = Plugins.instance().instantiate_launcher(
+            hydra_context=self.context, task_function=self.task, config=config
+        )
+        # The job's own Hydra settings, such as callbacks, may come from the recipe.
+        recipe = [
+            line for line in config.hydra.overrides.task if re.fullmatch("recipe=[^,]*", line)
+        ]
+        shared = [*recipe, f"++output_dir={quote(jobs[0].recipe.output_dir)}"]
+        first, self.launched = self.launched, self.launched + len(jobs)
+        results = launcher.launch([[*shared, job.as_override()] for job in jobs], first)
+        return [result.return_value for result in results]
+
+    def launch(self, jobs: list[Job], report: Report) -> None:
+        # A launch asks for one set of resources.
+        by_hardware: dict[Hardware, list[int]] = {}
+        for number, job in enumerate(jobs):
+            by_hardware.setdefault(job.recipe.hardware, []).append(number)
+        for numbers in by_hardware.values():
+            log.info(f"Launching {count(len(numbers), 'job')}; logs: {self.config.hydra.sweep.dir}")
+            outcomes = self._launch_despite_deaths([jobs[number] for number in numbers])
+            for number, outcome in zip(numbers, outcomes, strict=True):
+                report(number, outcome)
+
+    def _launch_despite_deaths(self, jobs: list[Job]) -> list[Run | RunnerError]:
+        try:
+            return self._launch(jobs)
+        except Exception as error:
+            if len(jobs) == 1:
+                return [RunFailed(f"The launcher failed: {first_line(error)}")]
+        # The launcher does not say whose job died. Asked one by one, finished jobs answer at once.
+        again = [replace(job, request=replace(job.request, fresh=False)) for job in jobs]
+        return [self._launch_despite_deaths([job])[0] for job in again]
