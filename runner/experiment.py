@@ -46,20 +46,24 @@ class Request:
     group: str | None = None
     wait: bool = False
     """For another process that holds the run, instead of refusing."""
-    children: tuple[str, ...] = ()
-    """The stages that are waiting for this one."""
+    stages: tuple[str, ...] = ()
+    """The names of the stages that led to this one."""
+
+    def for_stage(self, name: str) -> "Request":
+        return Request(config_dir=self.config_dir, wait=True, stages=(*self.stages, name))
 
 
-def run(recipe: Recipe, request: Request) -> Run:
+def run(recipe: Recipe, request: Request, downstream: tuple[Recipe, ...] = ()) -> Run:
     """Train the recipe, continue it, or hand back its finished run."""
     recipe = resolve_hardware(with_absolute_paths(recipe))
     team = Team.join(recipe.hardware)
     if not team.leads:
         screen.setLevel(logging.ERROR)
-    recipe = pin(recipe, partial(_run_stage, recipe, request, team))
+    recipe = pin(recipe, partial(_run_stage, (*downstream, recipe), request))
     identity = team.lead(lambda: identify(recipe))
     if not team.lead(lambda: is_far_enough(identity.run, request)):
-        team.lead(lambda: survey(recipe))
+        # A later stage's bad row should not wait for this one to train.
+        team.lead(lambda: [survey(each) for each in (*downstream, recipe)])
         if team.size == 1 and recipe.hardware.devices * recipe.hardware.nodes > 1:
             from runner.training.ranks import run_on_each_device
 
@@ -74,7 +78,7 @@ def run(recipe: Recipe, request: Request) -> Run:
                 # Results go to stdout; whatever a library prints is not one.
                 with redirect_stdout(sys.stderr):
                     _train(identity, request, team)
-    elif not request.children:
+    elif not request.stages:
         log.info(f"Run {identity.id} is already trained; --fresh trains it again.")
     result = team.lead(lambda: identity.run)
     if recipe.merge and team.lead(lambda: result.summary.status == "finished"):
@@ -88,21 +92,17 @@ def pin(recipe: Recipe, stage: Callable[[str], Run]) -> Recipe:
 
 def stage_recipe(name: str, child: Recipe, request: Request) -> Recipe:
     """A stage inherits the output folder and the device, and nothing else."""
-    if name in request.children:
+    if name in request.stages:
         raise UserError(
-            f"model.source: stages form a cycle: {' -> '.join([*request.children, name])}."
+            f"model.source: stages form a cycle: {' -> '.join([*request.stages, name])}."
         )
     recipe = compose([f"recipe={quote(name)}"], request.config_dir).recipe
     recipe = recipe.replace(output_dir=child.output_dir, merge=True)
     return recipe.replace("hardware", device=child.hardware.device)
 
 
-def _run_stage(child: Recipe, request: Request, team: Team, name: str) -> Run:
-    stage = stage_recipe(name, child, request)
-    team.lead(lambda: survey(child))  # A bad row should not wait for a stage to train.
-    return run(
-        stage, Request(config_dir=request.config_dir, wait=True, children=(*request.children, name))
-    )
+def _run_stage(downstream: tuple[Recipe, ...], request: Request, name: str) -> Run:
+    return run(stage_recipe(name, downstream[-1], request), request.for_stage(name), downstream)
 
 
 def survey(recipe: Recipe) -> "Survey":
@@ -130,6 +130,7 @@ def _train(identity: Identity, request: Request, team: Team) -> None:
     recipe, started = identity.recipe, time.monotonic()
     if recipe.hardware.backend == "unsloth":
         importlib.import_module("unsloth")  # It must come before transformers.
+    importlib.import_module("runner.preload")
     from runner.data.prepare import report_losses
     from runner.model import runtime
     from runner.model.blueprint import draw_up

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,7 +43,7 @@ class _Pending(Exception):
 
 def _finished_stage(child: Recipe, request: Request, name: str) -> Run:
     stage = resolve_hardware(with_absolute_paths(experiment.stage_recipe(name, child, request)))
-    inner = replace(request, children=(*request.children, name))
+    inner = request.for_stage(name)
     try:
         run = identify(experiment.pin(stage, partial(_finished_stage, stage, inner))).run
     except _Pending:
@@ -70,7 +70,7 @@ def inspect(recipe: Recipe, request: Request) -> Inspection:
         recipe = experiment.pin(recipe, partial(_finished_stage, recipe, request))
         identity = identify(recipe)
     except _Pending as stage:
-        parent = inspect(stage.stage, replace(request, children=(*request.children, stage.name)))
+        parent = inspect(stage.stage, request.for_stage(stage.name))
         pending = [*parent.pending, f"train the stage {stage.name}"]
         recipe = recipe.replace("model", source=[_stand_in(parent.blueprint)])
     source, commit = recipe.model.source, recipe.model.revision

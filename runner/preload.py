@@ -1,9 +1,14 @@
-"""Imported once by the server that forks trials and ranks, so that none of them pays for it."""
+"""Imports all that training needs. The server that forks trials and ranks does so once for all."""
 
 import gc
+import importlib
 
-import runner.model.export
-import runner.training.session  # noqa: F401
-
-# Objects that the collector never visits stay shared between the forks.
-gc.freeze()
+# The libraries make a million lasting objects. Collecting among them slows the import and every
+# later collection, and would copy their pages in each fork.
+gc.disable()
+try:
+    for module in ("runner.training.session", "runner.model.export", "runner.training.preflight"):
+        importlib.import_module(module)
+finally:
+    gc.freeze()
+    gc.enable()

@@ -4,6 +4,7 @@ import argparse
 from importlib import metadata
 from typing import Any
 
+from hydra._internal.utils import get_args_parser
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
@@ -53,5 +54,5 @@ def show(options: argparse.Namespace) -> int:
             hydra.shell_completion(name, lines)
         else:
             options.overrides = lines
-            hydra.hydra_help(name, argparse.ArgumentParser(), options)
+            hydra.hydra_help(name, get_args_parser(), options)
     return 0

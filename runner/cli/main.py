@@ -1,5 +1,6 @@
 """Finds the command, runs it, and turns errors into a message and an exit status."""
 
+import gc
 import importlib
 import os
 import sys
@@ -57,6 +58,8 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    # Starting up makes many objects and little garbage.
+    gc.set_threshold(100_000)
     try:
         with signals.raising():
             return _dispatch(list(sys.argv[1:] if arguments is None else arguments))

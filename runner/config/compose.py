@@ -1,5 +1,6 @@
 """From a command line to a checked recipe."""
 
+import copy
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -138,10 +139,30 @@ def _stack(config: DictConfig, files: list[LoadedFile], choices: list[Override])
     return stack
 
 
+def _interpolated(settings: keys.Settings) -> keys.Settings:
+    """`${key}` may also name a key that is left at its default."""
+    if "${" not in str(settings):
+        return settings
+    complete, resolved = copy.deepcopy(settings), copy.deepcopy(settings)
+    for key, field in keys.known_fields():
+        section = keys.get(complete, key.rpartition(".")[0])
+        has_room = key.count(".") < 2 and isinstance(section, dict | None)
+        if (
+            has_room
+            and isinstance(field.default, str | float | int)
+            and keys.get(complete, key) is None
+        ):
+            keys.put(complete, key, field.default)
+    values: Any = OmegaConf.to_container(OmegaConf.create(complete), resolve=True)
+    for key, value in keys.flatten(settings).items():
+        if "${" in str(value) and keys.get(settings, key) is not None:
+            keys.put(resolved, key, keys.get(values, key))
+    return resolved
+
+
 def _validate(stack: Layers, found: list[tuple[str, str]]) -> Recipe:
     try:
-        resolved = OmegaConf.to_container(OmegaConf.create(stack.settings), resolve=True)
-        recipe = Recipe.model_validate(resolved)
+        recipe = Recipe.model_validate(_interpolated(stack.settings))
         found += [(key, f"{reason}.") for key, reason in recipe.conflicts()]
     except OmegaConfBaseException as error:
         found.append((str(error.full_key), f"{first_line(error)}. Write a literal ${{ as \\${{."))

@@ -60,11 +60,11 @@ def sections_in(annotation: Any) -> Iterator[type[Section]]:
         yield from sections_in(argument)
 
 
-def known_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[str]:
+def known_fields(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, field in section.model_fields.items():
-        yield prefix + name
+        yield prefix + name, field
         for inner in sections_in(field.annotation):
-            yield from known_keys(inner, f"{prefix}{name}.")
+            yield from known_fields(inner, f"{prefix}{name}.")
 
 
 def keys_of_other_kinds(group: str, kind: Any) -> set[str]:

@@ -36,9 +36,10 @@ def parse_override(argument: str) -> Override:
         raise UserError(f"{argument}: expected key=value, as in recipe=snip_lora.")
     parser = OverridesParser.create()
     as_text = f"{key}={quote(value)}"
-    # Hydra's grammar has no room for most paths, and would read some words as numbers.
+    # Hydra's grammar has no room for most paths or nested interpolations, and
+    # would read some words as numbers.
     is_path = not re.fullmatch(r"[\w.-]*", value) and os.path.exists(value)
-    if is_path or re.fullmatch(r"0\d+|[0-9a-f]{40}", value):
+    if is_path or re.fullmatch(r"0\d+|[0-9a-f]{40}|\$\{[^{}]*\$\{.*\}", value):
         return parser.parse_overrides([as_text])[0]
     try:
         return parser.parse_overrides([argument])[0]

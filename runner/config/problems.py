@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from runner.config.groups import KINDS
-from runner.config.keys import Settings, flatten, keys_of_other_kinds, known_keys
+from runner.config.keys import Settings, flatten, keys_of_other_kinds, known_fields
 from runner.config.trainer_args import OWNED
 from runner.errors import did_you_mean
 
@@ -27,7 +27,7 @@ SYNONYMS = {
 
 
 def _suggestion(key: str) -> str:
-    known = list(dict.fromkeys(known_keys()))
+    known = list(dict(known_fields()))
     key = re.sub(r"\.\d+", "", key)
     parent, _, name = key.rpartition(".")
     if key in known:

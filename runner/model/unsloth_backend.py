@@ -28,6 +28,7 @@ def adapter_arguments(recipe: Recipe, targets: list[str]) -> dict[str, Any]:
         "r": adapter.rank,
         "lora_alpha": adapter.alpha,
         "lora_dropout": adapter.dropout,
+        "use_dora": adapter.dora,
         "use_rslora": adapter.rslora,
         "target_modules": targets,
         "modules_to_save": ["embed_tokens", "lm_head"] if recipe.vocab.train == "all" else None,

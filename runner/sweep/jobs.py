@@ -39,8 +39,8 @@ class Job:
     @classmethod
     def from_value(cls, value: str) -> "Job":
         recipe, request = json.loads(base64.b32decode(value[1:] + "=" * (-len(value[1:]) % 8)))
-        folder, children = request["config_dir"], tuple(request["children"])
-        request |= {"config_dir": folder and Path(folder), "children": children}
+        folder, stages = request["config_dir"], tuple(request["stages"])
+        request |= {"config_dir": folder and Path(folder), "stages": stages}
         return cls(Recipe.model_validate(recipe), Request(**request))
 
 

@@ -76,7 +76,7 @@ class Workers:
             raise Interrupted(f"The sweep is saved. {signals.HOW_TO_CONTINUE}", request.number)
 
 
-def _ask_for_resources(launcher: Any, hardware: Hardware) -> None:
+def ask_for_resources(launcher: Any, hardware: Hardware) -> None:
     """Fill in from the hardware profile what the user has left at submitit's default."""
     own_ranks = hardware.nodes == 1  # On one node, the runner starts the processes itself.
     wanted = {
@@ -104,7 +104,7 @@ class HydraLauncher:
     def _launch(self, jobs: list[Job]) -> list[Run | RunnerError]:
         config = self.config.copy()
         if "submitit" in config.hydra.launcher._target_:
-            _ask_for_resources(config.hydra.launcher, jobs[0].recipe.hardware)
+            ask_for_resources(config.hydra.launcher, jobs[0].recipe.hardware)
         launcher = Plugins.instance().instantiate_launcher(
             hydra_context=self.context, task_function=self.task, config=config
         )

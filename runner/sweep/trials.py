@@ -85,8 +85,7 @@ class Trials:
         key = name, child.hardware.device
         if key not in self._stages:
             recipe = with_absolute_paths(experiment.stage_recipe(name, child, self.request))
-            request = Request(config_dir=self.request.config_dir, wait=True, children=(name,))
-            self._stages[key] = self.run_one(Job(recipe, request))
+            self._stages[key] = self.run_one(Job(recipe, self.request.for_stage(name)))
         return self._stages[key]
 
     def run_one(self, job: Job) -> Run:

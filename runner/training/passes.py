@@ -110,7 +110,9 @@ class PackedPasses(Passes):
         length = shortest if same.all() else int(same.argmin())
         return length if length >= _SHORTEST_SHARED_PREFIX else 0
 
-    def hidden_states(self, rows: list[np.ndarray]) -> tuple[Any, np.ndarray, attention.Layout]:
+    def hidden_states(
+        self, rows: list[np.ndarray], whole_lengths: list[int] | None = None
+    ) -> tuple[Any, np.ndarray, attention.Layout]:
         """The sequence's last hidden states, and where each token of each row lies in them."""
         lengths, prefix = [len(row) for row in rows], self._shared_prefix(rows)
         positions = np.concatenate([np.arange(length) for length in lengths])
@@ -119,7 +121,7 @@ class PackedPasses(Passes):
         layout = attention.Layout(lengths)
         if prefix:
             layout.spread, layout.gather = self._tensor(places), self._tensor(computed.nonzero()[0])
-        with self._forward_context(np.repeat(lengths, lengths)[computed][None]):
+        with self._forward_context(np.repeat(whole_lengths or lengths, lengths)[computed][None]):
             output = self._inner.base_model(
                 input_ids=self._tensor(np.concatenate(rows)[computed][None]),
                 position_ids=self._tensor(positions[computed][None]),
@@ -139,7 +141,7 @@ class PackedPasses(Passes):
         labels = np.concatenate(
             [row.labels[1 : end + 1] for row, end in zip(rows, ends, strict=True)]
         )
-        hidden, places, _ = self.hidden_states(inputs)
+        hidden, places, _ = self.hidden_states(inputs, [len(row) for row in rows])
         hidden = hidden.index_select(0, self._tensor(places[labels != IGNORED]))
         targets = self._tensor(labels[labels != IGNORED])
         # Each chunk of logits is taken, differentiated and freed before the next.

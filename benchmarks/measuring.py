@@ -1,0 +1,32 @@
+"""Runs a command in a process of its own, and takes its time and its peak memory."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    peak_gb: float
+    output: str
+
+
+def measure(*command: object, python: str = sys.executable) -> Measured:
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        start = time.perf_counter()
+        environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+        process = subprocess.Popen(
+            [python, *map(str, command)], stdout=out, stderr=err, env=environment
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        out.seek(0)
+        err.seek(0)
+        if status:
+            sys.exit(f"{' '.join(map(str, command))} failed:\n{err.read()[-3000:]}")
+        kilobytes = usage.ru_maxrss / (1024 if sys.platform == "darwin" else 1)
+        return Measured(seconds, kilobytes / 2**20, out.read())

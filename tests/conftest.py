@@ -1,0 +1,79 @@
+import json
+import os
+from dataclasses import dataclass
+
+import pytest
+
+# No test may need the network, and the workers of pytest-xdist share the cores.
+os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "WANDB_MODE": "offline"}
+os.environ.pop("TRACKIO_DIR", None)
+
+import tiny
+from hypothesis import settings
+
+import runner
+import runner.preload
+from runner.cli.main import main
+
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """`models("llama")` is the folder of a tiny model of that kind."""
+    root = tmp_path_factory.mktemp("models")
+    return lambda kind: tiny.model_folder(root, kind)
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty working folder but for `rows.jsonl`."""
+    monkeypatch.chdir(tmp_path)
+    tiny.write_rows("rows.jsonl", tiny.CONVERSATIONS)
+    return tmp_path
+
+
+@pytest.fixture
+def basics(here, models):
+    """The overrides for a few steps of LoRA on a tiny Llama."""
+    return [
+        f"model.source={models('llama')}",
+        *("data.train=rows.jsonl", "data.holdout=0.2", "hardware.device=cpu", "tracker=none"),
+        *("train.batch_size=4", "train.max_steps=6", "train.learning_rate=1e-2"),
+        "train.log_every=1",
+    ]
+
+
+@pytest.fixture
+def train(basics):
+    return lambda *overrides, **options: runner.run(None, [*basics, *overrides], **options)
+
+
+@dataclass
+class Answer:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.out, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(here, capfd):
+    def call(*arguments):
+        capfd.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return Answer(status, *capfd.readouterr())
+
+    return call

@@ -1,0 +1,175 @@
+"""Which tokens are trained."""
+
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
+
+from runner.config.schema import Data
+from runner.data.encoding import Encoder
+from runner.data.fitting import Fitter
+from runner.data.rows import BadRow, Row
+from runner.data.templates import choose_template
+from runner.model.generation import Writer
+from runner.runs.summary import DataCounts
+
+LLAMA2 = (
+    "{% for m in messages %}{% if m.role == 'assistant' %}{{ ' ' ~ m.content | trim ~ ' ' ~ eos_token }}"
+    "{% elif m.role == 'user' %}{{ bos_token ~ '[INST] ' ~ m.content | trim ~ ' [/INST]' }}"
+    "{% else %}<<SYS>>{{ m.content }}<</SYS>>{% endif %}{% endfor %}"
+)
+LLAMA3 = (
+    "{{ bos_token }}{% for m in messages %}{{ '<|start_header_id|>' ~ m.role ~ "
+    "'<|end_header_id|>\\n\\n' ~ m.content | trim ~ '<|eot_id|>' }}{% endfor %}"
+)
+GEMMA = (
+    "{{ bos_token }}{% for m in messages %}{{ '<start_of_turn>' ~ m.role | replace('assistant', "
+    "'model') ~ '\\n' ~ m.content | trim ~ '<end_of_turn>\\n' }}{% endfor %}"
+)
+MARKED = (
+    "{% for m in messages %}{{ m.role ~ ':\\n' }}{% if m.role == 'assistant' %}{% generation %}"
+    "{{ m.content ~ eos_token }}{% endgeneration %}{% else %}{{ m.content }}{% endif %}{% endfor %}"
+)
+# Template, whether it trims, and the end mark.
+STYLES = {
+    "chatml": ("chatml", False, "<|im_end|>"),
+    "alpaca": ("alpaca", False, "</s>"),
+    "llama2": (LLAMA2, True, " </s>"),
+    "llama3": (LLAMA3, True, "<|eot_id|>"),
+    "gemma": (GEMMA, True, "<end_of_turn>"),
+    "generation markers": (MARKED, False, "</s>"),
+    "placeholders": ("Q: {prompt}\nA:\n{response}", False, "</s>"),
+}
+
+
+def setup(template, loss_on="responses", tokenizer=None):
+    tokenizer = tokenizer or tiny.tokenizer(adds_bos=True)
+    _, tokenizer.chat_template = choose_template(tokenizer, template)
+    return tokenizer, Encoder(tokenizer, loss_on, has_conversations=True)
+
+
+def chat(*contents, system=None):
+    turns = [{"role": ("user", "assistant")[n % 2], "content": c} for n, c in enumerate(contents)]
+    return Row(
+        "here", "messages", messages=[{"role": "system", "content": system}] * bool(system) + turns
+    )
+
+
+def trained(tokenizer, encoded):
+    return [tokenizer.decode(encoded.ids[start:end]) for start, end in encoded.trained]
+
+
+SETUPS = {name: setup(style[0]) for name, style in STYLES.items()}
+PIECES = [
+    *tiny.WORDS,
+    " ",
+    " ",
+    "\n",
+    "å",
+    "🦊",
+    "assistant\n",
+    "### Response:\n",
+    "[/INST]",
+    "{{ x }}",
+]
+contents = st.lists(st.sampled_from([*PIECES, "<|im_start|>"]), min_size=1, max_size=8).map("".join)
+exchanges = st.lists(st.tuples(*[contents.filter(str.strip)] * 2), min_size=1, max_size=4)
+
+
+@pytest.mark.parametrize("style", STYLES)
+@given(exchanges, st.none() | contents)
+def test_exactly_the_answers_and_their_end_marks_are_trained(style, exchanges, system):
+    (tokenizer, encoder), (_, trims, end_mark) = SETUPS[style], STYLES[style]
+    row = chat(*(turn for exchange in exchanges for turn in exchange), system=system)
+    (encoded,) = encoder.encode([row])
+    assert encoded.ids == tokenizer.apply_chat_template(row.messages)["input_ids"]
+    found = trained(tokenizer, encoded)
+    if style == "llama2":  # The template's space shares a token with the answer's first word.
+        found = [each.removeprefix(" ") for each in found]
+    assert found == [(answer.strip() if trims else answer) + end_mark for _, answer in exchanges]
+
+
+def test_the_token_across_the_boundary_is_trained():
+    tokenizer, encoder = setup("plain")
+    assert len(tokenizer.tokenize(" red")) == 1
+    assert trained(tokenizer, encoder.encode([chat("Colour: ", "red")])[0]) == [" red</s>"]
+
+
+def test_a_sentencepiece_style_tokenizer():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.decoder = decoders.Metaspace(prepend_scheme="first")
+    trainer = trainers.BpeTrainer(special_tokens=["<s>", "</s>"], show_progress=False)
+    backend.train_from_iterator([" ".join(tiny.WORDS), "[INST] [/INST]"], trainer)
+    pieces = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+    tokenizer, encoder = setup(LLAMA2, tokenizer=pieces)
+    (encoded,) = encoder.encode([chat("red fox", "red fox", "owl", "the owl")])
+    assert trained(tokenizer, encoded) == ["red fox </s>", "the owl </s>"]
+
+
+@pytest.mark.parametrize("template", [LLAMA3, "alpaca", MARKED])
+def test_one_bos_in_training_and_in_generation(template):
+    tokenizer, encoder = setup(template)
+    row = chat("fox", "owl")
+    prompt = Writer(tiny.new_model("llama"), tokenizer, chat=True).encode(row.messages[:1])
+    for ids in (encoder.encode([row])[0].ids, prompt):
+        assert (ids[0], ids.count(0)) == (0, 1)
+
+
+@pytest.mark.parametrize("text", ["fox", "<s>fox</s>"])
+def test_text_has_one_bos_and_one_eos(text):
+    tokenizer, encoder = setup("alpaca")
+    assert trained(tokenizer, encoder.encode([Row("here", "text", text)])[0]) == ["<s>fox</s>"]
+
+
+def test_a_template_without_an_end_token_gets_eos():
+    tokenizer, encoder = setup(
+        "{% for m in messages %}{{ m.role ~ '\\n' ~ m.content ~ '\\n' }}{% endfor %}"
+    )
+    assert trained(tokenizer, encoder.encode([chat("fox", "owl")])[0]) == ["owl</s>"]
+
+
+def test_loss_on_all_trains_the_prompt_too():
+    tokenizer, encoder = setup("plain", loss_on="all")
+    assert trained(tokenizer, encoder.encode([chat("fox ", "owl")])[0]) == ["<s>fox owl</s>"]
+
+
+def test_tool_calls_are_trained_and_their_results_are_not():
+    row = chat("weather?", "", "unused", "sunny")
+    row.messages[1]["tool_calls"] = [{"function": {"name": "look_up", "arguments": {"day": 1}}}]
+    row.messages[2] = {"role": "tool", "content": "21 degrees"}
+    tokenizer, encoder = setup("chatml")
+    call = '<tool_call>{"name": "look_up", "arguments": {"day": 1}}</tool_call>'
+    assert trained(tokenizer, encoder.encode([row])[0]) == [f"{call}<|im_end|>", "sunny<|im_end|>"]
+    assert setup(LLAMA3)[1].encode([row]) == [
+        BadRow("here", "the chat template does not show tool calls; data.template=chatml does")
+    ]
+
+
+def fit(row, max_length, **settings):
+    tokenizer, encoder = setup("chatml")
+    counts = DataCounts(max_length=max_length)
+    fitter = Fitter(Data(train="unused", **settings), counts)
+    (whole,) = encoder.encode([row])
+    return tokenizer, whole, fitter.fit(whole) + fitter.close_block(), counts
+
+
+def test_a_cut_answer_keeps_its_template_and_gets_no_end_mark():
+    tokenizer, whole, (cut,), counts = fit(chat("fox " * 10, "the" + " owl" * 30), 40)
+    assert (cut.ids, counts.rows_cut) == (whole.ids[:40], 1)
+    assert tokenizer.decode(cut.ids[: cut.trained[0][0]]).endswith("<|im_start|>assistant\n")
+    assert trained(tokenizer, cut)[0].endswith(" owl")
+
+
+def test_a_prompt_that_fills_the_row_is_dropped_and_counted():
+    _, _, rows, counts = fit(chat("fox " * 40, "owl"), 8)
+    assert (rows, counts.rows_dropped_too_long) == ([], 1)
+
+
+@given(st.integers(1, 40), st.integers(2, 12))
+def test_splitting_predicts_every_token_once(words, max_length):
+    _, whole, rows, _ = fit(Row("here", "text", " fox" * words), max_length, too_long="split")
+    assert [token for row in rows for token in row.ids[1:]] == whole.ids[1:]
+    assert max(len(row.ids) for row in rows) <= max_length

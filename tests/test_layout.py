@@ -1,0 +1,85 @@
+"""The package's shape: imports point one way, quick answers stay light, the wheel is whole."""
+
+import ast
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# A module may import from its own line and from those below.
+LAYERS = [
+    {"__init__", "__main__", "api"},
+    {"cli"},
+    {"sweep", "report", "inference", "starter"},
+    {"inspection"},
+    {"experiment"},
+    {"preload", "training"},
+    {"model"},
+    {"data"},
+    {"runs"},
+    {"config"},
+    {"processes", "signals", "console", "errors"},
+]
+HEAVY = ("torch", "transformers", "trl", "peft", "datasets", "tokenizers")
+
+
+def imports_of(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_down():
+    depth = {name: number for number, layer in enumerate(LAYERS) for name in layer}
+    for file in (ROOT / "runner").rglob("*.py"):
+        own = file.relative_to(ROOT / "runner").parts[0].removesuffix(".py")
+        for name in imports_of(file):
+            top, *rest = name.split(".")
+            assert top != "runner" or depth[rest[0]] >= depth[own], f"{file} imports {name}"
+            assert top not in HEAVY or own not in ("runs", "config"), f"{file} imports {name}"
+
+
+@pytest.mark.parametrize("case", ["help", "runs", "typo", "broken line", "finished"])
+def test_quick_answers_import_no_model_library(case, basics, train):
+    if case == "finished":
+        train()
+    Path("broken.jsonl").write_text('{"text": "fine"}\n{oops\n')
+    arguments, status = {
+        "help": (["--help"], 0),
+        "runs": (["runs"], 0),
+        "typo": (["recipe=snip_lora", "adapter.rnak=4"], 2),
+        "broken line": (["recipe=snip_lora", "data.train=broken.jsonl"], 2),
+        "finished": (basics, 0),
+    }[case]
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "runner", *arguments],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == status
+    assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & set(HEAVY)
+
+
+def test_the_wheel_holds_recipes_options_and_samples(here):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", here],
+        cwd=ROOT,
+        check=True,
+    )
+    with zipfile.ZipFile(next(here.glob("*.whl"))) as wheel:
+        wheel.extractall("site")
+    Path("recipes").mkdir()
+    Path("recipes/mine.yaml").write_text("defaults: [snip_lora]\nseed: 5\n")
+    script = "import sys; sys.path.insert(0, 'site'); from runner.config import compose, inputs, library\n"
+    script += "recipe = inputs.with_absolute_paths(compose.compose(['recipe=mine']).recipe)\n"
+    script += "print(recipe.seed, recipe.adapter.rank, library.BUNDLED.name, recipe.data.train[0].files()[0])"
+    shown = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert shown.startswith("5 4 bundled")
+    assert "site/runner/samples" in shown
+    assert Path("site/hydra_plugins/recipe_runner.py").exists()
+    assert list(Path("site/runner/report").glob("*.html*"))

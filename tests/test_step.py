@@ -1,0 +1,169 @@
+"""The training step against the stock model on a padded batch."""
+
+import copy
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from peft import LoraConfig, get_peft_model
+
+from runner.config.schema import Hardware
+from runner.data.store import Example
+from runner.errors import RunFailed
+from runner.model.footprint import LOGITS_PER_CHUNK
+from runner.model.fused_lora import FusedLora, use_fused_layers
+from runner.training.passes import PackedPasses, PaddedPasses
+from runner.training.step import Stepper
+from runner.training.suitability import obstacle, side_by_side
+from runner.training.team import Team
+
+CPU = Hardware(device="cpu", precision="fp32")
+PADDED = {
+    "gemma2": "caps its scores",
+    "granite": "caps or scales its logits",
+    "bloom": "attention cannot be replaced",
+    "mixtral": "balances its experts",
+    "lfm2": "other than plain attention",
+    "mamba": "other than plain attention",
+}
+
+
+def some_rows(seed=0):
+    """A shared opening, answers of 1 to 20 tokens, and an untrained tail."""
+    rng, rows = np.random.RandomState(seed), []
+    opening = rng.randint(9, 300, 10)
+    for prompt, answer, tail in [(3, 1, 0), (1, 20, 2), (12, 5, 0), (12, 5, 0), (0, 7, 1)]:
+        ids = np.concatenate([opening, rng.randint(9, 300, prompt + answer + tail)])
+        labels = np.full_like(ids, -100)
+        labels[10 + prompt :][:answer] = ids[10 + prompt :][:answer]
+        rows.append(Example(ids, labels))
+    return rows
+
+
+def gradients(model):
+    found = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+    model.zero_grad()
+    return found
+
+
+def stock(model, rows):
+    loss = model.train()(**tiny.padded_batch([(row.input_ids, row.labels) for row in rows])).loss
+    loss.backward()
+    return loss.item(), gradients(model)
+
+
+def ours(model, rows, tokens_per_pass, padded=False, step=0):
+    with side_by_side(model, not padded):
+        stepper = Stepper(
+            (PaddedPasses if padded else PackedPasses)(model, CPU), Team(), 0, tokens_per_pass
+        )
+        result = stepper.gradients(rows, step, torch.Tensor.backward)
+    return result.loss_sum / result.trained_tokens, gradients(model)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in tiny.KINDS if kind != "spare_rows"])
+def test_loss_and_gradients_are_the_stock_models_for_any_cut(kind):
+    model, rows = tiny.new_model(kind), some_rows()
+    reason = obstacle(model, CPU, max_length=64)
+    assert PADDED[kind] in reason if kind in PADDED else reason is None
+    expected = stock(model, rows)
+    for tokens_per_pass in (1, 50, 4096):
+        assert_close(ours(model, rows, tokens_per_pass, padded=bool(reason)), expected)
+
+
+def with_lora(kind, fused, dropout=0.0):
+    config = LoraConfig(r=4, lora_alpha=12, lora_dropout=dropout, target_modules="all-linear")
+    config.fan_in_fan_out = kind == "gpt2"
+    if fused:
+        use_fused_layers(config)
+    model = get_peft_model(tiny.new_model(kind), config)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.05)
+    return model
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "phi"])
+def test_fused_lora_is_pefts_lora(kind):
+    model = with_lora(kind, fused=True)
+    assert any(isinstance(layer, FusedLora) for layer in model.modules())
+    assert_close(ours(model, some_rows(), 60), stock(with_lora(kind, fused=False), some_rows()))
+
+
+def test_fused_dropout_has_the_right_rate_and_gradient():
+    model = with_lora("llama", fused=True, dropout=0.25).double().train()
+    layer = next(each for each in model.modules() if isinstance(each, FusedLora))
+
+    def seeded(x, *weights):
+        torch.manual_seed(0)
+        return layer(x)
+
+    x = torch.randn(3, 64, dtype=torch.float64, requires_grad=True)
+    weights = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    assert torch.autograd.gradcheck(seeded, (x, *weights), fast_mode=True)
+    many = x[:1].expand(20_000, -1)
+    noisy, plain = layer(many), layer.eval()(many)
+    assert noisy.std(0).min() > 0.01
+    torch.testing.assert_close(noisy.mean(0), plain[0], atol=0.01, rtol=0)
+
+
+def test_dropout_depends_on_the_step_alone_also_when_recomputed():
+    model, rows = with_lora("llama", fused=True, dropout=0.3), some_rows()
+    first = ours(model, rows, 60, step=3)
+    assert ours(model, rows, 60, step=4)[0] != first[0]
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_close(ours(model, rows, 60, step=3), first)
+
+
+def test_a_row_cannot_see_its_neighbour():
+    model, second = tiny.new_model("llama"), np.arange(20, 30)
+    with side_by_side(model), torch.no_grad():
+        passes = PackedPasses(model, CPU)
+        a, b = (passes.hidden_states([np.full(7, token), second])[0][7:] for token in (40, 41))
+    assert torch.equal(a, b)
+
+
+def test_logits_are_taken_in_chunks_and_only_for_labels(monkeypatch):
+    model, rows, sizes = tiny.new_model("untied"), some_rows(), []
+    expected = stock(model, rows)
+    monkeypatch.setitem(LOGITS_PER_CHUNK, "cpu", 2000)
+    model.lm_head.register_forward_hook(lambda layer, given, logits: sizes.append(logits.numel()))
+    assert_close(ours(model, rows, 4096), expected)
+    assert max(sizes) <= 2000
+    assert sum(sizes) == 38 * model.config.vocab_size
+
+
+@pytest.mark.parametrize("kind", [PackedPasses, PaddedPasses])
+def test_neftune_scales_noise_by_each_rows_own_length(kind):
+    model, seen = tiny.new_model("llama").train(), []
+    clean = copy.deepcopy(model.get_input_embeddings())
+    rows = [Example(*[np.full(length + 1, 50)] * 2) for length in (100, 25)]
+    model.model.layers[0].register_forward_pre_hook(lambda layer, given: seen.append(given[0]))
+    with side_by_side(model, kind is PackedPasses):
+        kind(model, CPU, neftune_alpha=8).loss_sum(rows)
+    noise = (seen[0] - clean.weight[50]).abs()
+    long, short = (
+        (noise[0, :100], noise[0, 100:]) if kind is PackedPasses else (noise[0], noise[1, :26])
+    )
+    assert long.max().item() == pytest.approx(8 / (101 * 64) ** 0.5, rel=0.004)
+    assert short.max().item() == pytest.approx(8 / (26 * 64) ** 0.5, rel=0.004)
+
+
+def test_running_out_of_memory_halves_the_pass_and_keeps_the_result():
+    model, rows, room = tiny.new_model("llama"), some_rows(), [45]
+    expected = stock(model, rows)
+
+    def overflow(layer, given):
+        if given[0].shape[1] > room[0]:
+            raise torch.OutOfMemoryError
+
+    model.model.layers[1].register_forward_pre_hook(overflow)
+    assert_close(ours(model, rows, 4096), expected)
+    room[0] = 5
+    with pytest.raises(RunFailed, match="gradient_checkpointing"):
+        ours(model, rows, 4096)

@@ -1,0 +1,226 @@
+"""Sweeps, through real worker processes."""
+
+import csv
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import tiny
+
+import runner
+from runner.runs.folder import Run, list_runs, open_run
+
+GRID = ["adapter.rank=2,8", "train.learning_rate=1e-5,1e-4,1e-2"]
+HALVING = [
+    *GRID,
+    "sweep=halving",
+    "train.max_steps=12",
+    "sweep.rungs=[0.25,0.5]",
+    "sweep.reduction=3",
+]
+
+
+@pytest.fixture
+def sweep(cli, basics):
+    def call(*settings):
+        typed = {each.partition("=")[0] for each in settings}
+        return cli(
+            "-m",
+            *(each for each in basics if each.partition("=")[0] not in typed),
+            *settings,
+            "--json",
+        )
+
+    return call
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 180
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+def test_a_grid_ends_with_its_winner_and_widens_cheaply(sweep, cli, train):
+    first = sweep("train.learning_rate=1e-5,1e-4")
+    assert first.status == 0
+    wider = sweep("train.learning_rate=1e-5,1e-4,1e-2")
+    best, *others = wider.json
+    assert others == first.json
+    assert [each["eval_loss"] for each in wider.json] == sorted(
+        each["eval_loss"] for each in wider.json
+    )
+    assert [Path(each["path"], "model").exists() for each in wider.json] == [True, True, False]
+    folder = max(Path("outputs/sweeps").glob("run-grid-*"), key=os.path.getmtime)
+    rows = list(csv.DictReader((folder / "leaderboard.csv").open(encoding="utf-8-sig")))
+    assert [row["id"] for row in rows] == [each["id"] for each in wider.json]
+    assert "edge" in (folder / "report.html").read_text()
+    assert runner.run(folder / "best.yaml").id == best["id"]
+    assert len(list(Path("outputs/.cache/baseline").iterdir())) == 1
+    assert (
+        best["id"]
+        in Path(cli("report", best["id"], others[0]["id"], "--json").json["path"]).read_text()
+    )
+
+
+def test_halving_pauses_the_weak_and_its_winner_is_that_recipe_run_alone(sweep, train):
+    trials = sweep(*HALVING, "adapter.dropout=0.1", "sweep.workers=2").json
+    assert [(each["status"], each["steps"]) for each in trials] == [
+        ("finished", 12),
+        ("paused", 6),
+        *[("paused", 3)] * 4,
+    ]
+    winner = open_run(trials[0]["id"])
+    assert winner.recipe.train.learning_rate == 1e-2
+    tiny.assert_same_weights(winner, runner.run(winner.path, ["output_dir=alone"]))
+    assert sweep(*HALVING, "adapter.dropout=0.1").json == trials
+    assert runner.run(trials[-1]["path"]).summary.resumed_from == 3
+
+
+def test_tpe_searches_a_range_prunes_and_replays(sweep):
+    settings = [
+        "sweep=tpe",
+        "sweep.trials=7",
+        "sweep.workers=2",
+        "sweep.rungs=[0.5]",
+        "train.learning_rate=tag(log,interval(1e-5,1e-2))",
+    ]
+    trials = sweep(*settings).json
+    rates = [open_run(each["id"]).recipe.train.learning_rate for each in trials]
+    assert len(set(rates)) == 7
+    assert 1e-5 <= min(rates) < rates[0] == max(rates) <= 1e-2
+    assert {each["status"] for each in trials} == {"finished", "paused"}
+    assert sweep(*settings).json == trials
+
+
+def test_a_sweep_can_live_in_a_recipe_and_vary_a_group(cli, basics):
+    Path("both.yaml").write_text(
+        "sweep:\n  over:\n    adapter: [lora, dora]\n    seed: [1, 2, 3]\n"
+    )
+    answer = cli("recipe=both.yaml", *basics, "seed=5")
+    assert answer.status == 0
+    assert sorted(
+        (run.recipe.adapter.dora, run.recipe.seed) for run in list_runs(Path("outputs"))
+    ) == [(False, 5), (True, 5)]
+    assert "best.yaml" in answer.out
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (["adapter.rank=2,0"], "adapter.rank=0"),
+        (["adapter.targets=q_proj,v_porj"], "v_porj"),
+        (["data.train=rows.jsonl,missing.jsonl"], "missing.jsonl"),
+        (["train.learning_rate=interval(0.1,1)"], "needs sweep=tpe"),
+        (["data.split_seed=1,2", "sweep=halving"], "same held-out data"),
+    ],
+)
+def test_every_trial_is_checked_before_the_first_starts(sweep, settings, cause):
+    answer = sweep(*settings)
+    assert (answer.status, cause in answer.err, list_runs(Path("outputs"))) == (2, True, [])
+
+
+def test_different_held_out_data_gives_no_winner(sweep):
+    assert len(sweep("data.split_seed=1,2").json) == 2
+    assert not list(Path("outputs").glob("sweeps/*/best.yaml"))
+
+
+def test_a_trial_that_diverges_or_is_killed_fails_alone(sweep):
+    def kill_the_long_trial():
+        def running():
+            return [
+                run
+                for run in list_runs(Path("outputs"))
+                if run.summary.planned_steps > 6 and run.recipe.train.learning_rate < 1
+            ]
+
+        owner = Path(f"outputs/.locks/{wait_for(running)[0].id}.owner").read_text()
+        os.kill(int(owner.split()[1]), signal.SIGKILL)
+
+    killer = threading.Thread(target=kill_the_long_trial)
+    killer.start()
+    answer = sweep("train.max_steps=20000,6", "train.learning_rate=1e30,1e-2")
+    killer.join()
+    assert answer.status == 1
+    assert [each["status"] for each in answer.json] == ["finished", "failed", "failed", "failed"]
+    table = next(Path("outputs").glob("sweeps/*/leaderboard.csv")).read_text()
+    assert (table.count("SIGKILL"), table.count("Non-finite")) == (1, 2)
+    assert [run.summary.status for run in list_runs(Path("outputs"))].count("failed") == 3
+
+
+def test_each_trial_reports_its_own_peak_memory(sweep):
+    sweep("adapter.rank=8192,2,3,4,5,6", "sweep.workers=1", "train.max_steps=1", "merge=false")
+    peaks = {
+        run.recipe.adapter.rank: run.summary.peak_memory_mb for run in list_runs(Path("outputs"))
+    }
+    assert peaks.pop(8192) > max(peaks.values()) + 30
+    assert max(peaks.values()) < min(peaks.values()) + 15
+
+
+def test_a_sweep_killed_halfway_continues_to_the_same_end(sweep, basics):
+    command = [
+        sys.executable,
+        "-m",
+        "runner",
+        "-m",
+        *basics[:5],
+        "train.batch_size=4",
+        "train.log_every=1",
+        *HALVING,
+    ]
+    process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+    wait_for(lambda: len(list(Path("outputs").glob("*/*/checkpoints/checkpoint-3"))) >= 3)
+    process.kill()
+    process.wait()
+    resumed, unbroken = sweep(*HALVING).json, sweep(*HALVING, "output_dir=unbroken").json
+    for name in ("id", "steps", "eval_loss"):
+        assert [each[name] for each in resumed] == [each[name] for each in unbroken]
+    tiny.assert_same_weights(Run(Path(resumed[0]["path"])), Run(Path(unbroken[0]["path"])))
+
+
+def test_halving_through_submitit_picks_the_local_winner(sweep):
+    settings = [
+        "train.learning_rate=1e-4,1e-2",
+        "sweep=halving",
+        "sweep.rungs=[0.5]",
+        "merge=false",
+    ]
+    launched = sweep(*settings, "hydra/launcher=submitit_local").json
+    local = sweep(*settings, "output_dir=local").json
+    for name in ("id", "status", "eval_loss"):
+        assert [each[name] for each in launched] == [each[name] for each in local]
+    assert len(list(Path("outputs/sweeps/.launcher").rglob("*_result.pkl"))) == 3
+
+
+def test_hydras_own_sweeper_still_works(sweep):
+    assert sweep("adapter.rank=2,4", "hydra/sweeper=basic").status == 0
+    assert sorted(run.recipe.adapter.rank for run in list_runs(Path("outputs"))) == [2, 4]
+
+
+def test_slurm_resources_come_from_the_hardware_profile(here):
+    from runner.config.compose import compose
+    from runner.sweep.launching import ask_for_resources
+
+    composed = compose(
+        [
+            "recipe=lokr_phi2",
+            "hardware.nodes=3",
+            "hydra/launcher=submitit_slurm",
+            "hydra.launcher.cpus_per_task=9",
+        ]
+    )
+    launcher = composed.hydra.launcher
+    ask_for_resources(launcher, composed.recipe.hardware)
+    assert (
+        launcher.nodes,
+        launcher.tasks_per_node,
+        launcher.gpus_per_node,
+        launcher.cpus_per_task,
+    ) == (3, 2, 2, 9)
+    assert launcher.max_num_timeout > 0
