@@ -13,9 +13,9 @@ adapter:
   alpha: 32
   dropout: 0.05
 train:
-  learning_rate: 3e-4
+  learning_rate: 5e-4
   batch_size: 8
-  epochs: 2
+  epochs: 1
   schedule: linear
   log_every: 50
   eval_every: 250

@@ -21,7 +21,7 @@ optimizer:
 train:
   learning_rate: 0.5
   batch_size: 4
-  epochs: 2
+  epochs: 1
   schedule: cosine
   floor_ratio: 0.02  # down to 0.01
   max_grad_norm: 1

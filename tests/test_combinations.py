@@ -13,6 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from runner.config.compose import compose
 from runner.errors import UserError
+from runner.experiment import Request
+from runner.inspection import inspect
 from runner.model import unsloth_backend
 
 ADAPTERS = {
@@ -55,8 +57,8 @@ def assert_reloads(run, base_folder, tolerance=1e-4):
 @pytest.mark.parametrize("adapter", ADAPTERS)
 def test_the_loss_falls_the_result_reloads_and_the_trainers_agree(train, models, adapter, profile):
     settings = [*ADAPTERS[adapter], *PROFILES[profile], "train.max_steps=4"]
-    if adapter == "none" and "4bit" in profile:
-        with pytest.raises(UserError, match="4-bit weights cannot be trained"):
+    if adapter in ("none", "lokr") and "4bit" in profile:
+        with pytest.raises(UserError, match=r"4-bit weights.*adapter=all_linear"):
             train(*settings)
         return
     hf, sft = train(*settings, "trainer=hf"), train(*settings, "trainer=sft")
@@ -136,6 +138,13 @@ def test_what_cannot_work_is_refused_with_the_reason(train, models, overrides, m
 def test_a_missing_gpu_stops_before_any_download(cli):
     answer = cli("model=phi2", "hardware=bf16")
     assert (answer.status, "hardware.device=cpu" in answer.err) == (2, True)
+
+
+def test_in_fp16_the_trained_weights_stay_float32(basics):
+    recipe = compose([*basics, "hardware.precision=fp16", *ADAPTERS["vocab_extension"]]).recipe
+    model = inspect(recipe, Request()).blueprint.build_model()
+    found = {(weight.requires_grad, weight.dtype) for weight in model.parameters()}
+    assert found == {(True, torch.float32), (False, torch.float16)}
 
 
 def test_a_bf16_checkpoint_is_trained_in_float32_on_a_cpu(train):

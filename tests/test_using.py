@@ -158,8 +158,8 @@ def test_a_series_is_learnt_and_forecast_on_its_own_scale(cli, models):
     run = cli(
         "recipe=timeseries_vocab",
         *settings,
-        "train.max_steps=50",
-        "train.learning_rate=0.01",
+        "train.max_steps=200",
+        "train.learning_rate=0.004",
         "--json",
     ).json
     assert {

@@ -254,6 +254,8 @@ class Recipe(Section):
         rules = [
             (hardware.quantization != "none" and adapter.kind == "none", "hardware.quantization",
              "4-bit weights cannot be trained; add an adapter, as in adapter=all_linear"),
+            (hardware.quantization != "none" and adapter.kind == "lokr", "hardware.quantization",
+             "PEFT's LoKr cannot adapt 4-bit weights; use adapter=all_linear"),
             (self.model.architecture is not None and adapter.kind != "none", "adapter",
              "a model from scratch has no weights to adapt; use adapter=none"),
             (unsloth and adapter.kind != "lora", "hardware.backend",

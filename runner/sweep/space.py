@@ -29,9 +29,9 @@ class Axis:
             return cls(key, [str(sweep.start), str(sweep.end)], sweep)
         if not override.is_sweep_override():
             return cls(key, [typed_value(override)])
-        if override.is_choice_sweep() or override.is_range_sweep():
-            if values := list(dict.fromkeys(override.sweep_string_iterator())):
-                return cls(key, values)
+        listed = override.is_choice_sweep() or override.is_range_sweep()
+        if listed and (values := list(dict.fromkeys(override.sweep_string_iterator()))):
+            return cls(key, values)
         raise UserError(f"{override.input_line}: list the values to sweep, as in {key}=a,b.")
 
     def lines(self) -> list[str]:

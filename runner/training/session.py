@@ -53,8 +53,9 @@ class Session(TrainerCallback):
         if not progress.done:
             kind = PaddedPasses if self.padded else PackedPasses
             passes = kind(self.model, recipe.hardware, recipe.train.neftune_alpha)
-            limit = recipe.hardware.tokens_per_pass or progress.tokens_per_pass
-            limit = limit or Footprint(blueprint).tokens_per_pass(self.padded)
+            limit = Footprint(blueprint).tokens_per_pass(self.padded)
+            if progress.tokens_per_pass and not recipe.hardware.tokens_per_pass:
+                limit = min(limit, progress.tokens_per_pass)  # It may have been halved.
             self._stepper = Stepper(passes, self.team, recipe.seed, limit)
             self._scorer = Scorer(blueprint.data.eval, blueprint.vocabulary.tokenizer)
             with side_by_side(self.model, not self.padded):
