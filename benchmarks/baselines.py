@@ -60,7 +60,7 @@ def padded_trainer(job: Job, watch: Stopwatch) -> None:
 
 
 def trl(job: Job, watch: Stopwatch) -> None:
-    """At its best: on a CPU one row at a time, so that nothing is padded; on a GPU, whole batches."""
+    """At its best: one row at a time on a CPU, so that nothing is padded."""
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 

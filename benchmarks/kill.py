@@ -57,7 +57,7 @@ def phase_of(output_dir: Path) -> str:
 
 
 def kill_once(job: partial[Run], output_dir: Path, phase: str, delay: float) -> str | None:
-    """Kills `delay` seconds into `phase`; returns the phase that the kill hit, if it was in time."""
+    """Kills `delay` seconds into `phase`; returns the phase that it hit, if it was in time."""
     child = Child(job, share_imports=True)
     while phase_of(output_dir) != phase and not ended([child], 0.001):
         pass

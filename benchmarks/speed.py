@@ -133,9 +133,10 @@ def print_table(results: dict[str, list[dict[str, Any]]], job: dict[str, Any]) -
         seconds, peak = (median(each[key] for each in rounds) for key in ("seconds", "gb"))
         ratio = median(a["seconds"] / b["seconds"] for a, b in zip(rounds, ours, strict=True))
         gaps = [abs(a - b) for a, b in zip(rounds[0]["losses"], ours[0]["losses"], strict=False)]
+        gap = f"{max(gaps):.1e}" if gaps else "other batches"
         print(
             f"| {name} | {seconds:.1f} | {ratio:.2f} | {job['tokens'] / seconds:,.0f} | {peak:.2f} "
-            f"| {job['least_seconds'] / seconds:.0%} | {f'{max(gaps):.1e}' if gaps else 'other batches'} |",
+            f"| {job['least_seconds'] / seconds:.0%} | {gap} |",
             flush=True,
         )
 

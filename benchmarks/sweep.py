@@ -51,8 +51,9 @@ def main() -> None:
             measured = measure("-m", "runner", "-m", *overrides, *axes, *own)
             seconds[kind], trials[kind] = measured.seconds, json.loads(measured.output)
             best, steps = trials[kind][0], sum(trial["steps"] for trial in trials[kind])
-            print(f"{kind}: {seconds[kind]:.0f} s, {steps} steps, winner {Path(best['path']).name}, "
-                  f"loss {best['initial_eval_loss']:.4f} -> {best['eval_loss']:.4f}", flush=True)  # fmt: skip
+            losses = f"{best['initial_eval_loss']:.4f} -> {best['eval_loss']:.4f}"
+            winner = f"winner {Path(best['path']).name}, loss {losses}"
+            print(f"{kind}: {seconds[kind]:.0f} s, {steps} steps, {winner}", flush=True)
         gains = [each[0]["initial_eval_loss"] - each[0]["eval_loss"] for each in trials.values()]
         print(
             f"The halving winner keeps {gains[0] / gains[1]:.1%} of the best improvement.",

@@ -68,6 +68,7 @@ def write_recipe(name: str, arguments: Sequence[str], config_dir: Path | None) -
         o.key_or_group: o.value() for o in overrides if o.key_or_group not in typed
     }
     survey = experiment.survey(with_absolute_paths(compose(arguments, config_dir).recipe))
+    settings: keys.Settings
     if parent := typed.pop("recipe", None):
         if parent == name or not library.find("recipe", parent):
             raise UserError(f"recipe={parent}: to extend a recipe, give its name and a new one.")

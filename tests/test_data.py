@@ -76,8 +76,8 @@ def test_too_long_rows(check):
         check("data.max_length=40", f"data.too_long={way}").json for way in ("cut", "drop")
     )
     assert cut["rows_cut"] + cut["rows_dropped_too_long"] == dropped["rows_dropped_too_long"] > 0
-    assert "at most 256" in check("data.max_length=999", "model=snip", "adapter=none", "model.source=null",
-                                  "model.architecture.n_positions=256").err  # fmt: skip
+    scratch = ["model=snip", "adapter=none", "model.source=null"]
+    assert "at most 128" in check("data.max_length=999", *scratch).err
 
 
 def test_blocks_join_all_text(preview):
@@ -140,7 +140,8 @@ def test_check_says_what_to_change_when_a_model_does_not_fit(check):
 
 def test_sources_keep_their_own_formats(check):
     Path("more.csv").write_text("ticket;reply\nfox;owl\nred;blue\n")
-    sources = "data.train=[rows.jsonl,{path:more.csv,columns:{prompt:ticket,completion:reply}},sample:chats.jsonl]"
+    mapped = "{path:more.csv,columns:{prompt:ticket,completion:reply}}"
+    sources = f"data.train=[rows.jsonl,{mapped},sample:chats.jsonl]"
     assert check(sources).json["formats"] == {"prompt_completion": 27, "messages": 48}
 
 

@@ -16,7 +16,8 @@ from runner.model.generation import Writer
 from runner.runs.summary import DataCounts
 
 LLAMA2 = (
-    "{% for m in messages %}{% if m.role == 'assistant' %}{{ ' ' ~ m.content | trim ~ ' ' ~ eos_token }}"
+    "{% for m in messages %}{% if m.role == 'assistant' %}"
+    "{{ ' ' ~ m.content | trim ~ ' ' ~ eos_token }}"
     "{% elif m.role == 'user' %}{{ bos_token ~ '[INST] ' ~ m.content | trim ~ ' [/INST]' }}"
     "{% else %}<<SYS>>{{ m.content }}<</SYS>>{% endif %}{% endfor %}"
 )

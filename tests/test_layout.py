@@ -75,9 +75,13 @@ def test_the_wheel_holds_recipes_options_and_samples(here):
         wheel.extractall("site")
     Path("recipes").mkdir()
     Path("recipes/mine.yaml").write_text("defaults: [snip_lora]\nseed: 5\n")
-    script = "import sys; sys.path.insert(0, 'site'); from runner.config import compose, inputs, library\n"
-    script += "recipe = inputs.with_absolute_paths(compose.compose(['recipe=mine']).recipe)\n"
-    script += "print(recipe.seed, recipe.adapter.rank, library.BUNDLED.name, recipe.data.train[0].files()[0])"
+    script = """
+import sys
+sys.path.insert(0, "site")
+from runner.config import compose, inputs, library
+recipe = inputs.with_absolute_paths(compose.compose(["recipe=mine"]).recipe)
+print(recipe.seed, recipe.adapter.rank, library.BUNDLED.name, recipe.data.train[0].files()[0])
+"""
     shown = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert shown.startswith("5 4 bundled")
     assert "site/runner/samples" in shown

@@ -94,7 +94,8 @@ def test_a_signal_finishes_the_step_and_says_how_to_continue(cli, basics, number
 
 
 def test_a_second_ctrl_c_exits_at_once():
-    script = "import signal, runner.signals as s\nwith s.deferring():\n for _ in 'ab': signal.raise_signal(2); print('on', flush=True)"
+    script = "import signal, runner.signals as s\nwith s.deferring():\n"
+    script += " for _ in 'ab': signal.raise_signal(2); print('on', flush=True)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (130, "on\n")
 

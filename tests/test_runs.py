@@ -45,7 +45,7 @@ def test_known_ids_never_change(here):
 
 
 def test_defaults_never_change():
-    """A key at its default is left out of the id, so a new default would give old ids new meanings."""
+    """Ids leave out keys at their default, so a new default would change what old ids mean."""
     pinned = json.loads((Path(__file__).parent / "fixtures/defaults.json").read_text())
     now = {key: field.default for key, field in known_fields()}
     assert {key: now[key] for key in pinned} == pinned

@@ -137,7 +137,7 @@ def test_a_trial_that_diverges_or_is_killed_fails_alone(sweep):
             return [
                 run
                 for run in list_runs(Path("outputs"))
-                if run.summary.planned_steps > 6 and run.recipe.train.learning_rate < 1
+                if run.summary.planned_steps > 6 and run.recipe.adapter.alpha == 32
             ]
 
         owner = Path(f"outputs/.locks/{wait_for(running)[0].id}.owner").read_text()
@@ -145,7 +145,7 @@ def test_a_trial_that_diverges_or_is_killed_fails_alone(sweep):
 
     killer = threading.Thread(target=kill_the_long_trial)
     killer.start()
-    answer = sweep("train.max_steps=20000,6", "train.learning_rate=1e30,1e-2")
+    answer = sweep("train.max_steps=20000,6", "adapter.alpha=1e40,32")
     killer.join()
     assert answer.status == 1
     assert [each["status"] for each in answer.json] == ["finished", "failed", "failed", "failed"]

@@ -29,8 +29,8 @@ def _print_check(found: dict[str, Any]) -> None:
     lines = {
         "Run": f"{found['id'] or 'its id follows from the stage'}, {{status}}",
         "Format": _listed(found["formats"]) + "; {template} template" * bool(found["template"]),
-        "Rows": "{rows_read:,} read; {train_examples:,} examples to train on, {eval_examples:,} held out",
-        "Tokens": "{train_tokens:,}, of which {trained_percent:.1f}% trained; {eval_tokens:,} held out",
+        "Rows": "{rows_read:,} read; examples: {train_examples:,} + {eval_examples:,} held out",
+        "Tokens": "{train_tokens:,} ({trained_percent:.1f}% trained) + {eval_tokens:,} held out",
         "Lengths": _listed(found["lengths"]) + " (limit {max_length:,})",
         "Too long": "{rows_cut:,} cut, {rows_split:,} split, {rows_dropped_too_long:,} dropped",
         "Bad rows": "{rows_dropped_bad:,} dropped",
@@ -67,11 +67,13 @@ def _marked(row: dict[str, Any], tokenizer: Any) -> str:
     return shown
 
 
+def _row_count(text: str) -> float:
+    return sys.maxsize if text == "all" else number(int, 1)(text)
+
+
 def preview_command(arguments: list[str]) -> None:
     parser = Parser("preview").takes_recipe()
-    how_many = number(int, 1)
-    parser.add_argument("--rows", default=3, metavar="N|all", help="how many to show (3)",
-                        type=lambda text: sys.maxsize if text == "all" else how_many(text))  # fmt: skip
+    parser.add_argument("--rows", type=_row_count, default=3, metavar="N|all", help="how many (3)")
     parser.add_argument("--held-out", action="store_true", help="show held-out rows instead")
     options = parser.read(arguments)
     # Rows are the same on any hardware, so a GPU recipe can be previewed on a laptop.
@@ -83,7 +85,6 @@ def preview_command(arguments: list[str]) -> None:
         return
     for row in rows:
         trained = sum(label >= 0 for label in row["labels"][1:])
-        print(
-            f"--- {printable(short_path(row['source']))}: {len(row['labels']):,} tokens, {trained:,} trained"
-        )
+        place = printable(short_path(row["source"]))
+        print(f"--- {place}: {len(row['labels']):,} tokens, {trained:,} trained")
         print(_marked(row, found.blueprint.vocabulary.tokenizer), end="\n\n")

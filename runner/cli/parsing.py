@@ -36,7 +36,7 @@ class Parser(argparse.ArgumentParser):
     def takes_runs(self, name: str, how_many: str | None = None) -> "Parser":
         self.add_argument(
             name, nargs=how_many, metavar="RUN", help="a run's folder, or a prefix of its id"
-        )  # type: ignore[arg-type]
+        )
         return self.takes_output_dir()
 
     def takes_output_dir(self) -> "Parser":

@@ -187,8 +187,8 @@ def forecast_command(arguments: list[str]) -> None:
         }
         if options.backtest:
             result |= forecaster.backtest(each.values, horizon, options.backtest)
-            log.info("Mean absolute error {mean_absolute_error:.4g}; repeating the last value gives "
-                     "{last_value_error:.4g}.".format(**result))  # fmt: skip
+            ours, naive = result["mean_absolute_error"], result["last_value_error"]
+            log.info(f"Mean absolute error {ours:.4g}; repeating the last value gives {naive:.4g}.")
         results.append(result)
         if not options.json:
             print(

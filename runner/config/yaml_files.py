@@ -40,8 +40,8 @@ class _Dumper(yaml.SafeDumper):
 
 for _tag, _pattern in SCALARS.items():
     _rule = (f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
-    _Loader.add_implicit_resolver(*_rule)  # type: ignore[no-untyped-call]
-    _Dumper.add_implicit_resolver(*_rule)  # type: ignore[no-untyped-call]
+    _Loader.add_implicit_resolver(*_rule)
+    _Dumper.add_implicit_resolver(*_rule)
 
 
 def parse_yaml(text: str, path: Path) -> dict[str, Any]:

@@ -132,7 +132,7 @@ def _take_survey(data: Data, folder: Path) -> None:
         "first_bad_rows": bad.first,
         "duplicates": len(trained) - len(np.unique(trained)),
         "overlap": int(np.isin(evaluated, trained).sum()),
-        "held_out_hash": hashlib.sha256(evaluated).hexdigest() if len(evaluated) else None,
+        "held_out_hash": hashlib.sha256(evaluated.data).hexdigest() if len(evaluated) else None,
     }
     save_findings(folder, data, found)
 

@@ -3,6 +3,7 @@
 import shutil
 import tarfile
 import zlib
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -33,7 +34,7 @@ class Backups:
             archive = self.folder / (checkpoint.name + SUFFIX)
             self._jobs[checkpoint.name] = self._writer.submit(self._write, archive, files)
 
-    def _write(self, archive: Path, files: dict[str, BinaryIO]) -> None:
+    def _write(self, archive: Path, files: Mapping[str, BinaryIO]) -> None:
         with ExitStack() as stack:
             for file in files.values():
                 stack.enter_context(file)

@@ -58,7 +58,7 @@ def _card(run: Run, summary: Summary, is_adapter: bool) -> str:
     parts = [
         f"---\n{to_yaml(metadata)}---",
         f"# {title}",
-        f"{'An adapter' if is_adapter else 'A model'} trained by Recipe Runner in run {summary.id}: "
+        f"{'An adapter' if is_adapter else 'A model'} from Recipe Runner's run {summary.id}: "
         f"{summary.steps:,} steps on {summary.train_examples:,} examples.",
         "## Scores",
         table if scores else "No data was held out.",

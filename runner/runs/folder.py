@@ -130,7 +130,7 @@ def slug(text: str) -> str:
 
 def _label(recipe: Recipe) -> str:
     adapter = recipe.adapter
-    kind = "full" if adapter.kind == "none" else adapter.kind
+    kind: str = "full" if adapter.kind == "none" else adapter.kind
     if adapter.kind == "lora":
         kind = f"{'dora' if adapter.dora else 'lora'}-r{adapter.rank}"
     return f"{kind}-lr{recipe.train.learning_rate:.3g}"

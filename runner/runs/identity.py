@@ -144,5 +144,5 @@ def lineage_of(identity: Identity, **known: str | None) -> Lineage:
         init_from=recipe.train.init_from,
         data_hashes=hashes,
         library_versions=library_versions(),
-        **known,  # type: ignore[arg-type]
+        **known,
     )

@@ -56,7 +56,7 @@ def halving(trials: Trials, settings: Halving) -> None:
 
 def _suggest(proposal: Any, axis: Axis) -> str:
     if interval := axis.interval:
-        low, high, logarithmic = interval.start, interval.end, "log" in interval.tags
+        low, high, logarithmic = interval.start or 0, interval.end or 0, "log" in interval.tags
         if isinstance(low, int) and isinstance(high, int):
             return f"{axis.key}={proposal.suggest_int(axis.key, low, high, log=logarithmic)}"
         value = proposal.suggest_float(axis.key, low, high, log=logarithmic)

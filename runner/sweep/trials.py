@@ -98,7 +98,8 @@ class Trials:
         return outcomes[0]
 
     def prepare(self, points: list[Point]) -> list[Entry]:
-        entries, problems = [], {}
+        entries: list[Entry] = []
+        problems: dict[str, str] = {}
         for point in points:
             try:
                 entries.append(self.entries.get(point) or self._compose(point))

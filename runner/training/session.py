@@ -49,7 +49,9 @@ class Session(TrainerCallback):
         """Leaves the run's final weights in the model, if the run is done."""
         blueprint, progress, recipe = self.blueprint, self.progress, self.blueprint.recipe
         self._earlier_seconds = progress.elapsed_seconds
-        self._best = self.checkpoint and snapshots.load_weights(self.checkpoint, self.model)
+        self._best = (
+            snapshots.load_weights(self.checkpoint, self.model) if self.checkpoint else None
+        )
         if not progress.done:
             kind = PaddedPasses if self.padded else PackedPasses
             passes = kind(self.model, recipe.hardware, recipe.train.neftune_alpha)
