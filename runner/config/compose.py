@@ -68,7 +68,7 @@ def uses_launcher(settings: DictConfig) -> bool:
 def is_choice(override: Override, library: Library) -> bool:
     key = override.key_or_group
     return key in ("recipe", *GROUPS) or (
-        "." not in key and key not in Recipe.model_fields and bool(library.options(key))
+        key.isidentifier() and key not in Recipe.model_fields and bool(library.options(key))
     )
 
 
