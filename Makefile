@@ -31,6 +31,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	@echo "Installing into $(VENV); this takes a few minutes."
 	$(INSTALL) -c constraints.txt -e .
+	$(BIN)/python -m compileall -q runner hydra_plugins
 	touch $@
 
 # Unsloth's source is only read, to check our calls against it, so it goes in without dependencies.

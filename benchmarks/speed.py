@@ -1,12 +1,13 @@
 """Runs the runner and the baselines in turn, each in its own process, on the same batches.
 
-python benchmarks/speed.py data.train=chats.jsonl            the reference job
-python benchmarks/speed.py data.train=chats.jsonl --random-1b          on a GPU
-python benchmarks/speed.py recipe=snip_lora train.max_steps=40 --against "padded Trainer"
+python benchmarks/speed.py data.train=chats.jsonl --trl .venv-latest/bin/python
+python benchmarks/speed.py data.train=chats.jsonl --random-1b
+python benchmarks/speed.py recipe=snip_lora train.max_steps=40
 """
 
 import argparse
 import json
+import sys
 import tempfile
 import time
 from functools import partial
@@ -118,9 +119,8 @@ def run_ours(overrides: list[str], folder: Path) -> dict[str, Any]:
     }
 
 
-def run_baseline(name: str, folder: Path, llama_factory: str | None) -> dict[str, Any]:
-    python = {"python": llama_factory} if name == "LLaMA-Factory" and llama_factory else {}
-    measured = measure(BASELINES, name, folder / "job.json", **python)
+def run_baseline(name: str, folder: Path, python: str) -> dict[str, Any]:
+    measured = measure(BASELINES, name, folder / "job.json", python=python)
     result = json.loads(measured.output.splitlines()[-1])
     return result | {"gb": result["gpu_gb"] or measured.peak_gb}
 
@@ -147,13 +147,16 @@ def main() -> None:
     )
     parser.add_argument("overrides", nargs="+", metavar="key=value")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--against", nargs="*", default=["padded Trainer", "TRL"])
+    parser.add_argument("--trl", metavar="PYTHON", help="the interpreter whose TRL to run")
     parser.add_argument("--llama-factory", metavar="PYTHON", help="the interpreter that has it")
     parser.add_argument("--random-1b", action="store_true", help="a random Llama of 1B parameters")
     options = parser.parse_args()
     has_recipe = any(each.startswith("recipe=") for each in options.overrides)
     overrides = [*([] if has_recipe else REFERENCE), *QUIET, *options.overrides]
-    names = options.against + ["LLaMA-Factory"] * bool(options.llama_factory)
+    pythons = {"TRL": options.trl, "LLaMA-Factory": options.llama_factory}
+    names = {name: each for name, each in pythons.items() if each} | {
+        "padded Trainer": sys.executable
+    }
     with tempfile.TemporaryDirectory() as scratch:
         # In a child, as a process inherits its parent's peak memory.
         folder = Path(scratch)
@@ -163,8 +166,9 @@ def main() -> None:
         results: dict[str, list[dict[str, Any]]] = {name: [] for name in ["Recipe Runner", *names]}
         for number in range(1, options.rounds + 1):
             results["Recipe Runner"].append(run_ours(overrides, folder))
-            for name in names:
-                results[name].append(run_baseline(name, folder, options.llama_factory))
+            for name, python in names.items():
+                results[name].append(run_baseline(name, folder, python))
+                print(f"{name}: {results[name][-1]}", file=sys.stderr)
             print(f"\nMedians of {number} round{'s' * (number > 1)}:")
             print_table(results, json.loads((folder / "job.json").read_text()))
 

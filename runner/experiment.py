@@ -119,11 +119,11 @@ def is_far_enough(run: Run, request: Request) -> bool:
     if request.fresh or not run.exists:
         return False
     summary = run.summary
-    pause = pause_step(summary.planned_steps or 0, request.pause_at)
-    reached = pause is not None and summary.steps >= pause and summary.status != "failed"
-    return summary.status == "finished" or (
-        reached and summary.steps < (summary.planned_steps or 0)
-    )
+    if summary.status == "finished":
+        return run.adapter_dir.is_dir() or run.model_dir.is_dir()
+    planned = summary.planned_steps or 0
+    pause = pause_step(planned, request.pause_at)
+    return pause is not None and pause <= summary.steps < planned and summary.status != "failed"
 
 
 def _train(identity: Identity, request: Request, team: Team) -> None:
@@ -162,20 +162,9 @@ def _train(identity: Identity, request: Request, team: Team) -> None:
                 journal = Journal(folder, recipe, summary, progress, request.group)
             pause_at = pause_step(blueprint.plan.steps, request.pause_at)
             padded = summary.padded_because is not None
-            session = Session(
-                blueprint,
-                model,
-                padded,
-                folder,
-                team,
-                journal,
-                progress,
-                checkpoint,
-                pause_at,
-                started,
-            )
+            session = Session(blueprint, model, padded, folder, team, journal, progress, started)
             with closing(journal) if journal else nullcontext():
-                session.train(_baseline_memory(identity, blueprint, team))
+                session.train(checkpoint, pause_at, _baseline_memory(identity, blueprint, team))
             if progress.done and team.leads:
                 trained = time.monotonic()
                 summary.exports = export_trained(

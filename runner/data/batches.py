@@ -50,28 +50,29 @@ class StepPlan:
         return rows[_shuffled(len(rows), self._seed, epoch)]
 
 
-def _balance(rows: Sequence[Example], parts: int, limit: float) -> list[list[Example]]:
-    """Longest first, each into the emptiest part; a new part opens when that one is full."""
+def _balance(rows: Sequence[Example], parts: int) -> list[list[Example]]:
+    """Longest first, each into the emptiest part."""
     bins: list[list[Example]] = [[] for _ in range(parts)]
     loads = [0] * parts
     for row in sorted(rows, key=len, reverse=True):
         emptiest = loads.index(min(loads))
-        if loads[emptiest] and loads[emptiest] + len(row) > limit:
-            emptiest = len(bins)
-            bins.append([])
-            loads.append(0)
         bins[emptiest].append(row)
         loads[emptiest] += len(row)
     return bins
 
 
 def share_of(rows: Sequence[Example], rank: int, ranks: int) -> list[Example]:
-    return _balance(rows, ranks, math.inf)[rank]
+    return _balance(rows, ranks)[rank]
 
 
 def packed_passes(rows: Sequence[Example], tokens_per_pass: int) -> list[list[Example]]:
-    parts = math.ceil(sum(map(len, rows)) / tokens_per_pass)
-    return [part for part in _balance(rows, parts, tokens_per_pass) if part]
+    """As few as fit, and of even size: a small pass uses the processor poorly."""
+    parts = math.ceil(sum(min(len(row), tokens_per_pass) for row in rows) / tokens_per_pass)
+    while True:
+        passes = _balance(rows, parts)
+        if all(len(part) == 1 or sum(map(len, part)) <= tokens_per_pass for part in passes):
+            return passes
+        parts += 1
 
 
 def padded_passes(rows: Sequence[Example], tokens_per_pass: int) -> list[list[Example]]:

@@ -15,7 +15,7 @@ LOGITS_PER_CHUNK = {"cpu": 1 << 23, "mps": 1 << 25, "cuda": 1 << 27}
 _RUNTIME_BYTES = {"cpu": 520 << 20, "mps": 300 << 20, "cuda": 500 << 20}
 _OPTIMIZER_BYTES = {"adamw": 8, "adamw_8bit": 2, "prodigy": 16}
 # On a CPU, larger passes than these are no faster.
-_CPU_ACTIVATION_BYTES, _CPU_MAX_TOKENS, _GPU_MAX_TOKENS = 1 << 30, 2048, 32768
+_CPU_ACTIVATION_BYTES, _CPU_MAX_TOKENS, _GPU_MAX_TOKENS = 1200 << 20, 2048, 32768
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,11 @@ class Footprint:
         return _RUNTIME_BYTES[recipe.hardware.device] + frozen + state + 12 * largest + 16 * logits
 
     def bytes_per_token(self, padded: bool = False) -> int:
-        """What the forward pass keeps for the backward pass: about each layer's in- and output."""
+        """What the forward pass keeps for the backward pass: by measurement, this many times each
+        layer's input and output."""
         recipe, config = self.blueprint.recipe, self.blueprint.config.get_text_config()
         shapes = [sum(layer.weight.shape) for layer in self._layers()]
-        values = sum(shapes) * (1.0 if getattr(recipe.adapter, "dropout", 0) else 0.7)
+        values = sum(shapes) * (1.9 if getattr(recipe.adapter, "dropout", 0) else 1.4)
         if getattr(recipe.adapter, "dora", False):
             values *= 2
         if recipe.hardware.gradient_checkpointing:

@@ -28,6 +28,7 @@ from runner.training.team import Team
 from runner.training.trainers import build_trainer
 
 Scores = dict[str, float]
+Remember = Callable[[Callable[[], Scores]], Scores]
 _LOSS_TOO_HIGH = "Loss too high"
 
 
@@ -40,18 +41,15 @@ class Session(TrainerCallback):
     team: Team
     journal: Journal | None
     progress: Progress
-    checkpoint: Path | None
-    pause_at: int | None
     started: float
     """When this process began work on the run, by the monotonic clock."""
 
-    def train(self, remember_baseline: Callable[[Callable[[], Scores]], Scores]) -> None:
+    def train(self, checkpoint: Path | None, pause_at: int | None, baseline: Remember) -> None:
         """Leaves the run's final weights in the model, if the run is done."""
         blueprint, progress, recipe = self.blueprint, self.progress, self.blueprint.recipe
         self._earlier_seconds = progress.elapsed_seconds
-        self._best = (
-            snapshots.load_weights(self.checkpoint, self.model) if self.checkpoint else None
-        )
+        self._checkpoint, self._pause_at = checkpoint, pause_at
+        self._best = snapshots.load_weights(checkpoint, self.model) if checkpoint else None
         if not progress.done:
             kind = PaddedPasses if self.padded else PackedPasses
             passes = kind(self.model, recipe.hardware, recipe.train.neftune_alpha)
@@ -62,7 +60,7 @@ class Session(TrainerCallback):
             self._scorer = Scorer(blueprint.data.eval, blueprint.vocabulary.tokenizer)
             with side_by_side(self.model, not self.padded):
                 if not progress.steps:
-                    self._evaluate_start(remember_baseline)
+                    self._evaluate_start(baseline)
                 self._run_trainer()
         if self._best and progress.done:
             snapshots.set_weights(self.model, self._best)
@@ -85,8 +83,8 @@ class Session(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
         state.global_step = self.progress.steps
-        if self.checkpoint:
-            snapshots.load_optimizer(self.checkpoint, self._trainer)
+        if self._checkpoint:
+            snapshots.load_optimizer(self._checkpoint, self._trainer)
 
     def _run_step(self, step: int, accelerator: Any) -> float:
         self._step_began = time.monotonic()
@@ -116,7 +114,7 @@ class Session(TrainerCallback):
         step, row = progress.steps, {}
         progress.done = step == self.blueprint.plan.steps
         scheduled = progress.done or step % train.eval_every == 0
-        if scheduled or step == self.pause_at:
+        if scheduled or step == self._pause_at:
             row = self._evaluate(self._held_out_scores)
             if scheduled and "eval_loss" in row:
                 self._track_best(row)
@@ -128,7 +126,7 @@ class Session(TrainerCallback):
         own = self._stop_request.number
         numbers, signalled = self.team.add_up(own, bool(own))
         self._stopped_by = round(numbers / signalled) if signalled else 0
-        stop = progress.done or step == self.pause_at or bool(self._stopped_by)
+        stop = progress.done or step == self._pause_at or bool(self._stopped_by)
         if stop or step % train.save_every == 0:
             self._save()
         control.should_training_stop = stop
@@ -177,7 +175,7 @@ class Session(TrainerCallback):
             row = row | {"samples": self._samples()}
         return row
 
-    def _evaluate_start(self, remember: Callable[[Callable[[], Scores]], Scores]) -> None:
+    def _evaluate_start(self, remember: Remember) -> None:
         row = self._evaluate(lambda: remember(self._held_out_scores))
         self.progress.initial_eval_loss = row.get("eval_loss")
         self.progress.initial_eval_bits_per_byte = row.get("eval_bits_per_byte")
