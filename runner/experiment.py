@@ -130,7 +130,7 @@ def _train(identity: Identity, request: Request, team: Team) -> None:
     recipe, started = identity.recipe, time.monotonic()
     if recipe.hardware.backend == "unsloth":
         importlib.import_module("unsloth")  # It must come before transformers.
-    importlib.import_module("runner.preload")
+    import runner.preload  # noqa: F401
     from runner.data.prepare import report_losses
     from runner.model import runtime
     from runner.model.blueprint import draw_up

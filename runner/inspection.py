@@ -77,6 +77,7 @@ def inspect(recipe: Recipe, request: Request) -> Inspection:
     if source and commit and not hub.has_weights(source[0], commit):
         pending.append(f"download the weights of {source[0]}")
 
+    import runner.preload  # noqa: F401
     from runner.model import runtime
     from runner.model.blueprint import draw_up
 

@@ -2,13 +2,17 @@
 
 import gc
 import importlib
+import sys
+from contextlib import redirect_stdout
 
 # The libraries make a million lasting objects. Collecting among them slows the import and every
 # later collection, and would copy their pages in each fork.
 gc.disable()
 try:
-    for module in ("runner.training.session", "runner.model.export", "runner.training.preflight"):
-        importlib.import_module(module)
+    # Some of them print as they are imported, and stdout is for results.
+    with redirect_stdout(sys.stderr):
+        for module in ("training.session", "model.export", "training.preflight"):
+            importlib.import_module(f"runner.{module}")
 finally:
     gc.freeze()
     gc.enable()

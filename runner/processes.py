@@ -37,6 +37,7 @@ def _child_main(pipe: Connection, environment: dict[str, str], job: Callable[[],
     if hasattr(os, "setpgrp"):
         os.setpgrp()  # The parent passes Ctrl-C on; from the terminal too, it would count twice.
     os.environ.update(environment)
+    os.dup2(2, 1)  # Only the parent prints results.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         with signals.raising():

@@ -62,7 +62,7 @@ def test_a_checkpoint_moves_between_numbers_of_devices(train, basics, before, af
     assert experiment.run(recipe, experiment.Request(pause_at=0.5)).summary.status == "paused"
     run = train(*STEADY, *TWO, f"hardware.devices={after}")
     assert run.summary.resumed_from == 3
-    assert_matches(run, train(*STEADY))
+    assert_matches(run, train(*STEADY, "train.eval_every=3"))
 
 
 def test_lokr_prodigy_runs_on_two(here, models):

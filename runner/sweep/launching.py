@@ -12,7 +12,7 @@ from hydra.core.plugins import Plugins
 from runner import processes, signals
 from runner.config.machine import gpus, memory_bytes, usable_cores
 from runner.config.overrides import quote
-from runner.config.schema import Hardware
+from runner.config.schema import Hardware, Recipe
 from runner.console import count, log
 from runner.errors import Interrupted, RunFailed, RunnerError, first_line
 from runner.runs.folder import Run
@@ -23,9 +23,14 @@ Report = Callable[[int, Run | RunnerError], None]
 _REQUEUES = 100
 
 
-def default_workers(hardware: Hardware, bytes_per_trial: int) -> int:
+def default_workers(recipes: list[Recipe], bytes_per_trial: int) -> int:
     """One thread on each of several trials beats several threads on one."""
+    hardware = max((recipe.hardware for recipe in recipes), key=lambda each: each.devices)
     if hardware.device == "cpu":
+        # LayerNorm's gradient depends on the number of threads in its last bits, and a trial
+        # has to match its recipe run alone.
+        if not hardware.threads and any(recipe.adapter.kind == "none" for recipe in recipes):
+            return 1
         cores = usable_cores() // ((hardware.threads or 1) * hardware.devices)
         return max(1, min(cores, int(0.7 * memory_bytes("cpu") / max(bytes_per_trial, 1))))
     return max(1, len(gpus()) // hardware.devices)

@@ -128,7 +128,8 @@ class Trials:
             largest = processes.Child(job, entries[0].recipe.hardware.device == "cpu").result()
         if isinstance(self.launcher, Workers):
             recipe = entries[0].recipe
-            self.launcher.limit = recipe.sweep.workers or default_workers(recipe.hardware, largest)
+            recipes = [entry.recipe for entry in entries]
+            self.launcher.limit = recipe.sweep.workers or default_workers(recipes, largest)
 
     def add(self, points: list[Point]) -> list[Entry]:
         return self.enter(self.prepare(points))
