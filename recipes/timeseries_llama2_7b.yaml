@@ -7,3 +7,6 @@ hardware:
   gradient_checkpointing: true
 train:
   batch_size: 128
+data:
+  series:
+    stride: 4

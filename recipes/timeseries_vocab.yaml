@@ -11,7 +11,7 @@ data:
   series:
     history: 64
     horizon: 8
-    stride: 4
+    stride: 8
 vocab:
   tokens: series
 adapter:
