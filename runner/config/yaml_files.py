@@ -82,13 +82,21 @@ def recipe_settings(recipe: Recipe) -> dict[str, Any]:
     return settings
 
 
+def _substitute(pattern: str, replacement: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _substitute(pattern, replacement, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_substitute(pattern, replacement, item) for item in value]
+    return re.sub(pattern, replacement, value) if isinstance(value, str) else value
+
+
 def escape(value: Any) -> Any:
     """Keep `${` in users' text from being read as an interpolation."""
-    if isinstance(value, dict):
-        return {key: escape(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [escape(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    return _substitute(r"(\\*)\$\{", r"\1\1\\${", value)
+
+
+def _unescape(value: Any) -> Any:
+    return _substitute(r"(\\*)\1\\\$\{", r"\1${", value)
 
 
 def to_yaml(settings: dict[str, Any]) -> str:
@@ -97,14 +105,6 @@ def to_yaml(settings: dict[str, Any]) -> str:
 
 def recipe_to_yaml(recipe: Recipe) -> str:
     return to_yaml(escape(recipe_settings(recipe)))
-
-
-def _unescape(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _unescape(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_unescape(item) for item in value]
-    return re.sub(r"(\\*)\1\\\$\{", r"\1${", value) if isinstance(value, str) else value
 
 
 def read_saved_recipe(path: Path) -> Recipe:

@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+
 from runner import experiment
 from runner.config.compose import hydra_line, start_hydra, uses_launcher
 from runner.config.groups import Halving, Tpe
@@ -12,7 +15,7 @@ from runner.config.library import PRIMARY, Library
 from runner.config.overrides import parse_overrides
 from runner.config.yaml_files import recipe_to_yaml
 from runner.console import count, log
-from runner.errors import UserError
+from runner.errors import UserError, first_line
 from runner.report.ranking import Ranking, rank
 from runner.runs import storage
 from runner.runs.cache import digest_value
@@ -35,13 +38,14 @@ class Result:
 
 def multirun(arguments: Sequence[str], task: Task) -> Any:
     """Hands the command to Hydra, which calls the configured sweeper: `drive`, by default."""
-    from hydra.core.global_hydra import GlobalHydra
-
     library = Library(task.request.config_dir)
     lines = [hydra_line(override, library) for override in parse_overrides(arguments)]
     with start_hydra(library):
         hydra: Any = GlobalHydra.instance().hydra
-        return hydra.multirun(PRIMARY, task, lines, with_log_configuration=False)
+        try:
+            return hydra.multirun(PRIMARY, task, lines, with_log_configuration=False)
+        except HydraException as error:
+            raise UserError(f"Hydra: {first_line(error)}") from None
 
 
 def _require_one_held_out_set(entries: list[Entry], kind: str) -> None:
