@@ -99,8 +99,10 @@ def write_job(overrides: list[str], folder: Path, random_1b: bool) -> None:
         **{"model": str(folder / "base"), "data": str(recipe.data.train[0].files()[0])},
         **{"arguments": arguments, "lora": lora, "tokens": sum(map(len, rows))},
         "least_seconds": work / matrix_rate(recipe.hardware.device, dtype),
+        # Nothing predicts a first token, yet for GPT-2 Trainer would count its label in the mean.
         "rows": [
-            {"input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()} for row in rows
+            {"input_ids": row.input_ids.tolist(), "labels": [-100, *row.labels[1:].tolist()]}
+            for row in rows
         ],
     }
     (folder / "job.json").write_text(json.dumps(job))

@@ -8,6 +8,9 @@ hardware:
   devices: 2
   gradient_checkpointing: true
   matmul_precision: medium
+optimizer:
+  initial_step: 1e-6
 train:
+  neftune_alpha: 50
   batch_size: 64
   epochs: 5

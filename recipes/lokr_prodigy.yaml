@@ -18,13 +18,14 @@ optimizer:
   betas: [0.9, 0.95]
   bias_correction: true
   decouple: true
+  initial_step: 2e-4  # from 1e-6, a run this short ends before the step has grown
 train:
   learning_rate: 0.5
-  batch_size: 4
+  batch_size: 8
   epochs: 1
   schedule: cosine
   floor_ratio: 0.02  # down to 0.01
   max_grad_norm: 1
-  neftune_alpha: 50
+  neftune_alpha: 5  # on rows this short and narrow, the 50 of lokr_phi2 drowns the embeddings
   log_every: 1
   save_every: 1000

@@ -1,6 +1,8 @@
 """A sweep from its arguments to its winner and its folder."""
 
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -40,7 +42,8 @@ def multirun(arguments: Sequence[str], task: Task) -> Any:
     """Hands the command to Hydra, which calls the configured sweeper: `drive`, by default."""
     library = Library(task.request.config_dir)
     lines = [hydra_line(override, library) for override in parse_overrides(arguments)]
-    with start_hydra(library):
+    # Launchers log to stdout, which is for results.
+    with start_hydra(library), redirect_stdout(sys.stderr):
         hydra: Any = GlobalHydra.instance().hydra
         try:
             return hydra.multirun(PRIMARY, task, lines, with_log_configuration=False)
