@@ -84,6 +84,7 @@ def test_recipes_as_windows_saves_them(encoding):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ("", "sets nothing"),
         ("seed: 1\nseed: 2\n", "mine.yaml:2: seed is set twice"),
         ("train:\n\tepochs: 2\n", "not tabs"),
         ("adapter: dora\n", "override /adapter: dora"),

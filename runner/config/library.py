@@ -136,6 +136,8 @@ class LibrarySource(ConfigSource):
 
 def _tidy_recipe(content: dict[str, Any], file: Path) -> dict[str, Any]:
     """Catch the slips that Hydra would answer with a riddle."""
+    if not content:
+        raise UserError(f"{file} sets nothing; an empty recipe would train the defaults.")
     for group in GROUPS:
         if isinstance(option := content.get(group), str):
             raise UserError(
