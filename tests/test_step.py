@@ -25,7 +25,7 @@ PADDED = {
     "bloom": "attention cannot be replaced",
     "mixtral": "balances its experts",
     "lfm2": "other than plain attention",
-    "mamba": "other than plain attention",
+    "mamba": "attention",
 }
 
 

@@ -42,7 +42,7 @@ def known_obstacle(model: Any, hardware: Hardware) -> str | None:
         "Unsloth has its own kernels": hardware.backend == "unsloth",
         "the model brings its own code": not type(inner).__module__.startswith("transformers."),
         "the model has a loss that balances its experts": has_expert_loss(inner),
-        "the model has layers other than plain attention": other_layers or inner._is_stateful,
+        "the model has layers other than plain attention": other_layers,
         "the model's attention cannot be replaced": not inner.is_backend_compatible(),
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)
