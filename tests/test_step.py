@@ -76,6 +76,12 @@ def test_loss_and_gradients_are_the_stock_models_for_any_cut(kind):
         assert_close(ours(model, rows, tokens_per_pass, padded=bool(reason)), expected)
 
 
+def test_whole_blocks_give_the_stock_loss():
+    model = tiny.new_model("gpt2")
+    rows = [Example(ids, ids) for ids in np.random.RandomState(0).randint(9, 300, (3, 256))]
+    assert_close(ours(model, rows, 4096), stock(model, rows))
+
+
 def with_lora(kind, fused, dropout=0.0):
     config = LoraConfig(r=4, lora_alpha=12, lora_dropout=dropout, target_modules="all-linear")
     config.fan_in_fan_out = kind == "gpt2"

@@ -137,10 +137,13 @@ class PackedPasses(Passes):
     def loss_sum(self, rows: Sequence[Example], backward: Backward = None) -> Any:
         # A row ends with the token that predicts its last label; nothing later matters.
         ends = [int((row.labels != IGNORED).nonzero()[0][-1]) for row in rows]
+        if len(rows) > 1 and {end + 1 for end in ends} == {len(row) for row in rows} == {
+            len(rows[0])
+        }:
+            ends = [end + 1 for end in ends]  # Whole blocks: kernels prefer 128 to 127.
         inputs = [row.input_ids[:end] for row, end in zip(rows, ends, strict=True)]
-        labels = np.concatenate(
-            [row.labels[1 : end + 1] for row, end in zip(rows, ends, strict=True)]
-        )
+        shifted = (np.append(row.labels[1:], IGNORED) for row in rows)
+        labels = np.concatenate([each[:end] for each, end in zip(shifted, ends, strict=True)])
         hidden, places, _ = self.hidden_states(inputs, [len(row) for row in rows])
         hidden = hidden.index_select(0, self._tensor(places[labels != IGNORED]))
         targets = self._tensor(labels[labels != IGNORED])
