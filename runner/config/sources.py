@@ -121,6 +121,10 @@ class Series(Section):
     def _tokens_are_distinct(self) -> Self:
         if self.low >= self.high:
             raise ValueError("low must be below high")
+        # Spelling out every token is slow, and numbers this far apart cannot round alike.
+        far_apart = (self.high - self.low) / self.bins > 1.5 * 10**-self.decimals
+        if far_apart and not re.search(r"\d", self.gap):
+            return self
         if (distinct := len(set(self.tokens()))) <= self.bins:
             raise ValueError(
                 f"{self.bins + 1:,} tokens would share {distinct:,} spellings; "

@@ -18,12 +18,10 @@ def _cells(entry: Entry) -> list[str]:
     status, step, loss, held_out = "failed" if entry.error else "waiting", "", "", ""
     with suppress(RunnerError, OSError):  # The trial's process may be renaming its folder.
         if entry.run and entry.run.exists:
-            trial = entry.as_trial()
-            latest = {key: value for row in trial.metrics for key, value in row.items()}
-            status, step = (
-                trial.summary.status,
-                f"{latest.get('step', 0)}/{trial.summary.planned_steps}",
-            )
+            summary = entry.run.summary
+            latest = {key: value for row in entry.run.metrics for key, value in row.items()}
+            status = "failed" if entry.error else summary.status
+            step = f"{latest.get('step', 0)}/{summary.planned_steps}"
             loss, held_out = (
                 f"{latest[key]:.4f}" if key in latest else "" for key in ("loss", "eval_loss")
             )
