@@ -21,13 +21,14 @@ from runner.config.overrides import quote
 from runner.config.schema import Recipe
 from runner.console import count, log, screen
 from runner.errors import UserError
+from runner.model.merging import merge, write_merged
 from runner.runs import locks, origins
-from runner.runs.cache import Cache
+from runner.runs.cache import cache_of
 from runner.runs.card import write_cards
 from runner.runs.folder import Run, RunLog
 from runner.runs.identity import Identity, identify
 from runner.runs.opening import open_folder
-from runner.runs.summary import Summary, Verification
+from runner.runs.summary import Summary
 from runner.training.team import Team
 
 if TYPE_CHECKING:
@@ -86,46 +87,6 @@ def run(recipe: Recipe, request: Request, downstream: tuple[Recipe, ...] = ()) -
     return result
 
 
-def pin(recipe: Recipe, stage: Callable[[str], Run]) -> Recipe:
-    return origins.pin_model(origins.pin_data(recipe), stage)
-
-
-def stage_recipe(name: str, child: Recipe, request: Request) -> Recipe:
-    """A stage inherits the output folder and the device, and nothing else."""
-    if name in request.stages:
-        raise UserError(
-            f"model.source: stages form a cycle: {' -> '.join([*request.stages, name])}."
-        )
-    recipe = compose([f"recipe={quote(name)}"], request.config_dir).recipe
-    recipe = recipe.replace(output_dir=child.output_dir, merge=True)
-    return recipe.replace("hardware", device=child.hardware.device)
-
-
-def _run_stage(downstream: tuple[Recipe, ...], request: Request, name: str) -> Run:
-    return run(stage_recipe(name, downstream[-1], request), request.for_stage(name), downstream)
-
-
-def survey(recipe: Recipe) -> "Survey":
-    from runner.data.survey import survey_data
-
-    return survey_data(origins.pin_data(recipe).data, Cache(Path(recipe.output_dir)))
-
-
-def pause_step(planned_steps: int, share: float | None) -> int | None:
-    return None if share is None else max(1, round(planned_steps * share))
-
-
-def is_far_enough(run: Run, request: Request) -> bool:
-    if request.fresh or not run.exists:
-        return False
-    summary = run.summary
-    if summary.status == "finished":
-        return run.adapter_dir.is_dir() or run.model_dir.is_dir()
-    planned = summary.planned_steps or 0
-    pause = pause_step(planned, request.pause_at)
-    return pause is not None and pause <= summary.steps < planned and summary.status != "failed"
-
-
 def _train(identity: Identity, request: Request, team: Team) -> None:
     recipe, started = identity.recipe, time.monotonic()
     if recipe.hardware.backend == "unsloth":
@@ -136,6 +97,7 @@ def _train(identity: Identity, request: Request, team: Team) -> None:
     from runner.model.blueprint import draw_up
     from runner.model.export import export_trained
     from runner.training import preflight
+    from runner.training.baseline import baseline_memory
     from runner.training.journal import Journal
     from runner.training.session import Session
 
@@ -163,15 +125,16 @@ def _train(identity: Identity, request: Request, team: Team) -> None:
             pause_at = pause_step(blueprint.plan.steps, request.pause_at)
             padded = summary.padded_because is not None
             session = Session(blueprint, model, padded, folder, team, journal, progress, started)
+            baseline = baseline_memory(identity, blueprint.data.key, team)
             with closing(journal) if journal else nullcontext():
-                session.train(checkpoint, pause_at, _baseline_memory(identity, blueprint, team))
+                session.train(checkpoint, pause_at, baseline)
             if progress.done and team.leads:
                 trained = time.monotonic()
                 summary.exports = export_trained(
                     model, blueprint.vocabulary.tokenizer, recipe, folder
                 )
                 if recipe.merge and recipe.adapter.kind != "none":
-                    summary.exports["model"] = _merged(folder)
+                    summary.exports["model"] = write_merged(folder)
                 summary.elapsed_seconds += time.monotonic() - trained
                 write_cards(folder, summary)
             summary.status = "finished" if progress.done else "paused"
@@ -203,36 +166,41 @@ def _build_model(blueprint: "Blueprint", summary: Summary) -> Any:
     return model
 
 
-def _baseline_memory(identity: Identity, blueprint: "Blueprint", team: Team) -> Callable[..., Any]:
-    """A new adapter changes nothing yet, so runs on one base share its first evaluation."""
-    recipe = identity.recipe
-    if team.size > 1 or not recipe.model.source or recipe.adds_tokens or recipe.train.init_from:
-        return lambda evaluate: evaluate()
-    key = [identity.only("model.", "hardware."), recipe.hardware.device, blueprint.data.key]
-    return partial(
-        Cache(Path(recipe.output_dir)).value, "baseline", [*key, recipe.adapter.kind == "none"]
-    )
+def pin(recipe: Recipe, stage: Callable[[str], Run]) -> Recipe:
+    return origins.pin_model(origins.pin_data(recipe), stage)
 
 
-def _merged(run: Run) -> Verification:
-    if "unsloth" in sys.modules:  # It has rewritten transformers in this process.
-        from runner.processes import Child
+def stage_recipe(name: str, child: Recipe, request: Request) -> Recipe:
+    """A stage inherits the output folder and the device, and nothing else."""
+    if name in request.stages:
+        raise UserError(
+            f"model.source: stages form a cycle: {' -> '.join([*request.stages, name])}."
+        )
+    recipe = compose([f"recipe={quote(name)}"], request.config_dir).recipe
+    recipe = recipe.replace(output_dir=child.output_dir, merge=True)
+    return recipe.replace("hardware", device=child.hardware.device)
 
-        return Child(partial(_merged, run), share_imports=False).result()
-    from runner.model import export, runtime
 
-    with runtime.configured(run.recipe.hardware.model_copy(update={"device": "cpu"})):
-        return export.merge_adapter(run)
+def _run_stage(downstream: tuple[Recipe, ...], request: Request, name: str) -> Run:
+    return run(stage_recipe(name, downstream[-1], request), request.for_stage(name), downstream)
 
 
-def merge(run: Run) -> None:
-    """Give a finished adapter run its `model/`, if it has none."""
-    if run.model_dir.is_dir() and "model" in run.summary.exports:
-        return
-    with locks.hold(run.output_dir, run.id, f"Run {run.id}", wait=True):
-        summary = run.summary
-        if summary.status != "finished" or not run.adapter_dir.is_dir():
-            raise UserError(f"{run.path} is {summary.status} and has no adapter/ to merge.")
-        summary.exports["model"] = _merged(run)
-        write_cards(run, summary)
-        run.save_summary(summary)
+def survey(recipe: Recipe) -> "Survey":
+    from runner.data.survey import survey_data
+
+    return survey_data(origins.pin_data(recipe).data, cache_of(recipe))
+
+
+def pause_step(planned_steps: int, share: float | None) -> int | None:
+    return None if share is None else max(1, round(planned_steps * share))
+
+
+def is_far_enough(run: Run, request: Request) -> bool:
+    if request.fresh or not run.exists:
+        return False
+    summary = run.summary
+    if summary.status == "finished":
+        return run.adapter_dir.is_dir() or run.model_dir.is_dir()
+    planned = summary.planned_steps or 0
+    pause = pause_step(planned, request.pause_at)
+    return pause is not None and pause <= summary.steps < planned and summary.status != "failed"

@@ -8,15 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner import experiment
-from runner.config.compose import compose
 from runner.config.inputs import with_absolute_paths
 from runner.config.machine import resolve_hardware
-from runner.config.overrides import quote
 from runner.config.schema import Recipe
-from runner.errors import UserError
 from runner.experiment import Request
 from runner.runs import hub
-from runner.runs.cache import Cache
+from runner.runs.cache import cache_of
 from runner.runs.folder import Run
 from runner.runs.identity import Identity, identify
 
@@ -59,7 +56,7 @@ def _stand_in(parent: "Blueprint") -> str:
         parent.vocabulary.tokenizer.save_pretrained(folder)
 
     key = [parent.data.key, parent.skeleton.config.to_json_string()]
-    return str(Cache(Path(parent.recipe.output_dir)).folder("stand-in", key, save))
+    return str(cache_of(parent.recipe).folder("stand-in", key, save))
 
 
 def inspect(recipe: Recipe, request: Request) -> Inspection:
@@ -170,22 +167,3 @@ def rehearse(recipes: list[Recipe], on_this_machine: bool) -> int:
         if on_this_machine:
             needs.append(preflight.memory_advice(found.blueprint)[0])
     return max(needs)
-
-
-def evaluation_case(run: Run, overrides: list[str]) -> tuple[Run, Recipe, "Survey"]:
-    """The rows to score a run on: `data.eval`, or else those that it held out."""
-    if others := [each for each in overrides if not each.lstrip("+~").startswith("data.")]:
-        raise UserError(f"{others[0]}: eval takes only keys under data, such as data.eval=FILE.")
-    recipe = compose([f"recipe={quote(str(run.path / 'recipe.yaml'))}", *overrides]).recipe
-    recipe = recipe.replace(output_dir=str(run.output_dir))
-    if sources := recipe.data.eval:  # The training files need not be here any more.
-        recipe = recipe.replace("data", train=sources, eval=None, holdout=0.0, group_by=None)
-    elif not run.summary.eval_examples:
-        raise UserError(f"{run.path} held nothing out; type data.eval=FILE.")
-    try:
-        recipe = with_absolute_paths(recipe.replace("vocab", tokens=None))
-    except UserError as error:
-        raise UserError(
-            str(error).replace("data.train", "data.eval" if sources else "data.train")
-        ) from None
-    return run, recipe, experiment.survey(recipe)

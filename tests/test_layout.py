@@ -44,10 +44,9 @@ def test_imports_point_down():
             assert top not in HEAVY or own not in ("runs", "config"), f"{file} imports {name}"
 
 
-@pytest.mark.parametrize("case", ["help", "runs", "typo", "broken line", "finished"])
+@pytest.mark.parametrize("case", ["help", "runs", "typo", "broken line", "finished", "bad prompts"])
 def test_quick_answers_import_no_model_library(case, basics, train):
-    if case == "finished":
-        train()
+    run = train().id if case in ("finished", "bad prompts") else None
     Path("broken.jsonl").write_text('{"text": "fine"}\n{oops\n')
     arguments, status = {
         "help": (["--help"], 0),
@@ -55,6 +54,7 @@ def test_quick_answers_import_no_model_library(case, basics, train):
         "typo": (["recipe=snip_lora", "adapter.rnak=4"], 2),
         "broken line": (["recipe=snip_lora", "data.train=broken.jsonl"], 2),
         "finished": (basics, 0),
+        "bad prompts": (["generate", run, "--file=broken.jsonl"], 2),
     }[case]
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "runner", *arguments],

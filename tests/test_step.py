@@ -13,9 +13,9 @@ from runner.data.store import Example
 from runner.errors import RunFailed
 from runner.model.footprint import LOGITS_PER_CHUNK
 from runner.model.fused_lora import FusedLora, use_fused_layers
-from runner.training.passes import PackedPasses, PaddedPasses
+from runner.training.passes import PackedPasses, PaddedPasses, side_by_side
 from runner.training.step import Stepper
-from runner.training.suitability import obstacle, side_by_side
+from runner.training.suitability import obstacle
 from runner.training.team import Team
 
 CPU = Hardware(device="cpu", precision="fp32")

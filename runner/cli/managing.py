@@ -6,6 +6,7 @@ from runner.cli.output import print_json, print_rows, short_path
 from runner.cli.parsing import Parser
 from runner.console import log, printable
 from runner.errors import UserError
+from runner.model.merging import merge
 from runner.runs import storage
 from runner.runs.folder import list_runs, open_run
 from runner.runs.summary import Summary
@@ -49,7 +50,8 @@ def runs_command(arguments: list[str]) -> None:
 
 def report_command(arguments: list[str]) -> None:
     from runner.report.page import report_page
-    from runner.report.ranking import rank, trial_of
+    from runner.report.ranking import rank
+    from runner.report.trials import trial_of
     from runner.runs.cache import digest_value
 
     parser = Parser("report").takes_runs("runs", "+")
@@ -73,11 +75,9 @@ def report_command(arguments: list[str]) -> None:
 
 
 def merge_command(arguments: list[str]) -> None:
-    from runner import experiment
-
     options = Parser("merge").takes_runs("run").read(arguments)
     run = open_run(options.run, options.output_dir)
-    experiment.merge(run)
+    merge(run)
     if options.json:
         print_json(run.summary.as_json())
     else:

@@ -10,7 +10,9 @@ from typing import Any
 from runner.cli.output import print_json, print_rows, short_path
 from runner.cli.parsing import Parser, number
 from runner.console import log, printable
+from runner.data.reading import read_prompts
 from runner.errors import UserError
+from runner.inference.inputs import evaluation_case, read_all_series
 from runner.runs.folder import open_run
 
 _SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed")
@@ -19,7 +21,9 @@ _SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_pena
 def _read_generate(arguments: list[str]) -> argparse.Namespace:
     parser = Parser("generate").takes_runs("run")
     parser.add_argument("prompt", nargs="?", help="without one, and without --file, it is a chat")
-    parser.add_argument("--file", type=Path, help="a file with a prompt on each line")
+    parser.add_argument(
+        "--file", type=Path, help="a prompt on each line, or rows with a prompt or question field"
+    )
     parser.add_argument("--compare", action="store_true", help="show the base model's answer too")
     parser.add_argument("--system", help="a system prompt")
     parser.add_argument("--max-new-tokens", type=number(int, 1), help="the longest answer (256)")
@@ -65,16 +69,13 @@ def _print_side_by_side(answer: dict[str, str]) -> None:
 def generate_command(arguments: list[str]) -> None:
     options = _read_generate(arguments)
     run = open_run(options.run, options.output_dir)
+    typed = [] if options.prompt is None else [options.prompt]
+    given = read_prompts(options.file) if options.file else typed
 
-    from runner.inference.conversing import Conversation, read_prompts
+    from runner.inference.conversing import Conversation
     from runner.inference.loading import load_base, load_trained
     from runner.model.generation import Sampling
 
-    given = (
-        read_prompts(options.file)
-        if options.file
-        else [options.prompt] * (options.prompt is not None)
-    )
     sampling = Sampling(
         **{key: vars(options)[key] for key in _SAMPLING if vars(options)[key] is not None}
     )
@@ -123,9 +124,6 @@ def eval_command(arguments: list[str]) -> None:
     runs = [open_run(each, options.output_dir) for each in options.runs if each not in overrides]
     if not runs:
         parser.error("name at least one RUN")
-
-    from runner.inspection import evaluation_case
-
     cases = [evaluation_case(run, overrides) for run in runs]
 
     from runner.inference.evaluation import evaluate
@@ -171,11 +169,11 @@ def forecast_command(arguments: list[str]) -> None:
     data = run.recipe.data
     if not data.has_series:
         raise UserError(f"{run.path} was not trained on a series.")
+    series = read_all_series(options.file, options.column, data)
 
     from runner.inference import forecasting
     from runner.inference.loading import load_trained
 
-    series = forecasting.read_all_series(options.file, options.column, data)
     forecaster = forecasting.Forecaster(
         load_trained(run), data.series, options.samples, options.seed
     )

@@ -107,9 +107,3 @@ def _require_shown(messages: list[Message], text: str) -> None:
                 other["content"].count(name) for other in messages
             ):
                 raise Unrenderable(f"the chat template does not show tool calls{hint}")
-
-
-def stop_token_ids(tokenizer: Any, chat: bool) -> list[int]:
-    token = ChatRenderer(tokenizer).stop_token if chat else None
-    tokens = dict.fromkeys(filter(None, [token, tokenizer.eos_token]))
-    return tokenizer.convert_tokens_to_ids(list(tokens))

@@ -8,6 +8,8 @@ import numpy as np
 
 from runner.data.store import StoredRows
 
+Scores = dict[str, float]
+
 
 def _byte_lengths(tokenizer: Any, ids: list[int]) -> list[int]:
     added = tokenizer.added_tokens_decoder
@@ -34,7 +36,7 @@ class Scorer:
         self.tokens = int(counts.sum())
         self.bytes = int(np.dot(counts[used], _byte_lengths(tokenizer, used.tolist())))
 
-    def scores(self, loss_sum: float) -> dict[str, float]:
+    def scores(self, loss_sum: float) -> Scores:
         return {
             "eval_loss": loss_sum / self.tokens,
             "eval_bits_per_byte": loss_sum / math.log(2) / max(self.bytes, 1),

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+import runner.preload  # noqa: F401
 from runner.config.inputs import template_setting
 from runner.config.schema import Recipe
 from runner.data.prepare import prepare_data, report_losses
@@ -15,11 +15,11 @@ from runner.errors import UserError
 from runner.inference.loading import Loaded, load_base, load_trained
 from runner.model import base, runtime
 from runner.model.generation import Sampling, Writer
-from runner.runs.cache import Cache
+from runner.runs.cache import cache_of
 from runner.runs.folder import Run
-from runner.training.passes import PackedPasses, PaddedPasses
+from runner.training.passes import passes_over
 from runner.training.step import Stepper
-from runner.training.suitability import obstacle, side_by_side
+from runner.training.suitability import obstacle
 from runner.training.team import Team
 
 _TOKENS_PER_PASS = 2048
@@ -49,14 +49,13 @@ def _score(loaded: Loaded, recipe: Recipe, survey: Survey, exact_match: bool) ->
         setting = "auto" if loaded.chat else template_setting(recipe.data)
         template, tokenizer.chat_template = choose_template(tokenizer, setting)
     max_length = base.max_length_for(recipe, model.config)
-    data = prepare_data(survey, tokenizer, template, max_length, Cache(Path(recipe.output_dir)))
+    data = prepare_data(survey, tokenizer, template, max_length, cache_of(recipe))
     held_out = survey.held_out_hash is not None
     rows = data.eval if held_out else data.train
     report_losses(data, survey)
     with runtime.configured(hardware):
         padded = obstacle(model, hardware, max_length) is not None
-        passes = (PaddedPasses if padded else PackedPasses)(model, hardware)
-        with side_by_side(model, not padded):
+        with passes_over(model, hardware, padded) as passes:
             loss_sum = Stepper(passes, Team(), 0, _TOKENS_PER_PASS).loss_sum(rows)
         scores = Scorer(rows, tokenizer).scores(loss_sum)
         matches = {"exact_match": _exact_match(loaded, survey, held_out)} if exact_match else {}

@@ -8,29 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.config.schema import Data
-from runner.config.sources import Series, Source
-from runner.data.reading import NumberSeries, read_series
-from runner.data.rows import BadRow
+import runner.preload  # noqa: F401
+from runner.config.sources import Series
 from runner.data.series import SeriesCodec
 from runner.errors import UserError
 from runner.inference.loading import Loaded
 from runner.runs import storage
-
-
-def read_all_series(file: str, column: str | None, trained_on: Data) -> list[NumberSeries]:
-    """Without `column`: the only numeric one, or else the one that the run was trained on."""
-    source = Source(path=file, format="series", columns={"values": column} if column else {})
-    try:
-        found = list(read_series(source))
-    except UserError:
-        if column or "values" not in trained_on.columns:
-            raise
-        return read_all_series(file, trained_on.columns["values"], trained_on)
-    for each in found:
-        if isinstance(each, BadRow):
-            raise UserError(f"{each.source}: {each.reason}")
-    return [each for each in found if isinstance(each, NumberSeries)]
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import runner.preload  # noqa: F401
 from runner.config.machine import resolve_hardware
 from runner.config.schema import Hardware
 from runner.errors import UserError

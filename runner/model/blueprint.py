@@ -1,21 +1,20 @@
 """All that is known of a run before any weight is loaded: tokens, rows, steps and shapes."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from runner.config.schema import Recipe
 from runner.data.batches import StepPlan
-from runner.data.chat import stop_token_ids
 from runner.data.prepare import Prepared, prepare_data
 from runner.data.survey import Survey
 from runner.errors import UserError
 from runner.model import adapters, base, embeddings, unsloth_backend
+from runner.model.generation import stop_token_ids
 from runner.model.runtime import device_of
 from runner.model.tokenizer import Vocabulary, build_vocabulary
-from runner.runs.cache import Cache
+from runner.runs.cache import cache_of
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,8 @@ class Blueprint:
             # Seeded anew at each stage, so that how the base was loaded shifts nothing.
             torch.manual_seed(recipe.seed)
             embeddings.start_new_rows(model, vocabulary.new_tokens)
-        stop_at(model, stop_token_ids(vocabulary.tokenizer, chat=bool(vocabulary.template)))
+        stops = stop_token_ids(model, vocabulary.tokenizer, chat=bool(vocabulary.template))
+        model.generation_config.eos_token_id = stops
         torch.manual_seed(recipe.seed)
         if unsloth:
             targets = adapters.resolve_targets(model, recipe)
@@ -59,16 +59,8 @@ def trainable(model: Any) -> dict[str, Any]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-def stop_at(model: Any, token_ids: list[int]) -> None:
-    own = model.generation_config.eos_token_id
-    stops = [*token_ids, *(own if isinstance(own, list) else [own])]
-    model.generation_config.eos_token_id = [
-        each for each in dict.fromkeys(stops) if each is not None
-    ]
-
-
 def draw_up(recipe: Recipe, survey: Survey) -> Blueprint:
-    cache = Cache(Path(recipe.output_dir))
+    cache = cache_of(recipe)
     vocabulary = build_vocabulary(recipe, survey, cache)
     tokenizer = vocabulary.tokenizer
     config = base.load_config(recipe.model, tokenizer)

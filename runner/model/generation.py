@@ -1,12 +1,13 @@
 """Text from a model, with the prompt encoded as in training."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, TextStreamer
 
-from runner.data.chat import stop_token_ids
+from runner.data.chat import ChatRenderer
 from runner.data.rows import Message
 from runner.data.templates import adds_bos
 from runner.errors import UserError
@@ -26,11 +27,28 @@ class Sampling:
     seed: int = 0
 
 
+def stop_token_ids(model: Any, tokenizer: Any, chat: bool) -> list[int]:
+    """The token that ends a trained answer, then EOS, then those that the model came with."""
+    tokens = [ChatRenderer(tokenizer).stop_token if chat else None, tokenizer.eos_token]
+    ids = tokenizer.convert_tokens_to_ids(list(filter(None, tokens)))
+    own = model.generation_config.eos_token_id
+    ids += own if isinstance(own, list) else [own]
+    return [each for each in dict.fromkeys(ids) if each is not None]
+
+
+class _Streamer(TextStreamer):
+    def __init__(self, tokenizer: Any, show: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._show = show
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self._show(text)
+
+
 class Writer:
     def __init__(self, model: Any, tokenizer: Any, chat: bool) -> None:
         self.model, self.tokenizer, self.chat = model, tokenizer, chat
-        own = model.generation_config.eos_token_id
-        self._stops = stop_token_ids(tokenizer, chat) + (own if isinstance(own, list) else [])
+        self._stops = stop_token_ids(model, tokenizer, chat)
 
     def encode(self, messages: list[Message]) -> list[int]:
         tokenizer = self.tokenizer
@@ -43,7 +61,10 @@ class Writer:
         # With no prompt, a text starts where another has ended.
         return [tokenizer.bos_token_id] * adds_bos(tokenizer) + ids or [tokenizer.eos_token_id]
 
-    def answer(self, messages: list[Message], sampling: Sampling, streamer: Any = None) -> str:
+    def answer(
+        self, messages: list[Message], sampling: Sampling, show: Callable[[str], None] | None = None
+    ) -> str:
+        """`show` gets the text piece by piece, as it is written."""
         ids = self.encode(messages)
         context = context_length(self.model.config) or len(ids) + sampling.max_new_tokens
         if len(ids) >= context:
@@ -67,7 +88,7 @@ class Writer:
             input_ids=prompt,
             attention_mask=torch.ones_like(prompt),
             generation_config=config,
-            streamer=streamer,
+            streamer=show and _Streamer(self.tokenizer, show),
         )[0, len(ids) :].tolist()
         if output[-1] in self._stops:
             output.pop()

@@ -18,12 +18,8 @@ from runner.report.trials import (
     apart_from_seed,
     differing_keys,
     is_number,
-    settings_of,
     telling_keys,
-    trial_of,
 )
-
-__all__ = ["Ranking", "Trial", "rank", "settings_of", "trial_of"]
 
 _METRICS: tuple[Metric, ...] = get_args(Metric)
 STATUS_ORDER = ("finished", "paused", "running", "interrupted", "failed")

@@ -11,13 +11,10 @@ from runner.config.keys import flatten
 from runner.config.schema import Recipe
 from runner.config.yaml_files import recipe_settings
 from runner.runs.folder import Run
+from runner.runs.identity import BOOKKEEPING
 from runner.runs.summary import Status, Summary
 
 Metric = Literal["eval_loss", "eval_bits_per_byte"]
-
-_INERT_SECTIONS = ("tracker.", "backup.", "alerts.", "samples.")
-_INERT_KEYS = {"name", "output_dir", "merge", "hardware.threads", "train.log_every",
-               "train.eval_every", "train.save_every", "train.keep_checkpoints"}  # fmt: skip
 
 
 def is_number(value: Any) -> TypeGuard[float]:
@@ -44,13 +41,13 @@ class Trial:
     @property
     def deciding_settings(self) -> dict[str, Any]:
         """Without those that change no result."""
-        inert = _INERT_KEYS
+        inert = {*BOOKKEEPING, "hardware.threads"}
         if self.settings.get("train.keep_best") or self.settings.get("train.patience"):
-            inert = inert - {"train.eval_every"}  # It then decides which weights are kept.
+            inert.remove("train.eval_every")  # It then decides which weights are kept.
         return {
             key: value
             for key, value in self.settings.items()
-            if key not in inert and not key.startswith(_INERT_SECTIONS) and value != {}
+            if not {key, key.partition(".")[0]} & inert and value != {}
         }
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from runner.config.schema import Recipe
 from runner.errors import RunFailed, UserError
 from runner.runs import locks, storage
 
@@ -67,3 +68,7 @@ class Cache:
             (folder / "value.json").write_text(json.dumps(compute()))
 
         return json.loads((self.folder(kind, key, fill) / "value.json").read_text())
+
+
+def cache_of(recipe: Recipe) -> Cache:
+    return Cache(Path(recipe.output_dir))

@@ -7,11 +7,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from runner.config import keys
 from runner.config.inputs import listed_tokens, series_tokens, template_setting
-from runner.config.keys import flatten
 from runner.config.schema import Data, Recipe
 from runner.config.sources import Source, data_suffix
-from runner.runs.cache import Cache, digest_value
+from runner.runs.cache import Cache, cache_of, digest_value
 from runner.runs.folder import ID_LENGTH, Run, list_runs, run_for
 from runner.runs.summary import Lineage
 
@@ -20,16 +20,15 @@ _MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".model", ".txt", ".jinja", 
 _LIBRARIES = ("recipe-runner", "torch", "transformers", "peft", "trl", "accelerate", "tokenizers",
               "bitsandbytes", "prodigyopt", "unsloth")  # fmt: skip
 
-# Keys that change no result, and those that count by content instead (see `identify`).
-_LEFT_OUT: dict[str, Any] = {
-    **dict.fromkeys(["name", "output_dir", "merge", "tracker", "alerts", "backup"], True),
-    **dict.fromkeys(["samples", "sweep", "data"], True),
-    "model": {"source": True, "revision": True, "allow_pickle": True, "tokenizer": {"source"}},
-    "vocab": {"tokens"},
-    "hardware": {"device", "devices", "nodes", "threads", "tokens_per_pass", "padded",
-                 "gradient_checkpointing"},
-    "train": {"log_every", "eval_every", "save_every", "keep_checkpoints", "init_from"},
-}  # fmt: skip
+# Keys and sections that say only what is recorded, and where.
+BOOKKEEPING = ("name", "output_dir", "merge", "tracker", "alerts", "backup", "samples", "sweep",
+               "train.log_every", "train.eval_every", "train.save_every",
+               "train.keep_checkpoints")  # fmt: skip
+_SPEED_ONLY = ("hardware.device", "hardware.devices", "hardware.nodes", "hardware.threads",
+               "hardware.tokens_per_pass", "hardware.padded",
+               "hardware.gradient_checkpointing")  # fmt: skip
+_COUNTED_BY_CONTENT = ("data", "model.source", "model.revision", "model.allow_pickle",
+                       "model.tokenizer.source", "vocab.tokens", "train.init_from")  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -80,10 +79,12 @@ def _describe_model(source: str, commit: str | None, cache: Cache) -> str:
 
 
 def identify(recipe: Recipe) -> Identity:
-    cache, model, train = Cache(Path(recipe.output_dir)), recipe.model, recipe.train
-    described = recipe.model_dump(exclude_defaults=True, exclude=_LEFT_OUT)
+    cache, model, train = cache_of(recipe), recipe.model, recipe.train
+    described = recipe.model_dump(exclude_defaults=True)
+    for key in (*BOOKKEEPING, *_SPEED_ONLY, *_COUNTED_BY_CONTENT):
+        keys.remove(described, key)
     described["data"] = describe_data(recipe.data, cache)
-    settings = {key: value for key, value in flatten(described).items() if value != {}}
+    settings = {key: value for key, value in keys.flatten(described).items() if value != {}}
     if model.source:
         settings["model.source"] = _describe_model(model.source[0], model.revision, cache)
     elif model.tokenizer and (source := model.tokenizer.source):
@@ -131,7 +132,7 @@ def lineage_of(identity: Identity, **known: str | None) -> Lineage:
     recipe = identity.recipe
     base = recipe.model.source[0] if recipe.model.source else None
     parent = Run(Path(base).parent) if base and not recipe.model.revision else None
-    cache, hashes = Cache(Path(recipe.output_dir)), {}
+    cache, hashes = cache_of(recipe), {}
     for source in [*recipe.data.train, *(recipe.data.eval or [])]:
         if source.on_hub:
             hashes[source.path] = str(source.revision)

@@ -15,7 +15,7 @@ from runner.config.schema import Recipe
 from runner.console import log
 from runner.errors import RunnerError, UserError, first_line
 from runner.experiment import Request
-from runner.report.ranking import Trial, settings_of, trial_of
+from runner.report.trials import Trial, settings_of, trial_of
 from runner.runs import locks
 from runner.runs.folder import Run
 from runner.runs.identity import Identity, identify

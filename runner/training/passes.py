@@ -27,6 +27,21 @@ def has_expert_loss(model: Any) -> bool:
     return bool(getattr(model.config.get_text_config(), "output_router_logits", False))
 
 
+@contextmanager
+def side_by_side(model: Any, enabled: bool = True) -> Iterator[None]:
+    """Outside this block the model is the stock one, for generating and saving."""
+    inner = without_adapter_wrapper(model)
+    before = inner.config._attn_implementation
+    wanted = attention.NAME if enabled else before.replace(attention.NAME, "sdpa")
+    if wanted != before:
+        inner.set_attn_implementation(wanted)
+    try:
+        yield
+    finally:
+        if wanted != before:
+            inner.set_attn_implementation(before)
+
+
 class Passes(ABC):
     def __init__(self, model: Any, hardware: Hardware, neftune_alpha: float = 0) -> None:
         self.model, self._hardware, self._neftune_alpha = model, hardware, neftune_alpha
@@ -160,3 +175,11 @@ class PackedPasses(Passes):
         if backward and hidden.requires_grad:
             hidden.backward(torch.cat([chunk.grad for chunk in chunks]))
         return total
+
+
+@contextmanager
+def passes_over(
+    model: Any, hardware: Hardware, padded: bool, neftune_alpha: float = 0
+) -> Iterator[Passes]:
+    with side_by_side(model, not padded):
+        yield (PaddedPasses if padded else PackedPasses)(model, hardware, neftune_alpha)

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from runner import signals
-from runner.data.scoring import Scorer
+from runner.data.scoring import Scorer, Scores
 from runner.errors import Interrupted, RunFailed
 from runner.model import runtime
 from runner.model.blueprint import Blueprint
@@ -19,16 +19,14 @@ from runner.model.generation import Sampling, Writer
 from runner.runs.folder import Run
 from runner.runs.summary import Alert, Progress
 from runner.training import snapshots
+from runner.training.baseline import Remember
 from runner.training.journal import Journal
 from runner.training.optimizers import current_rates
-from runner.training.passes import PackedPasses, PaddedPasses
+from runner.training.passes import passes_over, side_by_side
 from runner.training.step import Stepper, StepResult
-from runner.training.suitability import side_by_side
 from runner.training.team import Team
 from runner.training.trainers import build_trainer
 
-Scores = dict[str, float]
-Remember = Callable[[Callable[[], Scores]], Scores]
 _LOSS_TOO_HIGH = "Loss too high"
 
 
@@ -51,14 +49,13 @@ class Session(TrainerCallback):
         self._checkpoint, self._pause_at = checkpoint, pause_at
         self._best = snapshots.load_weights(checkpoint, self.model) if checkpoint else None
         if not progress.done:
-            kind = PaddedPasses if self.padded else PackedPasses
-            passes = kind(self.model, recipe.hardware, recipe.train.neftune_alpha)
             limit = Footprint(blueprint).tokens_per_pass(self.padded)
             if progress.tokens_per_pass and not recipe.hardware.tokens_per_pass:
                 limit = min(limit, progress.tokens_per_pass)  # It may have been halved.
-            self._stepper = Stepper(passes, self.team, recipe.seed, limit)
             self._scorer = Scorer(blueprint.data.eval, blueprint.vocabulary.tokenizer)
-            with side_by_side(self.model, not self.padded):
+            noise = recipe.train.neftune_alpha
+            with passes_over(self.model, recipe.hardware, self.padded, noise) as passes:
+                self._stepper = Stepper(passes, self.team, recipe.seed, limit)
                 if not progress.steps:
                     self._evaluate_start(baseline)
                 self._run_trainer()

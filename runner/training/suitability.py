@@ -1,7 +1,5 @@
 """Decides whether rows may lie side by side in a model: by its traits, then by trying it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,25 +9,15 @@ from runner.config.schema import Hardware
 from runner.errors import first_line
 from runner.model.runtime import autocast
 from runner.training import attention
-from runner.training.passes import PackedPasses, has_expert_loss, without_adapter_wrapper
+from runner.training.passes import (
+    PackedPasses,
+    has_expert_loss,
+    side_by_side,
+    without_adapter_wrapper,
+)
 
 _TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
-
-
-@contextmanager
-def side_by_side(model: Any, enabled: bool = True) -> Iterator[None]:
-    """Outside this block the model is the stock one, for generating and saving."""
-    inner = without_adapter_wrapper(model)
-    before = inner.config._attn_implementation
-    wanted = attention.NAME if enabled else before.replace(attention.NAME, "sdpa")
-    if wanted != before:
-        inner.set_attn_implementation(wanted)
-    try:
-        yield
-    finally:
-        if wanted != before:
-            inner.set_attn_implementation(before)
 
 
 def known_obstacle(model: Any, hardware: Hardware) -> str | None:

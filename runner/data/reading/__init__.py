@@ -2,5 +2,6 @@
 
 from runner.data.reading.formats import read_rows
 from runner.data.reading.number_series import NumberSeries, read_series
+from runner.data.reading.prompts import read_prompts
 
-__all__ = ["NumberSeries", "read_rows", "read_series"]
+__all__ = ["NumberSeries", "read_prompts", "read_rows", "read_series"]
