@@ -23,7 +23,7 @@ def _context(share_imports: bool) -> Any:
     if not share_imports or sys.platform != "linux":
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["runner.preload"])
+    context.set_forkserver_preload(["runner.preload_forks"])
     return context
 
 

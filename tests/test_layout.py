@@ -16,7 +16,7 @@ LAYERS = [
     {"sweep", "report", "inference", "starter"},
     {"inspection"},
     {"experiment"},
-    {"preload", "training"},
+    {"preload", "preload_forks", "training"},
     {"model"},
     {"data"},
     {"runs"},

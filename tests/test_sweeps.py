@@ -7,12 +7,14 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 import tiny
 
 import runner
+from runner.processes import Child
 from runner.runs.folder import Run, list_runs, open_run
 
 GRID = ["adapter.rank=2,8", "train.learning_rate=1e-5,1e-4,1e-2"]
@@ -161,6 +163,18 @@ def test_each_trial_reports_its_own_peak_memory(sweep):
     }
     assert peaks.pop(8192) > max(peaks.values()) + 30
     assert max(peaks.values()) < min(peaks.values()) + 15
+
+
+def libraries_imported_by(overrides):
+    before = set(sys.modules)
+    runner.run(None, overrides)
+    return {name for name in sys.modules.keys() - before if "." not in name}
+
+
+def test_a_trial_finds_the_large_libraries_imported(basics):
+    job = partial(libraries_imported_by, [*basics, "trainer=sft"])
+    late = Child(job, share_imports=True).result()
+    assert not late & {"torch", "transformers", "peft", "bitsandbytes", "trl", "datasets"}
 
 
 def test_a_sweep_killed_halfway_continues_to_the_same_end(sweep, basics):

@@ -142,6 +142,16 @@ def test_samples_are_logged_and_leave_training_alone(train):
     tiny.assert_same_weights(run, train(*settings, "train.eval_every=5"))
 
 
+def test_the_bases_first_samples_are_shared_only_where_they_are_the_same(train):
+    def first(prompt, *overrides):
+        asked = [f"samples.prompts=[{prompt}]", "samples.max_new_tokens=4", "train.max_steps=1"]
+        return train(*asked, "merge=false", *overrides).metrics[0]
+
+    assert first("fox") == first("fox", "adapter.rank=2")
+    assert len(list(Path("outputs/.cache/baseline").iterdir())) == 2
+    assert first("owl", "adapter.rank=3") == first("owl", "adapter.rank=3", "output_dir=alone")
+
+
 def test_a_series_is_learnt_and_forecast_on_its_own_scale(cli, models):
     cycle = [100, 110, 130, 120]
     Path("series.csv").write_text(

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from runner.model.generation import Sampling, Writer
 from runner.runs.folder import Run
 from runner.runs.summary import Alert, Progress
 from runner.training import snapshots
-from runner.training.baseline import Remember
+from runner.training.baseline import Remember, afresh
 from runner.training.journal import Journal
 from runner.training.optimizers import current_rates
 from runner.training.passes import passes_over, side_by_side
@@ -112,7 +111,7 @@ class Session(TrainerCallback):
         progress.done = step == self.blueprint.plan.steps
         scheduled = progress.done or step % train.eval_every == 0
         if scheduled or step == self._pause_at:
-            row = self._evaluate(self._held_out_scores)
+            row = self._evaluate(afresh)
             if scheduled and "eval_loss" in row:
                 self._track_best(row)
         if progress.done or step % train.log_every == 0:
@@ -164,16 +163,17 @@ class Session(TrainerCallback):
             self._fail(self.progress.steps, "Non-finite held-out loss", loss_sum)
         return self._scorer.scores(loss_sum)
 
-    def _evaluate(self, score: Callable[[], Scores]) -> dict[str, Any]:
-        row: dict[str, Any] = score() if len(self.blueprint.data.eval) else {}
+    def _evaluate(self, remember: Remember) -> dict[str, Any]:
+        recipe = self.blueprint.recipe
+        row = remember("scores", self._held_out_scores) if len(self.blueprint.data.eval) else {}
         self.progress.eval_loss = row.get("eval_loss")
         self.progress.eval_bits_per_byte = row.get("eval_bits_per_byte")
-        if self.blueprint.recipe.samples.prompts and self.journal:
-            row = row | {"samples": self._samples()}
+        if recipe.samples.prompts and self.journal:
+            row["samples"] = remember([recipe.samples.model_dump(), recipe.seed], self._samples)
         return row
 
     def _evaluate_start(self, remember: Remember) -> None:
-        row = self._evaluate(lambda: remember(self._held_out_scores))
+        row = self._evaluate(remember)
         self.progress.initial_eval_loss = row.get("eval_loss")
         self.progress.initial_eval_bits_per_byte = row.get("eval_bits_per_byte")
         if row and self.journal:

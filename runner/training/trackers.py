@@ -38,6 +38,8 @@ class _Trackio(Tracker):
     def __init__(self, recipe: Recipe, run: Run, group: str) -> None:
         # It reads this on import only.
         os.environ["TRACKIO_DIR"] = str(tracker_folder(run.output_dir))
+        # Its record of the code walks all imported modules; the run has its own lineage.
+        os.environ.setdefault("TRACKIO_RECORD_PROVENANCE", "0")
         import trackio
 
         self._trackio, project, run_id = trackio, recipe.tracker.project, run.id

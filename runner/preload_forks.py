@@ -1,0 +1,16 @@
+"""What the server that forks CPU trials and ranks imports, once for all of them."""
+
+import os
+
+# bitsandbytes asks CUDA about its cards on import, and a process that has done so cannot be forked.
+_visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+try:
+    from runner.preload import import_quietly
+
+    # PEFT imports bitsandbytes when it builds any LoRA.
+    import_quietly("bitsandbytes", "trl.trainer.sft_trainer")
+finally:
+    del os.environ["CUDA_VISIBLE_DEVICES"]
+    if _visible is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = _visible
