@@ -31,9 +31,9 @@ def _handling(numbers: list[signal.Signals], react: Callable[[int], None]) -> It
 
 
 @contextmanager
-def raising() -> Iterator[None]:
+def raising(message: str = f"Interrupted. {HOW_TO_CONTINUE}") -> Iterator[None]:
     def interrupt(number: int) -> None:
-        raise Interrupted(f"Interrupted. {HOW_TO_CONTINUE}", number)
+        raise Interrupted(message, number)
 
     with _handling(STOPPING, interrupt):
         yield

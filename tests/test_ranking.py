@@ -211,3 +211,9 @@ def test_formulas_stay_text_in_the_csv(text):
 def test_ranking_and_tables_import_nothing_slow():
     code = "import sys, runner.report.tables; assert not {'matplotlib', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(("examples", "noted"), [(2, True), (10, False)])
+def test_a_score_on_few_examples_says_so(examples, noted):
+    notes = rank([trial("one", 3.0, eval_examples=examples)]).notes
+    assert ["only 2 held-out examples" in note for note in notes] == [True] * noted

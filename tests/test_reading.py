@@ -203,7 +203,7 @@ def test_a_row_that_lacks_a_field_is_not_reread_as_another_format(read):
 @pytest.mark.parametrize(
     ("name", "content", "keys", "message"),
     [
-        ("a.csv", "foo,label\nhello,text\nx,y\n", {}, "'foo', 'label'.*data.columns"),
+        ("a.csv", "foo,label\nhello,text\nx,y\n", {}, "'foo', 'label'.*columns.completion="),
         ("a.csv", "story,id\nx,1\n", {"columns": {"text": "stroy"}}, "Did you mean story"),
         ("a.csv", "text\nx\n", {"format": "alpaca"}, "alpaca format"),
         ("a.csv", "text,prompt,completion\nx,y,z\n", {}, "data.format"),

@@ -15,7 +15,10 @@ import tiny
 
 import runner
 from runner.processes import Child
+from runner.runs import locks
 from runner.runs.folder import Run, list_runs, open_run
+from runner.sweep.live import progress_cells
+from runner.sweep.trials import Entry
 
 GRID = ["adapter.rank=2,8", "train.learning_rate=1e-5,1e-4,1e-2"]
 HALVING = [
@@ -163,6 +166,24 @@ def test_each_trial_reports_its_own_peak_memory(sweep):
     }
     assert peaks.pop(8192) > max(peaks.values()) + 30
     assert max(peaks.values()) < min(peaks.values()) + 15
+
+
+def test_the_live_table_moves_between_logged_steps(train):
+    run = train("train.log_every=4", "train.eval_every=100", "merge=false")
+    assert not list(run.path.glob(".*"))
+    metrics = run.path / "metrics.jsonl"
+    metrics.write_text("".join(metrics.read_text().splitlines(keepends=True)[:2]))
+    run.save_summary(run.summary.model_copy(update={"status": "running", "steps": 0}))
+    run.show_step(5)
+    with locks.hold(run.output_dir, run.id, "", wait=False):
+        cells = progress_cells(Entry((), run.recipe, run=run))
+    start, logged = run.metrics
+    assert cells == [
+        "running",
+        "5/6",
+        f"{logged['loss']:.4f} at 4",
+        f"{start['eval_loss']:.4f} at 0",
+    ]
 
 
 def libraries_imported_by(overrides):

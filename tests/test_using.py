@@ -115,6 +115,13 @@ def test_eval_scores_the_run_and_its_base(tuned, cli):
     assert "data.eval: No file" in cli("eval", tuned.path, "data.eval=others.csv").err
 
 
+def test_a_slip_for_run_says_what_to_type(tuned, cli):
+    where = f"output_dir={tuned.output_dir}"
+    assert tuned.id in cli("generate", tuned.summary.name, "Hi", where).err
+    assert "data.eval=rows.jsonl" in cli("eval", tuned.path, "rows.jsonl").err
+    assert "recipe=mine" in cli("check", "mine").err
+
+
 def test_model_cards_can_be_published(tuned):
     for folder, library in ((tuned.adapter_dir, "peft"), (tuned.model_dir, "transformers")):
         card = ModelCard.load(folder / "README.md")
@@ -218,15 +225,24 @@ def test_the_tutorials_commands_run(cli, models):
     assert {"init", "check", "preview", "-m", "eval", "generate"} <= {
         command[0] for command in commands
     }
+    suggested = []
     for command in commands:
         if command[0] == "init":
             command += [f"model.source={models('llama')}", "tracker=none", "train.max_steps=8"]
         merged = [run.id for run in list_runs(Path("outputs")) if run.model_dir.exists()]
         answer = cli(*(merged[0] if word == "RUN" else word for word in command))
         assert answer.status == 0, answer.err
-    assert (
-        AutoModelForCausalLM.from_pretrained(
-            next(Path("outputs").glob("faq/*/model"))
-        ).config.model_type
-        == "llama"
-    )
+        suggested += re.findall(r"^(?:Next:)? +python -m runner (.*)", answer.err, re.MULTILINE)
+        if command[0] == "-m":
+            folder = re.search(r"^model +(.*)", answer.out, re.MULTILINE)[1]
+    # What the product says to type next is what the tutorial goes on to.
+    assert {line.split()[0] for line in suggested} == {
+        "check",
+        "preview",
+        "recipe=faq",
+        "eval",
+        "generate",
+    }
+    for line in suggested[-2:]:
+        assert cli(*shlex.split(line)).status == 0
+    assert AutoModelForCausalLM.from_pretrained(folder).config.model_type == "llama"

@@ -6,11 +6,11 @@ from itertools import groupby
 from typing import Any
 
 from runner import inspection
-from runner.cli.output import print_json, print_rows, short_path
+from runner.cli.output import print_json, print_rows, short_path, suggest
 from runner.cli.parsing import Parser, number
 from runner.config.compose import compose
 from runner.config.schema import Recipe
-from runner.console import printable
+from runner.console import log, printable
 from runner.experiment import Request
 
 
@@ -35,7 +35,7 @@ def _print_check(found: dict[str, Any]) -> None:
         "Too long": "{rows_cut:,} cut, {rows_split:,} split, {rows_dropped_too_long:,} dropped",
         "Bad rows": "{rows_dropped_bad:,} dropped",
         "Duplicates": "{duplicates:,} in training; {overlap:,} held-out rows are also trained on",
-        "Special tokens": "spelt out in {rows_with_special_tokens:,} rows",
+        "Special tokens": "{rows_with_special_tokens:,} rows have one in their own text",
         "Steps": "{steps:,} ({epochs:.3g} epochs)",
         "Trainable": "{trainable_parameters:,} of {base_parameters:,}: "
         + _listed(found["trainable_by_target"]),
@@ -44,13 +44,17 @@ def _print_check(found: dict[str, Any]) -> None:
         "Memory": "about {estimated_peak_memory_mb:,} of {available_memory_mb:,} MB: " + verdict,
     }
     rows = [(label, line.format(**found)) for label, line in lines.items()]
-    print_rows([*rows, ("Pending", "; ".join(found["pending"]) or "nothing")])
+    print_rows([*rows, *(("Pending", task) for task in found["pending"])])
 
 
 def check_command(arguments: list[str]) -> None:
     options = Parser("check").takes_recipe().read(arguments)
     found = inspection.check(_recipe(options), Request(config_dir=options.config_dir))
-    print_json(found) if options.json else _print_check(found)
+    if options.json:
+        print_json(found)
+    else:
+        _print_check(found)
+        suggest(["preview", *arguments], arguments or ["--run"])
 
 
 def _marked(row: dict[str, Any], tokenizer: Any) -> str:
@@ -83,6 +87,7 @@ def preview_command(arguments: list[str]) -> None:
     if options.json:
         print_json(list(rows))
         return
+    log.info(f"Trained tokens are {'green' if sys.stdout.isatty() else 'in [[ ]]'}.")
     for row in rows:
         trained = sum(label >= 0 for label in row["labels"][1:])
         place = printable(short_path(row["source"]))

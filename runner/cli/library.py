@@ -1,6 +1,6 @@
 """`recipes` and `init`."""
 
-from runner.cli.output import print_json, print_rows
+from runner.cli.output import print_json, print_rows, suggest
 from runner.cli.parsing import Parser
 from runner.config import reference
 from runner.config.library import GROUPS, Library, description
@@ -43,4 +43,5 @@ def init_command(arguments: list[str]) -> None:
         print_json({"name": options.name, "path": str(path.absolute())})
     else:
         print(path.read_text(encoding="utf-8"))
-    log.info(f"Wrote {path}. Next: python -m runner check recipe={options.name}")
+    log.info(f"Wrote {path}.")
+    suggest(["check", f"recipe={options.name}"])

@@ -37,6 +37,7 @@ USAGE = "\n".join(
         "  --config-dir DIR   also look there for recipes and options",
         "\nThe same command again continues an unfinished run, and returns a finished one.",
         "`python -m runner COMMAND --help` explains a command; `recipes --keys` every key.",
+        "`recipe-runner` is short for `python -m runner`.",
     ]
 )
 
@@ -45,7 +46,8 @@ def _dispatch(arguments: list[str]) -> int:
     first = arguments[0] if arguments else "--help"
     if first in COMMANDS:
         module = importlib.import_module(f"runner.cli.{COMMANDS[first][0]}")
-        return getattr(module, f"{first}_command")(arguments[1:]) or 0
+        with signals.raising("Interrupted."):  # Only training has anything to continue.
+            return getattr(module, f"{first}_command")(arguments[1:]) or 0
     if first == "help" or {"--help", "-h"} & {first, *arguments}:
         print(USAGE)
         return 0

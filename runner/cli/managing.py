@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from runner.cli.output import print_json, print_rows, short_path
+from runner.cli.output import print_json, print_prose, print_rows, short_path
 from runner.cli.parsing import Parser
 from runner.console import log, printable
 from runner.errors import UserError
@@ -42,6 +42,7 @@ def runs_command(arguments: list[str]) -> None:
         print_json(rows)
     elif rows:
         columns = list(dict.fromkeys([*_COLUMNS, *filter(None, [options.sort])]))
+        rows = [row | {"elapsed_seconds": round(row["elapsed_seconds"])} for row in rows]
         cells = [[*(row[column] for column in columns), short_path(row["path"])] for row in rows]
         print_rows([[*columns, "path"], *cells])
     else:
@@ -71,7 +72,8 @@ def report_command(arguments: list[str]) -> None:
         ids = [trial.summary.id for trial in ranking.trials]
         print_json({"path": str(path.absolute()), "runs": ids, "verdict": ranking.verdict})
     else:
-        print(printable("\n".join([ranking.verdict, *ranking.notes, short_path(path.absolute())])))
+        print_prose(ranking.verdict, *ranking.notes)
+        print(printable(short_path(path.absolute())))
 
 
 def merge_command(arguments: list[str]) -> None:

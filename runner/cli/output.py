@@ -1,13 +1,16 @@
-"""Results on stdout."""
+"""Results on stdout, and what to type next on stderr."""
 
 import json
 import os
+import shlex
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from runner.console import printable
+from runner.console import log, printable
 
 
 def print_json(value: Any) -> None:
@@ -22,6 +25,19 @@ def print_rows(rows: Iterable[Iterable[object]]) -> None:
         print(
             "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
         )
+
+
+def print_prose(*lines: str) -> None:
+    """A terminal alone would break a line in the middle of a figure."""
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    for line in map(printable, lines):
+        print(textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False))
+
+
+def suggest(*commands: list[str]) -> None:
+    sys.stdout.flush()
+    lines = (f"python -m runner {shlex.join(command)}" for command in commands)
+    log.info("Next: " + "\n      ".join(lines))
 
 
 def cell_text(value: object) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner import experiment
-from runner.cli.output import print_json, print_rows, short_path
+from runner.cli.output import print_json, print_prose, print_rows, short_path, suggest
 from runner.cli.parsing import Parser
 from runner.config.compose import Composed, compose, uses_launcher
 from runner.config.schema import Recipe
@@ -42,6 +42,16 @@ def _print_dashboard(recipe: Recipe) -> None:
         beside = Path(sys.executable).with_name("trackio")
         program = "trackio" if shutil.which("trackio") else shlex.quote(short_path(beside))
         print(f"Dashboard: TRACKIO_DIR={folder} {program} show --project {recipe.tracker.project}")
+
+
+def _suggest_using(run: Run) -> None:
+    summary, recipe = run.summary, run.recipe
+    name = run.id if run.output_dir == Path("outputs").absolute() else short_path(run.path)
+    if recipe.data.has_series:
+        use = ["forecast", name, "FILE"]
+    else:
+        use = ["generate", name, "PROMPT", *["--compare"] * bool(recipe.model.source)]
+    suggest(*[["eval", name]] * bool(summary.eval_examples), use)
 
 
 def _print_run(run: Run, recipe: Recipe) -> None:
@@ -81,6 +91,7 @@ def _print_run(run: Run, recipe: Recipe) -> None:
         print("\n" + printable(sample["prompt"] + "\n" * chat + sample["text"]))
     print()
     _print_dashboard(recipe)
+    _suggest_using(run)
 
 
 def _print_sweep(result: "Result", recipe: Recipe) -> None:
@@ -90,9 +101,16 @@ def _print_sweep(result: "Result", recipe: Recipe) -> None:
 
     ranking = result.ranking
     Console(width=None if sys.stdout.isatty() else 200).print(ranking_table(ranking))
-    print(printable("\n".join(["", ranking.verdict, *ranking.notes, ""])))
-    print_rows((file.name, short_path(file)) for file in sorted(result.folder.glob("[!.]*")))
+    print_prose("", ranking.verdict, *ranking.notes, "")
+    winner = ranking.winner and Run(Path(str(ranking.winner.summary.path)))
+    exports = (
+        [each for each in (winner.model_dir, winner.adapter_dir) if each.is_dir()] if winner else []
+    )
+    files = [*exports, *sorted(result.folder.glob("[!.]*"))]
+    print_rows((file.name, short_path(file)) for file in files)
     _print_dashboard(recipe)
+    if winner:
+        _suggest_using(winner)
 
 
 def _wants_sweep(composed: Composed) -> bool:

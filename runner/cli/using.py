@@ -121,6 +121,8 @@ def eval_command(arguments: list[str]) -> None:
         for each in options.runs
         if re.match(r"[+~]*[\w.]+=|~", each) and not Path(each).exists()
     ]
+    if file := next((each for each in options.runs if Path(each).is_file()), None):
+        raise UserError(f"{file} is a file. To score runs on it, type data.eval={file}.")
     runs = [open_run(each, options.output_dir) for each in options.runs if each not in overrides]
     if not runs:
         parser.error("name at least one RUN")

@@ -33,7 +33,8 @@ def quoting_hint(key: str, value: str) -> str:
 def parse_override(argument: str) -> Override:
     key, equals, value = argument.partition("=")
     if not re.fullmatch(r"(\+{0,2}|~)[\w./@-]+", key) or not (equals or key.startswith("~")):
-        raise UserError(f"{argument}: expected key=value, as in recipe=snip_lora.")
+        name = argument if re.fullmatch(r"\w[\w/-]*(\.ya?ml)?", argument) else "snip_lora"
+        raise UserError(f"{argument}: expected key=value, as in recipe={name}.")
     parser = OverridesParser.create()
     as_text = f"{key}={quote(value)}"
     # Hydra's grammar has no room for most paths or nested interpolations, and

@@ -1,5 +1,6 @@
 """A finished run's model, or its base, ready to use on this machine."""
 
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,8 @@ class Loaded:
 def _prepare(run: Run) -> tuple[Hardware, Any, bool]:
     summary, recipe = run.summary, run.recipe
     if summary.status != "finished":
-        raise UserError(f"{run.path} is {summary.status}; finish it with recipe={run.path}.")
+        command = shlex.join(["python", "-m", "runner", f"recipe={run.path}"])
+        raise UserError(f"Run {summary.id} is {summary.status}. To finish it:\n  {command}")
     # A run trained in float32 is used in float32; any other in what suits this machine.
     precision = "fp32" if recipe.hardware.precision == "fp32" else "auto"
     here = recipe.replace(hardware=Hardware(precision=precision)).replace("tracker", kind="none")  # type: ignore[arg-type]

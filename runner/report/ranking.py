@@ -22,6 +22,7 @@ from runner.report.trials import (
 )
 
 _METRICS: tuple[Metric, ...] = get_args(Metric)
+_FEW_EXAMPLES = 10
 STATUS_ORDER = ("finished", "paused", "running", "interrupted", "failed")
 
 
@@ -190,5 +191,7 @@ def _gap_notes(ranking: Ranking) -> Iterator[str]:
         for trial in group.trials
     ):
         yield f"The winner's score leaves out {count(left_out, 'seed')} that did not finish."
+    if 0 < (rows := top.best.summary.eval_examples or 0) < _FEW_EXAMPLES:
+        yield f"The scores rest on only {count(rows, 'held-out example')}; data.eval can give more."
     if unscored := sum(group.status == "finished" and not group.scores for group in ranking.groups):
         yield f"Not ranked, for want of a held-out score: {count(unscored, 'finished run')}."

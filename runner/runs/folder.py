@@ -69,6 +69,23 @@ class Run:
     def metrics(self) -> list[dict[str, Any]]:
         return read_metrics(self.path / "metrics.jsonl")
 
+    @property
+    def live_step(self) -> int:
+        """How far a running run is, between its logged steps; else 0."""
+        try:
+            return int(self._step_file.read_text())
+        except (OSError, ValueError):
+            return 0
+
+    def show_step(self, step: int | None) -> None:
+        """For onlookers alone, so it may get lost. None clears it."""
+        with suppress(OSError):
+            self._step_file.unlink() if step is None else self._step_file.write_text(str(step))
+
+    @property
+    def _step_file(self) -> Path:
+        return self.path / ".step"
+
     def save_summary(self, summary: Summary) -> None:
         text = json.dumps(summary.as_json(), indent=2)
         storage.write_text(self.path / "summary.json", text + "\n")
@@ -161,8 +178,17 @@ def open_run(reference: str | Path, output_dir: str | Path = "outputs") -> Run:
         ids = ", ".join(run.id for run in matches[:5])
         raise UserError(f"{reference} matches {len(matches)} runs ({ids}); type more of the id.")
     if not matches:
-        raise UserError(f"{reference} is no run folder, and no run id in {output_dir}.")
+        hint = _runs_named(str(reference), Path(output_dir))
+        raise UserError(f"{reference} is no run folder, and no run id in {output_dir}. {hint}")
     return matches[0]
+
+
+def _runs_named(name: str, output_dir: Path) -> str:
+    named = [run for run in list_runs(output_dir) if run.path.parent.name == slug(name)]
+    if finished := [run.id for run in named if run.summary.status == "finished"]:
+        more = ", ..." * (len(finished) > 5)
+        return f"Finished runs of that recipe: {', '.join(finished[:5])}{more}."
+    return "`python -m runner runs` lists them."
 
 
 def tracker_folder(output_dir: Path) -> Path:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from rich.console import Console
 from rich.live import Live
@@ -11,21 +12,25 @@ from rich.text import Text
 
 from runner.console import printable
 from runner.errors import RunnerError
+from runner.report.wording import short_names
 from runner.sweep.trials import Entry, Trials
 
 
-def _cells(entry: Entry) -> list[str]:
-    status, step, loss, held_out = "failed" if entry.error else "waiting", "", "", ""
+def _latest(metrics: list[dict[str, Any]], name: str, step: int) -> str:
+    row = next((row for row in reversed(metrics) if name in row), None)
+    return f"{row[name]:.4f}" + f" at {row['step']}" * (row["step"] != step) if row else ""
+
+
+def progress_cells(entry: Entry) -> list[str]:
     with suppress(RunnerError, OSError):  # The trial's process may be renaming its folder.
-        if entry.run and entry.run.exists:
-            summary = entry.run.summary
-            latest = {key: value for row in entry.run.metrics for key, value in row.items()}
+        if (run := entry.run) and run.exists:
+            summary, metrics = run.summary, run.metrics
+            logged = metrics[-1]["step"] if metrics else 0
+            step = max(logged, run.live_step if summary.status == "running" else summary.steps)
+            losses = (_latest(metrics, name, step) for name in ("loss", "eval_loss"))
             status = "failed" if entry.error else summary.status
-            step = f"{latest.get('step', 0)}/{summary.planned_steps}"
-            loss, held_out = (
-                f"{latest[key]:.4f}" if key in latest else "" for key in ("loss", "eval_loss")
-            )
-    return [*(line.partition("=")[2] for line in entry.point), status, step, loss, held_out]
+            return [status, f"{step}/{summary.planned_steps}", *losses]
+    return ["failed" if entry.error else "waiting"]
 
 
 @contextmanager
@@ -33,9 +38,12 @@ def live_table(trials: Trials) -> Iterator[None]:
     console = Console(stderr=True)
 
     def table() -> Table:
-        keys = [axis.key for axis in trials.space.axes]
+        keys = short_names([axis.key for axis in trials.space.axes]).values()
         shown = Table(*keys, "status", "step", "loss", "held-out loss", box=None)
-        rows = [_cells(entry) for entry in trials.distinct]
+        rows = [
+            [*(line.partition("=")[2] for line in entry.point), *progress_cells(entry)]
+            for entry in trials.distinct
+        ]
         if len(rows) > console.height - 3:
             rows.sort(key=lambda cells: "running" not in cells)
         for cells in rows:

@@ -1,6 +1,7 @@
 """Everything that a training run writes. Only the leader of a team has a journal."""
 
 import json
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,14 +27,23 @@ class Journal:
             self._tracker.log(row)
         for alert in progress.alerts:
             self._tracker.alert(alert)
-        self.display = Display(recipe.name, summary.planned_steps or 0)
+        self._display = Display(recipe.name, summary.planned_steps or 0)
+        self._next_showing = 0.0
+
+    def advance(self, loss: float) -> None:
+        progress = self._progress
+        pace = progress.training_seconds / progress.steps
+        self._display.advance(progress.steps, loss, progress.tokens_per_second or 0, pace)
+        if (now := time.monotonic()) >= self._next_showing:
+            self._run.show_step(progress.steps)
+            self._next_showing = now + 1
 
     def record(self, row: dict[str, Any]) -> None:
         file = self._run.path / checkpoints.METRICS
         with storage.explaining(file), file.open("a", encoding="utf-8") as metrics:
             metrics.write(json.dumps(row) + "\n")
         self._tracker.log(row)
-        self.display.show(row)
+        self._display.show(row)
 
     def alert(self, alert: Alert) -> None:
         self._progress.alerts.append(alert)
@@ -53,7 +63,8 @@ class Journal:
         self._run.save_summary(self._summary)
 
     def close(self) -> None:
-        self.display.close()
+        self._display.close()
+        self._run.show_step(None)
         self._report_backups(wait=True)
         self._summary.take(self._progress)
         self._tracker.close()

@@ -137,11 +137,7 @@ class Session(TrainerCallback):
         progress.training_seconds += time.monotonic() - self._step_began
         progress.tokens_per_second = progress.tokens_seen / progress.training_seconds
         if self.journal:
-            loss, pace = (
-                result.loss_sum / result.trained_tokens,
-                progress.training_seconds / progress.steps,
-            )
-            self.journal.display.advance(progress.steps, loss, progress.tokens_per_second, pace)
+            self.journal.advance(result.loss_sum / result.trained_tokens)
 
     def _close_interval(self) -> dict[str, Any]:
         progress, alerts = self.progress, self.blueprint.recipe.alerts

@@ -87,11 +87,16 @@ def choose_format(
     votes = Counter(fits for keys in samples if (fits := _fitting(options, keys, columns)))
     if not votes:
         needs = "; ".join(" and ".join(FORMATS[format].required) for format in options)
-        example = FORMATS[options[0]].required[-1]
+        # Told only of `text`, a user with questions and answers would train on the questions.
+        usual = [each for each in ("prompt_completion", "text") if each in options] or options[:1]
+        example = ", or for plain text ".join(
+            " ".join(f"data.columns.{field}=NAME" for field in FORMATS[each].required)
+            for each in usual
+        )
         raise UserError(
             f"{path} has the fields {list_names(seen)}, not those of "
             f"{f'the {named}' if named else 'a known'} format ({needs}). "
-            f"Name yours in data.columns, as in data.columns.{example}=NAME."
+            f"Name yours, as in {example}."
         )
     [((format, *others), _)] = votes.most_common(1)
     if others:
