@@ -1,6 +1,7 @@
 """The package's shape: imports point one way, quick answers stay light, the wheel is whole."""
 
 import ast
+import os
 import subprocess
 import sys
 import zipfile
@@ -63,6 +64,14 @@ def test_quick_answers_import_no_model_library(case, basics, train):
     )
     assert done.returncode == status
     assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & set(HEAVY)
+
+
+def test_text_that_the_screen_cannot_show_is_escaped(here):
+    Path("recipes").mkdir()
+    Path("recipes/mine.yaml").write_text("# Café\nseed: 5\n", encoding="utf-8")
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    shown = subprocess.check_output([sys.executable, "-m", "runner", "recipes"], env=ascii_only)
+    assert rb"Caf\xe9" in shown
 
 
 def test_the_wheel_holds_recipes_options_and_samples(here):

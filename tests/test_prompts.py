@@ -49,3 +49,9 @@ def test_a_bad_file_names_its_line(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match=cause):
         read_prompts(tmp_path / name)
+
+
+def test_rows_without_a_prompt_are_counted(tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text('{"prompt": null}\n{"prompt": " "}\n"Why?"\n')
+    assert read_prompts(tmp_path / "a.jsonl") == ["Why?"]
+    assert "skipping 2 rows" in capsys.readouterr().err

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from runner.config.inputs import listed_tokens, series_tokens, template_setting
 from runner.config.schema import Model, Recipe
+from runner.console import log
 from runner.data.survey import Survey
 from runner.data.templates import choose_template
 from runner.errors import UserError
@@ -79,6 +80,8 @@ def _add_tokens(tokenizer: Any, recipe: Recipe) -> dict[int, list[int]]:
     tokens = [AddedToken(each, normalized=False, lstrip=True) for each in series_tokens(recipe)]
     tokens += [AddedToken(each, normalized=False) for each in listed_tokens(recipe)]
     if not tokens:
+        if recipe.vocab.tokens:
+            log.warning(f"vocab.tokens: {recipe.vocab.tokens} holds no token, so none is added.")
         return {}
     known, texts = set(tokenizer.get_vocab().values()), [token.content for token in tokens]
     spellings = tokenizer(texts, add_special_tokens=False).input_ids

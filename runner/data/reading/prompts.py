@@ -6,7 +6,7 @@ from typing import Any
 
 from runner.config.sources import Source, data_suffix
 from runner.config.text import read_text
-from runner.console import log
+from runner.console import count, log
 from runner.data.reading.fields import KNOWN_NAMES, OTHER_NAMES
 from runner.data.reading.files import read_files
 from runner.data.reading.records import Record, RowError, find_column, plain_name
@@ -22,6 +22,8 @@ def read_prompts(path: Path) -> list[str]:
     if _has_fields(path):
         files = read_files(Source(path=str(path.absolute())), KNOWN_NAMES)
         prompts = [_prompt_at(record) for _, records in files for record in records]
+        if empty := sum(not prompt for prompt in prompts):
+            log.warning(f"{path}: skipping {count(empty, 'row')} with an empty prompt.")
     else:
         prompts = read_text(path).split("\n")
     if not (prompts := list(filter(str.strip, prompts))):
