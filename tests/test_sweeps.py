@@ -88,6 +88,26 @@ def test_halving_pauses_the_weak_and_its_winner_is_that_recipe_run_alone(sweep, 
     assert runner.run(trials[-1]["path"]).summary.resumed_from == 3
 
 
+def test_halving_also_finishes_the_leader_at_the_next_higher_rate(sweep):
+    def steps_by_rate(*more):
+        trials = sweep(
+            "train.learning_rate=1e-5,1e-2,3,10", "sweep=halving", "merge=false", *more
+        ).json
+        return {open_run(each["id"]).recipe.train.learning_rate: each["steps"] for each in trials}
+
+    assert steps_by_rate("sweep.try_higher_rate=false") == {1e-5: 1, 1e-2: 6, 3: 1, 10: 1}
+    assert steps_by_rate() == {1e-5: 1, 1e-2: 6, 3: 6, 10: 1}
+
+
+def test_a_sweep_paused_at_later_rungs_is_compared_there(sweep):
+    """The first release's rungs lay at 15% and 35%."""
+    settings = ["sweep=halving", "train.max_steps=20", "merge=false"]
+    stored = sweep(*settings, "train.learning_rate=1e-4,1e-2", "sweep.rungs=[0.15,0.35]").json
+    assert sweep(*settings, "train.learning_rate=1e-4,1e-2").json == stored
+    wider = sweep(*settings, "train.learning_rate=1e-5,1e-4,1e-2").json
+    assert (wider[:2], [each["steps"] for each in wider]) == (stored, [20, 3, 3])
+
+
 def test_tpe_searches_a_range_prunes_and_replays(sweep):
     settings = [
         "sweep=tpe",

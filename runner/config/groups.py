@@ -7,6 +7,7 @@ from pydantic import Field, field_validator
 from runner.config.section import Count, OneOrMore, Section, Switch, Word
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Rungs = Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Field(min_length=1)]
 Targets = Annotated[list[Word], Field(min_length=1), OneOrMore]
 
 
@@ -97,21 +98,22 @@ class Grid(_Sweep):
     """Train every combination to the end."""
 
 
-class _PausingSweep(_Sweep):
-    rungs: list[Annotated[float, Field(gt=0, lt=1)]] = Field([0.15, 0.35], min_length=1)
-    """Shares of the schedule at which trials pause and are compared."""
-
-
-class Halving(_PausingSweep):
+class Halving(_Sweep):
     kind: Literal["halving"]
     """Continue only the best trials from each rung."""
+    rungs: Rungs = [0.1, 0.25]
+    """Shares of the schedule at which trials pause and are compared."""
     reduction: float = Field(4.0, gt=1)
     """One in this many trials goes on from a rung."""
+    try_higher_rate: Switch = True
+    """Also finish the leader's twin at the next higher learning rate, as high rates look bad early."""
 
 
-class Tpe(_PausingSweep):
+class Tpe(_Sweep):
     kind: Literal["tpe"]
     """Search ranges with Optuna, and stop trials that are below the median at a rung."""
+    rungs: Rungs = [0.15, 0.35]
+    """Shares of the schedule at which trials pause and are compared."""
     trials: Count = 20
     """How many trials to start."""
     seed: int = Field(0, ge=0, lt=2**32)

@@ -1,6 +1,7 @@
 """Which trials train how far: all of them, the best of each rung, or what Optuna proposes."""
 
 import math
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -8,8 +9,10 @@ from runner.config.groups import Halving, Tpe
 from runner.console import count, log
 from runner.experiment import pause_step
 from runner.report.ranking import rank
-from runner.sweep.space import Axis
+from runner.sweep.space import Axis, Point
 from runner.sweep.trials import Entry, Trials
+
+_RATE = "train.learning_rate"
 
 
 def _scores_at(trials: Trials, entries: list[Entry], share: float | None) -> dict[Entry, float]:
@@ -32,25 +35,59 @@ def _healthy(entries: list[Entry]) -> list[Entry]:
     return [entry for entry in entries if not entry.error]
 
 
+def _setting(entry: Entry, *apart_from: str) -> Point:
+    return tuple(line for line in entry.point if line.partition("=")[0] not in apart_from)
+
+
+def _met_rung(entries: list[Entry], share: float) -> float:
+    """Where earlier rungs left trials paused just past this one, the others join them there."""
+    shares = [share]
+    for run in (entry.run for entry in entries if entry.run and entry.run.exists):
+        if (summary := run.summary).status == "paused" and (planned := summary.planned_steps):
+            rung = pause_step(planned, share) or 0
+            scored = [row["step"] for row in run.metrics if "eval_loss" in row]
+            if (
+                rung
+                < (step := min((each for each in scored if each >= rung), default=0))
+                < 2 * rung
+            ):
+                shares.append(step / planned)
+    return max(shares)
+
+
+def _at_next_higher_rate(leader: Entry, entries: list[Entry]) -> list[Entry]:
+    """The leader's settings at that rate, with all their seeds."""
+    rates = {
+        entry: entry.recipe.train.learning_rate
+        for entry in entries
+        if _setting(entry, "seed", _RATE) == _setting(leader, "seed", _RATE)
+    }
+    higher = min((rate for rate in rates.values() if rate > rates[leader]), default=None)
+    return [entry for entry, rate in rates.items() if rate == higher]
+
+
 def halving(trials: Trials, settings: Halving) -> None:
-    going = trials.distinct
-    for share in sorted(settings.rungs):
+    going, leader = trials.distinct, None
+    for rung in sorted(settings.rungs):
+        share = rung if trials.request.fresh else _met_rung(going, rung)
         trials.advance(going, share)
         going = _healthy(going)
         scores = _scores_at(trials, going, share)
         # Seeds of one setting stay together, and count by their mean.
-        groups: dict[tuple[str, ...], list[Entry]] = {}
+        groups: dict[Point, list[Entry]] = {}
         for entry in scores:
-            setting = tuple(line for line in entry.point if not line.startswith("seed="))
-            groups.setdefault(setting, []).append(entry)
+            groups.setdefault(_setting(entry, "seed"), []).append(entry)
         ranked = sorted(groups.values(), key=lambda group: fmean(map(scores.__getitem__, group)))
-        stopped = [
-            each
-            for group in ranked[math.ceil(len(ranked) / settings.reduction) :]
-            for each in group
-        ]
+        leader = ranked[0][0] if ranked else leader
+        stopped = list(chain(*ranked[math.ceil(len(ranked) / settings.reduction) :]))
         going = [entry for entry in going if entry not in stopped]
         log.info(f"At {share:.0%} of the schedule, {count(len(going), 'trial')} left.")
+    # A high rate's loss is noisy until the schedule lowers it, later than any affordable rung.
+    if leader and settings.try_higher_rate:
+        for twin in _healthy(_at_next_higher_rate(leader, trials.distinct)):
+            if twin not in going:
+                log.info(f"Also finishing {twin.label}, as high rates look bad early.")
+                going.insert(0, twin)
     trials.advance(going, None)
 
 
