@@ -69,7 +69,7 @@ def test_quick_answers_import_no_model_library(case, basics, train):
 def test_text_that_the_screen_cannot_show_is_escaped(here):
     Path("recipes").mkdir()
     Path("recipes/mine.yaml").write_text("# Café\nseed: 5\n", encoding="utf-8")
-    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii:strict"}
     shown = subprocess.check_output([sys.executable, "-m", "runner", "recipes"], env=ascii_only)
     assert rb"Caf\xe9" in shown
 

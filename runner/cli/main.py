@@ -63,7 +63,7 @@ def _dispatch(arguments: list[str]) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     # Starting up makes many objects and little garbage.
     gc.set_threshold(100_000)
-    if isinstance(sys.stdout, io.TextIOWrapper):
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may write any character.
     try:
         with signals.raising():

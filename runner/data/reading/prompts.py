@@ -14,7 +14,7 @@ from runner.data.reading.values import optional_text
 from runner.data.rows import BadRow
 from runner.errors import UserError
 
-_NAMES = ("prompt", "instruction", *OTHER_NAMES["prompt"])
+_NAMES = ("prompt", "question", "instruction", *OTHER_NAMES["prompt"])
 
 
 def read_prompts(path: Path) -> list[str]:
