@@ -46,11 +46,8 @@ def _met_rung(entries: list[Entry], share: float) -> float:
         if (summary := run.summary).status == "paused" and (planned := summary.planned_steps):
             rung = pause_step(planned, share) or 0
             scored = [row["step"] for row in run.metrics if "eval_loss" in row]
-            if (
-                rung
-                < (step := min((each for each in scored if each >= rung), default=0))
-                < 2 * rung
-            ):
+            step = min((each for each in scored if each >= rung), default=0)
+            if rung < step < 2 * rung:
                 shares.append(step / planned)
     return max(shares)
 
