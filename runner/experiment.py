@@ -3,7 +3,6 @@
 Torch is imported only once there is work to do, so a finished run and a mistake answer at once.
 """
 
-import importlib
 import logging
 import sys
 import time
@@ -21,13 +20,15 @@ from runner.config.overrides import quote
 from runner.config.schema import Recipe
 from runner.console import count, log, screen
 from runner.errors import UserError
-from runner.model.merging import merge, write_merged
-from runner.runs import locks, origins
+from runner.model.merging import merge
+from runner.model.unsloth_import import import_unsloth
+from runner.runs import hub, locks, origins
 from runner.runs.cache import cache_of
 from runner.runs.card import write_cards
 from runner.runs.folder import Run, RunLog
 from runner.runs.identity import Identity, identify
 from runner.runs.opening import open_folder
+from runner.runs.precision import settle_precision
 from runner.runs.summary import Summary
 from runner.training.team import Team
 
@@ -60,7 +61,7 @@ def run(recipe: Recipe, request: Request, downstream: tuple[Recipe, ...] = ()) -
     team = Team.join(recipe.hardware)
     if not team.leads:
         screen.setLevel(logging.ERROR)
-    recipe = pin(recipe, partial(_run_stage, (*downstream, recipe), request))
+    recipe = settle_precision(pin(recipe, partial(_run_stage, (*downstream, recipe), request)))
     identity = team.lead(lambda: identify(recipe))
     if not team.lead(lambda: is_far_enough(identity.run, request)):
         # A later stage's bad row should not wait for this one to train.
@@ -90,7 +91,7 @@ def run(recipe: Recipe, request: Request, downstream: tuple[Recipe, ...] = ()) -
 def _train(identity: Identity, request: Request, team: Team) -> None:
     recipe, started = identity.recipe, time.monotonic()
     if recipe.hardware.backend == "unsloth":
-        importlib.import_module("unsloth")  # It must come before transformers.
+        import_unsloth()
     import runner.preload  # noqa: F401
     from runner.data.prepare import report_losses
     from runner.model import runtime
@@ -111,6 +112,7 @@ def _train(identity: Identity, request: Request, team: Team) -> None:
         )
         _announce(blueprint, summary)
         report_losses(blueprint.data, rows)
+        team.lead(lambda: _fetch_base(blueprint))
         model = _build_model(blueprint, summary)
 
         # Nothing was written so far, so wrong input has cost nothing.
@@ -133,8 +135,6 @@ def _train(identity: Identity, request: Request, team: Team) -> None:
                 summary.exports = export_trained(
                     model, blueprint.vocabulary.tokenizer, recipe, folder
                 )
-                if recipe.merge and recipe.adapter.kind != "none":
-                    summary.exports["model"] = write_merged(folder)
                 summary.elapsed_seconds += time.monotonic() - trained
                 write_cards(folder, summary)
             summary.status = "finished" if progress.done else "paused"
@@ -148,6 +148,17 @@ def _announce(blueprint: "Blueprint", summary: Summary) -> None:
         f"{count(blueprint.plan.steps, 'step')} over {count(len(blueprint.data.train), 'example')} "
         f"({', '.join(counts.formats)}{template}), {summary.trainable_parameters:,} parameters."
     )
+
+
+def _fetch_base(blueprint: "Blueprint") -> None:
+    """Last of all that comes before the weights, as it may take long."""
+    from runner.training.preflight import warnings_before_download
+    from runner.training.trackers import check_tracker
+
+    check_tracker(blueprint.recipe)
+    for warning in warnings_before_download(blueprint):
+        log.warning(warning)
+    hub.fetch_weights(blueprint.recipe.model)
 
 
 def _build_model(blueprint: "Blueprint", summary: Summary) -> Any:

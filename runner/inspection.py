@@ -11,11 +11,13 @@ from runner import experiment
 from runner.config.inputs import with_absolute_paths
 from runner.config.machine import resolve_hardware
 from runner.config.schema import Recipe
+from runner.console import log
 from runner.experiment import Request
 from runner.runs import hub
 from runner.runs.cache import cache_of
 from runner.runs.folder import Run
 from runner.runs.identity import Identity, identify
+from runner.runs.precision import precision_notice, settle_precision
 
 if TYPE_CHECKING:
     from runner.data.survey import Survey
@@ -38,11 +40,15 @@ class _Pending(Exception):
         self.name, self.stage = name, stage
 
 
+def _pin(recipe: Recipe, request: Request) -> Recipe:
+    return settle_precision(experiment.pin(recipe, partial(_finished_stage, recipe, request)))
+
+
 def _finished_stage(child: Recipe, request: Request, name: str) -> Run:
     stage = resolve_hardware(with_absolute_paths(experiment.stage_recipe(name, child, request)))
     inner = request.for_stage(name)
     try:
-        run = identify(experiment.pin(stage, partial(_finished_stage, stage, inner))).run
+        run = identify(_pin(stage, inner)).run
     except _Pending:
         raise _Pending(name, stage) from None
     if not (run.exists and run.summary.status == "finished" and run.model_dir.is_dir()):
@@ -64,14 +70,17 @@ def inspect(recipe: Recipe, request: Request) -> Inspection:
     recipe = with_absolute_paths(recipe)
     survey, identity, pending = experiment.survey(recipe), None, []
     try:
-        recipe = experiment.pin(recipe, partial(_finished_stage, recipe, request))
+        recipe = _pin(recipe, request)
         identity = identify(recipe)
     except _Pending as stage:
         parent = inspect(stage.stage, request.for_stage(stage.name))
         pending = [*parent.pending, f"train the stage {stage.name}"]
-        recipe = recipe.replace("model", source=[_stand_in(parent.blueprint)])
-    source, commit = recipe.model.source, recipe.model.revision
-    if source and commit and not hub.has_weights(source[0], commit):
+        recipe = settle_precision(recipe.replace("model", source=[_stand_in(parent.blueprint)]))
+    if (
+        (source := recipe.model.source)
+        and recipe.model.revision
+        and not hub.has_weights(recipe.model)
+    ):
         pending.append(f"download the weights of {source[0]}")
 
     import runner.preload  # noqa: F401
@@ -108,6 +117,8 @@ def check(recipe: Recipe, request: Request) -> dict[str, Any]:
     preflight.check_blueprint(blueprint, run)
     report_losses(data, found.survey)
     needed, available, advice = preflight.memory_advice(blueprint)
+    if notice := precision_notice(blueprint.recipe):
+        log.warning(notice)
     lengths = data.train.lengths()
     percentiles = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
     return {
@@ -152,12 +163,16 @@ def preview(found: Inspection, limit: int, held_out: bool) -> Iterator[dict[str,
 
 
 def rehearse(recipes: list[Recipe], on_this_machine: bool) -> int:
-    """Raises what the recipes' runs would raise before loading; returns the most memory needed."""
+    """Raises what the recipes' runs would raise before loading; returns the most memory needed.
+
+    The base is downloaded here, once and in sight, as the trials themselves are quiet.
+    """
     from runner.data.prepare import report_losses
     from runner.training import preflight
+    from runner.training.trackers import check_tracker
     from runner.training.trainers import check_extra_arguments
 
-    needs, reported = [0], set()
+    needs, reported, warnings = [0], set(), []
     for recipe in recipes:
         found = inspect(recipe, Request())
         check_extra_arguments(recipe)
@@ -165,5 +180,11 @@ def rehearse(recipes: list[Recipe], on_this_machine: bool) -> int:
             report_losses(found.blueprint.data, found.survey)
             reported.add(found.blueprint.data.key)
         if on_this_machine:
-            needs.append(preflight.memory_advice(found.blueprint)[0])
+            check_tracker(recipe)
+            warnings += preflight.warnings_before_download(found.blueprint)
+            needs.append(preflight.needed_bytes(found.blueprint))
+    for warning in dict.fromkeys(warnings):
+        log.warning(warning)
+    for recipe in recipes:
+        hub.fetch_weights(recipe.model)
     return max(needs)

@@ -2,14 +2,17 @@
 
 import os
 
+from runner.errors import RunFailed
+from runner.imports import import_quietly
+
 # bitsandbytes asks CUDA about its cards on import, and a process that has done so cannot be forked.
 _visible = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 try:
-    from runner.preload import import_quietly
-
     # PEFT imports bitsandbytes when it builds any LoRA.
-    import_quietly("bitsandbytes", "trl.trainer.sft_trainer")
+    import_quietly("runner.preload", "bitsandbytes", "trl.trainer.sft_trainer")
+except RunFailed:
+    pass  # Each child tries again, and can report it.
 finally:
     del os.environ["CUDA_VISIBLE_DEVICES"]
     if _visible is not None:

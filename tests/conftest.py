@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 from dataclasses import dataclass
@@ -23,7 +24,9 @@ def pytest_runtest_setup(item):
     import torch
 
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
+        pytest.skip("needs a CUDA GPU; `make test` simulates one")
+    if item.get_closest_marker("unsloth") and not importlib.util.find_spec("unsloth"):
+        pytest.skip("needs Unsloth; run `make test-unsloth`")
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from runner.config.compose import compose
+from runner.config.machine import gpus
 from runner.errors import UserError
 from runner.experiment import Request
 from runner.inspection import inspect
@@ -59,6 +60,10 @@ def test_the_loss_falls_the_result_reloads_and_the_trainers_agree(train, models,
     settings = [*ADAPTERS[adapter], *PROFILES[profile], "train.max_steps=4"]
     if adapter in ("none", "lokr") and "4bit" in profile:
         with pytest.raises(UserError, match=r"4-bit weights.*adapter=all_linear"):
+            train(*settings)
+        return
+    if profile == "bf16" and not gpus()[0].has_bf16:
+        with pytest.raises(UserError, match=r"has no bf16.*hardware=fp16"):
             train(*settings)
         return
     hf, sft = train(*settings, "trainer=hf"), train(*settings, "trainer=sft")
@@ -249,27 +254,3 @@ def test_our_calls_fit_the_real_unsloth_release(here):
     named, body = unsloth_parameters("llama.py", "FastLlamaModel", "get_peft_model")
     assert unsloth_backend.adapter_arguments(recipe, ["q_proj"]).keys() - named == {"use_dora"}
     assert "kwargs.get('use_dora'" in body
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("quantization", ["none", "nf4"])
-def test_unsloth_trains(basics, models, quantization):
-    import json
-    import subprocess
-
-    from runner.runs.folder import open_run
-
-    if not importlib.util.find_spec("unsloth"):
-        pytest.skip("needs the unsloth extra")
-    # In a process of its own, as it must be imported before transformers.
-    settings = [
-        "hardware=unsloth",
-        *GPU,
-        f"hardware.quantization={quantization}",
-        "adapter=all_linear",
-    ]
-    summary = json.loads(
-        subprocess.check_output([sys.executable, "-m", "runner", *basics, *settings, "--json"])
-    )
-    assert summary["eval_loss"] < summary["initial_eval_loss"]
-    assert_reloads(open_run(summary["id"]), models("llama"), 0.2)

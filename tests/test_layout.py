@@ -22,7 +22,7 @@ LAYERS = [
     {"data"},
     {"runs"},
     {"config"},
-    {"processes", "signals", "console", "errors"},
+    {"processes", "signals", "console", "errors", "imports"},
 ]
 HEAVY = ("torch", "transformers", "trl", "peft", "datasets", "tokenizers")
 

@@ -8,7 +8,6 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from runner.report.page import report_page
 from runner.report.ranking import Trial, rank
@@ -135,7 +134,7 @@ def test_the_page_is_offline_inert_and_fits_a_phone(tmp_path):
     file.write_text(report_page(rank(trials, swept=[RANK, RATE]), MARKUP), encoding="utf-8")
 
     problems, requests = [], []
-    with sync_playwright() as playwright:
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
         page = browser.new_page(viewport={"width": 380, "height": 800})
         page.on("console", lambda message: problems.append(message.text))

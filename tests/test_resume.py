@@ -177,9 +177,9 @@ def test_a_disk_without_room_is_noticed_before_training(cli, basics, monkeypatch
     assert not list_runs(Path("outputs"))
 
 
-def test_a_failure_while_merging_does_not_cost_the_training(train, monkeypatch):
+def test_a_failure_while_exporting_does_not_cost_the_training(train, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("runner.model.export._merged", lambda model: 1 / 0)
+        patch.setattr("peft.PeftModel.save_pretrained", lambda *unused, **more: 1 / 0)
         with pytest.raises(RunFailed):
             train()
     assert train().summary.resumed_from == 6

@@ -225,17 +225,6 @@ def test_merging_later(train, cli, models):
     assert "### Response" in AutoTokenizer.from_pretrained(run.model_dir).chat_template
 
 
-def test_a_wrong_merge_fails_and_leaves_no_model(train, cli, monkeypatch):
-    run = train("merge=false")
-    monkeypatch.setattr("runner.model.export._merged", lambda adapted: adapted.unload())
-    answer = cli("merge", run.id)
-    assert (answer.status, "gives other logits" in answer.err, run.model_dir.exists()) == (
-        1,
-        True,
-        False,
-    )
-
-
 def test_pickles_and_remote_code_need_the_recipes_word(cli, basics, models):
     shutil.copytree(models("llama"), "pickled", ignore=shutil.ignore_patterns("*.safetensors"))
     torch.save(tiny.new_model("llama").state_dict(), "pickled/pytorch_model.bin")

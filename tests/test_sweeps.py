@@ -279,3 +279,27 @@ def test_slurm_resources_come_from_the_hardware_profile(here):
         launcher.cpus_per_task,
     ) == (3, 2, 2, 9)
     assert launcher.max_num_timeout > 0
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cores", "gigabytes"),
+    [
+        (["hardware=bf16", "hardware.devices=2"], 8, 64),
+        (["hydra.launcher.gres=gpu:1"], 4, 32),
+        (["hardware=bf16", "hydra.launcher.mem_gb=10", "hardware.threads=2"], 2, 10),
+        (
+            ["hardware=bf16", "hydra.launcher.mem_per_gpu=9G", "hydra.launcher.cpus_per_gpu=3"],
+            None,
+            None,
+        ),
+        (["hardware=cpu"], 1, None),
+    ],
+)
+def test_gpu_jobs_ask_for_cores_and_memory(here, overrides, cores, gigabytes):
+    from runner.config.compose import compose
+    from runner.sweep.launching import ask_for_resources
+
+    composed = compose(["recipe=instruct_lora", "hydra/launcher=submitit_slurm", *overrides])
+    launcher = composed.hydra.launcher
+    ask_for_resources(launcher, composed.recipe.hardware)
+    assert (launcher.cpus_per_task, launcher.mem_gb) == (cores, gigabytes)

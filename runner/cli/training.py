@@ -41,7 +41,9 @@ def _print_dashboard(recipe: Recipe) -> None:
         folder = shlex.quote(short_path(tracker_folder(Path(recipe.output_dir).absolute())))
         beside = Path(sys.executable).with_name("trackio")
         program = "trackio" if shutil.which("trackio") else shlex.quote(short_path(beside))
-        print(f"Dashboard: TRACKIO_DIR={folder} {program} show --project {recipe.tracker.project}")
+        # Opened with trackio's default, the database would go back to a write-ahead log.
+        settings = f"TRACKIO_DIR={folder} TRACKIO_SQLITE_JOURNAL_MODE=delete"
+        print(f"Dashboard: {settings} {program} show --project {recipe.tracker.project}")
 
 
 def _suggest_using(run: Run) -> None:

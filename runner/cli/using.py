@@ -79,12 +79,18 @@ def generate_command(arguments: list[str]) -> None:
     sampling = Sampling(
         **{key: vars(options)[key] for key in _SAMPLING if vars(options)[key] is not None}
     )
-    models = {"base_text": load_base(run)} if options.compare else {}
+    base_answers = []
+    if options.compare and given:  # The base goes first, as a device may not hold both models.
+        base_answers = Conversation(load_base(run).writer, sampling, options.system).answer_each(
+            given
+        )
+    models = {"base_text": load_base(run)} if options.compare and not given else {}
     models = {"text": load_trained(run), **models}
     talks = {
         key: Conversation(each.writer, sampling, options.system) for key, each in models.items()
     }
-    streaming, chat, answers = not (options.json or options.compare), models["text"].chat, []
+    streaming, chat = not (options.json or options.compare), models["text"].chat
+    answers: list[dict[str, str]] = []
 
     def show(text: str) -> None:
         print(printable(text), end="", flush=True)
@@ -100,6 +106,8 @@ def generate_command(arguments: list[str]) -> None:
         elif streaming and not chat:
             show(prompt)
         said = {key: talk.say(prompt, show if streaming else None) for key, talk in talks.items()}
+        if base_answers:
+            said["base_text"] = base_answers[len(answers)]
         answers.append({"prompt": prompt, **said})
         if streaming:
             print("\n" * bool(options.file))

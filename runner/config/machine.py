@@ -37,6 +37,10 @@ def _torch_has_gpu_support() -> bool:
     return bool(re.search(r"""^(cuda|hip)\b.*= *['"]""", build, re.MULTILINE))
 
 
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "recipe-runner")
+
+
 @functools.cache
 def gpus() -> list[Gpu]:
     drivers = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
@@ -48,8 +52,7 @@ def gpus() -> list[Gpu]:
 
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     key = [platform.node(), round(psutil.boot_time() / 10), sys.prefix, visible]
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    memo = home / "recipe-runner" / "gpus.json"
+    memo = user_cache() / "gpus.json"
     try:
         remembered, cards = json.loads(memo.read_text())
         if remembered == key and cards:
@@ -118,7 +121,7 @@ def _obstacle(hardware: Hardware, device: str) -> str | None:
     if device == "cpu" and hardware.precision == "fp16":
         return "fp16 needs a GPU. Type hardware=cpu, or hardware=bf16 hardware.device=cpu."
     if device == "cuda" and hardware.precision == "bf16" and not gpus()[0].has_bf16:
-        return f"{gpus()[0].name} has no bf16. Type hardware=fp16."
+        return f"{gpus()[0].name} has no bf16. Type hardware=auto, or hardware=fp16."
     launched = "WORLD_SIZE" in os.environ
     if device == "cuda" and hardware.devices > len(gpus()) and not launched:
         return f"There are only {len(gpus())} GPUs. Type hardware.devices={len(gpus())}."
@@ -128,7 +131,10 @@ def _obstacle(hardware: Hardware, device: str) -> str | None:
 
 
 def resolve_hardware(recipe: Recipe) -> Recipe:
-    """Replace each `auto` by what this machine offers, or refuse; never fall back."""
+    """Replace each `auto` by what this machine offers, or refuse; never fall back.
+
+    On a GPU without bf16 the precision depends on the model, so `settle_precision` chooses it.
+    """
     hardware = recipe.hardware
     device, precision = hardware.device, hardware.precision
     if device == "auto":
@@ -136,7 +142,7 @@ def resolve_hardware(recipe: Recipe) -> Recipe:
     if obstacle := _obstacle(hardware, device):
         raise UserError(f"hardware: {obstacle}")
     if precision == "auto":
-        precision = "fp32" if device != "cuda" else "bf16" if gpus()[0].has_bf16 else "fp16"
+        precision = "fp32" if device != "cuda" else "bf16" if gpus()[0].has_bf16 else "auto"
     if recipe.tracker.kind == "wandb" and not importlib.util.find_spec("wandb"):
         raise UserError('tracker=wandb is an extra. Run pip install ".[wandb]".')
     return recipe.replace("hardware", device=device, precision=precision)

@@ -16,6 +16,14 @@ class Conversation:
     def forget(self) -> None:
         self._turns = list(self._start)
 
+    def answer_each(self, prompts: list[str]) -> list[str]:
+        """Each as the first turn of a conversation."""
+        answers = []
+        for prompt in prompts:
+            self.forget()
+            answers.append(self.say(prompt))
+        return answers
+
     def say(self, prompt: str, show: Callable[[str], None] | None = None) -> str:
         turns = [*self._turns, {"role": "user", "content": prompt}]
         answer = self._writer.answer(turns, self._sampling, show)

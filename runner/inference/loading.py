@@ -6,12 +6,15 @@ from typing import Any
 
 import runner.preload  # noqa: F401
 from runner.config.machine import resolve_hardware
-from runner.config.schema import Hardware
+from runner.config.schema import Hardware, Recipe
+from runner.console import log
 from runner.errors import UserError
 from runner.model import base, export, runtime
 from runner.model.generation import Writer
 from runner.model.tokenizer import load_pretrained
+from runner.runs import hub
 from runner.runs.folder import Run
+from runner.runs.precision import settle_precision
 
 
 @dataclass(frozen=True)
@@ -26,29 +29,49 @@ class Loaded:
         return Writer(self.model, self.tokenizer, self.chat)
 
 
+def _hardware_for(recipe: Recipe) -> Hardware:
+    """As the run was trained, as far as this machine allows: it then fits where it was trained."""
+    trained = recipe.hardware
+    precision = "fp32" if trained.precision == "fp32" else "auto"
+    wanted = Hardware(precision=precision, quantization=trained.quantization)  # type: ignore[arg-type]
+    here = resolve_hardware(recipe.replace(hardware=wanted).replace("tracker", kind="none"))
+    if trained.precision == "fp16" and here.hardware.device != "cpu":
+        return here.replace("hardware", precision="fp16").hardware
+    return settle_precision(here).hardware
+
+
 def _prepare(run: Run) -> tuple[Hardware, Any, bool]:
     summary, recipe = run.summary, run.recipe
     if summary.status != "finished":
         command = shlex.join(["python", "-m", "runner", f"recipe={run.path}"])
         raise UserError(f"Run {summary.id} is {summary.status}. To finish it:\n  {command}")
-    # A run trained in float32 is used in float32; any other in what suits this machine.
-    precision = "fp32" if recipe.hardware.precision == "fp32" else "auto"
-    here = recipe.replace(hardware=Hardware(precision=precision)).replace("tracker", kind="none")  # type: ignore[arg-type]
     folder = run.model_dir if run.model_dir.is_dir() else run.adapter_dir
+    if run.model_dir.is_dir():  # It has the base's config, and the base may be gone.
+        recipe = recipe.replace(model=export.folder_settings(folder, recipe))
     chat = bool(summary.data and summary.data.template)
-    return resolve_hardware(here).hardware, export.load_tokenizer(folder, recipe), chat
+    runtime.release_memory()  # What an earlier model held on the device.
+    return _hardware_for(recipe), export.load_tokenizer(folder, recipe), chat
+
+
+def _takes_merged(run: Run) -> bool:
+    """A 4-bit run was trained on its base in 4 bits, which rounding `model/` does not give."""
+    if not run.model_dir.is_dir() or run.recipe.hardware.quantization == "none":
+        return run.model_dir.is_dir()
+    if run.adapter_dir.is_dir() and hub.has_weights(run.recipe.model):
+        return False
+    log.warning("The base or the adapter is not on disk, so model/ is rounded to 4 bits instead.")
+    return True
 
 
 def load_trained(run: Run) -> Loaded:
     (hardware, tokenizer, chat), recipe = _prepare(run), run.recipe
-    dtype = runtime.DTYPES[hardware.precision]
+    dtype, merged = runtime.DTYPES[hardware.precision], _takes_merged(run)
+    settings = export.folder_settings(run.model_dir, recipe) if merged else recipe.model
     with runtime.configured(hardware):
-        if run.model_dir.is_dir():
-            model = export.load_folder(run.model_dir, recipe, dtype)
-        else:
-            model = base.load_weights(recipe.model, dtype)
+        model = base.load_on_device(settings, dtype, hardware)
+        if not merged:
             model = export.attach_adapter(model, run.adapter_dir, len(tokenizer))
-    return Loaded(model.to(runtime.device_of(hardware)).eval(), tokenizer, hardware, chat)
+    return Loaded(model.eval(), tokenizer, hardware, chat)
 
 
 def load_base(run: Run) -> Loaded:
@@ -58,6 +81,6 @@ def load_base(run: Run) -> Loaded:
         raise UserError(f"{run.path} was trained from scratch, so it has no base model.")
     with runtime.configured(hardware):
         tokenizer = load_pretrained(settings.source[0], settings)
-        model = base.load_weights(settings, runtime.DTYPES[hardware.precision])
+        model = base.load_on_device(settings, runtime.DTYPES[hardware.precision], hardware)
     tokenizer.chat_template = trained.chat_template
-    return Loaded(model.to(runtime.device_of(hardware)).eval(), tokenizer, hardware, chat)
+    return Loaded(model.eval(), tokenizer, hardware, chat)

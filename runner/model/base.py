@@ -1,6 +1,7 @@
 """The base model and its config, from a folder, the Hub or nothing."""
 
 import copy
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
-from runner.config.schema import Model, Recipe
-from runner.errors import RunnerError, UserError, did_you_mean, first_line
-from runner.model.runtime import DTYPES, device_of
+from runner.config.schema import Hardware, Model, Recipe
+from runner.errors import RunFailed, RunnerError, UserError, did_you_mean, first_line
+from runner.model.runtime import DTYPES, device_of, is_out_of_memory
+from runner.runs import hub
 
 DEFAULT_MAX_LENGTH = 2048
 
@@ -20,19 +22,44 @@ def hub_options(settings: Model) -> dict[str, Any]:
 
 
 @contextmanager
-def blaming(key: str) -> Iterator[None]:
-    """What a library refuses here comes from the user's setting."""
+def blaming(key: str, repo_id: str | None = None) -> Iterator[None]:
+    """A library's error as a short one. What it refuses here comes from the user's setting."""
     try:
         yield
-    except (RunnerError, MemoryError, torch.OutOfMemoryError):
+    except RunnerError:
         raise
     except Exception as error:
+        from runner.runs.downloads import explain
+
         cause = " ".join(str(error).split())[:300] or first_line(error)
+        if repo_id and (from_hub := explain(repo_id, error)):
+            raise type(from_hub)(f"{key}: {from_hub}.") from error
+        if is_out_of_memory(error):
+            raise RunFailed(
+                "The model does not fit in this device's memory. Type hardware.quantization=nf4 "
+                "with an adapter, or take a smaller model; `check` estimates what a run needs."
+            ) from None
         if "trust_remote_code" in str(error):
             cause = "it comes with its own code. To run that, type model.trust_remote_code=true."
-        elif "model.safetensors" in str(error) and isinstance(error, OSError):
-            cause = "it has no safetensors. To load .bin weights, type model.allow_pickle=true."
+        elif "no file named model.safetensors" in cause:
+            cause = f"{hub.NO_SAFETENSORS}."
+        elif _is_own_failure(error):
+            raise RunFailed(f"{key}: a library failed: {type(error).__name__}: {cause}") from error
         raise UserError(f"{key}: {cause}") from error
+
+
+def _is_own_failure(error: Exception) -> bool:
+    """Libraries refuse input with a ValueError or the like, or with an OSError of their own."""
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM)
+    from_disk = "os error 28" in str(error)  # safetensors' words for a full one.
+    mismatch = "ignore_mismatched_sizes" in str(error)
+    internal = isinstance(error, ImportError | RuntimeError | AttributeError | NameError)
+    return from_disk or (internal and not mismatch)
+
+
+def hub_name(settings: Model) -> str | None:
+    return settings.source[0] if settings.source and settings.revision else None
 
 
 def _new_config(architecture: dict[str, Any]) -> Any:
@@ -53,7 +80,7 @@ def _new_config(architecture: dict[str, Any]) -> Any:
 
 def load_config(settings: Model, tokenizer: Any) -> Any:
     if settings.source:
-        with blaming("model.source"):
+        with blaming("model.source", hub_name(settings)):
             return AutoConfig.from_pretrained(settings.source[0], **hub_options(settings))
     config = _new_config(settings.architecture or {})
     config.vocab_size = len(tokenizer)
@@ -86,7 +113,8 @@ def new_model(settings: Model, config: Any) -> Any:
 
 def load_weights(settings: Model, dtype: Any, **options: Any) -> Any:
     assert settings.source
-    with blaming("model.source"):
+    hub.fetch_weights(settings)
+    with blaming("model.source", hub_name(settings)):
         model, report = AutoModelForCausalLM.from_pretrained(
             settings.source[0],
             dtype=dtype,
@@ -100,17 +128,25 @@ def load_weights(settings: Model, dtype: Any, **options: Any) -> Any:
     return model
 
 
-def load_base(recipe: Recipe, config: Any) -> Any:
-    """Frozen weights take the run's precision, whatever they were stored in."""
-    hardware = recipe.hardware
-    if not recipe.model.source:
-        return new_model(recipe.model, config)
-    dtype = torch.float32 if recipe.adapter.kind == "none" else DTYPES[hardware.precision]
-    if hardware.quantization == "none":
-        return load_weights(recipe.model, dtype)
-    four_bits = BitsAndBytesConfig(
+def four_bits(dtype: Any) -> Any:
+    return BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )
-    return load_weights(
-        recipe.model, dtype, quantization_config=four_bits, device_map={"": device_of(hardware)}
-    )
+
+
+def load_on_device(settings: Model, dtype: Any, hardware: Hardware) -> Any:
+    """Each tensor goes from its file to the device, so the host never holds the model."""
+    options = {"quantization_config": four_bits(dtype)} if hardware.quantization == "nf4" else {}
+    return load_weights(settings, dtype, device_map={"": device_of(hardware)}, **options)
+
+
+def weights_dtype(recipe: Recipe) -> Any:
+    """Frozen weights take the run's precision, whatever they were stored in."""
+    return torch.float32 if recipe.adapter.kind == "none" else DTYPES[recipe.hardware.precision]
+
+
+def load_base(recipe: Recipe, config: Any) -> Any:
+    if recipe.model.source:
+        return load_on_device(recipe.model, weights_dtype(recipe), recipe.hardware)
+    # Drawn on the CPU, so that a seed gives the same weights on any hardware.
+    return new_model(recipe.model, config).to(device_of(recipe.hardware))

@@ -12,7 +12,6 @@ from runner.data.survey import Survey
 from runner.errors import UserError
 from runner.model import adapters, base, embeddings, unsloth_backend
 from runner.model.generation import stop_token_ids
-from runner.model.runtime import device_of
 from runner.model.tokenizer import Vocabulary, build_vocabulary
 from runner.runs.cache import cache_of
 
@@ -34,12 +33,17 @@ class Blueprint:
 
     def build_model(self) -> Any:
         recipe, vocabulary = self.recipe, self.vocabulary
-        unsloth = recipe.hardware.backend == "unsloth"
         torch.manual_seed(recipe.seed)
-        if unsloth:
-            model = unsloth_backend.load_base(recipe, self.data.counts.max_length)
-        else:
-            model = base.load_base(recipe, self.config)
+        if recipe.hardware.backend == "unsloth":
+            max_length = self.data.counts.max_length
+            return unsloth_backend.build_model(recipe, self.config, max_length, self._prepare)
+        model = base.load_base(recipe, self.config)
+        self._prepare(model)
+        return adapters.add_adapter(model, recipe, list(vocabulary.new_tokens))
+
+    def _prepare(self, model: Any) -> None:
+        """Between the base and its adapter: new tokens and stop tokens."""
+        recipe, vocabulary = self.recipe, self.vocabulary
         embeddings.grow(model, len(vocabulary.tokenizer))
         if recipe.model.source:
             # Seeded anew at each stage, so that how the base was loaded shifts nothing.
@@ -48,15 +52,19 @@ class Blueprint:
         stops = stop_token_ids(model, vocabulary.tokenizer, chat=bool(vocabulary.template))
         model.generation_config.eos_token_id = stops
         torch.manual_seed(recipe.seed)
-        if unsloth:
-            targets = adapters.resolve_targets(model, recipe)
-            return unsloth_backend.add_adapter(model, recipe, targets)
-        model = adapters.add_adapter(model, recipe, list(vocabulary.new_tokens))
-        return model.to(device_of(recipe.hardware))
 
 
 def trainable(model: Any) -> dict[str, Any]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def build_skeleton(recipe: Recipe, config: Any, vocabulary: Vocabulary) -> tuple[Any, int]:
+    """The adapted model as shapes, and how many parameters it has without its adapter."""
+    with torch.device("meta"):
+        skeleton = base.new_model(recipe.model, config)
+        embeddings.grow(skeleton, len(vocabulary.tokenizer))
+        base_parameters = sum(weight.numel() for weight in skeleton.parameters())
+        return adapters.add_adapter(skeleton, recipe, list(vocabulary.new_tokens)), base_parameters
 
 
 def draw_up(recipe: Recipe, survey: Survey) -> Blueprint:
@@ -64,11 +72,7 @@ def draw_up(recipe: Recipe, survey: Survey) -> Blueprint:
     vocabulary = build_vocabulary(recipe, survey, cache)
     tokenizer = vocabulary.tokenizer
     config = base.load_config(recipe.model, tokenizer)
-    with torch.device("meta"):
-        skeleton = base.new_model(recipe.model, config)
-        embeddings.grow(skeleton, len(tokenizer))
-        base_parameters = sum(weight.numel() for weight in skeleton.parameters())
-        skeleton = adapters.add_adapter(skeleton, recipe, list(vocabulary.new_tokens))
+    skeleton, base_parameters = build_skeleton(recipe, config, vocabulary)
     max_length = base.max_length_for(recipe, config)
     data = prepare_data(survey, tokenizer, vocabulary.template, max_length, cache)
     if not len(data.eval) and (recipe.train.keep_best or recipe.train.patience):

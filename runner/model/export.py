@@ -1,6 +1,6 @@
-"""Writes `adapter/` and `model/`, and proves each by reading it back and comparing logits."""
+"""Writes what was trained, as `adapter/` or `model/`, and proves it by reading it back."""
 
-import copy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +10,23 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from runner.config.schema import Model, Recipe
 from runner.errors import RunFailed
-from runner.model import base, embeddings, runtime
+from runner.model import base, embeddings, runtime, verification
+from runner.model.verification import Checksums, checksum, probe
+from runner.processes import Child
 from runner.runs import storage
 from runner.runs.folder import Run
 from runner.runs.summary import Verification
 
-# The root-mean-square difference that rounding explains, relative to the logits' spread.
-TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2, "bf16": 1.5e-1}
-_PROBE_TEXT = "The 3 foxes asked: what is 12 + 30?"
+# A shard passes through the host's memory whole.
+_SHARD_SIZE = "2GB"
 
 
 def load_tokenizer(folder: Path, recipe: Recipe) -> Any:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=recipe.model.trust_remote_code)
 
 
-def load_folder(folder: Path, recipe: Recipe, dtype: Any) -> Any:
-    settings = Model(source=[str(folder)], trust_remote_code=recipe.model.trust_remote_code)
-    return base.load_weights(settings, dtype)
+def folder_settings(folder: Path, recipe: Recipe) -> Model:
+    return Model(source=[str(folder)], trust_remote_code=recipe.model.trust_remote_code)
 
 
 def attach_adapter(model: Any, folder: Path, vocabulary_size: int) -> Any:
@@ -37,35 +37,32 @@ def attach_adapter(model: Any, folder: Path, vocabulary_size: int) -> Any:
     return PeftModel.from_pretrained(model, folder, torch_device="cpu")
 
 
-@torch.no_grad()
-def _probe(model: Any, tokenizer: Any, precision: str) -> Any:
-    # The last id is a new token, where there are any.
-    ids = [len(tokenizer) - 1, *tokenizer(_PROBE_TEXT).input_ids][
-        : base.context_length(model.config)
-    ]
-    mixed = precision != "fp32"
-    with torch.autocast(model.device.type, runtime.DTYPES[precision] if mixed else None, mixed):
-        logits = model.eval()(input_ids=torch.tensor([ids], device=model.device)).logits
-    return logits[0].float().cpu()
-
-
-def _compare(name: str, expected: Any, actual: Any, precision: str) -> Verification:
-    difference, tolerance = actual - expected, TOLERANCE[precision]
-    relative = float(difference.square().mean().sqrt() / expected.std())
-    if not relative <= tolerance:
-        raise RunFailed(
-            f"{name}/ read back from disk gives other logits: they differ by {relative:.2g} of "
-            f"their spread, and {precision} explains {tolerance:g}. The checkpoints are kept."
-        )
-    largest = float(difference.abs().max())
-    return Verification(max_difference=largest, relative_difference=relative, tolerance=tolerance)
-
-
-def _save(model: Any, tokenizer: Any, folder: Path, **options: Any) -> None:
+def save(model: Any, tokenizer: Any, folder: Path, **options: Any) -> None:
     model.config.use_cache = True
     model.save_pretrained(folder, **options)
     model.generation_config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def _checksums(weights: dict[str, Any], recipe: Recipe) -> Checksums:
+    # PEFT reads layers that were trained whole into the base's dtype.
+    dtype = base.weights_dtype(recipe)
+    return {name: checksum(weight, dtype) for name, weight in weights.items()}
+
+
+def _read_back(recipe: Recipe, folder: Path, weights: Checksums, logits: Any) -> Verification:
+    hardware, adapted = recipe.hardware, recipe.adapter.kind != "none"
+    with runtime.configured(hardware):
+        tokenizer = load_tokenizer(folder, recipe)
+        if adapted:
+            model = attach_adapter(base.load_base(recipe, None), folder, len(tokenizer))
+        else:
+            model = base.load_on_device(folder_settings(folder, recipe), torch.float32, hardware)
+        name, found = "adapter" if adapted else "model", model.state_dict()
+        read = _checksums({key: found[key] for key in weights.keys() & found.keys()}, recipe)
+        verification.compare_tensors(name, weights, read.items())
+        actual = probe(model, tokenizer, hardware.precision)
+        return verification.compare_logits(name, torch.tensor(logits), actual, hardware.precision)
 
 
 def export_trained(model: Any, tokenizer: Any, recipe: Recipe, run: Run) -> dict[str, Verification]:
@@ -75,55 +72,20 @@ def export_trained(model: Any, tokenizer: Any, recipe: Recipe, run: Run) -> dict
     with storage.atomic_folder(target) as folder:
         # PEFT saves new rows but not their biases, unless it saves the layers whole.
         has_bias = getattr(model.get_output_embeddings(), "bias", None) is not None
-        whole = {"save_embedding_layers": recipe.adds_tokens and has_bias} if adapted else {}
-        _save(model, tokenizer, folder, **whole)
-        if hardware.backend == "unsloth":
-            return {}  # It has rewritten transformers in this process; merging checks the adapter.
-        expected = _probe(model, tokenizer, hardware.precision)
+        if adapted:
+            save(model, tokenizer, folder, save_embedding_layers=recipe.adds_tokens and has_bias)
+        else:
+            save(model, tokenizer, folder, max_shard_size=_SHARD_SIZE)
+        trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        weights = _checksums(trained, recipe)
+        logits = probe(model, tokenizer, hardware.precision).numpy()
+        del trained
         model.to_empty(device="meta")
         runtime.release_memory()
-        saved_tokenizer = load_tokenizer(folder, recipe)
-        if adapted:
-            reloaded = attach_adapter(base.load_base(recipe, None), folder, len(saved_tokenizer))
-        else:
-            reloaded = load_folder(folder, recipe, torch.float32)
-        actual = _probe(
-            reloaded.to(runtime.device_of(hardware)), saved_tokenizer, hardware.precision
-        )
-        return {target.name: _compare(target.name, expected, actual, hardware.precision)}
-
-
-def _merged(adapted: Any) -> Any:
-    config = adapted.peft_config["default"]
-    inner = adapted.get_base_model()
-    ends = [inner.get_input_embeddings(), inner.get_output_embeddings()]
-    if any(hasattr(layer, "lora_A") for layer in ends) and not config.modules_to_save:
-        # An update of one end must not reach the other through a shared weight.
-        head = getattr(ends[1], "base_layer", ends[1])
-        head.weight = copy.deepcopy(head.weight)
-    model = adapted.merge_and_unload()
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tied = torch.equal(embedding.weight, head.weight)
-    model.config.tie_word_embeddings = tied
-    if tied:
-        head.weight = embedding.weight
-    return model
-
-
-def merge_adapter(run: Run) -> Verification:
-    """On the CPU, into the base's own 16- or 32-bit weights, also after training in 4 bits."""
-    recipe = run.recipe
-    precision = recipe.hardware.precision
-    dtype, tokenizer = runtime.DTYPES[precision], load_tokenizer(run.adapter_dir, recipe)
-    adapted = attach_adapter(
-        base.load_weights(recipe.model, dtype), run.adapter_dir, len(tokenizer)
-    )
-    expected = _probe(adapted, tokenizer, precision)
-    with storage.atomic_folder(run.model_dir) as folder:
-        _save(_merged(adapted), tokenizer, folder)
-        del adapted
-        runtime.release_memory()
-        actual = _probe(
-            load_folder(folder, recipe, dtype), load_tokenizer(folder, recipe), precision
-        )
-        return _compare("model", expected, actual, precision)
+        read_back = partial(_read_back, recipe, folder, weights, logits)
+        try:
+            if hardware.backend == "unsloth":  # It has rewritten transformers in this process.
+                return {target.name: Child(read_back, share_imports=False).result()}
+            return {target.name: read_back()}
+        except RunFailed as error:
+            raise RunFailed(f"{error} The checkpoints are kept.") from error

@@ -1,13 +1,14 @@
 """How much memory and disk a run needs, from its blueprint, and the pass size that follows."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from runner.config.machine import memory_bytes
 from runner.data.batches import packed_passes, share_of
 from runner.model.blueprint import Blueprint, trainable
+from runner.model.runtime import device_memory
 
 # Logits are taken for this many (tokens x vocabulary) at a time.
 LOGITS_PER_CHUNK = {"cpu": 1 << 23, "mps": 1 << 25, "cuda": 1 << 27}
@@ -55,7 +56,7 @@ class Footprint:
         largest = max(weight.numel() for weight in trainable(self.blueprint.skeleton).values())
         logits = min(
             LOGITS_PER_CHUNK[recipe.hardware.device],
-            len(self.blueprint.vocabulary.tokenizer) * _CPU_MAX_TOKENS,
+            self.blueprint.skeleton.config.get_text_config().vocab_size * _CPU_MAX_TOKENS,
         )
         return _RUNTIME_BYTES[recipe.hardware.device] + frozen + state + 12 * largest + 16 * logits
 
@@ -70,7 +71,8 @@ class Footprint:
         if recipe.hardware.gradient_checkpointing:
             layers = config.num_hidden_layers
             values = layers * config.hidden_size + 2 * values / layers
-        logits = 16 * len(self.blueprint.vocabulary.tokenizer) if padded else 0
+        keeps_logits = padded and recipe.hardware.backend != "unsloth"
+        logits = 16 * len(self.blueprint.vocabulary.tokenizer) if keeps_logits else 0
         return int(values * self._width) + logits
 
     def tokens_per_pass(self, padded: bool = False) -> int:
@@ -78,24 +80,23 @@ class Footprint:
         hardware = self.blueprint.recipe.hardware
         if hardware.tokens_per_pass:
             return hardware.tokens_per_pass
-        budget, most = 0.6 * (memory_bytes(hardware.device) - self.fixed_bytes()), _GPU_MAX_TOKENS
+        budget, most = 0.6 * (device_memory(hardware) - self.fixed_bytes()), _GPU_MAX_TOKENS
         if hardware.device == "cpu":
             budget, most = _CPU_ACTIVATION_BYTES, _CPU_MAX_TOKENS
         return min(max(int(budget / self.bytes_per_token(padded)) // 64 * 64, 256), most)
 
-    def peak_bytes(self) -> int:
+    def peak_bytes(self, padded: bool) -> int:
         """For one process."""
-        data, plan, hardware = (
-            self.blueprint.data,
-            self.blueprint.plan,
-            self.blueprint.recipe.hardware,
-        )
-        limit, largest = self.tokens_per_pass(hardware.padded), int(data.train.lengths().max())
+        recipe, plan = self.blueprint.recipe, self.blueprint.plan
+        # The rows may have been cut longer than this recipe asks, when a saving is being tried.
+        lengths = self.blueprint.data.train.lengths().clip(0, recipe.data.max_length)
+        ranks = recipe.hardware.devices * recipe.hardware.nodes
+        limit, largest = self.tokens_per_pass(padded), int(lengths.max())
         for step in range(min(plan.steps, 50)):
-            rows = [data.train[index] for index in plan.rows(step)]
-            for part in packed_passes(share_of(rows, 0, hardware.devices * hardware.nodes), limit):
+            rows: list[Any] = [range(lengths[index]) for index in plan.rows(step)]
+            for part in packed_passes(share_of(rows, 0, ranks), limit):
                 largest = max(largest, sum(map(len, part)))
-        return self.fixed_bytes() + largest * self.bytes_per_token(hardware.padded)
+        return self.fixed_bytes() + largest * self.bytes_per_token(padded)
 
     def disk_bytes(self, existing_checkpoints: int = 0) -> int:
         """Checkpoints, with one more while it is written, and the exports."""
@@ -111,18 +112,3 @@ class Footprint:
             + 4 * self._trainable
             + merged * self._width * blueprint.base_parameters
         )
-
-    def savings(self) -> list[str]:
-        """What to type to need less memory."""
-        recipe, hardware = self.blueprint.recipe, self.blueprint.recipe.hardware
-        adapted = recipe.adapter.kind != "none"
-        options = {
-            "hardware.gradient_checkpointing=true": not hardware.gradient_checkpointing,
-            "adapter=all_linear": not adapted and recipe.model.source,
-            "hardware=4bit": adapted and hardware.quantization == "none",
-            "optimizer=adamw_8bit": recipe.optimizer.kind == "adamw",
-            "vocab.train=new": adapted and recipe.vocab.train == "all",
-            "a lower hardware.tokens_per_pass": hardware.tokens_per_pass,
-            "a lower data.max_length": True,
-        }
-        return [advice for advice, applies in options.items() if applies]

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from transformers.utils import logging as transformers_logging
 
-from runner.config.machine import usable_cores
+from runner.config.machine import memory_bytes, usable_cores
 from runner.config.schema import Hardware
 from runner.console import log
 
@@ -37,6 +37,13 @@ def device_name(hardware: Hardware) -> str:
     return f"{hardware.device} ({platform.machine()}, {torch.get_num_threads()} threads)"
 
 
+def device_memory(hardware: Hardware) -> int:
+    """The GPU of a Mac may use only a part of the memory that it shares with the CPU."""
+    if hardware.device == "mps":
+        return int(torch.mps.recommended_max_memory())
+    return memory_bytes(hardware.device)
+
+
 def autocast(hardware: Hardware) -> Any:
     dtype = DTYPES[hardware.precision]
     mixed = dtype != torch.float32
@@ -54,7 +61,9 @@ def configured(hardware: Hardware) -> Iterator[None]:
     torch.set_num_threads(hardware.threads or max(1, cores))
     if hardware.device == "cuda":
         torch.cuda.set_device(device_of(hardware))
-        torch.set_float32_matmul_precision(hardware.matmul_precision)
+    # It reaches some CPUs too, where a merge may follow in this process.
+    on_cuda = hardware.device == "cuda"
+    torch.set_float32_matmul_precision(hardware.matmul_precision if on_cuda else "highest")
     transformers_logging.disable_progress_bar()
     for library in ("bitsandbytes", "accelerate", "trl", "datasets"):
         logging.getLogger(library).setLevel(logging.ERROR)
@@ -70,12 +79,38 @@ def reuse_freed_memory() -> None:
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+@contextmanager
+def returning_freed_memory() -> Iterator[None]:
+    """The opposite, for a merge: kept blocks of ever other sizes would double its memory."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 1 << 20)
+    release_memory()
+    try:
+        yield
+    finally:
+        reuse_freed_memory()
+
+
 def release_memory() -> None:
     gc.collect()
     if _GLIBC:
         _GLIBC.malloc_trim(0)
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+
+
+def drop_shape_caches(hardware: Hardware) -> None:
+    """MPS keeps buffers for each shape that it has seen, and nearly every pass has a new one."""
+    if hardware.device == "mps":
+        torch.mps.empty_cache()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    on_mps = "MPS backend out of memory" in str(error)  # It raises a plain RuntimeError.
+    return on_mps or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def reset_peak_memory(hardware: Hardware) -> None:

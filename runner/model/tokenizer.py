@@ -15,6 +15,7 @@ from runner.data.survey import Survey
 from runner.data.templates import choose_template
 from runner.errors import UserError
 from runner.model.base import blaming, hub_options
+from runner.runs import hub
 from runner.runs.cache import Cache
 
 END_OF_TEXT = "<|endoftext|>"
@@ -66,7 +67,8 @@ def _base_tokenizer(recipe: Recipe, survey: Survey, cache: Cache) -> Any:
 
 
 def load_pretrained(source: str, model: Model) -> Any:
-    with blaming("model.source"):
+    hub.fetch_tokenizer(source, model.revision)
+    with blaming("model.source", source if model.revision else None):
         tokenizer = AutoTokenizer.from_pretrained(source, **hub_options(model))
     if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer("a").input_ids:
         raise UserError(f"model.source: {source} has no tokenizer.json that gives offsets.")

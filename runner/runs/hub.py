@@ -1,14 +1,30 @@
-"""The commit of a Hub repository, from the local cache first: a push upstream restarts no run."""
+"""A Hub repository's commit and files, from the local cache first: a push restarts no run.
 
+Importing huggingface_hub takes time, so that is left until a file is missing.
+"""
+
+import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from runner.errors import UserError, first_line
+from runner.config.schema import Model
+from runner.errors import RunnerError, UserError
+
+# Transformers takes a file that it failed to get for one that does not exist. The last of these
+# stands for all in the cache.
+_TOKENIZER_FILES = ("tokenizer.json", "chat_template.jinja", "special_tokens_map.json",
+                    "added_tokens.json", "generation_config.json",
+                    "tokenizer_config.json")  # fmt: skip
+_SAFE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+NO_SAFETENSORS = "it has no safetensors. To load .bin weights, type model.allow_pickle=true"
 
 
-def _repository(repo_id: str, repo_type: str) -> Path:
-    # What huggingface_hub works out, without the time that importing it takes.
+def _repository(repo_id: str, repo_type: str = "model") -> Path:
     user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     home = os.environ.get("HF_HOME") or f"{user_cache}/huggingface"
     cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
@@ -21,24 +37,91 @@ def commit_of(repo_id: str, revision: str | None, repo_type: str = "model") -> s
         return revision
     reference = _repository(repo_id, repo_type) / "refs" / (revision or "main")
     if not reference.is_file():
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import GatedRepoError
-        from huggingface_hub.utils import disable_progress_bars
+        from runner.runs.downloads import download
 
-        disable_progress_bars()
-        small_file = "config.json" if repo_type == "model" else "README.md"
-        try:
-            hf_hub_download(repo_id, small_file, repo_type=repo_type, revision=revision)
-        except GatedRepoError:
-            raise UserError(f"{repo_id} is gated; accept its terms, then `hf auth login`") from None
-        except Exception as error:
-            # Asking records the commit even where the repository has no such file.
-            if not reference.is_file():
-                cause = first_line(error).rstrip(".")
-                raise UserError(f"{repo_id} is not on disk, and the Hub gave: {cause}") from None
+        # Asking records the commit even where the repository has no such file.
+        download(
+            repo_id, "config.json" if repo_type == "model" else "README.md", revision, repo_type
+        )
+        if not reference.is_file():
+            raise UserError(f"{repo_id} was not found, on disk or on the Hub. Check the name")
     return reference.read_text().strip()
 
 
-def has_weights(repo_id: str, commit: str) -> bool:
-    snapshot = _repository(repo_id, "model") / "snapshots" / commit
-    return any(file.suffix in (".safetensors", ".bin") for file in snapshot.glob("*"))
+@contextmanager
+def as_sentence(key: str) -> Iterator[None]:
+    """The causes raised here are clauses, as several may be joined."""
+    try:
+        yield
+    except RunnerError as error:
+        raise type(error)(f"{key}: {error}.") from error.__cause__
+
+
+def folder_of(source: str, commit: str | None) -> Path:
+    """Where the files of a pinned model are, or will be."""
+    return _repository(source) / "snapshots" / commit if commit else Path(source)
+
+
+def _fetch(source: str, commit: str | None, name: str, shown: bool = False) -> bool:
+    """Whether the model has such a file. If so, it is now on disk."""
+    if (folder_of(source, commit) / name).is_file():
+        return True
+    if not commit or (_repository(source) / ".no_exist" / commit / name).exists():
+        return False
+    from runner.runs.downloads import download
+
+    with as_sentence("model.source"):
+        return download(source, name, commit, shown=shown) is not None
+
+
+def config_of(model: Model) -> dict[str, Any]:
+    """The base's `config.json`. Transformers will say what is wrong with a damaged one."""
+    if not model.source:
+        return model.architecture or {}
+    _fetch(model.source[0], model.revision, "config.json")
+    try:
+        file = folder_of(model.source[0], model.revision) / "config.json"
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def fetch_tokenizer(source: str, commit: str | None) -> None:
+    cached = (folder_of(source, commit) / name for name in ("vocab.json", _TOKENIZER_FILES[-1]))
+    if not any(file.is_file() for file in cached):
+        for name in ("config.json", *_TOKENIZER_FILES):
+            _fetch(source, commit, name)
+
+
+def _shards(file: Path) -> list[str]:
+    if file.suffix != ".json":
+        return [file.name]
+    try:
+        return sorted(set(json.loads(file.read_bytes())["weight_map"].values()))
+    except (ValueError, LookupError, TypeError):
+        raise UserError(f"model.source: {file} is damaged.") from None
+
+
+def _weight_names(model: Model) -> tuple[str, ...]:
+    return _SAFE_WEIGHTS + _PICKLED_WEIGHTS * model.allow_pickle
+
+
+def has_weights(model: Model) -> bool:
+    folder = folder_of((model.source or [])[0], model.revision)
+    return any(
+        file.is_file() and all((folder / shard).is_file() for shard in _shards(file))
+        for file in (folder / name for name in _weight_names(model))
+    )
+
+
+def fetch_weights(model: Model) -> None:
+    if not model.source or not model.revision or has_weights(model):
+        return
+    source, commit = model.source[0], model.revision
+    for name in _weight_names(model):
+        if _fetch(source, commit, name, shown=not name.endswith(".json")):
+            for shard in _shards(folder_of(source, commit) / name):
+                _fetch(source, commit, shard, shown=True)
+            return
+    cause = "it has no weights" if model.allow_pickle else NO_SAFETENSORS
+    raise UserError(f"model.source: {cause}.")

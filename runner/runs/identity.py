@@ -1,6 +1,7 @@
 """A run's id: the hash of all that decides its results, and of nothing else."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import metadata
@@ -12,6 +13,7 @@ from runner.config.inputs import listed_tokens, series_tokens, template_setting
 from runner.config.schema import Data, Recipe
 from runner.config.sources import Source, data_suffix
 from runner.runs.cache import Cache, cache_of, digest_value
+from runner.runs.corrections import FAULTS, corrections_for
 from runner.runs.folder import ID_LENGTH, Run, list_runs, run_for
 from runner.runs.summary import Lineage
 
@@ -97,19 +99,40 @@ def identify(recipe: Recipe) -> Identity:
         settings["train.eval_every"] = train.eval_every
     if train.epochs == 1:
         del settings["train.epochs"]
+    if corrections := corrections_for(recipe):
+        settings["corrections"] = corrections
     return Identity(recipe, settings)
 
 
-def near_miss(identity: Identity) -> str | None:
-    """One line on the closest run, if only a key or two keep this command from being that run."""
-    close = []
+def _other_runs(identity: Identity) -> Iterator[tuple[Run, dict[str, Any], list[str]]]:
+    """Each stored run with its settings, and the keys in which they differ from these."""
+    ours = identity.settings
     for run in list_runs(Path(identity.recipe.output_dir)):
         try:
             theirs = json.loads((run.path / "identity.json").read_bytes())
         except (OSError, ValueError):
             continue
-        ours = identity.settings
-        differing = sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
+        yield run, theirs, sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
+
+
+def superseded(identity: Identity) -> str | None:
+    """Why a stored run of this very recipe is not continued or handed back."""
+    corrections = identity.settings.get("corrections", [])
+    for run, theirs, differing in _other_runs(identity) if corrections else []:
+        new = [name for name in corrections if name not in theirs.get("corrections", [])]
+        if differing == ["corrections"] and new:
+            faults = "; ".join(FAULTS[name] for name in new)
+            return (
+                f"This is a new run, as {run.path.name} was trained before a correction: "
+                f"{faults}. That run stays as it is."
+            )
+    return None
+
+
+def near_miss(identity: Identity) -> str | None:
+    """One line on the closest run, if only a key or two keep this command from being that run."""
+    close = []
+    for run, _, differing in _other_runs(identity):
         if 0 < len(differing) <= 2:
             close.append((len(differing), -run.path.stat().st_mtime, run, differing))
     if not close:

@@ -9,7 +9,7 @@ from runner.errors import UserError
 from runner.runs import checkpoints, storage
 from runner.runs.backups import Backups
 from runner.runs.folder import Run
-from runner.runs.identity import Identity, library_versions, near_miss
+from runner.runs.identity import Identity, library_versions, near_miss, superseded
 from runner.runs.summary import FORMAT_VERSION, Progress
 
 
@@ -34,7 +34,7 @@ def open_folder(identity: Identity, fresh: bool) -> tuple[Run, Path | None, Prog
         if run.path.exists():
             log.info(f"The old run is now {storage.set_aside(run.path, 'old')}.")
             run = identity.run
-    elif not run.path.exists() and (line := near_miss(identity)):
+    elif not run.path.exists() and (line := superseded(identity) or near_miss(identity)):
         log.info(line)
     had_progress = bool(checkpoints.list_checkpoints(run)) or len(run.metrics) > 1
     for folder in (run.path, run.path / "checkpoints"):

@@ -8,7 +8,7 @@ from runner.config.inputs import absolute
 from runner.config.schema import Recipe
 from runner.config.sources import Source
 from runner.console import log
-from runner.errors import UserError
+from runner.errors import RunFailed, RunnerError, UserError
 from runner.runs import checkpoints, hub
 from runner.runs.folder import Run, open_run
 
@@ -18,6 +18,10 @@ _HUB_MODEL = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 class _Missing(UserError):
     """Not here, so the next place in `model.source` may be tried."""
+
+
+class _Unreachable(RunFailed):
+    """Likewise, but through no fault of the recipe."""
 
 
 def _model_of(run: Run) -> str:
@@ -43,33 +47,32 @@ def _find(place: str, recipe: Recipe) -> tuple[str, str | None]:
         raise _Missing(f"there is no folder {place}")
     try:
         return place, hub.commit_of(place, recipe.model.revision)
-    except UserError as error:
-        raise _Missing(error) from None
+    except RunnerError as error:
+        raise (_Missing if isinstance(error, UserError) else _Unreachable)(error) from None
 
 
 def _pin_base(recipe: Recipe, stage: Callable[[str], Run]) -> Recipe:
-    misses: list[str] = []
+    misses: list[RunnerError] = []
     for place in recipe.model.source or []:
         if place.startswith(STAGE_PREFIX):
             place = str(stage(place.removeprefix(STAGE_PREFIX)).path)
         try:
             source, commit = _find(place, recipe)
-        except _Missing as miss:
-            misses.append(str(miss))
+        except (_Missing, _Unreachable) as miss:
+            misses.append(miss)
             continue
         if misses:
-            log.info(f"Base model: {source}, as {'; '.join(misses)}.")
+            log.info(f"Base model: {source}, as {'; '.join(map(str, misses))}.")
         return recipe.replace("model", source=[source], revision=commit)
-    raise UserError(f"model.source: {'; '.join(misses)}.")
+    kind = UserError if all(isinstance(miss, _Missing) for miss in misses) else RunFailed
+    raise kind(f"model.source: {'; '.join(map(str, misses))}.")
 
 
 def _pin_source(source: Source) -> Source:
     if not source.on_hub:
         return source
-    try:
+    with hub.as_sentence("data"):
         commit = hub.commit_of(source.path, source.revision, "dataset")
-    except UserError as error:
-        raise UserError(f"data: {error}.") from None
     return source.model_copy(update={"revision": commit})
 
 

@@ -73,6 +73,17 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         yield scratch
 
 
+@contextmanager
+def scratch_folder(beside: Path) -> Iterator[Path]:
+    """On the same disk as the run, as the system's temporary folder may be in memory."""
+    scratch = _scratch_beside(beside)
+    scratch.mkdir()
+    try:
+        yield scratch
+    finally:
+        _delete(scratch)
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic_path(path) as scratch:
         scratch.write_text(text, encoding="utf-8")

@@ -21,6 +21,15 @@ from runner.sweep.jobs import Job, Task
 Report = Callable[[int, Run | RunnerError], None]
 """Takes a job's number and its outcome."""
 _REQUEUES = 100
+# Slurm's default, one core and its share of memory, would starve a GPU and kill the merge.
+_CORES_PER_GPU, _GB_PER_GPU = 4, 32
+_GPU_KEYS = ("gres", "gpus_per_task", "gpus_per_node")
+# Slurm refuses a job that asks for one resource in two ways.
+_EXCLUDED_BY = {
+    "gpus_per_node": ("gres", "gpus_per_task"),
+    "cpus_per_task": ("cpus_per_gpu",),
+    "mem_gb": ("mem_per_gpu", "mem_per_cpu"),
+}
 
 
 def default_workers(recipes: list[Recipe], bytes_per_trial: int) -> int:
@@ -84,15 +93,19 @@ class Workers:
 def ask_for_resources(launcher: Any, hardware: Hardware) -> None:
     """Fill in from the hardware profile what the user has left at submitit's default."""
     own_ranks = hardware.nodes == 1  # On one node, the runner starts the processes itself.
+    on_gpu = hardware.device == "cuda" or any(map(launcher.get, _GPU_KEYS))
+    cores = hardware.threads or (_CORES_PER_GPU if on_gpu else 1)
     wanted = {
         "nodes": hardware.nodes,
         "tasks_per_node": 1 if own_ranks else hardware.devices,
-        "cpus_per_task": (hardware.threads or 1) * (hardware.devices if own_ranks else 1),
+        "cpus_per_task": cores * (hardware.devices if own_ranks else 1),
         "gpus_per_node": hardware.devices if hardware.device == "cuda" else None,
+        "mem_gb": _GB_PER_GPU * hardware.devices if on_gpu else None,
         "max_num_timeout": _REQUEUES,
     }
-    if launcher.get("gres") or launcher.get("gpus_per_task"):
-        del wanted["gpus_per_node"]
+    for key, rivals in _EXCLUDED_BY.items():
+        if any(map(launcher.get, rivals)):
+            del wanted[key]
     for key, value in wanted.items():
         default = {"nodes": 1, "tasks_per_node": 1, "max_num_timeout": 0}.get(key)
         if key in launcher and launcher[key] == default:

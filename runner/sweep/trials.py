@@ -18,7 +18,8 @@ from runner.experiment import Request
 from runner.report.trials import Trial, settings_of, trial_of
 from runner.runs import locks
 from runner.runs.folder import Run
-from runner.runs.identity import Identity, identify
+from runner.runs.identity import Identity, identify, superseded
+from runner.runs.precision import settle_precision
 from runner.runs.summary import Summary
 from runner.sweep.jobs import Job
 from runner.sweep.launching import HydraLauncher, Workers, default_workers
@@ -110,8 +111,11 @@ class Trials:
         for entry in entries:
             if not entry.identity:
                 entry.recipe = experiment.pin(entry.recipe, partial(self._stage, entry.recipe))
+                entry.recipe = settle_precision(entry.recipe) if self._is_local else entry.recipe
                 entry.identity = identify(entry.recipe)
                 entry.run = entry.identity.run if self._is_local else None
+                if not entry.identity.run.exists and (why := superseded(entry.identity)):
+                    log.info(f"{entry.label}: {why}")
         return entries
 
     def check_models(self, entries: list[Entry]) -> None:

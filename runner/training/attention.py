@@ -1,14 +1,24 @@
 """Attention over rows that lie side by side in one sequence, with no padding and no leak."""
 
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from runner.config.schema import Hardware
 
 NAME = "side_by_side"
 _UNSUPPORTED = {"softcap": "caps its scores", "s_aux": "has sinks", "position_bias": "has a bias"}
+# Torch 2.11 takes grouped heads unasked and has no such flag; later releases need it.
+_VARLEN_HAS_GQA_FLAG = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
 class Unsupported(Exception):
@@ -18,6 +28,9 @@ class Unsupported(Exception):
 @dataclass
 class Layout:
     lengths: list[int]
+    on_cpu: bool = True
+    edges: Any = None
+    """Where the rows begin and end, on a device that has flash attention."""
     spread: Any = None
     """With a shared prefix: where each token of each whole row lies in the sequence."""
     gather: Any = None
@@ -51,24 +64,51 @@ def _row_by_row(
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
-def _has_varlen_kernel(v: Any, head_size: int, dropout: float) -> bool:
-    return bool(
-        v.is_cuda
-        and v.dtype != torch.float32
-        and not dropout
-        and head_size == v.shape[-1] <= 256
-        and head_size % 8 == 0
-        and torch.cuda.get_device_capability(v.device)[0] >= 8
+def has_flash_kernel(hardware: Hardware) -> bool:
+    in_16_bits = hardware.device == "cuda" and hardware.precision != "fp32"
+    return in_16_bits and torch.cuda.get_device_capability()[0] >= 8
+
+
+def _suits_flash_kernel(q: Any, v: Any, dropout: float) -> bool:
+    head_size = q.shape[-1]
+    fits = head_size == v.shape[-1] <= 256 and head_size % 8 == 0
+    return bool(fits and v.dtype != torch.float32 and not dropout)
+
+
+def _varlen(q: Any, k: Any, v: Any, layout: Layout, window: int | None, scale: float | None) -> Any:
+    edges, longest = layout.edges, max(layout.lengths)
+    options = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
+    if _VARLEN_HAS_GQA_FLAG:
+        options["enable_gqa"] = q.shape[1] != k.shape[1]
+    return varlen_attn(q.to(v.dtype), k.to(v.dtype), v, edges, edges, longest, longest, **options)
+
+
+def _ungrouped(q: Any, k: Any, v: Any) -> tuple[Any, Any]:
+    """K and V, repeated for each query head.
+
+    On a GPU, only flash attention takes grouped heads. Without it, torch falls back to a kernel
+    whose memory grows with the square of a row's length.
+    """
+    groups = q.shape[1] // k.shape[1]
+    return (
+        (k, v) if groups == 1 else (k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1))
     )
 
 
-def _varlen(q: Any, k: Any, v: Any, lengths: list[int], window: int | None, **options: Any) -> Any:
-    from torch.nn.attention.varlen import varlen_attn
+@contextmanager
+def ungrouped_stock_attention() -> Iterator[None]:
+    """For padded rows: transformers leaves heads grouped whenever a batch needs no mask."""
+    stock = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
-    edges = torch.tensor([0, *lengths]).cumsum(0).to(v.device, torch.int32, non_blocking=True)
-    longest, reach = max(lengths), (window - 1 if window else -1, 0)
-    q, k = q.to(v.dtype), k.to(v.dtype)
-    return varlen_attn(q, k, v, edges, edges, longest, longest, window_size=reach, **options)
+    def attend(module: Any, query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Any:
+        without_groups = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
+        return stock(without_groups, query, *_ungrouped(query, key, value), *args, **options)
+
+    ALL_ATTENTION_FUNCTIONS["sdpa"] = attend
+    try:
+        yield
+    finally:
+        ALL_ATTENTION_FUNCTIONS["sdpa"] = stock
 
 
 def side_by_side_attention(
@@ -92,13 +132,13 @@ def side_by_side_attention(
     q, k, v = (each.transpose(1, 2).squeeze(0) for each in (query, key, value))
     if row_layout.spread is not None:
         q, k, v = (each.index_select(0, row_layout.spread) for each in (q, k, v))
-    options = {"scale": scaling, "enable_gqa": q.shape[1] != k.shape[1]}
-    if _has_varlen_kernel(v, q.shape[-1], dropout):
-        output = _varlen(q, k, v, row_layout.lengths, sliding_window, **options)
+    if row_layout.edges is not None and _suits_flash_kernel(q, v, dropout):
+        output = _varlen(q, k, v, row_layout, sliding_window, scaling)
     else:
-        output = _row_by_row(
-            q, k, v, row_layout.lengths, sliding_window, dropout_p=dropout, **options
-        )
+        if not row_layout.on_cpu:
+            k, v = _ungrouped(q, k, v)
+        options = {"scale": scaling, "dropout_p": dropout, "enable_gqa": q.shape[1] != k.shape[1]}
+        output = _row_by_row(q, k, v, row_layout.lengths, sliding_window, **options)
     if row_layout.gather is not None:
         output = output.index_select(0, row_layout.gather)
     return output.unsqueeze(0), None

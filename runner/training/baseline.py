@@ -19,6 +19,6 @@ def baseline_memory(identity: Identity, data_key: str, team: Team) -> Remember:
     recipe = identity.recipe
     if team.size > 1 or not recipe.model.source or recipe.adds_tokens or recipe.train.init_from:
         return afresh
-    base = [identity.only("model.", "hardware."), recipe.hardware.device]
+    base = [identity.only("model.", "hardware.", "corrections"), recipe.hardware.device]
     key = [*base, data_key, recipe.adapter.kind == "none"]
     return lambda asked, compute: cache_of(recipe).value("baseline", [key, asked], compute)

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+from peft.helpers import disable_input_dtype_casting
 
 from runner.config.schema import Hardware
 from runner.data import batches
@@ -44,7 +45,7 @@ def side_by_side(model: Any, enabled: bool = True) -> Iterator[None]:
 
 class Passes(ABC):
     def __init__(self, model: Any, hardware: Hardware, neftune_alpha: float = 0) -> None:
-        self.model, self._hardware, self._neftune_alpha = model, hardware, neftune_alpha
+        self.model, self.hardware, self._neftune_alpha = model, hardware, neftune_alpha
         self._inner = without_adapter_wrapper(model)
         self._device = model.device
 
@@ -70,7 +71,7 @@ class Passes(ABC):
         noisy = self._neftune_alpha and self.model.training
         hook = noisy and self._inner.get_input_embeddings().register_forward_hook(add_noise)
         try:
-            with autocast(self._hardware):
+            with autocast(self.hardware):
                 yield
         finally:
             if hook:
@@ -133,7 +134,9 @@ class PackedPasses(Passes):
         positions = np.concatenate([np.arange(length) for length in lengths])
         computed = (positions >= prefix) | (np.arange(len(positions)) < prefix)
         places = np.where(positions < prefix, positions, computed.cumsum() - 1)
-        layout = attention.Layout(lengths)
+        layout = attention.Layout(lengths, on_cpu=self.hardware.device == "cpu")
+        if attention.has_flash_kernel(self.hardware):
+            layout.edges = self._tensor(np.cumsum([0, *lengths], dtype=np.int32))
         if prefix:
             layout.spread, layout.gather = self._tensor(places), self._tensor(computed.nonzero()[0])
         with self._forward_context(np.repeat(whole_lengths or lengths, lengths)[computed][None]):
@@ -146,7 +149,7 @@ class PackedPasses(Passes):
         return output.last_hidden_state.squeeze(0), places, layout
 
     def logits(self, hidden: Any) -> Any:
-        with autocast(self._hardware):
+        with autocast(self.hardware):
             return self._head(hidden).float()
 
     def loss_sum(self, rows: Sequence[Example], backward: Backward = None) -> Any:
@@ -181,5 +184,13 @@ class PackedPasses(Passes):
 def passes_over(
     model: Any, hardware: Hardware, padded: bool, neftune_alpha: float = 0
 ) -> Iterator[Passes]:
-    with side_by_side(model, not padded):
+    with ExitStack() as stack:
+        stack.enter_context(side_by_side(model, not padded))
+        # PEFT would copy each adapter's input to float32, only for autocast to copy it back.
+        # Its helper fails on the layer that trains new tokens, so it gets the others one by one.
+        for layer in model.modules() if hardware.precision != "fp32" else []:
+            if hasattr(layer, "cast_input_dtype_enabled"):
+                stack.enter_context(disable_input_dtype_casting(layer))
+        if padded and hardware.device != "cpu" and not attention.has_flash_kernel(hardware):
+            stack.enter_context(attention.ungrouped_stock_attention())
         yield (PaddedPasses if padded else PackedPasses)(model, hardware, neftune_alpha)

@@ -2,16 +2,18 @@
 
 from pathlib import Path
 
-from runner.config.machine import memory_bytes
 from runner.errors import UserError
 from runner.model import runtime
 from runner.model.blueprint import Blueprint
 from runner.model.footprint import Footprint
+from runner.model.savings import keys_to_fit
 from runner.runs import checkpoints, storage
 from runner.runs.cache import digest_value
 from runner.runs.folder import Run
 from runner.runs.identity import Identity, lineage_of
+from runner.runs.precision import precision_notice
 from runner.runs.summary import Summary
+from runner.training.suitability import known_obstacle
 from runner.training.trainers import check_extra_arguments
 
 
@@ -32,12 +34,31 @@ def check_blueprint(blueprint: Blueprint, run: Run | None) -> None:
             raise UserError(f"train.init_from: {origin.path} has another base model.")
 
 
+def needed_bytes(blueprint: Blueprint) -> int:
+    """On one device. Processes on a CPU share its memory."""
+    hardware = blueprint.recipe.hardware
+    padded = known_obstacle(blueprint.skeleton, hardware) is not None
+    each = Footprint(blueprint).peak_bytes(padded)
+    return each * (hardware.devices if hardware.device == "cpu" else 1)
+
+
 def memory_advice(blueprint: Blueprint) -> tuple[int, int, list[str]]:
     """Bytes needed and available on one device, and what to change if it does not fit."""
-    hardware, footprint = blueprint.recipe.hardware, Footprint(blueprint)
-    needed = footprint.peak_bytes() * (hardware.devices if hardware.device == "cpu" else 1)
-    available = memory_bytes(hardware.device)
-    return needed, available, footprint.savings() if needed > available else []
+    needed, available = needed_bytes(blueprint), runtime.device_memory(blueprint.recipe.hardware)
+    if needed <= available:
+        return needed, available, []
+    keys, enough = keys_to_fit(blueprint, lambda each: needed_bytes(each) <= available)
+    return needed, available, keys + ["a smaller model"] * (not enough)
+
+
+def warnings_before_download(blueprint: Blueprint) -> list[str]:
+    """The estimate is rough, so a run that seems too large is still tried."""
+    needed, available, advice = memory_advice(blueprint)
+    too_large = advice and (
+        f"This run needs about {needed / 2**30:,.1f} GB of memory, and the device has "
+        f"{available / 2**30:,.1f} GB. To make it fit, use {', '.join(advice)}."
+    )
+    return [each for each in (precision_notice(blueprint.recipe), too_large) if each]
 
 
 def first_summary(identity: Identity, blueprint: Blueprint, held_out_hash: str | None) -> Summary:

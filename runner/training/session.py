@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import TrainerCallback
 
 from runner import signals
 from runner.data.scoring import Scorer, Scores
 from runner.errors import Interrupted, RunFailed
-from runner.model import runtime
+from runner.model import runtime, unsloth_backend
 from runner.model.blueprint import Blueprint
 from runner.model.footprint import Footprint
 from runner.model.generation import Sampling, Writer
@@ -20,7 +21,7 @@ from runner.runs.summary import Alert, Progress
 from runner.training import snapshots
 from runner.training.baseline import Remember, afresh
 from runner.training.journal import Journal
-from runner.training.optimizers import current_rates
+from runner.training.optimizers import catch_up, current_rates
 from runner.training.passes import passes_over, side_by_side
 from runner.training.step import Stepper, StepResult
 from runner.training.team import Team
@@ -81,9 +82,13 @@ class Session(TrainerCallback):
         state.global_step = self.progress.steps
         if self._checkpoint:
             snapshots.load_optimizer(self._checkpoint, self._trainer)
+        # The scaler starts with its first loss, and a rank may have no rows in its first step.
+        if scaler := self._trainer.accelerator.scaler:
+            scaler.scale(torch.zeros((), device=args.device))
 
     def _run_step(self, step: int, accelerator: Any) -> float:
         self._step_began = time.monotonic()
+        catch_up(self._trainer.lr_scheduler, step)
         rows = [self.blueprint.data.train[index] for index in self.blueprint.plan.rows(step)]
         self._result = result = self._stepper.gradients(rows, step, accelerator.backward)
         scaler = accelerator.scaler
@@ -96,7 +101,11 @@ class Session(TrainerCallback):
         return result.loss_sum / result.trained_tokens
 
     def _fail(self, step: int, title: str, value: float) -> None:
-        text = f"it is {value}. Try a lower train.learning_rate."
+        advice = ["a lower train.learning_rate"] if self.progress.steps else []
+        if self.blueprint.recipe.hardware.precision == "fp16":
+            advice.insert(0, "hardware.precision=bf16 or fp32, as some models overflow in fp16")
+        hint = f"Try {', or '.join(advice)}" if advice else "The base model gives that untrained"
+        text = f"it is {value}. {hint}."
         if self.journal:
             self.journal.alert(Alert(step=step, level="error", title=title, text=text))
         raise RunFailed(f"{title} at step {step}; the last good checkpoint is kept.")
@@ -180,13 +189,16 @@ class Session(TrainerCallback):
         writer = Writer(self.model.eval(), vocabulary.tokenizer, chat=bool(vocabulary.template))
         sampling = Sampling(recipe.samples.max_new_tokens, seed=recipe.seed)
         with side_by_side(self.model, False), runtime.autocast(recipe.hardware):
-            return [
+            samples = [
                 {
                     "prompt": prompt,
                     "text": writer.answer([{"role": "user", "content": prompt}], sampling),
                 }
                 for prompt in recipe.samples.prompts
             ]
+        if recipe.hardware.backend == "unsloth":
+            unsloth_backend.after_generating(self.model, recipe)
+        return samples
 
     def _track_best(self, row: dict[str, Any]) -> None:
         progress, train = self.progress, self.blueprint.recipe.train

@@ -59,7 +59,9 @@ def load_weights(checkpoint: Path, model: Any) -> Weights | None:
 
 
 def load_optimizer(checkpoint: Path, trainer: Any) -> None:
-    states = torch.load(checkpoint / checkpoints.OPTIMIZER, map_location="cpu", weights_only=True)
+    # Mapped when it is bound for a GPU, as it may be larger than the host's memory.
+    mapped = trainer.model.device.type != "cpu"
+    states = torch.load(checkpoint / checkpoints.OPTIMIZER, "cpu", weights_only=True, mmap=mapped)
     for name, part in _stateful(trainer).items():
         part.load_state_dict(states[name])
 

@@ -10,6 +10,7 @@ from runner.console import log
 from runner.data.batches import share_of
 from runner.data.store import Example, StoredRows
 from runner.errors import RunFailed
+from runner.model import runtime
 from runner.model.blueprint import trainable
 from runner.runs.cache import digest_value
 from runner.training.passes import Passes
@@ -50,8 +51,12 @@ class Stepper:
         longest = max(map(len, rows), default=0)
         while True:
             try:
-                return work()
-            except torch.OutOfMemoryError:
+                result = work()
+                runtime.drop_shape_caches(self._passes.hardware)
+                return result
+            except RuntimeError as error:
+                if not runtime.is_out_of_memory(error):
+                    raise
                 if self.tokens_per_pass <= longest:
                     raise RunFailed(
                         f"Out of memory on a row of {longest:,} tokens. Type "
@@ -59,7 +64,7 @@ class Stepper:
                     ) from None
             # Outside the handler, where the traceback no longer holds the activations.
             self._model.zero_grad()
-            torch.cuda.empty_cache()
+            runtime.release_memory()
             self.tokens_per_pass = max(1, min(self.tokens_per_pass, sum(map(len, rows))) // 2)
             log.warning(f"Out of memory; going on with {self.tokens_per_pass:,} tokens a pass.")
 

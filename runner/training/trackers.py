@@ -7,6 +7,7 @@ from typing import Any
 
 from runner.config.schema import Recipe
 from runner.config.yaml_files import recipe_settings
+from runner.errors import UserError, first_line
 from runner.runs.folder import Run, tracker_folder
 from runner.runs.summary import Alert
 
@@ -38,6 +39,8 @@ class _Trackio(Tracker):
     def __init__(self, recipe: Recipe, run: Run, group: str) -> None:
         # It reads this on import only.
         os.environ["TRACKIO_DIR"] = str(tracker_folder(run.output_dir))
+        # Its default, SQLite's write-ahead log, is unsafe on a cluster's shared file system.
+        os.environ.setdefault("TRACKIO_SQLITE_JOURNAL_MODE", "delete")
         # Its record of the code walks all imported modules; the run has its own lineage.
         os.environ.setdefault("TRACKIO_RECORD_PROVENANCE", "0")
         import trackio
@@ -75,11 +78,31 @@ class _Trackio(Tracker):
             self._trackio.finish()
 
 
+def _import_wandb() -> Any:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    return wandb
+
+
+def check_tracker(recipe: Recipe) -> None:
+    """wandb would ask for its key only once the model is loaded."""
+    if recipe.tracker.kind != "wandb":
+        return
+    wandb = _import_wandb()
+    if wandb.setup().settings.mode in ("online", "shared"):
+        try:
+            wandb.login(verify=False)
+        except wandb.Error as error:
+            raise UserError(
+                f"tracker=wandb: {first_line(error).rstrip('.')}. Run `wandb login`, or set "
+                "WANDB_API_KEY or WANDB_MODE=offline, or type tracker=trackio."
+            ) from None
+
+
 class _Wandb(Tracker):
     def __init__(self, recipe: Recipe, run: Run, group: str) -> None:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        import wandb
-
+        wandb = _import_wandb()
         self._table = wandb.Table
         self._run = wandb.init(
             project=recipe.tracker.project,

@@ -58,6 +58,10 @@ def _arguments(recipe: Recipe, steps: int, folder: str) -> Any:
         "max_steps": steps,
         "learning_rate": recipe.train.learning_rate,
         "per_device_train_batch_size": recipe.train.batch_size,
+        # Unsloth changes the defaults, so each that we rely on is stated.
+        "gradient_accumulation_steps": 1,
+        "auto_find_batch_size": False,
+        "neftune_noise_alpha": None,
         "max_grad_norm": recipe.train.max_grad_norm,
         "use_cpu": hardware.device == "cpu",
         "bf16": hardware.precision == "bf16",
@@ -67,12 +71,14 @@ def _arguments(recipe: Recipe, steps: int, folder: str) -> Any:
         "gradient_checkpointing_kwargs": {"use_reentrant": False},
         # The session logs, evaluates and saves.
         "logging_strategy": "no",
+        "eval_strategy": "no",
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
     }
     if recipe.trainer.kind == "sft":
         ours |= {"dataset_kwargs": {"skip_prepare_dataset": True}, "max_length": None}
+        ours |= {"packing": False, "padding_free": False}
     with blaming("train.args"):
         arguments = _arguments_class(recipe)(**(ours | recipe.train.args))
     # Seeing several GPUs, Trainer would use DataParallel, and it has no setting against that.

@@ -27,12 +27,16 @@ def parquet_records(path: Path, names: frozenset[str]) -> Records:
 def hub_records(source: Source, names: frozenset[str]) -> Records:
     import datasets
 
+    from runner.runs.downloads import explain
+
     try:
         # Since version 4, `datasets` refuses loading scripts, so no remote code can run.
         data = datasets.load_dataset(
             source.path, name=source.subset, split=source.split, revision=source.revision
         )
     except Exception as error:  # the Hub, the network and each file type raise their own kinds
+        if cause := explain(source.path, error):
+            raise type(cause)(f"data: {cause}.") from error
         raise UserError(
             f"{source.path} is no local file, and loading it as a Hub data set failed: "
             f"{' '.join(str(error).split())[:400].rstrip('.') or first_line(error)}. "

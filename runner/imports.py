@@ -1,0 +1,42 @@
+"""Imports the model libraries as fast as that goes, and explains a broken installation."""
+
+import gc
+import importlib.util
+import sys
+from contextlib import redirect_stdout
+from importlib import metadata
+
+from runner.errors import RunFailed, first_line
+
+
+def _explain(error: Exception) -> RunFailed:
+    """Transformers imports torchvision and torchaudio if they are there, and hides which failed."""
+    for companion in ("torchvision", "torchaudio"):
+        try:
+            if importlib.util.find_spec(companion):
+                importlib.import_module(companion)
+        except Exception as cause:
+            versions = [f"{name} {metadata.version(name)}" for name in (companion, "torch")]
+            return RunFailed(
+                f"{versions[0]} does not work with {versions[1]} ({first_line(cause)}). Install "
+                f"the release made for that torch, or run `pip uninstall {companion}`."
+            )
+    return RunFailed(f"A library cannot be imported: {first_line(error)} Try `pip check`.")
+
+
+def import_quietly(*modules: str) -> None:
+    # The libraries make a million lasting objects. Collecting among them slows the import and
+    # every later collection, and would copy their pages in each fork.
+    gc.disable()
+    try:
+        # Some of them print as they are imported, and stdout is for results.
+        with redirect_stdout(sys.stderr):
+            for module in modules:
+                importlib.import_module(module)
+    except RunFailed:
+        raise
+    except Exception as error:
+        raise _explain(error) from error
+    finally:
+        gc.freeze()
+        gc.enable()

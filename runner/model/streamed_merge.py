@@ -1,0 +1,207 @@
+"""Merges an adapter into its base a shard at a time, so that the model need not fit in memory."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
+from safetensors import safe_open
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from runner.config.schema import Recipe
+from runner.errors import RunFailed
+from runner.model import base, embeddings, export, runtime, verification
+from runner.model.lazy import LazyModel
+from runner.model.verification import Checksums, checksum, probe
+from runner.runs import storage
+from runner.runs.folder import Run
+from runner.runs.summary import Verification
+
+SHARD_BYTES = 64 << 20
+# What float32 rounding may change of a layer's output. A lost update shows far above it.
+_LAYER_TOLERANCE = 1e-4
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def _adapted_layers(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """PEFT's outermost wrappers, by the names of the layers that they replaced."""
+    for name, child in module.named_children():
+        if isinstance(child, BaseTunerLayer | AuxiliaryTrainingWrapper):
+            yield prefix + name, child
+        else:
+            yield from _adapted_layers(child, f"{prefix}{name}.")
+
+
+def _without_wrapper(layer: Any) -> Any:
+    """What `merge_and_unload` does to each layer."""
+    if hasattr(layer, "unload_and_optionally_merge_module"):
+        return layer.unload_and_optionally_merge_module(
+            merge=True, safe_merge=False, adapter_names=None
+        )
+    layer.merge()
+    return layer.get_base_layer()
+
+
+def _replay(layer: Any, call: Call) -> Any:
+    dtype = next(layer.parameters()).dtype
+
+    def cast(value: Any) -> Any:
+        return value.to(dtype) if torch.is_tensor(value) and value.is_floating_point() else value
+
+    output = layer(*map(cast, call[0]), **{name: cast(value) for name, value in call[1].items()})
+    return (output if torch.is_tensor(output) else output[0]).float()
+
+
+class _Merger:
+    """The merged model's tensors, each computed when it is asked for."""
+
+    def __init__(self, lazy: LazyModel, run: Run, tokenizer: Any) -> None:
+        self._lazy, model, recipe = lazy, lazy.model, run.recipe
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        self.embedding, self.head = (f"{embeddings.name_of(model, end)}.weight" for end in ends)
+        if recipe.adds_tokens:
+            for end in ends:
+                lazy.keep(end)
+        embeddings.grow(model, len(tokenizer))
+        self.shapes = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
+        adapted = export.attach_adapter(model, run.adapter_dir, len(tokenizer))
+        self._layers = dict(_adapted_layers(model))
+        self._calls: dict[Any, Call] = {}
+        for layer in self._layers.values():
+            layer.register_forward_pre_hook(self._record, with_kwargs=True)
+        with lazy:
+            self.logits = probe(adapted, tokenizer, recipe.hardware.precision)
+
+    def _record(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._calls.setdefault(layer, (args, kwargs))
+
+    def _merged(self, name: str) -> dict[str, Any]:
+        """In float32 a merged layer gives the adapted one's output, however small the update."""
+        layer = self._layers[name]
+        call = self._calls.get(layer)  # Text never reaches a vision tower.
+        with self._lazy.copied(layer, torch.float32 if isinstance(layer, BaseTunerLayer) else None):
+            expected = _replay(layer, call) if call else None
+            merged = _without_wrapper(layer)
+            if call and expected is not None:
+                error = (_replay(merged, call) - expected).norm()
+                if not error <= _LAYER_TOLERANCE * expected.norm():
+                    raise RunFailed(f"Merged, {name} gives other outputs than with its adapter.")
+            tensors = merged.state_dict(prefix=f"{name}.")
+            return {key: tensor.to(self.shapes[key].dtype) for key, tensor in tensors.items()}
+
+    def tensors(self, names: list[str]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name in names:
+            if name in found:
+                continue
+            if owner := next((each for each in self._layers if name.startswith(f"{each}.")), None):
+                found |= self._merged(owner)
+            else:
+                found[name] = self._lazy.read(self._lazy.model.get_parameter_or_buffer(name))
+        return found
+
+
+def _block_of(name: str) -> str:
+    """A layer stays in one shard, as saving may join or split its tensors."""
+    numbered = re.match(r".*?\.\d+\.", name)
+    return numbered[0] if numbered else name.rpartition(".")[0]
+
+
+def _shards(merger: _Merger, checksums: Checksums) -> Iterator[dict[str, Any]]:
+    """Fills `checksums` on the way. A head that equals the embedding is left out."""
+    shard: dict[str, Any] = {}
+    for _, block in groupby(merger.shapes, _block_of):
+        names = [name for name in block if name not in checksums]
+        if shard and sum(merger.shapes[name].nbytes for name in [*shard, *names]) > SHARD_BYTES:
+            yield shard
+            shard.clear()
+        shard |= merger.tensors(names)
+        checksums |= {name: checksum(shard[name]) for name in shard.keys() - checksums.keys()}
+        if merger.head in shard and checksums[merger.head] == checksums.get(merger.embedding):
+            del shard[merger.head]
+    if shard:
+        yield shard
+
+
+def _name_shards(parts: list[Path], folder: Path, totals: dict[str, int]) -> None:
+    if len(parts) == 1:
+        parts[0].rename(folder / SAFE_WEIGHTS_NAME)
+        return
+    weight_map: dict[str, str] = {}
+    for number, part in enumerate(parts, 1):
+        file = part.rename(folder / f"model-{number:05}-of-{len(parts):05}.safetensors")
+        with safe_open(file, "pt") as tensors:
+            weight_map |= dict.fromkeys(tensors.keys(), file.name)
+    index = {"metadata": totals, "weight_map": weight_map}
+    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
+
+
+def _write(run: Run, dtype: Any, folder: Path, scratch: Path) -> tuple[Checksums, Any]:
+    """Returns what the folder must give when it is read: each tensor, and the logits."""
+    tokenizer = export.load_tokenizer(run.adapter_dir, run.recipe)
+    lazy = LazyModel(run.recipe.model, dtype, scratch)
+    merger, model = _Merger(lazy, run, tokenizer), lazy.model
+    checksums: Checksums = {}
+    parts: list[Path] = []
+    totals = {"total_parameters": 0, "total_size": 0}
+    for shard in _shards(merger, checksums):
+        totals["total_parameters"] += sum(tensor.numel() for tensor in shard.values())
+        totals["total_size"] += sum(tensor.nbytes for tensor in shard.values())
+        # Transformers gives the tensors the names and shapes of the base's own checkpoint.
+        model.save_pretrained(folder, state_dict=dict(shard))
+        parts.append((folder / SAFE_WEIGHTS_NAME).rename(folder / f"part-{len(parts)}"))
+    _name_shards(parts, folder, totals)
+    model.config.use_cache = True
+    model.config.tie_word_embeddings = checksums[merger.head] == checksums[merger.embedding]
+    model.config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return checksums, merger.logits
+
+
+def _read_back(recipe: Recipe, dtype: Any, folder: Path, scratch: Path, expected: Checksums) -> Any:
+    lazy = LazyModel(export.folder_settings(folder, recipe), dtype, scratch)
+    tensors = lazy.model.state_dict(keep_vars=True)
+    found = ((name, checksum(lazy.read(tensor))) for name, tensor in tensors.items())
+    verification.compare_tensors("model", expected, found)
+    tokenizer = export.load_tokenizer(folder, recipe)
+    with lazy:
+        return probe(lazy.model, tokenizer, recipe.hardware.precision)
+
+
+def _merge_quantized(run: Run, dtype: Any, folder: Path) -> tuple[Any, Any]:
+    """Transformers reads a checkpoint that is stored quantized only as a whole."""
+    recipe, precision = run.recipe, run.recipe.hardware.precision
+    tokenizer = export.load_tokenizer(run.adapter_dir, recipe)
+    model = base.load_weights(recipe.model, dtype)
+    if getattr(model, "is_quantized", False):  # Rounding to 4 bits again would lose the update.
+        model = model.dequantize(dtype)
+    model = export.attach_adapter(model, run.adapter_dir, len(tokenizer))
+    expected = probe(model, tokenizer, precision)
+    export.save(model.merge_and_unload(), tokenizer, folder, save_original_format=False)
+    del model
+    runtime.release_memory()
+    model = base.load_weights(export.folder_settings(folder, recipe), dtype)
+    return expected, probe(model, tokenizer, precision)
+
+
+@torch.no_grad()
+def merge_adapter(run: Run) -> Verification:
+    """On the CPU, into the base's own 16- or 32-bit weights, also after training in 4 bits."""
+    recipe, precision = run.recipe, run.recipe.hardware.precision
+    dtype = runtime.DTYPES[precision]
+    with storage.atomic_folder(run.model_dir) as folder:
+        if getattr(base.load_config(recipe.model, None), "quantization_config", None):
+            expected, actual = _merge_quantized(run, dtype, folder)
+        else:
+            with storage.scratch_folder(run.model_dir) as scratch:
+                checksums, expected = _write(run, dtype, folder, scratch)
+            runtime.release_memory()
+            with storage.scratch_folder(run.model_dir) as scratch:
+                actual = _read_back(recipe, dtype, folder, scratch, checksums)
+        return verification.compare_logits("model", expected, actual, precision)

@@ -1,0 +1,60 @@
+"""Proves an export by comparing what is read back from disk: each tensor, and the logits."""
+
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from runner.errors import RunFailed
+from runner.model import base, runtime
+from runner.runs.summary import Verification
+
+# The root-mean-square difference that rounding explains, relative to the logits' spread. In 16
+# bits that is more than a whole adapter may change, so the tensors are compared too.
+TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2, "bf16": 1.5e-1}
+_PROBE_TEXT = "The 3 foxes asked: what is 12 + 30?"
+_VALUES_AT_A_TIME = 1 << 22
+
+Checksums = dict[str, int]
+
+
+@torch.no_grad()
+def probe(model: Any, tokenizer: Any, precision: str) -> Any:
+    """The logits for one short text."""
+    # The last id is a new token, where there are any.
+    ids = [len(tokenizer) - 1, *tokenizer(_PROBE_TEXT).input_ids]
+    batch = torch.tensor([ids[: base.context_length(model.config)]], device=model.device)
+    mixed = precision != "fp32"
+    with torch.autocast(model.device.type, runtime.DTYPES[precision] if mixed else None, mixed):
+        logits = model.eval()(input_ids=batch).logits
+    return logits[0].float().cpu()
+
+
+def compare_logits(folder: str, expected: Any, actual: Any, precision: str) -> Verification:
+    difference, tolerance = actual - expected, TOLERANCE[precision]
+    relative = float(difference.square().mean().sqrt() / expected.std())
+    if not relative <= tolerance:
+        raise RunFailed(
+            f"{folder}/ read back from disk gives other logits: they differ by {relative:.2g} of "
+            f"their spread, and {precision} explains {tolerance:g}."
+        )
+    largest = float(difference.abs().max())
+    return Verification(max_difference=largest, relative_difference=relative, tolerance=tolerance)
+
+
+def checksum(tensor: Any, dtype: Any = None) -> int:
+    """Of the values as `dtype` holds them. Two models are compared without both in memory."""
+    total = 0
+    for part in tensor.detach().flatten().split(_VALUES_AT_A_TIME):
+        total = zlib.crc32(part.to("cpu", dtype).contiguous().view(torch.uint8).numpy(), total)
+    return total
+
+
+def compare_tensors(folder: str, expected: Checksums, actual: Iterable[tuple[str, int]]) -> None:
+    found = dict(actual)
+    if wrong := [name for name, value in expected.items() if found.get(name) != value]:
+        raise RunFailed(
+            f"{folder}/ read back from disk has other weights: {len(wrong):,} of "
+            f"{len(expected):,} tensors differ, such as {wrong[0]}."
+        )

@@ -1,0 +1,35 @@
+"""Faults that changed what some recipes trained. Their names count in those recipes' ids.
+
+So a run that was made with a fault is neither resumed nor handed back as the corrected result.
+Each test looks at the recipe and its base alone, never at which runs exist.
+"""
+
+from runner.config.schema import Recipe
+from runner.runs import hub
+
+FAULTS = {
+    "unsloth_sft_steps": "Unsloth with trainer=sft took two steps' rows in each step",
+    "unsloth_embeddings": "Unsloth trained the embeddings in bf16",
+    "unsloth_rope": "Unsloth scaled the positions of rows longer than the model's context",
+    "unsloth_nf4": "Unsloth could load nf4 as 16 bits",
+    "fp16_schedule": "in fp16, each overflow held this optimizer's schedule back",
+}
+
+
+def _exceeds_context(recipe: Recipe) -> bool:
+    config = hub.config_of(recipe.model)
+    context = (config.get("text_config") or config).get("max_position_embeddings")
+    return bool(recipe.data.max_length and recipe.data.max_length > (context or 0))
+
+
+def corrections_for(recipe: Recipe) -> list[str]:
+    hardware = recipe.hardware
+    unsloth, in_bf16 = hardware.backend == "unsloth", hardware.precision == "bf16"
+    applies = {
+        "unsloth_sft_steps": unsloth and recipe.trainer.kind == "sft",
+        "unsloth_embeddings": unsloth and in_bf16 and recipe.vocab.train == "all",
+        "unsloth_rope": unsloth and _exceeds_context(recipe),
+        "unsloth_nf4": unsloth and hardware.quantization == "nf4",
+        "fp16_schedule": hardware.precision == "fp16" and recipe.optimizer.kind != "adamw",
+    }
+    return sorted(name for name in FAULTS if applies[name])
