@@ -2,14 +2,36 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
+TORCH ?= torch==2.13.0
+OLDEST_PYTHON ?= python3.12
+OLDEST_TORCH := torch==2.11.0 torchvision==0.26.0
+BUNDLE := build/gpu-bundle
 
-.PHONY: run test test-latest lint docs
+# $(call on_gpu,PYTHON,CARDS,MARKS): on the real GPU, or else on each of these simulated cards.
+define on_gpu
+	if $(1) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
+	  $(1) -m pytest -q -n 2 -m '$(3)'; \
+	else for card in $(2); do \
+	  echo "On a simulated $$card:"; \
+	  SIMULATED_GPU=$$card PYTHONPATH="$(CURDIR)/tests/simulation" $(1) -m pytest -q -n 2 -m '$(3)' || exit; \
+	done; fi
+endef
+
+define all_tests
+	CUDA_VISIBLE_DEVICES= $(1) -m pytest -q -n 2 -m 'not gpu'
+	$(call on_gpu,$(1),t4 a100,gpu and not unsloth)
+endef
+
+.PHONY: run test test-gpu test-latest test-oldest test-unsloth gpu-bundle rehearse-gpu-bundle lint docs
 
 run: $(VENV)/.installed
 	$(BIN)/python -m runner recipe=snip_lora
 
 test: lint
-	$(BIN)/python -m pytest -q -n 2
+	$(call all_tests,$(BIN)/python)
+
+test-gpu: $(VENV)/.installed-dev
+	$(call on_gpu,$(BIN)/python,t4 a100,gpu and not unsloth)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -20,9 +42,31 @@ lint: $(VENV)/.installed-dev
 test-latest:
 	grep -vE '^(transformers|trl|datasets|unsloth)==' constraints.txt > .constraints-latest.txt
 	$(PYTHON) -m venv .venv-latest
-	.venv-latest/bin/python -m pip install --quiet -c .constraints-latest.txt --upgrade -e ".[dev]" transformers trl datasets
+	.venv-latest/bin/python -m pip install --quiet -c .constraints-latest.txt --upgrade -e ".[dev]" $(TORCH) transformers trl datasets
 	rm .constraints-latest.txt
-	.venv-latest/bin/python -m pytest -q -n 2
+	$(call all_tests,.venv-latest/bin/python)
+
+# The tests beside a torch that was there first, which installing must leave alone.
+test-oldest:
+	$(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet $(OLDEST_TORCH)
+	.venv-oldest/bin/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	.venv-oldest/bin/python -m pip freeze | grep -x $(firstword $(OLDEST_TORCH))
+	$(call all_tests,.venv-oldest/bin/python)
+
+# Without a GPU, Unsloth's kernels run in Triton's interpreter.
+test-unsloth: .venv-unsloth/.installed-unsloth
+	$(call on_gpu,.venv-unsloth/bin/python,t4,unsloth)
+
+gpu-bundle: $(VENV)/.installed-dev
+	$(BIN)/python tools/make_gpu_bundle.py $(BUNDLE)
+
+# In an environment that has no more than the GPU machine, and nothing of this project.
+rehearse-gpu-bundle: gpu-bundle
+	$(OLDEST_PYTHON) -m venv .venv-rehearsal
+	.venv-rehearsal/bin/python -m pip install --quiet -c constraints.txt $(OLDEST_TORCH) transformers pandas pyarrow pytest
+	cp -R $(BUNDLE)/. build/rehearsal
+	.venv-rehearsal/bin/python build/rehearsal/run.py --rehearse --out build/rehearsal/results
 
 docs: $(VENV)/.installed
 	$(BIN)/python -m runner recipes --keys > docs/keys.md
@@ -30,8 +74,15 @@ docs: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	@echo "Installing into $(VENV); this takes a few minutes."
-	$(INSTALL) -c constraints.txt -e .
+	$(INSTALL) -c constraints.txt $(TORCH) -e .
 	$(BIN)/python -m compileall -q runner hydra_plugins
+	touch $@
+
+# Unsloth needs torchvision, which works only beside a CUDA build of torch.
+.venv-unsloth/.installed-unsloth: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-unsloth
+	.venv-unsloth/bin/python -m pip install --quiet -c constraints.txt torch==2.14.1 torchvision==0.29.1 \
+	  -e ".[unsloth]" hypothesis pytest pytest-xdist
 	touch $@
 
 # Unsloth's source is only read, to check our calls against it, so it goes in without dependencies.
