@@ -106,7 +106,7 @@ class Hardware(Section):
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """`auto` takes CUDA, then Apple's MPS, then the CPU."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` is bf16 on a CUDA GPU that has it, fp16 on an older one, and fp32 elsewhere."""
+    """`auto` is bf16 on a CUDA GPU that has it, fp16 on an older one unless the model overflows in it, and fp32 elsewhere."""
     quantization: Literal["none", "nf4"] = "none"
     """Keep the frozen base in 4 bits."""
     backend: Literal["transformers", "unsloth"] = "transformers"
