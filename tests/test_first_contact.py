@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from transformers import AutoConfig
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from runner.config.compose import compose
 from runner.config.inputs import with_absolute_paths
@@ -142,5 +143,30 @@ UNSLOTH = ["hardware=unsloth", "hardware.precision=bf16"]
     ],
 )
 def test_a_correction_counts_only_in_the_ids_that_it_touches(basics, settings, corrections):
-    recipe = with_absolute_paths(compose([*basics, *settings]).recipe)
+    recipe = with_absolute_paths(compose([*basics, *settings, "hardware.device=cuda"]).recipe)
     assert identify(recipe).settings.get("corrections") == corrections
+
+
+def test_4_bit_layers_pass_gradients_back_on_a_cpu_with_bf16(
+    train, cli, basics, models, monkeypatch
+):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    run = train("hardware=4bit", "adapter=all_linear", "train.batch_size=99", "train.max_steps=1")
+    rows = cli("preview", *basics, "--rows=all", "--json").json
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = AutoModelForCausalLM.from_pretrained(
+        models("llama"), quantization_config=nf4, device_map="cpu"
+    )
+    torch.manual_seed(42)
+    model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+    batch = tiny.padded_batch([(row["input_ids"], row["labels"]) for row in rows])
+    model.train()(**batch).loss.backward()
+    norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters() if p.requires_grad])
+    assert tiny.losses(run, "grad_norm") == pytest.approx([norm.item()], rel=1e-4)
+
+
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_4_bit_runs_keep_their_ids_on_other_cpus(basics, monkeypatch, has_bf16):
+    monkeypatch.setattr("runner.runs.corrections.cpu_has_bf16", lambda: has_bf16)
+    settings = identify(compose([*basics, "hardware=4bit"]).recipe).settings
+    assert settings.get("corrections") == (["nf4_cpu_gradients"] if has_bf16 else None)

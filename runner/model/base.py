@@ -125,6 +125,11 @@ def load_weights(settings: Model, dtype: Any, **options: Any) -> Any:
         )
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"model.source: {len(missing)} weights are missing, such as {missing[0]}.")
+    for layer in model.modules():
+        # On such a CPU, evaluating would switch a 4-bit layer for good to a bf16 kernel that
+        # passes no gradient back.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
     return model
 
 

@@ -1,9 +1,10 @@
 """Faults that changed what some recipes trained. Their names count in those recipes' ids.
 
 So a run that was made with a fault is neither resumed nor handed back as the corrected result.
-Each test looks at the recipe and its base alone, never at which runs exist.
+Each test looks at the recipe, its base and its hardware, never at which runs exist.
 """
 
+from runner.config.machine import cpu_has_bf16
 from runner.config.schema import Recipe
 from runner.runs import hub
 
@@ -13,6 +14,7 @@ FAULTS = {
     "unsloth_rope": "Unsloth scaled the positions of rows longer than the model's context",
     "unsloth_nf4": "Unsloth could load nf4 as 16 bits",
     "fp16_schedule": "in fp16, each overflow held this optimizer's schedule back",
+    "nf4_cpu_gradients": "on a CPU with AVX-512 BF16, 4-bit layers passed no gradient back",
 }
 
 
@@ -25,11 +27,13 @@ def _exceeds_context(recipe: Recipe) -> bool:
 def corrections_for(recipe: Recipe) -> list[str]:
     hardware = recipe.hardware
     unsloth, in_bf16 = hardware.backend == "unsloth", hardware.precision == "bf16"
+    nf4_on_cpu = hardware.quantization == "nf4" and hardware.device == "cpu"
     applies = {
         "unsloth_sft_steps": unsloth and recipe.trainer.kind == "sft",
         "unsloth_embeddings": unsloth and in_bf16 and recipe.vocab.train == "all",
         "unsloth_rope": unsloth and _exceeds_context(recipe),
         "unsloth_nf4": unsloth and hardware.quantization == "nf4",
         "fp16_schedule": hardware.precision == "fp16" and recipe.optimizer.kind != "adamw",
+        "nf4_cpu_gradients": nf4_on_cpu and cpu_has_bf16(),
     }
     return sorted(name for name in FAULTS if applies[name])
