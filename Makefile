@@ -62,9 +62,10 @@ gpu-bundle: $(VENV)/.installed-dev
 	$(BIN)/python tools/make_gpu_bundle.py $(BUNDLE)
 
 # In an environment that has no more than the GPU machine, and nothing of this project.
+# Triton 3.6's interpreter, which stands in for the GPU, fails on NumPy 2.4.
 rehearse-gpu-bundle: gpu-bundle
 	$(OLDEST_PYTHON) -m venv .venv-rehearsal
-	.venv-rehearsal/bin/python -m pip install --quiet -c constraints.txt $(OLDEST_TORCH) transformers pandas pyarrow pytest
+	.venv-rehearsal/bin/python -m pip install --quiet -c constraints.txt $(OLDEST_TORCH) transformers pandas pyarrow pytest 'numpy<2.4'
 	cp -R $(BUNDLE)/. build/rehearsal
 	.venv-rehearsal/bin/python build/rehearsal/run.py --rehearse --out build/rehearsal/results
 
