@@ -29,7 +29,7 @@ class Handler(BaseHTTPRequestHandler):
         file = server.folder / name
         refusal = next((how for part, how in server.refusals.items() if part in self.path), None)
         if not refusal and not ("/resolve/" in self.path and file.is_file()):
-            refusal = 404, "EntryNotFound"
+            refusal = 404, server.missing
         status, code = refusal or (200, "")
         body = b"" if refusal else file.read_bytes()
         self.send_response(status)
@@ -67,6 +67,7 @@ def server(here, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda seconds: None)  # The client waits between its tries.
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.refusals, server.sent = here / "served", {}, []
+        server.missing = "EntryNotFound"
         point_at(monkeypatch, server.server_port)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -98,6 +99,13 @@ def test_a_download_shows_progress_and_comes_after_the_warning(server, basics):
     assert [name for name in server.sent if name.endswith(".safetensors")] == shards
     for name in shards:
         assert f"Downloading {name} of some/model: 100%" in done.stderr
+
+
+def test_a_mirror_that_answers_with_a_bare_404(server, cli, basics):
+    server.missing, server.refusals = "", {"some/typo": (404, "")}
+    assert cli(*basics, "model.source=some/model", "--json").json["status"] == "finished"
+    answer = cli(*basics, "model.source=some/typo")
+    assert (answer.status, "was not found" in answer.err) == (2, True)
 
 
 CAUSES = [

@@ -44,10 +44,14 @@ def _causes(error: BaseException | None) -> list[BaseException]:
     return [error, *_causes(error.__cause__ or error.__context__)] if error else []
 
 
+def _status(error: BaseException) -> int:
+    return getattr(getattr(error, "response", None), "status_code", 0)
+
+
 def explain(repo_id: str, error: BaseException) -> RunnerError | None:
     """What the Hub or the network did, if that is behind a library's `error`."""
     for cause in _causes(error):
-        status = getattr(getattr(cause, "response", None), "status_code", 0)
+        status = _status(cause)
         if isinstance(cause, errors.OfflineModeIsEnabled):
             return UserError(f"{repo_id} is not on disk, and HF_HUB_OFFLINE forbids a download")
         if isinstance(cause, errors.GatedRepoError):
@@ -89,5 +93,8 @@ def download(
     except errors.HFValidationError as error:
         raise UserError(first_line(error).rstrip(".")) from None
     except Exception as error:  # The network, Xet and the disk each raise their own kinds.
-        other = RunFailed(f"downloading {name} of {repo_id} failed: {first_line(error)}")
-        raise explain(repo_id, error) or other from error
+        if cause := explain(repo_id, error):
+            raise cause from error
+        if 404 in map(_status, _causes(error)):  # A mirror may not say what it is that it lacks.
+            return None
+        raise RunFailed(f"downloading {name} of {repo_id} failed: {first_line(error)}") from error
