@@ -61,13 +61,8 @@ def train_all(folder: Path) -> None:
         overrides = [*SHARED, *settings, f"output_dir={folder / str(list(CASES).index(name))}"]
         run = runner.run(None, overrides)
         if "resumed" in name:
-            for later in (
-                "checkpoints/checkpoint-6",
-                "checkpoints/checkpoint-7",
-                "adapter",
-                "model",
-            ):
-                shutil.rmtree(run.path / later, ignore_errors=True)
+            for later in [*run.path.glob("checkpoints/*-[67]"), run.adapter_dir, run.model_dir]:
+                shutil.rmtree(later, ignore_errors=True)
             assert runner.run(None, overrides).summary.resumed_from == 3
 
 

@@ -44,8 +44,10 @@ def plan_job(options: argparse.Namespace, model: Path, quantization: str) -> Job
         *("hardware.device=cuda", f"hardware.quantization={quantization}", "merge=false"),
         f"hardware.gradient_checkpointing={options.checkpointing}",
     ]
-    plan = inspection.inspect(resolve_hardware(compose(overrides).recipe), Request()).blueprint
-    rows = [plan.data.train[row] for step in range(options.steps) for row in plan.plan.rows(step)]
+    plan = inspection.inspect(resolve_hardware(compose(overrides).recipe), Request()).plan
+    rows = [
+        plan.data.train[row] for step in range(options.steps) for row in plan.batches.rows(step)
+    ]
     shared = ("steps", "batch_size", "row_length", "checkpointing")
     return {
         **{name: getattr(options, name) for name in shared},

@@ -55,10 +55,10 @@ def write_job(overrides: list[str], folder: Path, random_1b: bool) -> None:
     for source in recipe.model.source or []:
         if source.startswith("recipe:"):
             experiment.run(experiment.stage_recipe(source[7:], recipe, request), request)
-    blueprint = inspection.inspect(recipe, request).blueprint
+    plan = inspection.inspect(recipe, request).plan
     recipe, tokenizer, dtype = (
-        blueprint.recipe,
-        blueprint.vocabulary.tokenizer,
+        plan.recipe,
+        plan.vocabulary.tokenizer,
         runtime.DTYPES[recipe.hardware.precision],
     )
     torch.manual_seed(recipe.seed)
@@ -66,12 +66,12 @@ def write_job(overrides: list[str], folder: Path, random_1b: bool) -> None:
         config = AutoConfig.for_model(**ONE_BILLION, vocab_size=len(tokenizer))
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     else:
-        model = base.load_base(recipe, blueprint.config)
+        model = base.load_base(recipe, plan.config)
     model.save_pretrained(folder / "base")
     tokenizer.save_pretrained(folder / "base")
 
-    train, adapter, plan = recipe.train, recipe.adapter, blueprint.plan
-    rows = [blueprint.data.train[index] for step in range(plan.steps) for index in plan.rows(step)]
+    train, adapter, batches = recipe.train, recipe.adapter, plan.batches
+    rows = [plan.data.train[index] for step in range(batches.steps) for index in batches.rows(step)]
     lora = adapter.kind == "lora" and {
         **{"r": adapter.rank, "lora_alpha": int(adapter.alpha), "lora_dropout": adapter.dropout},
         "target_modules": adapters.resolve_targets(model, recipe),
@@ -80,7 +80,7 @@ def write_job(overrides: list[str], folder: Path, random_1b: bool) -> None:
         **{
             "output_dir": str(folder),
             "seed": recipe.seed,
-            "max_steps": plan.steps,
+            "max_steps": batches.steps,
             "logging_steps": 1,
         },
         **{"per_device_train_batch_size": train.batch_size, "learning_rate": train.learning_rate},

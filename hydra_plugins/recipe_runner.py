@@ -14,6 +14,6 @@ class RecipeSweeper(Sweeper):
 
     def sweep(self, arguments: list[str]) -> Any:
         # Every Hydra application in the environment imports this file, so it stays light.
-        from runner.sweep.driver import drive
+        from runner.sweeps.driver import drive
 
         return drive(arguments, self.task, self.hydra_context, self.config)

@@ -27,7 +27,8 @@ def run(
 
 def load(run: "Run | str | Path", output_dir: str | Path = "outputs") -> tuple[Any, Any]:
     """The model and tokenizer of a run, its folder, or a prefix of its id."""
-    from runner.inference.loading import load_trained
+    import runner.preload  # noqa: F401
+    from runner.model.loading import load_trained
     from runner.runs.folder import Run, open_run
 
     loaded = load_trained(run if isinstance(run, Run) else open_run(run, output_dir))

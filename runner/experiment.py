@@ -20,21 +20,21 @@ from runner.config.overrides import quote
 from runner.config.schema import Recipe
 from runner.console import count, log, screen
 from runner.errors import UserError
-from runner.model.merging import merge
+from runner.export.card import write_cards
+from runner.export.merging import merge
 from runner.model.unsloth_import import import_unsloth
-from runner.runs import hub, locks, origins
+from runner.runs import hub, locks, resolve
 from runner.runs.cache import cache_of
-from runner.runs.card import write_cards
 from runner.runs.folder import Run, RunLog
-from runner.runs.identity import Identity, identify
+from runner.runs.identity import ResolvedRecipe, identify
 from runner.runs.opening import open_folder
 from runner.runs.precision import settle_precision
 from runner.runs.summary import Summary
-from runner.training.team import Team
+from runner.training.process_group import ProcessGroup
 
 if TYPE_CHECKING:
-    from runner.data.survey import Survey
-    from runner.model.blueprint import Blueprint
+    from runner.data.scan import Scan
+    from runner.model.plan import RunPlan
 
 
 @dataclass(frozen=True)
@@ -58,14 +58,14 @@ class Request:
 def run(recipe: Recipe, request: Request, downstream: tuple[Recipe, ...] = ()) -> Run:
     """Train the recipe, continue it, or hand back its finished run."""
     recipe = resolve_hardware(with_absolute_paths(recipe))
-    team = Team.join(recipe.hardware)
+    team = ProcessGroup.join(recipe.hardware)
     if not team.leads:
         screen.setLevel(logging.ERROR)
     recipe = settle_precision(pin(recipe, partial(_run_stage, (*downstream, recipe), request)))
     identity = team.lead(lambda: identify(recipe))
     if not team.lead(lambda: is_far_enough(identity.run, request)):
         # A later stage's bad row should not wait for this one to train.
-        team.lead(lambda: [survey(each) for each in (*downstream, recipe)])
+        team.lead(lambda: [scan(each) for each in (*downstream, recipe)])
         if team.size == 1 and recipe.hardware.devices * recipe.hardware.nodes > 1:
             from runner.training.ranks import run_on_each_device
 
@@ -88,89 +88,86 @@ def run(recipe: Recipe, request: Request, downstream: tuple[Recipe, ...] = ()) -
     return result
 
 
-def _train(identity: Identity, request: Request, team: Team) -> None:
+def _train(identity: ResolvedRecipe, request: Request, team: ProcessGroup) -> None:
     recipe, started = identity.recipe, time.monotonic()
     if recipe.hardware.backend == "unsloth":
         import_unsloth()
     import runner.preload  # noqa: F401
-    from runner.data.prepare import report_losses
+    from runner.data.prepare import warn_about_rows
+    from runner.export.trained import export_trained
     from runner.model import runtime
-    from runner.model.blueprint import draw_up
-    from runner.model.export import export_trained
+    from runner.model.plan import plan_run
     from runner.training import preflight
     from runner.training.baseline import baseline_memory
-    from runner.training.journal import Journal
+    from runner.training.recorder import Recorder
     from runner.training.session import Session
 
     with RunLog() as run_log, runtime.configured(recipe.hardware):
         runtime.reset_peak_memory(recipe.hardware)
-        rows = survey(recipe)
-        blueprint = team.leader_first(lambda: draw_up(recipe, rows))
-        team.lead(lambda: preflight.check_blueprint(blueprint, identity.run))
-        summary = team.lead(
-            lambda: preflight.first_summary(identity, blueprint, rows.held_out_hash)
-        )
-        _announce(blueprint, summary)
-        report_losses(blueprint.data, rows)
-        team.lead(lambda: _fetch_base(blueprint))
-        model = _build_model(blueprint, summary)
+        rows = scan(recipe)
+        plan = team.leader_first(lambda: plan_run(recipe, rows))
+        team.lead(lambda: preflight.check_plan(plan, identity.run))
+        summary = team.lead(lambda: preflight.first_summary(identity, plan, rows.held_out_hash))
+        _announce(plan, summary)
+        warn_about_rows(plan.data, rows)
+        team.lead(lambda: _fetch_base(plan))
+        model = _build_model(plan, summary)
 
         # Nothing was written so far, so wrong input has cost nothing.
         folder, checkpoint, progress = team.lead(lambda: open_folder(identity, request.fresh))
         summary.take(progress)
         summary.path, summary.resumed_from = str(folder.path), progress.steps or None
         with folder.recording(summary) if team.leads else nullcontext():
-            journal = None
+            recorder = None
             if team.leads:
                 run_log.write_to(folder)
-                journal = Journal(folder, recipe, summary, progress, request.group)
-            pause_at = pause_step(blueprint.plan.steps, request.pause_at)
+                recorder = Recorder(folder, recipe, summary, progress, request.group)
+            pause_at = pause_step(plan.batches.steps, request.pause_at)
             padded = summary.padded_because is not None
-            session = Session(blueprint, model, padded, folder, team, journal, progress, started)
-            baseline = baseline_memory(identity, blueprint.data.key, team)
-            with closing(journal) if journal else nullcontext():
+            session = Session(plan, model, padded, folder, team, recorder, progress, started)
+            baseline = baseline_memory(identity, plan.data.key, team)
+            with closing(recorder) if recorder else nullcontext():
                 session.train(checkpoint, pause_at, baseline)
             if progress.done and team.leads:
                 trained = time.monotonic()
-                summary.exports = export_trained(
-                    model, blueprint.vocabulary.tokenizer, recipe, folder
-                )
+                summary.exports = export_trained(model, plan.vocabulary.tokenizer, recipe, folder)
                 summary.elapsed_seconds += time.monotonic() - trained
                 write_cards(folder, summary)
             summary.status = "finished" if progress.done else "paused"
 
 
-def _announce(blueprint: "Blueprint", summary: Summary) -> None:
-    counts = blueprint.data.counts
+def _announce(plan: "RunPlan", summary: Summary) -> None:
+    counts = plan.data.counts
     template = f", {counts.template} template" if counts.template else ""
     log.info(
-        f"Training {summary.name} ({summary.id}) on {blueprint.recipe.hardware.device}: "
-        f"{count(blueprint.plan.steps, 'step')} over {count(len(blueprint.data.train), 'example')} "
+        f"Training {summary.name} ({summary.id}) on {plan.recipe.hardware.device}: "
+        f"{count(plan.batches.steps, 'step')} over {count(len(plan.data.train), 'example')} "
         f"({', '.join(counts.formats)}{template}), {summary.trainable_parameters:,} parameters."
     )
 
 
-def _fetch_base(blueprint: "Blueprint") -> None:
+def _fetch_base(plan: "RunPlan") -> None:
     """Last of all that comes before the weights, as it may take long."""
     from runner.training.preflight import warnings_before_download
     from runner.training.trackers import check_tracker
 
-    check_tracker(blueprint.recipe)
-    for warning in warnings_before_download(blueprint):
+    check_tracker(plan.recipe)
+    for warning in warnings_before_download(plan):
         log.warning(warning)
-    hub.fetch_weights(blueprint.recipe.model)
+    hub.fetch_weights(plan.recipe.model)
 
 
-def _build_model(blueprint: "Blueprint", summary: Summary) -> Any:
+def _build_model(plan: "RunPlan", summary: Summary) -> Any:
     from safetensors.torch import load_file
 
-    from runner.training import snapshots, suitability
+    from runner.training import checkpoints as snapshots
+    from runner.training import padding
 
-    recipe, model = blueprint.recipe, blueprint.build_model()
+    recipe, model = plan.recipe, plan.build_model()
     if recipe.train.init_from:
         snapshots.set_weights(model, load_file(recipe.train.init_from))
-    summary.padded_because = suitability.obstacle(
-        model, recipe.hardware, blueprint.data.counts.max_length
+    summary.padded_because = padding.padding_reason(
+        model, recipe.hardware, plan.data.counts.max_length
     )
     if summary.padded_because:
         log.info(f"Padding rows, as {summary.padded_because}.")
@@ -178,7 +175,7 @@ def _build_model(blueprint: "Blueprint", summary: Summary) -> Any:
 
 
 def pin(recipe: Recipe, stage: Callable[[str], Run]) -> Recipe:
-    return origins.pin_model(origins.pin_data(recipe), stage)
+    return resolve.pin_model(resolve.pin_data(recipe), stage)
 
 
 def stage_recipe(name: str, child: Recipe, request: Request) -> Recipe:
@@ -196,10 +193,10 @@ def _run_stage(downstream: tuple[Recipe, ...], request: Request, name: str) -> R
     return run(stage_recipe(name, downstream[-1], request), request.for_stage(name), downstream)
 
 
-def survey(recipe: Recipe) -> "Survey":
-    from runner.data.survey import survey_data
+def scan(recipe: Recipe) -> "Scan":
+    from runner.data.scan import scan_data
 
-    return survey_data(origins.pin_data(recipe).data, cache_of(recipe))
+    return scan_data(resolve.pin_data(recipe).data, cache_of(recipe))
 
 
 def pause_step(planned_steps: int, share: float | None) -> int | None:

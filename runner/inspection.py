@@ -16,19 +16,19 @@ from runner.experiment import Request
 from runner.runs import hub
 from runner.runs.cache import cache_of
 from runner.runs.folder import Run
-from runner.runs.identity import Identity, identify
+from runner.runs.identity import ResolvedRecipe, identify
 from runner.runs.precision import precision_notice, settle_precision
 
 if TYPE_CHECKING:
-    from runner.data.survey import Survey
-    from runner.model.blueprint import Blueprint
+    from runner.data.scan import Scan
+    from runner.model.plan import RunPlan
 
 
 @dataclass(frozen=True)
 class Inspection:
-    blueprint: "Blueprint"
-    survey: "Survey"
-    identity: Identity | None
+    plan: "RunPlan"
+    scan: "Scan"
+    identity: ResolvedRecipe | None
     """None while a parent stage is pending, as its weights are part of the id."""
     pending: list[str]
 
@@ -56,7 +56,7 @@ def _finished_stage(child: Recipe, request: Request, name: str) -> Run:
     return run
 
 
-def _stand_in(parent: "Blueprint") -> str:
+def _stand_in(parent: "RunPlan") -> str:
     def save(folder: Path) -> None:
         parent.skeleton.config.save_pretrained(folder)
         parent.vocabulary.tokenizer.save_pretrained(folder)
@@ -68,14 +68,14 @@ def _stand_in(parent: "Blueprint") -> str:
 def inspect(recipe: Recipe, request: Request) -> Inspection:
     """Loads no weights. `recipe` has its hardware resolved."""
     recipe = with_absolute_paths(recipe)
-    survey, identity, pending = experiment.survey(recipe), None, []
+    scan, identity, pending = experiment.scan(recipe), None, []
     try:
         recipe = _pin(recipe, request)
         identity = identify(recipe)
     except _Pending as stage:
         parent = inspect(stage.stage, request.for_stage(stage.name))
         pending = [*parent.pending, f"train the stage {stage.name}"]
-        recipe = settle_precision(recipe.replace("model", source=[_stand_in(parent.blueprint)]))
+        recipe = settle_precision(recipe.replace("model", source=[_stand_in(parent.plan)]))
     if (
         (source := recipe.model.source)
         and recipe.model.revision
@@ -85,18 +85,18 @@ def inspect(recipe: Recipe, request: Request) -> Inspection:
 
     import runner.preload  # noqa: F401
     from runner.model import runtime
-    from runner.model.blueprint import draw_up
+    from runner.model.plan import plan_run
 
     with runtime.configured(recipe.hardware.model_copy(update={"device": "cpu"})):
-        return Inspection(draw_up(recipe, survey), survey, identity, pending)
+        return Inspection(plan_run(recipe, scan), scan, identity, pending)
 
 
-def _parameters_by_target(blueprint: "Blueprint") -> dict[str, int]:
+def _parameters_by_target(plan: "RunPlan") -> dict[str, int]:
     from runner.model.adapters import trained_count
-    from runner.model.blueprint import trainable
+    from runner.model.plan import trainable
 
     counts: Counter[str] = Counter()
-    for name, parameter in trainable(blueprint.skeleton).items():
+    for name, parameter in trainable(plan.skeleton).items():
         parts = name.split(".")
         own = ("lora_", "lokr_", "modules_to_save", "token_adapter")
         end = next((n for n, part in enumerate(parts) if part.startswith(own)), len(parts) - 1)
@@ -109,15 +109,15 @@ def check(recipe: Recipe, request: Request) -> dict[str, Any]:
 
     import numpy as np
 
-    from runner.data.prepare import report_losses
-    from runner.training import preflight, suitability
+    from runner.data.prepare import warn_about_rows
+    from runner.training import padding, preflight
 
-    blueprint, data, identity = found.blueprint, found.blueprint.data, found.identity
-    hardware, run = blueprint.recipe.hardware, identity.run if identity else None
-    preflight.check_blueprint(blueprint, run)
-    report_losses(data, found.survey)
-    needed, available, advice = preflight.memory_advice(blueprint)
-    if notice := precision_notice(blueprint.recipe):
+    plan, data, identity = found.plan, found.plan.data, found.identity
+    hardware, run = plan.recipe.hardware, identity.run if identity else None
+    preflight.check_plan(plan, run)
+    warn_about_rows(data, found.scan)
+    needed, available, advice = preflight.memory_advice(plan)
+    if notice := precision_notice(plan.recipe):
         log.warning(notice)
     lengths = data.train.lengths()
     percentiles = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -132,16 +132,16 @@ def check(recipe: Recipe, request: Request) -> dict[str, Any]:
         "trained_tokens": data.trained_tokens,
         "trained_percent": 100 * data.trained_tokens / int(lengths.sum()),
         "lengths": {name: round(np.percentile(lengths, q)) for name, q in percentiles.items()},
-        "duplicates": found.survey.duplicates,
-        "overlap": found.survey.overlap,
-        "steps": blueprint.plan.steps,
-        "epochs": blueprint.plan.steps / blueprint.plan.steps_per_epoch,
-        "base_parameters": blueprint.base_parameters,
-        "trainable_parameters": blueprint.trainable_parameters,
-        "trainable_by_target": _parameters_by_target(blueprint),
+        "duplicates": found.scan.duplicates,
+        "overlap": found.scan.overlap,
+        "steps": plan.batches.steps,
+        "epochs": plan.batches.steps / plan.batches.steps_per_epoch,
+        "base_parameters": plan.base_parameters,
+        "trainable_parameters": plan.trainable_parameters,
+        "trainable_by_target": _parameters_by_target(plan),
         "device": hardware.device,
         "precision": hardware.precision,
-        "padded_because": suitability.known_obstacle(blueprint.skeleton, hardware),
+        "padded_because": padding.known_padding_reason(plan.skeleton, hardware),
         "estimated_peak_memory_mb": round(needed / 2**20),
         "available_memory_mb": round(available / 2**20),
         "fits": needed <= available,
@@ -151,23 +151,23 @@ def check(recipe: Recipe, request: Request) -> dict[str, Any]:
 
 
 def preview(found: Inspection, limit: int, held_out: bool) -> Iterator[dict[str, Any]]:
-    from runner.data.prepare import report_losses
-    from runner.data.survey import rename
+    from runner.data.prepare import warn_about_rows
+    from runner.data.scan import rename
 
-    data = found.blueprint.data
-    report_losses(data, found.survey)
+    data = found.plan.data
+    warn_about_rows(data, found.scan)
     rows = data.eval if held_out else data.train
     for index in range(min(limit, len(rows))):
         row, source = rows[index], rename(rows.source(index), data.moved)
         yield {"source": source, "input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()}
 
 
-def rehearse(recipes: list[Recipe], on_this_machine: bool) -> int:
+def check_trials(recipes: list[Recipe], on_this_machine: bool) -> int:
     """Raises what the recipes' runs would raise before loading; returns the most memory needed.
 
     The base is downloaded here, once and in sight, as the trials themselves are quiet.
     """
-    from runner.data.prepare import report_losses
+    from runner.data.prepare import warn_about_rows
     from runner.training import preflight
     from runner.training.trackers import check_tracker
     from runner.training.trainers import check_extra_arguments
@@ -176,13 +176,13 @@ def rehearse(recipes: list[Recipe], on_this_machine: bool) -> int:
     for recipe in recipes:
         found = inspect(recipe, Request())
         check_extra_arguments(recipe)
-        if found.blueprint.data.key not in reported:
-            report_losses(found.blueprint.data, found.survey)
-            reported.add(found.blueprint.data.key)
+        if found.plan.data.key not in reported:
+            warn_about_rows(found.plan.data, found.scan)
+            reported.add(found.plan.data.key)
         if on_this_machine:
             check_tracker(recipe)
-            warnings += preflight.warnings_before_download(found.blueprint)
-            needs.append(preflight.needed_bytes(found.blueprint))
+            warnings += preflight.warnings_before_download(found.plan)
+            needs.append(preflight.needed_bytes(found.plan))
     for warning in dict.fromkeys(warnings):
         log.warning(warning)
     for recipe in recipes:

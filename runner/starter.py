@@ -67,14 +67,14 @@ def write_recipe(name: str, arguments: Sequence[str], config_dir: Path | None) -
     values: dict[str, Any] = {
         o.key_or_group: o.value() for o in overrides if o.key_or_group not in typed
     }
-    survey = experiment.survey(with_absolute_paths(compose(arguments, config_dir).recipe))
+    scan = experiment.scan(with_absolute_paths(compose(arguments, config_dir).recipe))
     settings: keys.Settings
     if parent := typed.pop("recipe", None):
         if parent == name or not library.find("recipe", parent):
             raise UserError(f"recipe={parent}: to extend a recipe, give its name and a new one.")
         options, settings = typed, {}
     else:
-        options, settings = _suggestions(survey.formats, typed)
+        options, settings = _suggestions(scan.formats, typed)
     if "train.max_steps" in values:
         keys.remove(settings, "train.epochs")
     if "data.eval" in values:
@@ -89,10 +89,10 @@ def write_recipe(name: str, arguments: Sequence[str], config_dir: Path | None) -
         *filter(None, [parent]),
         *(f"override /{group}: {each}" for group, each in options.items()),
     ]
-    rows = count(sum(survey.formats.values()), "row")
+    rows = count(sum(scan.formats.values()), "row")
     lines = [
         f"# yaml-language-server: $schema={_SCHEMA_FILE}",
-        f"# Trains on {rows} of {' and '.join(survey.formats)} data.",
+        f"# Trains on {rows} of {' and '.join(scan.formats)} data.",
         "defaults:  # `python -m runner recipes` lists the options",
         *(f"  - {entry}" for entry in defaults),
     ]

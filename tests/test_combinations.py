@@ -147,7 +147,7 @@ def test_a_missing_gpu_stops_before_any_download(cli):
 
 def test_in_fp16_the_trained_weights_stay_float32(basics):
     recipe = compose([*basics, "hardware.precision=fp16", *ADAPTERS["vocab_extension"]]).recipe
-    model = inspect(recipe, Request()).blueprint.build_model()
+    model = inspect(recipe, Request()).plan.build_model()
     found = {(weight.requires_grad, weight.dtype) for weight in model.parameters()}
     assert found == {(True, torch.float32), (False, torch.float16)}
 

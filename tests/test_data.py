@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner.config.compose import compose
-from runner.data.batches import StepPlan, packed_passes, padded_passes, share_of
+from runner.data.batches import Batches, packed_passes, padded_passes, share_of
 from runner.data.store import Example
 
 
@@ -151,16 +151,16 @@ RECIPE = compose([]).recipe
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(0, 99))
 def test_each_epoch_has_each_row_once_and_any_step_stands_alone(size, batch_size, seed):
     recipe = RECIPE.replace(seed=seed).replace("train", batch_size=batch_size, epochs=3.0)
-    plan = StepPlan(recipe, [size])
+    plan = Batches(recipe, [size])
     steps = [plan.rows(step) for step in range(plan.steps)]
     for epoch in np.array_split(np.arange(plan.steps), 3):
         assert sorted(row for step in epoch for row in steps[step]) == list(range(size))
-    assert StepPlan(recipe, [size]).rows(plan.steps - 1) == steps[-1]
+    assert Batches(recipe, [size]).rows(plan.steps - 1) == steps[-1]
 
 
 def test_weights_set_each_sources_share():
     recipe = compose(["data.train=[{path:a,weight:3},{path:b,weight:1}]", "train.epochs=4"]).recipe
-    plan = StepPlan(recipe, [20, 80])
+    plan = Batches(recipe, [20, 80])
     drawn = Counter(row for step in range(plan.steps) for row in plan.rows(step))
     assert {drawn[row] for row in range(20)} == {15}
     assert sum(drawn[row] for row in range(20, 100)) == 100

@@ -21,8 +21,8 @@ from runner.model import runtime
 from runner.runs.folder import list_runs
 from runner.training import attention
 from runner.training.passes import passes_over
-from runner.training.step import Stepper
-from runner.training.team import Team
+from runner.training.process_group import ProcessGroup
+from runner.training.step import Step
 
 pytestmark = pytest.mark.gpu
 CUDA = "hardware.device=cuda"
@@ -47,7 +47,7 @@ def test_grouped_heads_need_no_quadratic_kernel(kind, precision, padded):
     expected = gradients(model)
     linear = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
     with sdpa_kernel(linear), passes_over(model.cuda(), hardware, padded) as passes:
-        result = Stepper(passes, Team(), 0, 4096).gradients(rows, 0, torch.Tensor.backward)
+        result = Step(passes, ProcessGroup(), 0, 4096).gradients(rows, 0, torch.Tensor.backward)
     tolerance = {"fp32": 1e-4, "fp16": 1e-2}[precision]
     assert result.loss_sum / result.trained_tokens == pytest.approx(loss.item(), abs=tolerance)
     found = {name: gradient.cpu() for name, gradient in gradients(model).items()}

@@ -12,7 +12,7 @@ from runner.data.encoding import Encoder
 from runner.data.fitting import Fitter
 from runner.data.rows import BadRow, Row
 from runner.data.templates import choose_template
-from runner.model.generation import Writer
+from runner.evaluation.generation import Generator
 from runner.runs.summary import DataCounts
 
 LLAMA2 = (
@@ -114,7 +114,7 @@ def test_a_sentencepiece_style_tokenizer():
 def test_one_bos_in_training_and_in_generation(template):
     tokenizer, encoder = setup(template)
     row = chat("fox", "owl")
-    prompt = Writer(tiny.new_model("llama"), tokenizer, chat=True).encode(row.messages[:1])
+    prompt = Generator(tiny.new_model("llama"), tokenizer, chat=True).encode(row.messages[:1])
     for ids in (encoder.encode([row])[0].ids, prompt):
         assert (ids[0], ids.count(0)) == (0, 1)
 

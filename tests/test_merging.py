@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAn
 
 import runner
 from runner.errors import RunFailed
-from runner.model import streamed_merge
+from runner.export import streamed_merge
 from runner.runs.folder import list_runs
 
 TEXT = tiny.KINDS["gemma3"][1]

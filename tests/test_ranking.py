@@ -11,11 +11,11 @@ from rich.console import Console
 from runner.config.schema import Recipe
 from runner.config.yaml_files import recipe_to_yaml
 from runner.errors import UserError
-from runner.report.ranking import rank
 from runner.report.tables import leaderboard_csv, ranking_table
-from runner.report.trials import Trial, settings_of, trial_of
 from runner.runs.folder import Run
 from runner.runs.summary import Lineage, Summary
+from runner.sweeps.comparison import Trial, settings_of, trial_of
+from runner.sweeps.ranking import rank
 
 RANK, RATE = "adapter.rank", "train.learning_rate"
 

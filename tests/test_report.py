@@ -10,8 +10,8 @@ from xml.etree import ElementTree
 import pytest
 
 from runner.report.page import report_page
-from runner.report.ranking import Trial, rank
 from runner.runs.summary import Alert, Lineage, Summary
+from runner.sweeps.ranking import Trial, rank
 
 RANK, RATE = "adapter.rank", "train.learning_rate"
 MARKUP = '</title><script>console.error("ran")</script><img src="missing.png"><i id="injected">'

@@ -20,7 +20,7 @@ import runner
 from runner.errors import Interrupted, RunFailed, UserError
 from runner.runs import checkpoints, locks
 from runner.runs.folder import list_runs, open_run
-from runner.training.step import Stepper
+from runner.training.step import Step
 
 NOISY = ["adapter.dropout=0.2", "train.neftune_alpha=5", "train.log_every=2", "train.save_every=2"]
 NOISY += ["train.max_steps=9", "train.eval_every=4"]
@@ -29,7 +29,7 @@ NOISY += ["train.max_steps=9", "train.eval_every=4"]
 @contextmanager
 def during_step(number, action):
     """Runs `action(stepper)` as that step begins."""
-    real = Stepper.gradients
+    real = Step.gradients
 
     def gradients(self, rows, step, backward):
         if step + 1 == number:
@@ -37,7 +37,7 @@ def during_step(number, action):
         return real(self, rows, step, backward)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Stepper, "gradients", gradients)
+        patch.setattr(Step, "gradients", gradients)
         yield
 
 

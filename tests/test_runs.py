@@ -18,7 +18,7 @@ from runner.config.compose import compose
 from runner.config.inputs import with_absolute_paths
 from runner.config.keys import known_fields
 from runner.config.machine import resolve_hardware
-from runner.data.batches import StepPlan
+from runner.data.batches import Batches
 from runner.errors import UserError
 from runner.runs.cache import Cache
 from runner.runs.folder import open_run
@@ -179,7 +179,7 @@ def test_losses_are_those_of_a_plain_trainer_on_the_same_batches(
         ]
         for side in ([], ["--held-out"])
     )
-    plan = StepPlan(run.recipe, [len(rows)])
+    plan = Batches(run.recipe, [len(rows)])
     order = [rows[index] for step in range(8) for index in plan.rows(step)]
 
     model = AutoModelForCausalLM.from_pretrained(models("llama"))

@@ -11,12 +11,12 @@ from peft import LoraConfig, get_peft_model
 from runner.config.schema import Hardware
 from runner.data.store import Example
 from runner.errors import RunFailed
-from runner.model.footprint import LOGITS_PER_CHUNK
 from runner.model.fused_lora import FusedLora, use_fused_layers
+from runner.model.memory import LOGITS_PER_CHUNK
+from runner.training.padding import padding_reason
 from runner.training.passes import PackedPasses, PaddedPasses, side_by_side
-from runner.training.step import Stepper
-from runner.training.suitability import obstacle
-from runner.training.team import Team
+from runner.training.process_group import ProcessGroup
+from runner.training.step import Step
 
 CPU = Hardware(device="cpu", precision="fp32")
 PADDED = {
@@ -55,8 +55,11 @@ def stock(model, rows):
 
 def ours(model, rows, tokens_per_pass, padded=False, step=0):
     with side_by_side(model, not padded):
-        stepper = Stepper(
-            (PaddedPasses if padded else PackedPasses)(model, CPU), Team(), 0, tokens_per_pass
+        stepper = Step(
+            (PaddedPasses if padded else PackedPasses)(model, CPU),
+            ProcessGroup(),
+            0,
+            tokens_per_pass,
         )
         result = stepper.gradients(rows, step, torch.Tensor.backward)
     return result.loss_sum / result.trained_tokens, gradients(model)
@@ -69,7 +72,7 @@ def assert_close(actual, expected):
 @pytest.mark.parametrize("kind", [kind for kind in tiny.KINDS if kind != "spare_rows"])
 def test_loss_and_gradients_are_the_stock_models_for_any_cut(kind):
     model, rows = tiny.new_model(kind), some_rows()
-    reason = obstacle(model, CPU, max_length=64)
+    reason = padding_reason(model, CPU, max_length=64)
     assert PADDED[kind] in reason if kind in PADDED else reason is None
     expected = stock(model, rows)
     for tokens_per_pass in (1, 50, 4096):

@@ -17,8 +17,8 @@ import runner
 from runner.processes import Child
 from runner.runs import locks
 from runner.runs.folder import Run, list_runs, open_run
-from runner.sweep.live import progress_cells
-from runner.sweep.trials import Entry
+from runner.sweeps.live import progress_cells
+from runner.sweeps.trials import Entry
 
 GRID = ["adapter.rank=2,8", "train.learning_rate=1e-5,1e-4,1e-2"]
 HALVING = [
@@ -260,7 +260,7 @@ def test_hydras_own_sweeper_still_works(sweep):
 
 def test_slurm_resources_come_from_the_hardware_profile(here):
     from runner.config.compose import compose
-    from runner.sweep.launching import ask_for_resources
+    from runner.sweeps.launching import ask_for_resources
 
     composed = compose(
         [
@@ -297,7 +297,7 @@ def test_slurm_resources_come_from_the_hardware_profile(here):
 )
 def test_gpu_jobs_ask_for_cores_and_memory(here, overrides, cores, gigabytes):
     from runner.config.compose import compose
-    from runner.sweep.launching import ask_for_resources
+    from runner.sweeps.launching import ask_for_resources
 
     composed = compose(["recipe=instruct_lora", "hydra/launcher=submitit_slurm", *overrides])
     launcher = composed.hydra.launcher

@@ -32,9 +32,9 @@ import json, signal, sys
 from runner.model.unsloth_import import import_unsloth
 import_unsloth()
 from runner.cli.main import main
-from runner.training.step import Stepper
+from runner.training.step import Step
 
-real, stop_at = Stepper.gradients, int(sys.argv[1])
+real, stop_at = Step.gradients, int(sys.argv[1])
 
 def gradients(self, rows, step, backward):
     model = self._model
@@ -49,7 +49,7 @@ def gradients(self, rows, step, backward):
         signal.raise_signal(signal.SIGINT)
     return real(self, rows, step, backward)
 
-Stepper.gradients = gradients
+Step.gradients = gradients
 sys.exit(main(sys.argv[2:]))
 """
 
@@ -82,7 +82,7 @@ NEEDS_CUDA = pytest.mark.skipif(SIMULATED, reason="its 4-bit kernels need a real
 def test_it_sees_the_rows_and_the_first_loss_of_the_stock_path(
     cli, models, trainer, quantization, kind
 ):
-    from runner.data.batches import StepPlan
+    from runner.data.batches import Batches
 
     tiny.write_rows("rows.jsonl", ROWS)
     # Unsloth would take this name as a wish for 16 bits.
@@ -93,7 +93,7 @@ def test_it_sees_the_rows_and_the_first_loss_of_the_stock_path(
     stock = open_run(cli(*settings, "--json").json["id"])
 
     rows = [row["input_ids"] for row in cli("preview", *settings, "--rows=all", "--json").json]
-    plan = StepPlan(stock.recipe, [len(rows)])
+    plan = Batches(stock.recipe, [len(rows)])
     planned = [[rows[index] for index in plan.rows(step)] for step in range(3)]
     assert [step["rows"] for step in steps] == planned
     assert run.summary.tokens_seen == stock.summary.tokens_seen

@@ -92,4 +92,4 @@ def preview_command(arguments: list[str]) -> None:
         trained = sum(label >= 0 for label in row["labels"][1:])
         place = printable(short_path(row["source"]))
         print(f"--- {place}: {len(row['labels']):,} tokens, {trained:,} trained")
-        print(_marked(row, found.blueprint.vocabulary.tokenizer), end="\n\n")
+        print(_marked(row, found.plan.vocabulary.tokenizer), end="\n\n")

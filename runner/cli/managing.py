@@ -6,7 +6,7 @@ from runner.cli.output import print_json, print_prose, print_rows, short_path
 from runner.cli.parsing import Parser
 from runner.console import log, printable
 from runner.errors import UserError
-from runner.model.merging import merge
+from runner.export.merging import merge
 from runner.runs import storage
 from runner.runs.folder import list_runs, open_run
 from runner.runs.summary import Summary
@@ -51,9 +51,9 @@ def runs_command(arguments: list[str]) -> None:
 
 def report_command(arguments: list[str]) -> None:
     from runner.report.page import report_page
-    from runner.report.ranking import rank
-    from runner.report.trials import trial_of
     from runner.runs.cache import digest_value
+    from runner.sweeps.comparison import trial_of
+    from runner.sweeps.ranking import rank
 
     parser = Parser("report").takes_runs("runs", "+")
     parser.add_argument(

@@ -15,10 +15,10 @@ from runner.config.schema import Recipe
 from runner.console import log, printable
 from runner.errors import UserError
 from runner.runs.folder import Run, tracker_folder
-from runner.training.team import is_leader, launched_size
+from runner.training.process_group import is_leader, launched_size
 
 if TYPE_CHECKING:
-    from runner.sweep.driver import Result
+    from runner.sweeps.driver import Result
 
 
 def _read(arguments: list[str]) -> argparse.Namespace:
@@ -135,7 +135,7 @@ def train_command(arguments: list[str]) -> int:
         return show(options)
     request = experiment.Request(fresh=options.fresh, config_dir=options.config_dir)
     if options.multirun:
-        from runner.sweep.space import read_space
+        from runner.sweeps.space import read_space
 
         composed = read_space(options.overrides, options.config_dir).first
     else:
@@ -146,8 +146,8 @@ def train_command(arguments: list[str]) -> int:
     if is_sweep and launched_size() > 1:
         raise UserError("Start a sweep without torchrun, and type hardware.devices for its trials.")
     if is_sweep or uses_launcher(composed.hydra):
-        from runner.sweep.driver import Result, multirun
-        from runner.sweep.jobs import Task
+        from runner.sweeps.driver import Result, multirun
+        from runner.sweeps.jobs import Task
 
         result = multirun(options.overrides, Task(request, is_single_run=not is_sweep))
         if isinstance(result, Result):

@@ -12,7 +12,7 @@ from runner.cli.parsing import Parser, number
 from runner.console import log, printable
 from runner.data.reading import read_prompts
 from runner.errors import UserError
-from runner.inference.inputs import evaluation_case, read_all_series
+from runner.evaluation.inputs import evaluation_case, read_all_series
 from runner.runs.folder import open_run
 
 _SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed")
@@ -72,23 +72,20 @@ def generate_command(arguments: list[str]) -> None:
     typed = [] if options.prompt is None else [options.prompt]
     given = read_prompts(options.file) if options.file else typed
 
-    from runner.inference.conversing import Conversation
-    from runner.inference.loading import load_base, load_trained
-    from runner.model.generation import Sampling
+    import runner.preload  # noqa: F401
+    from runner.evaluation.conversation import Conversation
+    from runner.evaluation.generation import Sampling
+    from runner.model.loading import load_base, load_trained
 
     sampling = Sampling(
         **{key: vars(options)[key] for key in _SAMPLING if vars(options)[key] is not None}
     )
     base_answers = []
     if options.compare and given:  # The base goes first, as a device may not hold both models.
-        base_answers = Conversation(load_base(run).writer, sampling, options.system).answer_each(
-            given
-        )
+        base_answers = Conversation(load_base(run), sampling, options.system).answer_each(given)
     models = {"base_text": load_base(run)} if options.compare and not given else {}
     models = {"text": load_trained(run), **models}
-    talks = {
-        key: Conversation(each.writer, sampling, options.system) for key, each in models.items()
-    }
+    talks = {key: Conversation(each, sampling, options.system) for key, each in models.items()}
     streaming, chat = not (options.json or options.compare), models["text"].chat
     answers: list[dict[str, str]] = []
 
@@ -136,7 +133,7 @@ def eval_command(arguments: list[str]) -> None:
         parser.error("name at least one RUN")
     cases = [evaluation_case(run, overrides) for run in runs]
 
-    from runner.inference.evaluation import evaluate
+    from runner.scoring import evaluate
 
     rows = list(evaluate(cases, options.exact_match))
     if options.json:
@@ -181,8 +178,9 @@ def forecast_command(arguments: list[str]) -> None:
         raise UserError(f"{run.path} was not trained on a series.")
     series = read_all_series(options.file, options.column, data)
 
-    from runner.inference import forecasting
-    from runner.inference.loading import load_trained
+    import runner.preload  # noqa: F401
+    from runner.evaluation import forecasting
+    from runner.model.loading import load_trained
 
     forecaster = forecasting.Forecaster(
         load_trained(run), data.series, options.samples, options.seed

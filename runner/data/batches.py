@@ -15,7 +15,7 @@ def _shuffled(size: int, *seed: int) -> np.ndarray:
     return np.random.RandomState(seed).permutation(size)
 
 
-class StepPlan:
+class Batches:
     """The rows of a step depend on the seed and the step alone."""
 
     def __init__(self, recipe: Recipe, source_sizes: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""From surveyed rows to tokens on disk, once for each content, tokenizer and set of options."""
+"""From scanned rows to tokens on disk, once for each content, tokenizer and set of options."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ from runner.console import count, log
 from runner.data.encoding import Encoded, Encoder
 from runner.data.fitting import Fitter
 from runner.data.rows import BadRow, Row
+from runner.data.scan import BadRows, Scan, load_findings, save_findings
 from runner.data.store import RowWriter, StoredRows
-from runner.data.survey import BadRows, Survey, load_findings, save_findings
 from runner.errors import UserError
 from runner.runs.cache import Cache, digest_value
 from runner.runs.identity import describe_data
@@ -24,7 +24,7 @@ Placed = tuple[int, Row, bool]
 
 
 @dataclass(frozen=True)
-class Prepared:
+class TokenizedData:
     key: str
     train: StoredRows
     eval: StoredRows
@@ -49,7 +49,7 @@ def _chunks(rows: Iterator[Placed]) -> Iterator[list[Placed]]:
     yield chunk
 
 
-def _encoded(survey: Survey, encoder: Encoder) -> Iterator[tuple[Placed, Encoded | BadRow]]:
+def _encoded(scan: Scan, encoder: Encoder) -> Iterator[tuple[Placed, Encoded | BadRow]]:
     """In order. The tokenizer works on one chunk while Python reads and renders the next."""
 
     def encode(chunk: list[Placed]) -> list[tuple[Placed, Encoded | BadRow]]:
@@ -57,7 +57,7 @@ def _encoded(survey: Survey, encoder: Encoder) -> Iterator[tuple[Placed, Encoded
 
     with ThreadPoolExecutor(max_workers=2) as pool:
         running: deque[Any] = deque()
-        for chunk in _chunks(survey.rows()):
+        for chunk in _chunks(scan.rows()):
             running.append(pool.submit(encode, chunk))
             if len(running) > 2:
                 yield from running.popleft().result()
@@ -65,8 +65,8 @@ def _encoded(survey: Survey, encoder: Encoder) -> Iterator[tuple[Placed, Encoded
             yield from job.result()
 
 
-def _write_tokens(survey: Survey, tokenizer: Any, counts: DataCounts, folder: Path) -> None:
-    data, bad = survey.data, BadRows(survey.data)
+def _write_tokens(scan: Scan, tokenizer: Any, counts: DataCounts, folder: Path) -> None:
+    data, bad = scan.data, BadRows(scan.data)
     writers = [RowWriter(folder / "train.arrow"), RowWriter(folder / "eval.arrow")]
     fitters = [Fitter(data, counts), Fitter(data, counts)]
     sizes, current = [0] * len(data.train), 0
@@ -77,8 +77,8 @@ def _write_tokens(survey: Survey, tokenizer: Any, counts: DataCounts, folder: Pa
         if current < len(sizes):
             sizes[current] = writers[0].rows - sum(sizes)
 
-    encoder = Encoder(tokenizer, data.loss_on, survey.has_conversations)
-    for (number, _, held_out), row in _encoded(survey, encoder):
+    encoder = Encoder(tokenizer, data.loss_on, scan.has_conversations)
+    for (number, _, held_out), row in _encoded(scan, encoder):
         if number != current:
             end_source()
             current = number
@@ -106,43 +106,43 @@ def _write_tokens(survey: Survey, tokenizer: Any, counts: DataCounts, folder: Pa
         "source_sizes": sizes,
         "trained_tokens": writers[0].trained_tokens,
         "counts": counts.model_dump(exclude={"template"}),
-        "first_bad_rows": [*survey.first_bad_rows, *bad.first],
+        "first_bad_rows": [*scan.first_bad_rows, *bad.first],
     }
     save_findings(folder, data, found)
 
 
-def prepare_data(
-    survey: Survey, tokenizer: Any, template: str | None, max_length: int, cache: Cache
-) -> Prepared:
+def tokenize_data(
+    scan: Scan, tokenizer: Any, template: str | None, max_length: int, cache: Cache
+) -> TokenizedData:
     """`tokenizer` already carries the chat template that `template` names."""
     counts = DataCounts(
-        formats=survey.formats,
+        formats=scan.formats,
         max_length=max_length,
-        rows_read=sum(survey.formats.values()) + survey.bad_rows,
-        rows_dropped_bad=survey.bad_rows,
+        rows_read=sum(scan.formats.values()) + scan.bad_rows,
+        rows_dropped_bad=scan.bad_rows,
     )
     tokenizer_hash = digest_value(tokenizer.backend_tokenizer.to_str())
-    key = [TOKENS_VERSION, describe_data(survey.data, cache), max_length, tokenizer_hash]
+    key = [TOKENS_VERSION, describe_data(scan.data, cache), max_length, tokenizer_hash]
     key += [tokenizer.chat_template, tokenizer.special_tokens_map]
-    folder = cache.folder("tokens", key, lambda new: _write_tokens(survey, tokenizer, counts, new))
-    found, moved = load_findings(folder, survey.data)
+    folder = cache.folder("tokens", key, lambda new: _write_tokens(scan, tokenizer, counts, new))
+    found, moved = load_findings(folder, scan.data)
     found["counts"] = DataCounts(template=template, **found["counts"])
     train, held_out = StoredRows(folder / "train.arrow"), StoredRows(folder / "eval.arrow")
-    return Prepared(
+    return TokenizedData(
         folder.name, train, held_out, tokenizer_hash=tokenizer_hash, moved=moved, **found
     )
 
 
-def report_losses(prepared: Prepared, survey: Survey) -> None:
+def warn_about_rows(prepared: TokenizedData, scan: Scan) -> None:
     """Say what the data lost on the way, each time it is used."""
-    counts, data = prepared.counts, survey.data
+    counts, data = prepared.counts, scan.data
     limit = f"data.max_length={counts.max_length}"
     for number, text in (
         (counts.rows_cut, f"cut to {limit}."),
         (counts.rows_dropped_too_long, f"dropped as too long for {limit}."),
         (counts.rows_dropped_bad, "\n  ".join(["dropped as bad:", *prepared.first_bad_rows])),
         (counts.rows_with_special_tokens, "with a special token spelt out, read as that token."),
-        (survey.overlap, "both trained on and held out."),
+        (scan.overlap, "both trained on and held out."),
     ):
         if number:
             log.warning(f"{count(number, 'row')} {text}")

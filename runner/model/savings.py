@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from runner.config.groups import Lora
 from runner.config.schema import Recipe
-from runner.model.blueprint import Blueprint, build_skeleton
+from runner.model.plan import RunPlan, build_skeleton
 
 Change = Callable[[Recipe], Recipe]
 _SHORTEST_ADVISED = 128
@@ -49,22 +49,22 @@ def _cut_to(length: int) -> Change:
     return lambda recipe: recipe.replace("data", max_length=length)
 
 
-def keys_to_fit(blueprint: Blueprint, fits: Callable[[Blueprint], bool]) -> tuple[list[str], bool]:
+def keys_to_fit(plan: RunPlan, fits: Callable[[RunPlan], bool]) -> tuple[list[str], bool]:
     """Keys that together make the run fit, none of them spare; or else all, and False."""
 
     def fits_with(changes: dict[str, Change]) -> bool:
-        recipe = blueprint.recipe
+        recipe = plan.recipe
         for change in changes.values():
             recipe = change(recipe)
         if recipe.conflicts():
             return False
-        skeleton = blueprint.skeleton
-        if (recipe.adapter, recipe.vocab) != (blueprint.recipe.adapter, blueprint.recipe.vocab):
-            skeleton, _ = build_skeleton(recipe, blueprint.config, blueprint.vocabulary)
-        return fits(replace(blueprint, recipe=recipe, skeleton=skeleton))
+        skeleton = plan.skeleton
+        if (recipe.adapter, recipe.vocab) != (plan.recipe.adapter, plan.recipe.vocab):
+            skeleton, _ = build_skeleton(recipe, plan.config, plan.vocabulary)
+        return fits(replace(plan, recipe=recipe, skeleton=skeleton))
 
-    general = _changes(blueprint.recipe)
-    longest = int(blueprint.data.train.lengths().max())
+    general = _changes(plan.recipe)
+    longest = int(plan.data.train.lengths().max())
     lengths = [1 << power for power in reversed(range((longest - 1).bit_length()))]
     cuts = [{f"data.max_length={n}": _cut_to(n)} for n in lengths if n >= _SHORTEST_ADVISED]
     chosen = next((general | cut for cut in [{}, *cuts] if fits_with(general | cut)), None)

@@ -11,7 +11,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from runner.config.inputs import listed_tokens, series_tokens, template_setting
 from runner.config.schema import Model, Recipe
 from runner.console import log
-from runner.data.survey import Survey
+from runner.data.chat import ChatRenderer
+from runner.data.scan import Scan
 from runner.data.templates import choose_template
 from runner.errors import UserError
 from runner.model.base import blaming, hub_options
@@ -30,13 +31,13 @@ class Vocabulary:
     """Each added token's id, with the ids that used to spell it."""
 
 
-def _training_texts(survey: Survey) -> Iterator[str]:
-    for _, row, held_out in survey.rows():
+def _training_texts(scan: Scan) -> Iterator[str]:
+    for _, row, held_out in scan.rows():
         if not held_out:
             yield from [turn["content"] for turn in row.messages or []] or [row.text]
 
 
-def _trained_tokenizer(survey: Survey, size: int, cache: Cache) -> Any:
+def _trained_tokenizer(scan: Scan, size: int, cache: Cache) -> Any:
     def train(folder: Path) -> None:
         backend = Tokenizer(models.BPE())
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -47,10 +48,10 @@ def _trained_tokenizer(survey: Survey, size: int, cache: Cache) -> Any:
             initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
             show_progress=False,
         )
-        backend.train_from_iterator(_training_texts(survey), trainer)
+        backend.train_from_iterator(_training_texts(scan), trainer)
         backend.save(str(folder / "tokenizer.json"))
 
-    file = cache.folder("tokenizer", [survey.folder.name, size], train) / "tokenizer.json"
+    file = cache.folder("tokenizer", [scan.folder.name, size], train) / "tokenizer.json"
     return PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_file(str(file)),
         bos_token=END_OF_TEXT,
@@ -59,10 +60,10 @@ def _trained_tokenizer(survey: Survey, size: int, cache: Cache) -> Any:
     )
 
 
-def _base_tokenizer(recipe: Recipe, survey: Survey, cache: Cache) -> Any:
+def _base_tokenizer(recipe: Recipe, scan: Scan, cache: Cache) -> Any:
     model, own = recipe.model, recipe.model.tokenizer
     if own and own.vocab_size and not own.source:
-        return _trained_tokenizer(survey, own.vocab_size, cache)
+        return _trained_tokenizer(scan, own.vocab_size, cache)
     return load_pretrained(str(own.source) if own else (model.source or [])[0], model)
 
 
@@ -92,9 +93,18 @@ def _add_tokens(tokenizer: Any, recipe: Recipe) -> dict[int, list[int]]:
     return {new: old for new, old in zip(ids, spellings, strict=True) if new not in known}
 
 
-def build_vocabulary(recipe: Recipe, survey: Survey, cache: Cache) -> Vocabulary:
-    tokenizer = _base_tokenizer(recipe, survey, cache)
+def build_vocabulary(recipe: Recipe, scan: Scan, cache: Cache) -> Vocabulary:
+    tokenizer = _base_tokenizer(recipe, scan, cache)
     new_tokens, name = _add_tokens(tokenizer, recipe), None
-    if survey.has_conversations:
+    if scan.has_conversations:
         name, tokenizer.chat_template = choose_template(tokenizer, template_setting(recipe.data))
     return Vocabulary(tokenizer, name, new_tokens)
+
+
+def stop_token_ids(model: Any, tokenizer: Any, chat: bool) -> list[int]:
+    """The token that ends a trained answer, then EOS, then those that the model came with."""
+    tokens = [ChatRenderer(tokenizer).stop_token if chat else None, tokenizer.eos_token]
+    ids = tokenizer.convert_tokens_to_ids(list(filter(None, tokens)))
+    own = model.generation_config.eos_token_id
+    ids += own if isinstance(own, list) else [own]
+    return [each for each in dict.fromkeys(ids) if each is not None]

@@ -7,9 +7,9 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatt
 
 from runner.console import count
 from runner.report.drawing import FAINT, Chart, as_image, new_axes, score_ceiling
-from runner.report.ranking import Ranking
-from runner.report.trials import Group, Trial, is_number
-from runner.report.wording import METRIC_NAMES
+from runner.sweeps.comparison import Group, Trial, is_number
+from runner.sweeps.ranking import Ranking
+from runner.sweeps.wording import METRIC_NAMES
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")

@@ -10,10 +10,10 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.patches import Rectangle
 
-from runner.report import wording
 from runner.report.drawing import INK, MUTED, Chart, as_image, new_axes, score_ceiling
-from runner.report.ranking import Ranking
-from runner.report.trials import Group, canonical, is_number
+from runner.sweeps import wording
+from runner.sweeps.comparison import Group, canonical, is_number
+from runner.sweeps.ranking import Ranking
 
 _USUAL_KEYS = ("adapter.rank", "train.learning_rate")
 _SHADES = LinearSegmentedColormap.from_list("scores", ["#08467d", "#3f92c7", "#cfe6f5"])

@@ -7,11 +7,12 @@ from typing import Any
 import jinja2
 
 from runner.console import count, printable
-from runner.report import charts, wording
+from runner.report import charts
 from runner.report.drawing import FAINT, chart_style
 from runner.report.heat_map import heat_map
-from runner.report.ranking import Ranking
-from runner.report.trials import Trial
+from runner.sweeps import wording
+from runner.sweeps.comparison import Trial
+from runner.sweeps.ranking import Ranking
 
 
 def _overview(ranking: Ranking) -> str:

@@ -11,9 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from runner.console import printable
-from runner.report import wording
-from runner.report.ranking import Ranking
-from runner.report.trials import is_number
+from runner.sweeps import wording
+from runner.sweeps.comparison import is_number
+from runner.sweeps.ranking import Ranking
 
 _MOST_SETTING_COLUMNS = 3
 _STATUS_STYLES = {"paused": "dim", "running": "cyan", "interrupted": "yellow", "failed": "red"}

@@ -34,7 +34,7 @@ _COUNTED_BY_CONTENT = ("data", "model.source", "model.revision", "model.allow_pi
 
 
 @dataclass(frozen=True)
-class Identity:
+class ResolvedRecipe:
     recipe: Recipe
     """With its paths, hardware and origins resolved."""
     settings: dict[str, Any]
@@ -80,7 +80,7 @@ def _describe_model(source: str, commit: str | None, cache: Cache) -> str:
     return digest_value({file.name: cache.file_digest(file) for file in files})
 
 
-def identify(recipe: Recipe) -> Identity:
+def identify(recipe: Recipe) -> ResolvedRecipe:
     cache, model, train = cache_of(recipe), recipe.model, recipe.train
     described = recipe.model_dump(exclude_defaults=True)
     for key in (*BOOKKEEPING, *_SPEED_ONLY, *_COUNTED_BY_CONTENT):
@@ -101,10 +101,10 @@ def identify(recipe: Recipe) -> Identity:
         del settings["train.epochs"]
     if corrections := corrections_for(recipe):
         settings["corrections"] = corrections
-    return Identity(recipe, settings)
+    return ResolvedRecipe(recipe, settings)
 
 
-def _other_runs(identity: Identity) -> Iterator[tuple[Run, dict[str, Any], list[str]]]:
+def _other_runs(identity: ResolvedRecipe) -> Iterator[tuple[Run, dict[str, Any], list[str]]]:
     """Each stored run with its settings, and the keys in which they differ from these."""
     ours = identity.settings
     for run in list_runs(Path(identity.recipe.output_dir)):
@@ -115,7 +115,7 @@ def _other_runs(identity: Identity) -> Iterator[tuple[Run, dict[str, Any], list[
         yield run, theirs, sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
 
 
-def superseded(identity: Identity) -> str | None:
+def superseded(identity: ResolvedRecipe) -> str | None:
     """Why a stored run of this very recipe is not continued or handed back."""
     corrections = identity.settings.get("corrections", [])
     for run, theirs, differing in _other_runs(identity) if corrections else []:
@@ -129,7 +129,7 @@ def superseded(identity: Identity) -> str | None:
     return None
 
 
-def near_miss(identity: Identity) -> str | None:
+def near_miss(identity: ResolvedRecipe) -> str | None:
     """One line on the closest run, if only a key or two keep this command from being that run."""
     close = []
     for run, _, differing in _other_runs(identity):
@@ -151,7 +151,7 @@ def library_versions() -> dict[str, str]:
     return versions
 
 
-def lineage_of(identity: Identity, **known: str | None) -> Lineage:
+def lineage_of(identity: ResolvedRecipe, **known: str | None) -> Lineage:
     recipe = identity.recipe
     base = recipe.model.source[0] if recipe.model.source else None
     parent = Run(Path(base).parent) if base and not recipe.model.revision else None

@@ -9,7 +9,7 @@ from runner.errors import UserError
 from runner.runs import checkpoints, storage
 from runner.runs.backups import Backups
 from runner.runs.folder import Run
-from runner.runs.identity import Identity, library_versions, near_miss, superseded
+from runner.runs.identity import ResolvedRecipe, library_versions, near_miss, superseded
 from runner.runs.summary import FORMAT_VERSION, Progress
 
 
@@ -26,7 +26,7 @@ def _read_progress(checkpoint: Path) -> Progress:
     return progress
 
 
-def open_folder(identity: Identity, fresh: bool) -> tuple[Run, Path | None, Progress]:
+def open_folder(identity: ResolvedRecipe, fresh: bool) -> tuple[Run, Path | None, Progress]:
     """For the holder of the run's lock."""
     run, backups = identity.run, Backups(identity.recipe.backup, identity.id)
     if fresh:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from runner.runs.cache import cache_of
-from runner.runs.identity import Identity
-from runner.training.team import Team
+from runner.runs.identity import ResolvedRecipe
+from runner.training.process_group import ProcessGroup
 
 Remember = Callable[[Any, Callable[[], Any]], Any]
 """Takes a key for what is asked, and a function that gives the answer if none was kept."""
@@ -15,7 +15,7 @@ def afresh(asked: Any, compute: Callable[[], Any]) -> Any:
     return compute()
 
 
-def baseline_memory(identity: Identity, data_key: str, team: Team) -> Remember:
+def baseline_memory(identity: ResolvedRecipe, data_key: str, team: ProcessGroup) -> Remember:
     recipe = identity.recipe
     if team.size > 1 or not recipe.model.source or recipe.adds_tokens or recipe.train.init_from:
         return afresh

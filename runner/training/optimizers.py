@@ -8,7 +8,7 @@ from transformers import Trainer
 
 from runner.config.groups import Prodigy
 from runner.config.schema import Recipe, Train
-from runner.model.blueprint import trainable
+from runner.model.plan import trainable
 
 
 def _groups(model: Any, weight_decay: float) -> list[dict[str, Any]]:

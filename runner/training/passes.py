@@ -12,7 +12,7 @@ from peft.helpers import disable_input_dtype_casting
 from runner.config.schema import Hardware
 from runner.data import batches
 from runner.data.store import IGNORED, Example
-from runner.model.footprint import LOGITS_PER_CHUNK
+from runner.model.memory import LOGITS_PER_CHUNK
 from runner.model.runtime import autocast
 from runner.training import attention
 

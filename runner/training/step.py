@@ -11,10 +11,10 @@ from runner.data.batches import share_of
 from runner.data.store import Example, StoredRows
 from runner.errors import RunFailed
 from runner.model import runtime
-from runner.model.blueprint import trainable
+from runner.model.plan import trainable
 from runner.runs.cache import digest_value
 from runner.training.passes import Passes
-from runner.training.team import Team
+from runner.training.process_group import ProcessGroup
 
 T = TypeVar("T")
 _EVAL_ROWS_AT_A_TIME = 256
@@ -28,8 +28,8 @@ class StepResult:
     gradient_norm: float
 
 
-class Stepper:
-    def __init__(self, passes: Passes, team: Team, seed: int, tokens_per_pass: int) -> None:
+class Step:
+    def __init__(self, passes: Passes, team: ProcessGroup, seed: int, tokens_per_pass: int) -> None:
         self._passes, self._team, self._seed = passes, team, seed
         self._model = passes.model
         self._parameters = list(trainable(passes.model).values())

@@ -10,7 +10,7 @@ from transformers import PrinterCallback, Trainer, TrainingArguments
 from runner.config.schema import Recipe
 from runner.errors import UserError, did_you_mean
 from runner.model.base import blaming
-from runner.model.blueprint import Blueprint, trainable
+from runner.model.plan import RunPlan, trainable
 from runner.training.optimizers import build_optimizer, build_schedule
 
 
@@ -86,7 +86,7 @@ def _arguments(recipe: Recipe, steps: int, folder: str) -> Any:
     return arguments
 
 
-def _sft_trainer(blueprint: Blueprint, **parts: Any) -> Any:
+def _sft_trainer(plan: RunPlan, **parts: Any) -> Any:
     from datasets import Dataset
     from trl import SFTTrainer
 
@@ -95,13 +95,13 @@ def _sft_trainer(blueprint: Blueprint, **parts: Any) -> Any:
 
     model, rows = (
         parts["model"],
-        Dataset(blueprint.data.train.table, fingerprint=blueprint.data.key),
+        Dataset(plan.data.train.table, fingerprint=plan.data.key),
     )
     weights = {parameter: parameter.data for parameter in trainable(model).values()}
     config = model.config.get_text_config()
     expert_loss = getattr(config, "output_router_logits", None)
     trainer = RecipeSFTTrainer(
-        train_dataset=rows, processing_class=blueprint.vocabulary.tokenizer, **parts
+        train_dataset=rows, processing_class=plan.vocabulary.tokenizer, **parts
     )
     # SFTTrainer rounds a 4-bit model's adapter to bf16 and switches on the experts' loss;
     # both trainers are to train the same thing.
@@ -112,8 +112,8 @@ def _sft_trainer(blueprint: Blueprint, **parts: Any) -> Any:
     return trainer
 
 
-def build_trainer(blueprint: Blueprint, model: Any, folder: str, callback: Any) -> Any:
-    recipe, steps = blueprint.recipe, blueprint.plan.steps
+def build_trainer(plan: RunPlan, model: Any, folder: str, callback: Any) -> Any:
+    recipe, steps = plan.recipe, plan.batches.steps
     optimizer = build_optimizer(model, recipe)
     parts = {
         "model": model,
@@ -123,8 +123,8 @@ def build_trainer(blueprint: Blueprint, model: Any, folder: str, callback: Any) 
         "callbacks": [callback],
     }
     if recipe.trainer.kind == "sft":
-        trainer = _sft_trainer(blueprint, **parts)
+        trainer = _sft_trainer(plan, **parts)
     else:
-        trainer = RecipeTrainer(train_dataset=blueprint.data.train, **parts)
+        trainer = RecipeTrainer(train_dataset=plan.data.train, **parts)
     trainer.remove_callback(PrinterCallback)
     return trainer

@@ -20,7 +20,7 @@ from runner.errors import UserError
 from runner.runs.cache import Cache
 from runner.runs.identity import describe_data
 
-SURVEY_VERSION = 1
+SCAN_VERSION = 1
 SHOWN_BAD_ROWS = 5
 _UNDECIDED = 2
 _TOKEN_SETTINGS = ("template", "max_length", "blocks", "loss_on", "too_long")
@@ -48,7 +48,7 @@ class BadRows:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Scan:
     data: Data
     folder: Path
     formats: dict[str, int]
@@ -104,7 +104,7 @@ def _held_out_groups(keys: np.ndarray, share: float) -> np.ndarray:
     return keys <= groups[last]
 
 
-def _take_survey(data: Data, folder: Path) -> None:
+def _write_scan(data: Data, folder: Path) -> None:
     contents, keys, sides = array("Q"), array("Q"), bytearray()
     formats: Counter[str] = Counter()
     bad = BadRows(data)
@@ -159,7 +159,7 @@ def rename(place: str, moved: dict[str, str]) -> str:
     return moved[old] + place.removeprefix(old) if old else place
 
 
-def survey_data(data: Data, cache: Cache) -> Survey:
+def scan_data(data: Data, cache: Cache) -> Scan:
     key = {k: v for k, v in describe_data(data, cache).items() if k not in _TOKEN_SETTINGS}
-    folder = cache.folder("survey", [SURVEY_VERSION, key], lambda new: _take_survey(data, new))
-    return Survey(data, folder, **load_findings(folder, data)[0])
+    folder = cache.folder("scan", [SCAN_VERSION, key], lambda new: _write_scan(data, new))
+    return Scan(data, folder, **load_findings(folder, data)[0])

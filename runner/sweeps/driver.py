@@ -18,16 +18,16 @@ from runner.config.overrides import parse_overrides
 from runner.config.yaml_files import recipe_to_yaml
 from runner.console import count, log
 from runner.errors import UserError, first_line
-from runner.report.ranking import Ranking, rank
 from runner.runs import storage
 from runner.runs.cache import digest_value
 from runner.runs.folder import Run, slug
-from runner.sweep import strategies
-from runner.sweep.jobs import Job, Task
-from runner.sweep.launching import HydraLauncher, Workers
-from runner.sweep.live import live_table
-from runner.sweep.space import read_space
-from runner.sweep.trials import Entry, Trials
+from runner.sweeps import strategies
+from runner.sweeps.jobs import Job, Task
+from runner.sweeps.launching import HydraLauncher, Workers
+from runner.sweeps.live import live_table
+from runner.sweeps.ranking import Ranking, rank
+from runner.sweeps.space import read_space
+from runner.sweeps.trials import Entry, Trials
 
 _TPE_JOBS_ON_A_CLUSTER = 4
 
@@ -54,8 +54,8 @@ def multirun(arguments: Sequence[str], task: Task) -> Any:
 def _require_one_held_out_set(entries: list[Entry], kind: str) -> None:
     found = set()
     for entry in entries:
-        survey = experiment.survey(entry.recipe)
-        found.add((survey.held_out_hash, survey.has_conversations and entry.recipe.data.loss_on))
+        scan = experiment.scan(entry.recipe)
+        found.add((scan.held_out_hash, scan.has_conversations and entry.recipe.data.loss_on))
     if len(found) > 1 or not all(held_out for held_out, _ in found):
         raise UserError(
             f"sweep={kind} compares trials, so they need the same held-out data. Set data.eval."

@@ -24,12 +24,12 @@ def is_leader() -> bool:
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     rank: int = 0
     size: int = 1
 
     @classmethod
-    def join(cls, hardware: Hardware) -> "Team":
+    def join(cls, hardware: Hardware) -> "ProcessGroup":
         if launched_size() == 1:
             return cls()
         for engine in ("FSDP", "DEEPSPEED"):

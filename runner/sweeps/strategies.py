@@ -8,9 +8,9 @@ from typing import Any
 from runner.config.groups import Halving, Tpe
 from runner.console import count, log
 from runner.experiment import pause_step
-from runner.report.ranking import rank
-from runner.sweep.space import Axis, Point
-from runner.sweep.trials import Entry, Trials
+from runner.sweeps.ranking import rank
+from runner.sweeps.space import Axis, Point
+from runner.sweeps.trials import Entry, Trials
 
 _RATE = "train.learning_rate"
 

@@ -12,8 +12,8 @@ from rich.text import Text
 
 from runner.console import printable
 from runner.errors import RunnerError
-from runner.report.wording import short_names
-from runner.sweep.trials import Entry, Trials
+from runner.sweeps.trials import Entry, Trials
+from runner.sweeps.wording import short_names
 
 
 def _latest(metrics: list[dict[str, Any]], name: str, step: int) -> str:

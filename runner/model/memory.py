@@ -1,4 +1,4 @@
-"""How much memory and disk a run needs, from its blueprint, and the pass size that follows."""
+"""How much memory and disk a run needs, from its plan, and the pass size that follows."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from runner.data.batches import packed_passes, share_of
-from runner.model.blueprint import Blueprint, trainable
+from runner.model.plan import RunPlan, trainable
 from runner.model.runtime import device_memory
 
 # Logits are taken for this many (tokens x vocabulary) at a time.
@@ -20,20 +20,20 @@ _CPU_ACTIVATION_BYTES, _CPU_MAX_TOKENS, _GPU_MAX_TOKENS = 1200 << 20, 2048, 3276
 
 
 @dataclass(frozen=True)
-class Footprint:
-    blueprint: Blueprint
+class MemoryEstimate:
+    plan: RunPlan
 
     @property
     def _width(self) -> int:
-        return 4 if self.blueprint.recipe.hardware.precision == "fp32" else 2
+        return 4 if self.plan.recipe.hardware.precision == "fp32" else 2
 
     @property
     def _trainable(self) -> int:
-        return sum(weight.numel() for weight in trainable(self.blueprint.skeleton).values())
+        return sum(weight.numel() for weight in trainable(self.plan.skeleton).values())
 
     def _layers(self) -> list[torch.nn.Module]:
         """The base's linear layers, without the head."""
-        skeleton = self.blueprint.skeleton
+        skeleton = self.plan.skeleton
         head = set(skeleton.get_output_embeddings().modules())
         return [
             layer
@@ -45,25 +45,25 @@ class Footprint:
 
     def fixed_bytes(self) -> int:
         """Weights, gradients, the optimizer's state and one chunk of logits."""
-        recipe, trained = self.blueprint.recipe, self._trainable
-        weights = [weight.numel() for weight in self.blueprint.skeleton.parameters()]
+        recipe, trained = self.plan.recipe, self._trainable
+        weights = [weight.numel() for weight in self.plan.skeleton.parameters()]
         frozen = (sum(weights) - trained) * self._width
         if recipe.hardware.quantization != "none":
             frozen -= int(
                 sum(layer.weight.numel() for layer in self._layers()) * (self._width - 0.57)
             )
         state = trained * (8 + _OPTIMIZER_BYTES[recipe.optimizer.kind] + 4 * recipe.train.keep_best)
-        largest = max(weight.numel() for weight in trainable(self.blueprint.skeleton).values())
+        largest = max(weight.numel() for weight in trainable(self.plan.skeleton).values())
         logits = min(
             LOGITS_PER_CHUNK[recipe.hardware.device],
-            self.blueprint.skeleton.config.get_text_config().vocab_size * _CPU_MAX_TOKENS,
+            self.plan.skeleton.config.get_text_config().vocab_size * _CPU_MAX_TOKENS,
         )
         return _RUNTIME_BYTES[recipe.hardware.device] + frozen + state + 12 * largest + 16 * logits
 
     def bytes_per_token(self, padded: bool = False) -> int:
         """What the forward pass keeps for the backward pass: by measurement, this many times each
         layer's input and output."""
-        recipe, config = self.blueprint.recipe, self.blueprint.config.get_text_config()
+        recipe, config = self.plan.recipe, self.plan.config.get_text_config()
         shapes = [sum(layer.weight.shape) for layer in self._layers()]
         values = sum(shapes) * (1.9 if getattr(recipe.adapter, "dropout", 0) else 1.4)
         if getattr(recipe.adapter, "dora", False):
@@ -72,12 +72,12 @@ class Footprint:
             layers = config.num_hidden_layers
             values = layers * config.hidden_size + 2 * values / layers
         keeps_logits = padded and recipe.hardware.backend != "unsloth"
-        logits = 16 * len(self.blueprint.vocabulary.tokenizer) if keeps_logits else 0
+        logits = 16 * len(self.plan.vocabulary.tokenizer) if keeps_logits else 0
         return int(values * self._width) + logits
 
     def tokens_per_pass(self, padded: bool = False) -> int:
         """From the machine's size, never from what is free now: a resumed run must cut alike."""
-        hardware = self.blueprint.recipe.hardware
+        hardware = self.plan.recipe.hardware
         if hardware.tokens_per_pass:
             return hardware.tokens_per_pass
         budget, most = 0.6 * (device_memory(hardware) - self.fixed_bytes()), _GPU_MAX_TOKENS
@@ -87,28 +87,26 @@ class Footprint:
 
     def peak_bytes(self, padded: bool) -> int:
         """For one process."""
-        recipe, plan = self.blueprint.recipe, self.blueprint.plan
+        recipe, batches = self.plan.recipe, self.plan.batches
         # The rows may have been cut longer than this recipe asks, when a saving is being tried.
-        lengths = self.blueprint.data.train.lengths().clip(0, recipe.data.max_length)
+        lengths = self.plan.data.train.lengths().clip(0, recipe.data.max_length)
         ranks = recipe.hardware.devices * recipe.hardware.nodes
         limit, largest = self.tokens_per_pass(padded), int(lengths.max())
-        for step in range(min(plan.steps, 50)):
-            rows: list[Any] = [range(lengths[index]) for index in plan.rows(step)]
+        for step in range(min(batches.steps, 50)):
+            rows: list[Any] = [range(lengths[index]) for index in batches.rows(step)]
             for part in packed_passes(share_of(rows, 0, ranks), limit):
                 largest = max(largest, sum(map(len, part)))
         return self.fixed_bytes() + largest * self.bytes_per_token(padded)
 
     def disk_bytes(self, existing_checkpoints: int = 0) -> int:
         """Checkpoints, with one more while it is written, and the exports."""
-        blueprint, recipe = self.blueprint, self.blueprint.recipe
+        plan, recipe = self.plan, self.plan.recipe
         each = self._trainable * (
             4 + _OPTIMIZER_BYTES[recipe.optimizer.kind] + 4 * recipe.train.keep_best
         )
-        saves = -(-blueprint.plan.steps // recipe.train.save_every)
+        saves = -(-plan.batches.steps // recipe.train.save_every)
         kept = min(recipe.train.keep_checkpoints + 1, saves) - existing_checkpoints
         merged = recipe.merge and recipe.adapter.kind != "none"
         return (
-            each * max(kept, 1)
-            + 4 * self._trainable
-            + merged * self._width * blueprint.base_parameters
+            each * max(kept, 1) + 4 * self._trainable + merged * self._width * plan.base_parameters
         )

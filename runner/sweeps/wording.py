@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from runner.console import printable
-from runner.report.trials import Group, Metric, Trial, is_number
+from runner.sweeps.comparison import Group, Metric, Trial, is_number
 
 ABSENT = "–"
 METRIC_NAMES: dict[Metric, str] = {

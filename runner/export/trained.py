@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
-from transformers import AutoTokenizer, GenerationConfig
 
-from runner.config.schema import Model, Recipe
+from runner.config.schema import Recipe
 from runner.errors import RunFailed
-from runner.model import base, embeddings, runtime, verification
-from runner.model.verification import Checksums, checksum, probe
+from runner.export import verification
+from runner.export.verification import Checksums, checksum, probe
+from runner.model import base, runtime
+from runner.model.loading import attach_adapter, folder_settings, load_tokenizer
 from runner.processes import Child
 from runner.runs import storage
 from runner.runs.folder import Run
@@ -19,22 +19,6 @@ from runner.runs.summary import Verification
 
 # A shard passes through the host's memory whole.
 _SHARD_SIZE = "2GB"
-
-
-def load_tokenizer(folder: Path, recipe: Recipe) -> Any:
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=recipe.model.trust_remote_code)
-
-
-def folder_settings(folder: Path, recipe: Recipe) -> Model:
-    return Model(source=[str(folder)], trust_remote_code=recipe.model.trust_remote_code)
-
-
-def attach_adapter(model: Any, folder: Path, vocabulary_size: int) -> Any:
-    """As a user of plain PEFT would."""
-    embeddings.grow(model, vocabulary_size)
-    if (folder / "generation_config.json").exists():
-        model.generation_config = GenerationConfig.from_pretrained(folder)
-    return PeftModel.from_pretrained(model, folder, torch_device="cpu")
 
 
 def save(model: Any, tokenizer: Any, folder: Path, **options: Any) -> None:

@@ -6,10 +6,10 @@ from functools import partial
 
 from runner.console import log
 from runner.errors import RunFailed, RunnerError, UserError, first_line
+from runner.export.card import write_cards
 from runner.imports import import_quietly
 from runner.processes import Child
 from runner.runs import locks, storage
-from runner.runs.card import write_cards
 from runner.runs.folder import Run, RunLog
 from runner.runs.summary import Verification
 
@@ -17,8 +17,9 @@ from runner.runs.summary import Verification
 def _write_merged(run: Run) -> Verification:
     if "unsloth" in sys.modules:  # It has rewritten transformers in this process.
         return Child(partial(_write_merged, run), share_imports=False).result()
-    import_quietly("runner.model.streamed_merge")
-    from runner.model import runtime, streamed_merge
+    import_quietly("runner.export.streamed_merge")
+    from runner.export import streamed_merge
+    from runner.model import runtime
 
     on_cpu = run.recipe.hardware.model_copy(update={"device": "cpu"})
     with runtime.configured(on_cpu), runtime.returning_freed_memory():

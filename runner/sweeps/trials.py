@@ -15,15 +15,15 @@ from runner.config.schema import Recipe
 from runner.console import log
 from runner.errors import RunnerError, UserError, first_line
 from runner.experiment import Request
-from runner.report.trials import Trial, settings_of, trial_of
 from runner.runs import locks
 from runner.runs.folder import Run
-from runner.runs.identity import Identity, identify, superseded
+from runner.runs.identity import ResolvedRecipe, identify, superseded
 from runner.runs.precision import settle_precision
 from runner.runs.summary import Summary
-from runner.sweep.jobs import Job
-from runner.sweep.launching import HydraLauncher, Workers, default_workers
-from runner.sweep.space import Point, Space
+from runner.sweeps.comparison import Trial, settings_of, trial_of
+from runner.sweeps.jobs import Job
+from runner.sweeps.launching import HydraLauncher, Workers, default_workers
+from runner.sweeps.space import Point, Space
 
 _SHAPES_THE_MODEL = (
     "model",
@@ -40,7 +40,7 @@ _SHAPES_THE_MODEL = (
 class Entry:
     point: Point
     recipe: Recipe
-    identity: Identity | None = None
+    identity: ResolvedRecipe | None = None
     run: Run | None = None
     """Known early on this machine. Elsewhere the id depends on the hardware that the job gets."""
     error: str | None = None
@@ -78,7 +78,7 @@ class Trials:
         composed = compose([*self.space.fixed, *point], self.request.config_dir)
         recipe = with_absolute_paths(composed.recipe)
         recipe = resolve_hardware(recipe) if self._is_local else recipe
-        experiment.survey(recipe)
+        experiment.scan(recipe)
         return Entry(point, recipe)
 
     def _stage(self, child: Recipe, name: str) -> Run:
@@ -128,7 +128,7 @@ class Trials:
         }
         largest = 0
         if distinct:
-            job = partial(inspection.rehearse, list(distinct.values()), self._is_local)
+            job = partial(inspection.check_trials, list(distinct.values()), self._is_local)
             largest = processes.Child(job, entries[0].recipe.hardware.device == "cpu").result()
         if isinstance(self.launcher, Workers):
             recipe = entries[0].recipe

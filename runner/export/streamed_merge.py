@@ -15,9 +15,10 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from runner.config.schema import Recipe
 from runner.errors import RunFailed
-from runner.model import base, embeddings, export, runtime, verification
-from runner.model.lazy import LazyModel
-from runner.model.verification import Checksums, checksum, probe
+from runner.export import trained, verification
+from runner.export.lazy import LazyModel
+from runner.export.verification import Checksums, checksum, probe
+from runner.model import base, embeddings, loading, runtime
 from runner.runs import storage
 from runner.runs.folder import Run
 from runner.runs.summary import Verification
@@ -70,7 +71,7 @@ class _Merger:
                 lazy.keep(end)
         embeddings.grow(model, len(tokenizer))
         self.shapes = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
-        adapted = export.attach_adapter(model, run.adapter_dir, len(tokenizer))
+        adapted = loading.attach_adapter(model, run.adapter_dir, len(tokenizer))
         self._layers = dict(_adapted_layers(model))
         self._calls: dict[Any, Call] = {}
         for layer in self._layers.values():
@@ -144,7 +145,7 @@ def _name_shards(parts: list[Path], folder: Path, totals: dict[str, int]) -> Non
 
 def _write(run: Run, dtype: Any, folder: Path, scratch: Path) -> tuple[Checksums, Any]:
     """Returns what the folder must give when it is read: each tensor, and the logits."""
-    tokenizer = export.load_tokenizer(run.adapter_dir, run.recipe)
+    tokenizer = loading.load_tokenizer(run.adapter_dir, run.recipe)
     lazy = LazyModel(run.recipe.model, dtype, scratch)
     merger, model = _Merger(lazy, run, tokenizer), lazy.model
     checksums: Checksums = {}
@@ -165,11 +166,11 @@ def _write(run: Run, dtype: Any, folder: Path, scratch: Path) -> tuple[Checksums
 
 
 def _read_back(recipe: Recipe, dtype: Any, folder: Path, scratch: Path, expected: Checksums) -> Any:
-    lazy = LazyModel(export.folder_settings(folder, recipe), dtype, scratch)
+    lazy = LazyModel(loading.folder_settings(folder, recipe), dtype, scratch)
     tensors = lazy.model.state_dict(keep_vars=True)
     found = ((name, checksum(lazy.read(tensor))) for name, tensor in tensors.items())
     verification.compare_tensors("model", expected, found)
-    tokenizer = export.load_tokenizer(folder, recipe)
+    tokenizer = loading.load_tokenizer(folder, recipe)
     with lazy:
         return probe(lazy.model, tokenizer, recipe.hardware.precision)
 
@@ -177,16 +178,16 @@ def _read_back(recipe: Recipe, dtype: Any, folder: Path, scratch: Path, expected
 def _merge_quantized(run: Run, dtype: Any, folder: Path) -> tuple[Any, Any]:
     """Transformers reads a checkpoint that is stored quantized only as a whole."""
     recipe, precision = run.recipe, run.recipe.hardware.precision
-    tokenizer = export.load_tokenizer(run.adapter_dir, recipe)
+    tokenizer = loading.load_tokenizer(run.adapter_dir, recipe)
     model = base.load_weights(recipe.model, dtype)
     if getattr(model, "is_quantized", False):  # Rounding to 4 bits again would lose the update.
         model = model.dequantize(dtype)
-    model = export.attach_adapter(model, run.adapter_dir, len(tokenizer))
+    model = loading.attach_adapter(model, run.adapter_dir, len(tokenizer))
     expected = probe(model, tokenizer, precision)
-    export.save(model.merge_and_unload(), tokenizer, folder, save_original_format=False)
+    trained.save(model.merge_and_unload(), tokenizer, folder, save_original_format=False)
     del model
     runtime.release_memory()
-    model = base.load_weights(export.folder_settings(folder, recipe), dtype)
+    model = base.load_weights(loading.folder_settings(folder, recipe), dtype)
     return expected, probe(model, tokenizer, precision)
 
 

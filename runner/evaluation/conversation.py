@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-import runner.preload  # noqa: F401
 from runner.data.rows import Message
-from runner.model.generation import Sampling, Writer
+from runner.evaluation.generation import Generator, Sampling
+from runner.model.loading import LoadedModel
 
 
 class Conversation:
-    def __init__(self, writer: Writer, sampling: Sampling, system: str | None) -> None:
-        self._writer, self._sampling = writer, sampling
+    def __init__(self, loaded: LoadedModel, sampling: Sampling, system: str | None) -> None:
+        self._generator, self._sampling = Generator.of(loaded), sampling
         self._start: list[Message] = [{"role": "system", "content": system}] if system else []
         self._turns = list(self._start)
 
@@ -26,6 +26,6 @@ class Conversation:
 
     def say(self, prompt: str, show: Callable[[str], None] | None = None) -> str:
         turns = [*self._turns, {"role": "user", "content": prompt}]
-        answer = self._writer.answer(turns, self._sampling, show)
+        answer = self._generator.answer(turns, self._sampling, show)
         self._turns = [*turns, {"role": "assistant", "content": answer}]
         return answer

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from runner.errors import UserError
-from runner.model.blueprint import trainable
+from runner.model.plan import trainable
 from runner.runs import checkpoints
 from runner.runs.folder import Run
 from runner.runs.summary import Progress

@@ -1,4 +1,4 @@
-"""Everything that a training run writes. Only the leader of a team has a journal."""
+"""Everything that a training run writes. Only the leader of a team has a recorder."""
 
 import json
 import time
@@ -16,7 +16,7 @@ from runner.training.display import Display
 from runner.training.trackers import open_tracker
 
 
-class Journal:
+class Recorder:
     def __init__(
         self, run: Run, recipe: Recipe, summary: Summary, progress: Progress, group: str | None
     ) -> None:

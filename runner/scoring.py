@@ -7,74 +7,72 @@ from typing import Any
 import runner.preload  # noqa: F401
 from runner.config.inputs import template_setting
 from runner.config.schema import Recipe
-from runner.data.prepare import prepare_data, report_losses
-from runner.data.scoring import Scorer
-from runner.data.survey import Survey
+from runner.data.prepare import tokenize_data, warn_about_rows
+from runner.data.scan import Scan
 from runner.data.templates import choose_template
 from runner.errors import UserError
-from runner.inference.loading import Loaded, load_base, load_trained
+from runner.evaluation.generation import Generator, Sampling
+from runner.evaluation.metrics import Scorer
 from runner.model import base, runtime
-from runner.model.generation import Sampling, Writer
+from runner.model.loading import LoadedModel, load_base, load_trained
 from runner.runs.cache import cache_of
 from runner.runs.folder import Run
+from runner.training.padding import padding_reason
 from runner.training.passes import passes_over
-from runner.training.step import Stepper
-from runner.training.suitability import obstacle
-from runner.training.team import Team
+from runner.training.process_group import ProcessGroup
+from runner.training.step import Step
 
 _TOKENS_PER_PASS = 2048
 _SLACK_TOKENS = 16
 
 
-def _exact_match(loaded: Loaded, survey: Survey, held_out: bool) -> float:
+def _exact_match(loaded: LoadedModel, scan: Scan, held_out: bool) -> float:
     """The share of last answers that greedy decoding gives, white space around them aside."""
-    writer = Writer(loaded.model, loaded.tokenizer, chat=True)
+    generator = Generator(loaded.model, loaded.tokenizer, chat=True)
     hits = []
-    for _, row, side in survey.rows():
+    for _, row, side in scan.rows():
         if row.messages and side == held_out:
             *asked, answer = row.messages
             length = len(loaded.tokenizer(answer["content"]).input_ids) + _SLACK_TOKENS
             try:
-                given = writer.answer(asked, Sampling(length, temperature=0))
+                given = generator.answer(asked, Sampling(length, temperature=0))
             except UserError:
                 given = None  # The prompt is longer than the model's context.
             hits.append(given is not None and given.strip() == answer["content"].strip())
     return sum(hits) / len(hits)
 
 
-def _score(loaded: Loaded, recipe: Recipe, survey: Survey, exact_match: bool) -> dict[str, Any]:
+def _score(loaded: LoadedModel, recipe: Recipe, scan: Scan, exact_match: bool) -> dict[str, Any]:
     model, tokenizer, hardware = loaded.model, loaded.tokenizer, loaded.hardware
     template = None
-    if survey.has_conversations:
+    if scan.has_conversations:
         setting = "auto" if loaded.chat else template_setting(recipe.data)
         template, tokenizer.chat_template = choose_template(tokenizer, setting)
     max_length = base.max_length_for(recipe, model.config)
-    data = prepare_data(survey, tokenizer, template, max_length, cache_of(recipe))
-    held_out = survey.held_out_hash is not None
+    data = tokenize_data(scan, tokenizer, template, max_length, cache_of(recipe))
+    held_out = scan.held_out_hash is not None
     rows = data.eval if held_out else data.train
-    report_losses(data, survey)
+    warn_about_rows(data, scan)
     with runtime.configured(hardware):
-        padded = obstacle(model, hardware, max_length) is not None
+        padded = padding_reason(model, hardware, max_length) is not None
         with passes_over(model, hardware, padded) as passes:
-            loss_sum = Stepper(passes, Team(), 0, _TOKENS_PER_PASS).loss_sum(rows)
+            loss_sum = Step(passes, ProcessGroup(), 0, _TOKENS_PER_PASS).loss_sum(rows)
         scores = Scorer(rows, tokenizer).scores(loss_sum)
-        matches = {"exact_match": _exact_match(loaded, survey, held_out)} if exact_match else {}
+        matches = {"exact_match": _exact_match(loaded, scan, held_out)} if exact_match else {}
     perplexity = math.exp(min(scores["eval_loss"], 700))
     return {"examples": len(rows), **scores, "perplexity": perplexity, **matches}
 
 
-def evaluate(
-    cases: list[tuple[Run, Recipe, Survey]], exact_match: bool
-) -> Iterator[dict[str, Any]]:
+def evaluate(cases: list[tuple[Run, Recipe, Scan]], exact_match: bool) -> Iterator[dict[str, Any]]:
     """A base that several runs share is scored once."""
     seen = set()
-    for run, recipe, survey in cases:
-        if exact_match and not survey.has_conversations:
+    for run, recipe, scan in cases:
+        if exact_match and not scan.has_conversations:
             raise UserError("--exact-match needs questions and answers; this data is plain text.")
         key = recipe.model.model_dump_json() + recipe.data.model_dump_json()
         if recipe.model.source and key not in seen:
             seen.add(key)
-            scores = _score(load_base(run), recipe, survey, exact_match)
+            scores = _score(load_base(run), recipe, scan, exact_match)
             yield {"kind": "base", "id": None, "name": recipe.model.source[0], **scores}
-        scores = _score(load_trained(run), recipe, survey, exact_match)
+        scores = _score(load_trained(run), recipe, scan, exact_match)
         yield {"kind": "run", "id": run.id, "name": recipe.name, **scores}

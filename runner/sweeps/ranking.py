@@ -10,8 +10,8 @@ from typing import Any, get_args
 
 from runner.console import count
 from runner.errors import UserError
-from runner.report import wording
-from runner.report.trials import (
+from runner.sweeps import wording
+from runner.sweeps.comparison import (
     Group,
     Metric,
     Trial,

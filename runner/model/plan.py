@@ -6,23 +6,22 @@ from typing import Any
 import torch
 
 from runner.config.schema import Recipe
-from runner.data.batches import StepPlan
-from runner.data.prepare import Prepared, prepare_data
-from runner.data.survey import Survey
+from runner.data.batches import Batches
+from runner.data.prepare import TokenizedData, tokenize_data
+from runner.data.scan import Scan
 from runner.errors import UserError
 from runner.model import adapters, base, embeddings, unsloth_backend
-from runner.model.generation import stop_token_ids
-from runner.model.tokenizer import Vocabulary, build_vocabulary
+from runner.model.tokenizer import Vocabulary, build_vocabulary, stop_token_ids
 from runner.runs.cache import cache_of
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class RunPlan:
     recipe: Recipe
     config: Any
     vocabulary: Vocabulary
-    data: Prepared
-    plan: StepPlan
+    data: TokenizedData
+    batches: Batches
     skeleton: Any
     """The model with its adapter, as shapes without values."""
     base_parameters: int
@@ -67,15 +66,15 @@ def build_skeleton(recipe: Recipe, config: Any, vocabulary: Vocabulary) -> tuple
         return adapters.add_adapter(skeleton, recipe, list(vocabulary.new_tokens)), base_parameters
 
 
-def draw_up(recipe: Recipe, survey: Survey) -> Blueprint:
+def plan_run(recipe: Recipe, scan: Scan) -> RunPlan:
     cache = cache_of(recipe)
-    vocabulary = build_vocabulary(recipe, survey, cache)
+    vocabulary = build_vocabulary(recipe, scan, cache)
     tokenizer = vocabulary.tokenizer
     config = base.load_config(recipe.model, tokenizer)
     skeleton, base_parameters = build_skeleton(recipe, config, vocabulary)
     max_length = base.max_length_for(recipe, config)
-    data = prepare_data(survey, tokenizer, vocabulary.template, max_length, cache)
+    data = tokenize_data(scan, tokenizer, vocabulary.template, max_length, cache)
     if not len(data.eval) and (recipe.train.keep_best or recipe.train.patience):
         raise UserError("train.keep_best and train.patience need held-out rows; there are none.")
-    plan = StepPlan(recipe, data.source_sizes)
-    return Blueprint(recipe, config, vocabulary, data, plan, skeleton, base_parameters)
+    batches = Batches(recipe, data.source_sizes)
+    return RunPlan(recipe, config, vocabulary, data, batches, skeleton, base_parameters)

@@ -1,6 +1,5 @@
 """The data for `eval` and `forecast`, read before any model library is imported."""
 
-from runner import experiment
 from runner.config.compose import compose
 from runner.config.inputs import with_absolute_paths
 from runner.config.overrides import quote
@@ -8,12 +7,14 @@ from runner.config.schema import Data, Recipe
 from runner.config.sources import Source
 from runner.data.reading import NumberSeries, read_series
 from runner.data.rows import BadRow
-from runner.data.survey import Survey
+from runner.data.scan import Scan, scan_data
 from runner.errors import UserError
+from runner.runs.cache import cache_of
 from runner.runs.folder import Run
+from runner.runs.resolve import pin_data
 
 
-def evaluation_case(run: Run, overrides: list[str]) -> tuple[Run, Recipe, Survey]:
+def evaluation_case(run: Run, overrides: list[str]) -> tuple[Run, Recipe, Scan]:
     """The rows to score a run on: `data.eval`, or else those that it held out."""
     if others := [each for each in overrides if not each.lstrip("+~").startswith("data.")]:
         raise UserError(f"{others[0]}: eval takes only keys under data, such as data.eval=FILE.")
@@ -29,7 +30,7 @@ def evaluation_case(run: Run, overrides: list[str]) -> tuple[Run, Recipe, Survey
         raise UserError(
             str(error).replace("data.train", "data.eval" if sources else "data.train")
         ) from None
-    return run, recipe, experiment.survey(recipe)
+    return run, recipe, scan_data(pin_data(recipe).data, cache_of(recipe))
 
 
 def read_all_series(file: str, column: str | None, trained_on: Data) -> list[NumberSeries]:

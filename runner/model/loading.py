@@ -2,15 +2,17 @@
 
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import runner.preload  # noqa: F401
+from peft import PeftModel
+from transformers import AutoTokenizer, GenerationConfig
+
 from runner.config.machine import resolve_hardware
-from runner.config.schema import Hardware, Recipe
+from runner.config.schema import Hardware, Model, Recipe
 from runner.console import log
 from runner.errors import UserError
-from runner.model import base, export, runtime
-from runner.model.generation import Writer
+from runner.model import base, embeddings, runtime
 from runner.model.tokenizer import load_pretrained
 from runner.runs import hub
 from runner.runs.folder import Run
@@ -18,15 +20,27 @@ from runner.runs.precision import settle_precision
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     model: Any
     tokenizer: Any
     hardware: Hardware
     chat: bool
 
-    @property
-    def writer(self) -> Writer:
-        return Writer(self.model, self.tokenizer, self.chat)
+
+def load_tokenizer(folder: Path, recipe: Recipe) -> Any:
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=recipe.model.trust_remote_code)
+
+
+def folder_settings(folder: Path, recipe: Recipe) -> Model:
+    return Model(source=[str(folder)], trust_remote_code=recipe.model.trust_remote_code)
+
+
+def attach_adapter(model: Any, folder: Path, vocabulary_size: int) -> Any:
+    """As a user of plain PEFT would."""
+    embeddings.grow(model, vocabulary_size)
+    if (folder / "generation_config.json").exists():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    return PeftModel.from_pretrained(model, folder, torch_device="cpu")
 
 
 def _hardware_for(recipe: Recipe) -> Hardware:
@@ -47,10 +61,10 @@ def _prepare(run: Run) -> tuple[Hardware, Any, bool]:
         raise UserError(f"Run {summary.id} is {summary.status}. To finish it:\n  {command}")
     folder = run.model_dir if run.model_dir.is_dir() else run.adapter_dir
     if run.model_dir.is_dir():  # It has the base's config, and the base may be gone.
-        recipe = recipe.replace(model=export.folder_settings(folder, recipe))
+        recipe = recipe.replace(model=folder_settings(folder, recipe))
     chat = bool(summary.data and summary.data.template)
     runtime.release_memory()  # What an earlier model held on the device.
-    return _hardware_for(recipe), export.load_tokenizer(folder, recipe), chat
+    return _hardware_for(recipe), load_tokenizer(folder, recipe), chat
 
 
 def _takes_merged(run: Run) -> bool:
@@ -63,18 +77,18 @@ def _takes_merged(run: Run) -> bool:
     return True
 
 
-def load_trained(run: Run) -> Loaded:
+def load_trained(run: Run) -> LoadedModel:
     (hardware, tokenizer, chat), recipe = _prepare(run), run.recipe
     dtype, merged = runtime.DTYPES[hardware.precision], _takes_merged(run)
-    settings = export.folder_settings(run.model_dir, recipe) if merged else recipe.model
+    settings = folder_settings(run.model_dir, recipe) if merged else recipe.model
     with runtime.configured(hardware):
         model = base.load_on_device(settings, dtype, hardware)
         if not merged:
-            model = export.attach_adapter(model, run.adapter_dir, len(tokenizer))
-    return Loaded(model.eval(), tokenizer, hardware, chat)
+            model = attach_adapter(model, run.adapter_dir, len(tokenizer))
+    return LoadedModel(model.eval(), tokenizer, hardware, chat)
 
 
-def load_base(run: Run) -> Loaded:
+def load_base(run: Run) -> LoadedModel:
     """With its own tokens, and the run's template, so that both get the same prompt."""
     (hardware, trained, chat), settings = _prepare(run), run.recipe.model
     if not settings.source:
@@ -83,4 +97,4 @@ def load_base(run: Run) -> Loaded:
         tokenizer = load_pretrained(settings.source[0], settings)
         model = base.load_on_device(settings, runtime.DTYPES[hardware.precision], hardware)
     tokenizer.chat_template = trained.chat_template
-    return Loaded(model.eval(), tokenizer, hardware, chat)
+    return LoadedModel(model.eval(), tokenizer, hardware, chat)

@@ -20,7 +20,7 @@ _TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 
-def known_obstacle(model: Any, hardware: Hardware) -> str | None:
+def known_padding_reason(model: Any, hardware: Hardware) -> str | None:
     """Needs no weights."""
     inner = without_adapter_wrapper(model)
     config = inner.config.get_text_config()
@@ -54,9 +54,9 @@ def _head_is_last(model: Any, ids: Any, hardware: Hardware) -> tuple[Any, bool]:
 
 
 @torch.no_grad()
-def obstacle(model: Any, hardware: Hardware, max_length: int) -> str | None:
+def padding_reason(model: Any, hardware: Hardware, max_length: int) -> str | None:
     """Why the model needs the padded path, or None."""
-    if known := known_obstacle(model, hardware):
+    if known := known_padding_reason(model, hardware):
         return known
     config = model.eval().config.get_text_config()
     rows = np.random.RandomState(0).randint(config.vocab_size, size=(2, min(6, max_length)))

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
-import runner.preload  # noqa: F401
 from runner.config.sources import Series
 from runner.data.series import SeriesCodec
 from runner.errors import UserError
-from runner.inference.loading import Loaded
+from runner.evaluation.generation import Generator
+from runner.model.loading import LoadedModel
 from runner.runs import storage
 
 
 @dataclass
 class Forecaster:
-    loaded: Loaded
+    loaded: LoadedModel
     settings: Series
     samples: int
     seed: int
@@ -35,7 +35,7 @@ class Forecaster:
         history, model = values[-self.settings.history :], self.loaded.model
         scale = self._codec.scale(history)
         text = self.settings.separator.join(self._codec.to_tokens(history, scale))
-        prompt = self.loaded.writer.encode([{"content": text}]) + self._between
+        prompt = Generator.of(self.loaded).encode([{"content": text}]) + self._between
         generator = torch.Generator().manual_seed(self.seed)
         ids, cache, drawn = torch.tensor([prompt]), None, []
         for _ in range(horizon):

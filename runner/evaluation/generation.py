@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from transformers import GenerationConfig, TextStreamer
 
-from runner.data.chat import ChatRenderer
 from runner.data.rows import Message
 from runner.data.templates import adds_bos
 from runner.errors import UserError
 from runner.model.base import context_length
+from runner.model.loading import LoadedModel
+from runner.model.tokenizer import stop_token_ids
 
 TEXT_TEMPERATURE = 0.8
 
@@ -27,15 +28,6 @@ class Sampling:
     seed: int = 0
 
 
-def stop_token_ids(model: Any, tokenizer: Any, chat: bool) -> list[int]:
-    """The token that ends a trained answer, then EOS, then those that the model came with."""
-    tokens = [ChatRenderer(tokenizer).stop_token if chat else None, tokenizer.eos_token]
-    ids = tokenizer.convert_tokens_to_ids(list(filter(None, tokens)))
-    own = model.generation_config.eos_token_id
-    ids += own if isinstance(own, list) else [own]
-    return [each for each in dict.fromkeys(ids) if each is not None]
-
-
 class _Streamer(TextStreamer):
     def __init__(self, tokenizer: Any, show: Callable[[str], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
@@ -45,10 +37,14 @@ class _Streamer(TextStreamer):
         self._show(text)
 
 
-class Writer:
+class Generator:
     def __init__(self, model: Any, tokenizer: Any, chat: bool) -> None:
         self.model, self.tokenizer, self.chat = model, tokenizer, chat
         self._stops = stop_token_ids(model, tokenizer, chat)
+
+    @classmethod
+    def of(cls, loaded: LoadedModel) -> Self:
+        return cls(loaded.model, loaded.tokenizer, loaded.chat)
 
     def encode(self, messages: list[Message]) -> list[int]:
         tokenizer = self.tokenizer

@@ -16,7 +16,7 @@ from runner.config.schema import Hardware, Recipe
 from runner.console import count, log
 from runner.errors import Interrupted, RunFailed, RunnerError, first_line
 from runner.runs.folder import Run
-from runner.sweep.jobs import Job, Task
+from runner.sweeps.jobs import Job, Task
 
 Report = Callable[[int, Run | RunnerError], None]
 """Takes a job's number and its outcome."""

@@ -1,1 +1,0 @@
-"""Using a finished run: loading, generating, scoring and forecasting."""
