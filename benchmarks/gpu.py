@@ -32,9 +32,7 @@ def plan_job(options: argparse.Namespace, model: Path, quantization: str) -> Job
     """The runner's own batches, for all to train on, and its estimate of the memory."""
     from runner import inspection
     from runner.config.compose import compose
-    from runner.config.machine import resolve_hardware
-    from runner.experiment import Request
-    from runner.training.preflight import needed_bytes
+    from runner.model.memory import MemoryEstimate
 
     overrides = [
         *(f"model.source={model}", f"output_dir={model.parent / 'outputs'}", "adapter=all_linear"),
@@ -44,7 +42,7 @@ def plan_job(options: argparse.Namespace, model: Path, quantization: str) -> Job
         *("hardware.device=cuda", f"hardware.quantization={quantization}", "merge=false"),
         f"hardware.gradient_checkpointing={options.checkpointing}",
     ]
-    plan = inspection.inspect(resolve_hardware(compose(overrides).recipe), Request()).plan
+    plan, _ = inspection.plan_ahead(compose(overrides).recipe)
     rows = [
         plan.data.train[row] for step in range(options.steps) for row in plan.batches.rows(step)
     ]
@@ -52,7 +50,8 @@ def plan_job(options: argparse.Namespace, model: Path, quantization: str) -> Job
     return {
         **{name: getattr(options, name) for name in shared},
         **{"model": str(model), "overrides": overrides, "nf4": quantization == "nf4"},
-        **{"precision": plan.recipe.hardware.precision, "estimate_bytes": needed_bytes(plan)},
+        "precision": plan.recipe.hardware.precision,
+        "estimate_bytes": MemoryEstimate(plan).peak_bytes(),
         "rows": [dict.fromkeys(["input_ids", "labels"], row.input_ids.tolist()) for row in rows],
     }
 

@@ -48,19 +48,15 @@ def write_job(overrides: list[str], folder: Path, random_1b: bool) -> None:
 
     from runner import experiment, inspection
     from runner.config.compose import compose
-    from runner.config.machine import resolve_hardware
     from runner.model import adapters, base, runtime
+    from runner.runs.resolve import PendingStage, resolve
 
-    recipe, request = resolve_hardware(compose(overrides).recipe), experiment.Request()
-    for source in recipe.model.source or []:
-        if source.startswith("recipe:"):
-            experiment.run(experiment.stage_recipe(source[7:], recipe, request), request)
-    plan = inspection.inspect(recipe, request).plan
-    recipe, tokenizer, dtype = (
-        plan.recipe,
-        plan.vocabulary.tokenizer,
-        runtime.DTYPES[recipe.hardware.precision],
-    )
+    recipe = compose(overrides).recipe
+    if isinstance(pending := resolve(recipe), PendingStage):
+        experiment.run(pending.stage, experiment.Request())
+    plan, _ = inspection.plan_ahead(recipe)
+    recipe, tokenizer = plan.recipe, plan.vocabulary.tokenizer
+    dtype = runtime.DTYPES[recipe.hardware.precision]
     torch.manual_seed(recipe.seed)
     if random_1b:
         config = AutoConfig.for_model(**ONE_BILLION, vocab_size=len(tokenizer))

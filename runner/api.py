@@ -16,13 +16,14 @@ def run(
     from runner.config.compose import compose
     from runner.config.overrides import quote
     from runner.errors import UserError
+    from runner.runs.request import Request
 
     chosen = [f"recipe={quote(str(recipe))}"] if recipe else []
     composed = compose([*chosen, *overrides])
     if composed.recipe.sweep.over:
         raise UserError(f"{recipe} is a sweep; start it with `python -m runner recipe={recipe}`.")
     composed.show_notices()
-    return experiment.run(composed.recipe, experiment.Request(fresh=fresh))
+    return experiment.run(composed.recipe, Request(fresh=fresh))
 
 
 def load(run: "Run | str | Path", output_dir: str | Path = "outputs") -> tuple[Any, Any]:

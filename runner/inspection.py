@@ -2,93 +2,50 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner import experiment
-from runner.config.inputs import with_absolute_paths
-from runner.config.machine import resolve_hardware
 from runner.config.schema import Recipe
 from runner.console import log
-from runner.experiment import Request
+from runner.data.scan import rename, scan_data
 from runner.runs import hub
 from runner.runs.cache import cache_of
-from runner.runs.folder import Run
-from runner.runs.identity import ResolvedRecipe, identify
-from runner.runs.precision import precision_notice, settle_precision
+from runner.runs.identity import ResolvedRecipe
+from runner.runs.precision import precision_notice
+from runner.runs.resolve import PendingStage, resolve
 
 if TYPE_CHECKING:
-    from runner.data.scan import Scan
     from runner.model.plan import RunPlan
 
 
-@dataclass(frozen=True)
-class Inspection:
-    plan: "RunPlan"
-    scan: "Scan"
-    identity: ResolvedRecipe | None
-    """None while a parent stage is pending, as its weights are part of the id."""
-    pending: list[str]
+def _stand_in(stage: "RunPlan") -> Path:
+    """A stage's config and tokenizer, which are all that planning needs of its result."""
 
-
-class _Pending(Exception):
-    """A stage has not been trained; its tokenizer and config stand in for it."""
-
-    def __init__(self, name: str, stage: Recipe) -> None:
-        self.name, self.stage = name, stage
-
-
-def _pin(recipe: Recipe, request: Request) -> Recipe:
-    return settle_precision(experiment.pin(recipe, partial(_finished_stage, recipe, request)))
-
-
-def _finished_stage(child: Recipe, request: Request, name: str) -> Run:
-    stage = resolve_hardware(with_absolute_paths(experiment.stage_recipe(name, child, request)))
-    inner = request.for_stage(name)
-    try:
-        run = identify(_pin(stage, inner)).run
-    except _Pending:
-        raise _Pending(name, stage) from None
-    if not (run.exists and run.summary.status == "finished" and run.model_dir.is_dir()):
-        raise _Pending(name, stage)
-    return run
-
-
-def _stand_in(parent: "RunPlan") -> str:
     def save(folder: Path) -> None:
-        parent.skeleton.config.save_pretrained(folder)
-        parent.vocabulary.tokenizer.save_pretrained(folder)
+        stage.skeleton.config.save_pretrained(folder)
+        stage.vocabulary.tokenizer.save_pretrained(folder)
 
-    key = [parent.data.key, parent.skeleton.config.to_json_string()]
-    return str(cache_of(parent.recipe).folder("stand-in", key, save))
+    key = [stage.data.key, stage.skeleton.config.to_json_string()]
+    return cache_of(stage.recipe).folder("stand-in", key, save)
 
 
-def inspect(recipe: Recipe, request: Request) -> Inspection:
-    """Loads no weights. `recipe` has its hardware resolved."""
-    recipe = with_absolute_paths(recipe)
-    scan, identity, pending = experiment.scan(recipe), None, []
-    try:
-        recipe = _pin(recipe, request)
-        identity = identify(recipe)
-    except _Pending as stage:
-        parent = inspect(stage.stage, request.for_stage(stage.name))
-        pending = [*parent.pending, f"train the stage {stage.name}"]
-        recipe = settle_precision(recipe.replace("model", source=[_stand_in(parent.plan)]))
-    if (
-        (source := recipe.model.source)
-        and recipe.model.revision
-        and not hub.has_weights(recipe.model)
-    ):
-        pending.append(f"download the weights of {source[0]}")
-
+def _plan(resolved: ResolvedRecipe) -> "RunPlan":
     import runner.preload  # noqa: F401
     from runner.model import runtime
     from runner.model.plan import plan_run
 
-    with runtime.configured(recipe.hardware.model_copy(update={"device": "cpu"})):
-        return Inspection(plan_run(recipe, scan), scan, identity, pending)
+    with runtime.configured(resolved.recipe.hardware.model_copy(update={"device": "cpu"})):
+        return plan_run(resolved)
+
+
+def plan_ahead(recipe: Recipe, config_dir: Path | None = None) -> tuple["RunPlan", list[str]]:
+    """The plan, and the stages still to be trained. While there are any, its id means nothing."""
+    resolved = resolve(recipe, config_dir)
+    scan_data(resolved.recipe)
+    if isinstance(resolved, PendingStage):
+        stage, earlier = plan_ahead(resolved.stage, config_dir)
+        return plan_ahead(resolved.based_on(_stand_in(stage)))[0], [*earlier, resolved.name]
+    return _plan(resolved), []
 
 
 def _parameters_by_target(plan: "RunPlan") -> dict[str, int]:
@@ -104,26 +61,29 @@ def _parameters_by_target(plan: "RunPlan") -> dict[str, int]:
     return dict(counts)
 
 
-def check(recipe: Recipe, request: Request) -> dict[str, Any]:
-    found = inspect(resolve_hardware(recipe), request)
+def check(recipe: Recipe, config_dir: Path | None) -> dict[str, Any]:
+    plan, stages = plan_ahead(recipe, config_dir)
 
     import numpy as np
 
     from runner.data.prepare import warn_about_rows
-    from runner.training import padding, preflight
+    from runner.model import memory, runtime, savings
+    from runner.training.preflight import check_plan
 
-    plan, data, identity = found.plan, found.plan.data, found.identity
-    hardware, run = plan.recipe.hardware, identity.run if identity else None
-    preflight.check_plan(plan, run)
-    warn_about_rows(data, found.scan)
-    needed, available, advice = preflight.memory_advice(plan)
+    data, hardware, model = plan.data, plan.recipe.hardware, plan.recipe.model
+    check_plan(plan)
+    warn_about_rows(data, plan.scan)
     if notice := precision_notice(plan.recipe):
         log.warning(notice)
+    needed, available = memory.MemoryEstimate(plan).peak_bytes(), runtime.device_memory(hardware)
+    pending, run = [f"train the stage {name}" for name in stages], plan.resolved.run
+    if model.source and model.revision and not hub.has_weights(model):
+        pending.append(f"download the weights of {model.source[0]}")
     lengths = data.train.lengths()
     percentiles = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
     return {
-        "id": identity.id if identity else None,
-        "status": run.summary.status if run and run.exists else "new",
+        "id": None if stages else plan.resolved.id,
+        "status": run.summary.status if run.exists else "new",
         **data.counts.model_dump(),
         "train_examples": len(data.train),
         "eval_examples": len(data.eval),
@@ -132,8 +92,8 @@ def check(recipe: Recipe, request: Request) -> dict[str, Any]:
         "trained_tokens": data.trained_tokens,
         "trained_percent": 100 * data.trained_tokens / int(lengths.sum()),
         "lengths": {name: round(np.percentile(lengths, q)) for name, q in percentiles.items()},
-        "duplicates": found.scan.duplicates,
-        "overlap": found.scan.overlap,
+        "duplicates": plan.scan.duplicates,
+        "overlap": plan.scan.overlap,
         "steps": plan.batches.steps,
         "epochs": plan.batches.steps / plan.batches.steps_per_epoch,
         "base_parameters": plan.base_parameters,
@@ -141,50 +101,50 @@ def check(recipe: Recipe, request: Request) -> dict[str, Any]:
         "trainable_by_target": _parameters_by_target(plan),
         "device": hardware.device,
         "precision": hardware.precision,
-        "padded_because": padding.known_padding_reason(plan.skeleton, hardware),
+        "padded_because": plan.padded_because,
         "estimated_peak_memory_mb": round(needed / 2**20),
         "available_memory_mb": round(available / 2**20),
         "fits": needed <= available,
-        "to_save_memory": advice,
-        "pending": found.pending,
+        "to_save_memory": savings.keys_to_fit(plan, available),
+        "pending": pending,
     }
 
 
-def preview(found: Inspection, limit: int, held_out: bool) -> Iterator[dict[str, Any]]:
+def preview(plan: "RunPlan", limit: int, held_out: bool) -> Iterator[dict[str, Any]]:
     from runner.data.prepare import warn_about_rows
-    from runner.data.scan import rename
 
-    data = found.plan.data
-    warn_about_rows(data, found.scan)
+    data = plan.data
+    warn_about_rows(data, plan.scan)
     rows = data.eval if held_out else data.train
     for index in range(min(limit, len(rows))):
         row, source = rows[index], rename(rows.source(index), data.moved)
         yield {"source": source, "input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()}
 
 
-def check_trials(recipes: list[Recipe], on_this_machine: bool) -> int:
-    """Raises what the recipes' runs would raise before loading; returns the most memory needed.
+def check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
+    """Raises what the trials would raise before loading; returns the most memory that one needs.
 
     The base is downloaded here, once and in sight, as the trials themselves are quiet.
     """
+    plans = list(map(_plan, trials))
+
     from runner.data.prepare import warn_about_rows
-    from runner.training import preflight
+    from runner.model.memory import MemoryEstimate
+    from runner.training.preflight import hardware_warnings
     from runner.training.trackers import check_tracker
     from runner.training.trainers import check_extra_arguments
 
-    needs, reported, warnings = [0], set(), []
-    for recipe in recipes:
-        found = inspect(recipe, Request())
-        check_extra_arguments(recipe)
-        if found.plan.data.key not in reported:
-            warn_about_rows(found.plan.data, found.scan)
-            reported.add(found.plan.data.key)
+    for plan in {plan.data.key: plan for plan in plans}.values():
+        warn_about_rows(plan.data, plan.scan)
+    needs, warnings = [0], []
+    for plan in plans:
+        check_extra_arguments(plan.recipe)
         if on_this_machine:
-            check_tracker(recipe)
-            warnings += preflight.warnings_before_download(found.plan)
-            needs.append(preflight.needed_bytes(found.plan))
+            check_tracker(plan.recipe)
+            warnings += hardware_warnings(plan)
+            needs.append(MemoryEstimate(plan).peak_bytes())
     for warning in dict.fromkeys(warnings):
         log.warning(warning)
-    for recipe in recipes:
-        hub.fetch_weights(recipe.model)
+    for plan in plans:
+        hub.fetch_weights(plan.recipe.model)
     return max(needs)

@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from runner import experiment
 from runner.config import keys
 from runner.config.compose import compose, is_choice
-from runner.config.inputs import with_absolute_paths
 from runner.config.library import Library
 from runner.config.overrides import parse_overrides
 from runner.config.reference import json_schema
 from runner.config.yaml_files import to_yaml
 from runner.console import count
+from runner.data.scan import scan_data
 from runner.errors import UserError
 from runner.runs import storage
 
@@ -67,7 +66,7 @@ def write_recipe(name: str, arguments: Sequence[str], config_dir: Path | None) -
     values: dict[str, Any] = {
         o.key_or_group: o.value() for o in overrides if o.key_or_group not in typed
     }
-    scan = experiment.scan(with_absolute_paths(compose(arguments, config_dir).recipe))
+    scan = scan_data(compose(arguments, config_dir).recipe)
     settings: keys.Settings
     if parent := typed.pop("recipe", None):
         if parent == name or not library.find("recipe", parent):

@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from runner.config.compose import compose
 from runner.config.machine import gpus
 from runner.errors import UserError
-from runner.experiment import Request
-from runner.inspection import inspect
 from runner.model import unsloth_backend
+from runner.model.plan import plan_run
+from runner.runs.resolve import resolve
 
 ADAPTERS = {
     "none": ["adapter=none", "train.learning_rate=3e-3"],
@@ -147,7 +147,7 @@ def test_a_missing_gpu_stops_before_any_download(cli):
 
 def test_in_fp16_the_trained_weights_stay_float32(basics):
     recipe = compose([*basics, "hardware.precision=fp16", *ADAPTERS["vocab_extension"]]).recipe
-    model = inspect(recipe, Request()).plan.build_model()
+    model = plan_run(resolve(recipe, on_this_machine=False)).build_model()
     found = {(weight.requires_grad, weight.dtype) for weight in model.parameters()}
     assert found == {(True, torch.float32), (False, torch.float16)}
 

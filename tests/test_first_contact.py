@@ -14,10 +14,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from runner.config.compose import compose
-from runner.config.inputs import with_absolute_paths
 from runner.config.schema import Hardware
 from runner.model import runtime
-from runner.runs.identity import identify
+from runner.runs.resolve import resolve
 
 LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
 
@@ -143,8 +142,8 @@ UNSLOTH = ["hardware=unsloth", "hardware.precision=bf16"]
     ],
 )
 def test_a_correction_counts_only_in_the_ids_that_it_touches(basics, settings, corrections):
-    recipe = with_absolute_paths(compose([*basics, *settings, "hardware.device=cuda"]).recipe)
-    assert identify(recipe).settings.get("corrections") == corrections
+    recipe = compose([*basics, *settings, "hardware.device=cuda"]).recipe
+    assert resolve(recipe, on_this_machine=False).settings.get("corrections") == corrections
 
 
 def test_4_bit_layers_pass_gradients_back_on_a_cpu_with_bf16(
@@ -168,5 +167,5 @@ def test_4_bit_layers_pass_gradients_back_on_a_cpu_with_bf16(
 @pytest.mark.parametrize("has_bf16", [False, True])
 def test_4_bit_runs_keep_their_ids_on_other_cpus(basics, monkeypatch, has_bf16):
     monkeypatch.setattr("runner.runs.corrections.cpu_has_bf16", lambda: has_bf16)
-    settings = identify(compose([*basics, "hardware=4bit"]).recipe).settings
+    settings = resolve(compose([*basics, "hardware=4bit"]).recipe).settings
     assert settings.get("corrections") == (["nf4_cpu_gradients"] if has_bf16 else None)

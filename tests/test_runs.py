@@ -15,14 +15,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 
 import runner
 from runner.config.compose import compose
-from runner.config.inputs import with_absolute_paths
 from runner.config.keys import known_fields
-from runner.config.machine import resolve_hardware
 from runner.data.batches import Batches
 from runner.errors import UserError
 from runner.runs.cache import Cache
 from runner.runs.folder import open_run
-from runner.runs.identity import identify
+from runner.runs.resolve import resolve
 
 STAGE = """
 defaults: [snip_pretrain]
@@ -35,7 +33,7 @@ tracker: {kind: none}
 
 def id_of(*overrides):
     recipe = compose(["recipe=snip_pretrain", "data.train=rows.jsonl", *overrides]).recipe
-    return identify(resolve_hardware(with_absolute_paths(recipe))).id
+    return resolve(recipe).id
 
 
 def test_known_ids_never_change(here):

@@ -17,6 +17,7 @@ import runner
 from runner.processes import Child
 from runner.runs import locks
 from runner.runs.folder import Run, list_runs, open_run
+from runner.runs.resolve import resolve
 from runner.sweeps.live import progress_cells
 from runner.sweeps.trials import Entry
 
@@ -196,7 +197,7 @@ def test_the_live_table_moves_between_logged_steps(train):
     run.save_summary(run.summary.model_copy(update={"status": "running", "steps": 0}))
     run.show_step(5)
     with locks.hold(run.output_dir, run.id, "", wait=False):
-        cells = progress_cells(Entry((), run.recipe, run=run))
+        cells = progress_cells(Entry((), resolve(run.recipe), run))
     start, logged = run.metrics
     assert cells == [
         "running",

@@ -9,9 +9,8 @@ from runner import inspection
 from runner.cli.output import print_json, print_rows, short_path, suggest
 from runner.cli.parsing import Parser, number
 from runner.config.compose import compose
-from runner.config.schema import Recipe
+from runner.config.schema import Hardware, Recipe
 from runner.console import log, printable
-from runner.experiment import Request
 
 
 def _recipe(options: argparse.Namespace) -> Recipe:
@@ -49,7 +48,7 @@ def _print_check(found: dict[str, Any]) -> None:
 
 def check_command(arguments: list[str]) -> None:
     options = Parser("check").takes_recipe().read(arguments)
-    found = inspection.check(_recipe(options), Request(config_dir=options.config_dir))
+    found = inspection.check(_recipe(options), options.config_dir)
     if options.json:
         print_json(found)
     else:
@@ -81,9 +80,9 @@ def preview_command(arguments: list[str]) -> None:
     parser.add_argument("--held-out", action="store_true", help="show held-out rows instead")
     options = parser.read(arguments)
     # Rows are the same on any hardware, so a GPU recipe can be previewed on a laptop.
-    recipe = _recipe(options).replace("hardware", device="cpu")
-    found = inspection.inspect(recipe, Request(config_dir=options.config_dir))
-    rows = inspection.preview(found, options.rows, options.held_out)
+    recipe = _recipe(options).replace(hardware=Hardware(device="cpu"))
+    plan, _ = inspection.plan_ahead(recipe.replace("tracker", kind="none"), options.config_dir)
+    rows = inspection.preview(plan, options.rows, options.held_out)
     if options.json:
         print_json(list(rows))
         return
@@ -92,4 +91,4 @@ def preview_command(arguments: list[str]) -> None:
         trained = sum(label >= 0 for label in row["labels"][1:])
         place = printable(short_path(row["source"]))
         print(f"--- {place}: {len(row['labels']):,} tokens, {trained:,} trained")
-        print(_marked(row, found.plan.vocabulary.tokenizer), end="\n\n")
+        print(_marked(row, plan.vocabulary.tokenizer), end="\n\n")

@@ -15,6 +15,7 @@ from runner.config.schema import Recipe
 from runner.console import log, printable
 from runner.errors import UserError
 from runner.runs.folder import Run, tracker_folder
+from runner.runs.request import Request
 from runner.training.process_group import is_leader, launched_size
 
 if TYPE_CHECKING:
@@ -133,7 +134,7 @@ def train_command(arguments: list[str]) -> int:
         from runner.cli.hydra_flags import show
 
         return show(options)
-    request = experiment.Request(fresh=options.fresh, config_dir=options.config_dir)
+    request = Request(fresh=options.fresh, config_dir=options.config_dir)
     if options.multirun:
         from runner.sweeps.space import read_space
 

@@ -11,14 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from runner.config.schema import Data
+from runner.config.inputs import with_absolute_paths
+from runner.config.schema import Data, Recipe
 from runner.console import count
 from runner.data.reading import read_rows
 from runner.data.rows import BadRow, Row
 from runner.data.series import series_rows
 from runner.errors import UserError
-from runner.runs.cache import Cache
+from runner.runs.cache import cache_of
 from runner.runs.identity import describe_data
+from runner.runs.resolve import pin_data
 
 SCAN_VERSION = 1
 SHOWN_BAD_ROWS = 5
@@ -159,7 +161,10 @@ def rename(place: str, moved: dict[str, str]) -> str:
     return moved[old] + place.removeprefix(old) if old else place
 
 
-def scan_data(data: Data, cache: Cache) -> Scan:
+def scan_data(recipe: Recipe) -> Scan:
+    """Needs no model, so a bad row is found before any stage is trained or weight is fetched."""
+    recipe = pin_data(with_absolute_paths(recipe))
+    data, cache = recipe.data, cache_of(recipe)
     key = {k: v for k, v in describe_data(data, cache).items() if k not in _TOKEN_SETTINGS}
     folder = cache.folder("scan", [SCAN_VERSION, key], lambda new: _write_scan(data, new))
     return Scan(data, folder, **load_findings(folder, data)[0])

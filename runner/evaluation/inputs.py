@@ -9,9 +9,7 @@ from runner.data.reading import NumberSeries, read_series
 from runner.data.rows import BadRow
 from runner.data.scan import Scan, scan_data
 from runner.errors import UserError
-from runner.runs.cache import cache_of
 from runner.runs.folder import Run
-from runner.runs.resolve import pin_data
 
 
 def evaluation_case(run: Run, overrides: list[str]) -> tuple[Run, Recipe, Scan]:
@@ -30,7 +28,7 @@ def evaluation_case(run: Run, overrides: list[str]) -> tuple[Run, Recipe, Scan]:
         raise UserError(
             str(error).replace("data.train", "data.eval" if sources else "data.train")
         ) from None
-    return run, recipe, scan_data(pin_data(recipe).data, cache_of(recipe))
+    return run, recipe, scan_data(recipe)
 
 
 def read_all_series(file: str, column: str | None, trained_on: Data) -> list[NumberSeries]:

@@ -60,7 +60,7 @@ class MemoryEstimate:
         )
         return _RUNTIME_BYTES[recipe.hardware.device] + frozen + state + 12 * largest + 16 * logits
 
-    def bytes_per_token(self, padded: bool = False) -> int:
+    def bytes_per_token(self) -> int:
         """What the forward pass keeps for the backward pass: by measurement, this many times each
         layer's input and output."""
         recipe, config = self.plan.recipe, self.plan.config.get_text_config()
@@ -71,11 +71,11 @@ class MemoryEstimate:
         if recipe.hardware.gradient_checkpointing:
             layers = config.num_hidden_layers
             values = layers * config.hidden_size + 2 * values / layers
-        keeps_logits = padded and recipe.hardware.backend != "unsloth"
+        keeps_logits = self.plan.padded_because and recipe.hardware.backend != "unsloth"
         logits = 16 * len(self.plan.vocabulary.tokenizer) if keeps_logits else 0
         return int(values * self._width) + logits
 
-    def tokens_per_pass(self, padded: bool = False) -> int:
+    def tokens_per_pass(self) -> int:
         """From the machine's size, never from what is free now: a resumed run must cut alike."""
         hardware = self.plan.recipe.hardware
         if hardware.tokens_per_pass:
@@ -83,20 +83,21 @@ class MemoryEstimate:
         budget, most = 0.6 * (device_memory(hardware) - self.fixed_bytes()), _GPU_MAX_TOKENS
         if hardware.device == "cpu":
             budget, most = _CPU_ACTIVATION_BYTES, _CPU_MAX_TOKENS
-        return min(max(int(budget / self.bytes_per_token(padded)) // 64 * 64, 256), most)
+        return min(max(int(budget / self.bytes_per_token()) // 64 * 64, 256), most)
 
-    def peak_bytes(self, padded: bool) -> int:
-        """For one process."""
+    def peak_bytes(self) -> int:
+        """On one device. Processes on a CPU share its memory."""
         recipe, batches = self.plan.recipe, self.plan.batches
         # The rows may have been cut longer than this recipe asks, when a saving is being tried.
         lengths = self.plan.data.train.lengths().clip(0, recipe.data.max_length)
         ranks = recipe.hardware.devices * recipe.hardware.nodes
-        limit, largest = self.tokens_per_pass(padded), int(lengths.max())
+        limit, largest = self.tokens_per_pass(), int(lengths.max())
         for step in range(min(batches.steps, 50)):
             rows: list[Any] = [range(lengths[index]) for index in batches.rows(step)]
             for part in packed_passes(share_of(rows, 0, ranks), limit):
                 largest = max(largest, sum(map(len, part)))
-        return self.fixed_bytes() + largest * self.bytes_per_token(padded)
+        sharing = recipe.hardware.devices if recipe.hardware.device == "cpu" else 1
+        return sharing * (self.fixed_bytes() + largest * self.bytes_per_token())
 
     def disk_bytes(self, existing_checkpoints: int = 0) -> int:
         """Checkpoints, with one more while it is written, and the exports."""

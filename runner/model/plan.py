@@ -8,16 +8,19 @@ import torch
 from runner.config.schema import Recipe
 from runner.data.batches import Batches
 from runner.data.prepare import TokenizedData, tokenize_data
-from runner.data.scan import Scan
+from runner.data.scan import Scan, scan_data
 from runner.errors import UserError
 from runner.model import adapters, base, embeddings, unsloth_backend
 from runner.model.tokenizer import Vocabulary, build_vocabulary, stop_token_ids
+from runner.model.traits import known_padding_reason
 from runner.runs.cache import cache_of
+from runner.runs.identity import ResolvedRecipe
 
 
 @dataclass(frozen=True)
 class RunPlan:
-    recipe: Recipe
+    resolved: ResolvedRecipe
+    scan: Scan
     config: Any
     vocabulary: Vocabulary
     data: TokenizedData
@@ -25,6 +28,12 @@ class RunPlan:
     skeleton: Any
     """The model with its adapter, as shapes without values."""
     base_parameters: int
+    padded_because: str | None
+    """Why rows cannot lie side by side. Trying the loaded model may find a further reason."""
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.resolved.recipe
 
     @property
     def trainable_parameters(self) -> int:
@@ -66,8 +75,9 @@ def build_skeleton(recipe: Recipe, config: Any, vocabulary: Vocabulary) -> tuple
         return adapters.add_adapter(skeleton, recipe, list(vocabulary.new_tokens)), base_parameters
 
 
-def plan_run(recipe: Recipe, scan: Scan) -> RunPlan:
-    cache = cache_of(recipe)
+def plan_run(resolved: ResolvedRecipe) -> RunPlan:
+    recipe = resolved.recipe
+    scan, cache = scan_data(recipe), cache_of(recipe)
     vocabulary = build_vocabulary(recipe, scan, cache)
     tokenizer = vocabulary.tokenizer
     config = base.load_config(recipe.model, tokenizer)
@@ -77,4 +87,7 @@ def plan_run(recipe: Recipe, scan: Scan) -> RunPlan:
     if not len(data.eval) and (recipe.train.keep_best or recipe.train.patience):
         raise UserError("train.keep_best and train.patience need held-out rows; there are none.")
     batches = Batches(recipe, data.source_sizes)
-    return RunPlan(recipe, config, vocabulary, data, batches, skeleton, base_parameters)
+    padded = known_padding_reason(skeleton, recipe.hardware)
+    return RunPlan(
+        resolved, scan, config, vocabulary, data, batches, skeleton, base_parameters, padded
+    )

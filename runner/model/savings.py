@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from runner.config.groups import Lora
 from runner.config.schema import Recipe
+from runner.model.memory import MemoryEstimate
 from runner.model.plan import RunPlan, build_skeleton
 
 Change = Callable[[Recipe], Recipe]
@@ -49,8 +50,8 @@ def _cut_to(length: int) -> Change:
     return lambda recipe: recipe.replace("data", max_length=length)
 
 
-def keys_to_fit(plan: RunPlan, fits: Callable[[RunPlan], bool]) -> tuple[list[str], bool]:
-    """Keys that together make the run fit, none of them spare; or else all, and False."""
+def keys_to_fit(plan: RunPlan, available: int) -> list[str]:
+    """The fewest keys that together make the run fit in `available` bytes; none if it does."""
 
     def fits_with(changes: dict[str, Change]) -> bool:
         recipe = plan.recipe
@@ -61,17 +62,20 @@ def keys_to_fit(plan: RunPlan, fits: Callable[[RunPlan], bool]) -> tuple[list[st
         skeleton = plan.skeleton
         if (recipe.adapter, recipe.vocab) != (plan.recipe.adapter, plan.recipe.vocab):
             skeleton, _ = build_skeleton(recipe, plan.config, plan.vocabulary)
-        return fits(replace(plan, recipe=recipe, skeleton=skeleton))
+        changed = replace(plan, resolved=replace(plan.resolved, recipe=recipe), skeleton=skeleton)
+        return MemoryEstimate(changed).peak_bytes() <= available
 
+    if fits_with({}):
+        return []
     general = _changes(plan.recipe)
     longest = int(plan.data.train.lengths().max())
     lengths = [1 << power for power in reversed(range((longest - 1).bit_length()))]
     cuts = [{f"data.max_length={n}": _cut_to(n)} for n in lengths if n >= _SHORTEST_ADVISED]
     chosen = next((general | cut for cut in [{}, *cuts] if fits_with(general | cut)), None)
     if chosen is None:
-        return list(general), False
+        return [*general, "a smaller model"]
     for key in reversed(general):
         without = {other: change for other, change in chosen.items() if other != key}
         if fits_with(without):
             chosen = without
-    return list(chosen), True
+    return list(chosen)

@@ -51,6 +51,10 @@ class Run:
         return (self.path / "summary.json").exists()
 
     @property
+    def is_finished(self) -> bool:
+        return self.exists and self.summary.status == "finished"
+
+    @property
     def summary(self) -> Summary:
         file = self.path / "summary.json"
         try:
@@ -78,7 +82,7 @@ class Run:
             return 0
 
     def show_step(self, step: int | None) -> None:
-        """For onlookers alone, so it may get lost. None clears it."""
+        """Only a sweep's live table reads it, so a failed write is ignored. None clears it."""
         with suppress(OSError):
             self._step_file.unlink() if step is None else self._step_file.write_text(str(step))
 

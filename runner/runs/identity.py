@@ -35,10 +35,11 @@ _COUNTED_BY_CONTENT = ("data", "model.source", "model.revision", "model.allow_pi
 
 @dataclass(frozen=True)
 class ResolvedRecipe:
+    """A recipe with its paths, hardware, stages and revisions settled. `resolve` makes it."""
+
     recipe: Recipe
-    """With its paths, hardware and origins resolved."""
     settings: dict[str, Any]
-    """Flat, and without keys at their default, so that a new key leaves old ids alone."""
+    """What the id is the hash of."""
 
     @cached_property
     def id(self) -> str:
@@ -80,7 +81,8 @@ def _describe_model(source: str, commit: str | None, cache: Cache) -> str:
     return digest_value({file.name: cache.file_digest(file) for file in files})
 
 
-def identify(recipe: Recipe) -> ResolvedRecipe:
+def settings_for_id(recipe: Recipe) -> dict[str, Any]:
+    """Flat, and without keys at their default, so that a new key leaves old ids alone."""
     cache, model, train = cache_of(recipe), recipe.model, recipe.train
     described = recipe.model_dump(exclude_defaults=True)
     for key in (*BOOKKEEPING, *_SPEED_ONLY, *_COUNTED_BY_CONTENT):
@@ -101,13 +103,13 @@ def identify(recipe: Recipe) -> ResolvedRecipe:
         del settings["train.epochs"]
     if corrections := corrections_for(recipe):
         settings["corrections"] = corrections
-    return ResolvedRecipe(recipe, settings)
+    return settings
 
 
-def _other_runs(identity: ResolvedRecipe) -> Iterator[tuple[Run, dict[str, Any], list[str]]]:
+def _other_runs(resolved: ResolvedRecipe) -> Iterator[tuple[Run, dict[str, Any], list[str]]]:
     """Each stored run with its settings, and the keys in which they differ from these."""
-    ours = identity.settings
-    for run in list_runs(Path(identity.recipe.output_dir)):
+    ours = resolved.settings
+    for run in list_runs(Path(resolved.recipe.output_dir)):
         try:
             theirs = json.loads((run.path / "identity.json").read_bytes())
         except (OSError, ValueError):
@@ -115,10 +117,10 @@ def _other_runs(identity: ResolvedRecipe) -> Iterator[tuple[Run, dict[str, Any],
         yield run, theirs, sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
 
 
-def superseded(identity: ResolvedRecipe) -> str | None:
+def superseded(resolved: ResolvedRecipe) -> str | None:
     """Why a stored run of this very recipe is not continued or handed back."""
-    corrections = identity.settings.get("corrections", [])
-    for run, theirs, differing in _other_runs(identity) if corrections else []:
+    corrections = resolved.settings.get("corrections", [])
+    for run, theirs, differing in _other_runs(resolved) if corrections else []:
         new = [name for name in corrections if name not in theirs.get("corrections", [])]
         if differing == ["corrections"] and new:
             faults = "; ".join(FAULTS[name] for name in new)
@@ -129,10 +131,10 @@ def superseded(identity: ResolvedRecipe) -> str | None:
     return None
 
 
-def near_miss(identity: ResolvedRecipe) -> str | None:
+def near_miss(resolved: ResolvedRecipe) -> str | None:
     """One line on the closest run, if only a key or two keep this command from being that run."""
     close = []
-    for run, _, differing in _other_runs(identity):
+    for run, _, differing in _other_runs(resolved):
         if 0 < len(differing) <= 2:
             close.append((len(differing), -run.path.stat().st_mtime, run, differing))
     if not close:
@@ -151,8 +153,8 @@ def library_versions() -> dict[str, str]:
     return versions
 
 
-def lineage_of(identity: ResolvedRecipe, **known: str | None) -> Lineage:
-    recipe = identity.recipe
+def lineage_of(resolved: ResolvedRecipe, **known: str | None) -> Lineage:
+    recipe = resolved.recipe
     base = recipe.model.source[0] if recipe.model.source else None
     parent = Run(Path(base).parent) if base and not recipe.model.revision else None
     cache, hashes = cache_of(recipe), {}
@@ -163,7 +165,7 @@ def lineage_of(identity: ResolvedRecipe, **known: str | None) -> Lineage:
             hashes |= {str(file): cache.file_digest(file) for file in source.files()}
     return Lineage(
         base_model=base,
-        base_revision=identity.settings.get("model.source"),
+        base_revision=resolved.settings.get("model.source"),
         base_run=parent.id if parent and parent.exists else None,
         init_from=recipe.train.init_from,
         data_hashes=hashes,

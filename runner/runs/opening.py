@@ -26,15 +26,15 @@ def _read_progress(checkpoint: Path) -> Progress:
     return progress
 
 
-def open_folder(identity: ResolvedRecipe, fresh: bool) -> tuple[Run, Path | None, Progress]:
+def open_folder(resolved: ResolvedRecipe, fresh: bool) -> tuple[Run, Path | None, Progress]:
     """For the holder of the run's lock."""
-    run, backups = identity.run, Backups(identity.recipe.backup, identity.id)
+    run, backups = resolved.run, Backups(resolved.recipe.backup, resolved.id)
     if fresh:
         backups.set_aside()
         if run.path.exists():
             log.info(f"The old run is now {storage.set_aside(run.path, 'old')}.")
-            run = identity.run
-    elif not run.path.exists() and (line := superseded(identity) or near_miss(identity)):
+            run = resolved.run
+    elif not run.path.exists() and (line := superseded(resolved) or near_miss(resolved)):
         log.info(line)
     had_progress = bool(checkpoints.list_checkpoints(run)) or len(run.metrics) > 1
     for folder in (run.path, run.path / "checkpoints"):
@@ -50,6 +50,6 @@ def open_folder(identity: ResolvedRecipe, fresh: bool) -> tuple[Run, Path | None
     # Steps after the checkpoint will be taken again, and must show once.
     metrics = (checkpoint / checkpoints.METRICS).read_text(encoding="utf-8") if checkpoint else ""
     storage.write_text(run.path / checkpoints.METRICS, metrics)
-    storage.write_text(run.path / "recipe.yaml", recipe_to_yaml(identity.recipe))
-    storage.write_text(run.path / "identity.json", json.dumps(identity.settings, indent=2))
+    storage.write_text(run.path / "recipe.yaml", recipe_to_yaml(resolved.recipe))
+    storage.write_text(run.path / "identity.json", json.dumps(resolved.settings, indent=2))
     return run, checkpoint, progress

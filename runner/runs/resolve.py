@@ -1,31 +1,54 @@
-"""Pins what a recipe starts from: the base model, Hub data sets and `train.init_from`."""
+"""Settles all that a recipe leaves open: paths, hardware, stages and Hub revisions.
+
+`resolve` is the only way to a run's id. It trains nothing and imports no model library.
+"""
 
 import re
-from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-from runner.config.inputs import absolute
+from runner.config.compose import compose
+from runner.config.inputs import absolute, with_absolute_paths
+from runner.config.machine import resolve_hardware
+from runner.config.overrides import quote
 from runner.config.schema import Recipe
 from runner.config.sources import Source
 from runner.console import log
 from runner.errors import RunFailed, RunnerError, UserError
 from runner.runs import checkpoints, hub
 from runner.runs.folder import Run, open_run
+from runner.runs.identity import ResolvedRecipe, settings_for_id
+from runner.runs.precision import settle_precision
 
 STAGE_PREFIX = "recipe:"
 _HUB_MODEL = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
+@dataclass(frozen=True)
+class PendingStage:
+    """The recipe's base is a stage that has no finished model yet."""
+
+    recipe: Recipe
+    name: str
+    stage: Recipe
+
+    def based_on(self, folder: Path) -> Recipe:
+        """The recipe with this run or model folder in the stage's place."""
+        places = self.recipe.model.source or []
+        earlier = places[: places.index(STAGE_PREFIX + self.name)]
+        return self.recipe.replace("model", source=[*earlier, str(folder)])
+
+
 class _Missing(UserError):
-    """Not here, so the next place in `model.source` may be tried."""
+    """This place in `model.source` does not exist, so the next one is tried."""
 
 
 class _Unreachable(RunFailed):
-    """Likewise, but through no fault of the recipe."""
+    """The Hub did not answer for this place, so the next one is tried."""
 
 
 def _model_of(run: Run) -> str:
-    if run.summary.status != "finished":
+    if not run.is_finished:
         raise UserError(f"model.source: the run {run.path} is {run.summary.status}; finish it.")
     if not run.model_dir.is_dir():
         raise UserError(f"model.source: first run `python -m runner merge {run.path}`.")
@@ -51,11 +74,34 @@ def _find(place: str, recipe: Recipe) -> tuple[str, str | None]:
         raise (_Missing if isinstance(error, UserError) else _Unreachable)(error) from None
 
 
-def _pin_base(recipe: Recipe, stage: Callable[[str], Run]) -> Recipe:
+def _stage_recipe(name: str, child: Recipe, config_dir: Path | None) -> Recipe:
+    """A stage inherits the output folder and the device, and nothing else."""
+    recipe = compose([f"recipe={quote(name)}"], config_dir).recipe
+    recipe = recipe.replace(output_dir=child.output_dir, merge=True)
+    return recipe.replace("hardware", device=child.hardware.device)
+
+
+def _pin_base(
+    recipe: Recipe, config_dir: Path | None, on_this_machine: bool, stages: tuple[str, ...]
+) -> Recipe | PendingStage:
     misses: list[RunnerError] = []
     for place in recipe.model.source or []:
         if place.startswith(STAGE_PREFIX):
-            place = str(stage(place.removeprefix(STAGE_PREFIX)).path)
+            name = place.removeprefix(STAGE_PREFIX)
+            if name in stages:
+                raise UserError(
+                    f"model.source: stages form a cycle: {' -> '.join([*stages, name])}."
+                )
+            stage = resolve(
+                _stage_recipe(name, recipe, config_dir),
+                config_dir,
+                on_this_machine,
+                (*stages, name),
+            )
+            run = None if isinstance(stage, PendingStage) else stage.run
+            if not (run and run.model_dir.is_dir() and run.is_finished):
+                return PendingStage(recipe, name, stage.recipe)
+            place = str(run.path)
         try:
             source, commit = _find(place, recipe)
         except (_Missing, _Unreachable) as miss:
@@ -93,7 +139,7 @@ def _initial_weights(reference: str, output_dir: str) -> Path:
     if not (path / checkpoints.STATE).exists():
         run = open_run(reference, output_dir)
         saved = checkpoints.list_checkpoints(run)
-        if run.summary.status != "finished" or not saved:
+        if not run.is_finished or not saved:
             hint = "Name one of its checkpoints." if saved else "Use model.source instead."
             raise UserError(f"train.init_from: {run.path} has no final checkpoint. {hint}")
         path, keep_best = saved[-1], run.recipe.train.keep_best
@@ -102,10 +148,23 @@ def _initial_weights(reference: str, output_dir: str) -> Path:
     return path / (checkpoints.BEST_WEIGHTS if keep_best else checkpoints.WEIGHTS)
 
 
-def pin_model(recipe: Recipe, stage: Callable[[str], Run]) -> Recipe:
-    """`stage` gives the finished run of a recipe that `model.source` names."""
+def resolve(
+    recipe: Recipe,
+    config_dir: Path | None = None,
+    on_this_machine: bool = True,
+    stages: tuple[str, ...] = (),
+) -> ResolvedRecipe | PendingStage:
+    """A job that a launcher will run elsewhere keeps its hardware open until it is there.
+
+    `stages` are the names of those that led to this recipe, so that a cycle is noticed.
+    """
+    recipe = with_absolute_paths(recipe)
+    recipe = pin_data(resolve_hardware(recipe) if on_this_machine else recipe)
     if recipe.model.source:
-        recipe = _pin_base(recipe, stage)
+        pinned = _pin_base(recipe, config_dir, on_this_machine, stages)
+        if isinstance(pinned, PendingStage):
+            return pinned
+        recipe = pinned
     elif (tokenizer := recipe.model.tokenizer) and tokenizer.source:
         source, commit = _find(tokenizer.source, recipe)
         tokenizer = tokenizer.model_copy(update={"source": source})
@@ -113,4 +172,5 @@ def pin_model(recipe: Recipe, stage: Callable[[str], Run]) -> Recipe:
     if reference := recipe.train.init_from:
         weights = _initial_weights(reference, recipe.output_dir)
         recipe = recipe.replace("train", init_from=str(weights))
-    return recipe
+    recipe = settle_precision(recipe) if on_this_machine else recipe
+    return ResolvedRecipe(recipe, settings_for_id(recipe))

@@ -10,13 +10,13 @@ from typing import Any
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 
-from runner import experiment
 from runner.config.compose import hydra_line, start_hydra, uses_launcher
 from runner.config.groups import Halving, Tpe
 from runner.config.library import PRIMARY, Library
 from runner.config.overrides import parse_overrides
 from runner.config.yaml_files import recipe_to_yaml
 from runner.console import count, log
+from runner.data.scan import scan_data
 from runner.errors import UserError, first_line
 from runner.runs import storage
 from runner.runs.cache import digest_value
@@ -54,7 +54,7 @@ def multirun(arguments: Sequence[str], task: Task) -> Any:
 def _require_one_held_out_set(entries: list[Entry], kind: str) -> None:
     found = set()
     for entry in entries:
-        scan = experiment.scan(entry.recipe)
+        scan = scan_data(entry.recipe)
         found.add((scan.held_out_hash, scan.has_conversations and entry.recipe.data.loss_on))
     if len(found) > 1 or not all(held_out for held_out, _ in found):
         raise UserError(
@@ -65,7 +65,7 @@ def _require_one_held_out_set(entries: list[Entry], kind: str) -> None:
 def _folder(entries: list[Entry]) -> Path:
     recipe = entries[0].recipe
     settings = recipe.sweep.model_dump(exclude={"workers", "over"})
-    ids = sorted(entry.identity.id for entry in entries if entry.identity)
+    ids = sorted(entry.resolved.id for entry in entries)
     name = f"{slug(recipe.name)}-{recipe.sweep.kind}-s{digest_value([ids, settings])[:12]}"
     return Path(recipe.output_dir, "sweeps", name)
 

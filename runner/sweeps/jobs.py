@@ -16,8 +16,8 @@ from runner.config.compose import compose
 from runner.config.schema import Recipe
 from runner.console import screen
 from runner.errors import Interrupted, RunnerError
-from runner.experiment import Request
 from runner.runs.folder import Run
+from runner.runs.request import Request
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,7 @@ class Job:
     @classmethod
     def from_value(cls, value: str) -> "Job":
         recipe, request = json.loads(base64.b32decode(value[1:] + "=" * (-len(value[1:]) % 8)))
-        folder, stages = request["config_dir"], tuple(request["stages"])
-        request |= {"config_dir": folder and Path(folder), "stages": stages}
+        request["config_dir"] = request["config_dir"] and Path(request["config_dir"])
         return cls(Recipe.model_validate(recipe), Request(**request))
 
 

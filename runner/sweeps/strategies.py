@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.config.groups import Halving, Tpe
 from runner.console import count, log
-from runner.experiment import pause_step
+from runner.runs.request import pause_step
 from runner.sweeps.ranking import rank
 from runner.sweeps.space import Axis, Point
 from runner.sweeps.trials import Entry, Trials

@@ -7,18 +7,17 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from runner import experiment, inspection, processes
+from runner import inspection, processes
 from runner.config.compose import compose
-from runner.config.inputs import with_absolute_paths
-from runner.config.machine import resolve_hardware
 from runner.config.schema import Recipe
 from runner.console import log
+from runner.data.scan import scan_data
 from runner.errors import RunnerError, UserError, first_line
-from runner.experiment import Request
 from runner.runs import locks
 from runner.runs.folder import Run
-from runner.runs.identity import ResolvedRecipe, identify, superseded
-from runner.runs.precision import settle_precision
+from runner.runs.identity import ResolvedRecipe, superseded
+from runner.runs.request import Request
+from runner.runs.resolve import PendingStage, resolve
 from runner.runs.summary import Summary
 from runner.sweeps.comparison import Trial, settings_of, trial_of
 from runner.sweeps.jobs import Job
@@ -39,12 +38,15 @@ _SHAPES_THE_MODEL = (
 @dataclass(eq=False)
 class Entry:
     point: Point
-    recipe: Recipe
-    identity: ResolvedRecipe | None = None
-    run: Run | None = None
+    resolved: ResolvedRecipe
+    run: Run | None
     """Known early on this machine. Elsewhere the id depends on the hardware that the job gets."""
     error: str | None = None
     launched: bool = False
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.resolved.recipe
 
     @property
     def label(self) -> str:
@@ -68,63 +70,54 @@ class Trials:
     request: Request
     launcher: Workers | HydraLauncher
     entries: dict[Point, Entry] = field(default_factory=dict)
-    _stages: dict[tuple[str, str], Run] = field(default_factory=dict)
+    _stages: dict[str, Run] = field(default_factory=dict)
 
     @property
     def _is_local(self) -> bool:
         return isinstance(self.launcher, Workers)
 
-    def _compose(self, point: Point) -> Entry:
-        composed = compose([*self.space.fixed, *point], self.request.config_dir)
-        recipe = with_absolute_paths(composed.recipe)
-        recipe = resolve_hardware(recipe) if self._is_local else recipe
-        experiment.scan(recipe)
-        return Entry(point, recipe)
+    def _resolve(self, recipe: Recipe) -> ResolvedRecipe | PendingStage:
+        resolved = resolve(recipe, self.request.config_dir, self._is_local)
+        scan_data(resolved.recipe)
+        return resolved
 
-    def _stage(self, child: Recipe, name: str) -> Run:
-        """Trained once, before any trial, with the whole machine to itself."""
-        key = name, child.hardware.device
-        if key not in self._stages:
-            recipe = with_absolute_paths(experiment.stage_recipe(name, child, self.request))
-            self._stages[key] = self.run_one(Job(recipe, self.request.for_stage(name)))
-        return self._stages[key]
+    def _entry(self, point: Point, resolved: ResolvedRecipe | PendingStage) -> Entry:
+        """A stage is trained once, before any trial, with the whole machine to itself."""
+        while isinstance(resolved, PendingStage):
+            if (key := resolved.stage.model_dump_json()) not in self._stages:
+                self._stages[key] = self.run_one(Job(resolved.stage, self.request.for_stage()))
+            resolved = self._resolve(resolved.based_on(self._stages[key].path))
+        entry = Entry(point, resolved, resolved.run if self._is_local else None)
+        if not resolved.run.exists and (why := superseded(resolved)):
+            log.info(f"{entry.label}: {why}")
+        return entry
 
     def run_one(self, job: Job) -> Run:
         outcomes: list[Run | RunnerError] = []
-        if self._is_local:
-            job = replace(job, recipe=resolve_hardware(job.recipe))
         self.launcher.launch([job], lambda _, outcome: outcomes.append(outcome))
         if isinstance(outcomes[0], RunnerError):
             raise outcomes[0]
         return outcomes[0]
 
     def prepare(self, points: list[Point]) -> list[Entry]:
-        entries: list[Entry] = []
-        problems: dict[str, str] = {}
-        for point in points:
+        """Reports the mistakes of all points together, before any stage is trained."""
+        found, problems = {}, dict[str, str]()
+        for point in (point for point in points if point not in self.entries):
             try:
-                entries.append(self.entries.get(point) or self._compose(point))
+                composed = compose([*self.space.fixed, *point], self.request.config_dir)
+                found[point] = self._resolve(composed.recipe)
             except UserError as error:
                 problems.setdefault(str(error), " ".join(point))
         if problems:
             raise UserError("\n".join(f"{where}: {problem}" for problem, where in problems.items()))
-        for entry in entries:
-            if not entry.identity:
-                entry.recipe = experiment.pin(entry.recipe, partial(self._stage, entry.recipe))
-                entry.recipe = settle_precision(entry.recipe) if self._is_local else entry.recipe
-                entry.identity = identify(entry.recipe)
-                entry.run = entry.identity.run if self._is_local else None
-                if not entry.identity.run.exists and (why := superseded(entry.identity)):
-                    log.info(f"{entry.label}: {why}")
-        return entries
+        return [self.entries.get(point) or self._entry(point, found[point]) for point in points]
 
     def check_models(self, entries: list[Entry]) -> None:
         """Targets, templates and lengths, in a child; it also fills the token cache for all."""
         distinct = {
-            str(entry.identity.only(*_SHAPES_THE_MODEL)): entry.recipe
+            str(entry.resolved.only(*_SHAPES_THE_MODEL)): entry.resolved
             for entry in entries
-            if entry.identity
-            and not (entry.run and experiment.is_far_enough(entry.run, self.request))
+            if not (entry.run and self.request.is_met_by(entry.run))
         }
         largest = 0
         if distinct:
@@ -140,10 +133,9 @@ class Trials:
 
     def enter(self, entries: list[Entry]) -> list[Entry]:
         """Points that come to the same run are one trial."""
-        by_id = {entry.identity.id: entry for entry in self.entries.values() if entry.identity}
+        by_id = {entry.resolved.id: entry for entry in self.entries.values()}
         for entry in entries:
-            assert entry.identity
-            self.entries[entry.point] = by_id.setdefault(entry.identity.id, entry)
+            self.entries[entry.point] = by_id.setdefault(entry.resolved.id, entry)
         return [self.entries[entry.point] for entry in entries]
 
     @property
@@ -157,7 +149,7 @@ class Trials:
             fresh = self.request.fresh and not entry.launched
             request = replace(self.request, fresh=fresh, pause_at=pause_at, wait=True)
             entry.launched = True
-            if not entry.error and not (entry.run and experiment.is_far_enough(entry.run, request)):
+            if not entry.error and not (entry.run and request.is_met_by(entry.run)):
                 jobs[entry] = Job(entry.recipe.replace(merge=False), request, quiet=True)
         order = list(jobs)
         if jobs:

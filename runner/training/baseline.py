@@ -15,10 +15,10 @@ def afresh(asked: Any, compute: Callable[[], Any]) -> Any:
     return compute()
 
 
-def baseline_memory(identity: ResolvedRecipe, data_key: str, team: ProcessGroup) -> Remember:
-    recipe = identity.recipe
+def baseline_memory(resolved: ResolvedRecipe, data_key: str, team: ProcessGroup) -> Remember:
+    recipe = resolved.recipe
     if team.size > 1 or not recipe.model.source or recipe.adds_tokens or recipe.train.init_from:
         return afresh
-    base = [identity.only("model.", "hardware.", "corrections"), recipe.hardware.device]
+    base = [resolved.only("model.", "hardware.", "corrections"), recipe.hardware.device]
     key = [*base, data_key, recipe.adapter.kind == "none"]
     return lambda asked, compute: cache_of(recipe).value("baseline", [key, asked], compute)

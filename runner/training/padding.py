@@ -8,32 +8,14 @@ import torch
 from runner.config.schema import Hardware
 from runner.errors import first_line
 from runner.model.runtime import autocast
+from runner.model.traits import known_padding_reason, without_adapter_wrapper
 from runner.training import attention
 from runner.training.passes import (
     PackedPasses,
-    has_expert_loss,
     side_by_side,
-    without_adapter_wrapper,
 )
 
 _TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
-_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
-
-
-def known_padding_reason(model: Any, hardware: Hardware) -> str | None:
-    """Needs no weights."""
-    inner = without_adapter_wrapper(model)
-    config = inner.config.get_text_config()
-    other_layers = set(getattr(config, "layer_types", None) or []) - _PLAIN_LAYERS
-    obstacles = {
-        "hardware.padded is set": hardware.padded,
-        "Unsloth has its own kernels": hardware.backend == "unsloth",
-        "the model brings its own code": not type(inner).__module__.startswith("transformers."),
-        "the model has a loss that balances its experts": has_expert_loss(inner),
-        "the model has layers other than plain attention": other_layers,
-        "the model's attention cannot be replaced": not inner.is_backend_compatible(),
-    }
-    return next((reason for reason, holds in obstacles.items() if holds), None)
 
 
 def _head_is_last(model: Any, ids: Any, hardware: Hardware) -> tuple[Any, bool]:

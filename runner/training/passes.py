@@ -14,18 +14,11 @@ from runner.data import batches
 from runner.data.store import IGNORED, Example
 from runner.model.memory import LOGITS_PER_CHUNK
 from runner.model.runtime import autocast
+from runner.model.traits import has_expert_loss, without_adapter_wrapper
 from runner.training import attention
 
 Backward = Callable[[Any], None] | None
 _SHORTEST_SHARED_PREFIX = 8
-
-
-def without_adapter_wrapper(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "peft_config") else model
-
-
-def has_expert_loss(model: Any) -> bool:
-    return bool(getattr(model.config.get_text_config(), "output_router_logits", False))
 
 
 @contextmanager

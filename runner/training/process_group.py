@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from runner.config.machine import gpus
 from runner.config.schema import Hardware
 from runner.errors import REPORTED, UserError
 
@@ -40,7 +41,8 @@ class ProcessGroup:
         import torch.distributed as distributed
 
         if not distributed.is_initialized():
-            backend = "cpu:gloo,cuda:nccl" if hardware.device == "cuda" else "gloo"
+            on_cuda = hardware.device in ("auto", "cuda") and gpus()
+            backend = "cpu:gloo,cuda:nccl" if on_cuda else "gloo"
             distributed.init_process_group(backend, timeout=_PATIENCE)
         return cls(distributed.get_rank(), distributed.get_world_size())
 

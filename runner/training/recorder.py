@@ -8,9 +8,13 @@ from typing import Any
 
 from runner.config.schema import Recipe
 from runner.console import log
+from runner.model import runtime
+from runner.model.plan import RunPlan
 from runner.runs import checkpoints, storage
 from runner.runs.backups import Backups
+from runner.runs.cache import digest_value
 from runner.runs.folder import Run
+from runner.runs.identity import lineage_of
 from runner.runs.summary import Alert, Progress, Summary
 from runner.training.display import Display
 from runner.training.trackers import open_tracker
@@ -68,3 +72,28 @@ class Recorder:
         self._report_backups(wait=True)
         self._summary.take(self._progress)
         self._tracker.close()
+
+
+def first_summary(plan: RunPlan) -> Summary:
+    recipe, data, held_out_hash = plan.recipe, plan.data, plan.scan.held_out_hash
+    if held_out_hash and data.counts.template:
+        held_out_hash = digest_value([held_out_hash, recipe.data.loss_on])
+    return Summary(
+        id=plan.resolved.id,
+        name=recipe.name,
+        status="running",
+        planned_steps=plan.batches.steps,
+        train_examples=len(data.train),
+        eval_examples=len(data.eval),
+        base_parameters=plan.base_parameters,
+        trainable_parameters=plan.trainable_parameters,
+        trainable_percent=100 * plan.trainable_parameters / plan.base_parameters,
+        padded_because=plan.padded_because,
+        data=data.counts,
+        lineage=lineage_of(
+            plan.resolved,
+            held_out_hash=held_out_hash,
+            tokenizer_hash=data.tokenizer_hash,
+            device=runtime.device_name(recipe.hardware),
+        ),
+    )

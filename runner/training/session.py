@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,9 @@ class Session(TrainerCallback):
         self._checkpoint, self._pause_at = checkpoint, pause_at
         self._best = snapshots.load_weights(checkpoint, self.model) if checkpoint else None
         if not progress.done:
-            limit = MemoryEstimate(plan).tokens_per_pass(self.padded)
+            limit = MemoryEstimate(
+                replace(plan, padded_because="padded" * self.padded)
+            ).tokens_per_pass()
             if progress.tokens_per_pass and not recipe.hardware.tokens_per_pass:
                 limit = min(limit, progress.tokens_per_pass)  # It may have been halved.
             self._scorer = Scorer(plan.data.eval, plan.vocabulary.tokenizer)

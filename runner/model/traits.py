@@ -1,0 +1,31 @@
+"""What a model's structure tells about it, with or without its weights."""
+
+from typing import Any
+
+from runner.config.schema import Hardware
+
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+
+
+def without_adapter_wrapper(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "peft_config") else model
+
+
+def has_expert_loss(model: Any) -> bool:
+    return bool(getattr(model.config.get_text_config(), "output_router_logits", False))
+
+
+def known_padding_reason(model: Any, hardware: Hardware) -> str | None:
+    """Why this model's rows cannot lie side by side, if its structure already says so."""
+    inner = without_adapter_wrapper(model)
+    config = inner.config.get_text_config()
+    other_layers = set(getattr(config, "layer_types", None) or []) - _PLAIN_LAYERS
+    obstacles = {
+        "hardware.padded is set": hardware.padded,
+        "Unsloth has its own kernels": hardware.backend == "unsloth",
+        "the model brings its own code": not type(inner).__module__.startswith("transformers."),
+        "the model has a loss that balances its experts": has_expert_loss(inner),
+        "the model has layers other than plain attention": other_layers,
+        "the model's attention cannot be replaced": not inner.is_backend_compatible(),
+    }
+    return next((reason for reason, holds in obstacles.items() if holds), None)

@@ -1,0 +1,36 @@
+"""What one command asks of a run. None of it is part of the recipe, or of the id."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.runs.folder import Run
+
+
+@dataclass(frozen=True)
+class Request:
+    fresh: bool = False
+    config_dir: Path | None = None
+    pause_at: float | None = None
+    """A share of the schedule, at which a sweep wants the run to pause."""
+    group: str | None = None
+    """The sweep's name, under which trackers list the run."""
+    wait: bool = False
+    """Wait for another process that holds the run, instead of refusing."""
+
+    def for_stage(self) -> "Request":
+        return Request(config_dir=self.config_dir, wait=True)
+
+    def is_met_by(self, run: Run) -> bool:
+        """Whether the run has already been trained as far as is asked."""
+        if self.fresh or not run.exists:
+            return False
+        summary = run.summary
+        if summary.status == "finished":
+            return run.adapter_dir.is_dir() or run.model_dir.is_dir()
+        planned = summary.planned_steps or 0
+        pause = pause_step(planned, self.pause_at)
+        return pause is not None and pause <= summary.steps < planned and summary.status != "failed"
+
+
+def pause_step(planned_steps: int, share: float | None) -> int | None:
+    return None if share is None else max(1, round(planned_steps * share))
