@@ -23,9 +23,10 @@ IMPORTS = {
 def ours(job: Job) -> Job:
     from runner import experiment
     from runner.config.compose import compose
+    from runner.runs.request import Request
 
     # Paused before its last step, so that no time goes into an export.
-    request = experiment.Request(pause_at=job["steps"] / (job["steps"] + 1))
+    request = Request(pause_at=job["steps"] / (job["steps"] + 1))
     run = experiment.run(compose(job["overrides"]).recipe, request)
     assert not run.summary.padded_because, run.summary.padded_because
     return {"first_loss": run.metrics[0]["loss"], "tokens_per_pass": run.summary.tokens_per_pass}

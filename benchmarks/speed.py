@@ -49,11 +49,12 @@ def write_job(overrides: list[str], folder: Path, random_1b: bool) -> None:
     from runner import experiment, inspection
     from runner.config.compose import compose
     from runner.model import adapters, base, runtime
+    from runner.runs.request import Request
     from runner.runs.resolve import PendingStage, resolve
 
     recipe = compose(overrides).recipe
     if isinstance(pending := resolve(recipe), PendingStage):
-        experiment.run(pending.stage, experiment.Request())
+        experiment.run(pending.stage, Request())
     plan, _ = inspection.plan_ahead(recipe)
     recipe, tokenizer = plan.recipe, plan.vocabulary.tokenizer
     dtype = runtime.DTYPES[recipe.hardware.precision]

@@ -19,6 +19,14 @@ class RunFailed(RunnerError):
     """A run started and could not finish."""
 
 
+class Diverged(RunFailed):
+    """Its arguments are what is no longer a finite number, the value, and the step."""
+
+    def __str__(self) -> str:
+        what, _, step = self.args
+        return f"Non-finite {what} at step {step}; the last good checkpoint is kept."
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped a run. Not an Exception, so that no library's handler swallows it."""
 

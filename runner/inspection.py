@@ -130,9 +130,9 @@ def check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
 
     from runner.data.prepare import warn_about_rows
     from runner.model.memory import MemoryEstimate
+    from runner.training.arguments import check_extra_arguments
     from runner.training.preflight import hardware_warnings
     from runner.training.trackers import check_tracker
-    from runner.training.trainers import check_extra_arguments
 
     for plan in {plan.data.key: plan for plan in plans}.values():
         warn_about_rows(plan.data, plan.scan)

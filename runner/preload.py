@@ -2,4 +2,4 @@
 
 from runner.imports import import_quietly
 
-import_quietly("runner.training.session", "runner.export.trained", "runner.training.preflight")
+import_quietly("runner.training.launch", "runner.export.trained", "runner.training.preflight")

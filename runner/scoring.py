@@ -12,14 +12,12 @@ from runner.data.scan import Scan
 from runner.data.templates import choose_template
 from runner.errors import UserError
 from runner.evaluation.generation import Generator, Sampling
-from runner.evaluation.metrics import Scorer
+from runner.evaluation.metrics import LOSS, scores_of, target_bytes
 from runner.model import base, runtime
 from runner.model.loading import LoadedModel, load_base, load_trained
 from runner.runs.cache import cache_of
 from runner.runs.folder import Run
 from runner.training.padding import padding_reason
-from runner.training.passes import passes_over
-from runner.training.process_group import ProcessGroup
 from runner.training.step import Step
 
 _TOKENS_PER_PASS = 2048
@@ -55,11 +53,11 @@ def _score(loaded: LoadedModel, recipe: Recipe, scan: Scan, exact_match: bool) -
     warn_about_rows(data, scan)
     with runtime.configured(hardware):
         padded = padding_reason(model, hardware, max_length) is not None
-        with passes_over(model, hardware, padded) as passes:
-            loss_sum = Step(passes, ProcessGroup(), 0, _TOKENS_PER_PASS).loss_sum(rows)
-        scores = Scorer(rows, tokenizer).scores(loss_sum)
+        step = Step(model, hardware, _TOKENS_PER_PASS, padded)
+        scores = scores_of(step.held_out(rows, target_bytes(rows, tokenizer)))
+        step.release()
         matches = {"exact_match": _exact_match(loaded, scan, held_out)} if exact_match else {}
-    perplexity = math.exp(min(scores["eval_loss"], 700))
+    perplexity = math.exp(min(scores[LOSS.name], 700))
     return {"examples": len(rows), **scores, "perplexity": perplexity, **matches}
 
 

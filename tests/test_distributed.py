@@ -18,6 +18,7 @@ from runner import experiment
 from runner.config.compose import compose
 from runner.errors import RunFailed
 from runner.runs.folder import list_runs
+from runner.runs.request import Request
 
 TWO = ["hardware.devices=2", "output_dir=two"]
 # Adam would blow up the rounding of gradients that are nearly zero.
@@ -59,7 +60,7 @@ def test_two_gpus_match_one(train):
 @pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2)])
 def test_a_checkpoint_moves_between_numbers_of_devices(train, basics, before, after):
     recipe = compose([*basics, *STEADY, *TWO, f"hardware.devices={before}"]).recipe
-    assert experiment.run(recipe, experiment.Request(pause_at=0.5)).summary.status == "paused"
+    assert experiment.run(recipe, Request(pause_at=0.5)).summary.status == "paused"
     run = train(*STEADY, *TWO, f"hardware.devices={after}")
     assert run.summary.resumed_from == 3
     assert_matches(run, train(*STEADY, "train.eval_every=3"))

@@ -19,9 +19,8 @@ from runner.config.machine import gpus
 from runner.config.schema import Hardware
 from runner.model import runtime
 from runner.runs.folder import list_runs
+from runner.runs.request import Request
 from runner.training import attention
-from runner.training.passes import passes_over
-from runner.training.process_group import ProcessGroup
 from runner.training.step import Step
 
 pytestmark = pytest.mark.gpu
@@ -46,10 +45,12 @@ def test_grouped_heads_need_no_quadratic_kernel(kind, precision, padded):
     loss.backward()
     expected = gradients(model)
     linear = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
-    with sdpa_kernel(linear), passes_over(model.cuda(), hardware, padded) as passes:
-        result = Step(passes, ProcessGroup(), 0, 4096).gradients(rows, 0, torch.Tensor.backward)
+    step = Step(model.cuda(), hardware, 4096, padded)
+    with sdpa_kernel(linear):
+        result = step.gradients(rows, 0, torch.Tensor.backward)
+    step.release()
     tolerance = {"fp32": 1e-4, "fp16": 1e-2}[precision]
-    assert result.loss_sum / result.trained_tokens == pytest.approx(loss.item(), abs=tolerance)
+    assert result.loss == pytest.approx(loss.item(), abs=tolerance)
     found = {name: gradient.cpu() for name, gradient in gradients(model).items()}
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
 
@@ -65,7 +66,7 @@ def test_an_adapters_input_is_not_copied_to_float32(train):
     seen = set()
 
     def watch(stepper):
-        for name, layer in stepper._model.named_modules():
+        for name, layer in stepper.model.named_modules():
             if name.endswith("down_proj.lora_A.default"):
                 layer.register_forward_pre_hook(
                     lambda own, inputs: seen.add((own.training, inputs[0].dtype))
@@ -81,7 +82,7 @@ def test_an_adapters_input_is_not_copied_to_float32(train):
 )
 def test_an_overflow_does_not_hold_the_schedule_back(train, optimizer, peak):
     def overflow_once(stepper):
-        weight = next(each for each in stepper._model.parameters() if each.requires_grad)
+        weight = next(each for each in stepper.model.parameters() if each.requires_grad)
         factors = [torch.inf]
         weight.register_hook(lambda gradient: gradient * (factors.pop() if factors else 1))
 
@@ -171,8 +172,8 @@ def test_lokr_phi2_trains_resumes_and_exports(here, models):
     recipe = compose(["recipe=lokr_phi2", *overrides]).recipe
     if not importlib.util.find_spec("wandb"):
         recipe = recipe.replace("tracker", kind="none")
-    assert experiment.run(recipe, experiment.Request(pause_at=0.5)).summary.status == "paused"
-    summary = experiment.run(recipe, experiment.Request()).summary
+    assert experiment.run(recipe, Request(pause_at=0.5)).summary.status == "paused"
+    summary = experiment.run(recipe, Request()).summary
     assert (summary.status, summary.resumed_from, summary.steps) == ("finished", 2, 4)
     assert summary.exports.keys() == {"adapter", "model"}
 

@@ -142,7 +142,7 @@ def test_different_tokenizers_rank_by_bits_per_byte():
         trial("words", 3.0, eval_bits_per_byte=1.2),
     ]
     ranking = rank(trials)
-    assert (ranking.metric, ranking.winner.summary.id) == ("eval_bits_per_byte", "words")
+    assert (ranking.metric.name, ranking.winner.summary.id) == ("eval_bits_per_byte", "words")
     assert "tokenizers" in rank(trials, "eval_loss").refusal
     with pytest.raises(UserError, match="accuracy"):
         rank(trials, "accuracy")

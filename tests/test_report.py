@@ -104,7 +104,7 @@ def test_one_run_has_its_curves_and_nothing_to_compare():
 def test_runs_without_held_out_data_have_their_training_curves():
     trials = [trained(4, 2e-3), trained(8, 2e-3)]
     for each in trials:
-        each.summary.eval_loss = None
+        each.summary.scores = {}
         each.metrics = [row for row in each.metrics if "loss" in row]
     page = report_page(rank(trials), "no held-out data")
     assert "No winner" in page

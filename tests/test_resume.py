@@ -152,7 +152,7 @@ def test_nan_fails_the_run_before_it_reaches_a_checkpoint(cli, basics, what):
     assert [(alert.step, alert.title) for alert in run.summary.alerts] == [
         (2, f"Non-finite {what}")
     ]
-    assert checkpoints.newest_usable(run).name == "checkpoint-1"
+    assert [path.name for path in checkpoints.list_checkpoints(run)] == ["checkpoint-1"]
 
 
 @pytest.mark.parametrize("limit", [20_000, 45_000])

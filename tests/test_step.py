@@ -14,8 +14,7 @@ from runner.errors import RunFailed
 from runner.model.fused_lora import FusedLora, use_fused_layers
 from runner.model.memory import LOGITS_PER_CHUNK
 from runner.training.padding import padding_reason
-from runner.training.passes import PackedPasses, PaddedPasses, side_by_side
-from runner.training.process_group import ProcessGroup
+from runner.training.passes import PackedPasses, PaddedPasses, tune_for_passes
 from runner.training.step import Step
 
 CPU = Hardware(device="cpu", precision="fp32")
@@ -54,15 +53,11 @@ def stock(model, rows):
 
 
 def ours(model, rows, tokens_per_pass, padded=False, step=0):
-    with side_by_side(model, not padded):
-        stepper = Step(
-            (PaddedPasses if padded else PackedPasses)(model, CPU),
-            ProcessGroup(),
-            0,
-            tokens_per_pass,
-        )
-        result = stepper.gradients(rows, step, torch.Tensor.backward)
-    return result.loss_sum / result.trained_tokens, gradients(model)
+    stepper = Step(model, CPU, tokens_per_pass, padded)
+    try:
+        return stepper.gradients(rows, step, torch.Tensor.backward).loss, gradients(model)
+    finally:
+        stepper.release()
 
 
 def assert_close(actual, expected):
@@ -131,7 +126,7 @@ def test_dropout_depends_on_the_step_alone_also_when_recomputed():
 
 def test_a_row_cannot_see_its_neighbour():
     model, second = tiny.new_model("llama"), np.arange(20, 30)
-    with side_by_side(model), torch.no_grad():
+    with tune_for_passes(model, CPU, padded=False), torch.no_grad():
         passes = PackedPasses(model, CPU)
         a, b = (passes.hidden_states([np.full(7, token), second])[0][7:] for token in (40, 41))
     assert torch.equal(a, b)
@@ -153,7 +148,7 @@ def test_neftune_scales_noise_by_each_rows_own_length(kind):
     clean = copy.deepcopy(model.get_input_embeddings())
     rows = [Example(*[np.full(length + 1, 50)] * 2) for length in (100, 25)]
     model.model.layers[0].register_forward_pre_hook(lambda layer, given: seen.append(given[0]))
-    with side_by_side(model, kind is PackedPasses):
+    with tune_for_passes(model, CPU, padded=kind is PaddedPasses):
         kind(model, CPU, neftune_alpha=8).loss_sum(rows)
     noise = (seen[0] - clean.weight[50]).abs()
     long, short = (

@@ -37,7 +37,7 @@ from runner.training.step import Step
 real, stop_at = Step.gradients, int(sys.argv[1])
 
 def gradients(self, rows, step, backward):
-    model = self._model
+    model = self.model
     with open("watched.jsonl", "a") as file:
         print(json.dumps({
             "rows": [row.input_ids.tolist() for row in rows],

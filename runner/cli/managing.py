@@ -6,12 +6,13 @@ from runner.cli.output import print_json, print_prose, print_rows, short_path
 from runner.cli.parsing import Parser
 from runner.console import log, printable
 from runner.errors import UserError
+from runner.evaluation.metrics import METRICS
 from runner.export.merging import merge
 from runner.runs import storage
 from runner.runs.folder import list_runs, open_run
 from runner.runs.summary import Summary
 
-_COLUMNS = ("id", "name", "status", "steps", "eval_loss", "eval_bits_per_byte", "elapsed_seconds")
+_COLUMNS = ("id", "name", "status", "steps", *METRICS, "elapsed_seconds")
 _SORT_KEYS = (
     *_COLUMNS,
     "train_loss",
@@ -37,13 +38,15 @@ def runs_command(arguments: list[str]) -> None:
             log.warning(str(error))
     rows = [each.as_json() for each in summaries if options.name in (None, each.name)]
     if options.sort:
-        rows.sort(key=lambda row: (row[options.sort] is None, row[options.sort]))
+        rows.sort(key=lambda row: (row.get(options.sort) is None, row.get(options.sort)))
     if options.json:
         print_json(rows)
     elif rows:
         columns = list(dict.fromkeys([*_COLUMNS, *filter(None, [options.sort])]))
         rows = [row | {"elapsed_seconds": round(row["elapsed_seconds"])} for row in rows]
-        cells = [[*(row[column] for column in columns), short_path(row["path"])] for row in rows]
+        cells = [
+            [*(row.get(column) for column in columns), short_path(row["path"])] for row in rows
+        ]
         print_rows([[*columns, "path"], *cells])
     else:
         log.info(f"There are no runs in {options.output_dir}.")

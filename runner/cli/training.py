@@ -14,6 +14,7 @@ from runner.config.compose import Composed, compose, uses_launcher
 from runner.config.schema import Recipe
 from runner.console import log, printable
 from runner.errors import UserError
+from runner.evaluation.metrics import METRICS
 from runner.runs.folder import Run, tracker_folder
 from runner.runs.request import Request
 from runner.training.process_group import is_leader, launched_size
@@ -68,15 +69,10 @@ def _print_run(run: Run, recipe: Recipe) -> None:
         ),
         ("Training loss", summary.train_loss),
     ]
-    if summary.eval_loss is not None:
-        best = f" (step {summary.best_step})" * recipe.train.keep_best
-        rows += [
-            ("Held-out loss", f"{summary.initial_eval_loss:.4f} -> {summary.eval_loss:.4f}{best}"),
-            (
-                "Bits per byte",
-                f"{summary.initial_eval_bits_per_byte:.4f} -> {summary.eval_bits_per_byte:.4f}",
-            ),
-        ]
+    best = f" (step {summary.best_step})" * recipe.train.keep_best
+    for name, score in summary.scores.items():
+        change = f"{summary.initial_scores[name]:.4f} -> {score:.4f}{best}"
+        rows.append((METRICS[name].title.capitalize(), change))
     share = f" ({summary.peak_memory_percent}% of the card)" if summary.peak_memory_percent else ""
     rows += [
         ("Time", f"{summary.elapsed_seconds:,.0f} s, {summary.tokens_per_second:,.0f} tokens/s"),

@@ -1,6 +1,7 @@
 """Tokenized rows in a memory-mapped Arrow file."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -81,6 +82,9 @@ class StoredRows:
         for start, end in zip(bounds[::2], bounds[1::2], strict=True):
             labels[start:end] = input_ids[start:end]
         return Example(input_ids, labels)
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.__getitem__, range(len(self)))
 
     def source(self, index: int) -> str:
         return self.table["source"][index].as_py()

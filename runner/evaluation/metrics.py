@@ -1,43 +1,68 @@
-"""Turns a summed loss into scores: per token, and per byte, which any tokenizer can be held to."""
+"""The scores of a model on held-out rows. Logs, summaries, cards and sweeps all read `METRICS`."""
 
 import math
 import re
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import numpy as np
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
-from runner.data.store import StoredRows
-
-Scores = dict[str, float]
+    from runner.data.store import Example
 
 
-def _byte_lengths(tokenizer: Any, ids: list[int]) -> list[int]:
+@dataclass(frozen=True)
+class HeldOut:
+    """What the held-out rows gave, for the metrics to score."""
+
+    loss: float
+    """The objective's mean loss."""
+    log_prob: float
+    """The summed log-probability of the trained tokens."""
+    text_bytes: int
+    """The UTF-8 bytes that those tokens spell."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    title: str
+    score: Callable[[HeldOut], float]
+    lower_is_better: bool = True
+
+    def cost(self, score: float) -> float:
+        """Sorts the best score first, whatever the direction."""
+        return score if self.lower_is_better else -score
+
+
+LOSS = Metric("eval_loss", "held-out loss", lambda held_out: held_out.loss)
+# Unlike a loss per token, it can be compared between tokenizers.
+BITS_PER_BYTE = Metric(
+    "eval_bits_per_byte",
+    "bits per byte",
+    lambda held_out: -held_out.log_prob / math.log(2) / max(held_out.text_bytes, 1),
+)
+METRICS = {metric.name: metric for metric in (LOSS, BITS_PER_BYTE)}
+
+
+def scores_of(held_out: HeldOut) -> dict[str, float]:
+    return {name: metric.score(held_out) for name, metric in METRICS.items()}
+
+
+def target_bytes(rows: Iterable["Example"], tokenizer: "PreTrainedTokenizerFast") -> int:
+    """The bytes of text that the rows' trained tokens stand for. A special token has none."""
     added = tokenizer.added_tokens_decoder
     byte_level = "ByteLevel" in repr(tokenizer.backend_tokenizer.decoder)
 
-    def length(token_id: int, spelling: str) -> int:
+    def length(token_id: int) -> int:
+        spelling = tokenizer.convert_ids_to_tokens(token_id)
         if token_id in added:
             return 0 if added[token_id].special else len(spelling.encode())
         if byte_level:
             return len(spelling)
         return 1 if re.fullmatch("<0x..>", spelling) else len(spelling.replace("▁", " ").encode())
 
-    return list(map(length, ids, tokenizer.convert_ids_to_tokens(ids)))
-
-
-class Scorer:
-    """Counts the tokens that are predicted, and the bytes of text that they stand for."""
-
-    def __init__(self, rows: StoredRows, tokenizer: Any) -> None:
-        counts = np.zeros(len(tokenizer), int)
-        for index in range(len(rows)):
-            np.add.at(counts, rows[index].targets, 1)
-        used = counts.nonzero()[0]
-        self.tokens = int(counts.sum())
-        self.bytes = int(np.dot(counts[used], _byte_lengths(tokenizer, used.tolist())))
-
-    def scores(self, loss_sum: float) -> Scores:
-        return {
-            "eval_loss": loss_sum / self.tokens,
-            "eval_bits_per_byte": loss_sum / math.log(2) / max(self.bytes, 1),
-        }
+    counts = Counter(token_id for row in rows for token_id in row.targets.tolist())
+    return sum(length(token_id) * times for token_id, times in counts.items())

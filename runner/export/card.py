@@ -5,6 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from runner.config.yaml_files import escape, recipe_settings, to_yaml
+from runner.evaluation.metrics import METRICS
 from runner.runs import storage
 from runner.runs.folder import Run
 from runner.runs.summary import Lineage, Summary
@@ -46,14 +47,10 @@ def _card(run: Run, summary: Summary, is_adapter: bool) -> str:
         {_public(name): digest} for name, digest in lineage.data_hashes.items()
     ]
     scores = [
-        f"| {name} | {before:.4f} | {after:.4f} |"
-        for name, before, after in (
-            ("Loss", summary.initial_eval_loss, summary.eval_loss),
-            ("Bits per byte", summary.initial_eval_bits_per_byte, summary.eval_bits_per_byte),
-        )
-        if before is not None and after is not None
+        f"| {METRICS[name].title.capitalize()} | {summary.initial_scores[name]:.4f} | {score:.4f} |"
+        for name, score in summary.scores.items()
     ]
-    table = "\n".join(["| Held out | Before | After |", "|---|---|---|", *scores])
+    table = "\n".join(["| Score | Before | After |", "|---|---|---|", *scores])
     title = re.sub(r"[^\w .-]", lambda found: f"&#{ord(found[0])};", _public(summary.name))
     parts = [
         f"---\n{to_yaml(metadata)}---",

@@ -48,7 +48,7 @@ def merge(run: Run) -> None:
         if _is_merged(run):  # By the process that we waited for.
             return
         summary = run.summary
-        if summary.status != "finished" or not run.adapter_dir.is_dir():
+        if not run.is_finished or not run.adapter_dir.is_dir():
             raise UserError(f"{run.path} is {summary.status} and has no adapter/ to merge.")
         storage.clear_leftovers(run.path)
         run_log.write_to(run)

@@ -9,13 +9,15 @@ import torch
 from runner.config.schema import Recipe
 from runner.errors import RunFailed
 from runner.export import verification
+from runner.export.card import write_cards
 from runner.export.verification import Checksums, checksum, probe
 from runner.model import base, runtime
 from runner.model.loading import attach_adapter, folder_settings, load_tokenizer
+from runner.model.plan import RunPlan
 from runner.processes import Child
 from runner.runs import storage
 from runner.runs.folder import Run
-from runner.runs.summary import Verification
+from runner.runs.summary import Summary, Verification
 
 # A shard passes through the host's memory whole.
 _SHARD_SIZE = "2GB"
@@ -49,7 +51,14 @@ def _read_back(recipe: Recipe, folder: Path, weights: Checksums, logits: Any) ->
         return verification.compare_logits(name, torch.tensor(logits), actual, hardware.precision)
 
 
-def export_trained(model: Any, tokenizer: Any, recipe: Recipe, run: Run) -> dict[str, Verification]:
+def export_trained(plan: RunPlan, model: Any, summary: Summary) -> dict[str, Verification]:
+    """Writes `adapter/` or, without an adapter, `model/`, with its card."""
+    verified = _write(model, plan.vocabulary.tokenizer, plan.recipe, plan.resolved.run)
+    write_cards(plan.resolved.run, summary)
+    return verified
+
+
+def _write(model: Any, tokenizer: Any, recipe: Recipe, run: Run) -> dict[str, Verification]:
     """Empties `model` on the way, so that two copies are never in memory."""
     hardware, adapted = recipe.hardware, recipe.adapter.kind != "none"
     target = run.adapter_dir if adapted else run.model_dir

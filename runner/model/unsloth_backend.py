@@ -9,7 +9,7 @@ from typing import Any
 from transformers import AutoTokenizer, GenerationConfig
 
 from runner.config.groups import Lora
-from runner.config.schema import Recipe
+from runner.config.schema import Hardware, Recipe
 from runner.errors import RunFailed, UserError
 from runner.model import adapters, base
 from runner.model.runtime import DTYPES
@@ -20,8 +20,8 @@ _LEAST_LENGTH = 512
 _SMALL_FILES = (".json", ".py", ".model", ".txt")
 
 
-def _checkpointing(recipe: Recipe) -> bool | str:
-    return recipe.hardware.gradient_checkpointing and "unsloth"
+def _checkpointing(hardware: Hardware) -> bool | str:
+    return hardware.gradient_checkpointing and "unsloth"
 
 
 def loader_arguments(recipe: Recipe, max_length: int) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def loader_arguments(recipe: Recipe, max_length: int) -> dict[str, Any]:
         "max_seq_length": max_length,
         "dtype": DTYPES[recipe.hardware.precision],
         "load_in_4bit": recipe.hardware.quantization == "nf4",
-        "use_gradient_checkpointing": _checkpointing(recipe),
+        "use_gradient_checkpointing": _checkpointing(recipe.hardware),
         "fix_tokenizer": False,
         # Unsloth would otherwise swap in its own upload of the model.
         "use_exact_model_name": True,
@@ -48,7 +48,7 @@ def adapter_arguments(recipe: Recipe, targets: list[str]) -> dict[str, Any]:
         "use_rslora": adapter.rslora,
         "target_modules": targets,
         "modules_to_save": ["embed_tokens", "lm_head"] if recipe.vocab.train == "all" else None,
-        "use_gradient_checkpointing": _checkpointing(recipe),
+        "use_gradient_checkpointing": _checkpointing(recipe.hardware),
         "random_state": recipe.seed,
     }
 
@@ -125,8 +125,8 @@ def build_model(
     return model
 
 
-def after_generating(model: Any, recipe: Recipe) -> None:
+def back_to_training(model: Any, hardware: Hardware) -> None:
     """Generating switches its gradient checkpointing off."""
     from unsloth import FastLanguageModel
 
-    FastLanguageModel.for_training(model, use_gradient_checkpointing=_checkpointing(recipe))
+    FastLanguageModel.for_training(model, use_gradient_checkpointing=_checkpointing(hardware))

@@ -9,7 +9,6 @@ from runner.console import count
 from runner.report.drawing import FAINT, Chart, as_image, new_axes, score_ceiling
 from runner.sweeps.comparison import Group, Trial, is_number
 from runner.sweeps.ranking import Ranking
-from runner.sweeps.wording import METRIC_NAMES
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
@@ -77,8 +76,11 @@ def quality_against(ranking: Ranking, name: str, cost: str) -> Chart | None:
     if len(points) < 2:
         return None
     axes = new_axes()
-    ceiling = score_ceiling([group.mean for _, group, _ in points])
-    lowest = min(group.mean for _, group, _ in points)
+    means = [group.mean for _, group, _ in points]
+    lowest, ceiling = (
+        min(means),
+        score_ceiling(means) if ranking.metric.lower_is_better else max(means),
+    )
     top = ceiling + 0.1 * (ceiling - lowest or ceiling)
     for position, group, spent in points:
         colour, beyond = colour_of(position), group.mean > top
@@ -100,10 +102,12 @@ def quality_against(ranking: Ranking, name: str, cost: str) -> Chart | None:
     else:
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if max(spending) >= 1000 else "{x:g}")
-    axes.set(xlabel=cost, ylabel=METRIC_NAMES[ranking.metric])
+    axes.set(xlabel=cost, ylabel=ranking.metric.title)
     axes.tick_params(which="minor", length=0)
     axes.grid()
-    caption = "Lower and further left is better."
+    caption = (
+        f"{'Lower' if ranking.metric.lower_is_better else 'Higher'} and further left is better."
+    )
     if any(group.mean > top for _, group, _ in points):
         caption += " A triangle's score is off the top of the scale."
     return Chart(f"Quality against {cost}", caption, as_image(axes))

@@ -9,6 +9,7 @@ from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.patches import Rectangle
+from matplotlib.ticker import FuncFormatter
 
 from runner.report.drawing import INK, MUTED, Chart, as_image, new_axes, score_ceiling
 from runner.sweeps import wording
@@ -49,22 +50,28 @@ def heat_map(ranking: Ranking) -> Chart | None:
 
     axes = new_axes(height=min(1.1 + 0.58 * len(rows), 5))
     axes.figure.set_layout_engine("constrained")  # Tick labels are the user's values, of any width.
-    finals = [group.mean for group in cells.values() if group.place and group.status == "finished"]
+    cost = ranking.metric.cost
+    finals = [
+        cost(each.mean) for each in cells.values() if each.place and each.status == "finished"
+    ]
     scale = Normalize(min(finals), score_ceiling(finals)) if finals else Normalize(0, 1)
     with_text = len(columns) <= _MOST_COLUMNS and len(rows) <= _MOST_ROWS
     for (column, row), group in cells.items():
-        _draw_cell(axes, column, row, group, scale, with_text)
+        shade = float(scale(cost(group.mean))) if cost(group.mean) <= scale.vmax else 1.0
+        _draw_cell(axes, column, row, group, shade, with_text)
     axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(-0.5, len(rows) - 0.5), frame_on=False)
     _name_axis(axes.xaxis, column_key, list(columns.values()), _MOST_COLUMNS if with_text else 4)
     _name_axis(axes.yaxis, row_key, list(rows.values()) if row_key else [], _MOST_ROWS)
     if finals and not with_text:
-        axes.figure.colorbar(ScalarMappable(scale, _SHADES), ax=axes).outline.set_visible(False)
-    title = f"{wording.METRIC_NAMES[ranking.metric].capitalize()} by {' and '.join(keys)}"
+        scores = FuncFormatter(lambda value, _: f"{cost(value):g}")
+        bar = axes.figure.colorbar(ScalarMappable(scale, _SHADES), ax=axes, format=scores)
+        bar.outline.set_visible(False)
+    title = f"{ranking.metric.title.capitalize()} by {' and '.join(keys)}"
     return Chart(title, " ".join(_caption(ranking, keys, list(cells.values()))), as_image(axes))
 
 
 def _draw_cell(
-    axes: Axes, column: int, row: int, group: Group, scale: Normalize, with_text: bool
+    axes: Axes, column: int, row: int, group: Group, shade: float, with_text: bool
 ) -> None:
     score, remark, ink = wording.score_text(group.mean), "", MUTED
     if not group.place:
@@ -76,7 +83,6 @@ def _draw_cell(
         look = {"facecolor": "#f7f8fa", "hatch": "////"}
         remark = f"at step {group.best.summary.steps}"
     else:
-        shade = float(scale(group.mean)) if group.mean <= scale.vmax else 1.0
         look, ink = {"facecolor": _SHADES(shade)}, "white" if shade < 0.5 else INK
         remark = "best" if group.place == 1 else ""
     axes.add_patch(Rectangle((column - 0.48, row - 0.47), 0.96, 0.94, linewidth=0, **look))

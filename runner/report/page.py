@@ -50,12 +50,12 @@ def _template() -> jinja2.Template:
 
 
 def report_page(ranking: Ranking, title: str) -> str:
-    quality = wording.METRIC_NAMES[ranking.metric]
+    quality = ranking.metric.title
     with chart_style():
         grid = heat_map(ranking)
         plots = [
             charts.loss_curves(ranking, "loss", "training loss"),
-            charts.loss_curves(ranking, ranking.metric, quality),
+            charts.loss_curves(ranking, ranking.metric.name, quality),
             charts.quality_against(ranking, "trainable_parameters", "trainable parameters"),
             charts.quality_against(ranking, "elapsed_seconds", "time in seconds"),
         ]

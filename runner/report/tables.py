@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from runner.console import printable
+from runner.evaluation.metrics import METRICS
 from runner.sweeps import wording
 from runner.sweeps.comparison import is_number
 from runner.sweeps.ranking import Ranking
@@ -18,7 +19,7 @@ from runner.sweeps.ranking import Ranking
 _MOST_SETTING_COLUMNS = 3
 _STATUS_STYLES = {"paused": "dim", "running": "cyan", "interrupted": "yellow", "failed": "red"}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_CSV_FIELDS = ("eval_loss", "eval_bits_per_byte", "train_loss", "steps", "trainable_parameters",
+_CSV_FIELDS = ("train_loss", "steps", "trainable_parameters",
                "elapsed_seconds", "error", "path")  # fmt: skip
 
 
@@ -38,7 +39,7 @@ def ranking_table(ranking: Ranking) -> Table:
     table.add_column("run", no_wrap=True)
     for name in wording.short_names(keys).values() if in_columns else ["recipe"]:
         table.add_column(Text(name), overflow="fold")
-    for name in ("eval_loss" if ranking.metric == "eval_loss" else "bits/byte", "steps", "time"):
+    for name in (ranking.metric.title, "steps", "time"):
         table.add_column(name, justify="right", no_wrap=True)
     table.add_column("status", no_wrap=True)
     for group in ranking.groups:
@@ -73,7 +74,7 @@ def leaderboard_csv(ranking: Ranking) -> str:
     seeded = any(group.spread is not None for group in ranking.groups)
     over_seeds = ["seeds_mean", "seeds_spread"] if seeded else []
     rows: list[list[Any]] = [
-        ["rank", "id", "status", *ranking.differing, *over_seeds, *_CSV_FIELDS]
+        ["rank", "id", "status", *ranking.differing, *over_seeds, *METRICS, *_CSV_FIELDS]
     ]
     rows += [
         [
@@ -82,6 +83,7 @@ def leaderboard_csv(ranking: Ranking) -> str:
             trial.summary.status,
             *(trial.settings.get(key) for key in ranking.differing),
             *([group.mean, group.spread] if seeded else []),
+            *map(trial.summary.scores.get, METRICS),
             *(getattr(trial.summary, name) for name in _CSV_FIELDS),
         ]
         for group in ranking.groups

@@ -1,13 +1,23 @@
-"""Checkpoint folders: written whole, checksummed, verified before use, pruned last."""
+"""A run's checkpoints: written whole, checksummed, backed up, verified before use, pruned last."""
 
+import json
 import re
-from collections.abc import Callable
+import shutil
+import tarfile
+import zlib
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from runner.console import log
+from runner.errors import UserError, first_line
 from runner.runs import storage
 from runner.runs.cache import digest_file
 from runner.runs.folder import Run
+from runner.runs.identity import ResolvedRecipe, library_versions
+from runner.runs.summary import FORMAT_VERSION
 
 WEIGHTS = "weights.safetensors"
 BEST_WEIGHTS = "best_weights.safetensors"
@@ -16,6 +26,7 @@ STATE = "state.json"
 METRICS = "metrics.jsonl"
 CHECKSUMS = "SHA256SUMS"
 FILES = (WEIGHTS, BEST_WEIGHTS, OPTIMIZER, STATE, METRICS, CHECKSUMS)
+_BACKUP = ".tar.gz"
 
 
 def by_step(folder: Path, suffix: str = "") -> list[Path]:
@@ -48,20 +59,115 @@ def fault_in(checkpoint: Path) -> str | None:
     )
 
 
-def write_checkpoint(run: Run, step: int, keep: int, fill: Callable[[Path], None]) -> Path:
-    path = run.path / "checkpoints" / f"checkpoint-{step}"
-    with storage.atomic_folder(path) as scratch:
-        fill(scratch)
-        (scratch / CHECKSUMS).write_bytes(b"".join(_checksum_lines(scratch).values()))
-    for old in list_checkpoints(run)[:-keep]:
-        storage.remove(old)
-    return path
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    state, now = json.loads((checkpoint / STATE).read_bytes()), library_versions()
+    if state["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{checkpoint} was written by a newer release; upgrade to resume it.")
+    then = state["library_versions"]
+    if changed := [
+        f"{name} {then[name]} -> {now.get(name)}" for name in then if then[name] != now.get(name)
+    ]:
+        log.warning(f"Resuming under other library versions: {', '.join(changed)}.")
+    log.info(f"Resuming from step {state['steps']}.")
+    return state
 
 
-def newest_usable(run: Run) -> Path | None:
-    for checkpoint in reversed(list_checkpoints(run)):
-        if not (fault := fault_in(checkpoint)):
-            return checkpoint
-        aside = storage.set_aside(checkpoint, "damaged")
-        log.warning(f"{checkpoint.name} is damaged ({fault}); set aside as {aside.name}.")
-    return None
+class Checkpoints:
+    """For the holder of the run's lock."""
+
+    def __init__(self, resolved: ResolvedRecipe) -> None:
+        self._run, self._recipe = resolved.run, resolved.recipe
+        self._folder, backups = self._run.path / "checkpoints", resolved.recipe.backup.dir
+        self._backups = Path(backups, resolved.id) if backups else None
+        self._background = ThreadPoolExecutor(max_workers=1)
+        self._jobs: dict[str, Future[None]] = {}
+
+    def set_aside(self) -> None:
+        """For `--fresh`: renames the whole run and its backups, and deletes nothing."""
+        if self._backups and self._backups.is_dir():
+            storage.set_aside(self._backups, "old")
+        if self._run.path.exists():
+            log.info(f"The old run is now {storage.set_aside(self._run.path, 'old')}.")
+
+    def rewind(self) -> Path | None:
+        """Takes the run back to its newest usable checkpoint, or else backup, or else its start."""
+        had_progress = bool(by_step(self._folder)) or len(self._run.metrics) > 1
+        for folder in (self._run.path, self._folder):
+            storage.clear_leftovers(folder)
+        checkpoint = self._newest_usable() or self._restore_backup()
+        if had_progress and not checkpoint:
+            log.warning("No checkpoint is usable; starting over from step 0.")
+        # Steps after the checkpoint will be taken again, and must show once.
+        metrics = (checkpoint / METRICS).read_text(encoding="utf-8") if checkpoint else ""
+        storage.write_text(self._run.path / METRICS, metrics)
+        return checkpoint
+
+    def write(self, state: dict[str, Any], save_tensors: Callable[[Path], None]) -> None:
+        path = self._folder / f"checkpoint-{state['steps']}"
+        versions = {"format_version": FORMAT_VERSION, "library_versions": library_versions()}
+        with storage.atomic_folder(path) as scratch:
+            save_tensors(scratch)
+            (scratch / STATE).write_text(json.dumps(versions | state, indent=2))
+            shutil.copyfile(self._run.path / METRICS, scratch / METRICS)
+            (scratch / CHECKSUMS).write_bytes(b"".join(_checksum_lines(scratch).values()))
+        for old in by_step(self._folder)[: -self._recipe.train.keep_checkpoints]:
+            storage.remove(old)
+        if self._backups:
+            # Open files stay readable even if the checkpoint is pruned meanwhile.
+            files = {f"{path.name}/{file.name}": file.open("rb") for file in path.iterdir()}
+            archive = self._backups / (path.name + _BACKUP)
+            self._jobs[path.name] = self._background.submit(self._back_up, archive, files)
+
+    def backup_failures(self, wait: bool) -> list[str]:
+        """Each failure is reported once."""
+        ended = [name for name, job in self._jobs.items() if wait or job.done()]
+        errors = {name: self._jobs.pop(name).exception() for name in ended}
+        return [f"{name}: {first_line(error)}" for name, error in errors.items() if error]
+
+    def _newest_usable(self) -> Path | None:
+        for checkpoint in reversed(by_step(self._folder)):
+            if not (fault := fault_in(checkpoint)):
+                return checkpoint
+            aside = storage.set_aside(checkpoint, "damaged")
+            log.warning(f"{checkpoint.name} is damaged ({fault}); set aside as {aside.name}.")
+        return None
+
+    def _back_up(self, archive: Path, files: Mapping[str, BinaryIO]) -> None:
+        with ExitStack() as stack:
+            for file in files.values():
+                stack.enter_context(file)
+            scratch = stack.enter_context(storage.atomic_path(archive))
+            tar = stack.enter_context(tarfile.open(scratch, "w:gz", compresslevel=1))
+            for name, file in files.items():
+                tar.addfile(tar.gettarinfo(arcname=name, fileobj=file), file)
+        storage.clear_leftovers(archive.parent)
+        for old in by_step(archive.parent, _BACKUP)[: -self._recipe.backup.keep]:
+            old.unlink()
+
+    def _restore_backup(self) -> Path | None:
+        for archive in reversed(by_step(self._backups, _BACKUP) if self._backups else []):
+            checkpoint = self._folder / archive.name.removesuffix(_BACKUP)
+            try:
+                _unpack(archive, checkpoint)
+            except (tarfile.TarError, EOFError, zlib.error) as error:
+                log.warning(f"The backup {archive} is unusable: {first_line(error)}.")
+            else:
+                log.info(f"Restored {checkpoint.name} from {archive}.")
+                return checkpoint
+        return None
+
+
+def _unpack(archive: Path, checkpoint: Path) -> None:
+    """Only plain files with a checkpoint's own names: nothing can land anywhere else."""
+    allowed = {f"{checkpoint.name}/{name}": name for name in FILES}
+    with storage.atomic_folder(checkpoint) as scratch, tarfile.open(archive, "r|gz") as tar:
+        for member in tar:
+            if member.isdir():
+                continue
+            content = tar.extractfile(member) if member.isfile() else None
+            if content is None or member.name not in allowed:
+                raise tarfile.TarError(f"{member.name!r} is no file of a checkpoint")
+            with (scratch / allowed[member.name]).open("wb") as file:
+                shutil.copyfileobj(content, file)
+        if fault := fault_in(scratch):
+            raise tarfile.TarError(fault)

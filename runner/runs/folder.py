@@ -1,12 +1,12 @@
-"""A run's folder: finding it, reading it, and keeping its summary true."""
+"""A run's folder: finding it and reading it."""
 
 import json
 import logging
 import logging.handlers
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 from runner.config.schema import Recipe
 from runner.config.yaml_files import read_saved_recipe
 from runner.console import log
-from runner.errors import RunFailed, RunnerError, UserError, first_line
+from runner.errors import UserError
 from runner.runs import locks, storage
 from runner.runs.summary import FORMAT_VERSION, Summary
 
@@ -94,32 +94,13 @@ class Run:
         text = json.dumps(summary.as_json(), indent=2)
         storage.write_text(self.path / "summary.json", text + "\n")
 
-    @contextmanager
-    def recording(self, summary: Summary) -> Iterator[None]:
-        """Whatever ends the block, the summary says so."""
-        self.save_summary(summary)
-        try:
-            yield
-        except BaseException as error:
-            log.debug("The run stopped", exc_info=True)
-            stopped = not isinstance(error, Exception)
-            summary.status = "interrupted" if stopped else "failed"
-            unexpected = not stopped and not isinstance(error, RunnerError)
-            if not stopped:
-                summary.error = f"{type(error).__name__}: " * unexpected + first_line(error)
-            with suppress(RunFailed):  # A full disk must not hide the first error.
-                self.save_summary(summary)
-            if unexpected:
-                raise RunFailed(f"{summary.error}\nDetails: {self.path / 'run.log'}") from error
-            raise
-        self.save_summary(summary)
-
 
 class RunLog(logging.handlers.MemoryHandler):
     """Keeps messages until the run has a folder to write them to."""
 
     def __init__(self) -> None:
         super().__init__(capacity=1)
+        self.opened = time.monotonic()
 
     def __enter__(self) -> "RunLog":
         log.addHandler(self)

@@ -1,9 +1,9 @@
 """A run's id: the hash of all that decides its results, and of nothing else."""
 
+import functools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,7 @@ class ResolvedRecipe:
     settings: dict[str, Any]
     """What the id is the hash of."""
 
-    @cached_property
+    @functools.cached_property
     def id(self) -> str:
         return "r" + digest_value([ID_VERSION, self.settings])[: ID_LENGTH - 1]
 
@@ -131,7 +131,11 @@ def superseded(resolved: ResolvedRecipe) -> str | None:
     return None
 
 
-def near_miss(resolved: ResolvedRecipe) -> str | None:
+def why_new(resolved: ResolvedRecipe) -> str | None:
+    return superseded(resolved) or _near_miss(resolved)
+
+
+def _near_miss(resolved: ResolvedRecipe) -> str | None:
     """One line on the closest run, if only a key or two keep this command from being that run."""
     close = []
     for run, _, differing in _other_runs(resolved):
@@ -143,6 +147,7 @@ def near_miss(resolved: ResolvedRecipe) -> str | None:
     return f"This is a new run: it differs from {run.path.name} only in {' and '.join(differing)}."
 
 
+@functools.cache
 def library_versions() -> dict[str, str]:
     versions = {}
     for name in _LIBRARIES:

@@ -1,11 +1,12 @@
-"""What a run reports: `summary.json`, and the part of it that a checkpoint carries."""
+"""What a run reports: `summary.json`, and its parts, each of which has one writer."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 FORMAT_VERSION = 1
 Status = Literal["running", "finished", "interrupted", "paused", "failed"]
+_OWN_FIELDS = ("eval_loss", "eval_bits_per_byte")
 
 
 class _Record(BaseModel):
@@ -55,40 +56,53 @@ class Verification(_Record):
 
 
 class Counters(_Record):
-    format_version: int = FORMAT_VERSION
+    """What the trainer counts."""
+
     steps: int = 0
     train_loss: float | None = None
+    stopped_early: bool = False
+    tokens_seen: int = 0
+    trained_tokens: int = 0
+    training_seconds: float = 0.0
+    """Inside optimizer steps: no loading, evaluating or saving."""
+    tokens_per_second: float | None = None
+    tokens_per_pass: int | None = None
+
+
+class Scores(_Record):
+    """What the evaluator finds, by the metrics' names."""
+
+    scores: dict[str, float] = {}
+    initial_scores: dict[str, float] = {}
+    best_step: int | None = None
+    # Copies from the two above. The first release had only these, and scripts rely on them.
     initial_eval_loss: float | None = None
     initial_eval_bits_per_byte: float | None = None
     eval_loss: float | None = None
     eval_bits_per_byte: float | None = None
-    best_step: int | None = None
-    stopped_early: bool = False
-    tokens_seen: int = 0
-    trained_tokens: int = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_both_places(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        for when in ("", "initial_"):
+            own = {name: stored.get(when + name) for name in _OWN_FIELDS}
+            scores = stored.get(f"{when}scores") or {n: x for n, x in own.items() if x is not None}
+            stored = stored | {f"{when}scores": scores} | {when + n: scores.get(n) for n in own}
+        return stored
+
+
+class Usage(_Record):
+    """What the recorder notes."""
+
     elapsed_seconds: float = 0.0
-    training_seconds: float = 0.0
-    """Inside optimizer steps: no loading, evaluating or saving."""
-    tokens_per_second: float | None = None
     peak_memory_mb: float | None = None
     peak_memory_percent: float | None = None
     """Of the card, on a CUDA GPU."""
-    tokens_per_pass: int | None = None
     alerts: list[Alert] = []
 
 
-class Progress(Counters):
-    """With the weights and the optimizer, all that resuming needs: `steps` fixes the rows."""
-
-    done: bool = False
-    interval_loss_sum: float = 0.0
-    interval_tokens: int = 0
-    best_scores: dict[str, float] = {}
-    evaluations_since_best: int = 0
-    library_versions: dict[str, str] = {}
-
-
-class Summary(Counters):
+class Summary(Usage, Scores, Counters):
+    format_version: int = FORMAT_VERSION
     id: str | None = None
     """None only for a sweep's trial that failed before it had a folder."""
     name: str
@@ -107,10 +121,9 @@ class Summary(Counters):
     exports: dict[str, Verification] = {}
     lineage: Lineage | None = None
 
-    def take(self, progress: Progress) -> None:
-        for name in Counters.model_fields:
-            setattr(self, name, getattr(progress, name))
+    def updated(self, changes: dict[str, Any]) -> Self:
+        return self.model_validate(self.model_dump() | changes)
 
     def as_json(self) -> dict[str, Any]:
         first = ("format_version", "id", "name", "path", "status")
-        return dict.fromkeys(first) | self.model_dump(mode="json")
+        return dict.fromkeys(first) | self.model_dump(mode="json") | self.scores

@@ -5,16 +5,15 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeGuard
+from typing import Any, TypeGuard
 
 from runner.config.keys import flatten
 from runner.config.schema import Recipe
 from runner.config.yaml_files import recipe_settings
+from runner.evaluation.metrics import Metric
 from runner.runs.folder import Run
 from runner.runs.identity import BOOKKEEPING
 from runner.runs.summary import Status, Summary
-
-Metric = Literal["eval_loss", "eval_bits_per_byte"]
 
 
 def is_number(value: Any) -> TypeGuard[float]:
@@ -35,7 +34,7 @@ class Trial:
 
     def score(self, metric: Metric) -> float | None:
         """None for a trial that broke off, as its last evaluation was at no agreed step."""
-        value = getattr(self.summary, metric)
+        value = self.summary.scores.get(metric.name)
         return value if self.summary.status in ("finished", "paused") and is_number(value) else None
 
     @property

@@ -16,6 +16,7 @@ from runner.config.compose import compose
 from runner.config.schema import Recipe
 from runner.console import screen
 from runner.errors import Interrupted, RunnerError
+from runner.evaluation.metrics import LOSS, METRICS
 from runner.runs.folder import Run
 from runner.runs.request import Request
 
@@ -77,6 +78,6 @@ class Task:
                 return error
         # Another sweeper has chosen these overrides, and wants a number to minimise.
         recipe = compose(list(HydraConfig.get().overrides.task), self.request.config_dir).recipe
-        summary = run_job(Job(recipe, self.request)).summary
-        per_byte = recipe.sweep.metric == "eval_bits_per_byte"
-        return summary.eval_bits_per_byte if per_byte else summary.eval_loss
+        metric = METRICS.get(recipe.sweep.metric, LOSS)
+        score = run_job(Job(recipe, self.request)).summary.scores.get(metric.name)
+        return score and metric.cost(score)

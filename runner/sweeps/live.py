@@ -12,6 +12,7 @@ from rich.text import Text
 
 from runner.console import printable
 from runner.errors import RunnerError
+from runner.evaluation.metrics import LOSS
 from runner.sweeps.trials import Entry, Trials
 from runner.sweeps.wording import short_names
 
@@ -27,7 +28,7 @@ def progress_cells(entry: Entry) -> list[str]:
             summary, metrics = run.summary, run.metrics
             logged = metrics[-1]["step"] if metrics else 0
             step = max(logged, run.live_step if summary.status == "running" else summary.steps)
-            losses = (_latest(metrics, name, step) for name in ("loss", "eval_loss"))
+            losses = (_latest(metrics, name, step) for name in ("loss", LOSS.name))
             status = "failed" if entry.error else summary.status
             return [status, f"{step}/{summary.planned_steps}", *losses]
     return ["failed" if entry.error else "waiting"]
@@ -39,7 +40,7 @@ def live_table(trials: Trials) -> Iterator[None]:
 
     def table() -> Table:
         keys = short_names([axis.key for axis in trials.space.axes]).values()
-        shown = Table(*keys, "status", "step", "loss", "held-out loss", box=None)
+        shown = Table(*keys, "status", "step", "loss", LOSS.title, box=None)
         rows = [
             [*(line.partition("=")[2] for line in entry.point), *progress_cells(entry)]
             for entry in trials.distinct

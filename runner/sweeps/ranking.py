@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, get_args
+from typing import Any
 
 from runner.console import count
 from runner.errors import UserError
+from runner.evaluation.metrics import BITS_PER_BYTE, LOSS, METRICS, Metric
 from runner.sweeps import wording
 from runner.sweeps.comparison import (
     Group,
-    Metric,
     Trial,
     apart_from_seed,
     differing_keys,
@@ -21,7 +21,6 @@ from runner.sweeps.comparison import (
     telling_keys,
 )
 
-_METRICS: tuple[Metric, ...] = get_args(Metric)
 _FEW_EXAMPLES = 10
 STATUS_ORDER = ("finished", "paused", "running", "interrupted", "failed")
 
@@ -67,16 +66,18 @@ class Ranking:
         best, seeds = group.best, len(group.trials)
         opening = "Best: " if len(self.groups) > 1 else ""
         text = f"{opening}{self.label(best)} ({best.summary.id}), with "
-        text += f"{wording.METRIC_NAMES[self.metric]} {wording.mean_text(group)}"
+        text += f"{self.metric.title} {wording.mean_text(group)}"
         if seeds > 1:
             text += f" over {seeds} seeds"
-        if is_number(initial := getattr(best.summary, f"initial_{self.metric}")):
+        if is_number(initial := best.summary.initial_scores.get(self.metric.name)):
             text += f", from {wording.score_text(initial)} before training"
         return text + "."
 
 
 def rank(trials: Sequence[Trial], metric: str = "auto", swept: Sequence[str] = ()) -> Ranking:
-    scored = [trial for trial in trials if any(trial.score(each) is not None for each in _METRICS)]
+    scored = [
+        trial for trial in trials if any(trial.score(each) is not None for each in METRICS.values())
+    ]
     lineages = [trial.summary.lineage for trial in scored if trial.summary.lineage]
     many_tokenizers = len({lineage.tokenizer_hash for lineage in lineages}) > 1
     chosen = _choose_metric(metric, many_tokenizers)
@@ -87,14 +88,14 @@ def rank(trials: Sequence[Trial], metric: str = "auto", swept: Sequence[str] = (
             "The runs were scored on different held-out data, so their scores cannot be compared. "
             "Give them the same data.eval and data.loss_on."
         )
-    elif many_tokenizers and chosen == "eval_loss":
+    elif many_tokenizers and chosen is LOSS:
         obstacle = (
             "The runs use different tokenizers, so their losses per token cannot be compared. "
-            "Rank them by eval_bits_per_byte."
+            f"Rank them by {BITS_PER_BYTE.name}."
         )
     groups = _ordered_groups(trials, chosen, by_score=obstacle is None)
     ranking = Ranking(chosen, groups, obstacle or _nothing_to_rank(groups, chosen), swept)
-    if many_tokenizers and not obstacle:
+    if many_tokenizers and chosen is BITS_PER_BYTE and not obstacle:
         ranking.notes.append("The tokenizers differ, so the scores are bits per byte.")
     if not ranking.refusal:
         ranking.notes += [*_edge_notes(ranking), *_noise_notes(ranking), *_gap_notes(ranking)]
@@ -103,11 +104,10 @@ def rank(trials: Sequence[Trial], metric: str = "auto", swept: Sequence[str] = (
 
 def _choose_metric(metric: str, many_tokenizers: bool) -> Metric:
     if metric == "auto":
-        return "eval_bits_per_byte" if many_tokenizers else "eval_loss"
-    for known in _METRICS:
-        if metric == known:
-            return known
-    raise UserError(f"Cannot rank by {metric}; choose auto, {' or '.join(_METRICS)}.")
+        return BITS_PER_BYTE if many_tokenizers else LOSS
+    if metric not in METRICS:
+        raise UserError(f"Cannot rank by {metric}; choose auto, {' or '.join(METRICS)}.")
+    return METRICS[metric]
 
 
 def _progress(trial: Trial) -> tuple[int, int]:
@@ -130,12 +130,18 @@ def _ordered_groups(trials: Sequence[Trial], metric: Metric, by_score: bool) -> 
         repeats[seeded] += 1
         members.setdefault((experiment, repeats[seeded]), []).append((score, trial))
     for pairs in members.values():
-        pairs.sort(key=lambda pair: pair[0])
+        pairs.sort(key=lambda pair: metric.cost(pair[0]))
         groups.append(Group([trial for _, trial in pairs], [score for score, _ in pairs]))
 
     arrival = {id(trial): index for index, trial in enumerate(trials)}
     groups.sort(key=lambda group: min(arrival[id(trial)] for trial in group.trials))
-    groups.sort(key=lambda group: (_progress(group.best), group.mean if by_score else 0))
+    groups.sort(
+        key=lambda group: (
+            _progress(group.best),
+            not group.scores,
+            by_score and metric.cost(group.mean),
+        )
+    )
     if by_score:
         for place, group in enumerate((group for group in groups if group.scores), start=1):
             group.place = place
@@ -150,7 +156,7 @@ def _nothing_to_rank(groups: list[Group], metric: Metric) -> str | None:
         return None
     evaluated = any(group.best.summary.eval_examples for group in groups)
     advice = "" if evaluated else " Set data.eval or data.holdout to get one."
-    return f"No finished run has a held-out score ({metric}).{advice}"
+    return f"No finished run has a held-out score ({metric.name}).{advice}"
 
 
 def _edge_notes(ranking: Ranking) -> Iterator[str]:
@@ -174,7 +180,7 @@ def _noise_notes(ranking: Ranking) -> Iterator[str]:
         return
     # Two standard errors of the difference between the means.
     noise = 2 * math.sqrt(statistics.fmean(variances) * sum(1 / len(each.scores) for each in pair))
-    if (lead := pair[1].mean - pair[0].mean) <= noise:
+    if (lead := abs(pair[1].mean - pair[0].mean)) <= noise:
         yield (
             f"The winner is within the seeds' noise of the runner-up, "
             f"{ranking.label(pair[1].best)}: it leads by {lead:.4f}, and the noise is {noise:.4f}."

@@ -7,6 +7,7 @@ from typing import Any
 
 from runner.config.groups import Halving, Tpe
 from runner.console import count, log
+from runner.evaluation.metrics import LOSS
 from runner.runs.request import pause_step
 from runner.sweeps.ranking import rank
 from runner.sweeps.space import Axis, Point
@@ -16,18 +17,18 @@ _RATE = "train.learning_rate"
 
 
 def _scores_at(trials: Trials, entries: list[Entry], share: float | None) -> dict[Entry, float]:
-    """Trials that passed the rung in another command, unscored there, are left out."""
+    """Lower is better. A trial that an earlier command took past the rung unscored is left out."""
     scored = [entry.as_trial() for entry in trials.distinct if entry.launched and not entry.error]
-    ranking = rank(scored, trials.space.first.recipe.sweep.metric)
+    metric = rank(scored, trials.space.first.recipe.sweep.metric).metric
     scores = {}
     for entry in entries:
         trial = entry.as_trial()
         step = pause_step(trial.summary.planned_steps or 0, share)
-        at_rung = [row for row in trial.metrics if row["step"] == step and ranking.metric in row]
+        at_rung = [row for row in trial.metrics if row["step"] == step and metric.name in row]
         if at_rung:
-            scores[entry] = at_rung[0][ranking.metric]
+            scores[entry] = metric.cost(at_rung[0][metric.name])
         elif step is None or trial.summary.steps < step:
-            scores[entry] = getattr(trial.summary, ranking.metric)
+            scores[entry] = metric.cost(trial.summary.scores[metric.name])
     return scores
 
 
@@ -45,7 +46,7 @@ def _met_rung(entries: list[Entry], share: float) -> float:
     for run in (entry.run for entry in entries if entry.run and entry.run.exists):
         if (summary := run.summary).status == "paused" and (planned := summary.planned_steps):
             rung = pause_step(planned, share) or 0
-            scored = [row["step"] for row in run.metrics if "eval_loss" in row]
+            scored = [row["step"] for row in run.metrics if LOSS.name in row]
             step = min((each for each in scored if each >= rung), default=0)
             if rung < step < 2 * rung:
                 shares.append(step / planned)

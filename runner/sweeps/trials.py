@@ -13,6 +13,7 @@ from runner.config.schema import Recipe
 from runner.console import log
 from runner.data.scan import scan_data
 from runner.errors import RunnerError, UserError, first_line
+from runner.evaluation.metrics import LOSS
 from runner.runs import locks
 from runner.runs.folder import Run
 from runner.runs.identity import ResolvedRecipe, superseded
@@ -159,7 +160,7 @@ class Trials:
 def _settle(entry: Entry, outcome: Run | RunnerError) -> None:
     if isinstance(outcome, Run):
         entry.run, summary = outcome, outcome.summary
-        score = "" if summary.eval_loss is None else f", held-out loss {summary.eval_loss:.4f}"
+        score = f", {LOSS.title} {summary.scores[LOSS.name]:.4f}" if summary.scores else ""
         level = logging.DEBUG if sys.stderr.isatty() else logging.INFO  # A terminal has the table.
         log.log(level, f"{entry.label}: {summary.status} at step {summary.steps}{score}")
         return

@@ -5,13 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from runner.console import printable
-from runner.sweeps.comparison import Group, Metric, Trial, is_number
+from runner.sweeps.comparison import Group, Trial, is_number
 
 ABSENT = "–"
-METRIC_NAMES: dict[Metric, str] = {
-    "eval_loss": "held-out loss",
-    "eval_bits_per_byte": "held-out bits per byte",
-}
 
 
 def value_text(value: Any) -> str:

@@ -1,70 +1,47 @@
-"""What goes into a checkpoint, and back out of it."""
+"""The tensors in a checkpoint. `runs/checkpoints.py` looks after the folders that hold them."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from runner.errors import UserError
-from runner.model.plan import trainable
-from runner.runs import checkpoints
-from runner.runs.folder import Run
-from runner.runs.summary import Progress
+from runner.runs.checkpoints import BEST_WEIGHTS, OPTIMIZER, WEIGHTS
 
-Weights = dict[str, Any]
-
-
-def copy_weights(model: Any) -> Weights:
-    return {name: weight.detach().to("cpu", copy=True) for name, weight in trainable(model).items()}
+Weights = dict[str, Tensor]
 
 
 @torch.no_grad()
-def set_weights(model: Any, weights: Weights) -> None:
-    own = trainable(model)
-    for name in sorted(own.keys() | weights.keys()):
-        if name not in own or name not in weights or own[name].shape != weights[name].shape:
+def set_weights(own: Weights, saved: Weights) -> None:
+    for name in sorted(own.keys() | saved.keys()):
+        if name not in own or name not in saved or own[name].shape != saved[name].shape:
             raise UserError(f"The saved weights are of another model or adapter: see {name}.")
     for name, weight in own.items():
-        weight.copy_(weights[name])
+        weight.copy_(saved[name])
 
 
-def _stateful(trainer: Any) -> dict[str, Any]:
-    parts = {"optimizer": trainer.optimizer, "schedule": trainer.lr_scheduler}
-    return parts | ({"scaler": scaler} if (scaler := trainer.accelerator.scaler) else {})
-
-
-def save(folder: Path, trainer: Any, progress: Progress, best: Weights | None, run: Run) -> None:
-    weights = {
-        name: weight.detach().contiguous() for name, weight in trainable(trainer.model).items()
-    }
-    save_file(weights, folder / checkpoints.WEIGHTS)
+def save_tensors(folder: Path, weights: Weights, best: Weights, parts: dict[str, Any]) -> None:
+    """`parts` are the optimizer and whatever else has a `state_dict` with tensors in it."""
+    save_file(
+        {name: each.detach().contiguous() for name, each in weights.items()}, folder / WEIGHTS
+    )
     if best:
-        save_file(best, folder / checkpoints.BEST_WEIGHTS)
-    with (folder / checkpoints.OPTIMIZER).open("wb") as file:
+        save_file(best, folder / BEST_WEIGHTS)
+    with (folder / OPTIMIZER).open("wb") as file:
         try:
-            torch.save({name: part.state_dict() for name, part in _stateful(trainer).items()}, file)
+            torch.save({name: part.state_dict() for name, part in parts.items()}, file)
         except RuntimeError as error:  # Torch reports a full disk as a wrong file position.
             raise (error.__context__ or error) from None
-    (folder / checkpoints.STATE).write_text(progress.model_dump_json(indent=2))
-    shutil.copyfile(run.path / checkpoints.METRICS, folder / checkpoints.METRICS)
 
 
-def load_weights(checkpoint: Path, model: Any) -> Weights | None:
-    """Returns the best weights so far, where the run keeps them."""
-    set_weights(model, load_file(checkpoint / checkpoints.WEIGHTS))
-    best = checkpoint / checkpoints.BEST_WEIGHTS
-    return load_file(best) if best.exists() else None
-
-
-def load_optimizer(checkpoint: Path, trainer: Any) -> None:
+def load_tensors(folder: Path, weights: Weights, parts: dict[str, Any]) -> Weights:
+    """Fills `weights` and `parts`. Returns the best weights so far, where the run keeps them."""
+    set_weights(weights, load_file(folder / WEIGHTS))
     # Mapped when it is bound for a GPU, as it may be larger than the host's memory.
-    mapped = trainer.model.device.type != "cpu"
-    states = torch.load(checkpoint / checkpoints.OPTIMIZER, "cpu", weights_only=True, mmap=mapped)
-    for name, part in _stateful(trainer).items():
+    mapped = next(iter(weights.values())).device.type != "cpu"
+    states = torch.load(folder / OPTIMIZER, "cpu", weights_only=True, mmap=mapped)
+    for name, part in parts.items():
         part.load_state_dict(states[name])
-
-
-def all_finite(model: Any) -> bool:
-    return all(bool(weight.isfinite().all()) for weight in trainable(model).values())
+    return load_file(folder / BEST_WEIGHTS) if (folder / BEST_WEIGHTS).exists() else {}

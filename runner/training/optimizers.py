@@ -65,12 +65,6 @@ def build_schedule(optimizer: Any, train: Train, steps: int) -> Any:
     return torch.optim.lr_scheduler.LambdaLR(optimizer, share_of_peak)
 
 
-def catch_up(schedule: Any, step: int) -> None:
-    """Trainer holds the schedule back when fp16's scaler skips a step of some optimizers."""
-    while schedule.last_epoch < step:
-        schedule.step()
-
-
 def current_rates(optimizer: Any) -> dict[str, float]:
     group = optimizer.param_groups[0]
     effective = {"effective_learning_rate": float(group["d"] * group["lr"])} if "d" in group else {}

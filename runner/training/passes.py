@@ -12,6 +12,7 @@ from peft.helpers import disable_input_dtype_casting
 from runner.config.schema import Hardware
 from runner.data import batches
 from runner.data.store import IGNORED, Example
+from runner.model import unsloth_backend
 from runner.model.memory import LOGITS_PER_CHUNK
 from runner.model.runtime import autocast
 from runner.model.traits import has_expert_loss, without_adapter_wrapper
@@ -19,21 +20,6 @@ from runner.training import attention
 
 Backward = Callable[[Any], None] | None
 _SHORTEST_SHARED_PREFIX = 8
-
-
-@contextmanager
-def side_by_side(model: Any, enabled: bool = True) -> Iterator[None]:
-    """Outside this block the model is the stock one, for generating and saving."""
-    inner = without_adapter_wrapper(model)
-    before = inner.config._attn_implementation
-    wanted = attention.NAME if enabled else before.replace(attention.NAME, "sdpa")
-    if wanted != before:
-        inner.set_attn_implementation(wanted)
-    try:
-        yield
-    finally:
-        if wanted != before:
-            inner.set_attn_implementation(before)
 
 
 class Passes(ABC):
@@ -173,17 +159,20 @@ class PackedPasses(Passes):
         return total
 
 
-@contextmanager
-def passes_over(
-    model: Any, hardware: Hardware, padded: bool, neftune_alpha: float = 0
-) -> Iterator[Passes]:
-    with ExitStack() as stack:
-        stack.enter_context(side_by_side(model, not padded))
-        # PEFT would copy each adapter's input to float32, only for autocast to copy it back.
-        # Its helper fails on the layer that trains new tokens, so it gets the others one by one.
-        for layer in model.modules() if hardware.precision != "fp32" else []:
-            if hasattr(layer, "cast_input_dtype_enabled"):
-                stack.enter_context(disable_input_dtype_casting(layer))
-        if padded and hardware.device != "cpu" and not attention.has_flash_kernel(hardware):
-            stack.enter_context(attention.ungrouped_stock_attention())
-        yield (PaddedPasses if padded else PackedPasses)(model, hardware, neftune_alpha)
+def tune_for_passes(model: Any, hardware: Hardware, padded: bool) -> ExitStack:
+    """Changes the model for our passes. Closing the stack gives the stock model back."""
+    stack = ExitStack()
+    if not padded:
+        inner = without_adapter_wrapper(model)
+        stack.callback(inner.set_attn_implementation, inner.config._attn_implementation)
+        inner.set_attn_implementation(attention.NAME)
+    elif hardware.device != "cpu" and not attention.has_flash_kernel(hardware):
+        stack.enter_context(attention.ungrouped_stock_attention())
+    # PEFT would copy each adapter's input to float32, only for autocast to copy it back.
+    # Its helper fails on the layer that trains new tokens, so it gets the others one by one.
+    for layer in model.modules() if hardware.precision != "fp32" else []:
+        if hasattr(layer, "cast_input_dtype_enabled"):
+            stack.enter_context(disable_input_dtype_casting(layer))
+    if hardware.backend == "unsloth":
+        unsloth_backend.back_to_training(model, hardware)
+    return stack

@@ -12,8 +12,8 @@ from runner.model.savings import keys_to_fit
 from runner.runs import checkpoints, hub, storage
 from runner.runs.folder import Run
 from runner.runs.precision import precision_notice
+from runner.training.arguments import check_extra_arguments
 from runner.training.trackers import check_tracker
-from runner.training.trainers import check_extra_arguments
 
 
 def check_plan(plan: RunPlan) -> None:

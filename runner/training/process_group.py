@@ -1,18 +1,19 @@
-"""The processes that train one run together. A lone process is a team of one, without torch."""
+"""The processes that train one run together. A lone process is a group of one, without torch."""
 
 import datetime
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from runner.config.machine import gpus
 from runner.config.schema import Hardware
 from runner.errors import REPORTED, UserError
 
 T = TypeVar("T")
-# The others wait while the leader prepares data or merges. A dead rank is noticed at once.
-_PATIENCE = datetime.timedelta(hours=12)
+# The others wait while rank 0 prepares data or merges. A dead rank is noticed at once.
+_TIMEOUT = datetime.timedelta(hours=12)
 
 
 def launched_size() -> int:
@@ -24,10 +25,17 @@ def is_leader() -> bool:
     return launched_size() == 1 or int(os.environ.get("RANK", 0)) == 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class ProcessGroup:
     rank: int = 0
     size: int = 1
+    listening: bool = True
+    """Whether the other ranks wait for a message from rank 0, rather than for gradients."""
+    _joined: ClassVar["ProcessGroup | None"] = None
+
+    @classmethod
+    def current(cls) -> "ProcessGroup":
+        return cls._joined or cls()
 
     @classmethod
     def join(cls, hardware: Hardware) -> "ProcessGroup":
@@ -42,36 +50,41 @@ class ProcessGroup:
 
         if not distributed.is_initialized():
             on_cuda = hardware.device in ("auto", "cuda") and gpus()
-            backend = "cpu:gloo,cuda:nccl" if on_cuda else "gloo"
-            distributed.init_process_group(backend, timeout=_PATIENCE)
-        return cls(distributed.get_rank(), distributed.get_world_size())
+            distributed.init_process_group(
+                "cpu:gloo,cuda:nccl" if on_cuda else "gloo", timeout=_TIMEOUT
+            )
+        cls._joined = cls(distributed.get_rank(), distributed.get_world_size())
+        return cls._joined
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
+    def share(self, message: Any = None) -> Any:
+        """Rank 0's message, on every rank. If it is an error, every rank raises it."""
+        box = [message]
+        if self.size > 1:
+            import torch
+
+            torch.distributed.broadcast_object_list(box)
+        if isinstance(box[0], REPORTED):
+            raise box[0]
+        return box[0]
+
     def lead(self, work: Callable[[], T]) -> T:
-        """The leader does the work; all get its result, or its error."""
-        if self.size == 1:
-            return work()
-        import torch.distributed as distributed
+        """Rank 0 does the work; all get its result, or its error."""
+        try:
+            outcome: object = work() if self.leads else None
+        except REPORTED as error:
+            outcome = error
+        return self.share(outcome)
 
-        outcome: list[Any] = [None]
-        if self.leads:
-            try:
-                outcome[0] = work()
-            except REPORTED as error:
-                outcome[0] = error
-        distributed.broadcast_object_list(outcome)
-        if isinstance(outcome[0], REPORTED):
-            raise outcome[0]
-        return outcome[0]
-
-    def leader_first(self, work: Callable[[], T]) -> T:
-        """For work that fills a cache, which the others then read."""
-        results: list[T] = []
-        self.lead(lambda: results.append(work()))
-        return results[0] if self.leads else work()
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """All ranks train inside. After an error here, they can no longer be told anything."""
+        self.listening = False
+        yield
+        self.listening = True
 
     def add_up(self, *numbers: float) -> list[float]:
         if self.size == 1:

@@ -1,17 +1,44 @@
-"""Starts one process for each device on this machine, as torchrun would."""
+"""Several processes on one run: starting them, as torchrun would, and giving each its part."""
 
+import logging
 import os
 import signal
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
 from typing import Any, TypeVar
 
 from runner import processes, signals
 from runner.config.schema import Hardware
-from runner.errors import Interrupted, RunFailed, RunnerError, UserError
+from runner.console import screen
+from runner.errors import REPORTED, Interrupted, RunFailed, RunnerError, UserError
+from runner.training.process_group import ProcessGroup, launched_size
 
 T = TypeVar("T")
+
+
+def on_rank_zero(hardware: Hardware, work: Callable[[], T]) -> T:
+    """Rank 0 does the work. The others run each job that it sends, until its outcome comes."""
+    group = ProcessGroup.join(hardware)
+    if not group.leads:
+        screen.setLevel(logging.ERROR)
+        with redirect_stdout(sys.stderr):
+            while callable(message := group.share()):
+                message()
+        return message
+    try:
+        return group.share(work())
+    except REPORTED as error:
+        with suppress(RuntimeError):  # The others may have ended with the same error.
+            if group.listening:
+                group.share(error)
+        raise
+
+
+def are_missing(hardware: Hardware) -> bool:
+    """Whether the recipe asks for several processes, and no launcher has started them."""
+    return hardware.devices * hardware.nodes > 1 and launched_size() == 1
 
 
 def _environment(rank: int, size: int, port: int) -> dict[str, str]:

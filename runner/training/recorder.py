@@ -1,88 +1,47 @@
-"""Everything that a training run writes. Only the leader of a team has a recorder."""
+"""All that a training run writes: its folder, summary, metrics, alerts and checkpoints.
+
+Only rank 0 has a recorder.
+"""
 
 import json
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from runner.config.schema import Recipe
+from transformers import TrainingArguments
+
+from runner.config.yaml_files import recipe_to_yaml
 from runner.console import log
+from runner.errors import Diverged, RunFailed, RunnerError, first_line
 from runner.model import runtime
 from runner.model.plan import RunPlan
-from runner.runs import checkpoints, storage
-from runner.runs.backups import Backups
+from runner.runs import storage
 from runner.runs.cache import digest_value
-from runner.runs.folder import Run
-from runner.runs.identity import lineage_of
-from runner.runs.summary import Alert, Progress, Summary
+from runner.runs.checkpoints import METRICS, Checkpoints, read_state
+from runner.runs.folder import RunLog
+from runner.runs.identity import lineage_of, why_new
+from runner.runs.request import Request
+from runner.runs.summary import Alert, Counters, Summary, Usage, Verification
 from runner.training.display import Display
-from runner.training.trackers import open_tracker
+from runner.training.trackers import Tracker, open_tracker
+
+_LOSS_TOO_HIGH = "Loss too high"
 
 
-class Recorder:
-    def __init__(
-        self, run: Run, recipe: Recipe, summary: Summary, progress: Progress, group: str | None
-    ) -> None:
-        self._run, self._recipe, self._summary, self._progress = run, recipe, summary, progress
-        self._backups = Backups(recipe.backup, str(summary.id))
-        self._tracker = open_tracker(recipe, run, group)
-        for row in run.metrics:
-            self._tracker.log(row)
-        for alert in progress.alerts:
-            self._tracker.alert(alert)
-        self._display = Display(recipe.name, summary.planned_steps or 0)
-        self._next_showing = 0.0
-
-    def advance(self, loss: float) -> None:
-        progress = self._progress
-        pace = progress.training_seconds / progress.steps
-        self._display.advance(progress.steps, loss, progress.tokens_per_second or 0, pace)
-        if (now := time.monotonic()) >= self._next_showing:
-            self._run.show_step(progress.steps)
-            self._next_showing = now + 1
-
-    def record(self, row: dict[str, Any]) -> None:
-        file = self._run.path / checkpoints.METRICS
-        with storage.explaining(file), file.open("a", encoding="utf-8") as metrics:
-            metrics.write(json.dumps(row) + "\n")
-        self._tracker.log(row)
-        self._display.show(row)
-
-    def alert(self, alert: Alert) -> None:
-        self._progress.alerts.append(alert)
-        self._tracker.alert(alert)
-        log.warning(f"{alert.title} at step {alert.step}: {alert.text}")
-
-    def _report_backups(self, wait: bool) -> None:
-        for failure in self._backups.failures(wait):
-            step = self._progress.steps
-            self.alert(Alert(step=step, level="warn", title="Backup failed", text=failure))
-
-    def checkpoint(self, fill: Callable[[Path], None]) -> None:
-        self._report_backups(wait=False)
-        step, keep = self._progress.steps, self._recipe.train.keep_checkpoints
-        self._backups.start(checkpoints.write_checkpoint(self._run, step, keep, fill))
-        self._summary.take(self._progress)
-        self._run.save_summary(self._summary)
-
-    def close(self) -> None:
-        self._display.close()
-        self._run.show_step(None)
-        self._report_backups(wait=True)
-        self._summary.take(self._progress)
-        self._tracker.close()
-
-
-def first_summary(plan: RunPlan) -> Summary:
+def _first_summary(plan: RunPlan, stored: dict[str, Any]) -> Summary:
     recipe, data, held_out_hash = plan.recipe, plan.data, plan.scan.held_out_hash
     if held_out_hash and data.counts.template:
         held_out_hash = digest_value([held_out_hash, recipe.data.loss_on])
     return Summary(
+        **stored,
         id=plan.resolved.id,
         name=recipe.name,
+        path=str(plan.resolved.run.path),
         status="running",
         planned_steps=plan.batches.steps,
+        resumed_from=stored.get("steps"),
         train_examples=len(data.train),
         eval_examples=len(data.eval),
         base_parameters=plan.base_parameters,
@@ -97,3 +56,116 @@ def first_summary(plan: RunPlan) -> Summary:
             device=runtime.device_name(recipe.hardware),
         ),
     )
+
+
+class Recorder:
+    """Opens the run's folder: new, or back at its last good checkpoint.
+
+    However the `with` block ends, the summary says so. It is for the holder of the run's lock.
+    """
+
+    def __init__(self, plan: RunPlan, request: Request, run_log: RunLog) -> None:
+        resolved, self._recipe, self._group = plan.resolved, plan.recipe, request.group
+        if request.fresh:
+            Checkpoints(resolved).set_aside()
+        elif not resolved.run.path.exists() and (reason := why_new(resolved)):
+            log.info(reason)
+        self.run, self._checkpoints = resolved.run, Checkpoints(resolved)
+        self.resumed_from = self._checkpoints.rewind()
+        self.stored = read_state(self.resumed_from) if self.resumed_from else {}
+        """The state that the checkpoint holds. Each part takes its own keys from it."""
+        storage.write_text(self.run.path / "recipe.yaml", recipe_to_yaml(plan.recipe))
+        storage.write_text(self.run.path / "identity.json", json.dumps(resolved.settings, indent=2))
+        run_log.write_to(self.run)
+        self.summary = _first_summary(plan, self.stored)
+        # When the run would have begun, had this process done all of it.
+        self._began = run_log.opened - self.summary.elapsed_seconds
+        self._display = Display(self.run, plan.recipe.name, plan.batches.steps)
+        self._tracker = Tracker()
+
+    def __enter__(self) -> Self:
+        self.run.save_summary(self.summary)
+        return self
+
+    def start(self, args: TrainingArguments, model: Any) -> None:
+        """The tracker gets the run from its first step, so that each step shows there once."""
+        self._display.start()
+        self._tracker = open_tracker(self._recipe, self.run, self._group, args, model)
+        for row in self.run.metrics:
+            self._tracker.log(row)
+        for alert in self.summary.alerts:
+            self._tracker.alert(alert)
+
+    def advance(self, counters: Counters, loss: float) -> None:
+        self._display.advance(counters, loss)
+
+    def record(self, row: dict[str, Any]) -> None:
+        file, alerts = self.run.path / METRICS, self._recipe.alerts
+        with storage.explaining(file), file.open("a", encoding="utf-8") as metrics:
+            metrics.write(json.dumps(row) + "\n")
+        self._tracker.log(row)
+        self._display.show(row)
+        watched = alerts.loss_above is not None and row["step"] >= alerts.after_step
+        raised = any(alert.title == _LOSS_TOO_HIGH for alert in self.summary.alerts)
+        if watched and "loss" in row and row["loss"] > alerts.loss_above and not raised:
+            text = f"{row['loss']:.4f} is above {alerts.loss_above:g}."
+            self._alert(Alert(step=row["step"], level="warn", title=_LOSS_TOO_HIGH, text=text))
+
+    def save_checkpoint(self, state: dict[str, Any], save_tensors: Callable[[Path], None]) -> None:
+        self.summary = summary = self.summary.updated(state)
+        self._report_backups(wait=False)
+        peak, summary.peak_memory_percent = runtime.peak_memory(self._recipe.hardware)
+        summary.peak_memory_mb = round(max(peak, summary.peak_memory_mb or 0), 1)
+        summary.elapsed_seconds = time.monotonic() - self._began
+        self._checkpoints.write(
+            state | summary.model_dump(include={*Usage.model_fields}), save_tensors
+        )
+        self.run.save_summary(summary)
+
+    def stop(self, state: dict[str, Any]) -> None:
+        """Training has ended, for whatever reason, in this state."""
+        self.summary = self.summary.updated(state | {"status": "paused"})
+        self._display.close()
+        self._report_backups(wait=True)
+
+    def finish(self, exports: dict[str, Verification]) -> None:
+        self.summary.exports, self.summary.status = exports, "finished"
+        self.summary.elapsed_seconds = time.monotonic() - self._began
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        unexpected = isinstance(error, Exception) and not isinstance(error, RunnerError)
+        if isinstance(error, Diverged):
+            self._alert_on_divergence(error)
+        self._tracker.close()
+        if error is None:
+            return self.run.save_summary(self.summary)
+        log.debug("The run stopped", exc_info=error)
+        self.summary.status = "failed" if isinstance(error, Exception) else "interrupted"
+        if isinstance(error, Exception):
+            self.summary.error = f"{type(error).__name__}: " * unexpected + first_line(error)
+        with suppress(RunFailed):  # A full disk must not hide the first error.
+            self.run.save_summary(self.summary)
+        if unexpected:
+            raise RunFailed(
+                f"{self.summary.error}\nDetails: {self.run.path / 'run.log'}"
+            ) from error
+        return None
+
+    def _alert(self, alert: Alert) -> None:
+        self.summary.alerts.append(alert)
+        self._tracker.alert(alert)
+        log.warning(f"{alert.title} at step {alert.step}: {alert.text}")
+
+    def _alert_on_divergence(self, error: Diverged) -> None:
+        what, value, step = error.args
+        advice = ["a lower train.learning_rate"] if self.summary.steps else []
+        if self._recipe.hardware.precision == "fp16":
+            advice.insert(0, "hardware.precision=bf16 or fp32, as some models overflow in fp16")
+        hint = f"Try {', or '.join(advice)}" if advice else "The base model gives that untrained"
+        title, text = f"Non-finite {what}", f"it is {value}. {hint}."
+        self._alert(Alert(step=step, level="error", title=title, text=text))
+
+    def _report_backups(self, wait: bool) -> None:
+        for failure in self._checkpoints.backup_failures(wait):
+            step = self.summary.steps
+            self._alert(Alert(step=step, level="warn", title="Backup failed", text=failure))

@@ -1,47 +1,74 @@
 """An optimizer step's loss and gradients, and a held-out loss, however the rows are cut."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
+from runner.config.schema import Hardware
 from runner.console import log
 from runner.data.batches import share_of
 from runner.data.store import Example, StoredRows
 from runner.errors import RunFailed
+from runner.evaluation.metrics import HeldOut
 from runner.model import runtime
 from runner.model.plan import trainable
 from runner.runs.cache import digest_value
-from runner.training.passes import Passes
+from runner.training.passes import PackedPasses, PaddedPasses, tune_for_passes
 from runner.training.process_group import ProcessGroup
 
 T = TypeVar("T")
 _EVAL_ROWS_AT_A_TIME = 256
 
 
-@dataclass(frozen=True)
+@dataclass
 class StepResult:
-    loss_sum: float
-    trained_tokens: int
-    tokens: int
-    gradient_norm: float
+    loss_sum: float = 0.0
+    trained_tokens: int = 0
+    tokens: int = 0
+    gradient_norm: float = 0.0
+
+    @property
+    def loss(self) -> float:
+        return self.loss_sum / self.trained_tokens
 
 
 class Step:
-    def __init__(self, passes: Passes, team: ProcessGroup, seed: int, tokens_per_pass: int) -> None:
-        self._passes, self._team, self._seed = passes, team, seed
-        self._model = passes.model
-        self._parameters = list(trainable(passes.model).values())
-        self.tokens_per_pass = tokens_per_pass
+    def __init__(
+        self,
+        model: Any,
+        hardware: Hardware,
+        tokens_per_pass: int,
+        padded: bool = False,
+        seed: int = 0,
+        neftune_alpha: float = 0,
+    ) -> None:
+        self.model, self.group, self.tokens_per_pass = (
+            model,
+            ProcessGroup.current(),
+            tokens_per_pass,
+        )
+        self._hardware, self._padded, self._seed = hardware, padded, seed
+        self._passes = (PaddedPasses if padded else PackedPasses)(model, hardware, neftune_alpha)
+        self._parameters = list(trainable(model).values())
+        self._tuning: ExitStack | None = None
 
     def _set_training(self, training: bool) -> None:
-        if self._model.training != training:
-            self._model.train(training)
+        self._tuning = self._tuning or tune_for_passes(self.model, self._hardware, self._padded)
+        if self.model.training != training:
+            self.model.train(training)
+
+    def release(self) -> None:
+        """Makes the model the stock one again, for generating or saving, until the next pass."""
+        if self._tuning:
+            self._tuning.close()
+        self._tuning = None
 
     def _seed_pass(self, step: int, number: int) -> None:
         """Evaluating, sampling or resuming in between cannot shift dropout."""
-        seed = int(digest_value([self._seed, step, self._team.rank, number])[:15], 16)
+        seed = int(digest_value([self._seed, step, self.group.rank, number])[:15], 16)
         if self._parameters[0].device.type == "cpu":
             torch.default_generator.manual_seed(seed)
         else:
@@ -63,7 +90,7 @@ class Step:
                         "hardware.gradient_checkpointing=true, or a lower data.max_length."
                     ) from None
             # Outside the handler, where the traceback no longer holds the activations.
-            self._model.zero_grad()
+            self.model.zero_grad()
             runtime.release_memory()
             self.tokens_per_pass = max(1, min(self.tokens_per_pass, sum(map(len, rows))) // 2)
             log.warning(f"Out of memory; going on with {self.tokens_per_pass:,} tokens a pass.")
@@ -73,7 +100,7 @@ class Step:
     ) -> StepResult:
         """Leaves the gradient of the mean loss of all `rows` in every rank's parameters."""
         trained_tokens = sum(len(row.targets) for row in rows)
-        own = share_of(rows, self._team.rank, self._team.size)
+        own = share_of(rows, self.group.rank, self.group.size)
 
         def run_passes() -> float:
             losses = []
@@ -85,15 +112,15 @@ class Step:
             return sum(map(float, losses))
 
         self._set_training(True)
-        (loss_sum,) = self._team.add_up(self._halving_on_overflow(own, run_passes))
-        self._team.add_up_gradients(self._parameters)
+        (loss_sum,) = self.group.add_up(self._halving_on_overflow(own, run_passes))
+        self.group.add_up_gradients(self._parameters)
         norm = torch.nn.utils.get_total_norm(
             [p.grad for p in self._parameters if p.grad is not None]
         )
         return StepResult(loss_sum, trained_tokens, sum(map(len, rows)), float(norm))
 
     @torch.no_grad()
-    def loss_sum(self, rows: StoredRows) -> float:
+    def held_out(self, rows: StoredRows, text_bytes: int) -> HeldOut:
         """Each row counts once, on one rank."""
 
         def run_passes() -> float:
@@ -104,6 +131,7 @@ class Step:
         total = 0.0
         for start in range(0, len(rows), _EVAL_ROWS_AT_A_TIME):
             some = [rows[index] for index in range(start, len(rows))[:_EVAL_ROWS_AT_A_TIME]]
-            own = share_of(some, self._team.rank, self._team.size)
+            own = share_of(some, self.group.rank, self.group.size)
             total += self._halving_on_overflow(own, run_passes)
-        return self._team.add_up(total)[0]
+        (total,) = self.group.add_up(total)
+        return HeldOut(total / sum(len(row.targets) for row in rows), -total, text_bytes)

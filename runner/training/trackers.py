@@ -126,6 +126,6 @@ class _Wandb(Tracker):
         self._run.finish()
 
 
-def open_tracker(recipe: Recipe, run: Run, group: str | None) -> Tracker:
+def open_tracker(recipe: Recipe, run: Run, group: str | None, args: Any, model: Any) -> Tracker:
     kind = {"trackio": _Trackio, "wandb": _Wandb}.get(recipe.tracker.kind)
     return kind(recipe, run, group or recipe.name) if kind else Tracker()

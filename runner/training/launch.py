@@ -1,0 +1,88 @@
+"""Gets every rank a model and a trainer. Rank 0 calls these, and the others follow it."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from safetensors.torch import load_file
+
+from runner.console import log
+from runner.model import runtime
+from runner.model.memory import MemoryEstimate
+from runner.model.plan import RunPlan, plan_run, trainable
+from runner.runs.identity import ResolvedRecipe
+from runner.runs.request import pause_step
+from runner.training.arguments import training_arguments
+from runner.training.checkpoints import set_weights
+from runner.training.padding import padding_reason
+from runner.training.process_group import ProcessGroup
+from runner.training.recorder import Recorder
+from runner.training.step import Step
+from runner.training.trainer import RecipeTrainer, Stretch
+
+
+def _load(plan: RunPlan) -> tuple[RunPlan, Any]:
+    runtime.reset_peak_memory(plan.recipe.hardware)
+    recipe, model = plan.recipe, plan.build_model()
+    if recipe.train.init_from:
+        set_weights(trainable(model), load_file(recipe.train.init_from))
+    if reason := padding_reason(model, recipe.hardware, plan.data.counts.max_length):
+        log.info(f"Padding rows, as {reason}.")
+    return replace(plan, padded_because=reason), model
+
+
+def _sft_trainer(plan: RunPlan, step: Step, *own: Any, **parts: Any) -> RecipeTrainer:
+    from datasets import Dataset
+    from trl import SFTTrainer
+
+    class RecipeSFTTrainer(RecipeTrainer, SFTTrainer):
+        pass
+
+    for name in ("train_dataset", "eval_dataset"):
+        parts[name] = Dataset(parts[name].table, fingerprint=plan.data.key)
+    weights = {parameter: parameter.data for parameter in trainable(step.model).values()}
+    config = step.model.config.get_text_config()
+    expert_loss = getattr(config, "output_router_logits", None)
+    trainer = RecipeSFTTrainer(
+        plan, step, *own, processing_class=plan.vocabulary.tokenizer, **parts
+    )
+    # SFTTrainer rounds a 4-bit model's adapter to bf16 and switches on the experts' loss;
+    # both trainers are to train the same thing.
+    for parameter, data in weights.items():
+        parameter.data = data
+    if expert_loss is not None:
+        config.output_router_logits = expert_loss
+    return trainer
+
+
+def _train(plan: RunPlan, model: Any, stretch: Stretch, recorder: Recorder | None) -> bool:
+    recipe, group = plan.recipe, ProcessGroup.current()
+    limit = MemoryEstimate(plan).tokens_per_pass()
+    if not recipe.hardware.tokens_per_pass:  # It may have been halved before the checkpoint.
+        limit = min(limit, stretch.stored.get("tokens_per_pass") or limit)
+    padded, noise = bool(plan.padded_because), recipe.train.neftune_alpha
+    step = Step(model, recipe.hardware, limit, padded, recipe.seed, noise)
+    build = _sft_trainer if recipe.trainer.kind == "sft" else RecipeTrainer
+    with group.in_step():
+        args = training_arguments(plan, resumed=bool(stretch.checkpoint))
+        rows = {"train_dataset": plan.data.train, "eval_dataset": plan.data.eval}
+        return build(plan, step, stretch, recorder, args=args, **rows).run()
+
+
+def _follow(resolved: ResolvedRecipe) -> None:
+    with runtime.configured(resolved.recipe.hardware):
+        _train(*_load(plan_run(resolved)), ProcessGroup.current().share(), None)
+
+
+def load_model(plan: RunPlan) -> tuple[RunPlan, Any]:
+    """The adapted model, and the plan with the final decision on padding."""
+    ProcessGroup.current().share(partial(_follow, plan.resolved))
+    return _load(plan)
+
+
+def train(plan: RunPlan, model: Any, recorder: Recorder, pause_at: float | None) -> bool:
+    """True if the run is done, and False if it has paused at that share of its steps."""
+    stretch = Stretch(
+        recorder.resumed_from, recorder.stored, pause_step(plan.batches.steps, pause_at)
+    )
+    return _train(plan, model, ProcessGroup.current().share(stretch), recorder)

@@ -1,0 +1,293 @@
+"""Transformers' Trainer, taking the runner's step. One item of its loader is one optimizer step.
+
+Trainer runs the loop, the clipping, the optimizer, the schedule and the loss scaler. This class
+gives it each step's gradients, and logs, evaluates and saves when `TrainerControl` says so.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainerControl
+
+from runner import signals
+from runner.errors import Diverged, Interrupted
+from runner.evaluation.metrics import LOSS
+from runner.model import runtime
+from runner.model.plan import RunPlan, trainable
+from runner.runs.summary import Counters
+from runner.training import checkpoints
+from runner.training.evaluator import Evaluator
+from runner.training.optimizers import build_optimizer, build_schedule, current_rates
+from runner.training.recorder import Recorder
+from runner.training.step import Step, StepResult
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The part of a run that one process trains."""
+
+    checkpoint: Path | None
+    stored: dict[str, Any]
+    """That checkpoint's `state.json`."""
+    pause_at: int | None
+
+
+class Progress(Counters):
+    """The trainer's part of a checkpoint. No rows are stored, as they follow from `steps`."""
+
+    done: bool = False
+    save_due: bool = False
+    """A save was asked for, and `on_save` has not fired yet."""
+    interval_loss_sum: float = 0.0
+    interval_tokens: float = 0
+
+
+class _Leave(Exception):
+    """Leaves Trainer's loop without the events that mark the end of training."""
+
+
+class _Hooks(TrainerCallback):
+    """Calls the trainer's own methods at events."""
+
+    def __init__(self, trainer: Trainer, **hooks: Callable[[], None]) -> None:
+        def call(hook: Callable[[], None], args: Any, state: Any, control: Any, **_: Any) -> None:
+            trainer.control = control  # A callback may have returned another.
+            hook()
+
+        for event, hook in hooks.items():
+            setattr(self, event, partial(call, hook))
+
+
+class RecipeTrainer(Trainer):
+    control: TrainerControl
+    lr_scheduler: Any
+
+    def __init__(
+        self, plan: RunPlan, step: Step, stretch: Stretch, recorder: Recorder | None, **parts: Any
+    ) -> None:
+        self._plan, self._step, self._stretch, self._recorder = plan, step, stretch, recorder
+        self._progress = Progress.model_validate(stretch.stored)
+        self._evaluator = Evaluator(plan, step, stretch.stored)
+        self._weights = trainable(step.model)
+        self._stop_request = signals.StopRequest()
+        self._result, self._step_began = StepResult(), 0.0
+        self._rates: dict[str, float] = {}
+        self._row: dict[str, Any] = {}
+        """What this step adds to `metrics.jsonl`."""
+        optimizer = build_optimizer(step.model, plan.recipe)
+        hooks = _Hooks(
+            self,
+            on_train_begin=self._begin,
+            on_optimizer_step=self._note_rates,
+            on_step_end=self._after_step,
+            on_epoch_end=self._after_epoch,
+            on_train_end=self._take_best,
+        )
+        super().__init__(
+            model=step.model,
+            optimizers=(
+                optimizer,
+                build_schedule(optimizer, plan.recipe.train, plan.batches.steps),
+            ),
+            callbacks=[hooks],
+            data_collator=list,
+            **parts,
+        )
+        self.remove_callback(PrinterCallback)
+
+    def run(self) -> bool:
+        """True if the run is done, and the model has its final weights. False if it has paused."""
+        runtime.reuse_freed_memory()
+        try:
+            with signals.deferring() as self._stop_request, suppress(_Leave):
+                self.train()
+        finally:
+            self._step.release()
+            if self._recorder:
+                self._recorder.stop(self._state_dict())
+        self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+        self.optimizer = self.lr_scheduler = self.callback_handler.optimizer = None
+        return self._progress.done
+
+    def get_train_dataloader(self) -> torch.utils.data.DataLoader:
+        # It only counts an epoch's steps. Every rank finds a step's rows itself.
+        steps = range(self._plan.batches.steps_per_epoch)
+        return torch.utils.data.DataLoader(steps, batch_size=None, collate_fn=lambda _: {})
+
+    def training_step(self, *unused: Any, **more: Any) -> torch.Tensor:
+        self._step_began, number = time.monotonic(), self._progress.steps
+        # Trainer holds the schedule back when fp16's scaler skips a step of some optimizers.
+        while self.lr_scheduler.last_epoch < number:
+            self.lr_scheduler.step()
+        rows = [self._plan.data.train[index] for index in self._plan.batches.rows(number)]
+        self._result = result = self._step.gradients(rows, number, self.accelerator.backward)
+        scale = self.accelerator.scaler.get_scale() if self.accelerator.scaler else 1
+        result.gradient_norm /= scale
+        if not math.isfinite(result.loss_sum):
+            raise Diverged("loss", result.loss_sum, number + 1)
+        # In fp16 the scaler skips such a step and lowers its scale, until there is none left.
+        if not math.isfinite(result.gradient_norm) and scale <= 1:
+            raise Diverged("gradient", result.gradient_norm, number + 1)
+        return torch.tensor(result.loss, device=self.args.device)
+
+    def evaluate(self, *unused: Any, **more: Any) -> dict[str, float]:
+        number = self._evaluator.state.evaluated_step = self._progress.steps
+        self._row |= self._evaluator.evaluate(number)
+        if not number:
+            self._record_row()
+        if scores := dict(self._evaluator.state.scores):
+            self.log(scores)
+            self.control = self.callback_handler.on_evaluate(
+                self.args, self.state, self.control, scores
+            )
+        return scores
+
+    def _begin(self) -> None:
+        if self._recorder:
+            self._recorder.start(self.args, self.model)
+        self._restore()
+        # The scaler starts with its first loss, and a rank may have no rows in its first step.
+        if scaler := self.accelerator.scaler:
+            scaler.scale(torch.zeros((), device=self.args.device))
+        self._announce_save()
+        if self._progress.done:  # Only the export was missing.
+            self.callback_handler.on_train_end(self.args, self.state, self.control)
+            raise _Leave
+
+    def _note_rates(self) -> None:
+        self._rates = current_rates(self.optimizer)
+
+    def _count_step(self) -> None:
+        progress, result = self._progress, self._result
+        progress.steps += 1
+        progress.tokens_seen += result.tokens
+        progress.trained_tokens += result.trained_tokens
+        progress.interval_loss_sum += result.loss_sum
+        progress.interval_tokens += result.trained_tokens
+        progress.training_seconds += time.monotonic() - self._step_began
+        progress.tokens_per_second = progress.tokens_seen / progress.training_seconds
+        progress.tokens_per_pass = self._step.tokens_per_pass
+        self._update_state()
+        # Samples are drawn even where there is nothing to score.
+        self.control.should_evaluate = progress.steps % self._plan.recipe.train.eval_every == 0
+        if self._recorder:
+            self._recorder.advance(progress, result.loss)
+
+    def _update_state(self) -> None:
+        """Makes `TrainerState` true for the whole run, and not only for this process's part."""
+        state, progress, best = self.state, self._progress, self._evaluator.state
+        state.global_step, state.num_input_tokens_seen = progress.steps, progress.tokens_seen
+        state.epoch = progress.steps / self._plan.batches.steps_per_epoch
+        state.total_flos = 6.0 * progress.tokens_seen * self._plan.base_parameters
+        state.best_metric, state.best_global_step = best.best_scores.get(LOSS.name), best.best_step
+        folder = Path(self.args.output_dir, f"checkpoint-{best.best_step}")
+        state.best_model_checkpoint = str(folder) if folder.is_dir() else None
+
+    def _after_step(self) -> None:
+        self._count_step()
+        self._log_and_evaluate()
+        # A resumed run enters an epoch midway, so its loader would run on.
+        self.control.should_epoch_stop |= (
+            self._progress.steps % self._plan.batches.steps_per_epoch == 0
+        )
+        # An epoch's last step is closed after `on_epoch_end`, so that its checkpoint has it all.
+        if not (self.control.should_epoch_stop or self.control.should_training_stop):
+            self._close_step()
+
+    def _after_epoch(self) -> None:
+        self._log_and_evaluate()
+        self._close_step()
+
+    def _log_and_evaluate(self) -> None:
+        """As `TrainerControl` asks, and always before training stops."""
+        control, number = self.control, self._progress.steps
+        if (control.should_log or control.should_training_stop) and self._progress.interval_tokens:
+            self._log_loss()
+        due = control.should_evaluate or control.should_training_stop
+        if due and self._evaluator.state.evaluated_step != number:
+            self.evaluate()
+            self.control.should_training_stop |= self._evaluator.track_best(number)
+            self._update_state()
+            self._log_and_evaluate()  # The scores may have stopped the run.
+        # Any flag that is left set would make Trainer do the same in its own way.
+        self._progress.save_due |= self.control.should_save
+        self.control.should_log = self.control.should_evaluate = self.control.should_save = False
+
+    def _log_loss(self) -> None:
+        progress, norm = self._progress, self._result.gradient_norm
+        progress.train_loss = progress.interval_loss_sum / progress.interval_tokens
+        progress.interval_loss_sum, progress.interval_tokens = 0.0, 0
+        logs = {"loss": progress.train_loss, **self._rates}
+        logs |= {"grad_norm": norm} if math.isfinite(norm) else {}
+        self._row = logs | self._row
+        self.log(logs)
+
+    def _record_row(self) -> None:
+        if self._row and self._recorder:
+            self._recorder.record({"step": self._progress.steps, **self._row})
+        self._row = {}
+
+    def _close_step(self) -> None:
+        """Records and saves the step, and leaves the loop for a signal or a pause."""
+        progress, evaluator, number = self._progress, self._evaluator, self._progress.steps
+        progress.done = self.control.should_training_stop
+        progress.stopped_early = progress.done and number < self._plan.batches.steps
+        pausing = number == self._stretch.pause_at and not progress.done
+        if pausing and evaluator.state.evaluated_step != number:
+            self._row |= evaluator.evaluate(number)  # No event, as an unbroken run has none here.
+        if progress.done:
+            evaluator.finish()
+        self._record_row()
+        # Ranks get a signal at different moments, and must stop at the same step.
+        own = self._stop_request.number
+        numbers, signalled = self._step.group.add_up(own, bool(own))
+        progress.save_due |= progress.done
+        if progress.save_due or signalled or pausing:
+            self._write_checkpoint()
+        if signalled:
+            message = f"Stopped after step {number}, and saved. {signals.HOW_TO_CONTINUE}"
+            raise Interrupted(message, round(numbers / signalled))
+        if pausing:
+            raise _Leave
+        self._announce_save()
+
+    def _announce_save(self) -> None:
+        if self._progress.save_due:
+            self._progress.save_due = False
+            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+
+    def _state_dict(self) -> dict[str, Any]:
+        return self._progress.model_dump() | self._evaluator.state.model_dump()
+
+    def _stateful_parts(self) -> dict[str, Any]:
+        parts = {"optimizer": self.optimizer, "schedule": self.lr_scheduler}
+        return parts | ({"scaler": scaler} if (scaler := self.accelerator.scaler) else {})
+
+    def _write_checkpoint(self) -> None:
+        if not all(weight.isfinite().all() for weight in self._weights.values()):
+            raise Diverged("weight", math.nan, self._progress.steps)
+        self._step.group.lead(self._write_on_rank_zero)
+        self._update_state()
+
+    def _write_on_rank_zero(self) -> None:
+        assert self._recorder
+        best, parts = self._evaluator.best_weights, self._stateful_parts()
+        tensors = partial(checkpoints.save_tensors, weights=self._weights, best=best, parts=parts)
+        self._recorder.save_checkpoint(self._state_dict(), tensors)
+
+    def _restore(self) -> None:
+        if folder := self._stretch.checkpoint:
+            best = checkpoints.load_tensors(folder, self._weights, self._stateful_parts())
+            self._evaluator.best_weights = best
+        self._update_state()
+
+    def _take_best(self) -> None:
+        if best := self._evaluator.best_weights:
+            checkpoints.set_weights(self._weights, best)
