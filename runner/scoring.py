@@ -54,7 +54,7 @@ def _score(loaded: LoadedModel, recipe: Recipe, scan: Scan, exact_match: bool) -
     with runtime.configured(hardware):
         padded = padding_reason(model, hardware, max_length) is not None
         step = Step(model, hardware, _TOKENS_PER_PASS, padded)
-        scores = scores_of(step.held_out(rows, target_bytes(rows, tokenizer)))
+        scores = scores_of(step.held_out(rows.groups(), target_bytes(rows.groups(), tokenizer)))
         step.release()
         matches = {"exact_match": _exact_match(loaded, scan, held_out)} if exact_match else {}
     perplexity = math.exp(min(scores[LOSS.name], 700))

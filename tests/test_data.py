@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from runner.config.compose import compose
 from runner.data.batches import Batches, packed_passes, padded_passes, share_of
-from runner.data.store import Example
+from runner.data.store import Example, Group
 
 
 @pytest.fixture
@@ -171,12 +171,14 @@ def test_weights_set_each_sources_share():
     st.lists(st.integers(2, 50), min_size=1, max_size=12), st.integers(1, 120), st.integers(1, 5)
 )
 def test_cuts_lose_no_row_and_keep_their_limit(lengths, limit, ranks):
-    rows = [Example(np.zeros(length), np.zeros(length)) for length in lengths]
+    rows = [Group((Example(np.zeros(length), np.zeros(length)),)) for length in lengths]
     shares = [share_of(rows, rank, ranks) for rank in range(ranks)]
     for parts in (shares, packed_passes(rows, limit), padded_passes(rows, limit)):
         assert sorted(id(row) for part in parts for row in part) == sorted(map(id, rows))
     assert all(
         len(part) == 1 or sum(map(len, part)) <= limit for part in packed_passes(rows, limit)
     )
+    for part in padded_passes(rows, limit):
+        assert len(part) == 1 or len(part) * max(map(len, part)) <= limit
     loads = [sum(map(len, share)) for share in shares]
     assert max(loads) - min(loads) <= max(lengths)

@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 from test_resume import during_step, stopped
-from test_step import gradients, some_rows
+from test_step import alone, gradients, some_rows
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import runner
@@ -47,7 +47,7 @@ def test_grouped_heads_need_no_quadratic_kernel(kind, precision, padded):
     linear = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
     step = Step(model.cuda(), hardware, 4096, padded)
     with sdpa_kernel(linear):
-        result = step.gradients(rows, 0, torch.Tensor.backward)
+        result = step.gradients(alone(rows), 0, torch.Tensor.backward)
     step.release()
     tolerance = {"fp32": 1e-4, "fp16": 1e-2}[precision]
     assert result.loss == pytest.approx(loss.item(), abs=tolerance)

@@ -9,12 +9,12 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from runner.config.schema import Hardware
-from runner.data.store import Example
+from runner.data.store import Example, Group
 from runner.errors import RunFailed
 from runner.model.fused_lora import FusedLora, use_fused_layers
 from runner.model.memory import LOGITS_PER_CHUNK
+from runner.training import attention
 from runner.training.padding import padding_reason
-from runner.training.passes import PackedPasses, PaddedPasses, tune_for_passes
 from runner.training.step import Step
 
 CPU = Hardware(device="cpu", precision="fp32")
@@ -24,7 +24,7 @@ PADDED = {
     "bloom": "attention cannot be replaced",
     "mixtral": "balances its experts",
     "lfm2": "other than plain attention",
-    "mamba": "attention",
+    "mamba": "other than plain attention",
 }
 
 
@@ -38,6 +38,10 @@ def some_rows(seed=0):
         labels[10 + prompt :][:answer] = ids[10 + prompt :][:answer]
         rows.append(Example(ids, labels))
     return rows
+
+
+def alone(rows):
+    return [Group((row,)) for row in rows]
 
 
 def gradients(model):
@@ -55,7 +59,7 @@ def stock(model, rows):
 def ours(model, rows, tokens_per_pass, padded=False, step=0):
     stepper = Step(model, CPU, tokens_per_pass, padded)
     try:
-        return stepper.gradients(rows, step, torch.Tensor.backward).loss, gradients(model)
+        return stepper.gradients(alone(rows), step, torch.Tensor.backward).loss, gradients(model)
     finally:
         stepper.release()
 
@@ -126,9 +130,9 @@ def test_dropout_depends_on_the_step_alone_also_when_recomputed():
 
 def test_a_row_cannot_see_its_neighbour():
     model, second = tiny.new_model("llama"), np.arange(20, 30)
-    with tune_for_passes(model, CPU, padded=False), torch.no_grad():
-        passes = PackedPasses(model, CPU)
-        a, b = (passes.hidden_states([np.full(7, token), second])[0][7:] for token in (40, 41))
+    with attention.prepare(model, CPU, padded=False), torch.no_grad():
+        step = Step(model, CPU, 99)
+        a, b = (step.hidden_states([np.full(7, token), second])[0][7:] for token in (40, 41))
     assert torch.equal(a, b)
 
 
@@ -142,18 +146,15 @@ def test_logits_are_taken_in_chunks_and_only_for_labels(monkeypatch):
     assert sum(sizes) == 38 * model.config.vocab_size
 
 
-@pytest.mark.parametrize("kind", [PackedPasses, PaddedPasses])
-def test_neftune_scales_noise_by_each_rows_own_length(kind):
+@pytest.mark.parametrize("padded", [False, True])
+def test_neftune_scales_noise_by_each_rows_own_length(padded):
     model, seen = tiny.new_model("llama").train(), []
     clean = copy.deepcopy(model.get_input_embeddings())
     rows = [Example(*[np.full(length + 1, 50)] * 2) for length in (100, 25)]
     model.model.layers[0].register_forward_pre_hook(lambda layer, given: seen.append(given[0]))
-    with tune_for_passes(model, CPU, padded=kind is PaddedPasses):
-        kind(model, CPU, neftune_alpha=8).loss_sum(rows)
+    Step(model, CPU, 999, padded, neftune_alpha=8).gradients(alone(rows), 0, torch.Tensor.backward)
     noise = (seen[0] - clean.weight[50]).abs()
-    long, short = (
-        (noise[0, :100], noise[0, 100:]) if kind is PackedPasses else (noise[0], noise[1, :26])
-    )
+    long, short = (noise[0, :100], noise[0, 100:]) if not padded else (noise[0], noise[1, :26])
     assert long.max().item() == pytest.approx(8 / (101 * 64) ** 0.5, rel=0.004)
     assert short.max().item() == pytest.approx(8 / (26 * 64) ** 0.5, rel=0.004)
 

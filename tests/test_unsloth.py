@@ -40,7 +40,7 @@ def gradients(self, rows, step, backward):
     model = self.model
     with open("watched.jsonl", "a") as file:
         print(json.dumps({
-            "rows": [row.input_ids.tolist() for row in rows],
+            "rows": [row.input_ids.tolist() for group in rows for row in group.rows],
             "trained": sorted({str(p.dtype) for p in model.parameters() if p.requires_grad}),
             "checkpointing": bool(model.get_base_model().model.gradient_checkpointing),
             "four_bits": any(p.dtype.itemsize == 1 for p in model.parameters()),

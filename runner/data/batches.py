@@ -1,13 +1,16 @@
 """Which rows make up a step, and how a step is shared between devices and cut into passes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from itertools import accumulate
+from typing import TypeVar
 
 import numpy as np
 
 from runner.config.schema import Recipe
-from runner.data.store import Example
+from runner.data.store import IGNORED, Example, Group
+
+T = TypeVar("T", bound=Sized)
 
 
 def _shuffled(size: int, *seed: int) -> np.ndarray:
@@ -50,36 +53,49 @@ class Batches:
         return rows[_shuffled(len(rows), self._seed, epoch)]
 
 
-def _balance(rows: Sequence[Example], parts: int) -> list[list[Example]]:
+def _balance(groups: Sequence[T], parts: int) -> list[list[T]]:
     """Longest first, each into the emptiest part."""
-    bins: list[list[Example]] = [[] for _ in range(parts)]
+    bins: list[list[T]] = [[] for _ in range(parts)]
     loads = [0] * parts
-    for row in sorted(rows, key=len, reverse=True):
+    for group in sorted(groups, key=len, reverse=True):
         emptiest = loads.index(min(loads))
-        bins[emptiest].append(row)
-        loads[emptiest] += len(row)
+        bins[emptiest].append(group)
+        loads[emptiest] += len(group)
     return bins
 
 
-def share_of(rows: Sequence[Example], rank: int, ranks: int) -> list[Example]:
-    return _balance(rows, ranks)[rank]
+def share_of(groups: Sequence[T], rank: int, ranks: int) -> list[T]:
+    return _balance(groups, ranks)[rank]
 
 
-def packed_passes(rows: Sequence[Example], tokens_per_pass: int) -> list[list[Example]]:
+def packed_passes(groups: Sequence[T], tokens_per_pass: int) -> list[list[T]]:
     """As few as fit, and of even size: a small pass uses the processor poorly."""
-    parts = math.ceil(sum(min(len(row), tokens_per_pass) for row in rows) / tokens_per_pass)
+    parts = math.ceil(sum(min(len(group), tokens_per_pass) for group in groups) / tokens_per_pass)
     while True:
-        passes = _balance(rows, parts)
+        passes = _balance(groups, parts)
         if all(len(part) == 1 or sum(map(len, part)) <= tokens_per_pass for part in passes):
             return passes
         parts += 1
 
 
-def padded_passes(rows: Sequence[Example], tokens_per_pass: int) -> list[list[Example]]:
+def padded_passes(groups: Sequence[Group], tokens_per_pass: int) -> list[list[Group]]:
     """Rows of like length together; padding counts against the limit."""
-    passes: list[list[Example]] = []
-    for row in sorted(rows, key=len, reverse=True):
-        if not passes or (len(passes[-1]) + 1) * len(passes[-1][0]) > tokens_per_pass:
+    passes: list[list[Group]] = []
+    for group in sorted(groups, key=lambda each: max(map(len, each.rows)), reverse=True):
+        lengths = [
+            len(row) for each in [*(passes[-1] if passes else []), group] for row in each.rows
+        ]
+        if not passes or len(lengths) * max(lengths) > tokens_per_pass:
             passes.append([])
-        passes[-1].append(row)
+        passes[-1].append(group)
     return passes
+
+
+def pad(rows: Sequence[Example]) -> dict[str, np.ndarray]:
+    """The inputs of a stock forward pass."""
+    lengths = np.array([[len(row)] for row in rows])
+    mask = np.arange(lengths.max()) < lengths
+    ids, labels = np.zeros(mask.shape, int), np.full(mask.shape, IGNORED)
+    ids[mask] = np.concatenate([row.input_ids for row in rows])
+    labels[mask] = np.concatenate([row.labels for row in rows])
+    return {"input_ids": ids, "attention_mask": mask.astype(int), "labels": labels}

@@ -1,7 +1,7 @@
 """Tokenized rows in a memory-mapped Arrow file."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -31,6 +31,16 @@ class Example:
     def targets(self) -> np.ndarray:
         """The tokens that the loss is taken on. Nothing predicts a row's first token."""
         return self.labels[1:][self.labels[1:] != IGNORED]
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """Rows that an objective needs together, such as a pair. No pass or rank splits them."""
+
+    rows: tuple[Example, ...]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.rows))
 
 
 class RowWriter:
@@ -83,8 +93,11 @@ class StoredRows:
             labels[start:end] = input_ids[start:end]
         return Example(input_ids, labels)
 
-    def __iter__(self) -> Iterator[Example]:
-        return map(self.__getitem__, range(len(self)))
+    def groups(self, indices: Iterable[int] | None = None) -> Iterator[Group]:
+        """All, by default. Every format that we read has one row in a group."""
+        return (
+            Group((self[index],)) for index in (range(len(self)) if indices is None else indices)
+        )
 
     def source(self, index: int) -> str:
         return self.table["source"][index].as_py()

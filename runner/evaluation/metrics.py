@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-    from runner.data.store import Example
+    from runner.data.store import Group
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def scores_of(held_out: HeldOut) -> dict[str, float]:
     return {name: metric.score(held_out) for name, metric in METRICS.items()}
 
 
-def target_bytes(rows: Iterable["Example"], tokenizer: "PreTrainedTokenizerFast") -> int:
+def target_bytes(groups: Iterable["Group"], tokenizer: "PreTrainedTokenizerFast") -> int:
     """The bytes of text that the rows' trained tokens stand for. A special token has none."""
     added = tokenizer.added_tokens_decoder
     byte_level = "ByteLevel" in repr(tokenizer.backend_tokenizer.decoder)
@@ -64,5 +64,6 @@ def target_bytes(rows: Iterable["Example"], tokenizer: "PreTrainedTokenizerFast"
             return len(spelling)
         return 1 if re.fullmatch("<0x..>", spelling) else len(spelling.replace("▁", " ").encode())
 
+    rows = (row for group in groups for row in group.rows)
     counts = Counter(token_id for row in rows for token_id in row.targets.tolist())
     return sum(length(token_id) * times for token_id, times in counts.items())

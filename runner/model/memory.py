@@ -1,7 +1,6 @@
 """How much memory and disk a run needs, from its plan, and the pass size that follows."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
@@ -93,7 +92,7 @@ class MemoryEstimate:
         ranks = recipe.hardware.devices * recipe.hardware.nodes
         limit, largest = self.tokens_per_pass(), int(lengths.max())
         for step in range(min(batches.steps, 50)):
-            rows: list[Any] = [range(lengths[index]) for index in batches.rows(step)]
+            rows = [range(lengths[index]) for index in batches.rows(step)]
             for part in packed_passes(share_of(rows, 0, ranks), limit):
                 largest = max(largest, sum(map(len, part)))
         sharing = recipe.hardware.devices if recipe.hardware.device == "cpu" else 1

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from runner.config.schema import Hardware
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
@@ -13,6 +15,12 @@ def without_adapter_wrapper(model: Any) -> Any:
 
 def has_expert_loss(model: Any) -> bool:
     return bool(getattr(model.config.get_text_config(), "output_router_logits", False))
+
+
+def has_dropout(model: Any) -> bool:
+    rates = [layer.p for layer in model.modules() if isinstance(layer, torch.nn.Dropout)]
+    settings = model.config.get_text_config().to_dict()
+    return any(rates) or any(rate for name, rate in settings.items() if "dropout" in name)
 
 
 def known_padding_reason(model: Any, hardware: Hardware) -> str | None:

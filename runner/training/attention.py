@@ -2,18 +2,21 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from peft.helpers import disable_input_dtype_casting
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from runner.config.schema import Hardware
+from runner.model import unsloth_backend
+from runner.model.traits import without_adapter_wrapper
 
 NAME = "side_by_side"
 _UNSUPPORTED = {"softcap": "caps its scores", "s_aux": "has sinks", "position_bias": "has a bias"}
@@ -142,6 +145,25 @@ def side_by_side_attention(
     if row_layout.gather is not None:
         output = output.index_select(0, row_layout.gather)
     return output.unsqueeze(0), None
+
+
+def prepare(model: Any, hardware: Hardware, padded: bool) -> ExitStack:
+    """Changes the model for the step's passes. Closing the stack gives the stock model back."""
+    stack = ExitStack()
+    if not padded:
+        inner = without_adapter_wrapper(model)
+        stack.callback(inner.set_attn_implementation, inner.config._attn_implementation)
+        inner.set_attn_implementation(NAME)
+    elif hardware.device != "cpu" and not has_flash_kernel(hardware):
+        stack.enter_context(ungrouped_stock_attention())
+    # PEFT would copy each adapter's input to float32, only for autocast to copy it back.
+    # Its helper fails on the layer that trains new tokens, so it gets the others one by one.
+    for layer in model.modules() if hardware.precision != "fp32" else []:
+        if hasattr(layer, "cast_input_dtype_enabled"):
+            stack.enter_context(disable_input_dtype_casting(layer))
+    if hardware.backend == "unsloth":
+        unsloth_backend.back_to_training(model, hardware)
+    return stack
 
 
 AttentionInterface.register(NAME, side_by_side_attention)

@@ -73,10 +73,10 @@ class Evaluator:
 
     @cached_property
     def _text_bytes(self) -> int:
-        return target_bytes(self._plan.data.eval, self._plan.vocabulary.tokenizer)
+        return target_bytes(self._plan.data.eval.groups(), self._plan.vocabulary.tokenizer)
 
     def _scores(self, number: int) -> dict[str, float]:
-        held_out = self._step.held_out(self._plan.data.eval, self._text_bytes)
+        held_out = self._step.held_out(self._plan.data.eval.groups(), self._text_bytes)
         if not math.isfinite(held_out.loss):
             raise Diverged("held-out loss", held_out.loss, number)
         return scores_of(held_out)

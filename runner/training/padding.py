@@ -10,10 +10,7 @@ from runner.errors import first_line
 from runner.model.runtime import autocast
 from runner.model.traits import known_padding_reason, without_adapter_wrapper
 from runner.training import attention
-from runner.training.passes import (
-    PackedPasses,
-    tune_for_passes,
-)
+from runner.training.step import Step
 
 _TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
 
@@ -44,10 +41,10 @@ def padding_reason(model: Any, hardware: Hardware, max_length: int) -> str | Non
     rows = np.random.RandomState(0).randint(config.vocab_size, size=(2, min(6, max_length)))
     try:
         expected, head_is_last = _head_is_last(model, torch.tensor(rows).to(model.device), hardware)
-        with tune_for_passes(model, hardware, padded=False):
-            passes = PackedPasses(model, hardware)
-            hidden, _, layout = passes.hidden_states(list(rows))
-        difference = passes.logits(hidden) - expected.flatten(0, 1)
+        with attention.prepare(model, hardware, padded=False):
+            step = Step(model, hardware, rows.size)
+            hidden, _, layout = step.hidden_states(list(rows))
+        difference = step.logits(hidden) - expected.flatten(0, 1)
     except attention.Unsupported as error:
         return str(error)
     except Exception as error:

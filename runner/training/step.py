@@ -1,38 +1,51 @@
-"""An optimizer step's loss and gradients, and a held-out loss, however the rows are cut."""
+"""A step's loss and gradients, which are the same however its rows are shared out and cut.
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any, TypeVar
+A step's groups are shared between the ranks, and each rank cuts its share into passes that fit in
+memory. A pass runs the model on its rows, side by side or padded, and takes the head a chunk of
+tokens at a time. The objective turns the log-probabilities into the loss.
+"""
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from runner.config.schema import Hardware
 from runner.console import log
-from runner.data.batches import share_of
-from runner.data.store import Example, StoredRows
+from runner.data import batches
+from runner.data.store import IGNORED, Example, Group
 from runner.errors import RunFailed
 from runner.evaluation.metrics import HeldOut
 from runner.model import runtime
+from runner.model.memory import LOGITS_PER_CHUNK
 from runner.model.plan import trainable
+from runner.model.traits import has_dropout, has_expert_loss, without_adapter_wrapper
 from runner.runs.cache import digest_value
-from runner.training.passes import PackedPasses, PaddedPasses, tune_for_passes
+from runner.training import attention
+from runner.training.objectives import CrossEntropy, Objective
 from runner.training.process_group import ProcessGroup
 
-T = TypeVar("T")
-_EVAL_ROWS_AT_A_TIME = 256
+Backward = Callable[[Tensor], None]
+_EVAL_GROUPS_AT_A_TIME = 256
+_SHORTEST_SHARED_PREFIX = 8
 
 
 @dataclass
 class StepResult:
-    loss_sum: float = 0.0
-    trained_tokens: int = 0
-    tokens: int = 0
-    gradient_norm: float = 0.0
+    sums: dict[str, float] = field(default_factory=dict)
+    """The loss and the objective's figures, summed over the step's groups."""
+    weight: float = 0
+    gradient_norm: float = 0
 
     @property
     def loss(self) -> float:
-        return self.loss_sum / self.trained_tokens
+        return self.sums["loss"] / self.weight
 
 
 class Step:
@@ -44,6 +57,7 @@ class Step:
         padded: bool = False,
         seed: int = 0,
         neftune_alpha: float = 0,
+        objective: Objective | None = None,
     ) -> None:
         self.model, self.group, self.tokens_per_pass = (
             model,
@@ -51,87 +65,208 @@ class Step:
             tokens_per_pass,
         )
         self._hardware, self._padded, self._seed = hardware, padded, seed
-        self._passes = (PaddedPasses if padded else PackedPasses)(model, hardware, neftune_alpha)
+        self._neftune_alpha, self._objective = neftune_alpha, objective or CrossEntropy()
+        self._inner, self._device = without_adapter_wrapper(model), model.device
         self._parameters = list(trainable(model).values())
-        self._tuning: ExitStack | None = None
+        self._has_noise = bool(neftune_alpha) or has_dropout(model)
+        vocabulary_size = self._inner.config.get_text_config().vocab_size
+        self._chunk = max(1, LOGITS_PER_CHUNK[hardware.device] // vocabulary_size)
+        self._prepared: ExitStack | None = None
 
-    def _set_training(self, training: bool) -> None:
-        self._tuning = self._tuning or tune_for_passes(self.model, self._hardware, self._padded)
-        if self.model.training != training:
-            self.model.train(training)
+    def gradients(self, groups: Sequence[Group], number: int, backward: Backward) -> StepResult:
+        """Leaves the gradient of the mean loss of all `groups` in every rank's parameters."""
+        weight = sum(map(self._objective.weight, groups))
+        own = self._run_passes(groups, number, lambda loss: backward(loss / weight))
+        loss, _, *figures = self.group.add_up(*own)
+        self.group.add_up_gradients(self._parameters)
+        gradients = [each.grad for each in self._parameters if each.grad is not None]
+        sums = dict(zip(("loss", *self._objective.figures), (loss, *figures), strict=True))
+        return StepResult(sums, weight, float(torch.nn.utils.get_total_norm(gradients)))
+
+    @torch.no_grad()
+    def held_out(self, groups: Iterable[Group], text_bytes: int) -> HeldOut:
+        weight, own, left = 0.0, [], iter(groups)
+        while some := list(islice(left, _EVAL_GROUPS_AT_A_TIME)):
+            weight += sum(map(self._objective.weight, some))
+            own.append(self._run_passes(some))
+        loss, log_prob, *_ = self.group.add_up(*map(sum, zip(*own, strict=True)))
+        return HeldOut(loss / weight, log_prob, text_bytes)
 
     def release(self) -> None:
         """Makes the model the stock one again, for generating or saving, until the next pass."""
-        if self._tuning:
-            self._tuning.close()
-        self._tuning = None
+        if self._prepared:
+            self._prepared.close()
+        self._prepared = None
 
-    def _seed_pass(self, step: int, number: int) -> None:
-        """Evaluating, sampling or resuming in between cannot shift dropout."""
-        seed = int(digest_value([self._seed, step, self.group.rank, number])[:15], 16)
-        if self._parameters[0].device.type == "cpu":
-            torch.default_generator.manual_seed(seed)
-        else:
-            torch.manual_seed(seed)
-
-    def _halving_on_overflow(self, rows: Sequence[Example], work: Callable[[], T]) -> T:
-        longest = max(map(len, rows), default=0)
+    def _run_passes(
+        self, groups: Sequence[Group], number: int = 0, backward: Backward | None = None
+    ) -> list[float]:
+        """This rank's sums: of the loss, of the log-probabilities, and of each figure."""
+        self._prepared = self._prepared or attention.prepare(
+            self.model, self._hardware, self._padded
+        )
+        if self.model.training != bool(backward):
+            self.model.train(bool(backward))
+        own = batches.share_of(groups, self.group.rank, self.group.size)
         while True:
             try:
-                result = work()
-                runtime.drop_shape_caches(self._passes.hardware)
-                return result
+                sums = [[0.0] * (2 + len(self._objective.figures))]
+                for index, part in enumerate(self._cut(own)):
+                    if backward:
+                        self._seed_pass(number, index)
+                    sums.append(self._pass(part, backward))
+                runtime.drop_shape_caches(self._hardware)
+                return [sum(map(float, each)) for each in zip(*sums, strict=True)]
             except RuntimeError as error:
                 if not runtime.is_out_of_memory(error):
                     raise
-                if self.tokens_per_pass <= longest:
-                    raise RunFailed(
-                        f"Out of memory on a row of {longest:,} tokens. Type "
-                        "hardware.gradient_checkpointing=true, or a lower data.max_length."
-                    ) from None
             # Outside the handler, where the traceback no longer holds the activations.
-            self.model.zero_grad()
-            runtime.release_memory()
-            self.tokens_per_pass = max(1, min(self.tokens_per_pass, sum(map(len, rows))) // 2)
-            log.warning(f"Out of memory; going on with {self.tokens_per_pass:,} tokens a pass.")
+            self._halve_passes(own)
 
-    def gradients(
-        self, rows: Sequence[Example], step: int, backward: Callable[[Any], None]
-    ) -> StepResult:
-        """Leaves the gradient of the mean loss of all `rows` in every rank's parameters."""
-        trained_tokens = sum(len(row.targets) for row in rows)
-        own = share_of(rows, self.group.rank, self.group.size)
+    def _cut(self, groups: list[Group]) -> list[list[Group]]:
+        # The loss that balances experts is no sum over tokens, so a cut would change it.
+        if has_expert_loss(self.model) and self.model.training:
+            return [groups] if groups else []
+        cut = batches.padded_passes if self._padded else batches.packed_passes
+        return cut(groups, self.tokens_per_pass)
 
-        def run_passes() -> float:
-            losses = []
-            for number, part in enumerate(self._passes.cut(own, self.tokens_per_pass)):
-                self._seed_pass(step, number)
-                losses.append(
-                    self._passes.loss_sum(part, lambda loss: backward(loss / trained_tokens))
+    def _halve_passes(self, groups: list[Group]) -> None:
+        if self.tokens_per_pass <= (longest := max(map(len, groups), default=0)):
+            raise RunFailed(
+                f"Out of memory on a row of {longest:,} tokens. Type "
+                "hardware.gradient_checkpointing=true, or a lower data.max_length."
+            )
+        self.model.zero_grad()
+        runtime.release_memory()
+        self.tokens_per_pass = max(1, min(self.tokens_per_pass, sum(map(len, groups))) // 2)
+        log.warning(f"Out of memory; going on with {self.tokens_per_pass:,} tokens a pass.")
+
+    def _seed_pass(self, number: int, index: int) -> None:
+        """So that evaluating, sampling or resuming between steps cannot shift dropout."""
+        seed = int(digest_value([self._seed, number, self.group.rank, index])[:15], 16)
+        (torch.default_generator if self._device.type == "cpu" else torch).manual_seed(seed)
+
+    def _pass(self, groups: list[Group], backward: Backward | None) -> list[Any]:
+        rows = [row for group in groups for row in group.rows]
+        sizes = [len(row.targets) for row in rows]
+        if self._padded and type(self._objective) is CrossEntropy:
+            # The model's own loss has its experts' term, and Unsloth's needs no logits.
+            loss = self._forward_padded(rows, with_loss=True) * sum(sizes)
+            if backward:
+                backward(loss)
+            return [loss.detach(), -loss.detach()]
+
+        def objective(log_probs: Tensor) -> dict[str, Tensor]:
+            return self._objective.loss(groups, log_probs.split(sizes))
+
+        states = self._forward_padded(rows) if self._padded else self._forward_packed(rows)
+        targets = self._tensor(np.concatenate([row.targets for row in rows]))
+        slopes = None
+        if backward:
+            # How the loss depends on each log-probability. For a linear one, any values tell that.
+            linear = self._objective.is_linear
+            values = targets.float() if linear else self._through_head(states, targets)
+            (slopes,) = torch.autograd.grad(objective(values.requires_grad_())["loss"], values)
+        log_probs = self._through_head(states, targets, slopes, backward)
+        found = objective(log_probs)
+        return [found["loss"], log_probs.sum(), *(found[name] for name in self._objective.figures)]
+
+    def _through_head(
+        self,
+        states: Tensor,
+        targets: Tensor,
+        slopes: Tensor | None = None,
+        backward: Backward | None = None,
+    ) -> Tensor:
+        """Log-probabilities. Each chunk of logits is taken, differentiated and freed in turn."""
+        chunks, log_probs = states.detach().split(self._chunk), []
+        for start, chunk in zip(range(0, len(states), self._chunk), chunks, strict=True):
+            part = slice(start, start + self._chunk)
+            with torch.set_grad_enabled(bool(backward)):
+                logits = self.logits(chunk.requires_grad_(bool(backward)))
+                values = -cross_entropy(logits, targets[part], reduction="none")
+            del logits
+            if backward and slopes is not None:
+                backward(values @ slopes[part])
+            log_probs.append(values.detach())
+        if backward and states.requires_grad:
+            states.backward(torch.cat([chunk.grad for chunk in chunks]))
+        return torch.cat(log_probs)
+
+    def logits(self, states: Tensor) -> Tensor:
+        with runtime.autocast(self._hardware):
+            return (states if self._padded else self._inner.get_output_embeddings()(states)).float()
+
+    def _forward_padded(self, rows: list[Example], with_loss: bool = False) -> Tensor:
+        """The stock forward pass: the logits that predict the trained tokens, or its mean loss."""
+        inputs = {name: self._tensor(each) for name, each in batches.pad(rows).items()}
+        options = {"use_cache": False}
+        if has_expert_loss(self.model) and not self.model.training:
+            options["output_router_logits"] = False
+        labels = inputs["labels"] if with_loss else inputs.pop("labels")
+        with self._forward_context(np.array([[len(row)] for row in rows])):
+            output = self.model(**inputs, **options)
+        return output.loss if with_loss else output.logits[:, :-1][labels[:, 1:] != IGNORED]
+
+    def _forward_packed(self, rows: list[Example]) -> Tensor:
+        """The hidden states that predict the trained tokens, with the rows side by side."""
+        # A row ends with the token that predicts its last label; nothing later matters.
+        ends = [int((row.labels != IGNORED).nonzero()[0][-1]) for row in rows]
+        lengths = [len(row) for row in rows]
+        if len(rows) > 1 and {end + 1 for end in ends} == set(lengths) == {lengths[0]}:
+            ends = lengths  # Whole blocks: kernels prefer 128 to 127.
+        inputs = [row.input_ids[:end] for row, end in zip(rows, ends, strict=True)]
+        shifted = (np.append(row.labels[1:], IGNORED) for row in rows)
+        labels = np.concatenate([each[:end] for each, end in zip(shifted, ends, strict=True)])
+        hidden, places, _ = self.hidden_states(inputs, lengths)
+        return hidden.index_select(0, self._tensor(places[labels != IGNORED]))
+
+    def hidden_states(
+        self, rows: list[np.ndarray], whole_lengths: list[int] | None = None
+    ) -> tuple[Tensor, np.ndarray, attention.Layout]:
+        """The sequence's last hidden states, and where each token of each row lies in them."""
+        lengths, prefix = [len(row) for row in rows], self._shared_prefix(rows)
+        positions = np.concatenate([np.arange(length) for length in lengths])
+        computed = (positions >= prefix) | (np.arange(len(positions)) < prefix)
+        places = np.where(positions < prefix, positions, computed.cumsum() - 1)
+        layout = attention.Layout(lengths, on_cpu=self._hardware.device == "cpu")
+        if attention.has_flash_kernel(self._hardware):
+            layout.edges = self._tensor(np.cumsum([0, *lengths], dtype=np.int32))
+        if prefix:
+            layout.spread, layout.gather = self._tensor(places), self._tensor(computed.nonzero()[0])
+        with self._forward_context(np.repeat(whole_lengths or lengths, lengths)[computed][None]):
+            output = self._inner.base_model(
+                input_ids=self._tensor(np.concatenate(rows)[computed][None]),
+                position_ids=self._tensor(positions[computed][None]),
+                use_cache=False,
+                row_layout=layout,
+            )
+        return output.last_hidden_state.squeeze(0), places, layout
+
+    def _shared_prefix(self, rows: list[np.ndarray]) -> int:
+        """Tokens that all rows start with are computed once, unless each needs its own noise."""
+        if len(rows) == 1 or (self._has_noise and self.model.training):
+            return 0
+        shortest = min(map(len, rows))
+        same = (np.stack([row[:shortest] for row in rows]) == rows[0][:shortest]).all(0)
+        length = shortest if same.all() else int(same.argmin())
+        return length if length >= _SHORTEST_SHARED_PREFIX else 0
+
+    @contextmanager
+    def _forward_context(self, row_lengths: np.ndarray) -> Iterator[None]:
+        """`row_lengths` holds, for each token, the length of its own row, which scales NEFTune."""
+
+        def add_noise(module: torch.nn.Module, inputs: object, embedded: Tensor) -> Tensor:
+            size = self._neftune_alpha / np.sqrt(row_lengths * embedded.shape[-1], dtype=np.float32)
+            noise = torch.empty_like(embedded).uniform_(-1, 1) * self._tensor(size)[..., None]
+            return embedded + noise.to(embedded.dtype)
+
+        with ExitStack() as stack, runtime.autocast(self._hardware):
+            if self._neftune_alpha and self.model.training:
+                stack.enter_context(
+                    self._inner.get_input_embeddings().register_forward_hook(add_noise)
                 )
-            return sum(map(float, losses))
+            yield
 
-        self._set_training(True)
-        (loss_sum,) = self.group.add_up(self._halving_on_overflow(own, run_passes))
-        self.group.add_up_gradients(self._parameters)
-        norm = torch.nn.utils.get_total_norm(
-            [p.grad for p in self._parameters if p.grad is not None]
-        )
-        return StepResult(loss_sum, trained_tokens, sum(map(len, rows)), float(norm))
-
-    @torch.no_grad()
-    def held_out(self, rows: StoredRows, text_bytes: int) -> HeldOut:
-        """Each row counts once, on one rank."""
-
-        def run_passes() -> float:
-            parts = self._passes.cut(own, self.tokens_per_pass)
-            return sum(float(self._passes.loss_sum(part)) for part in parts)
-
-        self._set_training(False)
-        total = 0.0
-        for start in range(0, len(rows), _EVAL_ROWS_AT_A_TIME):
-            some = [rows[index] for index in range(start, len(rows))[:_EVAL_ROWS_AT_A_TIME]]
-            own = share_of(some, self.group.rank, self.group.size)
-            total += self._halving_on_overflow(own, run_passes)
-        (total,) = self.group.add_up(total)
-        return HeldOut(total / sum(len(row.targets) for row in rows), -total, text_bytes)
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._device)

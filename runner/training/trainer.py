@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import Field
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainerControl
 
 from runner import signals
+from runner.data.store import Group
 from runner.errors import Diverged, Interrupted
 from runner.evaluation.metrics import LOSS
 from runner.model import runtime
@@ -45,8 +47,10 @@ class Progress(Counters):
     done: bool = False
     save_due: bool = False
     """A save was asked for, and `on_save` has not fired yet."""
-    interval_loss_sum: float = 0.0
+    interval_sums: dict[str, float] = Field(default_factory=dict)
+    """The loss and the objective's figures since the last log."""
     interval_tokens: float = 0
+    """Their weight, which under cross-entropy is the number of trained tokens."""
 
 
 class _Leave(Exception):
@@ -73,11 +77,15 @@ class RecipeTrainer(Trainer):
         self, plan: RunPlan, step: Step, stretch: Stretch, recorder: Recorder | None, **parts: Any
     ) -> None:
         self._plan, self._step, self._stretch, self._recorder = plan, step, stretch, recorder
-        self._progress = Progress.model_validate(stretch.stored)
+        self._progress = Progress.model_validate(
+            # The first release summed only the loss.
+            {"interval_sums": {"loss": stretch.stored.get("interval_loss_sum", 0)}} | stretch.stored
+        )
         self._evaluator = Evaluator(plan, step, stretch.stored)
         self._weights = trainable(step.model)
         self._stop_request = signals.StopRequest()
         self._result, self._step_began = StepResult(), 0.0
+        self._groups: list[Group] = []
         self._rates: dict[str, float] = {}
         self._row: dict[str, Any] = {}
         """What this step adds to `metrics.jsonl`."""
@@ -126,12 +134,14 @@ class RecipeTrainer(Trainer):
         # Trainer holds the schedule back when fp16's scaler skips a step of some optimizers.
         while self.lr_scheduler.last_epoch < number:
             self.lr_scheduler.step()
-        rows = [self._plan.data.train[index] for index in self._plan.batches.rows(number)]
-        self._result = result = self._step.gradients(rows, number, self.accelerator.backward)
+        self._groups = list(self._plan.data.train.groups(self._plan.batches.rows(number)))
+        self._result = result = self._step.gradients(
+            self._groups, number, self.accelerator.backward
+        )
         scale = self.accelerator.scaler.get_scale() if self.accelerator.scaler else 1
         result.gradient_norm /= scale
-        if not math.isfinite(result.loss_sum):
-            raise Diverged("loss", result.loss_sum, number + 1)
+        if not math.isfinite(result.loss):
+            raise Diverged("loss", result.loss, number + 1)
         # In fp16 the scaler skips such a step and lowers its scale, until there is none left.
         if not math.isfinite(result.gradient_norm) and scale <= 1:
             raise Diverged("gradient", result.gradient_norm, number + 1)
@@ -167,10 +177,13 @@ class RecipeTrainer(Trainer):
     def _count_step(self) -> None:
         progress, result = self._progress, self._result
         progress.steps += 1
-        progress.tokens_seen += result.tokens
-        progress.trained_tokens += result.trained_tokens
-        progress.interval_loss_sum += result.loss_sum
-        progress.interval_tokens += result.trained_tokens
+        progress.tokens_seen += sum(map(len, self._groups))
+        progress.trained_tokens += sum(
+            len(row.targets) for each in self._groups for row in each.rows
+        )
+        progress.interval_tokens += result.weight
+        for name, total in result.sums.items():
+            progress.interval_sums[name] = progress.interval_sums.get(name, 0) + total
         progress.training_seconds += time.monotonic() - self._step_began
         progress.tokens_per_second = progress.tokens_seen / progress.training_seconds
         progress.tokens_per_pass = self._step.tokens_per_pass
@@ -222,9 +235,9 @@ class RecipeTrainer(Trainer):
 
     def _log_loss(self) -> None:
         progress, norm = self._progress, self._result.gradient_norm
-        progress.train_loss = progress.interval_loss_sum / progress.interval_tokens
-        progress.interval_loss_sum, progress.interval_tokens = 0.0, 0
-        logs = {"loss": progress.train_loss, **self._rates}
+        logs = {name: x / progress.interval_tokens for name, x in progress.interval_sums.items()}
+        progress.train_loss, progress.interval_sums, progress.interval_tokens = logs["loss"], {}, 0
+        logs |= self._rates
         logs |= {"grad_norm": norm} if math.isfinite(norm) else {}
         self._row = logs | self._row
         self.log(logs)
