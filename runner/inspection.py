@@ -106,6 +106,7 @@ def check(recipe: Recipe, config_dir: Path | None) -> dict[str, Any]:
         "available_memory_mb": round(available / 2**20),
         "fits": needed <= available,
         "to_save_memory": savings.keys_to_fit(plan, available),
+        "callbacks": [entry["_target_"] for entry in plan.recipe.train.callbacks],
         "pending": pending,
     }
 
@@ -130,15 +131,14 @@ def check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
 
     from runner.data.prepare import warn_about_rows
     from runner.model.memory import MemoryEstimate
-    from runner.training.arguments import check_extra_arguments
-    from runner.training.preflight import hardware_warnings
+    from runner.training.preflight import check_trainer, hardware_warnings
     from runner.training.trackers import check_tracker
 
     for plan in {plan.data.key: plan for plan in plans}.values():
         warn_about_rows(plan.data, plan.scan)
     needs, warnings = [0], []
     for plan in plans:
-        check_extra_arguments(plan.recipe)
+        check_trainer(plan)
         if on_this_machine:
             check_tracker(plan.recipe)
             warnings += hardware_warnings(plan)

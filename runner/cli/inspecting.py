@@ -43,6 +43,7 @@ def _print_check(found: dict[str, Any]) -> None:
         "Memory": "about {estimated_peak_memory_mb:,} of {available_memory_mb:,} MB: " + verdict,
     }
     rows = [(label, line.format(**found)) for label, line in lines.items()]
+    rows += [("Callback", target) for target in found["callbacks"]]
     print_rows([*rows, *(("Pending", task) for task in found["pending"])])
 
 

@@ -1,6 +1,7 @@
 """The front door: train, sweep, or let Hydra show what it composed."""
 
 import argparse
+import os
 import shlex
 import shutil
 import sys
@@ -15,7 +16,7 @@ from runner.config.schema import Recipe
 from runner.console import log, printable
 from runner.errors import UserError
 from runner.evaluation.metrics import METRICS
-from runner.runs.folder import Run, tracker_folder
+from runner.runs.folder import Run, mlflow_database, tracker_folder
 from runner.runs.request import Request
 from runner.training.process_group import is_leader, launched_size
 
@@ -39,13 +40,20 @@ def _read(arguments: list[str]) -> argparse.Namespace:
 
 
 def _print_dashboard(recipe: Recipe) -> None:
-    if recipe.tracker.kind == "trackio":
-        folder = shlex.quote(short_path(tracker_folder(Path(recipe.output_dir).absolute())))
-        beside = Path(sys.executable).with_name("trackio")
-        program = "trackio" if shutil.which("trackio") else shlex.quote(short_path(beside))
-        # Opened with trackio's default, the database would go back to a write-ahead log.
-        settings = f"TRACKIO_DIR={folder} TRACKIO_SQLITE_JOURNAL_MODE=delete"
-        print(f"Dashboard: {settings} {program} show --project {recipe.tracker.project}")
+    kind, output_dir = recipe.tracker.kind, Path(recipe.output_dir).absolute()
+    beside = Path(sys.executable).with_name(kind)
+    program = kind if shutil.which(kind) else shlex.quote(short_path(beside))
+    # Opened with trackio's default, the database would go back to a write-ahead log.
+    trackio = f"TRACKIO_DIR={shlex.quote(short_path(tracker_folder(output_dir)))} "
+    trackio += "TRACKIO_SQLITE_JOURNAL_MODE=delete"
+    commands = {
+        "trackio": f"{trackio} {program} show --project {recipe.tracker.project}",
+        "tensorboard": f"{program} --logdir {shlex.quote(short_path(output_dir))}",
+        "mlflow": f"{program} ui --backend-store-uri {shlex.quote(mlflow_database(output_dir))}",
+    }
+    # A server has its own pages, and its address may hold a password.
+    if kind in commands and not (kind == "mlflow" and os.environ.get("MLFLOW_TRACKING_URI")):
+        print(f"Dashboard: {commands[kind]}")
 
 
 def _suggest_using(run: Run) -> None:

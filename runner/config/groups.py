@@ -78,7 +78,7 @@ class Prodigy(_Optimizer):
 
 
 class Tracker(Section):
-    kind: Literal["trackio", "wandb", "none"] = "trackio"
+    kind: Literal["trackio", "wandb", "tensorboard", "mlflow", "none"] = "trackio"
     """Where metrics go, beside `metrics.jsonl`."""
     project: Word = Field("recipe-runner", pattern=r"^[\w.-]+$")
     """The tracker's project."""

@@ -151,6 +151,7 @@ def resolve_hardware(recipe: Recipe) -> Recipe:
         raise UserError(f"hardware: {obstacle}")
     if precision == "auto":
         precision = "fp32" if device != "cuda" else "bf16" if gpus()[0].has_bf16 else "auto"
-    if recipe.tracker.kind == "wandb" and not importlib.util.find_spec("wandb"):
-        raise UserError('tracker=wandb is an extra. Run pip install ".[wandb]".')
+    tracker = recipe.tracker.kind
+    if tracker not in ("trackio", "none") and not importlib.util.find_spec(tracker):
+        raise UserError(f'tracker={tracker} is an extra. Run pip install ".[{tracker}]".')
     return recipe.replace("hardware", device=device, precision=precision)

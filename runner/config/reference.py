@@ -9,7 +9,7 @@ from runner.config.schema import Recipe
 from runner.config.section import Section
 
 _ONE_OR_MORE = {"Data": ["train", "eval"], "Model": ["source"], "Lora": ["targets"],
-                "Lokr": ["targets"], "Samples": ["prompts"]}  # fmt: skip
+                "Lokr": ["targets"], "Samples": ["prompts"], "Train": ["callbacks"]}  # fmt: skip
 
 
 def json_schema() -> dict[str, Any]:

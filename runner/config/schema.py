@@ -172,6 +172,17 @@ class Train(Section):
     """Start from the weights of this run or checkpoint."""
     args: dict[str, Any] = {}
     """Other fields of `TrainingArguments`."""
+    callbacks: Annotated[list[dict[str, Any]], OneOrMore] = []
+    """`TrainerCallback`s, each as `{_target_: module.Class, argument: value}`. Their code counts in the id."""
+
+    @field_validator("callbacks")
+    @classmethod
+    def _name_classes(cls, callbacks: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        for entry in callbacks:
+            parts = str(entry.get("_target_")).split(".")
+            if len(parts) < 2 or not all(map(str.isidentifier, parts)):
+                raise ValueError("write each as {_target_: module.Class}, without a folder or .py")
+        return callbacks
 
     @field_validator("args")
     @classmethod

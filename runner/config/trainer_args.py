@@ -1,4 +1,4 @@
-"""The fields of `TrainingArguments` that a recipe may not set under `train.args`."""
+"""What each field of `TrainingArguments` does under `train.args`: work, nothing, or be refused."""
 
 from fnmatch import fnmatch
 
@@ -42,6 +42,30 @@ UNSUPPORTED = {
     "dataloader_* dataset_* remove_unused_columns": "the runner loads rows itself",
     "push_to_hub hub_*": "upload the run's model/ or adapter/ folder instead",
 }
+# These reach code that runs. Any other that is not refused draws a warning.
+_EFFECTIVE = ("full_determinism", "log_level", "log_level_replica", "log_on_each_node", "debug")
+_LOGGED_TO_CALLBACKS = ("include_num_input_tokens_seen", "skip_memory_metrics")
+# SFTTrainer would act on these too late: on a step that is not run, or after rows are tokenized.
+WITHHELD = ("activation_offloading", "chat_template_path", "eos_token", "pad_token")
+_INSTEAD = {
+    "chat_template_path eos_token": "use data.template",
+    "pad_token pad_to_multiple_of": "use hardware.padded; padding is never attended to or trained",
+    "truncation_mode": "use data.too_long",
+    "shuffle_dataset length_column_name": "use seed, which orders the rows",
+    "activation_offloading gradient_checkpointing_*": "use hardware.gradient_checkpointing=true",
+    "torch_empty_cache_steps": "use hardware.tokens_per_pass to save memory",
+    "trust_remote_code": "use model.trust_remote_code",
+    "model_init_kwargs": "use the keys under model and hardware",
+    "router_aux_loss_coef": "use model.architecture, or the base's config.json",
+    "include_num_input_tokens_seen skip_memory_metrics": "use train.callbacks to read these logs; "
+    "summary.json has tokens_seen and peak_memory_mb",
+    "label_names": "use data.columns and data.loss_on",
+    "ddp_* local_rank average_tokens_across_devices accelerator_config": "use hardware.devices; "
+    "the runner sums gradients itself, and averages the loss over all devices",
+    "restore_callback_states_from_checkpoint": "use train.callbacks, which are always restored",
+    "eval_* *_metrics prediction_loss_only do_predict": "use train.eval_every, or the eval command",
+    "do_train": "use the check command to stop short of training",
+}
 
 
 def _look_up(name: str, table: dict[str, str]) -> str | None:
@@ -56,3 +80,12 @@ def refusal(name: str) -> str | None:
         return f"{name} is set by the runner; use {key}"
     reason = _look_up(name, UNSUPPORTED)
     return reason and f"{name}: {reason}"
+
+
+def idle_notice(name: str, checkpointing: bool, callbacks: bool) -> str | None:
+    """For a field that would change nothing. Old recipes have some, so it is no error."""
+    also = _LOGGED_TO_CALLBACKS * callbacks + ("gradient_checkpointing_kwargs",) * checkpointing
+    if name in _EFFECTIVE + also:
+        return None
+    advice = _look_up(name, _INSTEAD) or "use a key of the runner; `recipes --keys` lists them"
+    return f"train.args.{name} has no effect; {advice}."

@@ -178,3 +178,7 @@ def _runs_named(name: str, output_dir: Path) -> str:
 
 def tracker_folder(output_dir: Path) -> Path:
     return Path(os.environ.get("TRACKIO_DIR") or output_dir / ".trackio")
+
+
+def mlflow_database(output_dir: Path) -> str:
+    return f"sqlite:///{output_dir / 'mlflow.db'}"

@@ -12,6 +12,8 @@ from runner.config import keys
 from runner.config.inputs import listed_tokens, series_tokens, template_setting
 from runner.config.schema import Data, Recipe
 from runner.config.sources import Source, data_suffix
+from runner.config.user_code import own_files
+from runner.runs import hub
 from runner.runs.cache import Cache, cache_of, digest_value
 from runner.runs.corrections import FAULTS, corrections_for
 from runner.runs.folder import ID_LENGTH, Run, list_runs, run_for
@@ -81,6 +83,15 @@ def _describe_model(source: str, commit: str | None, cache: Cache) -> str:
     return digest_value({file.name: cache.file_digest(file) for file in files})
 
 
+def steering_intervals(settings: dict[str, Any]) -> list[str]:
+    """The `*_every` keys that decide results under these settings, and not only the record."""
+    if settings.get("train.callbacks"):
+        return ["train.log_every", "train.eval_every", "train.save_every"]
+    return ["train.eval_every"] * bool(
+        settings.get("train.keep_best") or settings.get("train.patience")
+    )
+
+
 def settings_for_id(recipe: Recipe) -> dict[str, Any]:
     """Flat, and without keys at their default, so that a new key leaves old ids alone."""
     cache, model, train = cache_of(recipe), recipe.model, recipe.train
@@ -97,8 +108,12 @@ def settings_for_id(recipe: Recipe) -> dict[str, Any]:
         settings["vocab.tokens"] = digest_value(tokens)
     if train.init_from:
         settings["train.init_from"] = cache.file_digest(Path(train.init_from))
-    if train.keep_best or train.patience:
-        settings["train.eval_every"] = train.eval_every
+    for key in steering_intervals(keys.flatten(recipe.model_dump())):
+        settings[key] = getattr(train, key.removeprefix("train."))
+    for target in (entry["_target_"] for entry in train.callbacks):
+        with hub.as_sentence(f"train.callbacks: {target}"):
+            files = own_files(target)
+        settings |= {f"code of {name}": cache.file_digest(file) for name, file in files.items()}
     if train.epochs == 1:
         del settings["train.epochs"]
     if corrections := corrections_for(recipe):

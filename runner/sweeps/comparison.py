@@ -12,7 +12,7 @@ from runner.config.schema import Recipe
 from runner.config.yaml_files import recipe_settings
 from runner.evaluation.metrics import Metric
 from runner.runs.folder import Run
-from runner.runs.identity import BOOKKEEPING
+from runner.runs.identity import BOOKKEEPING, steering_intervals
 from runner.runs.summary import Status, Summary
 
 
@@ -40,9 +40,7 @@ class Trial:
     @property
     def deciding_settings(self) -> dict[str, Any]:
         """Without those that change no result."""
-        inert = {*BOOKKEEPING, "hardware.threads"}
-        if self.settings.get("train.keep_best") or self.settings.get("train.patience"):
-            inert.remove("train.eval_every")  # It then decides which weights are kept.
+        inert = {*BOOKKEEPING, "hardware.threads"} - {*steering_intervals(self.settings)}
         return {
             key: value
             for key, value in self.settings.items()

@@ -32,6 +32,7 @@ _SHAPES_THE_MODEL = (
     "adapter.kind",
     "adapter.targets",
     "train.args",
+    "train.callbacks",
     "trainer",
 )
 

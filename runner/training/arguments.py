@@ -7,6 +7,8 @@ from typing import Any
 from transformers import TrainingArguments
 
 from runner.config.schema import Recipe
+from runner.config.trainer_args import WITHHELD, idle_notice
+from runner.console import log
 from runner.errors import UserError, did_you_mean
 from runner.evaluation.metrics import LOSS
 from runner.model.base import blaming
@@ -23,10 +25,14 @@ def _arguments_class(recipe: Recipe) -> Any:
 
 
 def check_extra_arguments(recipe: Recipe) -> None:
-    if recipe.train.args:
+    # Unsloth's loader switches on its own checkpointing.
+    checkpointing = recipe.hardware.gradient_checkpointing and recipe.hardware.backend != "unsloth"
+    for name in recipe.train.args:
         known = [field.name for field in dataclasses.fields(_arguments_class(recipe))]
-        for name in sorted(recipe.train.args.keys() - known):
+        if name not in known:
             raise UserError(f"train.args.{name}: unknown key.{did_you_mean(name, known)}")
+        if notice := idle_notice(name, checkpointing, bool(recipe.train.callbacks)):
+            log.warning(notice)
 
 
 def training_arguments(plan: RunPlan, resumed: bool) -> TrainingArguments:
@@ -73,8 +79,9 @@ def training_arguments(plan: RunPlan, resumed: bool) -> TrainingArguments:
     if recipe.trainer.kind == "sft":
         ours |= {"dataset_kwargs": {"skip_prepare_dataset": True}, "max_length": None}
         ours |= {"packing": False, "padding_free": False}
+    extra = {name: value for name, value in train.args.items() if name not in WITHHELD}
     with blaming("train.args"):
-        arguments = _arguments_class(recipe)(**(ours | recipe.train.args))
+        arguments = _arguments_class(recipe)(**(ours | extra))
     # Seeing several GPUs, Trainer would use DataParallel, and it has no setting against that.
     arguments._n_gpu = min(arguments.n_gpu, 1)
     return arguments

@@ -65,7 +65,7 @@ class Evaluator:
         """A new adapter changes nothing yet, so runs on one base share their first evaluation."""
         plan, recipe = self._plan, self._plan.recipe
         changed = number or recipe.adds_tokens or recipe.train.init_from or not recipe.model.source
-        if changed or self._step.group.size > 1:
+        if changed or recipe.train.callbacks or self._step.group.size > 1:
             return compute()
         base = [plan.resolved.only("model.", "hardware.", "corrections"), recipe.hardware.device]
         key = [*base, plan.data.key, recipe.adapter.kind == "none", list(METRICS), asked]

@@ -13,12 +13,18 @@ from runner.runs import checkpoints, hub, storage
 from runner.runs.folder import Run
 from runner.runs.precision import precision_notice
 from runner.training.arguments import check_extra_arguments
+from runner.training.callbacks import callback_makers
 from runner.training.trackers import check_tracker
+
+
+def check_trainer(plan: RunPlan) -> None:
+    check_extra_arguments(plan.recipe)
+    callback_makers(plan)
 
 
 def check_plan(plan: RunPlan) -> None:
     recipe = plan.recipe
-    check_extra_arguments(recipe)
+    check_trainer(plan)
     needed = MemoryEstimate(plan).disk_bytes(len(checkpoints.list_checkpoints(plan.resolved.run)))
     if (free := storage.free_bytes(Path(recipe.output_dir))) < needed:
         raise UserError(

@@ -136,20 +136,18 @@ class Recorder:
         unexpected = isinstance(error, Exception) and not isinstance(error, RunnerError)
         if isinstance(error, Diverged):
             self._alert_on_divergence(error)
-        self._tracker.close()
-        if error is None:
-            return self.run.save_summary(self.summary)
-        log.debug("The run stopped", exc_info=error)
-        self.summary.status = "failed" if isinstance(error, Exception) else "interrupted"
+        if error:
+            log.debug("The run stopped", exc_info=error)
+            self.summary.status = "failed" if isinstance(error, Exception) else "interrupted"
         if isinstance(error, Exception):
             self.summary.error = f"{type(error).__name__}: " * unexpected + first_line(error)
-        with suppress(RunFailed):  # A full disk must not hide the first error.
+        with suppress(*[RunFailed] * bool(error)):  # A full disk must not hide the first error.
             self.run.save_summary(self.summary)
+        self._tracker.close(self.summary.status)
         if unexpected:
             raise RunFailed(
                 f"{self.summary.error}\nDetails: {self.run.path / 'run.log'}"
             ) from error
-        return None
 
     def _alert(self, alert: Alert) -> None:
         self.summary.alerts.append(alert)

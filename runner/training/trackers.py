@@ -1,17 +1,24 @@
-"""Mirrors a run's metrics and alerts to trackio or Weights & Biases."""
+"""Mirrors a run's metrics and alerts to trackio, Weights & Biases, TensorBoard or MLflow."""
 
 import io
 import os
+import shutil
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any
 
+from transformers import TrainerControl, TrainerState, TrainingArguments
+
+from runner.config.keys import flatten
 from runner.config.schema import Recipe
 from runner.config.yaml_files import recipe_settings
 from runner.errors import UserError, first_line
-from runner.runs.folder import Run, tracker_folder
-from runner.runs.summary import Alert
+from runner.runs import locks
+from runner.runs.folder import Run, mlflow_database, tracker_folder
+from runner.runs.summary import Alert, Status
 
 Metrics = dict[str, Any]
+_LONGEST_PARAMETER = 500
 
 
 class Tracker:
@@ -23,7 +30,7 @@ class Tracker:
     def alert(self, alert: Alert) -> None:
         pass
 
-    def close(self) -> None:
+    def close(self, status: Status) -> None:
         pass
 
 
@@ -73,7 +80,7 @@ class _Trackio(Tracker):
                 alert.title, alert.text, self._trackio.AlertLevel(alert.level), alert.step
             )
 
-    def close(self) -> None:
+    def close(self, status: Status) -> None:
         with redirect_stdout(io.StringIO()):
             self._trackio.finish()
 
@@ -122,10 +129,72 @@ class _Wandb(Tracker):
     def alert(self, alert: Alert) -> None:
         self._run.alert(alert.title, alert.text, level=alert.level.upper())
 
-    def close(self) -> None:
+    def close(self, status: Status) -> None:
         self._run.finish()
 
 
-def open_tracker(recipe: Recipe, run: Run, group: str | None, args: Any, model: Any) -> Tracker:
-    kind = {"trackio": _Trackio, "wandb": _Wandb}.get(recipe.tracker.kind)
-    return kind(recipe, run, group or recipe.name) if kind else Tracker()
+class _Integration(Tracker):
+    """One of transformers' own callbacks. It is fed rows, so that a resume can replay them."""
+
+    def __init__(self, callback: Any, args: TrainingArguments, model: Any) -> None:
+        self._callback, self._args = callback, args
+        callback.on_train_begin(args, TrainerState(), TrainerControl(), model=model)
+
+    def log(self, row: Metrics) -> None:
+        logs = {name: value for name, value in row.items() if name not in ("step", "samples")}
+        self._callback.on_log(self._args, TrainerState(global_step=row["step"]), None, logs=logs)
+
+    def close(self, status: Status) -> None:
+        self._callback.on_train_end(self._args, TrainerState(), TrainerControl())
+
+
+def _tensorboard(run: Run, args: TrainingArguments, model: Any) -> Tracker:
+    from transformers.integrations import TensorBoardCallback
+
+    callback = TensorBoardCallback()
+    callback.logging_dir = str(run.path / "tensorboard")
+    shutil.rmtree(callback.logging_dir, ignore_errors=True)
+    return _Integration(callback, args, model)
+
+
+class _Mlflow(_Integration):
+    def __init__(
+        self, recipe: Recipe, run: Run, group: str, args: TrainingArguments, model: Any
+    ) -> None:
+        os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+        os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+        import mlflow
+        from transformers.integrations import MLflowCallback
+
+        self._mlflow, self._server = mlflow, os.environ.get("MLFLOW_TRACKING_URI")
+        # A sweep's trials would race to make the database and the experiment.
+        with locks.hold(run.output_dir, "mlflow", "MLflow's database", wait=True):
+            mlflow.set_tracking_uri(self._server or mlflow_database(run.output_dir))
+            mlflow.set_experiment(recipe.tracker.project)
+        for old in mlflow.search_runs(filter_string=f"tags.id = '{run.id}'", output_format="list"):
+            mlflow.delete_run(old.info.run_id)
+        super().__init__(MLflowCallback(), args, model)
+        mlflow.set_tags({"id": run.id, "group": group})
+        # The arguments do not tell of the adapter or the data.
+        settings = flatten(recipe_settings(recipe), "recipe.")
+        mlflow.log_params({key: str(value)[:_LONGEST_PARAMETER] for key, value in settings.items()})
+
+    def close(self, status: Status) -> None:
+        self._mlflow.end_run({"finished": "FINISHED", "failed": "FAILED"}.get(status, "KILLED"))
+        super().close(status)
+        # The address is kept in the environment, where the next run would take it for the user's.
+        self._mlflow.set_tracking_uri(self._server)
+
+
+def open_tracker(
+    recipe: Recipe, run: Run, group: str | None, args: TrainingArguments, model: Any
+) -> Tracker:
+    group = group or recipe.name
+    openers: dict[str, Callable[[], Tracker]] = {
+        "trackio": lambda: _Trackio(recipe, run, group),
+        "wandb": lambda: _Wandb(recipe, run, group),
+        "tensorboard": lambda: _tensorboard(run, args, model),
+        "mlflow": lambda: _Mlflow(recipe, run, group, args, model),
+        "none": Tracker,
+    }
+    return openers[recipe.tracker.kind]()

@@ -25,6 +25,7 @@ from runner.model import runtime
 from runner.model.plan import RunPlan, trainable
 from runner.runs.summary import Counters
 from runner.training import checkpoints
+from runner.training.callbacks import UserCallbacks
 from runner.training.evaluator import Evaluator
 from runner.training.optimizers import build_optimizer, build_schedule, current_rates
 from runner.training.recorder import Recorder
@@ -45,6 +46,8 @@ class Progress(Counters):
     """The trainer's part of a checkpoint. No rows are stored, as they follow from `steps`."""
 
     done: bool = False
+    skipped_steps: int = 0
+    """Their rows were passed over, as a callback ended an epoch early."""
     save_due: bool = False
     """A save was asked for, and `on_save` has not fired yet."""
     interval_sums: dict[str, float] = Field(default_factory=dict)
@@ -90,13 +93,21 @@ class RecipeTrainer(Trainer):
         self._row: dict[str, Any] = {}
         """What this step adds to `metrics.jsonl`."""
         optimizer = build_optimizer(step.model, plan.recipe)
-        hooks = _Hooks(
+        self._users = UserCallbacks(plan, self) if plan.recipe.train.callbacks else None
+        self._catching_up = bool(stretch.checkpoint)
+        before = _Hooks(
             self,
             on_train_begin=self._begin,
             on_optimizer_step=self._note_rates,
+            on_step_end=self._count_step,
+            on_train_end=self._take_best,
+        )
+        after = _Hooks(
+            self,
+            on_train_begin=self._catch_up_between_epochs,
+            on_epoch_begin=self._catch_up,
             on_step_end=self._after_step,
             on_epoch_end=self._after_epoch,
-            on_train_end=self._take_best,
         )
         super().__init__(
             model=step.model,
@@ -104,7 +115,11 @@ class RecipeTrainer(Trainer):
                 optimizer,
                 build_schedule(optimizer, plan.recipe.train, plan.batches.steps),
             ),
-            callbacks=[hooks],
+            callbacks=[
+                before,
+                *([self._users, *self._users.callbacks] if self._users else []),
+                after,
+            ],
             data_collator=list,
             **parts,
         )
@@ -134,10 +149,11 @@ class RecipeTrainer(Trainer):
         # Trainer holds the schedule back when fp16's scaler skips a step of some optimizers.
         while self.lr_scheduler.last_epoch < number:
             self.lr_scheduler.step()
-        self._groups = list(self._plan.data.train.groups(self._plan.batches.rows(number)))
+        self._groups = list(self._plan.data.train.groups(self._plan.batches.rows(self._position)))
         self._result = result = self._step.gradients(
             self._groups, number, self.accelerator.backward
         )
+        self._lend_model()
         scale = self.accelerator.scaler.get_scale() if self.accelerator.scaler else 1
         result.gradient_norm /= scale
         if not math.isfinite(result.loss):
@@ -150,6 +166,7 @@ class RecipeTrainer(Trainer):
     def evaluate(self, *unused: Any, **more: Any) -> dict[str, float]:
         number = self._evaluator.state.evaluated_step = self._progress.steps
         self._row |= self._evaluator.evaluate(number)
+        self._lend_model()
         if not number:
             self._record_row()
         if scores := dict(self._evaluator.state.scores):
@@ -166,10 +183,41 @@ class RecipeTrainer(Trainer):
         # The scaler starts with its first loss, and a rank may have no rows in its first step.
         if scaler := self.accelerator.scaler:
             scaler.scale(torch.zeros((), device=self.args.device))
+
+    def _catch_up_between_epochs(self) -> None:
+        if self._progress.done or not self._left_in_epoch:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        """After a resume, once the opening events that an unbroken run would not have are over."""
+        if not self._catching_up:
+            return
+        self._catching_up = False
+        if self._users:
+            self._restore()  # Those events may have changed what was restored before them.
         self._announce_save()
         if self._progress.done:  # Only the export was missing.
             self.callback_handler.on_train_end(self.args, self.state, self.control)
             raise _Leave
+
+    @property
+    def _position(self) -> int:
+        """Whose rows come next."""
+        return self._progress.steps + self._progress.skipped_steps
+
+    @property
+    def _left_in_epoch(self) -> int:
+        return -self._position % self._plan.batches.steps_per_epoch
+
+    def _lend_model(self) -> None:
+        """Callbacks may call the model, so they get the stock one."""
+        if self._users:
+            self._step.release()
+
+    def _agreed(self) -> TrainerControl:
+        if self._users:
+            self._users.agree()
+        return self.control
 
     def _note_rates(self) -> None:
         self._rates = current_rates(self.optimizer)
@@ -197,33 +245,37 @@ class RecipeTrainer(Trainer):
         """Makes `TrainerState` true for the whole run, and not only for this process's part."""
         state, progress, best = self.state, self._progress, self._evaluator.state
         state.global_step, state.num_input_tokens_seen = progress.steps, progress.tokens_seen
-        state.epoch = progress.steps / self._plan.batches.steps_per_epoch
+        state.epoch = self._position / self._plan.batches.steps_per_epoch
         state.total_flos = 6.0 * progress.tokens_seen * self._plan.base_parameters
         state.best_metric, state.best_global_step = best.best_scores.get(LOSS.name), best.best_step
         folder = Path(self.args.output_dir, f"checkpoint-{best.best_step}")
         state.best_model_checkpoint = str(folder) if folder.is_dir() else None
 
     def _after_step(self) -> None:
-        self._count_step()
         self._log_and_evaluate()
         # A resumed run enters an epoch midway, so its loader would run on.
-        self.control.should_epoch_stop |= (
-            self._progress.steps % self._plan.batches.steps_per_epoch == 0
-        )
+        self.control.should_epoch_stop |= not self._left_in_epoch
         # An epoch's last step is closed after `on_epoch_end`, so that its checkpoint has it all.
         if not (self.control.should_epoch_stop or self.control.should_training_stop):
             self._close_step()
 
     def _after_epoch(self) -> None:
+        if self._progress.done:
+            return
+        self._progress.skipped_steps += self._left_in_epoch * (
+            not self._agreed().should_training_stop
+        )
+        last = self.state.num_train_epochs * self._plan.batches.steps_per_epoch
+        self.control.should_training_stop |= self._position >= last
         self._log_and_evaluate()
         self._close_step()
 
     def _log_and_evaluate(self) -> None:
         """As `TrainerControl` asks, and always before training stops."""
-        control, number = self.control, self._progress.steps
+        control, number = self._agreed(), self._progress.steps
         if (control.should_log or control.should_training_stop) and self._progress.interval_tokens:
             self._log_loss()
-        due = control.should_evaluate or control.should_training_stop
+        due = self._agreed().should_evaluate or self.control.should_training_stop
         if due and self._evaluator.state.evaluated_step != number:
             self.evaluate()
             self.control.should_training_stop |= self._evaluator.track_best(number)
@@ -275,13 +327,19 @@ class RecipeTrainer(Trainer):
         if self._progress.save_due:
             self._progress.save_due = False
             self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+            if self._agreed().should_training_stop:
+                self._after_epoch()
+            self.control.should_log = self.control.should_evaluate = self.control.should_save = (
+                False
+            )
 
     def _state_dict(self) -> dict[str, Any]:
         return self._progress.model_dump() | self._evaluator.state.model_dump()
 
     def _stateful_parts(self) -> dict[str, Any]:
         parts = {"optimizer": self.optimizer, "schedule": self.lr_scheduler}
-        return parts | ({"scaler": scaler} if (scaler := self.accelerator.scaler) else {})
+        parts |= {"scaler": self.accelerator.scaler, "callbacks": self._users}
+        return {name: part for name, part in parts.items() if part}
 
     def _write_checkpoint(self) -> None:
         if not all(weight.isfinite().all() for weight in self._weights.values()):

@@ -1,0 +1,2 @@
+# TensorBoard, in each run's folder; an extra.
+kind: tensorboard
