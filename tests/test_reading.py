@@ -4,8 +4,10 @@ import csv
 import gzip
 import io
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -103,6 +105,33 @@ def test_an_encoding_is_detected_far_into_a_file_or_named(read):
     late = jsonl({"text": "x" * 3_000_000}, {"text": "café"})
     assert read("a.jsonl", late.encode("cp1252"))[1].text == "café"
     assert read("a.txt", "привет".encode("cp1251"), encoding="cp1251")[0].text == "привет"
+
+
+def test_utf16_is_read_wherever_the_sample_ends(read):
+    for start in range(4088, 4098):
+        text = "word " * (start // 5) + "x" * (start % 5) + "😀😀 and more"
+        assert read("a.txt", text.encode("utf-16"))[0].text == text
+
+
+@given(
+    st.lists(st.sampled_from(["café", "“ok”", "—", "€5", "Größe", "20 °C", "a", "12,"]), min_size=3)
+)
+def test_western_text_is_read_as_it_was_saved(tmp_path_factory, words):
+    text, file = "Note: " + " ".join(words), tmp_path_factory.mktemp("text") / "a.txt"
+    for encoding in ("utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+        assert read_file(file, text.encode(encoding))[0].text == text
+
+
+def test_a_guess_is_named_with_its_key_also_from_the_cache(cli, basics):
+    Path("a.csv").write_bytes("text\nprzesyłka doszła\nnie ma\n".encode("cp1250"))
+    command = [sys.executable, "-m", "runner", "preview", *basics, "data.train=a.csv"]
+    for _ in "ab":
+        warned = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        assert (
+            len(re.findall(r"a\.csv is not UTF-8, and is read as cp1252.*`encoding`", warned)) == 1
+        )
+    told = cli("preview", *basics, "data.train={path:a.csv,encoding:cp1250}", "data.holdout=0")
+    assert ("przesyłka" in told.out, "UTF-8" in told.err) == (True, False)
 
 
 def test_csv_cells_stay_the_strings_they_are(read):

@@ -13,6 +13,8 @@ import numpy as np
 
 from runner.config.inputs import with_absolute_paths
 from runner.config.schema import Data, Recipe
+from runner.config.sources import Source, data_suffix
+from runner.config.text import name_guess, open_text
 from runner.console import count
 from runner.data.reading import read_rows
 from runner.data.rows import BadRow, Row
@@ -136,12 +138,25 @@ def _write_scan(data: Data, folder: Path) -> None:
         "overlap": int(np.isin(evaluated, trained).sum()),
         "held_out_hash": hashlib.sha256(evaluated.data).hexdigest() if len(evaluated) else None,
     }
+    found["encodings"] = [_encoding_of(source, file) for source, file in _local_files(data)]
     save_findings(folder, data, found)
 
 
-def _file_names(data: Data) -> list[str]:
+def _local_files(data: Data) -> list[tuple[Source, Path]]:
     local = [source for source in [*data.train, *(data.eval or [])] if not source.on_hub]
-    return [str(file) for source in local for file in source.files()]
+    return [(source, file) for source in local for file in source.files()]
+
+
+def _file_names(data: Data) -> list[str]:
+    return [str(file) for _, file in _local_files(data)]
+
+
+def _encoding_of(source: Source, file: Path) -> str:
+    """What was guessed for the file, or UTF-8 where there was nothing to guess."""
+    if source.encoding or data_suffix(file) == ".parquet":
+        return "utf-8"
+    with open_text(file) as stream:
+        return stream.encoding
 
 
 def save_findings(folder: Path, data: Data, found: dict[str, Any]) -> None:
@@ -167,4 +182,8 @@ def scan_data(recipe: Recipe) -> Scan:
     data, cache = recipe.data, cache_of(recipe)
     key = {k: v for k, v in describe_data(data, cache).items() if k not in _TOKEN_SETTINGS}
     folder = cache.folder("scan", [SCAN_VERSION, key], lambda new: _write_scan(data, new))
-    return Scan(data, folder, **load_findings(folder, data)[0])
+    found, _ = load_findings(folder, data)
+    # A cached scan opens no file, and a guess is to be named each time that it is used.
+    for (_, file), encoding in zip(_local_files(data), found.pop("encodings"), strict=True):
+        name_guess(file, encoding)
+    return Scan(data, folder, **found)
