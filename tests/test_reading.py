@@ -7,6 +7,7 @@ import json
 import re
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,12 @@ from runner.errors import UserError
 PAIRS = [["Café, “ok”?", "Oui;\nmerci"], [" NA", "007 "]]
 CSV = 'prompt,completion\n"Café, “ok”?","Oui;\nmerci"\n NA,007 \n'
 USER, ANSWER = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
+
+
+def workbook():
+    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(zipfile.ZipInfo("xl/workbook.xml"), "<sheet/>" * 99, zipfile.ZIP_DEFLATED)
+    return content.getvalue()
 
 
 def jsonl(*rows):
@@ -241,7 +248,7 @@ def test_a_row_that_lacks_a_field_is_not_reread_as_another_format(read):
         ("a.csv", "a,b;c\nd,e;f\n", {}, "`delimiter`"),
         ("a.csv", 'prompt,completion\nq,a\nq,"a\nq,a\n', {}, ":3 opens a quote"),
         ("a.csv", 'prompt,completion\nq,"a\nq,"a"\n', {}, ":2 opens a quote"),
-        ("a.csv", b"PK\x03\x04", {}, "workbook"),
+        ("a.csv", workbook(), {}, "workbook"),
         ("a.txt", bytes(range(256)), {}, "binary"),
         ("a.txt", "привет мир".encode("cp1251"), {}, "`encoding`"),
         ("a.txt", "x", {"encoding": "utf-9"}, "`encoding`"),

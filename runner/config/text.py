@@ -4,6 +4,7 @@ import codecs
 import functools
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -65,9 +66,11 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
 
 
 def _guess_encoding(path: Path, raw: io.BufferedIOBase) -> str:
-    sample, choices = raw.read(8192), _WIDE
-    has_many_nuls = 500 * sample.count(0) > len(sample)
-    if has_many_nuls or sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    sample = raw.read(8192)
+    # A byte-order mark, or the NULs of a first letter, leave one choice.
+    marked = json.detect_encoding(sample)
+    if not marked.startswith("utf-8") or 500 * sample.count(0) > len(sample):
+        choices: list[str] = _WIDE if marked.startswith("utf-8") else [marked]
         while re.search(rb"(?s)[\xd8-\xdb].?\Z", sample[-2:]):  # Half of a surrogate pair.
             sample = sample[:-4]
     else:

@@ -6,7 +6,6 @@ gives it each step's gradients, and logs, evaluates and saves when `TrainerContr
 
 import math
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +14,7 @@ from typing import Any
 
 import torch
 from pydantic import Field
-from transformers import PrinterCallback, Trainer, TrainerCallback, TrainerControl
+from transformers import PrinterCallback, Trainer, TrainerControl
 
 from runner import signals
 from runner.data.store import Group
@@ -25,7 +24,7 @@ from runner.model import runtime
 from runner.model.plan import RunPlan, trainable
 from runner.runs.summary import Counters
 from runner.training import checkpoints
-from runner.training.callbacks import UserCallbacks
+from runner.training.callbacks import Hooks, UserCallbacks
 from runner.training.evaluator import Evaluator
 from runner.training.optimizers import build_optimizer, build_schedule, current_rates
 from runner.training.recorder import Recorder
@@ -60,18 +59,6 @@ class _Leave(Exception):
     """Leaves Trainer's loop without the events that mark the end of training."""
 
 
-class _Hooks(TrainerCallback):
-    """Calls the trainer's own methods at events."""
-
-    def __init__(self, trainer: Trainer, **hooks: Callable[[], None]) -> None:
-        def call(hook: Callable[[], None], args: Any, state: Any, control: Any, **_: Any) -> None:
-            trainer.control = control  # A callback may have returned another.
-            hook()
-
-        for event, hook in hooks.items():
-            setattr(self, event, partial(call, hook))
-
-
 class RecipeTrainer(Trainer):
     control: TrainerControl
     lr_scheduler: Any
@@ -80,10 +67,11 @@ class RecipeTrainer(Trainer):
         self, plan: RunPlan, step: Step, stretch: Stretch, recorder: Recorder | None, **parts: Any
     ) -> None:
         self._plan, self._step, self._stretch, self._recorder = plan, step, stretch, recorder
-        self._progress = Progress.model_validate(
+        self.progress = Progress.model_validate(
             # The first release summed only the loss.
             {"interval_sums": {"loss": stretch.stored.get("interval_loss_sum", 0)}} | stretch.stored
         )
+        self.progress.save_due &= bool(plan.recipe.train.callbacks)
         self._evaluator = Evaluator(plan, step, stretch.stored)
         self._weights = trainable(step.model)
         self._stop_request = signals.StopRequest()
@@ -93,19 +81,18 @@ class RecipeTrainer(Trainer):
         self._row: dict[str, Any] = {}
         """What this step adds to `metrics.jsonl`."""
         optimizer = build_optimizer(step.model, plan.recipe)
-        self._users = UserCallbacks(plan, self) if plan.recipe.train.callbacks else None
-        self._catching_up = bool(stretch.checkpoint)
-        before = _Hooks(
+        self._callbacks = UserCallbacks(plan, step, self)
+        before = Hooks(
             self,
             on_train_begin=self._begin,
             on_optimizer_step=self._note_rates,
             on_step_end=self._count_step,
             on_train_end=self._take_best,
         )
-        after = _Hooks(
+        after = Hooks(
             self,
-            on_train_begin=self._catch_up_between_epochs,
-            on_epoch_begin=self._catch_up,
+            on_train_begin=self._leave_if_done,
+            on_epoch_begin=self._leave_if_done,
             on_step_end=self._after_step,
             on_epoch_end=self._after_epoch,
         )
@@ -115,11 +102,7 @@ class RecipeTrainer(Trainer):
                 optimizer,
                 build_schedule(optimizer, plan.recipe.train, plan.batches.steps),
             ),
-            callbacks=[
-                before,
-                *([self._users, *self._users.callbacks] if self._users else []),
-                after,
-            ],
+            callbacks=[before, *self._callbacks.in_order(), after],
             data_collator=list,
             **parts,
         )
@@ -137,7 +120,7 @@ class RecipeTrainer(Trainer):
                 self._recorder.stop(self._state_dict())
         self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
         self.optimizer = self.lr_scheduler = self.callback_handler.optimizer = None
-        return self._progress.done
+        return self.progress.done
 
     def get_train_dataloader(self) -> torch.utils.data.DataLoader:
         # It only counts an epoch's steps. Every rank finds a step's rows itself.
@@ -145,7 +128,7 @@ class RecipeTrainer(Trainer):
         return torch.utils.data.DataLoader(steps, batch_size=None, collate_fn=lambda _: {})
 
     def training_step(self, *unused: Any, **more: Any) -> torch.Tensor:
-        self._step_began, number = time.monotonic(), self._progress.steps
+        self._step_began, number = time.monotonic(), self.progress.steps
         # Trainer holds the schedule back when fp16's scaler skips a step of some optimizers.
         while self.lr_scheduler.last_epoch < number:
             self.lr_scheduler.step()
@@ -153,7 +136,6 @@ class RecipeTrainer(Trainer):
         self._result = result = self._step.gradients(
             self._groups, number, self.accelerator.backward
         )
-        self._lend_model()
         scale = self.accelerator.scaler.get_scale() if self.accelerator.scaler else 1
         result.gradient_norm /= scale
         if not math.isfinite(result.loss):
@@ -164,9 +146,8 @@ class RecipeTrainer(Trainer):
         return torch.tensor(result.loss, device=self.args.device)
 
     def evaluate(self, *unused: Any, **more: Any) -> dict[str, float]:
-        number = self._evaluator.state.evaluated_step = self._progress.steps
+        number = self._evaluator.state.evaluated_step = self.progress.steps
         self._row |= self._evaluator.evaluate(number)
-        self._lend_model()
         if not number:
             self._record_row()
         if scores := dict(self._evaluator.state.scores):
@@ -179,51 +160,30 @@ class RecipeTrainer(Trainer):
     def _begin(self) -> None:
         if self._recorder:
             self._recorder.start(self.args, self.model)
-        self._restore()
+        self.restore()
         # The scaler starts with its first loss, and a rank may have no rows in its first step.
         if scaler := self.accelerator.scaler:
             scaler.scale(torch.zeros((), device=self.args.device))
 
-    def _catch_up_between_epochs(self) -> None:
-        if self._progress.done or not self._left_in_epoch:
-            self._catch_up()
-
-    def _catch_up(self) -> None:
-        """After a resume, once the opening events that an unbroken run would not have are over."""
-        if not self._catching_up:
-            return
-        self._catching_up = False
-        if self._users:
-            self._restore()  # Those events may have changed what was restored before them.
-        self._announce_save()
-        if self._progress.done:  # Only the export was missing.
+    def _leave_if_done(self) -> None:
+        if self.progress.done:  # Only the export was missing.
             self.callback_handler.on_train_end(self.args, self.state, self.control)
             raise _Leave
 
     @property
     def _position(self) -> int:
-        """Whose rows come next."""
-        return self._progress.steps + self._progress.skipped_steps
+        """Which step's rows come next."""
+        return self.progress.steps + self.progress.skipped_steps
 
     @property
-    def _left_in_epoch(self) -> int:
+    def left_in_epoch(self) -> int:
         return -self._position % self._plan.batches.steps_per_epoch
-
-    def _lend_model(self) -> None:
-        """Callbacks may call the model, so they get the stock one."""
-        if self._users:
-            self._step.release()
-
-    def _agreed(self) -> TrainerControl:
-        if self._users:
-            self._users.agree()
-        return self.control
 
     def _note_rates(self) -> None:
         self._rates = current_rates(self.optimizer)
 
     def _count_step(self) -> None:
-        progress, result = self._progress, self._result
+        progress, result = self.progress, self._result
         progress.steps += 1
         progress.tokens_seen += sum(map(len, self._groups))
         progress.trained_tokens += sum(
@@ -237,13 +197,13 @@ class RecipeTrainer(Trainer):
         progress.tokens_per_pass = self._step.tokens_per_pass
         self._update_state()
         # Samples are drawn even where there is nothing to score.
-        self.control.should_evaluate = progress.steps % self._plan.recipe.train.eval_every == 0
+        self.control.should_evaluate |= progress.steps % self._plan.recipe.train.eval_every == 0
         if self._recorder:
             self._recorder.advance(progress, result.loss)
 
     def _update_state(self) -> None:
         """Makes `TrainerState` true for the whole run, and not only for this process's part."""
-        state, progress, best = self.state, self._progress, self._evaluator.state
+        state, progress, best = self.state, self.progress, self._evaluator.state
         state.global_step, state.num_input_tokens_seen = progress.steps, progress.tokens_seen
         state.epoch = self._position / self._plan.batches.steps_per_epoch
         state.total_flos = 6.0 * progress.tokens_seen * self._plan.base_parameters
@@ -254,17 +214,15 @@ class RecipeTrainer(Trainer):
     def _after_step(self) -> None:
         self._log_and_evaluate()
         # A resumed run enters an epoch midway, so its loader would run on.
-        self.control.should_epoch_stop |= not self._left_in_epoch
+        self.control.should_epoch_stop |= not self.left_in_epoch
         # An epoch's last step is closed after `on_epoch_end`, so that its checkpoint has it all.
         if not (self.control.should_epoch_stop or self.control.should_training_stop):
             self._close_step()
 
     def _after_epoch(self) -> None:
-        if self._progress.done:
+        if self.progress.done:
             return
-        self._progress.skipped_steps += self._left_in_epoch * (
-            not self._agreed().should_training_stop
-        )
+        self.progress.skipped_steps += self.left_in_epoch * (not self.control.should_training_stop)
         last = self.state.num_train_epochs * self._plan.batches.steps_per_epoch
         self.control.should_training_stop |= self._position >= last
         self._log_and_evaluate()
@@ -272,21 +230,21 @@ class RecipeTrainer(Trainer):
 
     def _log_and_evaluate(self) -> None:
         """As `TrainerControl` asks, and always before training stops."""
-        control, number = self._agreed(), self._progress.steps
-        if (control.should_log or control.should_training_stop) and self._progress.interval_tokens:
+        control, number = self.control, self.progress.steps
+        if (control.should_log or control.should_training_stop) and self.progress.interval_tokens:
             self._log_loss()
-        due = self._agreed().should_evaluate or self.control.should_training_stop
+        due = self.control.should_evaluate or self.control.should_training_stop
         if due and self._evaluator.state.evaluated_step != number:
             self.evaluate()
             self.control.should_training_stop |= self._evaluator.track_best(number)
             self._update_state()
             self._log_and_evaluate()  # The scores may have stopped the run.
         # Any flag that is left set would make Trainer do the same in its own way.
-        self._progress.save_due |= self.control.should_save
+        self.progress.save_due |= self.control.should_save
         self.control.should_log = self.control.should_evaluate = self.control.should_save = False
 
     def _log_loss(self) -> None:
-        progress, norm = self._progress, self._result.gradient_norm
+        progress, norm = self.progress, self._result.gradient_norm
         logs = {name: x / progress.interval_tokens for name, x in progress.interval_sums.items()}
         progress.train_loss, progress.interval_sums, progress.interval_tokens = logs["loss"], {}, 0
         logs |= self._rates
@@ -296,12 +254,12 @@ class RecipeTrainer(Trainer):
 
     def _record_row(self) -> None:
         if self._row and self._recorder:
-            self._recorder.record({"step": self._progress.steps, **self._row})
+            self._recorder.record({"step": self.progress.steps, **self._row})
         self._row = {}
 
     def _close_step(self) -> None:
         """Records and saves the step, and leaves the loop for a signal or a pause."""
-        progress, evaluator, number = self._progress, self._evaluator, self._progress.steps
+        progress, evaluator, number = self.progress, self._evaluator, self.progress.steps
         progress.done = self.control.should_training_stop
         progress.stopped_early = progress.done and number < self._plan.batches.steps
         pausing = number == self._stretch.pause_at and not progress.done
@@ -321,29 +279,29 @@ class RecipeTrainer(Trainer):
             raise Interrupted(message, round(numbers / signalled))
         if pausing:
             raise _Leave
-        self._announce_save()
+        self.announce_save()
 
-    def _announce_save(self) -> None:
-        if self._progress.save_due:
-            self._progress.save_due = False
+    def announce_save(self) -> None:
+        if self.progress.save_due:
+            self.progress.save_due = False
             self.control = self.callback_handler.on_save(self.args, self.state, self.control)
-            if self._agreed().should_training_stop:
+            if self.control.should_training_stop:
                 self._after_epoch()
             self.control.should_log = self.control.should_evaluate = self.control.should_save = (
                 False
             )
 
     def _state_dict(self) -> dict[str, Any]:
-        return self._progress.model_dump() | self._evaluator.state.model_dump()
+        return self.progress.model_dump() | self._evaluator.state.model_dump()
 
     def _stateful_parts(self) -> dict[str, Any]:
         parts = {"optimizer": self.optimizer, "schedule": self.lr_scheduler}
-        parts |= {"scaler": self.accelerator.scaler, "callbacks": self._users}
+        parts |= {"scaler": self.accelerator.scaler, "callbacks": self._callbacks}
         return {name: part for name, part in parts.items() if part}
 
     def _write_checkpoint(self) -> None:
         if not all(weight.isfinite().all() for weight in self._weights.values()):
-            raise Diverged("weight", math.nan, self._progress.steps)
+            raise Diverged("weight", math.nan, self.progress.steps)
         self._step.group.lead(self._write_on_rank_zero)
         self._update_state()
 
@@ -353,7 +311,7 @@ class RecipeTrainer(Trainer):
         tensors = partial(checkpoints.save_tensors, weights=self._weights, best=best, parts=parts)
         self._recorder.save_checkpoint(self._state_dict(), tensors)
 
-    def _restore(self) -> None:
+    def restore(self) -> None:
         if folder := self._stretch.checkpoint:
             best = checkpoints.load_tensors(folder, self._weights, self._stateful_parts())
             self._evaluator.best_weights = best
