@@ -10,6 +10,7 @@ from functools import partial
 
 from runner.config.schema import Recipe
 from runner.console import log
+from runner.export.card import write_cards
 from runner.export.merging import merge
 from runner.model.unsloth_import import import_unsloth
 from runner.runs import locks
@@ -70,4 +71,6 @@ def _train(resolved: ResolvedRecipe, request: Request) -> None:
             # Nothing was written so far, so wrong input has cost nothing.
             with Recorder(plan, request, run_log) as recorder:
                 if train(plan, model, recorder, request.pause_at):
-                    recorder.finish(export_trained(plan, model, recorder.summary))
+                    exports = export_trained(plan, model)
+                    write_cards(recorder.run, recorder.summary)
+                    recorder.finish(exports)

@@ -3,22 +3,28 @@
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
+
+import runner.preload  # noqa: F401
 from runner.config.schema import Recipe
 from runner.console import log
-from runner.data.scan import rename, scan_data
+from runner.data.prepare import warn_about_rows
+from runner.data.scan import rename
+from runner.model import runtime
+from runner.model.adapters import trained_count
+from runner.model.memory import MemoryEstimate, keys_to_fit
+from runner.model.plan import RunPlan, plan_run, trainable
 from runner.runs import hub
 from runner.runs.cache import cache_of
 from runner.runs.identity import ResolvedRecipe
-from runner.runs.precision import precision_notice
-from runner.runs.resolve import PendingStage, resolve
-
-if TYPE_CHECKING:
-    from runner.model.plan import RunPlan
+from runner.runs.resolve import PendingStage, precision_notice, resolve
+from runner.training.preflight import check_plan, check_trainer, hardware_warnings
+from runner.training.trackers import check_tracker
 
 
-def _stand_in(stage: "RunPlan") -> Path:
+def _stand_in(stage: RunPlan) -> Path:
     """A stage's config and tokenizer, which are all that planning needs of its result."""
 
     def save(folder: Path) -> None:
@@ -29,28 +35,22 @@ def _stand_in(stage: "RunPlan") -> Path:
     return cache_of(stage.recipe).folder("stand-in", key, save)
 
 
-def _plan(resolved: ResolvedRecipe) -> "RunPlan":
-    import runner.preload  # noqa: F401
-    from runner.model import runtime
-    from runner.model.plan import plan_run
+def _plan(resolved: ResolvedRecipe) -> RunPlan:
 
     with runtime.configured(resolved.recipe.hardware.model_copy(update={"device": "cpu"})):
         return plan_run(resolved)
 
 
-def plan_ahead(recipe: Recipe, config_dir: Path | None = None) -> tuple["RunPlan", list[str]]:
+def plan_ahead(recipe: Recipe, config_dir: Path | None = None) -> tuple[RunPlan, list[str]]:
     """The plan, and the stages still to be trained. While there are any, its id means nothing."""
     resolved = resolve(recipe, config_dir)
-    scan_data(resolved.recipe)
     if isinstance(resolved, PendingStage):
         stage, earlier = plan_ahead(resolved.stage, config_dir)
         return plan_ahead(resolved.based_on(_stand_in(stage)))[0], [*earlier, resolved.name]
     return _plan(resolved), []
 
 
-def _parameters_by_target(plan: "RunPlan") -> dict[str, int]:
-    from runner.model.adapters import trained_count
-    from runner.model.plan import trainable
+def _parameters_by_target(plan: RunPlan) -> dict[str, int]:
 
     counts: Counter[str] = Counter()
     for name, parameter in trainable(plan.skeleton).items():
@@ -64,18 +64,12 @@ def _parameters_by_target(plan: "RunPlan") -> dict[str, int]:
 def check(recipe: Recipe, config_dir: Path | None) -> dict[str, Any]:
     plan, stages = plan_ahead(recipe, config_dir)
 
-    import numpy as np
-
-    from runner.data.prepare import warn_about_rows
-    from runner.model import memory, runtime, savings
-    from runner.training.preflight import check_plan
-
     data, hardware, model = plan.data, plan.recipe.hardware, plan.recipe.model
     check_plan(plan)
     warn_about_rows(data, plan.scan)
     if notice := precision_notice(plan.recipe):
         log.warning(notice)
-    needed, available = memory.MemoryEstimate(plan).peak_bytes(), runtime.device_memory(hardware)
+    needed, available = MemoryEstimate(plan).peak_bytes(), runtime.device_memory(hardware)
     pending, run = [f"train the stage {name}" for name in stages], plan.resolved.run
     if model.source and model.revision and not hub.has_weights(model):
         pending.append(f"download the weights of {model.source[0]}")
@@ -105,14 +99,13 @@ def check(recipe: Recipe, config_dir: Path | None) -> dict[str, Any]:
         "estimated_peak_memory_mb": round(needed / 2**20),
         "available_memory_mb": round(available / 2**20),
         "fits": needed <= available,
-        "to_save_memory": savings.keys_to_fit(plan, available),
+        "to_save_memory": keys_to_fit(plan, available),
         "callbacks": [entry["_target_"] for entry in plan.recipe.train.callbacks],
         "pending": pending,
     }
 
 
-def preview(plan: "RunPlan", limit: int, held_out: bool) -> Iterator[dict[str, Any]]:
-    from runner.data.prepare import warn_about_rows
+def preview(plan: RunPlan, limit: int, held_out: bool) -> Iterator[dict[str, Any]]:
 
     data = plan.data
     warn_about_rows(data, plan.scan)
@@ -128,11 +121,6 @@ def check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
     The base is downloaded here, once and in sight, as the trials themselves are quiet.
     """
     plans = list(map(_plan, trials))
-
-    from runner.data.prepare import warn_about_rows
-    from runner.model.memory import MemoryEstimate
-    from runner.training.preflight import check_trainer, hardware_warnings
-    from runner.training.trackers import check_tracker
 
     for plan in {plan.data.key: plan for plan in plans}.values():
         warn_about_rows(plan.data, plan.scan)

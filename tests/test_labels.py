@@ -8,8 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from runner.config.schema import Data
-from runner.data.encoding import Encoder
-from runner.data.fitting import Fitter
+from runner.data.encoding import Encoder, Fitter
 from runner.data.rows import BadRow, Row
 from runner.data.templates import choose_template
 from runner.evaluation.generation import Generator

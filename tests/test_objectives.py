@@ -12,7 +12,7 @@ from runner.data.store import Group
 from runner.model.memory import LOGITS_PER_CHUNK
 from runner.training import launch, ranks
 from runner.training.objectives import CrossEntropy, Objective
-from runner.training.process_group import ProcessGroup
+from runner.training.ranks import ProcessGroup
 from runner.training.step import Step
 
 

@@ -2,21 +2,28 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
-from runner import inspection
 from runner.cli.output import print_json, print_rows, short_path, suggest
 from runner.cli.parsing import Parser, number
 from runner.config.compose import compose
 from runner.config.schema import Hardware, Recipe
 from runner.console import log, printable
+from runner.data.scan import scan_data
+from runner.runs.resolve import resolve
 
 
-def _recipe(options: argparse.Namespace) -> Recipe:
+def _recipe(options: argparse.Namespace, anywhere: bool = False) -> Recipe:
+    """Finds the mistakes that need no model library, before one is imported."""
     composed = compose(options.overrides, options.config_dir)
     composed.show_notices()
-    return composed.recipe
+    recipe = composed.recipe
+    if anywhere:
+        recipe = recipe.replace(hardware=Hardware(device="cpu")).replace("tracker", kind="none")
+    scan_data(resolve(recipe, options.config_dir).recipe)
+    return recipe
 
 
 def _listed(counts: dict[str, int]) -> str:
@@ -49,7 +56,11 @@ def _print_check(found: dict[str, Any]) -> None:
 
 def check_command(arguments: list[str]) -> None:
     options = Parser("check").takes_recipe().read(arguments)
-    found = inspection.check(_recipe(options), options.config_dir)
+    recipe = _recipe(options)
+
+    from runner import inspection
+
+    found = inspection.check(recipe, options.config_dir)
     if options.json:
         print_json(found)
     else:
@@ -57,7 +68,7 @@ def check_command(arguments: list[str]) -> None:
         suggest(["preview", *arguments], arguments or ["--run"])
 
 
-def _marked(row: dict[str, Any], tokenizer: Any) -> str:
+def _marked(row: dict[str, Any], decode: Callable[..., str]) -> str:
     start, end = ("\x1b[1;32m", "\x1b[0m") if sys.stdout.isatty() else ("[[", "]]")
     text, shown, ids = "", "", []
     for trained, tokens in groupby(
@@ -65,7 +76,7 @@ def _marked(row: dict[str, Any], tokenizer: Any) -> str:
     ):
         # Decoded from the start each time: alone, a piece may lose its leading space.
         ids += [token for token, _ in tokens]
-        piece = tokenizer.decode(ids, clean_up_tokenization_spaces=False)[len(text) :]
+        piece = decode(ids, clean_up_tokenization_spaces=False)[len(text) :]
         text += piece
         shown += f"{start}{printable(piece)}{end}" if trained else printable(piece)
     return shown
@@ -81,8 +92,11 @@ def preview_command(arguments: list[str]) -> None:
     parser.add_argument("--held-out", action="store_true", help="show held-out rows instead")
     options = parser.read(arguments)
     # Rows are the same on any hardware, so a GPU recipe can be previewed on a laptop.
-    recipe = _recipe(options).replace(hardware=Hardware(device="cpu"))
-    plan, _ = inspection.plan_ahead(recipe.replace("tracker", kind="none"), options.config_dir)
+    recipe = _recipe(options, anywhere=True)
+
+    from runner import inspection
+
+    plan, _ = inspection.plan_ahead(recipe, options.config_dir)
     rows = inspection.preview(plan, options.rows, options.held_out)
     if options.json:
         print_json(list(rows))
@@ -92,4 +106,4 @@ def preview_command(arguments: list[str]) -> None:
         trained = sum(label >= 0 for label in row["labels"][1:])
         place = printable(short_path(row["source"]))
         print(f"--- {place}: {len(row['labels']):,} tokens, {trained:,} trained")
-        print(_marked(row, plan.vocabulary.tokenizer), end="\n\n")
+        print(_marked(row, plan.vocabulary.tokenizer.decode), end="\n\n")

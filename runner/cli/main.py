@@ -8,22 +8,9 @@ import sys
 from collections.abc import Sequence
 
 from runner import signals
+from runner.cli.parsing import COMMANDS
 from runner.console import printable
 from runner.errors import REPORTED, UserError, did_you_mean
-
-# The module of each command is imported only when it is used.
-COMMANDS = {
-    "recipes": ("library", "list recipes, and each group's options"),
-    "init": ("library", "write recipes/NAME.yaml for your data"),
-    "check": ("inspecting", "everything short of training"),
-    "preview": ("inspecting", "rows as the model sees them"),
-    "runs": ("managing", "list and sort runs"),
-    "report": ("managing", "compare runs in one HTML page"),
-    "merge": ("managing", "merge a run's adapter into model/"),
-    "generate": ("using", "answer a prompt, a file of prompts, or chat"),
-    "eval": ("using", "score runs and their base on any data"),
-    "forecast": ("using", "continue a numeric series"),
-}
 
 USAGE = "\n".join(
     [

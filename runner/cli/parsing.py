@@ -1,4 +1,4 @@
-"""What the commands' arguments have in common."""
+"""The commands, and what their arguments have in common."""
 
 import argparse
 import math
@@ -6,8 +6,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from runner.cli.main import COMMANDS
 from runner.errors import UserError
+
+# The module of each command is imported only when it is used.
+COMMANDS = {
+    "recipes": ("library", "list recipes, and each group's options"),
+    "init": ("library", "write recipes/NAME.yaml for your data"),
+    "check": ("inspecting", "everything short of training"),
+    "preview": ("inspecting", "rows as the model sees them"),
+    "runs": ("managing", "list and sort runs"),
+    "report": ("managing", "compare runs in one HTML page"),
+    "merge": ("managing", "merge a run's adapter into model/"),
+    "generate": ("using", "answer a prompt, a file of prompts, or chat"),
+    "eval": ("using", "score runs and their base on any data"),
+    "forecast": ("using", "continue a numeric series"),
+}
 
 
 class Parser(argparse.ArgumentParser):

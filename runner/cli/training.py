@@ -18,7 +18,7 @@ from runner.errors import UserError
 from runner.evaluation.metrics import METRICS
 from runner.runs.folder import Run, mlflow_database, tracker_folder
 from runner.runs.request import Request
-from runner.training.process_group import is_leader, launched_size
+from runner.training.ranks import is_leader, launched_size
 
 if TYPE_CHECKING:
     from runner.sweeps.driver import Result
@@ -152,7 +152,7 @@ def train_command(arguments: list[str]) -> int:
         raise UserError("Start a sweep without torchrun, and type hardware.devices for its trials.")
     if is_sweep or uses_launcher(composed.hydra):
         from runner.sweeps.driver import Result, multirun
-        from runner.sweeps.jobs import Task
+        from runner.sweeps.launching import Task
 
         result = multirun(options.overrides, Task(request, is_single_run=not is_sweep))
         if isinstance(result, Result):

@@ -73,38 +73,37 @@ def generate_command(arguments: list[str]) -> None:
     given = read_prompts(options.file) if options.file else typed
 
     import runner.preload  # noqa: F401
-    from runner.evaluation.conversation import Conversation
-    from runner.evaluation.generation import Sampling
+    from runner.evaluation.generation import Conversation, Sampling
     from runner.model.loading import load_base, load_trained
 
     sampling = Sampling(
         **{key: vars(options)[key] for key in _SAMPLING if vars(options)[key] is not None}
     )
-    base_answers = []
-    if options.compare and given:  # The base goes first, as a device may not hold both models.
-        base_answers = Conversation(load_base(run), sampling, options.system).answer_each(given)
-    models = {"base_text": load_base(run)} if options.compare and not given else {}
-    models = {"text": load_trained(run), **models}
-    talks = {key: Conversation(each, sampling, options.system) for key, each in models.items()}
-    streaming, chat = not (options.json or options.compare), models["text"].chat
     answers: list[dict[str, str]] = []
+    streaming, talks, said_by_base = not (options.json or options.compare), {}, {}
+    if options.compare:
+        talks["base_text"] = Conversation(load_base(run), sampling, options.system)
+    if options.compare and given:  # The base goes first, as a device may not hold both models.
+        said_by_base = {each: talks["base_text"].say(each, remember=False) for each in given}
+        talks.clear()
+    talks = {"text": Conversation(loaded := load_trained(run), sampling, options.system), **talks}
 
     def show(text: str) -> None:
         print(printable(text), end="", flush=True)
 
     for prompt in given or _typed_prompts():
-        if given or prompt == "/new":
+        if prompt == "/new" and not given:
             for talk in talks.values():
                 talk.forget()
-            if not given:
-                continue
-        if options.file and not options.json and (chat or not streaming):
+            continue
+        if options.file and not options.json and (loaded.chat or not streaming):
             show(f"> {prompt}\n")
-        elif streaming and not chat:
+        elif streaming and not loaded.chat:
             show(prompt)
-        said = {key: talk.say(prompt, show if streaming else None) for key, talk in talks.items()}
-        if base_answers:
-            said["base_text"] = base_answers[len(answers)]
+        said = {
+            key: talk.say(prompt, show if streaming else None, remember=not given)
+            for key, talk in talks.items()
+        } | ({"base_text": said_by_base[prompt]} if said_by_base else {})
         answers.append({"prompt": prompt, **said})
         if streaming:
             print("\n" * bool(options.file))

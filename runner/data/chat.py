@@ -9,6 +9,7 @@ import re
 from typing import Any
 
 from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from runner.data.rows import Message
@@ -25,7 +26,7 @@ class Unrenderable(Exception):
 
 
 class ChatRenderer:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         self._template = tokenizer.get_chat_template()
         self._tool_template = tokenizer.get_chat_template(tools=[])
         self._variables = dict(tokenizer.special_tokens_map)

@@ -1,15 +1,20 @@
-"""The one place where rows become token ids, and where it is decided which are trained."""
+"""Where rows become token ids: which are trained, and how a row is fitted to `max_length`."""
 
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerFast
 
+from runner.config.schema import Data
 from runner.data.chat import ChatRenderer, Span, Unrenderable
 from runner.data.rows import BadRow, Row
 from runner.data.templates import adds_bos
+from runner.errors import UserError
+from runner.runs.summary import DataCounts
 
 
 @dataclass(slots=True)
@@ -23,7 +28,9 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, loss_on: str, has_conversations: bool) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerFast, loss_on: str, has_conversations: bool
+    ) -> None:
         # A bare copy: nothing is added, cut or padded, and offsets keep their spaces.
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.post_processor = None
@@ -73,3 +80,52 @@ def _tokens_touching(encoding: Any, span: Span) -> Span:
     tokens, characters = range(len(encoding)), encoding.token_to_chars
     first = bisect_right(tokens, span[0], key=lambda token: characters(token)[1])
     return first, bisect_left(tokens, span[1], first, key=lambda token: characters(token)[0])
+
+
+def _text(source: str, ids: list[int]) -> list[Encoded]:
+    # A single token has nothing after it to predict.
+    return [Encoded(source, ids, [(0, len(ids))])] if len(ids) > 1 else []
+
+
+class Fitter:
+    def __init__(self, data: Data, counts: DataCounts) -> None:
+        self._data, self._counts, self._limit = data, counts, counts.max_length
+        self._open_block: list[int] = []
+        self._block_source = ""
+
+    def fit(self, row: Encoded) -> list[Encoded]:
+        ids, limit, policy = row.ids, self._limit, self._data.too_long
+        if row.is_text and self._data.blocks:
+            return list(self._join(row))
+        if len(ids) <= limit:
+            return [row]
+        if policy == "stop":
+            raise UserError(
+                f"{row.source}: {len(ids):,} tokens, and data.max_length is {limit:,}. "
+                "Raise it, or type data.too_long=cut or drop."
+            )
+        if policy == "split" and row.is_text:
+            self._counts.rows_split += 1
+            # Pieces overlap by one token, so that every token is predicted once.
+            pieces = (ids[start : start + limit] for start in range(0, len(ids), limit - 1))
+            return [part for piece in pieces for part in _text(row.source, piece)]
+        # Only the end is cut: the template stays intact, and a cut answer gets no end mark.
+        trained = [(start, min(end, limit)) for start, end in row.trained if start < limit]
+        if policy == "drop" or not trained:
+            self._counts.rows_dropped_too_long += 1
+            return []
+        self._counts.rows_cut += 1
+        return [Encoded(row.source, ids[:limit], trained)]
+
+    def _join(self, row: Encoded) -> Iterator[Encoded]:
+        source = self._block_source if self._open_block else row.source
+        ids = self._open_block + row.ids
+        whole = len(ids) - len(ids) % self._limit
+        for start in range(0, whole, self._limit):
+            yield from _text(source, ids[start : start + self._limit])
+            source = row.source
+        self._open_block, self._block_source = ids[whole:], source
+
+    def close_block(self) -> list[Encoded]:
+        rest, self._open_block = self._open_block, []
+        return _text(self._block_source, rest)

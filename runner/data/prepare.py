@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerFast
+
 from runner.console import count, log
-from runner.data.encoding import Encoded, Encoder
-from runner.data.fitting import Fitter
+from runner.data.encoding import Encoded, Encoder, Fitter
 from runner.data.rows import BadRow, Row
 from runner.data.scan import BadRows, Scan, load_findings, save_findings
 from runner.data.store import RowWriter, StoredRows
@@ -65,7 +66,9 @@ def _encoded(scan: Scan, encoder: Encoder) -> Iterator[tuple[Placed, Encoded | B
             yield from job.result()
 
 
-def _write_tokens(scan: Scan, tokenizer: Any, counts: DataCounts, folder: Path) -> None:
+def _write_tokens(
+    scan: Scan, tokenizer: PreTrainedTokenizerFast, counts: DataCounts, folder: Path
+) -> None:
     data, bad = scan.data, BadRows(scan.data)
     writers = [RowWriter(folder / "train.arrow"), RowWriter(folder / "eval.arrow")]
     fitters = [Fitter(data, counts), Fitter(data, counts)]
@@ -112,7 +115,11 @@ def _write_tokens(scan: Scan, tokenizer: Any, counts: DataCounts, folder: Path) 
 
 
 def tokenize_data(
-    scan: Scan, tokenizer: Any, template: str | None, max_length: int, cache: Cache
+    scan: Scan,
+    tokenizer: PreTrainedTokenizerFast,
+    template: str | None,
+    max_length: int,
+    cache: Cache,
 ) -> TokenizedData:
     """`tokenizer` already carries the chat template that `template` names."""
     counts = DataCounts(

@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any
 
+from transformers import PreTrainedTokenizerFast
+
 from runner.errors import UserError
 
 DEFAULT_TEMPLATE = "alpaca"
@@ -45,11 +47,11 @@ def _from_placeholders(text: str) -> str:
     )
 
 
-def adds_bos(tokenizer: Any) -> bool:
+def adds_bos(tokenizer: PreTrainedTokenizerFast) -> bool:
     return bool(tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id])
 
 
-def choose_template(tokenizer: Any, setting: str) -> tuple[str, Any]:
+def choose_template(tokenizer: PreTrainedTokenizerFast, setting: str) -> tuple[str, Any]:
     """A name to show, and the template to save with the tokenizer."""
     if setting in ("auto", "model") and tokenizer.chat_template:
         return "model", tokenizer.chat_template

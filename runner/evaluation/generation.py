@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
-from transformers import GenerationConfig, TextStreamer
+from transformers import GenerationConfig, PreTrainedTokenizerFast, TextStreamer
 
 from runner.data.rows import Message
 from runner.data.templates import adds_bos
@@ -13,6 +13,7 @@ from runner.errors import UserError
 from runner.model.base import context_length
 from runner.model.loading import LoadedModel
 from runner.model.tokenizer import stop_token_ids
+from runner.model.traits import CausalLM
 
 TEXT_TEMPERATURE = 0.8
 
@@ -29,7 +30,7 @@ class Sampling:
 
 
 class _Streamer(TextStreamer):
-    def __init__(self, tokenizer: Any, show: Callable[[str], None]) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, show: Callable[[str], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self._show = show
 
@@ -38,7 +39,7 @@ class _Streamer(TextStreamer):
 
 
 class Generator:
-    def __init__(self, model: Any, tokenizer: Any, chat: bool) -> None:
+    def __init__(self, model: CausalLM, tokenizer: PreTrainedTokenizerFast, chat: bool) -> None:
         self.model, self.tokenizer, self.chat = model, tokenizer, chat
         self._stops = stop_token_ids(model, tokenizer, chat)
 
@@ -89,3 +90,22 @@ class Generator:
         if output[-1] in self._stops:
             output.pop()
         return self.tokenizer.decode(output, skip_special_tokens=True)
+
+
+class Conversation:
+    def __init__(self, loaded: LoadedModel, sampling: Sampling, system: str | None) -> None:
+        self._generator, self._sampling = Generator.of(loaded), sampling
+        self._start: list[Message] = [{"role": "system", "content": system}] if system else []
+        self._turns = list(self._start)
+
+    def forget(self) -> None:
+        self._turns = list(self._start)
+
+    def say(
+        self, prompt: str, show: Callable[[str], None] | None = None, remember: bool = True
+    ) -> str:
+        turns = [*self._turns, {"role": "user", "content": prompt}]
+        answer = self._generator.answer(turns, self._sampling, show)
+        if remember:
+            self._turns = [*turns, {"role": "assistant", "content": answer}]
+        return answer

@@ -3,25 +3,96 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.hooks import remove_hook_from_module
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from safetensors import safe_open
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedTokenizerFast
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from runner.config.schema import Recipe
+from runner.config.schema import Model, Recipe
 from runner.errors import RunFailed
 from runner.export import trained, verification
-from runner.export.lazy import LazyModel
 from runner.export.verification import Checksums, checksum, probe
 from runner.model import base, embeddings, loading, runtime
 from runner.runs import storage
 from runner.runs.folder import Run
 from runner.runs.summary import Verification
+
+
+def _placeholder(like: torch.Tensor) -> torch.Tensor:
+    """It takes no memory, and a result that was computed from it shows that."""
+    return torch.full((), torch.nan, dtype=like.dtype).expand(like.shape)
+
+
+class LazyModel(TorchFunctionMode):
+    """Inside `with lazy:`, each torch function gets the real weight in place of a placeholder."""
+
+    def __init__(self, settings: Model, dtype: torch.dtype, scratch: Path) -> None:
+        super().__init__()
+        # Transformers indexes the checkpoint, and writes the weights that it converts, such as
+        # stacked experts, to `scratch`. Accelerate wants the CPU named, to know where to compute.
+        places = {"": "disk", "no module": "cpu"}
+        self.model = base.load_weights(settings, dtype, device_map=places, offload_folder=scratch)
+        stored = [
+            (module, name, weight, module._hf_hook.weights_map)
+            for module in self.model.modules()
+            for name, weight in module.named_parameters(recurse=False)
+            if weight.is_meta
+        ]
+        remove_hook_from_module(self.model, recurse=True)
+        del self.model.hf_device_map
+        self._on_disk: dict[Any, tuple[Any, str]] = {}
+        for module, name, weight, weights_map in stored:
+            parameter = torch.nn.Parameter(_placeholder(weight), requires_grad=False)
+            module.register_parameter(name, parameter)
+            self._on_disk[parameter] = weights_map, name
+        self.model.tie_weights(recompute_mapping=False)
+
+    def read(self, value: Any) -> Any:
+        """The weight that a placeholder stands for; anything else as it is."""
+        if type(value) in (list, tuple):
+            return type(value)(map(self.read, value))
+        if isinstance(value, torch.Tensor) and value in self._on_disk:
+            weights_map, name = self._on_disk[value]
+            return weights_map[name]
+        return value
+
+    def keep(self, module: torch.nn.Module) -> None:
+        """Reads a module's weights for good, so that they can be changed."""
+        for parameter in module.parameters():
+            parameter.data = self.read(parameter)
+            self._on_disk.pop(parameter, None)
+
+    @contextmanager
+    def copied(self, module: torch.nn.Module, dtype: torch.dtype | None = None) -> Iterator[None]:
+        """Inside, the module has real weights. What is done to them there is then undone."""
+        before = {parameter: parameter.data for parameter in module.parameters()}
+        for parameter in before:
+            # With a dtype, a copy, so that adding to it in place reaches no other module.
+            parameter.data = self.read(parameter).to(dtype, copy=dtype is not None)
+        try:
+            yield
+        finally:
+            for parameter, data in before.items():
+                parameter.data = data
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        # Asking for a weight's shape or dtype need not read it.
+        if function.__name__ == "__get__" and not torch.is_tensor(answer := function(*args)):
+            return answer
+        named = {name: self.read(value) for name, value in (kwargs or {}).items()}
+        return function(*self.read(args), **named)
+
 
 SHARD_BYTES = 64 << 20
 # What float32 rounding may change of a layer's output. A lost update shows far above it.
@@ -30,7 +101,7 @@ _LAYER_TOLERANCE = 1e-4
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def _adapted_layers(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _adapted_layers(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """PEFT's outermost wrappers, by the names of the layers that they replaced."""
     for name, child in module.named_children():
         if isinstance(child, BaseTunerLayer | AuxiliaryTrainingWrapper):
@@ -39,7 +110,7 @@ def _adapted_layers(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from _adapted_layers(child, f"{prefix}{name}.")
 
 
-def _without_wrapper(layer: Any) -> Any:
+def _without_wrapper(layer: torch.nn.Module) -> Any:
     """What `merge_and_unload` does to each layer."""
     if hasattr(layer, "unload_and_optionally_merge_module"):
         return layer.unload_and_optionally_merge_module(
@@ -49,7 +120,7 @@ def _without_wrapper(layer: Any) -> Any:
     return layer.get_base_layer()
 
 
-def _replay(layer: Any, call: Call) -> Any:
+def _replay(layer: torch.nn.Module, call: Call) -> torch.Tensor:
     dtype = next(layer.parameters()).dtype
 
     def cast(value: Any) -> Any:
@@ -62,7 +133,7 @@ def _replay(layer: Any, call: Call) -> Any:
 class _Merger:
     """The merged model's tensors, each computed when it is asked for."""
 
-    def __init__(self, lazy: LazyModel, run: Run, tokenizer: Any) -> None:
+    def __init__(self, lazy: LazyModel, run: Run, tokenizer: PreTrainedTokenizerFast) -> None:
         self._lazy, model, recipe = lazy, lazy.model, run.recipe
         ends = model.get_input_embeddings(), model.get_output_embeddings()
         self.embedding, self.head = (f"{embeddings.name_of(model, end)}.weight" for end in ends)
@@ -79,7 +150,9 @@ class _Merger:
         with lazy:
             self.logits = probe(adapted, tokenizer, recipe.hardware.precision)
 
-    def _record(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _record(
+        self, layer: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         self._calls.setdefault(layer, (args, kwargs))
 
     def _merged(self, name: str) -> dict[str, Any]:
@@ -143,7 +216,7 @@ def _name_shards(parts: list[Path], folder: Path, totals: dict[str, int]) -> Non
     (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
 
 
-def _write(run: Run, dtype: Any, folder: Path, scratch: Path) -> tuple[Checksums, Any]:
+def _write(run: Run, dtype: torch.dtype, folder: Path, scratch: Path) -> tuple[Checksums, Any]:
     """Returns what the folder must give when it is read: each tensor, and the logits."""
     tokenizer = loading.load_tokenizer(run.adapter_dir, run.recipe)
     lazy = LazyModel(run.recipe.model, dtype, scratch)
@@ -165,7 +238,9 @@ def _write(run: Run, dtype: Any, folder: Path, scratch: Path) -> tuple[Checksums
     return checksums, merger.logits
 
 
-def _read_back(recipe: Recipe, dtype: Any, folder: Path, scratch: Path, expected: Checksums) -> Any:
+def _read_back(
+    recipe: Recipe, dtype: torch.dtype, folder: Path, scratch: Path, expected: Checksums
+) -> Any:
     lazy = LazyModel(loading.folder_settings(folder, recipe), dtype, scratch)
     tensors = lazy.model.state_dict(keep_vars=True)
     found = ((name, checksum(lazy.read(tensor))) for name, tensor in tensors.items())
@@ -175,7 +250,7 @@ def _read_back(recipe: Recipe, dtype: Any, folder: Path, scratch: Path, expected
         return probe(lazy.model, tokenizer, recipe.hardware.precision)
 
 
-def _merge_quantized(run: Run, dtype: Any, folder: Path) -> tuple[Any, Any]:
+def _merge_quantized(run: Run, dtype: torch.dtype, folder: Path) -> tuple[Any, Any]:
     """Transformers reads a checkpoint that is stored quantized only as a whole."""
     recipe, precision = run.recipe, run.recipe.hardware.precision
     tokenizer = loading.load_tokenizer(run.adapter_dir, recipe)

@@ -5,25 +5,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerFast
 
 from runner.config.schema import Recipe
 from runner.errors import RunFailed
 from runner.export import verification
-from runner.export.card import write_cards
 from runner.export.verification import Checksums, checksum, probe
 from runner.model import base, runtime
 from runner.model.loading import attach_adapter, folder_settings, load_tokenizer
 from runner.model.plan import RunPlan
+from runner.model.traits import CausalLM
 from runner.processes import Child
 from runner.runs import storage
-from runner.runs.folder import Run
-from runner.runs.summary import Summary, Verification
+from runner.runs.summary import Verification
 
 # A shard passes through the host's memory whole.
 _SHARD_SIZE = "2GB"
 
 
-def save(model: Any, tokenizer: Any, folder: Path, **options: Any) -> None:
+def save(model: CausalLM, tokenizer: PreTrainedTokenizerFast, folder: Path, **options: Any) -> None:
     model.config.use_cache = True
     model.save_pretrained(folder, **options)
     model.generation_config.save_pretrained(folder)
@@ -36,7 +36,9 @@ def _checksums(weights: dict[str, Any], recipe: Recipe) -> Checksums:
     return {name: checksum(weight, dtype) for name, weight in weights.items()}
 
 
-def _read_back(recipe: Recipe, folder: Path, weights: Checksums, logits: Any) -> Verification:
+def _read_back(
+    recipe: Recipe, folder: Path, weights: Checksums, logits: torch.Tensor
+) -> Verification:
     hardware, adapted = recipe.hardware, recipe.adapter.kind != "none"
     with runtime.configured(hardware):
         tokenizer = load_tokenizer(folder, recipe)
@@ -51,15 +53,9 @@ def _read_back(recipe: Recipe, folder: Path, weights: Checksums, logits: Any) ->
         return verification.compare_logits(name, torch.tensor(logits), actual, hardware.precision)
 
 
-def export_trained(plan: RunPlan, model: Any, summary: Summary) -> dict[str, Verification]:
-    """Writes `adapter/` or, without an adapter, `model/`, with its card."""
-    verified = _write(model, plan.vocabulary.tokenizer, plan.recipe, plan.resolved.run)
-    write_cards(plan.resolved.run, summary)
-    return verified
-
-
-def _write(model: Any, tokenizer: Any, recipe: Recipe, run: Run) -> dict[str, Verification]:
-    """Empties `model` on the way, so that two copies are never in memory."""
+def export_trained(plan: RunPlan, model: CausalLM) -> dict[str, Verification]:
+    """Writes `adapter/`, or else `model/`. Empties `model`, so that it is never held twice."""
+    recipe, tokenizer, run = plan.recipe, plan.vocabulary.tokenizer, plan.resolved.run
     hardware, adapted = recipe.hardware, recipe.adapter.kind != "none"
     target = run.adapter_dir if adapted else run.model_dir
     with storage.atomic_folder(target) as folder:

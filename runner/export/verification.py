@@ -2,12 +2,13 @@
 
 import zlib
 from collections.abc import Iterable
-from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerFast
 
 from runner.errors import RunFailed
 from runner.model import base, runtime
+from runner.model.traits import CausalLM
 from runner.runs.summary import Verification
 
 # The root-mean-square difference that rounding explains, relative to the logits' spread. In 16
@@ -20,7 +21,7 @@ Checksums = dict[str, int]
 
 
 @torch.no_grad()
-def probe(model: Any, tokenizer: Any, precision: str) -> Any:
+def probe(model: CausalLM, tokenizer: PreTrainedTokenizerFast, precision: str) -> torch.Tensor:
     """The logits for one short text."""
     # The last id is a new token, where there are any.
     ids = [len(tokenizer) - 1, *tokenizer(_PROBE_TEXT).input_ids]
@@ -31,7 +32,9 @@ def probe(model: Any, tokenizer: Any, precision: str) -> Any:
     return logits[0].float().cpu()
 
 
-def compare_logits(folder: str, expected: Any, actual: Any, precision: str) -> Verification:
+def compare_logits(
+    folder: str, expected: torch.Tensor, actual: torch.Tensor, precision: str
+) -> Verification:
     difference, tolerance = actual - expected, TOLERANCE[precision]
     relative = float(difference.square().mean().sqrt() / expected.std())
     if not relative <= tolerance:
@@ -43,7 +46,7 @@ def compare_logits(folder: str, expected: Any, actual: Any, precision: str) -> V
     return Verification(max_difference=largest, relative_difference=relative, tolerance=tolerance)
 
 
-def checksum(tensor: Any, dtype: Any = None) -> int:
+def checksum(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> int:
     """Of the values as `dtype` holds them. Two models are compared without both in memory."""
     total = 0
     for part in tensor.detach().flatten().split(_VALUES_AT_A_TIME):

@@ -13,6 +13,7 @@ from runner.errors import UserError, did_you_mean
 from runner.model.base import blaming
 from runner.model.embeddings import is_tied, name_of
 from runner.model.fused_lora import use_fused_layers
+from runner.model.traits import CausalLM
 
 # With a rank this high, PEFT keeps both of LoKr's factors full.
 _FULL_RANK = 1_000_000
@@ -22,7 +23,7 @@ def _matches(name: str, target: str) -> bool:
     return name == target or name.endswith(f".{target}")
 
 
-def resolve_targets(model: Any, recipe: Recipe) -> list[str]:
+def resolve_targets(model: CausalLM, recipe: Recipe) -> list[str]:
     """PEFT only complains when no target at all matches; here each one must."""
     adapter = recipe.adapter
     assert isinstance(adapter, Lora | Lokr)
@@ -53,7 +54,7 @@ def resolve_targets(model: Any, recipe: Recipe) -> list[str]:
     return sorted(targets)
 
 
-def _vocabulary_options(model: Any, recipe: Recipe, new_ids: list[int]) -> dict[str, Any]:
+def _vocabulary_options(model: CausalLM, recipe: Recipe, new_ids: list[int]) -> dict[str, Any]:
     ends = [model.get_input_embeddings(), model.get_output_embeddings()]
     names = [name_of(model, layer) for layer in ends]
     if recipe.vocab.train == "new" and not new_ids:
@@ -66,7 +67,7 @@ def _vocabulary_options(model: Any, recipe: Recipe, new_ids: list[int]) -> dict[
     return {"trainable_token_indices": dict.fromkeys(names[: 1 if is_tied(model) else 2], new_ids)}
 
 
-def _peft_config(model: Any, recipe: Recipe, new_ids: list[int]) -> Any:
+def _peft_config(model: CausalLM, recipe: Recipe, new_ids: list[int]) -> Any:
     adapter = recipe.adapter
     shared = {
         "task_type": "CAUSAL_LM",
@@ -103,23 +104,23 @@ def _peft_config(model: Any, recipe: Recipe, new_ids: list[int]) -> Any:
     return config
 
 
-def _train_only_rows(parameter: Any, rows: list[int]) -> None:
+def _train_only_rows(parameter: torch.nn.Parameter, rows: list[int]) -> None:
     frozen = torch.ones(len(parameter), dtype=torch.bool, device="cpu")
     frozen[rows] = False
 
-    def clear_frozen(owner: Any) -> None:
+    def clear_frozen(owner: torch.nn.Parameter) -> None:
         owner.grad[frozen] = 0
 
     parameter.register_post_accumulate_grad_hook(clear_frozen)
     parameter.trained_rows = len(rows)
 
 
-def trained_count(parameter: Any) -> int:
+def trained_count(parameter: torch.nn.Parameter) -> int:
     rows = getattr(parameter, "trained_rows", None)
     return parameter.numel() if rows is None else rows * parameter[0].numel()
 
 
-def add_adapter(model: Any, recipe: Recipe, new_ids: list[int]) -> Any:
+def add_adapter(model: CausalLM, recipe: Recipe, new_ids: list[int]) -> CausalLM:
     if recipe.adapter.kind == "none":
         return model
     config = _peft_config(model, recipe, new_ids)

@@ -7,7 +7,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+)
 
 from runner.config.schema import Hardware, Model, Recipe
 from runner.errors import RunFailed, RunnerError, UserError, did_you_mean, first_line
@@ -62,7 +70,7 @@ def hub_name(settings: Model) -> str | None:
     return settings.source[0] if settings.source and settings.revision else None
 
 
-def _new_config(architecture: dict[str, Any]) -> Any:
+def _new_config(architecture: dict[str, Any]) -> PreTrainedConfig:
     fields = dict(architecture)
     model_type = str(fields.pop("model_type"))
     if model_type not in CONFIG_MAPPING:
@@ -78,7 +86,7 @@ def _new_config(architecture: dict[str, Any]) -> Any:
         return AutoConfig.for_model(model_type, **fields)
 
 
-def load_config(settings: Model, tokenizer: Any) -> Any:
+def load_config(settings: Model, tokenizer: PreTrainedTokenizerFast) -> PreTrainedConfig:
     if settings.source:
         with blaming("model.source", hub_name(settings)):
             return AutoConfig.from_pretrained(settings.source[0], **hub_options(settings))
@@ -90,12 +98,12 @@ def load_config(settings: Model, tokenizer: Any) -> Any:
     return config
 
 
-def context_length(config: Any) -> int | None:
+def context_length(config: PreTrainedConfig) -> int | None:
     length = getattr(config.get_text_config(), "max_position_embeddings", None)
     return length if length and length > 0 else None
 
 
-def max_length_for(recipe: Recipe, config: Any) -> int:
+def max_length_for(recipe: Recipe, config: PreTrainedConfig) -> int:
     context, asked = context_length(config), recipe.data.max_length
     # Rotary positions go on past the context; a table of positions ends there.
     has_table = not getattr(config.get_text_config(), "rope_parameters", None)
@@ -104,14 +112,14 @@ def max_length_for(recipe: Recipe, config: Any) -> int:
     return asked or min(context or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
 
 
-def new_model(settings: Model, config: Any) -> Any:
+def new_model(settings: Model, config: PreTrainedConfig) -> PreTrainedModel:
     with blaming("model"):
         return AutoModelForCausalLM.from_config(
             copy.deepcopy(config), dtype=torch.float32, trust_remote_code=settings.trust_remote_code
         )
 
 
-def load_weights(settings: Model, dtype: Any, **options: Any) -> Any:
+def load_weights(settings: Model, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
     assert settings.source
     hub.fetch_weights(settings)
     with blaming("model.source", hub_name(settings)):
@@ -133,24 +141,24 @@ def load_weights(settings: Model, dtype: Any, **options: Any) -> Any:
     return model
 
 
-def four_bits(dtype: Any) -> Any:
+def four_bits(dtype: torch.dtype) -> BitsAndBytesConfig:
     return BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )
 
 
-def load_on_device(settings: Model, dtype: Any, hardware: Hardware) -> Any:
+def load_on_device(settings: Model, dtype: torch.dtype, hardware: Hardware) -> PreTrainedModel:
     """Each tensor goes from its file to the device, so the host never holds the model."""
     options = {"quantization_config": four_bits(dtype)} if hardware.quantization == "nf4" else {}
     return load_weights(settings, dtype, device_map={"": device_of(hardware)}, **options)
 
 
-def weights_dtype(recipe: Recipe) -> Any:
+def weights_dtype(recipe: Recipe) -> torch.dtype:
     """Frozen weights take the run's precision, whatever they were stored in."""
     return torch.float32 if recipe.adapter.kind == "none" else DTYPES[recipe.hardware.precision]
 
 
-def load_base(recipe: Recipe, config: Any) -> Any:
+def load_base(recipe: Recipe, config: PreTrainedConfig) -> PreTrainedModel:
     if recipe.model.source:
         return load_on_device(recipe.model, weights_dtype(recipe), recipe.hardware)
     # Drawn on the CPU, so that a seed gives the same weights on any hardware.

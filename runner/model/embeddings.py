@@ -1,29 +1,28 @@
 """Rows for new tokens, in the input embedding and in the head."""
 
-from typing import Any
-
 import torch
+from transformers import PreTrainedModel
 
 _LATER_PIECE_WEIGHT = 0.7
 _NOISE = 0.1
 
 
-def is_tied(model: Any) -> bool:
+def is_tied(model: PreTrainedModel) -> bool:
     return model.get_input_embeddings().weight is model.get_output_embeddings().weight
 
 
-def name_of(model: Any, layer: Any) -> str:
+def name_of(model: PreTrainedModel, layer: torch.nn.Module) -> str:
     return next(name for name, module in model.named_modules() if module is layer)
 
 
-def grow(model: Any, size: int) -> None:
+def grow(model: PreTrainedModel, size: int) -> None:
     """Never shrinks: many models have spare rows."""
     if size > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(size, mean_resizing=False)
 
 
 @torch.no_grad()
-def start_new_rows(model: Any, new_tokens: dict[int, list[int]]) -> None:
+def start_new_rows(model: PreTrainedModel, new_tokens: dict[int, list[int]]) -> None:
     """Each row starts near the tokens that spelt it, and noise sets anagrams apart.
 
     Earlier pieces weigh more, so numbers that share their leading digits start close together.

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 _LEVELS = 1 << 16
 
 
-def _keep_mask(like: Any, dropout: float) -> Any:
+def _keep_mask(like: torch.Tensor, dropout: float) -> torch.Tensor:
     """Torch draws masks one number at a time on a CPU; NumPy fills them in bulk.
 
     Its seed comes from torch's generator, so seeding and gradient checkpointing work as usual.
@@ -25,7 +25,14 @@ class _LoraProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Any, weight: Any, bias: Any, a: Any, b: Any, scale: float, mask: Any
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: Any,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        scale: float,
+        mask: Any,
     ) -> Any:
         kept = x if mask is None else x * mask
         low = (kept @ a.T).mul_(scale)
@@ -35,7 +42,7 @@ class _LoraProduct(torch.autograd.Function):
         return out.addmm_(x, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         kept, low, weight, a, b, mask = ctx.saved_tensors
         grad_low, grad_x = (grad @ b).mul_(ctx.scale), None
         if ctx.needs_input_grad[0]:
@@ -47,13 +54,19 @@ class _LoraProduct(torch.autograd.Function):
 
 
 class FusedLora(lora.Linear):
-    def __init__(self, base_layer: Any, adapter_name: str, config: Any, **options: Any) -> None:
+    def __init__(
+        self,
+        base_layer: torch.nn.Module,
+        adapter_name: str,
+        config: lora.LoraConfig,
+        **options: Any,
+    ) -> None:
         is_conv = config.fan_in_fan_out = isinstance(base_layer, Conv1D)
         super().__init__(
             base_layer, adapter_name, config, is_target_conv_1d_layer=is_conv, **options
         )
 
-    def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         base = self.base_layer
         # A subclass of Linear may compute something else.
         if self.disable_adapters or self.merged or type(base) not in (torch.nn.Linear, Conv1D):
@@ -69,6 +82,6 @@ class FusedLora(lora.Linear):
         )
 
 
-def use_fused_layers(config: Any) -> None:
+def use_fused_layers(config: lora.LoraConfig) -> None:
     # PEFT documents this method, underscore and all, as its hook for custom layers.
     config._register_custom_module({torch.nn.Linear: FusedLora, Conv1D: FusedLora})

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 from runner.config.machine import resolve_hardware
 from runner.config.schema import Hardware, Model, Recipe
@@ -14,20 +14,21 @@ from runner.console import log
 from runner.errors import UserError
 from runner.model import base, embeddings, runtime
 from runner.model.tokenizer import load_pretrained
+from runner.model.traits import CausalLM
 from runner.runs import hub
 from runner.runs.folder import Run
-from runner.runs.precision import settle_precision
+from runner.runs.resolve import settle_precision
 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    model: Any
-    tokenizer: Any
+    model: CausalLM
+    tokenizer: PreTrainedTokenizerFast
     hardware: Hardware
     chat: bool
 
 
-def load_tokenizer(folder: Path, recipe: Recipe) -> Any:
+def load_tokenizer(folder: Path, recipe: Recipe) -> PreTrainedTokenizerFast:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=recipe.model.trust_remote_code)
 
 
@@ -35,7 +36,7 @@ def folder_settings(folder: Path, recipe: Recipe) -> Model:
     return Model(source=[str(folder)], trust_remote_code=recipe.model.trust_remote_code)
 
 
-def attach_adapter(model: Any, folder: Path, vocabulary_size: int) -> Any:
+def attach_adapter(model: CausalLM, folder: Path, vocabulary_size: int) -> CausalLM:
     """As a user of plain PEFT would."""
     embeddings.grow(model, vocabulary_size)
     if (folder / "generation_config.json").exists():

@@ -1,9 +1,9 @@
 """All that is known of a run before any weight is loaded: tokens, rows, steps and shapes."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 from runner.config.schema import Recipe
 from runner.data.batches import Batches
@@ -12,7 +12,7 @@ from runner.data.scan import Scan, scan_data
 from runner.errors import UserError
 from runner.model import adapters, base, embeddings, unsloth_backend
 from runner.model.tokenizer import Vocabulary, build_vocabulary, stop_token_ids
-from runner.model.traits import known_padding_reason
+from runner.model.traits import CausalLM, known_padding_reason
 from runner.runs.cache import cache_of
 from runner.runs.identity import ResolvedRecipe
 
@@ -21,11 +21,11 @@ from runner.runs.identity import ResolvedRecipe
 class RunPlan:
     resolved: ResolvedRecipe
     scan: Scan
-    config: Any
+    config: PreTrainedConfig
     vocabulary: Vocabulary
     data: TokenizedData
     batches: Batches
-    skeleton: Any
+    skeleton: CausalLM
     """The model with its adapter, as shapes without values."""
     base_parameters: int
     padded_because: str | None
@@ -39,7 +39,7 @@ class RunPlan:
     def trainable_parameters(self) -> int:
         return sum(map(adapters.trained_count, trainable(self.skeleton).values()))
 
-    def build_model(self) -> Any:
+    def build_model(self) -> CausalLM:
         recipe, vocabulary = self.recipe, self.vocabulary
         torch.manual_seed(recipe.seed)
         if recipe.hardware.backend == "unsloth":
@@ -49,7 +49,7 @@ class RunPlan:
         self._prepare(model)
         return adapters.add_adapter(model, recipe, list(vocabulary.new_tokens))
 
-    def _prepare(self, model: Any) -> None:
+    def _prepare(self, model: CausalLM) -> None:
         """Between the base and its adapter: new tokens and stop tokens."""
         recipe, vocabulary = self.recipe, self.vocabulary
         embeddings.grow(model, len(vocabulary.tokenizer))
@@ -62,11 +62,13 @@ class RunPlan:
         torch.manual_seed(recipe.seed)
 
 
-def trainable(model: Any) -> dict[str, Any]:
+def trainable(model: CausalLM) -> dict[str, torch.nn.Parameter]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-def build_skeleton(recipe: Recipe, config: Any, vocabulary: Vocabulary) -> tuple[Any, int]:
+def build_skeleton(
+    recipe: Recipe, config: PreTrainedConfig, vocabulary: Vocabulary
+) -> tuple[CausalLM, int]:
     """The adapted model as shapes, and how many parameters it has without its adapter."""
     with torch.device("meta"):
         skeleton = base.new_model(recipe.model, config)

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerFast
 
 from runner.config.inputs import listed_tokens, series_tokens, template_setting
 from runner.config.schema import Model, Recipe
@@ -24,7 +23,7 @@ END_OF_TEXT = "<|endoftext|>"
 
 @dataclass(frozen=True)
 class Vocabulary:
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerFast
     template: str | None
     """The name of the chat template; None when the data holds no conversation."""
     new_tokens: dict[int, list[int]]
@@ -37,7 +36,7 @@ def _training_texts(scan: Scan) -> Iterator[str]:
             yield from [turn["content"] for turn in row.messages or []] or [row.text]
 
 
-def _trained_tokenizer(scan: Scan, size: int, cache: Cache) -> Any:
+def _trained_tokenizer(scan: Scan, size: int, cache: Cache) -> PreTrainedTokenizerFast:
     def train(folder: Path) -> None:
         backend = Tokenizer(models.BPE())
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -60,14 +59,14 @@ def _trained_tokenizer(scan: Scan, size: int, cache: Cache) -> Any:
     )
 
 
-def _base_tokenizer(recipe: Recipe, scan: Scan, cache: Cache) -> Any:
+def _base_tokenizer(recipe: Recipe, scan: Scan, cache: Cache) -> PreTrainedTokenizerFast:
     model, own = recipe.model, recipe.model.tokenizer
     if own and own.vocab_size and not own.source:
         return _trained_tokenizer(scan, own.vocab_size, cache)
     return load_pretrained(str(own.source) if own else (model.source or [])[0], model)
 
 
-def load_pretrained(source: str, model: Model) -> Any:
+def load_pretrained(source: str, model: Model) -> PreTrainedTokenizerFast:
     hub.fetch_tokenizer(source, model.revision)
     with blaming("model.source", source if model.revision else None):
         tokenizer = AutoTokenizer.from_pretrained(source, **hub_options(model))
@@ -78,7 +77,7 @@ def load_pretrained(source: str, model: Model) -> Any:
     return tokenizer
 
 
-def _add_tokens(tokenizer: Any, recipe: Recipe) -> dict[int, list[int]]:
+def _add_tokens(tokenizer: PreTrainedTokenizerFast, recipe: Recipe) -> dict[int, list[int]]:
     # A space between two values would otherwise cost a token of its own.
     tokens = [AddedToken(each, normalized=False, lstrip=True) for each in series_tokens(recipe)]
     tokens += [AddedToken(each, normalized=False) for each in listed_tokens(recipe)]
@@ -101,7 +100,9 @@ def build_vocabulary(recipe: Recipe, scan: Scan, cache: Cache) -> Vocabulary:
     return Vocabulary(tokenizer, name, new_tokens)
 
 
-def stop_token_ids(model: Any, tokenizer: Any, chat: bool) -> list[int]:
+def stop_token_ids(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, chat: bool
+) -> list[int]:
     """The token that ends a trained answer, then EOS, then those that the model came with."""
     tokens = [ChatRenderer(tokenizer).stop_token if chat else None, tokenizer.eos_token]
     ids = tokenizer.convert_tokens_to_ids(list(filter(None, tokens)))

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from runner.config.groups import Lora
 from runner.config.schema import Hardware, Recipe
 from runner.errors import RunFailed, UserError
 from runner.model import adapters, base
 from runner.model.runtime import DTYPES
+from runner.model.traits import CausalLM
 from runner.runs import hub
 
 # Unsloth cuts longer input silently, and sample prompts may be longer than the rows.
@@ -75,14 +76,16 @@ def _stand_in_for_base(recipe: Recipe, folder: Path) -> None:
     GenerationConfig(eos_token_id=tokenizer.pad_token_id).save_pretrained(folder)
 
 
-def _own_generation_config(recipe: Recipe, config: Any) -> Any:
+def _own_generation_config(recipe: Recipe, config: PreTrainedConfig) -> Any:
     folder = hub.folder_of((recipe.model.source or [])[0], recipe.model.revision)
     if (folder / "generation_config.json").is_file():
         return GenerationConfig.from_pretrained(folder)
     return GenerationConfig.from_model_config(config)
 
 
-def _load_base(recipe: Recipe, config: Any, max_length: int, folder: Path) -> Any:
+def _load_base(
+    recipe: Recipe, config: PreTrainedConfig, max_length: int, folder: Path
+) -> PreTrainedModel:
     from unsloth import FastLanguageModel
 
     length = max(max_length, _LEAST_LENGTH)
@@ -104,8 +107,8 @@ def _load_base(recipe: Recipe, config: Any, max_length: int, folder: Path) -> An
 
 
 def build_model(
-    recipe: Recipe, config: Any, max_length: int, prepare: Callable[[Any], None]
-) -> Any:
+    recipe: Recipe, config: PreTrainedConfig, max_length: int, prepare: Callable[[Any], None]
+) -> CausalLM:
     """`prepare` gets the base before it is adapted."""
     from unsloth import FastLanguageModel
 
@@ -125,7 +128,7 @@ def build_model(
     return model
 
 
-def back_to_training(model: Any, hardware: Hardware) -> None:
+def back_to_training(model: CausalLM, hardware: Hardware) -> None:
     """Generating switches its gradient checkpointing off."""
     from unsloth import FastLanguageModel
 

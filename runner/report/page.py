@@ -8,8 +8,6 @@ import jinja2
 
 from runner.console import count, printable
 from runner.report import charts
-from runner.report.drawing import FAINT, chart_style
-from runner.report.heat_map import heat_map
 from runner.sweeps import wording
 from runner.sweeps.comparison import Trial
 from runner.sweeps.ranking import Ranking
@@ -51,8 +49,8 @@ def _template() -> jinja2.Template:
 
 def report_page(ranking: Ranking, title: str) -> str:
     quality = ranking.metric.title
-    with chart_style():
-        grid = heat_map(ranking)
+    with charts.chart_style():
+        grid = charts.heat_map(ranking)
         plots = [
             charts.loss_curves(ranking, "loss", "training loss"),
             charts.loss_curves(ranking, ranking.metric.name, quality),
@@ -72,7 +70,7 @@ def report_page(ranking: Ranking, title: str) -> str:
         heat_map=grid,
         plots=[plot for plot in plots if plot],
         coloured=len(charts.COLOURS),
-        faint=FAINT,
+        faint=charts.FAINT,
         alerts=[(trial, alert) for trial in trials for alert in trial.summary.alerts],
         samples=[(trial, row) for trial in trials if (row := _latest_samples(trial))],
     )

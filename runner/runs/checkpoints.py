@@ -23,9 +23,9 @@ WEIGHTS = "weights.safetensors"
 BEST_WEIGHTS = "best_weights.safetensors"
 OPTIMIZER = "optimizer.pt"
 STATE = "state.json"
-METRICS = "metrics.jsonl"
+METRICS_FILE = "metrics.jsonl"
 CHECKSUMS = "SHA256SUMS"
-FILES = (WEIGHTS, BEST_WEIGHTS, OPTIMIZER, STATE, METRICS, CHECKSUMS)
+FILES = (WEIGHTS, BEST_WEIGHTS, OPTIMIZER, STATE, METRICS_FILE, CHECKSUMS)
 _BACKUP = ".tar.gz"
 
 
@@ -98,8 +98,8 @@ class Checkpoints:
         if had_progress and not checkpoint:
             log.warning("No checkpoint is usable; starting over from step 0.")
         # Steps after the checkpoint will be taken again, and must show once.
-        metrics = (checkpoint / METRICS).read_text(encoding="utf-8") if checkpoint else ""
-        storage.write_text(self._run.path / METRICS, metrics)
+        metrics = (checkpoint / METRICS_FILE).read_text(encoding="utf-8") if checkpoint else ""
+        storage.write_text(self._run.path / METRICS_FILE, metrics)
         return checkpoint
 
     def write(self, state: dict[str, Any], save_tensors: Callable[[Path], None]) -> None:
@@ -108,7 +108,7 @@ class Checkpoints:
         with storage.atomic_folder(path) as scratch:
             save_tensors(scratch)
             (scratch / STATE).write_text(json.dumps(versions | state, indent=2))
-            shutil.copyfile(self._run.path / METRICS, scratch / METRICS)
+            shutil.copyfile(self._run.path / METRICS_FILE, scratch / METRICS_FILE)
             (scratch / CHECKSUMS).write_bytes(b"".join(_checksum_lines(scratch).values()))
         for old in by_step(self._folder)[: -self._recipe.train.keep_checkpoints]:
             storage.remove(old)

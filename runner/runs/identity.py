@@ -2,7 +2,6 @@
 
 import functools
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -121,45 +120,31 @@ def settings_for_id(recipe: Recipe) -> dict[str, Any]:
     return settings
 
 
-def _other_runs(resolved: ResolvedRecipe) -> Iterator[tuple[Run, dict[str, Any], list[str]]]:
-    """Each stored run with its settings, and the keys in which they differ from these."""
-    ours = resolved.settings
-    for run in list_runs(Path(resolved.recipe.output_dir)):
+def why_new(resolved: ResolvedRecipe, corrections_only: bool = False) -> str | None:
+    """One line on a stored run that differs from this one only by a correction or a key or two."""
+    ours, close = resolved.settings, []
+    if resolved.run.path.exists() or (corrections_only and "corrections" not in ours):
+        return None
+    for run in list_runs(resolved.run.output_dir):
         try:
             theirs = json.loads((run.path / "identity.json").read_bytes())
         except (OSError, ValueError):
             continue
-        yield run, theirs, sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
-
-
-def superseded(resolved: ResolvedRecipe) -> str | None:
-    """Why a stored run of this very recipe is not continued or handed back."""
-    corrections = resolved.settings.get("corrections", [])
-    for run, theirs, differing in _other_runs(resolved) if corrections else []:
-        new = [name for name in corrections if name not in theirs.get("corrections", [])]
+        differing = sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
+        new = [
+            name
+            for name in ours.get("corrections", [])
+            if name not in theirs.get("corrections", [])
+        ]
         if differing == ["corrections"] and new:
-            faults = "; ".join(FAULTS[name] for name in new)
             return (
                 f"This is a new run, as {run.path.name} was trained before a correction: "
-                f"{faults}. That run stays as it is."
+                f"{'; '.join(FAULTS[name] for name in new)}. That run stays as it is."
             )
-    return None
-
-
-def why_new(resolved: ResolvedRecipe) -> str | None:
-    return superseded(resolved) or _near_miss(resolved)
-
-
-def _near_miss(resolved: ResolvedRecipe) -> str | None:
-    """One line on the closest run, if only a key or two keep this command from being that run."""
-    close = []
-    for run, _, differing in _other_runs(resolved):
-        if 0 < len(differing) <= 2:
-            close.append((len(differing), -run.path.stat().st_mtime, run, differing))
-    if not close:
-        return None
-    *_, run, differing = min(close, key=lambda match: match[:2])
-    return f"This is a new run: it differs from {run.path.name} only in {' and '.join(differing)}."
+        if 0 < len(differing) <= 2 and not corrections_only:
+            line = f"it differs from {run.path.name} only in {' and '.join(differing)}"
+            close.append((len(differing), -run.path.stat().st_mtime, f"This is a new run: {line}."))
+    return min(close)[2] if close else None
 
 
 @functools.cache

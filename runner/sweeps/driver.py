@@ -22,8 +22,7 @@ from runner.runs import storage
 from runner.runs.cache import digest_value
 from runner.runs.folder import Run, slug
 from runner.sweeps import strategies
-from runner.sweeps.jobs import Job, Task
-from runner.sweeps.launching import HydraLauncher, Workers
+from runner.sweeps.launching import HydraLauncher, Job, Task, Workers
 from runner.sweeps.live import live_table
 from runner.sweeps.ranking import Ranking, rank
 from runner.sweeps.space import read_space

@@ -113,7 +113,7 @@ def tpe(trials: Trials, settings: Tpe, at_a_time: int) -> None:
     while (left := settings.trials - len(study.trials)) > 0:
         proposals = [study.ask() for _ in range(min(left, at_a_time))]
         points = [tuple(_suggest(each, axis) for axis in trials.space.axes) for each in proposals]
-        going = dict(zip(proposals, trials.add(points), strict=True))
+        going = dict(zip(proposals, trials.enter(trials.prepare(points)), strict=True))
         for rung, share in enumerate([*sorted(settings.rungs), None]):
             trials.advance(list(going.values()), share)
             scores = _scores_at(trials, _healthy(list(going.values())), share)

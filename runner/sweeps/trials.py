@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from runner import inspection, processes
+from runner import processes
 from runner.config.compose import compose
 from runner.config.schema import Recipe
 from runner.console import log
@@ -16,13 +16,12 @@ from runner.errors import RunnerError, UserError, first_line
 from runner.evaluation.metrics import LOSS
 from runner.runs import locks
 from runner.runs.folder import Run
-from runner.runs.identity import ResolvedRecipe, superseded
+from runner.runs.identity import ResolvedRecipe, why_new
 from runner.runs.request import Request
 from runner.runs.resolve import PendingStage, resolve
 from runner.runs.summary import Summary
 from runner.sweeps.comparison import Trial, settings_of, trial_of
-from runner.sweeps.jobs import Job
-from runner.sweeps.launching import HydraLauncher, Workers, default_workers
+from runner.sweeps.launching import HydraLauncher, Job, Workers, default_workers
 from runner.sweeps.space import Point, Space
 
 _SHAPES_THE_MODEL = (
@@ -90,7 +89,7 @@ class Trials:
                 self._stages[key] = self.run_one(Job(resolved.stage, self.request.for_stage()))
             resolved = self._resolve(resolved.based_on(self._stages[key].path))
         entry = Entry(point, resolved, resolved.run if self._is_local else None)
-        if not resolved.run.exists and (why := superseded(resolved)):
+        if why := why_new(resolved, corrections_only=True):
             log.info(f"{entry.label}: {why}")
         return entry
 
@@ -123,15 +122,12 @@ class Trials:
         }
         largest = 0
         if distinct:
-            job = partial(inspection.check_trials, list(distinct.values()), self._is_local)
+            job = partial(_check_trials, list(distinct.values()), self._is_local)
             largest = processes.Child(job, entries[0].recipe.hardware.device == "cpu").result()
         if isinstance(self.launcher, Workers):
             recipe = entries[0].recipe
             recipes = [entry.recipe for entry in entries]
             self.launcher.limit = recipe.sweep.workers or default_workers(recipes, largest)
-
-    def add(self, points: list[Point]) -> list[Entry]:
-        return self.enter(self.prepare(points))
 
     def enter(self, entries: list[Entry]) -> list[Entry]:
         """Points that come to the same run are one trial."""
@@ -156,6 +152,12 @@ class Trials:
         order = list(jobs)
         if jobs:
             self.launcher.launch(list(jobs.values()), lambda n, outcome: _settle(order[n], outcome))
+
+
+def _check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
+    from runner.inspection import check_trials  # Only the child process imports torch.
+
+    return check_trials(trials, on_this_machine)
 
 
 def _settle(entry: Entry, outcome: Run | RunnerError) -> None:

@@ -13,7 +13,7 @@ from runner.errors import UserError, did_you_mean
 from runner.evaluation.metrics import LOSS
 from runner.model.base import blaming
 from runner.model.plan import RunPlan
-from runner.training.process_group import ProcessGroup
+from runner.training.ranks import ProcessGroup
 
 
 def _arguments_class(recipe: Recipe) -> Any:

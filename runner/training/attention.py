@@ -16,7 +16,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from runner.config.schema import Hardware
 from runner.model import unsloth_backend
-from runner.model.traits import without_adapter_wrapper
+from runner.model.traits import CausalLM, without_adapter_wrapper
 
 NAME = "side_by_side"
 _UNSUPPORTED = {"softcap": "caps its scores", "s_aux": "has sinks", "position_bias": "has a bias"}
@@ -42,8 +42,13 @@ class Layout:
 
 
 def _row_by_row(
-    q: Any, k: Any, v: Any, lengths: list[int], window: int | None, **options: Any
-) -> Any:
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    lengths: list[int],
+    window: int | None,
+    **options: Any,
+) -> torch.Tensor:
     # Neighbours of equal length, as blocks of text are, make one batch.
     runs = [(length, len(list(same))) for length, same in groupby(lengths)]
     sizes = [length * rows for length, rows in runs]
@@ -72,13 +77,20 @@ def has_flash_kernel(hardware: Hardware) -> bool:
     return in_16_bits and torch.cuda.get_device_capability()[0] >= 8
 
 
-def _suits_flash_kernel(q: Any, v: Any, dropout: float) -> bool:
+def _suits_flash_kernel(q: torch.Tensor, v: torch.Tensor, dropout: float) -> bool:
     head_size = q.shape[-1]
     fits = head_size == v.shape[-1] <= 256 and head_size % 8 == 0
     return bool(fits and v.dtype != torch.float32 and not dropout)
 
 
-def _varlen(q: Any, k: Any, v: Any, layout: Layout, window: int | None, scale: float | None) -> Any:
+def _varlen(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    layout: Layout,
+    window: int | None,
+    scale: float | None,
+) -> torch.Tensor:
     edges, longest = layout.edges, max(layout.lengths)
     options = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
     if _VARLEN_HAS_GQA_FLAG:
@@ -86,7 +98,7 @@ def _varlen(q: Any, k: Any, v: Any, layout: Layout, window: int | None, scale: f
     return varlen_attn(q.to(v.dtype), k.to(v.dtype), v, edges, edges, longest, longest, **options)
 
 
-def _ungrouped(q: Any, k: Any, v: Any) -> tuple[Any, Any]:
+def _ungrouped(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[Any, Any]:
     """K and V, repeated for each query head.
 
     On a GPU, only flash attention takes grouped heads. Without it, torch falls back to a kernel
@@ -103,7 +115,14 @@ def ungrouped_stock_attention() -> Iterator[None]:
     """For padded rows: transformers leaves heads grouped whenever a batch needs no mask."""
     stock = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
-    def attend(module: Any, query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Any:
+    def attend(
+        module: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        *args: Any,
+        **options: Any,
+    ) -> Any:
         without_groups = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
         return stock(without_groups, query, *_ungrouped(query, key, value), *args, **options)
 
@@ -115,10 +134,10 @@ def ungrouped_stock_attention() -> Iterator[None]:
 
 
 def side_by_side_attention(
-    module: Any,
-    query: Any,
-    key: Any,
-    value: Any,
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
     attention_mask: Any,
     dropout: float = 0.0,
     scaling: float | None = None,
@@ -147,7 +166,7 @@ def side_by_side_attention(
     return output.unsqueeze(0), None
 
 
-def prepare(model: Any, hardware: Hardware, padded: bool) -> ExitStack:
+def prepare(model: CausalLM, hardware: Hardware, padded: bool) -> ExitStack:
     """Changes the model for the step's passes. Closing the stack gives the stock model back."""
     stack = ExitStack()
     if not padded:

@@ -10,18 +10,19 @@ from runner.console import log
 from runner.model import runtime
 from runner.model.memory import MemoryEstimate
 from runner.model.plan import RunPlan, plan_run, trainable
+from runner.model.traits import CausalLM
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.request import pause_step
 from runner.training.arguments import training_arguments
 from runner.training.checkpoints import set_weights
 from runner.training.padding import padding_reason
-from runner.training.process_group import ProcessGroup
+from runner.training.ranks import ProcessGroup
 from runner.training.recorder import Recorder
 from runner.training.step import Step
 from runner.training.trainer import RecipeTrainer, Stretch
 
 
-def _load(plan: RunPlan) -> tuple[RunPlan, Any]:
+def _load(plan: RunPlan) -> tuple[RunPlan, CausalLM]:
     runtime.reset_peak_memory(plan.recipe.hardware)
     recipe, model = plan.recipe, plan.build_model()
     if recipe.train.init_from:
@@ -55,7 +56,7 @@ def _sft_trainer(plan: RunPlan, step: Step, *own: Any, **parts: Any) -> RecipeTr
     return trainer
 
 
-def _train(plan: RunPlan, model: Any, stretch: Stretch, recorder: Recorder | None) -> bool:
+def _train(plan: RunPlan, model: CausalLM, stretch: Stretch, recorder: Recorder | None) -> bool:
     recipe, group = plan.recipe, ProcessGroup.current()
     limit = MemoryEstimate(plan).tokens_per_pass()
     if not recipe.hardware.tokens_per_pass:  # It may have been halved before the checkpoint.
@@ -74,13 +75,13 @@ def _follow(resolved: ResolvedRecipe) -> None:
         _train(*_load(plan_run(resolved)), ProcessGroup.current().share(), None)
 
 
-def load_model(plan: RunPlan) -> tuple[RunPlan, Any]:
+def load_model(plan: RunPlan) -> tuple[RunPlan, CausalLM]:
     """The adapted model, and the plan with the final decision on padding."""
     ProcessGroup.current().share(partial(_follow, plan.resolved))
     return _load(plan)
 
 
-def train(plan: RunPlan, model: Any, recorder: Recorder, pause_at: float | None) -> bool:
+def train(plan: RunPlan, model: CausalLM, recorder: Recorder, pause_at: float | None) -> bool:
     """True if the run is done, and False if it has paused at that share of its steps."""
     stretch = Stretch(
         recorder.resumed_from, recorder.stored, pause_step(plan.batches.steps, pause_at)

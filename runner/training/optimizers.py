@@ -9,9 +9,10 @@ from transformers import Trainer
 from runner.config.groups import Prodigy
 from runner.config.schema import Recipe, Train
 from runner.model.plan import trainable
+from runner.model.traits import CausalLM
 
 
-def _groups(model: Any, weight_decay: float) -> list[dict[str, Any]]:
+def _groups(model: CausalLM, weight_decay: float) -> list[dict[str, Any]]:
     decayed = set(Trainer.get_decay_parameter_names(None, model))
     groups: dict[float, list[Any]] = {}
     for name, parameter in trainable(model).items():
@@ -21,7 +22,7 @@ def _groups(model: Any, weight_decay: float) -> list[dict[str, Any]]:
     return [{"params": members, "weight_decay": decay} for decay, members in groups.items()]
 
 
-def build_optimizer(model: Any, recipe: Recipe) -> Any:
+def build_optimizer(model: CausalLM, recipe: Recipe) -> torch.optim.Optimizer:
     settings = recipe.optimizer
     groups = _groups(model, settings.weight_decay)
     shared = {
@@ -51,7 +52,7 @@ def build_optimizer(model: Any, recipe: Recipe) -> Any:
     return torch.optim.AdamW(groups, fused=True, **shared)
 
 
-def build_schedule(optimizer: Any, train: Train, steps: int) -> Any:
+def build_schedule(optimizer: torch.optim.Optimizer, train: Train, steps: int) -> Any:
     """The curves of transformers' schedules, each with a floor."""
     warmup = math.ceil(steps * train.warmup_ratio)
 
@@ -65,7 +66,7 @@ def build_schedule(optimizer: Any, train: Train, steps: int) -> Any:
     return torch.optim.lr_scheduler.LambdaLR(optimizer, share_of_peak)
 
 
-def current_rates(optimizer: Any) -> dict[str, float]:
+def current_rates(optimizer: torch.optim.Optimizer) -> dict[str, float]:
     group = optimizer.param_groups[0]
     effective = {"effective_learning_rate": float(group["d"] * group["lr"])} if "d" in group else {}
     return {"learning_rate": group["lr"], **effective}

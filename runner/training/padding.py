@@ -8,18 +8,18 @@ import torch
 from runner.config.schema import Hardware
 from runner.errors import first_line
 from runner.model.runtime import autocast
-from runner.model.traits import known_padding_reason, without_adapter_wrapper
+from runner.model.traits import CausalLM, known_padding_reason, without_adapter_wrapper
 from runner.training import attention
 from runner.training.step import Step
 
 _TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
 
 
-def _head_is_last(model: Any, ids: Any, hardware: Hardware) -> tuple[Any, bool]:
+def _head_is_last(model: CausalLM, ids: torch.Tensor, hardware: Hardware) -> tuple[Any, bool]:
     """The stock logits, and whether a cap or scale follows the head. Small logits hide a cap."""
     seen = []
 
-    def enlarge(module: Any, inputs: Any, logits: Any) -> Any:
+    def enlarge(module: torch.nn.Module, inputs: Any, logits: torch.Tensor) -> Any:
         seen.append(logits.float())
         return torch.full_like(logits, 1000)
 
@@ -33,7 +33,7 @@ def _head_is_last(model: Any, ids: Any, hardware: Hardware) -> tuple[Any, bool]:
 
 
 @torch.no_grad()
-def padding_reason(model: Any, hardware: Hardware, max_length: int) -> str | None:
+def padding_reason(model: CausalLM, hardware: Hardware, max_length: int) -> str | None:
     """Why the model needs the padded path, or None."""
     if known := known_padding_reason(model, hardware):
         return known

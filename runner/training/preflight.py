@@ -6,12 +6,11 @@ from runner.console import count, log
 from runner.data.prepare import warn_about_rows
 from runner.errors import UserError
 from runner.model import runtime
-from runner.model.memory import MemoryEstimate
+from runner.model.memory import MemoryEstimate, keys_to_fit
 from runner.model.plan import RunPlan
-from runner.model.savings import keys_to_fit
 from runner.runs import checkpoints, hub, storage
 from runner.runs.folder import Run
-from runner.runs.precision import precision_notice
+from runner.runs.resolve import precision_notice
 from runner.training.arguments import check_extra_arguments
 from runner.training.callbacks import callback_makers
 from runner.training.trackers import check_tracker

@@ -1,31 +1,79 @@
-"""All that a training run writes: its folder, summary, metrics, alerts and checkpoints.
+"""All that a training run writes and shows: its folder, summary, metrics, alerts and progress.
 
 Only rank 0 has a recorder.
 """
 
 import json
+import logging
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from transformers import TrainingArguments
 
 from runner.config.yaml_files import recipe_to_yaml
-from runner.console import log
+from runner.console import log, screen
 from runner.errors import Diverged, RunFailed, RunnerError, first_line
+from runner.evaluation.metrics import METRICS
 from runner.model import runtime
 from runner.model.plan import RunPlan
+from runner.model.traits import CausalLM
 from runner.runs import storage
 from runner.runs.cache import digest_value
-from runner.runs.checkpoints import METRICS, Checkpoints, read_state
-from runner.runs.folder import RunLog
+from runner.runs.checkpoints import METRICS_FILE, Checkpoints, read_state
+from runner.runs.folder import Run, RunLog
 from runner.runs.identity import lineage_of, why_new
 from runner.runs.request import Request
 from runner.runs.summary import Alert, Counters, Summary, Usage, Verification
-from runner.training.display import Display
 from runner.training.trackers import Tracker, open_tracker
+
+
+class Display:
+    def __init__(self, run: Run, name: str, steps: int) -> None:
+        self._run, self._steps, self._status, self._next_showing = run, steps, "", 0.0
+        self._live = sys.stderr.isatty() and screen.level <= logging.INFO
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=20),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[status]}"),
+            console=Console(stderr=True),
+            transient=True,
+            refresh_per_second=4,
+        )
+        self._task = self._bar.add_task(name, total=steps, status="")
+
+    def start(self) -> None:
+        if self._live:
+            self._bar.start()
+
+    def advance(self, counters: Counters, loss: float) -> None:
+        step = counters.steps
+        left = timedelta(seconds=round((self._steps - step) * counters.training_seconds / step))
+        self._status = f"{counters.tokens_per_second:,.0f} tokens/s  {left} left"
+        self._bar.update(self._task, completed=step, status=f"loss {loss:.4f}  {self._status}")
+        if (now := time.monotonic()) >= self._next_showing:
+            self._run.show_step(step)
+            self._next_showing = now + 1
+
+    def show(self, row: dict[str, Any]) -> None:
+        parts = [f"step {row['step']}/{self._steps}"]
+        if "loss" in row:
+            parts += [f"loss {row['loss']:.4f}", self._status]
+        parts += [f"{each.title} {row[name]:.4f}" for name, each in METRICS.items() if name in row]
+        log.log(logging.DEBUG if self._live else logging.INFO, "  ".join(parts))
+
+    def close(self) -> None:
+        self._run.show_step(None)
+        if self._live:
+            self._bar.stop()
+
 
 _LOSS_TOO_HIGH = "Loss too high"
 
@@ -68,7 +116,7 @@ class Recorder:
         resolved, self._recipe, self._group = plan.resolved, plan.recipe, request.group
         if request.fresh:
             Checkpoints(resolved).set_aside()
-        elif not resolved.run.path.exists() and (reason := why_new(resolved)):
+        elif reason := why_new(resolved):
             log.info(reason)
         self.run, self._checkpoints = resolved.run, Checkpoints(resolved)
         self.resumed_from = self._checkpoints.rewind()
@@ -87,7 +135,7 @@ class Recorder:
         self.run.save_summary(self.summary)
         return self
 
-    def start(self, args: TrainingArguments, model: Any) -> None:
+    def start(self, args: TrainingArguments, model: CausalLM) -> None:
         """The tracker gets the run from its first step, so that each step shows there once."""
         self._display.start()
         self._tracker = open_tracker(self._recipe, self.run, self._group, args, model)
@@ -100,7 +148,7 @@ class Recorder:
         self._display.advance(counters, loss)
 
     def record(self, row: dict[str, Any]) -> None:
-        file, alerts = self.run.path / METRICS, self._recipe.alerts
+        file, alerts = self.run.path / METRICS_FILE, self._recipe.alerts
         with storage.explaining(file), file.open("a", encoding="utf-8") as metrics:
             metrics.write(json.dumps(row) + "\n")
         self._tracker.log(row)

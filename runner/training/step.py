@@ -25,11 +25,11 @@ from runner.evaluation.metrics import HeldOut
 from runner.model import runtime
 from runner.model.memory import LOGITS_PER_CHUNK
 from runner.model.plan import trainable
-from runner.model.traits import has_dropout, has_expert_loss, without_adapter_wrapper
+from runner.model.traits import CausalLM, has_dropout, has_expert_loss, without_adapter_wrapper
 from runner.runs.cache import digest_value
 from runner.training import attention
 from runner.training.objectives import CrossEntropy, Objective
-from runner.training.process_group import ProcessGroup
+from runner.training.ranks import ProcessGroup
 
 Backward = Callable[[Tensor], None]
 _EVAL_GROUPS_AT_A_TIME = 256
@@ -51,7 +51,7 @@ class StepResult:
 class Step:
     def __init__(
         self,
-        model: Any,
+        model: CausalLM,
         hardware: Hardware,
         tokens_per_pass: int,
         padded: bool = False,

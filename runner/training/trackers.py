@@ -13,6 +13,7 @@ from runner.config.keys import flatten
 from runner.config.schema import Recipe
 from runner.config.yaml_files import recipe_settings
 from runner.errors import UserError, first_line
+from runner.model.traits import CausalLM
 from runner.runs import locks
 from runner.runs.folder import Run, mlflow_database, tracker_folder
 from runner.runs.summary import Alert, Status
@@ -136,7 +137,7 @@ class _Wandb(Tracker):
 class _Integration(Tracker):
     """One of transformers' own callbacks. It is fed rows, so that a resume can replay them."""
 
-    def __init__(self, callback: Any, args: TrainingArguments, model: Any) -> None:
+    def __init__(self, callback: Any, args: TrainingArguments, model: CausalLM) -> None:
         self._callback, self._args = callback, args
         callback.on_train_begin(args, TrainerState(), TrainerControl(), model=model)
 
@@ -148,7 +149,7 @@ class _Integration(Tracker):
         self._callback.on_train_end(self._args, TrainerState(), TrainerControl())
 
 
-def _tensorboard(run: Run, args: TrainingArguments, model: Any) -> Tracker:
+def _tensorboard(run: Run, args: TrainingArguments, model: CausalLM) -> Tracker:
     from transformers.integrations import TensorBoardCallback
 
     callback = TensorBoardCallback()
@@ -159,7 +160,7 @@ def _tensorboard(run: Run, args: TrainingArguments, model: Any) -> Tracker:
 
 class _Mlflow(_Integration):
     def __init__(
-        self, recipe: Recipe, run: Run, group: str, args: TrainingArguments, model: Any
+        self, recipe: Recipe, run: Run, group: str, args: TrainingArguments, model: CausalLM
     ) -> None:
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
         os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
@@ -187,7 +188,7 @@ class _Mlflow(_Integration):
 
 
 def open_tracker(
-    recipe: Recipe, run: Run, group: str | None, args: TrainingArguments, model: Any
+    recipe: Recipe, run: Run, group: str | None, args: TrainingArguments, model: CausalLM
 ) -> Tracker:
     group = group or recipe.name
     openers: dict[str, Callable[[], Tracker]] = {

@@ -7,8 +7,8 @@ from typing import Any
 from runner.config.sources import Source, data_suffix
 from runner.config.text import read_text
 from runner.console import count, log
-from runner.data.reading.fields import KNOWN_NAMES, OTHER_NAMES
 from runner.data.reading.files import read_files
+from runner.data.reading.formats import KNOWN_NAMES, OTHER_NAMES
 from runner.data.reading.records import Record, RowError, find_column, plain_name
 from runner.data.reading.values import optional_text
 from runner.data.rows import BadRow
