@@ -1,5 +1,14 @@
 """Recipe Runner: one YAML recipe in, a trained, evaluated, loadable model out."""
 
+import os
+
 from runner.api import load, run
 
 __all__ = ["load", "run"]
+
+# The libraries read these when they are imported.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("UNSLOTH_DISABLE_STATISTICS", "1")
+os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ.setdefault("HF_HUB_VERBOSITY", "error")

@@ -15,7 +15,7 @@ from runner.errors import REPORTED, RunFailed, first_line
 
 
 class Died(RunFailed):
-    """The process ended without a word."""
+    """The process ended without sending a result or an error."""
 
 
 def _context(share_imports: bool) -> Any:

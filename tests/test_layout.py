@@ -5,9 +5,12 @@ import os
 import subprocess
 import sys
 import zipfile
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
+
+from runner.cli.parsing import COMMANDS
 
 ROOT = Path(__file__).parents[1]
 # A module may import from its own line and from those below.
@@ -45,6 +48,22 @@ def test_imports_point_down():
             top, *rest = name.split(".")
             assert top != "runner" or depth[rest[0]] >= depth[own], f"{file} imports {name}"
             assert top not in HEAVY or own not in ("runs", "config"), f"{file} imports {name}"
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    files = {
+        ".".join(file.relative_to(ROOT).with_suffix("").parts): file
+        for file in (ROOT / "runner").rglob("[!_]*.py")
+    }
+    needs = {
+        module: {each for name in imports_of(file) for each in (name, name.rpartition(".")[0])}
+        & files.keys()
+        for module, file in files.items()
+    }
+    # It imports each command's module by name. Callbacks name the trainer only as a type.
+    needs["runner.cli.main"] |= {f"runner.cli.{module}" for module, _ in COMMANDS.values()}
+    needs["runner.training.callbacks"].remove("runner.training.trainer")
+    assert len(list(TopologicalSorter(needs).static_order())) == len(files)
 
 
 @pytest.mark.parametrize("case", ["help", "runs", "typo", "broken line", "finished", "bad prompts"])

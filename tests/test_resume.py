@@ -17,9 +17,12 @@ import tiny
 import torch
 
 import runner
+from runner import experiment
+from runner.config.compose import compose
 from runner.errors import Interrupted, RunFailed, UserError
 from runner.runs import checkpoints, locks
 from runner.runs.folder import list_runs, open_run
+from runner.runs.request import Request
 from runner.training.step import Step
 
 NOISY = ["adapter.dropout=0.2", "train.neftune_alpha=5", "train.log_every=2", "train.save_every=2"]
@@ -120,6 +123,15 @@ def test_any_damage_to_any_file_falls_back_to_the_checkpoint_before(train, cli, 
         assert "checkpoint-7 is damaged" in cli(*basics, *settings).err
         assert run.summary.resumed_from == 6
         assert_unbroken(run, reference)
+
+
+def test_a_run_killed_just_after_its_pause_was_saved_does_not_train_on(basics):
+    recipe, halfway = compose(basics).recipe, Request(pause_at=0.5)
+    run = experiment.run(recipe, halfway)
+    paused = run.summary
+    run.save_summary(paused.updated({"status": "running", "steps": 0}))
+    again = experiment.run(recipe, halfway).summary
+    assert (again.status, again.steps, again.scores) == ("paused", 3, paused.scores)
 
 
 def test_starting_over_is_announced(train, cli, basics):

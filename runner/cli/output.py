@@ -28,7 +28,7 @@ def print_rows(rows: Iterable[Iterable[object]]) -> None:
 
 
 def print_prose(*lines: str) -> None:
-    """A terminal alone would break a line in the middle of a figure."""
+    """Wraps at spaces, as a terminal would break a line in the middle of a figure."""
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
     for line in map(printable, lines):
         print(textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False))

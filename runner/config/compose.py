@@ -138,7 +138,7 @@ def start_hydra(library: Library) -> Any:
 
 
 def uses_launcher(settings: DictConfig) -> bool:
-    """Hydra's default launcher gives way to our own workers, unless it has more to do."""
+    """Whether a Hydra launcher runs the jobs. Our workers replace only the plain default one."""
     is_default = settings.launcher._target_.endswith(".BasicLauncher")
     return not is_default or bool(settings.callbacks or settings.job.env_set)
 
@@ -159,7 +159,7 @@ def choice_line(override: Override, library: Library) -> str:
 
 
 def hydra_line(override: Override, library: Library) -> str:
-    """As plain Hydra takes it, which knows only the keys that some file sets."""
+    """The override as Hydra needs it: a key that no file sets must have `++` before it."""
     line = str(override.input_line)
     if is_for_hydra(override) or override.is_delete():
         return line

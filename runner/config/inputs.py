@@ -39,7 +39,7 @@ def _located(sources: list[Source], key: str) -> list[Source]:
 
 
 def with_absolute_paths(recipe: Recipe) -> Recipe:
-    """Also proves that the files exist."""
+    """The recipe with absolute paths. A file that does not exist is an error."""
     data = recipe.data
     recipe = recipe.replace(output_dir=absolute(recipe.output_dir)).replace(
         "data",

@@ -135,7 +135,7 @@ class LibrarySource(ConfigSource):
 
 
 def _tidy_recipe(content: dict[str, Any], file: Path) -> dict[str, Any]:
-    """Catch the slips that Hydra would answer with a riddle."""
+    """Names the common slips in a recipe file, for which Hydra's errors are hard to read."""
     if not content:
         raise UserError(f"{file} sets nothing; an empty recipe would train the defaults.")
     for group in GROUPS:

@@ -141,7 +141,7 @@ def tokenize_data(
 
 
 def warn_about_rows(prepared: TokenizedData, scan: Scan) -> None:
-    """Say what the data lost on the way, each time it is used."""
+    """Warns of rows that were cut, dropped or are suspect, each time that the data is used."""
     counts, data = prepared.counts, scan.data
     limit = f"data.max_length={counts.max_length}"
     for number, text in (

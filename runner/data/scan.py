@@ -164,7 +164,7 @@ def save_findings(folder: Path, data: Data, found: dict[str, Any]) -> None:
 
 
 def load_findings(folder: Path, data: Data) -> tuple[dict[str, Any], dict[str, str]]:
-    """The cache goes by content, so it also tells what its files are called now."""
+    """The cached findings, and the new name of each file that has moved since they were made."""
     names, found = json.loads((folder / "findings.json").read_text())
     moved = {old: new for old, new in zip(names, _file_names(data), strict=True) if old != new}
     found["first_bad_rows"] = [rename(line, moved) for line in found["first_bad_rows"]]

@@ -28,14 +28,14 @@ from runner.runs.summary import Verification
 
 
 def _placeholder(like: torch.Tensor) -> torch.Tensor:
-    """It takes no memory, and a result that was computed from it shows that."""
+    """A tensor of this shape that takes no memory. It is NaN, so using it by mistake shows."""
     return torch.full((), torch.nan, dtype=like.dtype).expand(like.shape)
 
 
 class LazyModel(TorchFunctionMode):
     """Inside `with lazy:`, each torch function gets the real weight in place of a placeholder."""
 
-    def __init__(self, settings: Model, dtype: torch.dtype, scratch: Path) -> None:
+    def __init__(self, settings: Model, dtype: torch.dtype, scratch: str) -> None:
         super().__init__()
         # Transformers indexes the checkpoint, and writes the weights that it converts, such as
         # stacked experts, to `scratch`. Accelerate wants the CPU named, to know where to compute.
@@ -156,7 +156,7 @@ class _Merger:
         self._calls.setdefault(layer, (args, kwargs))
 
     def _merged(self, name: str) -> dict[str, Any]:
-        """In float32 a merged layer gives the adapted one's output, however small the update."""
+        """One layer's merged tensors. Its output is checked in float32, where a lost update shows."""
         layer = self._layers[name]
         call = self._calls.get(layer)  # Text never reaches a vision tower.
         with self._lazy.copied(layer, torch.float32 if isinstance(layer, BaseTunerLayer) else None):
@@ -216,7 +216,7 @@ def _name_shards(parts: list[Path], folder: Path, totals: dict[str, int]) -> Non
     (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
 
 
-def _write(run: Run, dtype: torch.dtype, folder: Path, scratch: Path) -> tuple[Checksums, Any]:
+def _write(run: Run, dtype: torch.dtype, folder: Path, scratch: str) -> tuple[Checksums, Any]:
     """Returns what the folder must give when it is read: each tensor, and the logits."""
     tokenizer = loading.load_tokenizer(run.adapter_dir, run.recipe)
     lazy = LazyModel(run.recipe.model, dtype, scratch)
@@ -239,7 +239,7 @@ def _write(run: Run, dtype: torch.dtype, folder: Path, scratch: Path) -> tuple[C
 
 
 def _read_back(
-    recipe: Recipe, dtype: torch.dtype, folder: Path, scratch: Path, expected: Checksums
+    recipe: Recipe, dtype: torch.dtype, folder: Path, scratch: str, expected: Checksums
 ) -> Any:
     lazy = LazyModel(loading.folder_settings(folder, recipe), dtype, scratch)
     tensors = lazy.model.state_dict(keep_vars=True)

@@ -47,7 +47,7 @@ def compare_logits(
 
 
 def checksum(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> int:
-    """Of the values as `dtype` holds them. Two models are compared without both in memory."""
+    """A checksum of the values in `dtype`, to compare two models without both in memory."""
     total = 0
     for part in tensor.detach().flatten().split(_VALUES_AT_A_TIME):
         total = zlib.crc32(part.to("cpu", dtype).contiguous().view(torch.uint8).numpy(), total)

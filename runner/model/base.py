@@ -31,7 +31,7 @@ def hub_options(settings: Model) -> dict[str, Any]:
 
 @contextmanager
 def blaming(key: str, repo_id: str | None = None) -> Iterator[None]:
-    """A library's error as a short one. What it refuses here comes from the user's setting."""
+    """Turns a library's error into a short one that names the setting `key`."""
     try:
         yield
     except RunnerError:

@@ -37,7 +37,7 @@ def folder_settings(folder: Path, recipe: Recipe) -> Model:
 
 
 def attach_adapter(model: CausalLM, folder: Path, vocabulary_size: int) -> CausalLM:
-    """As a user of plain PEFT would."""
+    """Loads a saved adapter onto its base, as a user of plain PEFT would."""
     embeddings.grow(model, vocabulary_size)
     if (folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(folder)
@@ -45,7 +45,7 @@ def attach_adapter(model: CausalLM, folder: Path, vocabulary_size: int) -> Causa
 
 
 def _hardware_for(recipe: Recipe) -> Hardware:
-    """As the run was trained, as far as this machine allows: it then fits where it was trained."""
+    """The run's own precision and bits where possible, so that it fits the card that trained it."""
     trained = recipe.hardware
     precision = "fp32" if trained.precision == "fp32" else "auto"
     wanted = Hardware(precision=precision, quantization=trained.quantization)  # type: ignore[arg-type]
@@ -69,7 +69,7 @@ def _prepare(run: Run) -> tuple[Hardware, Any, bool]:
 
 
 def _takes_merged(run: Run) -> bool:
-    """A 4-bit run was trained on its base in 4 bits, which rounding `model/` does not give."""
+    """Whether to load `model/`. For a 4-bit run, only the 4-bit base with its adapter is exact."""
     if not run.model_dir.is_dir() or run.recipe.hardware.quantization == "none":
         return run.model_dir.is_dir()
     if run.adapter_dir.is_dir() and hub.has_weights(run.recipe.model):
@@ -90,7 +90,7 @@ def load_trained(run: Run) -> LoadedModel:
 
 
 def load_base(run: Run) -> LoadedModel:
-    """With its own tokens, and the run's template, so that both get the same prompt."""
+    """The run's base, with its own tokens but the run's template, so that both get one prompt."""
     (hardware, trained, chat), settings = _prepare(run), run.recipe.model
     if not settings.source:
         raise UserError(f"{run.path} was trained from scratch, so it has no base model.")

@@ -78,7 +78,7 @@ class MemoryEstimate:
         return int(values * self._width) + logits
 
     def tokens_per_pass(self) -> int:
-        """From the machine's size, never from what is free now: a resumed run must cut alike."""
+        """Chosen from the device's total memory, not its free memory, so that a resume cuts alike."""
         hardware = self.plan.recipe.hardware
         if hardware.tokens_per_pass:
             return hardware.tokens_per_pass
@@ -88,7 +88,7 @@ class MemoryEstimate:
         return min(max(int(budget / self.bytes_per_token()) // 64 * 64, 256), most)
 
     def peak_bytes(self) -> int:
-        """On one device. Processes on a CPU share its memory."""
+        """The estimated peak on one device. Processes on a CPU share its memory."""
         recipe, batches = self.plan.recipe, self.plan.batches
         # The rows may have been cut longer than this recipe asks, when a saving is being tried.
         lengths = self.plan.data.train.lengths().clip(0, recipe.data.max_length)
@@ -120,7 +120,7 @@ _SHORTEST_ADVISED = 128
 
 
 def _changes(recipe: Recipe) -> dict[str, Change]:
-    """Those that apply to the recipe, the mildest first."""
+    """The ways to save memory that apply to the recipe, the mildest first."""
     hardware, pretrained = recipe.hardware, bool(recipe.model.source)
     lora = Lora(kind="lora", targets=["all-linear"])
     whole_embeddings = recipe.vocab.train == "all" and hardware.backend != "unsloth"

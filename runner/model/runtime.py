@@ -73,7 +73,7 @@ def configured(hardware: Hardware) -> Iterator[None]:
 
 
 def reuse_freed_memory() -> None:
-    """glibc returns large blocks to the system, and faulting them in again slows every step."""
+    """Makes glibc keep large freed blocks, as getting them from the system slows every step."""
     if _GLIBC:
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
@@ -81,7 +81,7 @@ def reuse_freed_memory() -> None:
 
 @contextmanager
 def returning_freed_memory() -> Iterator[None]:
-    """The opposite, for a merge: kept blocks of ever other sizes would double its memory."""
+    """Makes glibc return freed blocks at once. Keeping them would double a merge's memory."""
     if _GLIBC:
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 1 << 20)

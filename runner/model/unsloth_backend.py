@@ -55,7 +55,7 @@ def adapter_arguments(recipe: Recipe, targets: list[str]) -> dict[str, Any]:
 
 
 def _stand_in_for_base(recipe: Recipe, folder: Path) -> None:
-    """Unsloth writes into a model's folder, and reads a wish for 16 bits out of its name."""
+    """Copies the base to `folder`, as Unsloth writes there, and loads a `-bf16` name in 16 bits."""
     settings = recipe.model
     assert settings.source
     hub.fetch_weights(settings)
@@ -129,7 +129,7 @@ def build_model(
 
 
 def back_to_training(model: CausalLM, hardware: Hardware) -> None:
-    """Generating switches its gradient checkpointing off."""
+    """Switches Unsloth's gradient checkpointing on again, as generating switches it off."""
     from unsloth import FastLanguageModel
 
     FastLanguageModel.for_training(model, use_gradient_checkpointing=_checkpointing(hardware))

@@ -55,7 +55,7 @@ class Chart:
 
 @contextmanager
 def chart_style() -> Iterator[None]:
-    """Ours alone, whatever the user's matplotlibrc says."""
+    """Applies the report's style, and ignores the user's matplotlibrc."""
     with style.context(_STYLE, after_reset=True), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield

@@ -73,7 +73,7 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
 
 
 class Checkpoints:
-    """For the holder of the run's lock."""
+    """Writes, backs up and finds a run's checkpoints. The caller must hold the run's lock."""
 
     def __init__(self, resolved: ResolvedRecipe) -> None:
         self._run, self._recipe = resolved.run, resolved.recipe
@@ -158,7 +158,7 @@ class Checkpoints:
 
 
 def _unpack(archive: Path, checkpoint: Path) -> None:
-    """Only plain files with a checkpoint's own names: nothing can land anywhere else."""
+    """Unpacks only plain files with a checkpoint's own names, so nothing can land elsewhere."""
     allowed = {f"{checkpoint.name}/{name}": name for name in FILES}
     with storage.atomic_folder(checkpoint) as scratch, tarfile.open(archive, "r|gz") as tar:
         for member in tar:

@@ -1,4 +1,4 @@
-"""A Hub repository's commit and files, from the local cache first: a push restarts no run.
+"""A Hub repository's commit and files. The local cache comes first, so a push changes no id.
 
 Importing huggingface_hub takes time, so that is left until a file is missing.
 """
@@ -50,7 +50,7 @@ def commit_of(repo_id: str, revision: str | None, repo_type: str = "model") -> s
 
 @contextmanager
 def as_sentence(key: str) -> Iterator[None]:
-    """The causes raised here are clauses, as several may be joined."""
+    """Turns an error that is a bare clause into a sentence that starts with `key`."""
     try:
         yield
     except RunnerError as error:

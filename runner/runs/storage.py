@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from runner.errors import RunFailed, RunnerError, first_line
 
@@ -73,15 +74,9 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         yield scratch
 
 
-@contextmanager
-def scratch_folder(beside: Path) -> Iterator[Path]:
+def scratch_folder(beside: Path) -> TemporaryDirectory[str]:
     """On the same disk as the run, as the system's temporary folder may be in memory."""
-    scratch = _scratch_beside(beside)
-    scratch.mkdir()
-    try:
-        yield scratch
-    finally:
-        _delete(scratch)
+    return TemporaryDirectory(prefix=_UNFINISHED, dir=beside.parent)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -21,7 +21,7 @@ def is_number(value: Any) -> TypeGuard[float]:
 
 
 def canonical(value: Any) -> str:
-    """Stands in for a setting in sets, as lists and mappings cannot."""
+    """A setting as text, so that lists and mappings can be compared and put in sets."""
     return json.dumps(float(value) if is_number(value) else value, sort_keys=True, default=str)
 
 
@@ -33,13 +33,13 @@ class Trial:
     metrics: list[dict[str, Any]]
 
     def score(self, metric: Metric) -> float | None:
-        """None for a trial that broke off, as its last evaluation was at no agreed step."""
+        """None for a failed or interrupted trial, whose last score is from an arbitrary step."""
         value = self.summary.scores.get(metric.name)
         return value if self.summary.status in ("finished", "paused") and is_number(value) else None
 
     @property
     def deciding_settings(self) -> dict[str, Any]:
-        """Without those that change no result."""
+        """The settings, without those that change no result."""
         inert = {*BOOKKEEPING, "hardware.threads"} - {*steering_intervals(self.settings)}
         return {
             key: value

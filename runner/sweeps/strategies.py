@@ -41,7 +41,7 @@ def _setting(entry: Entry, *apart_from: str) -> Point:
 
 
 def _met_rung(entries: list[Entry], share: float) -> float:
-    """Where earlier rungs left trials paused just past this one, the others join them there."""
+    """The share to pause at: this rung, or just past it if earlier commands paused trials there."""
     shares = [share]
     for run in (entry.run for entry in entries if entry.run and entry.run.exists):
         if (summary := run.summary).status == "paused" and (planned := summary.planned_steps):

@@ -114,7 +114,7 @@ class Trials:
         return [self.entries.get(point) or self._entry(point, found[point]) for point in points]
 
     def check_models(self, entries: list[Entry]) -> None:
-        """Targets, templates and lengths, in a child; it also fills the token cache for all."""
+        """Checks targets, templates and lengths in a child process, which also fills the token cache."""
         distinct = {
             str(entry.resolved.only(*_SHAPES_THE_MODEL)): entry.resolved
             for entry in entries
@@ -141,7 +141,7 @@ class Trials:
         return list(dict.fromkeys(self.entries.values()))
 
     def advance(self, entries: list[Entry], pause_at: float | None) -> None:
-        """To a share of each trial's own schedule, or to its end."""
+        """Trains each trial to a share of its own steps, or to its end if `pause_at` is None."""
         jobs: dict[Entry, Job] = {}
         for entry in dict.fromkeys(entries):
             fresh = self.request.fresh and not entry.launched

@@ -91,8 +91,8 @@ class RecipeTrainer(Trainer):
         )
         after = Hooks(
             self,
-            on_train_begin=self._leave_if_done,
-            on_epoch_begin=self._leave_if_done,
+            on_train_begin=self._leave_if_far_enough,
+            on_epoch_begin=self._leave_if_far_enough,
             on_step_end=self._after_step,
             on_epoch_end=self._after_epoch,
         )
@@ -165,9 +165,12 @@ class RecipeTrainer(Trainer):
         if scaler := self.accelerator.scaler:
             scaler.scale(torch.zeros((), device=self.args.device))
 
-    def _leave_if_done(self) -> None:
+    def _leave_if_far_enough(self) -> None:
         if self.progress.done:  # Only the export was missing.
             self.callback_handler.on_train_end(self.args, self.state, self.control)
+            raise _Leave
+        # A kill may come between a pause's checkpoint and its summary.
+        if self.progress.steps >= (self._stretch.pause_at or math.inf):
             raise _Leave
 
     @property

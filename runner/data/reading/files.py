@@ -1,15 +1,16 @@
-"""Picks the reader for each file of a source."""
+"""A source's files as records: the reader for each type of file, and that for plain text."""
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from runner.config.sources import DATA_SUFFIXES, Source, data_suffix
-from runner.config.text import open_text
+from runner.config.text import DAMAGED, open_text
+from runner.data.reading import records
 from runner.data.reading.arrow import hub_records, parquet_records
 from runner.data.reading.delimited import table_records
 from runner.data.reading.json_files import json_records
-from runner.data.reading.plain_text import text_records
-from runner.data.reading.records import Records, peek
+from runner.data.reading.records import Record, Records, bounded_lines, peek, row_too_large
 from runner.data.rows import BadRow
 from runner.errors import UserError
 
@@ -26,7 +27,7 @@ def read_files(source: Source, names: frozenset[str]) -> Iterator[tuple[str, Rec
 
 
 def _never_empty(name: str, records: Records) -> Records:
-    """A failed export among many files must not pass unseen."""
+    """Reports an empty file as a bad row, so that it is not overlooked among many files."""
     yield next(records, BadRow(f"{name}:1", "the file holds no rows"))
     yield from records
 
@@ -55,3 +56,42 @@ def _file_records(path: Path, source: Source, names: frozenset[str]) -> Records:
                 f"The name of {path} does not tell its type. End it in one of "
                 f"{', '.join(DATA_SUFFIXES)}, or set data.format=text for plain text."
             )
+
+
+ROW_CHARACTERS = 4000
+# A file without blank lines is cut at line ends, so that it too streams.
+PARAGRAPH_CHARACTERS = 1_000_000
+
+
+def text_records(path: Path, stream: TextIO) -> Records:
+    """Rows that, joined, are the file: the blank lines at a cut stay with the row before."""
+    start, row = 1, ""
+    for line, paragraph in _paragraphs(path, stream):
+        if row and len(row) + len(paragraph) > ROW_CHARACTERS and not paragraph.isspace():
+            yield _record(path, start, row)
+            start, row = line, ""
+        row += paragraph
+        if len(row) > records.MAX_ROW_CHARACTERS:
+            raise row_too_large(path, start)
+    if row.strip():
+        yield _record(path, start, row)
+
+
+def _record(path: Path, line: int, text: str) -> Record:
+    # A damaged row is reported, and its first line would not help to find the damage.
+    line += text.count("\n", 0, max(text.find(DAMAGED), 0))
+    return f"{path}:{line}", {"text": text}
+
+
+def _paragraphs(path: Path, stream: TextIO) -> Iterator[tuple[int, str]]:
+    lines: list[str] = []
+    start, size, has_text = 1, 0, False
+    for number, line in enumerate(bounded_lines(path, stream), 1):
+        blank = line.isspace()
+        if size > PARAGRAPH_CHARACTERS or (has_text and not blank and lines[-1].isspace()):
+            yield start, "".join(lines)
+            lines, start, size = [], number, 0
+        lines.append(line)
+        size += len(line)
+        has_text = has_text or not blank
+    yield start, "".join(lines)
