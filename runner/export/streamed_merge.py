@@ -156,7 +156,7 @@ class _Merger:
         self._calls.setdefault(layer, (args, kwargs))
 
     def _merged(self, name: str) -> dict[str, Any]:
-        """One layer's merged tensors. Its output is checked in float32, where a lost update shows."""
+        """One layer's merged tensors, checked by its output in float32, where small faults show."""
         layer = self._layers[name]
         call = self._calls.get(layer)  # Text never reaches a vision tower.
         with self._lazy.copied(layer, torch.float32 if isinstance(layer, BaseTunerLayer) else None):

@@ -16,7 +16,7 @@ def name_of(model: PreTrainedModel, layer: torch.nn.Module) -> str:
 
 
 def grow(model: PreTrainedModel, size: int) -> None:
-    """Gives the embedding at least `size` rows. It never shrinks, as many models have spare rows."""
+    """Gives the embedding at least `size` rows. It never shrinks, as many have spare rows."""
     if size > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(size, mean_resizing=False)
 

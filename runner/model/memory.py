@@ -78,7 +78,7 @@ class MemoryEstimate:
         return int(values * self._width) + logits
 
     def tokens_per_pass(self) -> int:
-        """Chosen from the device's total memory, not its free memory, so that a resume cuts alike."""
+        """From the device's total memory, not its free memory, so that a resume cuts alike."""
         hardware = self.plan.recipe.hardware
         if hardware.tokens_per_pass:
             return hardware.tokens_per_pass

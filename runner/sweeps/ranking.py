@@ -49,7 +49,7 @@ class Ranking:
 
     @cached_property
     def label_keys(self) -> list[str]:
-        """The fewest keys that tell the trials apart. Swapping a group changes many keys at once."""
+        """The fewest keys that tell the trials apart, as swapping a group changes many."""
         keys = [key for key in self.differing if key != "seed"]
         others = sorted(keys, key=lambda key: not key.endswith(".kind"))
         typed = [key for key in self.swept if key in keys]

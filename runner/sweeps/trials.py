@@ -114,7 +114,7 @@ class Trials:
         return [self.entries.get(point) or self._entry(point, found[point]) for point in points]
 
     def check_models(self, entries: list[Entry]) -> None:
-        """Checks targets, templates and lengths in a child process, which also fills the token cache."""
+        """Checks targets, templates and lengths in a child, which also fills the token cache."""
         distinct = {
             str(entry.resolved.only(*_SHAPES_THE_MODEL)): entry.resolved
             for entry in entries
