@@ -249,6 +249,7 @@ def test_a_row_that_lacks_a_field_is_not_reread_as_another_format(read):
         ("a.csv", 'prompt,completion\nq,a\nq,"a\nq,a\n', {}, ":3 opens a quote"),
         ("a.csv", 'prompt,completion\nq,"a\nq,"a"\n', {}, ":2 opens a quote"),
         ("a.csv", workbook(), {}, "workbook"),
+        ("a.txt", b"text\nab\0cd\ne", {}, "NUL"),
         ("a.txt", bytes(range(256)), {}, "binary"),
         ("a.txt", "привет мир".encode("cp1251"), {}, "`encoding`"),
         ("a.txt", "x", {"encoding": "utf-9"}, "`encoding`"),

@@ -69,7 +69,10 @@ def _guess_encoding(path: Path, raw: io.BufferedIOBase) -> str:
     sample = raw.read(8192)
     # A byte-order mark, or the NULs of a first letter, leave one choice.
     marked = json.detect_encoding(sample)
-    if not marked.startswith("utf-8") or 500 * sample.count(0) > len(sample):
+    if marked.startswith("utf-8") and sample.count(0) in (1, 2):
+        line = sample.count(b"\n", 0, sample.index(0)) + 1
+        raise UserError(f"{path}:{line} holds a NUL byte, as only a binary file should. Remove it.")
+    if not marked.startswith("utf-8") or b"\0" in sample:
         choices: list[str] = _WIDE if marked.startswith("utf-8") else [marked]
         while re.search(rb"(?s)[\xd8-\xdb].?\Z", sample[-2:]):  # Half of a surrogate pair.
             sample = sample[:-4]
