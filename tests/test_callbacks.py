@@ -5,8 +5,10 @@ import json
 import re
 import subprocess
 import sys
+from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -23,9 +25,10 @@ from runner.data.batches import Batches
 from runner.errors import RunFailed
 from runner.runs.request import Request
 from runner.runs.resolve import resolve
+from runner.training import callbacks
 
 MINE = '''
-import collections, json, os, random, zlib
+import collections, dataclasses, json, os, random, shutil, zlib
 import numpy as np, torch
 from transformers import TrainerCallback
 
@@ -90,6 +93,27 @@ class Generate(TrainerCallback):
         model.eval()
         model.generate(**processing_class("fox", return_tensors="pt"), max_new_tokens=2)
         assert model(**next(iter(eval_dataloader))).loss > 0
+
+class Freeze(TrainerCallback):
+    frozen = False
+
+    def on_step_end(self, args, state, control, model, **more):
+        if state.global_step >= 2 and not self.frozen:
+            self.frozen = True
+            model.get_base_model().model.layers[0].requires_grad_(False)
+
+@dataclasses.dataclass(slots=True)
+class Backs(TrainerCallback):
+    saves: int = 0
+
+    def on_save(self, args, state, control, **more):
+        self.saves += 1
+        name = f"checkpoint-{state.global_step}"
+        shutil.copytree(os.path.join(args.output_dir, name), f"copies/{self.saves}-{name}")
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(TrainerCallback):
+    steps: list = dataclasses.field(default_factory=list)
 
 class Keeps(TrainerCallback):
     def on_train_begin(self, *unused, model, **more):
@@ -228,6 +252,41 @@ def test_early_stopping_stops_where_patience_does_also_after_a_resume(train, tra
 def test_a_callback_can_use_the_model_and_leaves_the_training_alone(train):
     noisy = ["adapter.dropout=0.2", "hardware.precision=bf16", "train.max_steps=3"]
     assert_unbroken(train(*noisy, using("mine.Generate")), train(*noisy))
+
+
+def test_frozen_layers_stay_frozen_after_a_resume_and_on_two_ranks(train):
+    settings = [using("mine.Freeze"), "train.keep_best=true", "optimizer.epsilon=1e-5"]
+    unbroken = train(*settings, "output_dir=unbroken")
+    assert tiny.losses(unbroken) != tiny.losses(train(*settings[1:], "output_dir=plain"))
+    stopped(train, 4, *settings)
+    assert_unbroken(train(*settings), unbroken)
+    tiny.assert_same_weights(
+        train(*settings, "output_dir=two", "hardware.devices=2"), unbroken, 1e-4
+    )
+
+
+def test_a_finished_on_save_is_not_repeated_after_a_crash(train):
+    settings = [*EVERY, using("mine.Backs", "mine.Frozen")]
+    with during_step(6, lambda _: 1 / 0), pytest.raises(RunFailed):
+        train(*settings)
+    assert train(*settings).summary.resumed_from == 4
+    copies = sorted(path.name for path in Path("copies").iterdir())
+    assert copies == ["1-checkpoint-4", "2-checkpoint-8", "3-checkpoint-12"]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"a": [1, (2.5, None), {"b"}], 3: b"c"},
+        deque([1, 2], maxlen=2),
+        defaultdict(list, a=[Counter("aab")]),
+        OrderedDict(b=torch.ones(2), a=np.arange(3)[::-1]),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_attributes_come_back_as_they_were(value):
+    torch.save(callbacks._encode(value), "saved.pt")
+    assert repr(callbacks._decode(torch.load("saved.pt", weights_only=True), "cpu")) == repr(value)
 
 
 def test_what_no_checkpoint_can_hold_is_named(train, cli, basics):

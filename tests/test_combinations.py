@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import json
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 import tiny
 import torch
 from peft import PeftModel
+from test_resume import during_step
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from runner.config.compose import compose
@@ -70,6 +72,10 @@ def test_the_loss_falls_the_result_reloads_and_the_trainers_agree(train, models,
     on_gpu = hf.recipe.hardware.device == "cuda"
     assert hf.summary.eval_loss < hf.summary.initial_eval_loss
     assert hf.summary.padded_because is None
+    if adapter != "none":
+        config = json.loads((hf.adapter_dir / "adapter_config.json").read_text())
+        assert bool(config.get("use_rslora")) == (adapter == "rslora")
+        assert any("magnitude" in name for name in tiny.weights(hf)) == (adapter == "dora")
     assert tiny.losses(hf) == pytest.approx(tiny.losses(sft), abs=0.02 * on_gpu)
     assert {weight.dtype for name, weight in tiny.weights(hf).items()} == {torch.float32}
     assert (hf.summary.peak_memory_percent is not None) == on_gpu
@@ -85,6 +91,8 @@ def test_other_optimizers_train(train, optimizer, rate):
     run = train(f"optimizer={optimizer}", f"train.learning_rate={rate}", "adapter=none", *extra)
     assert run.summary.eval_loss < run.summary.initial_eval_loss - 0.1
     assert tiny.losses(run, "effective_learning_rate")[:1] == [1e-3] * len(extra)
+    saved = torch.load(run.path / "checkpoints/checkpoint-6/optimizer.pt", weights_only=True)
+    assert ("torch.uint8" in str(saved["optimizer"]["state"])) == (optimizer == "adamw_8bit")
 
 
 def test_schedules_and_their_floor(train):
@@ -102,7 +110,15 @@ def test_schedules_and_their_floor(train):
     "setting", ["padded=true", "gradient_checkpointing=true", "tokens_per_pass=1"]
 )
 def test_hardware_settings_leave_the_losses_alone(train, setting):
-    changed = train(f"hardware.{setting}", "output_dir=other")
+    seen = {}
+
+    def note(step):
+        seen["gradient_checkpointing=true"] = step.model.is_gradient_checkpointing
+        seen["tokens_per_pass=1"], seen["padded=true"] = step.tokens_per_pass == 1, step._padded
+
+    with during_step(1, note):
+        changed = train(f"hardware.{setting}", "output_dir=other")
+    assert [name for name, holds in seen.items() if holds] == [setting]
     assert tiny.losses(changed) == pytest.approx(tiny.losses(train()), abs=1e-4)
 
 

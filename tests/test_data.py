@@ -76,6 +76,7 @@ def test_too_long_rows(check):
         check("data.max_length=40", f"data.too_long={way}").json for way in ("cut", "drop")
     )
     assert cut["rows_cut"] + cut["rows_dropped_too_long"] == dropped["rows_dropped_too_long"] > 0
+    assert cut["rows_cut"] > dropped["rows_cut"] == 0
     scratch = ["model=snip", "adapter=none", "model.source=null"]
     assert "at most 128" in check("data.max_length=999", *scratch).err
 

@@ -44,7 +44,18 @@ def test_two_processes_match_one(train, trainer, adapter):
         "train.batch_size=19",
         "train.max_steps=4",
     ]
-    assert_matches(train(*settings, *TWO), train(*settings))
+    Path("ranks.py").write_text(
+        "from transformers import TrainerCallback\nclass Note(TrainerCallback):\n"
+        "    def on_step_end(self, args, *unused, **more):\n"
+        "        open(f'rank-{args.process_index}-of-{args.world_size}', 'w').close()\n"
+    )
+    noted = ["train.callbacks={_target_:ranks.Note}"] * (adapter == "none")
+    two = train(*settings, *noted, *TWO)
+    assert {path.name for path in Path().glob("rank-*")} == {
+        "rank-0-of-2",
+        "rank-1-of-2",
+    } or not noted
+    assert_matches(two, train(*settings, *noted))
 
 
 @pytest.mark.gpu

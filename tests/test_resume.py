@@ -292,7 +292,9 @@ def test_keep_best_and_patience_survive_a_resume(train, cli):
         summary.eval_loss, abs=1e-5
     )
     stopped(train, summary.best_step + 3, *settings)
-    assert_unbroken(train(*settings), reference)
+    resumed = train(*settings)
+    assert resumed.summary.resumed_from == summary.best_step + 3
+    assert_unbroken(resumed, reference)
 
 
 def test_a_run_of_format_version_1_opens_and_resumes(here, cli):

@@ -10,6 +10,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import optuna
 import pytest
 import tiny
 
@@ -109,7 +110,11 @@ def test_a_sweep_paused_at_later_rungs_is_compared_there(sweep):
     assert (wider[:2], [each["steps"] for each in wider]) == (stored, [20, 3, 3])
 
 
-def test_tpe_searches_a_range_prunes_and_replays(sweep):
+def test_tpe_searches_a_range_prunes_and_replays(sweep, monkeypatch):
+    studies, real = [], optuna.create_study
+    monkeypatch.setattr(
+        optuna, "create_study", lambda **k: studies.append(real(**k)) or studies[-1]
+    )
     settings = [
         "sweep=tpe",
         "sweep.trials=7",
@@ -120,6 +125,8 @@ def test_tpe_searches_a_range_prunes_and_replays(sweep):
     trials = sweep(*settings).json
     rates = [open_run(each["id"]).recipe.train.learning_rate for each in trials]
     assert len(set(rates)) == 7
+    assert isinstance(studies[0].sampler, optuna.samplers.TPESampler)
+    assert studies[0].best_value == trials[0]["eval_loss"]
     assert 1e-5 <= min(rates) < rates[0] == max(rates) <= 1e-2
     assert {each["status"] for each in trials} == {"finished", "paused"}
     assert sweep(*settings).json == trials
@@ -235,6 +242,7 @@ def test_a_sweep_killed_halfway_continues_to_the_same_end(sweep, basics):
     process.kill()
     process.wait()
     resumed, unbroken = sweep(*HALVING).json, sweep(*HALVING, "output_dir=unbroken").json
+    assert resumed[0]["resumed_from"] == 6
     for name in ("id", "steps", "eval_loss"):
         assert [each[name] for each in resumed] == [each[name] for each in unbroken]
     tiny.assert_same_weights(Run(Path(resumed[0]["path"])), Run(Path(unbroken[0]["path"])))

@@ -5,6 +5,7 @@ import tiny
 from test_resume import during_step
 
 from runner.errors import RunFailed
+from runner.runs.folder import mlflow_database
 
 
 def crashed_and_resumed(train, tracker):
@@ -30,11 +31,14 @@ def test_tensorboard(train):
 
 def test_mlflow(train, here, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
-    run, other = crashed_and_resumed(train, "mlflow"), train("tracker=mlflow", "output_dir=other")
+    run, other = (
+        crashed_and_resumed(train, "mlflow"),
+        train("tracker=mlflow", "output_dir='o 1%41?'"),
+    )
     import mlflow
 
     for each in (run, other):
-        client = mlflow.MlflowClient(f"sqlite:///{each.output_dir}/mlflow.db")
+        client = mlflow.MlflowClient(mlflow_database(each.output_dir))
         (found,) = client.search_runs(
             [client.get_experiment_by_name("recipe-runner").experiment_id]
         )
@@ -43,7 +47,8 @@ def test_mlflow(train, here, monkeypatch):
         for name in ("loss", "eval_loss"):
             history = client.get_metric_history(found.info.run_id, name)
             assert sorted((point.step, point.value) for point in history) == logged(each, name)
-    assert {path.name for path in here.iterdir()} == {"rows.jsonl", "outputs", "other"}
+    assert {path.name for path in here.iterdir()} == {"rows.jsonl", "outputs", "o 1%41?"}
+    assert (other.output_dir / "mlflow.db").is_file()
 
 
 @pytest.mark.parametrize("tracker", ["tensorboard", "mlflow"])

@@ -37,7 +37,7 @@ from runner.training.step import Step
 real, stop_at = Step.gradients, int(sys.argv[1])
 
 def gradients(self, rows, step, backward):
-    model = self.model
+    model, result = self.model, real(self, rows, step, backward)
     with open("watched.jsonl", "a") as file:
         print(json.dumps({
             "rows": [row.input_ids.tolist() for group in rows for row in group.rows],
@@ -47,7 +47,7 @@ def gradients(self, rows, step, backward):
         }), file=file)
     if step + 1 == stop_at:
         signal.raise_signal(signal.SIGINT)
-    return real(self, rows, step, backward)
+    return result
 
 Step.gradients = gradients
 sys.exit(main(sys.argv[2:]))

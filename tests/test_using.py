@@ -72,6 +72,10 @@ def test_a_file_of_prompts_beside_the_base(tuned, cli):
 def test_a_chat_remembers_until_told_not_to(tuned, cli, monkeypatch):
     first, second, _ = FACTS
     monkeypatch.setattr("sys.stdin", io.StringIO(f"{first}\n{second}\n/new\n{second}\n"))
+    asked, real = [], Generator.encode
+    monkeypatch.setattr(
+        Generator, "encode", lambda self, turns: asked.append(turns) or real(self, turns)
+    )
     said = [
         each["text"] for each in cli("generate", tuned.path, "--json", "--max-new-tokens=9").json
     ]
@@ -82,6 +86,7 @@ def test_a_chat_remembers_until_told_not_to(tuned, cli, monkeypatch):
     plain = pipeline("text-generation", str(tuned.model_dir), device="cpu")
     followed = plain(turns, do_sample=False, max_new_tokens=9)[0]["generated_text"][-1]["content"]
     assert said == [FACTS[first], followed, FACTS[second]]
+    assert asked == [turns[:1], turns, turns[2:]]
 
 
 def test_sampling_follows_its_seed(tuned, cli):

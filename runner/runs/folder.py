@@ -181,4 +181,5 @@ def tracker_folder(output_dir: Path) -> Path:
 
 
 def mlflow_database(output_dir: Path) -> str:
-    return f"sqlite:///{output_dir / 'mlflow.db'}"
+    path = str(output_dir / "mlflow.db")
+    return "sqlite:///" + path.replace("%", "%25").replace("?", "%3F")

@@ -1,12 +1,14 @@
 """The recipe's `train.callbacks`: plain `TrainerCallback`s, across ranks and resumes."""
 
 import inspect
-from collections import deque
+import json
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -19,7 +21,8 @@ from runner.console import log
 from runner.data.batches import pad
 from runner.data.store import Example
 from runner.errors import UserError, first_line
-from runner.model.plan import RunPlan
+from runner.model.plan import RunPlan, trainable
+from runner.runs import storage
 from runner.runs.cache import digest_value
 from runner.training.step import Step
 
@@ -33,8 +36,12 @@ _FLAGS = (
     "should_evaluate",
     "should_save",
 )
-_EVENTS_THAT_ASK = ("on_step_end", "on_epoch_end", "on_log", "on_evaluate", "on_save")
+_EVENTS_THAT_ASK = ("on_step_end", "on_epoch_end", "on_log", "on_evaluate")
 _SCALARS = (type(None), bool, int, float, str, bytes)
+_CLASSES: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (int, float, list, tuple, set, dict, deque, defaultdict, Counter, OrderedDict)
+}
 
 
 def callback_makers(plan: RunPlan) -> list[partial[TrainerCallback]]:
@@ -59,46 +66,48 @@ def callback_makers(plan: RunPlan) -> list[partial[TrainerCallback]]:
     return makers
 
 
-def _plain(value: Any) -> Any:
-    """A copy that can be read back without unpickling anything. Other values raise TypeError."""
-    if isinstance(value, np.generic):
-        value = value.item()
+def _encode(value: Any) -> Any:
+    """A form that can be read back without unpickling anything. Other values raise TypeError."""
+    value = value.item() if isinstance(value, np.generic) else value
     if type(value) in _SCALARS:
         return value
     if type(value) is torch.Tensor:
-        return value.detach()
-    if type(value) is dict:
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if type(value) in (list, tuple, set):
-        return type(value)(map(_plain, value))
-    raise TypeError
+        return "tensor", value.detach(), value.device.type != "cpu"
+    if type(value) is np.ndarray:
+        return "array", torch.from_numpy(value.copy()), None
+    # What else the class takes: a deque's length, or the name of a defaultdict's factory.
+    factory = getattr(value, "default_factory", None)
+    if not {type(value), factory or int} <= {*_CLASSES.values()}:
+        raise TypeError
+    items = value.items() if isinstance(value, dict) else value
+    setting = factory.__name__ if factory else getattr(value, "maxlen", None)
+    return type(value).__name__, list(map(_encode, items)), setting
+
+
+def _decode(encoded: Any, device: torch.device) -> Any:
+    if type(encoded) in _SCALARS:
+        return encoded
+    kind, content, setting = encoded
+    if kind in ("tensor", "array"):
+        return (
+            content.numpy().copy()
+            if kind == "array"
+            else content.to(device if setting else "cpu", copy=True)
+        )
+    items = [_decode(item, device) for item in content]
+    if kind == "defaultdict":
+        return defaultdict(_CLASSES.get(setting), items)
+    if kind == "deque":
+        return deque(items, setting)
+    return _CLASSES[kind](dict(items) if kind == "Counter" else items)
 
 
 def _attributes_of(callback: TrainerCallback) -> dict[str, Any]:
-    """Those that a checkpoint can hold, each with how to put it back."""
-    own = callback.state()["attributes"] if isinstance(callback, ExportableState) else {}
-    saved = {}
-    for name, value in (vars(callback) | own).items():
-        with suppress(TypeError):
-            if isinstance(value, np.ndarray):
-                saved[name] = "array", torch.tensor(value)
-            elif isinstance(value, deque | dict):  # Its class and settings come from `__init__`.
-                saved[name] = (
-                    "items",
-                    _plain(list(value) if isinstance(value, deque) else dict(value)),
-                )
-            else:
-                saved[name] = "value", _plain(value)
-    return saved
-
-
-def _restore(callback: TrainerCallback, name: str, kind: str, value: Any) -> None:
-    present = getattr(callback, name, None)
-    if kind == "items" and isinstance(present, deque | dict):
-        present.clear()
-        present.extend(value) if isinstance(present, deque) else present.update(value)
-    else:
-        setattr(callback, name, value.numpy() if kind == "array" else value)
+    """All of them, unless it says itself which are its state."""
+    if isinstance(callback, ExportableState):
+        return callback.state()["attributes"]
+    own = object.__getstate__(callback) or {}  # With slots, it is a pair of dicts.
+    return (own[0] or {}) | own[1] if isinstance(own, tuple) else cast(dict[str, Any], own)
 
 
 class _TrueTrainLoss(TrainerCallback):
@@ -111,16 +120,16 @@ class _TrueTrainLoss(TrainerCallback):
             logs["train_loss"] = state.log_history[-1]["train_loss"] = total / state.global_step
 
 
-class Hooks(TrainerCallback):
-    """Calls functions without arguments at events."""
+def hooks(trainer: Trainer, **by_event: Callable[[], None]) -> TrainerCallback:
+    """A callback that calls functions without arguments."""
 
-    def __init__(self, trainer: Trainer, **hooks: Callable[[], None]) -> None:
-        def call(hook: Callable[[], None], args: Any, state: Any, control: Any, **_: Any) -> None:
-            trainer.control = control  # A callback before this one may have returned another.
-            hook()
+    def call(hook: Callable[[], None], args: Any, state: Any, control: Any, **unused: Any) -> None:
+        trainer.control = control  # A callback before this one may have returned another.
+        hook()
 
-        for event, hook in hooks.items():
-            setattr(self, event, partial(call, hook))
+    # Each has a class of its own, as Trainer warns of two callbacks of one class.
+    methods = {event: staticmethod(partial(call, hook)) for event, hook in by_event.items()}
+    return type("Hooks", (TrainerCallback,), methods)()
 
 
 class UserCallbacks:
@@ -130,24 +139,27 @@ class UserCallbacks:
         self._plan, self._step, self._trainer = plan, step, trainer
         self._callbacks = [make() for make in callback_makers(plan)]
         self._behind, self._warned = bool(trainer.progress.steps), False
+        self._sums: list[float] = []
 
     def __len__(self) -> int:
         return len(self._callbacks)
 
     def in_order(self) -> list[TrainerCallback]:
         """The user's callbacks, between ours. Without any of theirs, a step pays nothing."""
-        before = Hooks(
+        before = hooks(
             self._trainer,
             on_train_begin=self._hand_over_data,
             on_epoch_begin=self._seed,
             on_step_begin=self._seed,
             on_pre_optimizer_step=self._step.release,  # They may call the model.
             on_log=self._step.release,
+            on_save=self._before_on_save,
         )
-        after = Hooks(
+        after = hooks(
             self._trainer,
             on_train_begin=self._catch_up_between_epochs,
             on_epoch_begin=self._catch_up,
+            on_save=self._after_on_save,
             **dict.fromkeys(_EVENTS_THAT_ASK, self._agree),
         )
         return [before, _TrueTrainLoss(), *self._callbacks, after] if self else []
@@ -186,27 +198,60 @@ class UserCallbacks:
 
     def _catch_up(self) -> None:
         """Undoes a resume's opening events, which an unbroken run does not have at this step."""
-        if self._behind:
-            self._behind = False
-            self._trainer.restore()
-            # A checkpoint is written before `on_save`, so it lacks what that event changes.
-            self._trainer.announce_save()
+        if not self._behind:
+            return
+        self._behind = False
+        self._trainer.restore()
+        # Without this file, `on_save` is still to fire. Any damage to it reads the same.
+        with suppress(Exception):
+            self.load_state_dict(torch.load(self._after_save, "cpu", weights_only=True))
+            self._trainer.progress.save_due = False
+        self._trainer.announce_save()
+
+    @property
+    def _after_save(self) -> Path:
+        """A checkpoint is written before `on_save`, so this adds what that event changed."""
+        step = self._trainer.progress.steps
+        return Path(self._trainer.args.output_dir, f"checkpoint-{step}", "after_on_save.pt")
+
+    def _weight_sums(self) -> list[float]:
+        return [float(weight.detach().sum()) for weight in trainable(self._step.model).values()]
+
+    def _before_on_save(self) -> None:
+        self._sums = self._weight_sums()
+
+    def _after_on_save(self) -> None:
+        self._agree()
+        # If it has changed more than the callbacks, only firing it again can repeat that.
+        stopping = self._trainer.control.should_training_stop and not self._trainer.progress.done
+        if self._step.group.leads and not stopping and self._sums == self._weight_sums():
+            with storage.atomic_path(self._after_save) as scratch:
+                torch.save(self.state_dict(), scratch)
 
     def state_dict(self) -> dict[str, Any]:
-        saved = list(map(_attributes_of, self._callbacks))
-        unsaved = [
-            f"{type(callback).__name__}.{name}"
-            for callback, attributes in zip(self._callbacks, saved, strict=True)
-            for name in vars(callback).keys() - attributes.keys()
-        ]
-        history = _plain(self._trainer.state.log_history)
-        return {"attributes": saved, "unsaved": sorted(unsaved), "log_history": history}
+        saved, unsaved = [], []
+        for callback in self._callbacks:
+            saved.append(attributes := dict[str, Any]())
+            for name, value in _attributes_of(callback).items():
+                try:
+                    attributes[name] = _encode(value)
+                except (TypeError, RecursionError):
+                    unsaved.append(f"{type(callback).__name__}.{name}")
+        return {
+            "attributes": saved,
+            "unsaved": unsaved,
+            "log_history": json.dumps(self._trainer.state.log_history, default=str),
+            "trainable": list(trainable(self._step.model)),  # A callback may freeze layers.
+        }
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         if stored["unsaved"] and not self._warned:
             names, self._warned = ", ".join(stored["unsaved"]), True
             log.warning(f"train.callbacks: no checkpoint can hold {names}, which start anew.")
-        self._trainer.state.log_history = stored["log_history"]
+        self._trainer.state.log_history = json.loads(stored["log_history"])
+        trained = set(stored["trainable"])
+        for name, weight in self._step.model.named_parameters():
+            weight.requires_grad_(name in trained)
         for callback, attributes in zip(self._callbacks, stored["attributes"], strict=True):
-            for name, (kind, value) in attributes.items():
-                _restore(callback, name, kind, value)
+            for name, value in attributes.items():  # A frozen dataclass refuses `setattr`.
+                object.__setattr__(callback, name, _decode(value, self._trainer.args.device))

@@ -29,7 +29,7 @@ class Evaluator:
         self.state = EvaluatorState.model_validate(stored)
         self.best_weights: dict[str, Tensor] = {}
         """Empty unless `train.keep_best` is set."""
-        self._plan, self._step = plan, step
+        self._plan, self._step, self._weights = plan, step, trainable(step.model)
 
     def evaluate(self, number: int) -> dict[str, Any]:
         """What to record at step `number`: the scores, and the samples if there are any."""
@@ -52,7 +52,7 @@ class Evaluator:
             state.best_scores, state.best_step = state.scores, number
             state.evaluations_since_best = 0
             if train.keep_best:
-                weights = trainable(self._step.model).items()
+                weights = self._weights.items()
                 self.best_weights = {name: w.detach().to("cpu", copy=True) for name, w in weights}
         return state.evaluations_since_best >= (train.patience or math.inf)
 

@@ -78,7 +78,7 @@ class Step:
         weight = sum(map(self._objective.weight, groups))
         own = self._run_passes(groups, number, lambda loss: backward(loss / weight))
         loss, _, *figures = self.group.add_up(*own)
-        self.group.add_up_gradients(self._parameters)
+        self.group.add_up_gradients([each for each in self._parameters if each.requires_grad])
         gradients = [each.grad for each in self._parameters if each.grad is not None]
         sums = dict(zip(("loss", *self._objective.figures), (loss, *figures), strict=True))
         return StepResult(sums, weight, float(torch.nn.utils.get_total_norm(gradients)))

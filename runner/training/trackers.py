@@ -20,6 +20,7 @@ from runner.runs.summary import Alert, Status
 
 Metrics = dict[str, Any]
 _LONGEST_PARAMETER = 500
+_MLFLOW_STATUS = {"finished": "FINISHED", "failed": "FAILED", "paused": "SCHEDULED"}
 
 
 class Tracker:
@@ -171,6 +172,9 @@ class _Mlflow(_Integration):
         # A sweep's trials would race to make the database and the experiment.
         with locks.hold(run.output_dir, "mlflow", "MLflow's database", wait=True):
             mlflow.set_tracking_uri(self._server or mlflow_database(run.output_dir))
+            if not self._server and not mlflow.get_experiment_by_name(recipe.tracker.project):
+                artifacts = (run.output_dir / "mlflow-artifacts").as_uri()
+                mlflow.create_experiment(recipe.tracker.project, artifacts)
             mlflow.set_experiment(recipe.tracker.project)
         for old in mlflow.search_runs(filter_string=f"tags.id = '{run.id}'", output_format="list"):
             mlflow.delete_run(old.info.run_id)
@@ -181,7 +185,7 @@ class _Mlflow(_Integration):
         mlflow.log_params({key: str(value)[:_LONGEST_PARAMETER] for key, value in settings.items()})
 
     def close(self, status: Status) -> None:
-        self._mlflow.end_run({"finished": "FINISHED", "failed": "FAILED"}.get(status, "KILLED"))
+        self._mlflow.end_run(_MLFLOW_STATUS.get(status, "KILLED"))
         super().close(status)
         # The address is kept in the environment, where the next run would take it for the user's.
         self._mlflow.set_tracking_uri(self._server)

@@ -24,7 +24,7 @@ from runner.model import runtime
 from runner.model.plan import RunPlan, trainable
 from runner.runs.summary import Counters
 from runner.training import checkpoints
-from runner.training.callbacks import Hooks, UserCallbacks
+from runner.training.callbacks import UserCallbacks, hooks
 from runner.training.evaluator import Evaluator
 from runner.training.optimizers import build_optimizer, build_schedule, current_rates
 from runner.training.recorder import Recorder
@@ -82,14 +82,14 @@ class RecipeTrainer(Trainer):
         """What this step adds to `metrics.jsonl`."""
         optimizer = build_optimizer(step.model, plan.recipe)
         self._callbacks = UserCallbacks(plan, step, self)
-        before = Hooks(
+        before = hooks(
             self,
             on_train_begin=self._begin,
             on_optimizer_step=self._note_rates,
             on_step_end=self._count_step,
             on_train_end=self._take_best,
         )
-        after = Hooks(
+        after = hooks(
             self,
             on_train_begin=self._leave_if_far_enough,
             on_epoch_begin=self._leave_if_far_enough,
