@@ -13,6 +13,7 @@ from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM, pipeline
 
 import runner
+from runner.evaluation.generation import Generator
 from runner.runs.folder import list_runs
 
 FACTS = {
