@@ -27,17 +27,15 @@ def run(recipe: Recipe, request: Request) -> Run:
 
 
 def _run(recipe: Recipe, request: Request) -> Run:
-    from runner.data.scan import scan_data
-
     while isinstance(resolved := resolve(recipe, request.config_dir), PendingStage):
-        scan_data(resolved.recipe)  # A bad row should not wait for the stage to train.
+        _check_rows(resolved.recipe)
         recipe = resolved.based_on(_run(resolved.stage, request.for_stage()).path)
     recipe = resolved.recipe
 
     if request.is_met_by(resolved.run):
         log.info(f"Run {resolved.id} is already trained; --fresh trains it again.")
     else:
-        scan_data(recipe)
+        _check_rows(recipe)
         if ranks.are_missing(recipe.hardware):
             return ranks.run_on_each_device(partial(run, recipe, request), recipe.hardware)
         with locks.hold(resolved.run.output_dir, resolved.id, f"Run {resolved.id}", request.wait):
@@ -49,6 +47,13 @@ def _run(recipe: Recipe, request: Request) -> Run:
     if recipe.merge and resolved.run.is_finished:
         merge(resolved.run)
     return resolved.run
+
+
+def _check_rows(recipe: Recipe) -> None:
+    """A bad row should wait neither for a stage to train nor for torch to be imported."""
+    from runner.data.scan import scan_data
+
+    scan_data(recipe)
 
 
 def _train(resolved: ResolvedRecipe, request: Request) -> None:
