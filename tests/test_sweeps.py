@@ -10,7 +10,6 @@ import time
 from functools import partial
 from pathlib import Path
 
-import optuna
 import pytest
 import tiny
 
@@ -111,6 +110,8 @@ def test_a_sweep_paused_at_later_rungs_is_compared_there(sweep):
 
 
 def test_tpe_searches_a_range_prunes_and_replays(sweep, monkeypatch):
+    import optuna  # The GPU bundle lacks it, and its tests import this file.
+
     studies, real = [], optuna.create_study
     monkeypatch.setattr(
         optuna, "create_study", lambda **k: studies.append(real(**k)) or studies[-1]

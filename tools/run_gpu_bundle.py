@@ -65,7 +65,9 @@ def main() -> int:
         benchmark = subprocess.Popen(command, stdin=subprocess.PIPE, **shared)
         tested = True
         if not options.no_tests:
-            command = [sys.executable, "-m", "pytest", "-m", "gpu", "-v", "--tb=short"]
+            # The other files import libraries that the bundle does not carry.
+            files = [f for f in BUNDLE.glob("tests/test_*.py") if b"mark.gpu" in f.read_bytes()]
+            command = [sys.executable, "-m", "pytest", "-m", "gpu", "-v", "--tb=short", *files]
             command += ["-p", "no:cacheprovider", f"-n{min(8, len(os.sched_getaffinity(0)))}"]
             tests = subprocess.Popen(command, cwd=BUNDLE, stdout=log, stderr=log, **shared)
             tested = passes(tests, began + 0.6 * (deadline - began))
