@@ -18,17 +18,22 @@ define on_gpu
 endef
 
 define all_tests
-	CUDA_VISIBLE_DEVICES= $(1) -m pytest -q -n 2 -m 'not gpu'
+	CUDA_VISIBLE_DEVICES= $(1) -m pytest -q -n 2 -m 'not gpu and not families'
 	$(call on_gpu,$(1),t4 a100,gpu and not unsloth)
 endef
 
-.PHONY: run test test-gpu test-latest test-oldest test-unsloth gpu-bundle rehearse-gpu-bundle lint docs
+.PHONY: run test test-families test-gpu test-latest test-oldest test-unsloth gpu-bundle rehearse-gpu-bundle lint docs
 
 run: $(VENV)/.installed
 	$(BIN)/python -m runner recipe=snip_lora
 
 test: lint
 	$(call all_tests,$(BIN)/python)
+
+# Every chat template of trl and every model family. Transformers 4 reads each export too.
+test-families: $(VENV)/.installed-dev $(VENV)/transformers-4
+	TRANSFORMERS_4="$(abspath $(VENV))/transformers-4" CUDA_VISIBLE_DEVICES= \
+	  $(BIN)/python -m pytest -q -n 2 -m '' tests/test_templates.py tests/test_families.py tests/test_exports.py
 
 test-gpu: $(VENV)/.installed-dev
 	$(call on_gpu,$(BIN)/python,t4 a100,gpu and not unsloth)
@@ -78,6 +83,10 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(INSTALL) -c constraints.txt $(TORCH) -e .
 	$(BIN)/python -m compileall -q runner hydra_plugins
 	touch $@
+
+# Put before the environment on the path, these stand in for their newer releases.
+$(VENV)/transformers-4: $(VENV)/.installed
+	$(INSTALL) --no-deps --upgrade --target $@ 'transformers==4.57.*' 'tokenizers==0.22.*' 'huggingface-hub<1'
 
 # Unsloth needs torchvision, which works only beside a CUDA build of torch.
 .venv-unsloth/.installed-unsloth: pyproject.toml constraints.txt

@@ -49,8 +49,8 @@ def write_job(overrides: list[str], folder: Path, random_1b: bool) -> None:
     from runner import experiment, inspection
     from runner.config.compose import compose
     from runner.model import adapters, base, runtime
+    from runner.resolve import PendingStage, resolve
     from runner.runs.request import Request
-    from runner.runs.resolve import PendingStage, resolve
 
     recipe = compose(overrides).recipe
     if isinstance(pending := resolve(recipe), PendingStage):

@@ -13,11 +13,11 @@ from runner.console import log
 from runner.export.card import write_cards
 from runner.export.merging import merge
 from runner.model.unsloth_import import import_unsloth
+from runner.resolve import PendingStage, resolve
 from runner.runs import locks
 from runner.runs.folder import Run, RunLog
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.request import Request
-from runner.runs.resolve import PendingStage, resolve
 from runner.training import ranks
 
 

@@ -10,17 +10,24 @@ import numpy as np
 import runner.preload  # noqa: F401
 from runner.config.schema import Recipe
 from runner.console import log
-from runner.data.prepare import warn_about_rows
 from runner.data.scan import rename
 from runner.model import runtime
 from runner.model.adapters import trained_count
 from runner.model.memory import MemoryEstimate, keys_to_fit
 from runner.model.plan import RunPlan, plan_run, trainable
+from runner.model.targets import coverage
+from runner.resolve import PendingStage, resolve
 from runner.runs import hub
 from runner.runs.cache import cache_of
 from runner.runs.identity import ResolvedRecipe
-from runner.runs.resolve import PendingStage, precision_notice, resolve
-from runner.training.preflight import check_plan, check_trainer, hardware_warnings
+from runner.runs.pinning import precision_notice
+from runner.training.preflight import (
+    check_plan,
+    check_trainer,
+    hardware_warnings,
+    warn_about_plan,
+    warn_about_weights,
+)
 from runner.training.trackers import check_tracker
 
 
@@ -36,7 +43,6 @@ def _stand_in(stage: RunPlan) -> Path:
 
 
 def _plan(resolved: ResolvedRecipe) -> RunPlan:
-
     with runtime.configured(resolved.recipe.hardware.model_copy(update={"device": "cpu"})):
         return plan_run(resolved)
 
@@ -51,13 +57,13 @@ def plan_ahead(recipe: Recipe, config_dir: Path | None = None) -> tuple[RunPlan,
 
 
 def _parameters_by_target(plan: RunPlan) -> dict[str, int]:
-
     counts: Counter[str] = Counter()
     for name, parameter in trainable(plan.skeleton).items():
         parts = name.split(".")
         own = ("lora_", "lokr_", "modules_to_save", "token_adapter")
         end = next((n for n, part in enumerate(parts) if part.startswith(own)), len(parts) - 1)
-        counts[parts[end - 1]] += trained_count(parameter)
+        layer = next(part for part in reversed(parts[:end]) if part != "base_layer")
+        counts[layer] += trained_count(parameter)
     return dict(counts)
 
 
@@ -66,7 +72,8 @@ def check(recipe: Recipe, config_dir: Path | None) -> dict[str, Any]:
 
     data, hardware, model = plan.data, plan.recipe.hardware, plan.recipe.model
     check_plan(plan)
-    warn_about_rows(data, plan.scan)
+    warn_about_plan(plan)
+    adapted, not_adapted = coverage(plan.bare_model(), plan.recipe)
     if notice := precision_notice(plan.recipe):
         log.warning(notice)
     needed, available = MemoryEstimate(plan).peak_bytes(), runtime.device_memory(hardware)
@@ -93,6 +100,9 @@ def check(recipe: Recipe, config_dir: Path | None) -> dict[str, Any]:
         "base_parameters": plan.base_parameters,
         "trainable_parameters": plan.trainable_parameters,
         "trainable_by_target": _parameters_by_target(plan),
+        "adapted": adapted,
+        "not_adapted": not_adapted,
+        "untrained_tokens": warn_about_weights(plan),
         "device": hardware.device,
         "precision": hardware.precision,
         "padded_because": plan.padded_because,
@@ -106,9 +116,8 @@ def check(recipe: Recipe, config_dir: Path | None) -> dict[str, Any]:
 
 
 def preview(plan: RunPlan, limit: int, held_out: bool) -> Iterator[dict[str, Any]]:
-
     data = plan.data
-    warn_about_rows(data, plan.scan)
+    warn_about_plan(plan)
     rows = data.eval if held_out else data.train
     for index in range(min(limit, len(rows))):
         row, source = rows[index], rename(rows.source(index), data.moved)
@@ -123,7 +132,7 @@ def check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
     plans = list(map(_plan, trials))
 
     for plan in {plan.data.key: plan for plan in plans}.values():
-        warn_about_rows(plan.data, plan.scan)
+        warn_about_plan(plan)
     needs, warnings = [0], []
     for plan in plans:
         check_trainer(plan)
@@ -135,4 +144,6 @@ def check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
         log.warning(warning)
     for plan in plans:
         hub.fetch_weights(plan.recipe.model)
+    for plan in {plan.data.key: plan for plan in plans}.values():
+        warn_about_weights(plan)
     return max(needs)

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import runner.preload  # noqa: F401
-from runner.config.inputs import template_setting
 from runner.config.schema import Recipe
 from runner.data.prepare import tokenize_data, warn_about_rows
+from runner.data.rows import Prompt
 from runner.data.scan import Scan
-from runner.data.templates import choose_template
+from runner.data.templates import set_template
 from runner.errors import UserError
 from runner.evaluation.generation import Generator, Sampling
 from runner.evaluation.metrics import LOSS, scores_of, target_bytes
@@ -24,19 +24,30 @@ _TOKENS_PER_PASS = 2048
 _SLACK_TOKENS = 16
 
 
+def _calls(tool_calls: list[dict[str, Any]]) -> list[Any]:
+    return [(call["function"]["name"], call["function"].get("arguments")) for call in tool_calls]
+
+
 def _exact_match(loaded: LoadedModel, scan: Scan, held_out: bool) -> float:
-    """The share of last answers that greedy decoding gives, white space around them aside."""
-    generator = Generator(loaded.model, loaded.tokenizer, chat=True)
-    hits = []
+    """The share of last answers that greedy decoding gives, reasoning and outer space aside."""
+    generator, hits = Generator(loaded.model, loaded.tokenizer, chat=True), []
+    assert generator.format
     for _, row, side in scan.rows():
         if row.messages and side == held_out:
-            *asked, answer = row.messages
-            length = len(loaded.tokenizer(answer["content"]).input_ids) + _SLACK_TOKENS
+            *asked, answer = row.messages[: row.answers[-1] + 1]
+            reasoning, content = generator.format.split_reasoning(answer)
+            calls = answer.get("tool_calls", [])
+            # Room for reasoning that runs longer than the row's own, and for the form of calls.
+            whole = 4 * reasoning + generator.format.lead + content + 3 * str(calls or "")
+            length = len(loaded.tokenizer(whole).input_ids) + _SLACK_TOKENS
             try:
-                given = generator.answer(asked, Sampling(length, temperature=0))
+                reply = generator.answer(Prompt(asked, row.tools), Sampling(length, temperature=0))
             except UserError:
-                given = None  # The prompt is longer than the model's context.
-            hits.append(given is not None and given.strip() == answer["content"].strip())
+                hits.append(False)  # The prompt is longer than the model's context.
+                continue
+            same_calls = _calls(reply.tool_calls) == _calls(calls)
+            as_written = not calls and reply.text.strip() == answer["content"].strip()
+            hits.append(as_written or (same_calls and reply.content.strip() == content.strip()))
     return sum(hits) / len(hits)
 
 
@@ -44,13 +55,12 @@ def _score(loaded: LoadedModel, recipe: Recipe, scan: Scan, exact_match: bool) -
     model, tokenizer, hardware = loaded.model, loaded.tokenizer, loaded.hardware
     template = None
     if scan.has_conversations:
-        setting = "auto" if loaded.chat else template_setting(recipe.data)
-        template, tokenizer.chat_template = choose_template(tokenizer, setting)
+        template = set_template(tokenizer, recipe.data, keep_own=loaded.chat)
     max_length = base.max_length_for(recipe, model.config)
     data = tokenize_data(scan, tokenizer, template, max_length, cache_of(recipe))
     held_out = scan.held_out_hash is not None
     rows = data.eval if held_out else data.train
-    warn_about_rows(data, scan)
+    warn_about_rows(data, scan, tokenizer)
     with runtime.configured(hardware):
         padded = padding_reason(model, hardware, max_length) is not None
         step = Step(model, hardware, _TOKENS_PER_PASS, padded)

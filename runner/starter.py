@@ -13,7 +13,7 @@ from runner.config.library import Library
 from runner.config.overrides import parse_overrides
 from runner.config.reference import json_schema
 from runner.config.yaml_files import to_yaml
-from runner.console import count
+from runner.console import count, log, printable
 from runner.data.scan import scan_data
 from runner.errors import UserError
 from runner.runs import storage
@@ -67,6 +67,8 @@ def write_recipe(name: str, arguments: Sequence[str], config_dir: Path | None) -
         o.key_or_group: o.value() for o in overrides if o.key_or_group not in typed
     }
     scan = scan_data(compose(arguments, config_dir).recipe)
+    if fields := scan.unused_fields:
+        log.warning(f"Fields that are not used: {printable(', '.join(fields))}. See data.columns.")
     settings: keys.Settings
     if parent := typed.pop("recipe", None):
         if parent == name or not library.find("recipe", parent):

@@ -23,8 +23,8 @@ from runner.config.compose import compose
 from runner.config.user_code import import_target
 from runner.data.batches import Batches
 from runner.errors import RunFailed
+from runner.resolve import resolve
 from runner.runs.request import Request
-from runner.runs.resolve import resolve
 from runner.training import callbacks
 
 MINE = '''

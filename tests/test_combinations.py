@@ -18,7 +18,7 @@ from runner.config.machine import gpus
 from runner.errors import UserError
 from runner.model import unsloth_backend
 from runner.model.plan import plan_run
-from runner.runs.resolve import resolve
+from runner.resolve import resolve
 
 ADAPTERS = {
     "none": ["adapter=none", "train.learning_rate=3e-3"],

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from runner.config.compose import compose
 from runner.config.schema import Hardware
 from runner.model import runtime
-from runner.runs.resolve import resolve
+from runner.resolve import resolve
 
 LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
 

@@ -1,5 +1,6 @@
 """Which tokens are trained."""
 
+import families
 import pytest
 import tiny
 from hypothesis import given
@@ -9,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from runner.config.schema import Data
 from runner.data.encoding import Encoder, Fitter
-from runner.data.rows import BadRow, Row
+from runner.data.rows import BadRow, Prompt, Row
 from runner.data.templates import choose_template
 from runner.evaluation.generation import Generator
 from runner.runs.summary import DataCounts
@@ -23,14 +24,18 @@ LLAMA2 = (
 LLAMA3 = (
     "{{ bos_token }}{% for m in messages %}{{ '<|start_header_id|>' ~ m.role ~ "
     "'<|end_header_id|>\\n\\n' ~ m.content | trim ~ '<|eot_id|>' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>{{ '\\n\\n' }}"
+    "{% endif %}"
 )
 GEMMA = (
     "{{ bos_token }}{% for m in messages %}{{ '<start_of_turn>' ~ m.role | replace('assistant', "
     "'model') ~ '\\n' ~ m.content | trim ~ '<end_of_turn>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<start_of_turn>model\\n' }}{% endif %}"
 )
 MARKED = (
     "{% for m in messages %}{{ m.role ~ ':\\n' }}{% if m.role == 'assistant' %}{% generation %}"
     "{{ m.content ~ eos_token }}{% endgeneration %}{% else %}{{ m.content }}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
 )
 # Template, whether it trims, and the end mark.
 STYLES = {
@@ -47,7 +52,7 @@ STYLES = {
 def setup(template, loss_on="responses", tokenizer=None):
     tokenizer = tokenizer or tiny.tokenizer(adds_bos=True)
     _, tokenizer.chat_template = choose_template(tokenizer, template)
-    return tokenizer, Encoder(tokenizer, loss_on, has_conversations=True)
+    return tokenizer, Encoder(tokenizer, Data(train="unused", loss_on=loss_on), 9999, True)
 
 
 def chat(*contents, system=None):
@@ -55,6 +60,11 @@ def chat(*contents, system=None):
     return Row(
         "here", "messages", messages=[{"role": "system", "content": system}] * bool(system) + turns
     )
+
+
+def only(encoder, row):
+    (example,) = encoder.encode([row])[0].examples
+    return example
 
 
 def trained(tokenizer, encoded):
@@ -83,18 +93,22 @@ exchanges = st.lists(st.tuples(*[contents.filter(str.strip)] * 2), min_size=1, m
 def test_exactly_the_answers_and_their_end_marks_are_trained(style, exchanges, system):
     (tokenizer, encoder), (_, trims, end_mark) = SETUPS[style], STYLES[style]
     row = chat(*(turn for exchange in exchanges for turn in exchange), system=system)
-    (encoded,) = encoder.encode([row])
+    encoded = only(encoder, row)
     assert encoded.ids == tokenizer.apply_chat_template(row.messages)["input_ids"]
     found = trained(tokenizer, encoded)
-    if style == "llama2":  # The template's space shares a token with the answer's first word.
+    if style == "llama2":  # The template's space comes after the prompt.
         found = [each.removeprefix(" ") for each in found]
     assert found == [(answer.strip() if trims else answer) + end_mark for _, answer in exchanges]
 
 
-def test_the_token_across_the_boundary_is_trained():
-    tokenizer, encoder = setup("plain")
-    assert len(tokenizer.tokenize(" red")) == 1
-    assert trained(tokenizer, encoder.encode([chat("Colour: ", "red")])[0]) == [" red</s>"]
+@pytest.mark.parametrize(("question", "answer"), [("the ", "red"), ("a\n\n", "b"), ("the fo", "x")])
+def test_an_answer_never_changes_the_tokens_of_its_prompt(question, answer):
+    tokenizer, encoder = setup("plain", tokenizer=families.tokenizer_for(""))
+    served = tokenizer(question).input_ids
+    assert tokenizer(question + answer).input_ids[: len(served)] != served
+    encoded = only(encoder, chat(question, answer))
+    assert encoded.ids[: encoded.trained[0][0]] == served
+    assert trained(tokenizer, encoded) == [f"{answer}</s>"]
 
 
 def test_a_sentencepiece_style_tokenizer():
@@ -105,7 +119,7 @@ def test_a_sentencepiece_style_tokenizer():
     backend.train_from_iterator([" ".join(tiny.WORDS), "[INST] [/INST]"], trainer)
     pieces = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
     tokenizer, encoder = setup(LLAMA2, tokenizer=pieces)
-    (encoded,) = encoder.encode([chat("red fox", "red fox", "owl", "the owl")])
+    encoded = only(encoder, chat("red fox", "red fox", "owl", "the owl"))
     assert trained(tokenizer, encoded) == ["red fox </s>", "the owl </s>"]
 
 
@@ -113,27 +127,28 @@ def test_a_sentencepiece_style_tokenizer():
 def test_one_bos_in_training_and_in_generation(template):
     tokenizer, encoder = setup(template)
     row = chat("fox", "owl")
-    prompt = Generator(tiny.new_model("llama"), tokenizer, chat=True).encode(row.messages[:1])
-    for ids in (encoder.encode([row])[0].ids, prompt):
+    prompt = Generator(tiny.new_model("llama"), tokenizer, chat=True).encode(Prompt.of("fox"))
+    for ids in (only(encoder, row).ids, prompt):
         assert (ids[0], ids.count(0)) == (0, 1)
 
 
 @pytest.mark.parametrize("text", ["fox", "<s>fox</s>"])
 def test_text_has_one_bos_and_one_eos(text):
     tokenizer, encoder = setup("alpaca")
-    assert trained(tokenizer, encoder.encode([Row("here", "text", text)])[0]) == ["<s>fox</s>"]
+    assert trained(tokenizer, only(encoder, Row("here", "text", text))) == ["<s>fox</s>"]
 
 
 def test_a_template_without_an_end_token_gets_eos():
     tokenizer, encoder = setup(
         "{% for m in messages %}{{ m.role ~ '\\n' ~ m.content ~ '\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ 'assistant\\n' }}{% endif %}"
     )
-    assert trained(tokenizer, encoder.encode([chat("fox", "owl")])[0]) == ["owl</s>"]
+    assert trained(tokenizer, only(encoder, chat("fox", "owl"))) == ["owl</s>"]
 
 
 def test_loss_on_all_trains_the_prompt_too():
     tokenizer, encoder = setup("plain", loss_on="all")
-    assert trained(tokenizer, encoder.encode([chat("fox ", "owl")])[0]) == ["<s>fox owl</s>"]
+    assert trained(tokenizer, only(encoder, chat("fox ", "owl"))) == ["<s>fox owl</s>"]
 
 
 def test_tool_calls_are_trained_and_their_results_are_not():
@@ -142,7 +157,7 @@ def test_tool_calls_are_trained_and_their_results_are_not():
     row.messages[2] = {"role": "tool", "content": "21 degrees"}
     tokenizer, encoder = setup("chatml")
     call = '<tool_call>{"name": "look_up", "arguments": {"day": 1}}</tool_call>'
-    assert trained(tokenizer, encoder.encode([row])[0]) == [f"{call}<|im_end|>", "sunny<|im_end|>"]
+    assert trained(tokenizer, only(encoder, row)) == [f"{call}<|im_end|>", "sunny<|im_end|>"]
     assert setup(LLAMA3)[1].encode([row]) == [
         BadRow("here", "the chat template does not show tool calls; data.template=chatml does")
     ]
@@ -152,7 +167,7 @@ def fit(row, max_length, **settings):
     tokenizer, encoder = setup("chatml")
     counts = DataCounts(max_length=max_length)
     fitter = Fitter(Data(train="unused", **settings), counts)
-    (whole,) = encoder.encode([row])
+    whole = only(encoder, row)
     return tokenizer, whole, fitter.fit(whole) + fitter.close_block(), counts
 
 

@@ -20,6 +20,7 @@ LAYERS = [
     {"sweeps", "report", "starter"},
     {"inspection", "scoring"},
     {"experiment"},
+    {"resolve"},
     {"preload", "preload_forks", "export"},
     {"training"},
     {"evaluation"},

@@ -10,6 +10,10 @@ from runner.errors import UserError
 ASKED = ["Who rules, and where?", "Why?"]
 
 
+def texts(path):
+    return [prompt.text for prompt in read_prompts(path)]
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -27,12 +31,12 @@ ASKED = ["Who rules, and where?", "Why?"]
 def test_each_layout_gives_the_same_prompts(tmp_path, name, text):
     pack = gzip.compress if name.endswith(".gz") else bytes
     (tmp_path / name).write_bytes(pack(text.encode()))
-    assert read_prompts(tmp_path / name) == ASKED
+    assert texts(tmp_path / name) == ASKED
 
 
 def test_an_instruction_takes_its_input_as_in_training(tmp_path):
     (tmp_path / "a.csv").write_text("instruction,input,output\nAdd.,1 and 2,3\nSing.,,la\n")
-    assert read_prompts(tmp_path / "a.csv") == ["Add.\n\n1 and 2", "Sing."]
+    assert texts(tmp_path / "a.csv") == ["Add.\n\n1 and 2", "Sing."]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +44,7 @@ def test_an_instruction_takes_its_input_as_in_training(tmp_path):
     [
         ("a.jsonl", '"fine"\n{oops\n', "a.jsonl:2: the line is not valid JSON"),
         ("a.jsonl", '"fine"\n{"text": "x"}\n', "a.jsonl:2: there is no field 'prompt'"),
-        ("a.jsonl", '{"prompt": [1]}\n', "a.jsonl:1: `prompt` is a list"),
+        ("a.jsonl", '{"prompt": {"a": 1}}\n', "a.jsonl:1: `prompt` is an object"),
         ("a.csv", "question,answer\nWho, then?,the owl\n", "a.csv:2: the row has 3 cells"),
         ("a.txt", " \n", "holds no prompt"),
     ],
@@ -53,5 +57,5 @@ def test_a_bad_file_names_its_line(tmp_path, name, text, cause):
 
 def test_rows_without_a_prompt_are_counted(tmp_path, capsys):
     (tmp_path / "a.jsonl").write_text('{"prompt": null}\n{"prompt": " "}\n"Why?"\n')
-    assert read_prompts(tmp_path / "a.jsonl") == ["Why?"]
+    assert texts(tmp_path / "a.jsonl") == ["Why?"]
     assert "skipping 2 rows" in capsys.readouterr().err

@@ -200,7 +200,10 @@ def test_openai_and_sharegpt_tool_calls_give_the_same_messages(read):
     sharegpt = [{"from": role, "value": text} for role, text in (turns | {"gpt": "a"}).items()]
     for fields in [{"messages": openai}, {"conversations": sharegpt}]:
         [row] = read("a.jsonl", jsonl(fields | {"tools": '[{"name": "add"}]'}))
-        assert (row.messages, row.tools) == (expected, [{"name": "add"}])
+        assert (row.messages, row.tools) == (
+            expected,
+            [{"type": "function", "function": {"name": "add"}}],
+        )
 
 
 @pytest.mark.parametrize(
@@ -210,7 +213,7 @@ def test_openai_and_sharegpt_tool_calls_give_the_same_messages(read):
         ([USER, ANSWER | {"content": " "}], "is empty"),
         ([USER, ANSWER | {"content": "\ud83d"}], "lone surrogate"),
         ([USER, ANSWER | {"content": [{"type": "image_url"}]}], "not text"),
-        ([USER, ANSWER | {"weight": 0}], "`weight`"),
+        ([USER, ANSWER | {"weight": 0.5}], "`weight`"),
         ([USER, ANSWER | {"tool_calls": [{"name": "f", "arguments": "{"}]}], "not valid JSON"),
         ([USER, USER, ANSWER], "two user turns in a row"),
         ([USER, {"from": "narrator", "value": "x"}], "'narrator' is unknown"),

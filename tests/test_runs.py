@@ -20,9 +20,9 @@ from runner.data.batches import Batches
 from runner.errors import UserError
 from runner.evaluation.metrics import METRICS, Metric
 from runner.report.page import report_page
+from runner.resolve import resolve
 from runner.runs.cache import Cache
 from runner.runs.folder import open_run
-from runner.runs.resolve import resolve
 from runner.sweeps.comparison import trial_of
 from runner.sweeps.ranking import rank
 

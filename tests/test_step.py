@@ -19,8 +19,6 @@ from runner.training.step import Step
 
 CPU = Hardware(device="cpu", precision="fp32")
 PADDED = {
-    "gemma2": "caps its scores",
-    "granite": "caps or scales its logits",
     "bloom": "attention cannot be replaced",
     "mixtral": "balances its experts",
     "lfm2": "other than plain attention",

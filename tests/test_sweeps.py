@@ -15,9 +15,9 @@ import tiny
 
 import runner
 from runner.processes import Child
+from runner.resolve import resolve
 from runner.runs import locks
 from runner.runs.folder import Run, list_runs, open_run
-from runner.runs.resolve import resolve
 from runner.sweeps.live import progress_cells
 from runner.sweeps.trials import Entry
 

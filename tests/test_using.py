@@ -75,7 +75,9 @@ def test_a_chat_remembers_until_told_not_to(tuned, cli, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO(f"{first}\n{second}\n/new\n{second}\n"))
     asked, real = [], Generator.encode
     monkeypatch.setattr(
-        Generator, "encode", lambda self, turns: asked.append(turns) or real(self, turns)
+        Generator,
+        "encode",
+        lambda self, prompt: asked.append(prompt.messages) or real(self, prompt),
     )
     said = [
         each["text"] for each in cli("generate", tuned.path, "--json", "--max-new-tokens=9").json

@@ -90,7 +90,9 @@ def new_model(kind):
         model_type, vocab_size=size, initializer_range=0.08, **ids, **fields
     )
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(config)
+    # Gemma 2 caps its attention scores, which the default attention leaves out.
+    attention = {"attn_implementation": "eager"} if kind == "gemma2" else {}
+    return AutoModelForCausalLM.from_config(config, **attention)
 
 
 def model_folder(root, kind):

@@ -12,7 +12,7 @@ from runner.config.compose import compose
 from runner.config.schema import Hardware, Recipe
 from runner.console import log, printable
 from runner.data.scan import scan_data
-from runner.runs.resolve import resolve
+from runner.resolve import resolve
 
 
 def _recipe(options: argparse.Namespace, anywhere: bool = False) -> Recipe:
@@ -32,24 +32,41 @@ def _listed(counts: dict[str, int]) -> str:
 
 def _print_check(found: dict[str, Any]) -> None:
     verdict = "fits" if found["fits"] else f"does not fit; try {', '.join(found['to_save_memory'])}"
+    lists = (
+        "formats",
+        "lengths",
+        "parts_left_out",
+        "trainable_by_target",
+        "adapted",
+        "not_adapted",
+    )
+    shown = found | {name: _listed(found[name]) or "none" for name in lists}
+    shown["unused_fields"] = printable(", ".join(found["unused_fields"])) or "none"
     lines = {
         "Run": f"{found['id'] or 'its id follows from the stage'}, {{status}}",
-        "Format": _listed(found["formats"]) + "; {template} template" * bool(found["template"]),
+        "Format": "{formats}" + "; {template} template" * bool(found["template"]),
+        "Unused fields": "{unused_fields}",
         "Rows": "{rows_read:,} read; examples: {train_examples:,} + {eval_examples:,} held out",
+        "Split chats": "{conversations_split:,}, so that each answer follows its own prompt"
+        * bool(found["conversations_split"]),
         "Tokens": "{train_tokens:,} ({trained_percent:.1f}% trained) + {eval_tokens:,} held out",
-        "Lengths": _listed(found["lengths"]) + " (limit {max_length:,})",
-        "Too long": "{rows_cut:,} cut, {rows_split:,} split, {rows_dropped_too_long:,} dropped",
-        "Bad rows": "{rows_dropped_bad:,} dropped",
+        "Lengths": "{lengths} (limit {max_length:,})",
+        "Too long": "{rows_cut:,} cut, {rows_split:,} split, {rows_dropped_too_long:,} dropped"
+        + "; the cuts lose {tokens_lost:,} tokens" * bool(found["rows_cut"]),
+        "Bad rows": "{rows_dropped_bad:,} dropped"
+        + "; {rows_marked_bad:,} left out as marked" * bool(found["rows_marked_bad"]),
+        "Left out": "{parts_left_out}" * bool(found["parts_left_out"]),
         "Duplicates": "{duplicates:,} in training; {overlap:,} held-out rows are also trained on",
         "Special tokens": "{rows_with_special_tokens:,} rows have one in their own text",
         "Steps": "{steps:,} ({epochs:.3g} epochs)",
-        "Trainable": "{trainable_parameters:,} of {base_parameters:,}: "
-        + _listed(found["trainable_by_target"]),
+        "Trainable": "{trainable_parameters:,} of {base_parameters:,}: {trainable_by_target}",
+        "Adapted": "{adapted}",
+        "Not adapted": "{not_adapted}",
         "Hardware": "{device}, {precision}"
         + "; padded, as {padded_because}" * bool(found["padded_because"]),
         "Memory": "about {estimated_peak_memory_mb:,} of {available_memory_mb:,} MB: " + verdict,
     }
-    rows = [(label, line.format(**found)) for label, line in lines.items()]
+    rows = [(label, line.format(**shown)) for label, line in lines.items() if line]
     rows += [("Callback", target) for target in found["callbacks"]]
     print_rows([*rows, *(("Pending", task) for task in found["pending"])])
 

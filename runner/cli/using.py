@@ -10,7 +10,8 @@ from typing import Any
 from runner.cli.output import print_json, print_rows, short_path
 from runner.cli.parsing import Parser, number
 from runner.console import log, printable
-from runner.data.reading import read_prompts
+from runner.data.reading import read_prompts, read_tool_file
+from runner.data.rows import Prompt
 from runner.errors import UserError
 from runner.evaluation.inputs import evaluation_case, read_all_series
 from runner.runs.folder import open_run
@@ -22,10 +23,11 @@ def _read_generate(arguments: list[str]) -> argparse.Namespace:
     parser = Parser("generate").takes_runs("run")
     parser.add_argument("prompt", nargs="?", help="without one, and without --file, it is a chat")
     parser.add_argument(
-        "--file", type=Path, help="a prompt on each line, or rows with a prompt or question field"
+        "--file", type=Path, help="a prompt on each line, or rows with prompts or conversations"
     )
     parser.add_argument("--compare", action="store_true", help="show the base model's answer too")
-    parser.add_argument("--system", help="a system prompt")
+    parser.add_argument("--system", help="a system prompt, in place of the run's own")
+    parser.add_argument("--tools", type=Path, metavar="FILE", help="a JSON list of tools to offer")
     parser.add_argument("--max-new-tokens", type=number(int, 1), help="the longest answer (256)")
     parser.add_argument(
         "--temperature", type=number(float, 0), help="0 is greedy (0 for chat, 0.8 for text)"
@@ -44,17 +46,17 @@ def _read_generate(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
-def _typed_prompts() -> Iterator[str]:
+def _typed_prompts() -> Iterator[Prompt]:
     log.info("Type a message. /new forgets the conversation, and Ctrl-D ends it.")
     while True:
         print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.readline()):
             return
         if line.strip():
-            yield line.rstrip("\n")
+            yield Prompt.of(line.rstrip("\n"))
 
 
-def _print_side_by_side(answer: dict[str, str]) -> None:
+def _print_side_by_side(answer: dict[str, Any]) -> None:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -69,8 +71,9 @@ def _print_side_by_side(answer: dict[str, str]) -> None:
 def generate_command(arguments: list[str]) -> None:
     options = _read_generate(arguments)
     run = open_run(options.run, options.output_dir)
-    typed = [] if options.prompt is None else [options.prompt]
+    typed = [] if options.prompt is None else [Prompt.of(options.prompt)]
     given = read_prompts(options.file) if options.file else typed
+    tools = options.tools and read_tool_file(options.tools)
 
     import runner.preload  # noqa: F401
     from runner.evaluation.generation import Conversation, Sampling
@@ -79,32 +82,40 @@ def generate_command(arguments: list[str]) -> None:
     sampling = Sampling(
         **{key: vars(options)[key] for key in _SAMPLING if vars(options)[key] is not None}
     )
-    answers: list[dict[str, str]] = []
-    streaming, talks, said_by_base = not (options.json or options.compare), {}, {}
+    answers: list[dict[str, Any]] = []
+    streaming, talks, said_by_base = not (options.json or options.compare), {}, []
     if options.compare:
-        talks["base_text"] = Conversation(load_base(run), sampling, options.system)
+        talks["base_"] = Conversation(load_base(run), sampling, options.system, tools)
     if options.compare and given:  # The base goes first, as a device may not hold both models.
-        said_by_base = {each: talks["base_text"].say(each, remember=False) for each in given}
+        said_by_base = [talks["base_"].say(each, remember=False) for each in given]
         talks.clear()
-    talks = {"text": Conversation(loaded := load_trained(run), sampling, options.system), **talks}
+    talks = {
+        "": Conversation(loaded := load_trained(run), sampling, options.system, tools),
+        **talks,
+    }
 
     def show(text: str) -> None:
         print(printable(text), end="", flush=True)
 
-    for prompt in given or _typed_prompts():
-        if prompt == "/new" and not given:
+    for index, prompt in enumerate(given or _typed_prompts()):
+        if prompt.text == "/new" and not given:
             for talk in talks.values():
                 talk.forget()
             continue
         if options.file and not options.json and (loaded.chat or not streaming):
-            show(f"> {prompt}\n")
+            show(f"> {prompt.text}\n")
         elif streaming and not loaded.chat:
-            show(prompt)
+            show(prompt.text)
+        replies = {
+            whose: talk.say(prompt, show if streaming else None, remember=not given)
+            for whose, talk in talks.items()
+        } | ({"base_": said_by_base[index]} if said_by_base else {})
         said = {
-            key: talk.say(prompt, show if streaming else None, remember=not given)
-            for key, talk in talks.items()
-        } | ({"base_text": said_by_base[prompt]} if said_by_base else {})
-        answers.append({"prompt": prompt, **said})
+            whose + part: value
+            for whose, reply in replies.items()
+            for part, value in reply.as_json().items()
+        }
+        answers.append({"prompt": prompt.text, **said})
         if streaming:
             print("\n" * bool(options.file))
         elif not options.json:

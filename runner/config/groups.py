@@ -19,6 +19,8 @@ class NoAdapter(Section):
 class _TargetedAdapter(Section):
     targets: Targets = ["auto"]
     """Layer names, `all-linear` (every linear layer but the head), or `auto` (PEFT's choice for the architecture)."""
+    experts: Literal["auto"] | Switch = "auto"
+    """Adapt the stacked experts of a mixture of experts. `auto` does when the targets take in the MLP, as `all-linear` does."""
 
     @field_validator("targets")
     @classmethod

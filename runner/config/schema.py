@@ -68,14 +68,22 @@ class Data(Section):
     """The rows' format; `auto` detects it from the fields."""
     columns: dict[Column, Word] = {}
     """Maps our field names to the file's, as in `{prompt: ticket, completion: reply}`."""
+    ignore: Annotated[list[Word], OneOrMore] = []
+    """Fields to leave unread, such as a `context` or a `label` that means something else."""
     template: str = "auto"
     """`auto` (the model's, or else `alpaca`), `model`, `alpaca`, `chatml`, `plain`, a Jinja file, or a template itself."""
+    template_args: dict[str, Any] = {}
+    """Variables for the chat template, such as `{enable_thinking: false}` or `{date: 2025-01-31}`. They are saved with the model."""
+    system: Word | None = Field(None, min_length=1)
+    """A system prompt for conversations that have none. It is saved with the model."""
+    reasoning: Literal["auto", "inline", "drop"] = "auto"
+    """`auto` trains reasoning in the template's own form, if it has one. `inline` otherwise puts it before the answer, in `<think>` tags."""
     max_length: Annotated[Count, Field(ge=2)] | None = None
     """The longest row, in tokens. By default the model's context, up to 2,048."""
     blocks: Switch = False
     """Join text rows and cut them into blocks of `max_length`."""
-    loss_on: Literal["responses", "all"] = "responses"
-    """Which tokens of a conversation are trained. Plain text is always trained whole."""
+    loss_on: Literal["responses", "last", "all"] = "responses"
+    """What is trained of a conversation: every answer, the last one, or all its text. Plain text is always trained whole."""
     too_long: Literal["cut", "split", "drop", "stop"] = "cut"
     """What happens to a longer row. `split` continues text in further rows, and cuts conversations."""
     bad_rows: Literal["stop", "drop"] = "stop"
@@ -200,7 +208,7 @@ class Train(Section):
 
 class Vocab(Section):
     tokens: list[Annotated[Word, Field(min_length=1)]] | str | None = None
-    """Tokens to add: a list, a file with one on each line, or `series`, which series data implies."""
+    """Tokens to add, or to train if they exist: a list, a file with one on each line, or `series`, which series data implies."""
     train: Literal["new", "all"] = "new"
     """With an adapter: train only the new tokens' rows, or all of the embeddings and the head."""
 

@@ -13,7 +13,7 @@ from runner.errors import UserError, did_you_mean
 Format = Literal["auto", "text", "prompt_completion", "alpaca", "messages", "sharegpt", "series"]
 Column = Literal[
     "text", "prompt", "completion", "system", "instruction", "input", "output",
-    "messages", "conversations", "tools", "values",
+    "messages", "conversations", "tools", "history", "context", "values",
 ]  # fmt: skip
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".md")

@@ -1,110 +1,165 @@
-"""Renders a conversation and finds its answers in the text, for any chat template.
+"""A conversation as texts to train on, in which each answer follows the prompt it is served with.
 
-Answers are found by rendering again with a marker in their place, never by searching for
-words, so an answer that repeats the question or a role header cannot mislead it.
+Answers share a text for as long as each prompt goes on from the answer before it. Where the
+template rewrites earlier turns, it does not, and a new text starts.
 """
 
-import os
-import re
-from typing import Any
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerFast
-from transformers.utils.chat_template_utils import render_jinja_template
-
-from runner.data.rows import Message
-from runner.errors import UserError
+from runner.data.chat_format import Answer, ChatFormat, Unrenderable
+from runner.data.rows import Message, Row
 
 Span = tuple[int, int]
-Tools = list[dict[str, Any]] | None
-_MARKER = "\U000f0a11answer\U000f0a12"
-_MARKED: Message = {"role": "assistant", "content": _MARKER}
+# Rendering every prompt of a long conversation would take the square of its length. So only the
+# opening and the latest turns are rendered, and each finished text is checked against the whole.
+_WINDOW = 16
 
 
-class Unrenderable(Exception):
-    """The template refuses this conversation, or would lose a part of it."""
+@dataclass(slots=True)
+class Rendered:
+    texts: list[tuple[str, list[Span]]] = field(default_factory=list)
+    """Each with the characters of its answers."""
+    verbatim: bool = True
+    """There is one text, the template's own, and its answers are the turns' contents."""
+    left_out: Counter[str] = field(default_factory=Counter)
+    too_long: int = 0
+    """Answers that were not rendered, as an earlier prompt already filled a row."""
 
 
-class ChatRenderer:
-    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
-        self._template = tokenizer.get_chat_template()
-        self._tool_template = tokenizer.get_chat_template(tools=[])
-        self._variables = dict(tokenizer.special_tokens_map)
-        self._eos: str = tokenizer.eos_token
-        try:
-            text = self._render([{"role": "user", "content": "Hello"}, _MARKED], None)
-        except Unrenderable as error:
-            raise UserError(f"data.template: {error}") from None
-        if _MARKER not in text:
-            raise UserError("data.template: it does not show the assistant's content.")
-        tail = text.rpartition(_MARKER)[2]
-        added = [token for token in tokenizer.get_added_vocab() if token.strip()]
-        specials = sorted(tokenizer.all_special_tokens, key=len, reverse=True)
-        in_tail = [(tail.index(token), -len(token), token) for token in added if token in tail]
-        self.stop_token: str | None = min(in_tail)[2] if in_tail else None
-        """The token that ends an answer. Without one, EOS is added to the last answer."""
-        mark = "".join(tail.partition(self.stop_token)[:2]) if self.stop_token else tail.rstrip()
-        # Some templates end earlier answers with another token than the last.
-        others = "|".join(re.escape(token) for token in specials)
-        self._end_mark = re.compile(rf"{re.escape(mark)}|\s?(?:{others})|")
+class _FarReaching(Exception):
+    """The template's text for a turn depends on turns that the window leaves out."""
 
-    def _render(self, messages: list[Message], tools: Tools) -> str:
-        template = self._tool_template if tools else self._template
-        try:
-            return render_jinja_template(
-                [messages], tools=tools, chat_template=template, **self._variables
-            )[0][0]
-        except (TemplateError, TypeError, ValueError, LookupError) as error:
-            raise Unrenderable(f"the chat template fails: {error}") from None
 
-    def render(self, messages: list[Message], tools: Tools = None) -> tuple[str, list[Span]]:
-        """The text, and the characters of each answer with its end mark."""
-        text = self._render(messages, tools)
-        _require_shown(messages, text)
-        spans = self._verbatim_answers(messages, tools, text) or [
-            self._answer(messages, tools, text, turn)
-            for turn, message in enumerate(messages)
-            if message["role"] == "assistant"
+class _Text:
+    def __init__(self, turn: int, answer: Answer) -> None:
+        self.pieces, self.spans, self.length = [answer.prompt], list[Span](), len(answer.prompt)
+        self.turn, self.answer = turn, answer
+        """The last answer so far. Its form is settled only by the prompt that follows it."""
+
+    def go_on(self, written: str, between: str, turn: int, answer: Answer) -> None:
+        self.spans.append((self.length, self.length + len(written)))
+        self.pieces += [written, between]
+        self.length += len(written) + len(between)
+        self.turn, self.answer = turn, answer
+
+    def closed(self) -> tuple[str, list[Span]]:
+        last = (self.length, self.length + len(self.answer.text))
+        return "".join([*self.pieces, self.answer.text, self.answer.tail]), [*self.spans, last]
+
+
+class _Conversation:
+    def __init__(self, format: ChatFormat, row: Row, window: int) -> None:
+        self._format, self._tools, self._window = format, row.tools, window
+        self._messages = messages = row.messages or []
+        self._spelt = list(map(format.spell, messages))
+        self._question = next(n for n, message in enumerate(messages) if message["role"] == "user")
+        self._answers = [
+            n for n in range(self._question, len(messages)) if self._is(n, "assistant")
         ]
-        spans = [(start, self._end_mark.match(text, end).end()) for start, end in spans]  # type: ignore[union-attr]
-        if not self.stop_token:
-            start, end = spans.pop()
-            text = text[:end] + self._eos
-            spans.append((start, len(text)))
-        return text, spans
+        self._opening = self._resume = self._answers[0]
+        """The turns between these two lie outside the window."""
+        self._rendered = Rendered(verbatim=self._spelt == messages)
 
-    def _verbatim_answers(self, messages: list[Message], tools: Tools, text: str) -> list[Span]:
-        """One rendering finds all answers, if the template prints them as they are."""
-        marked = [_MARKED if message["role"] == "assistant" else message for message in messages]
-        answers = [message["content"] for message in messages if message["role"] == "assistant"]
-        if any("tool_calls" in message for message in messages):
-            return []
-        rebuilt, *following = self._render(marked, tools).split(_MARKER)
-        spans = []
-        for answer, piece in zip(answers, following, strict=False):
-            spans.append((len(rebuilt), len(rebuilt) + len(answer)))
-            rebuilt += answer + piece
-        return spans if rebuilt == text and len(following) == len(answers) else []
-
-    def _answer(self, messages: list[Message], tools: Tools, text: str, turn: int) -> Span:
-        """Whatever the template makes of one turn: trimmed, rewritten, or a tool call."""
-        marked = self._render([*messages[:turn], _MARKED, *messages[turn + 1 :]], tools)
-        before, marker, after = marked.partition(_MARKER)
-        start = len(os.path.commonprefix([text, before]))
-        end = len(text) - len(os.path.commonprefix([text[start:][::-1], after[::-1]]))
-        if not marker or start == end:
-            raise Unrenderable(f"the chat template does not show turn {turn + 1}")
-        return start, end
-
-
-def _require_shown(messages: list[Message], text: str) -> None:
-    hint = "; data.template=chatml does"
-    for message in messages:
-        role, content = message["role"], message["content"]
-        if role in ("system", "user") and content.strip() not in text:
-            raise Unrenderable(f"the chat template does not show the {role} turn{hint}")
-        for call in message.get("tool_calls") or []:
-            if text.count(name := call.get("function", call)["name"]) <= sum(
-                other["content"].count(name) for other in messages
+    def render(self, turns: list[int], fits: Callable[[str], bool]) -> Rendered:
+        rendered, text, seen, full_since = self._rendered, None, "", None
+        for turn in turns:
+            # Prompts shrink only at a question, where a template may drop earlier reasoning.
+            if full_since is not None and not (
+                self._is(full_since, "tool") and self._is(turn - 1, "user")
             ):
-                raise Unrenderable(f"the chat template does not show tool calls{hint}")
+                rendered.too_long += 1
+                continue
+            if text and turn - self._resume > self._window:
+                seen = self._move_window(text.turn)
+            if not (answer := self._answer(turn)):
+                continue
+            self._require_shown(text.turn + 1 if text else 0, turn, answer.prompt)
+            rendered.verbatim &= answer.verbatim
+            rendered.left_out.update(answer.left_out)
+            if text and full_since is None and (joint := self._joint(text.answer, seen, answer)):
+                text.go_on(*joint, turn, answer)
+            else:
+                if text:
+                    self._close(text)
+                text = _Text(turn, self._in_whole(turn, answer))
+                full_since = None if not rendered.texts or fits(text.answer.prompt) else turn - 1
+            seen = answer.prompt
+        if not text:
+            raise Unrenderable("it has no answer that follows a prompt")
+        self._close(text)
+        rendered.verbatim &= len(rendered.texts) == 1
+        return rendered
+
+    def _is(self, turn: int, role: str) -> bool:
+        return self._messages[turn]["role"] == role
+
+    def _before(self, turn: int) -> list[Message]:
+        return self._spelt[: min(turn, self._opening)] + self._spelt[self._resume : turn]
+
+    def _move_window(self, turn: int) -> str:
+        """Up to the answer before `turn`. Returns that turn's prompt in the new window."""
+        self._resume = self._answers[max(bisect_left(self._answers, turn) - 1, 0)]
+        return self._format.answer(self._before(turn), self._messages[turn], self._tools).prompt
+
+    def _answer(self, turn: int) -> Answer | None:
+        """None for a greeting before any question, if no prompt can be made for it."""
+        try:
+            if turn:
+                return self._format.answer(self._before(turn), self._messages[turn], self._tools)
+        except Unrenderable:
+            if turn > self._question:
+                raise
+        self._rendered.left_out["greetings"] += 1
+        self._rendered.verbatim = False
+        return None
+
+    def _in_whole(self, turn: int, in_window: Answer) -> Answer:
+        if self._resume == self._opening:
+            return in_window
+        return self._format.answer(self._spelt[:turn], self._messages[turn], self._tools)
+
+    def _joint(self, last: Answer, last_prompt: str, answer: Answer) -> tuple[str, str] | None:
+        """The last answer and what follows it, if the new prompt goes on from them."""
+        if answer.prompt.startswith(last_prompt):
+            rest = answer.prompt[len(last_prompt) :]
+            if rest.startswith(last.text):
+                return last.text, rest[len(last.text) :]
+            if rest.startswith(shorter := self._format.in_history(last.text)):
+                return shorter, rest[len(shorter) :]
+        return None
+
+    def _close(self, text: _Text) -> None:
+        if text.spans and self._resume != self._opening:
+            whole = self._in_whole(text.turn, text.answer)
+            if (whole.prompt, whole.text) != ("".join(text.pieces), text.answer.text):
+                raise _FarReaching
+        self._rendered.texts.append(text.closed())
+
+    def _require_shown(self, start: int, turn: int, prompt: str) -> None:
+        """Of the turns that are new in this prompt."""
+        place, escaped = 0, set[str]()
+        for index in range(start, turn):
+            role, content = self._messages[index]["role"], self._messages[index]["content"].strip()
+            if "tool_calls" in self._messages[index]:
+                self._format.require_calls_shown()
+            if role == "assistant" or role in escaped:
+                continue
+            if (found := prompt.find(content, place)) >= 0:
+                place = found
+            elif content not in prompt:
+                before = self._before(turn)
+                self._format.require_shown(before, len(before) - (turn - index), self._tools)
+                escaped |= {role} - {"system"}
+
+
+def render_chat(
+    format: ChatFormat, row: Row, turns: list[int], fits: Callable[[str], bool]
+) -> Rendered:
+    """`turns` are the answers to train. `fits` tells whether a prompt leaves room for one."""
+    try:
+        return _Conversation(format, row, _WINDOW).render(turns, fits)
+    except _FarReaching:
+        return _Conversation(format, row, len(row.messages or [])).render(turns, fits)

@@ -2,19 +2,24 @@
 
 import re
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import lru_cache
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from runner.config.schema import Data
-from runner.data.chat import ChatRenderer, Span, Unrenderable
+from runner.data.chat import Rendered, Span, render_chat
+from runner.data.chat_format import ChatFormat, Unrenderable
 from runner.data.rows import BadRow, Row
 from runner.data.templates import adds_bos
 from runner.errors import UserError
 from runner.runs.summary import DataCounts
+
+# No token joins this character to the text after it.
+_SEPARATOR = "\ue000"
 
 
 @dataclass(slots=True)
@@ -24,12 +29,21 @@ class Encoded:
     trained: list[Span]
     """Ranges of tokens."""
     is_text: bool = True
-    spells_special_token: bool = False
+
+
+@dataclass(slots=True)
+class EncodedRow:
+    examples: list[Encoded]
+    spells_special_token: bool
+    verbatim: bool = True
+    """One example, the template's own text, in which the turns' contents are trained."""
+    left_out: Counter[str] = field(default_factory=Counter)
+    too_long: int = 0
 
 
 class Encoder:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerFast, loss_on: str, has_conversations: bool
+        self, tokenizer: PreTrainedTokenizerFast, data: Data, limit: int, has_conversations: bool
     ) -> None:
         # A bare copy: nothing is added, cut or padded, and offsets keep their spaces.
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
@@ -38,45 +52,107 @@ class Encoder:
         self._backend.no_padding()
         self._bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
         self._eos = [tokenizer.eos_token_id]
-        self._chat = ChatRenderer(tokenizer) if has_conversations else None
-        self._train_all = loss_on == "all"
+        self._format = ChatFormat(tokenizer, data.reasoning) if has_conversations else None
+        self._loss_on, self._limit = data.loss_on, limit
         added = tokenizer.added_tokens_decoder.values()
         self._special = re.compile("|".join(re.escape(t.content) for t in added if t.special))
+        self._keeps_tokens = lru_cache(maxsize=4096)(self._compare_tokens)
 
-    def encode(self, rows: list[Row]) -> list[Encoded | BadRow]:
+    def encode(self, rows: list[Row]) -> list[EncodedRow | BadRow]:
         rendered = [self._render(row) for row in rows]
-        good = [each for each in rendered if isinstance(each, tuple)]
+        good = [text for each in rendered if isinstance(each, Rendered) for text in each.texts]
         needs_offsets = any(spans for _, spans in good)
         tokenize = self._backend.encode_batch if needs_offsets else self._backend.encode_batch_fast
         encodings = iter(tokenize([text for text, _ in good], add_special_tokens=False))
         return [
-            self._label(row, next(encodings), each[1]) if isinstance(each, tuple) else each
+            self._label(row, each, encodings) if isinstance(each, Rendered) else each
             for row, each in zip(rows, rendered, strict=True)
         ]
 
-    def _render(self, row: Row) -> tuple[str, list[Span]] | BadRow:
-        if row.messages is None or self._chat is None:
-            return row.text or "", []
+    def _ids(self, text: str) -> list[int]:
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def _fits(self, prompt: str) -> bool:
+        return len(prompt) < self._limit or len(self._ids(prompt)) < self._limit
+
+    def _render(self, row: Row) -> Rendered | BadRow:
+        if row.messages is None or self._format is None:
+            return Rendered([(row.text or "", [])])
+        if self._loss_on == "all" and row.masked_turns:
+            return BadRow(row.source, "it has a turn not to train, but data.loss_on is all")
+        turns = row.answers if self._loss_on == "responses" else row.answers[-1:]
         try:
-            text, spans = self._chat.render(row.messages, row.tools)
+            rendered = render_chat(self._format, row, turns, self._fits)
         except Unrenderable as error:
             return BadRow(row.source, str(error))
-        return text, [] if self._train_all else spans
+        if row.tools and not self._format.shows_tools:
+            rendered.left_out["tools"] += 1
+        if self._loss_on == "all":
+            ((text, _),) = rendered.texts
+            rendered.texts = [(text, [])]
+            earlier = (self._format.split_reasoning(turn)[0].strip() for turn in row.messages[:-1])
+            rendered.left_out["reasoning"] += sum(thought not in text for thought in earlier)
+        return rendered
 
-    def _label(self, row: Row, encoding: Any, spans: list[Span]) -> Encoded:
-        ids = encoding.ids
-        if row.messages is None:
-            # Text that spells out its own BOS or EOS does not get a second one.
-            start = self._bos if ids[:1] != self._bos else []
-            ids = start + ids + (self._eos if ids[-1:] != self._eos else [])
+    def _label(self, row: Row, rendered: Rendered, encodings: Iterator[Encoding]) -> EncodedRow:
         texts = [message["content"] for message in row.messages or []] or [row.text]
-        trained = [_tokens_touching(encoding, span) for span in spans] or [(0, len(ids))]
         spelt = bool(self._special.pattern) and any(map(self._special.search, texts))
-        return Encoded(row.source, ids, trained, row.messages is None, spelt)
+        result = EncodedRow([], spelt, rendered.verbatim, rendered.left_out, rendered.too_long)
+        for (text, spans), encoding in zip(rendered.texts, encodings, strict=False):
+            if spans:
+                self._add_answers(result, row.source, text, spans, encoding)
+                continue
+            ids = encoding.ids
+            if row.messages is None:
+                # Text that spells out its own BOS or EOS does not get a second one.
+                start = self._bos if ids[:1] != self._bos else []
+                ids = start + ids + (self._eos if ids[-1:] != self._eos else [])
+            result.examples.append(Encoded(row.source, ids, [(0, len(ids))], row.messages is None))
+        return result
+
+    def _add_answers(
+        self, result: EncodedRow, source: str, text: str, spans: list[Span], encoding: Encoding
+    ) -> None:
+        """A served prompt is tokenized alone. An answer that changes its tokens goes apart."""
+        together, apart, has_room = [], [], True
+        for start, end in spans:
+            first, last = _tokens_touching(encoding, (start, end))
+            begins, ends = encoding.token_to_chars(first)
+            if begins >= start and not self._joins_white_space(text, start):
+                together.append((first, last))
+                if self._format and self._format.lead:  # Such as a space that is a token alone.
+                    result.verbatim &= ends > start + len(self._format.lead)
+                continue
+            result.verbatim = False
+            if not has_room:
+                result.too_long += 1
+                continue
+            prompt = self._ids(text[:start])
+            ids = prompt + self._continuing(text[start:end])
+            apart.append(Encoded(source, ids, [(len(prompt), len(ids))], is_text=False))
+            has_room = len(prompt) < self._limit
+        if together:
+            ids = encoding.ids if together[-1][1] == last else encoding.ids[: together[-1][1]]
+            result.examples.append(Encoded(source, ids, together, is_text=False))
+        result.examples += apart
+
+    def _joins_white_space(self, text: str, start: int) -> bool:
+        """Many tokenizers split a run of white space by what comes after it."""
+        if not text[max(start - 2, 0) : start].isspace():
+            return False
+        return not self._keeps_tokens(text[max(start - 8, 0) : start], text[start : start + 1])
+
+    def _compare_tokens(self, end_of_prompt: str, following: str) -> bool:
+        alone = self._ids(end_of_prompt)
+        return self._ids(end_of_prompt + following)[: len(alone)] == alone
+
+    def _continuing(self, text: str) -> list[int]:
+        """Tokens for text that follows other text, without the space that SentencePiece adds."""
+        separator, ids = self._ids(_SEPARATOR), self._ids(_SEPARATOR + text)
+        return ids[len(separator) :] if ids[: len(separator)] == separator else self._ids(text)
 
 
-def _tokens_touching(encoding: Any, span: Span) -> Span:
-    """A token that lies across the start of an answer holds a part of it, so it is trained."""
+def _tokens_touching(encoding: Encoding, span: Span) -> Span:
     tokens, characters = range(len(encoding)), encoding.token_to_chars
     first = bisect_right(tokens, span[0], key=lambda token: characters(token)[1])
     return first, bisect_left(tokens, span[1], first, key=lambda token: characters(token)[0])
@@ -115,6 +191,7 @@ class Fitter:
             self._counts.rows_dropped_too_long += 1
             return []
         self._counts.rows_cut += 1
+        self._counts.tokens_lost += len(ids) - limit
         return [Encoded(row.source, ids[:limit], trained)]
 
     def _join(self, row: Encoded) -> Iterator[Encoded]:

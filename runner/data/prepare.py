@@ -1,6 +1,6 @@
 """From scanned rows to tokens on disk, once for each content, tokenizer and set of options."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerFast
 
 from runner.console import count, log
-from runner.data.encoding import Encoded, Encoder, Fitter
+from runner.data.encoding import EncodedRow, Encoder, Fitter
 from runner.data.rows import BadRow, Row
 from runner.data.scan import BadRows, Scan, load_findings, save_findings
 from runner.data.store import RowWriter, StoredRows
@@ -19,7 +19,7 @@ from runner.runs.cache import Cache, digest_value
 from runner.runs.identity import describe_data
 from runner.runs.summary import DataCounts
 
-TOKENS_VERSION = 1
+TOKENS_VERSION = 2
 _CHARACTERS_PER_CHUNK = 500_000
 Placed = tuple[int, Row, bool]
 
@@ -34,6 +34,8 @@ class TokenizedData:
     trained_tokens: int
     counts: DataCounts
     first_bad_rows: list[str]
+    verbatim: bool
+    """Each conversation is the template's own text, with just its answers' contents trained."""
     tokenizer_hash: str
     moved: dict[str, str]
 
@@ -50,10 +52,10 @@ def _chunks(rows: Iterator[Placed]) -> Iterator[list[Placed]]:
     yield chunk
 
 
-def _encoded(scan: Scan, encoder: Encoder) -> Iterator[tuple[Placed, Encoded | BadRow]]:
+def _encoded(scan: Scan, encoder: Encoder) -> Iterator[tuple[Placed, EncodedRow | BadRow]]:
     """In order. The tokenizer works on one chunk while Python reads and renders the next."""
 
-    def encode(chunk: list[Placed]) -> list[tuple[Placed, Encoded | BadRow]]:
+    def encode(chunk: list[Placed]) -> list[tuple[Placed, EncodedRow | BadRow]]:
         return list(zip(chunk, encoder.encode([row for _, row, _ in chunk]), strict=True))
 
     with ThreadPoolExecutor(max_workers=2) as pool:
@@ -80,21 +82,31 @@ def _write_tokens(
         if current < len(sizes):
             sizes[current] = writers[0].rows - sum(sizes)
 
-    encoder = Encoder(tokenizer, data.loss_on, scan.has_conversations)
-    for (number, _, held_out), row in _encoded(scan, encoder):
+    encoder = Encoder(tokenizer, data, counts.max_length, scan.has_conversations)
+    verbatim, left_out = True, Counter[str]()
+    for (number, read, held_out), row in _encoded(scan, encoder):
         if number != current:
             end_source()
             current = number
         if isinstance(row, BadRow):
             bad.add(row)
-        else:
-            counts.rows_with_special_tokens += row.spells_special_token
-            writers[held_out].add(fitters[held_out].fit(row))
+            verbatim = False
+            continue
+        # Which rows with calls a template takes has changed, and so which are dropped.
+        in_doubt = not bad.fatal and any("tool_calls" in turn for turn in read.messages or [])
+        verbatim &= row.verbatim and not in_doubt
+        left_out.update(row.left_out)
+        counts.rows_with_special_tokens += row.spells_special_token
+        counts.conversations_split += len(row.examples) > 1
+        counts.rows_dropped_too_long += row.too_long
+        for example in row.examples:
+            writers[held_out].add(fitters[held_out].fit(example))
     end_source()
     for writer in writers:
         writer.close()
     bad.stop_if_fatal()
     counts.rows_dropped_bad += bad.total
+    counts.parts_left_out = dict(+left_out)
     empty = [source.path for source, size in zip(data.train, sizes, strict=True) if not size]
     if (
         not writers[0].rows
@@ -107,6 +119,7 @@ def _write_tokens(
         )
     found = {
         "source_sizes": sizes,
+        "verbatim": verbatim,
         "trained_tokens": writers[0].trained_tokens,
         "counts": counts.model_dump(exclude={"template"}),
         "first_bad_rows": [*scan.first_bad_rows, *bad.first],
@@ -125,7 +138,9 @@ def tokenize_data(
     counts = DataCounts(
         formats=scan.formats,
         max_length=max_length,
-        rows_read=sum(scan.formats.values()) + scan.bad_rows,
+        rows_read=sum(scan.formats.values()) + scan.bad_rows + scan.marked_bad,
+        rows_marked_bad=scan.marked_bad,
+        unused_fields=scan.unused_fields,
         rows_dropped_bad=scan.bad_rows,
     )
     tokenizer_hash = digest_value(tokenizer.backend_tokenizer.to_str())
@@ -140,18 +155,41 @@ def tokenize_data(
     )
 
 
-def warn_about_rows(prepared: TokenizedData, scan: Scan) -> None:
-    """Warns of rows that were cut, dropped or are suspect, each time that the data is used."""
+_LEFT_OUT = {
+    "reasoning": "The reasoning of {answers} is not trained, as this template and its prompt have "
+    "no place for it. Type {remedy}, or data.reasoning=drop.",
+    "text_beside_calls": "The template leaves out the text beside the tool calls of {answers}.",
+    "tools": "The template leaves out the tools of {rows}; data.template=chatml shows them.",
+    "greetings": "No prompt can come before {answers} at a conversation's start: context only.",
+}
+
+
+def warn_about_rows(
+    prepared: TokenizedData, scan: Scan, tokenizer: PreTrainedTokenizerFast
+) -> None:
+    """Warns of what was cut, left out or is suspect, each time that the data is used."""
     counts, data = prepared.counts, scan.data
     limit = f"data.max_length={counts.max_length}"
     for number, text in (
-        (counts.rows_cut, f"cut to {limit}."),
+        (counts.rows_cut, f"cut to {limit}. That loses {count(counts.tokens_lost, 'token')}."),
         (counts.rows_dropped_too_long, f"dropped as too long for {limit}."),
         (counts.rows_dropped_bad, "\n  ".join(["dropped as bad:", *prepared.first_bad_rows])),
+        (counts.rows_marked_bad, "left out, as marked bad or not to be trained."),
         (counts.rows_with_special_tokens, "with a special token spelt out, read as that token."),
         (scan.overlap, "both trained on and held out."),
     ):
         if number:
             log.warning(f"{count(number, 'row')} {text}")
+    has_switch = "enable_thinking" in str(tokenizer.chat_template)
+    switch_off = has_switch and data.template_args.get("enable_thinking") is not True
+    remedy = "data.template_args.enable_thinking=true" if switch_off else "data.reasoning=inline"
+    for part, number in counts.parts_left_out.items():
+        amounts = {"answers": count(number, "answer"), "rows": count(number, "row")}
+        log.warning(_LEFT_OUT[part].format(remedy=remedy, **amounts))
+    if number := counts.conversations_split:
+        log.info(
+            f"{count(number, 'conversation')} split into several examples, so that each answer "
+            "follows the prompt that it will be served with."
+        )
     if data.holdout and not len(prepared.eval):
         log.warning("There are too few distinct rows to hold any out; nothing will be evaluated.")

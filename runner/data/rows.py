@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 Message = dict[str, Any]
+Tools = list[dict[str, Any]] | None
+REASONING = "reasoning_content"
+"""The key of a turn's reasoning, however the file or the template spells it."""
 
 
 @dataclass(slots=True)
@@ -14,11 +17,50 @@ class Row:
     format: str
     text: str | None = None
     messages: list[Message] | None = None
-    tools: list[dict[str, Any]] | None = None
+    tools: Tools = None
     group: str | None = None
+    prompt_turns: int = 0
+    """So many turns at the start are the row's prompt, even those of the assistant."""
+    masked_turns: tuple[int, ...] = ()
+    """Answers that the data marks as not to be trained."""
+    unused_fields: tuple[str, ...] = ()
+    corrections: tuple[str, ...] = ()
+    """Those that apply to this row, by their names in `runs.corrections`."""
+
+    @property
+    def answers(self) -> list[int]:
+        """The turns to train on."""
+        masked = set(self.masked_turns)
+        return [
+            turn
+            for turn, message in enumerate(self.messages or [])
+            if message["role"] == "assistant" and turn >= self.prompt_turns and turn not in masked
+        ]
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether the data marks every answer as bad, or as not to be trained."""
+        return bool(self.masked_turns) and not self.answers
 
 
 @dataclass(slots=True)
 class BadRow:
     source: str
     reason: str
+    corrections: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A conversation that waits for its next answer."""
+
+    messages: list[Message]
+    tools: Tools = None
+
+    @classmethod
+    def of(cls, text: str) -> "Prompt":
+        return cls([{"role": "user", "content": text}])
+
+    @property
+    def text(self) -> str:
+        return self.messages[-1]["content"]

@@ -22,12 +22,14 @@ from runner.data.series import series_rows
 from runner.errors import UserError
 from runner.runs.cache import cache_of
 from runner.runs.identity import describe_data
-from runner.runs.resolve import pin_data
+from runner.runs.pinning import pin_data
 
-SCAN_VERSION = 1
+SCAN_VERSION = 2
 SHOWN_BAD_ROWS = 5
 _UNDECIDED = 2
-_TOKEN_SETTINGS = ("template", "max_length", "blocks", "loss_on", "too_long")
+_MOST_FIELDS_NAMED = 200
+_TOKEN_SETTINGS = ("template", "template_args", "system", "reasoning", "max_length", "blocks",
+                   "loss_on", "too_long")  # fmt: skip
 
 
 class BadRows:
@@ -61,6 +63,9 @@ class Scan:
     duplicates: int
     overlap: int
     held_out_hash: str | None
+    marked_bad: int
+    unused_fields: list[str]
+    corrections: list[str]
 
     @property
     def has_conversations(self) -> bool:
@@ -68,7 +73,8 @@ class Scan:
 
     def rows(self) -> Iterator[tuple[int, Row, bool]]:
         """Each good row again, with the number of its source and whether it is held out."""
-        good = ((number, row) for number, row, _ in _read(self.data) if isinstance(row, Row))
+        read = _read(self.data)
+        good = ((n, row) for n, row, _ in read if isinstance(row, Row) and not row.is_masked)
         sides = (self.folder / "held_out").read_bytes()
         try:
             for (number, row), side in zip(good, sides, strict=True):
@@ -84,7 +90,7 @@ def _read(data: Data) -> Iterator[tuple[int, Row | BadRow, int]]:
             for row, at_end in series_rows(source, data.series, 0 if data.eval else data.holdout):
                 yield number, row, side if data.eval else at_end
         else:
-            for row in read_rows(source, None if data.eval else data.group_by):
+            for row in read_rows(source, None if data.eval else data.group_by, data.ignore):
                 yield number, row, side
 
 
@@ -111,10 +117,17 @@ def _held_out_groups(keys: np.ndarray, share: float) -> np.ndarray:
 def _write_scan(data: Data, folder: Path) -> None:
     contents, keys, sides = array("Q"), array("Q"), bytearray()
     formats: Counter[str] = Counter()
-    bad = BadRows(data)
+    bad, marked_bad, corrections = BadRows(data), 0, set[str]()
+    unused: dict[str, None] = {}
     for _, row, side in _read(data):
+        corrections.update(row.corrections)
         if isinstance(row, BadRow):
             bad.add(row)
+            continue
+        if row.unused_fields and len(unused) < _MOST_FIELDS_NAMED:
+            unused |= dict.fromkeys(row.unused_fields[:_MOST_FIELDS_NAMED])
+        if row.is_masked:
+            marked_bad += 1
             continue
         contents.append(_hash(_content(row)))
         # Keyed by content, a row keeps its side when the file is reordered, as do its copies.
@@ -128,10 +141,15 @@ def _write_scan(data: Data, folder: Path) -> None:
     trained, evaluated = hashes[held_out == 0], np.sort(hashes[held_out == 1])
     for key, rows, needed in (("train", trained, True), ("eval", evaluated, data.eval)):
         if needed and not len(rows):
-            raise UserError("\n  ".join([f"data.{key} has no usable row.", *bad.first]))
+            marked = [f"{count(marked_bad, 'row')} marked as bad or not to be trained."]
+            reasons = [*bad.first, *marked * bool(marked_bad)]
+            raise UserError("\n  ".join([f"data.{key} has no usable row.", *reasons]))
     (folder / "held_out").write_bytes(held_out.tobytes())
     found = {
         "formats": formats,
+        "marked_bad": marked_bad,
+        "unused_fields": list(unused),
+        "corrections": sorted(corrections),
         "bad_rows": bad.total,
         "first_bad_rows": bad.first,
         "duplicates": len(trained) - len(np.unique(trained)),

@@ -2,13 +2,23 @@
 
 import json
 import re
+from datetime import datetime
 from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
-from runner.errors import UserError
+from runner.config.inputs import template_setting
+from runner.config.schema import Data
+from runner.data.chat_format import ChatFormat, Unrenderable
+from runner.errors import UserError, did_you_mean
 
 DEFAULT_TEMPLATE = "alpaca"
+DEFAULT_DATE = "2024-07-26"
+CLOCK = "strftime_now"
+"""The function through which a template reads today's date."""
+_FIXED_CLOCK = "strftime_fixed"
+_SETTINGS_END = "{#- End of the settings that this model was trained with. #}"
+_OUR_OWN = ("messages", "tools", "add_generation_prompt")
 
 _CONTENT = (
     "{{ m.content }}{% for call in m.tool_calls or [] %}"
@@ -71,3 +81,87 @@ def choose_template(tokenizer: PreTrainedTokenizerFast, setting: str) -> tuple[s
     if adds_bos(tokenizer) and not ("bos_token" in template or tokenizer.bos_token in template):
         template = "{{ bos_token }}" + template
     return name if name in named else "custom", template
+
+
+def _literal(value: Any) -> str:
+    """A value as Jinja. Text is quoted, so it is never run."""
+    if isinstance(value, dict):
+        pairs = (f"{_literal(key)}: {_literal(item)}" for key, item in value.items())
+        return "{" + ", ".join(pairs) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _clock(template: str, date: Any) -> str:
+    """A macro that spells `date` in any format that the template asks for."""
+    try:
+        fixed = datetime.fromisoformat(str(date))
+    except ValueError:
+        raise UserError(f"data.template_args.date: write it as in {DEFAULT_DATE}.") from None
+    codes = sorted(set(re.findall(r"%-?[a-zA-Z]", template)))
+    filters = "".join(f" | replace('{code}', {_literal(fixed.strftime(code))})" for code in codes)
+    return f"{{%- macro {_FIXED_CLOCK}(format) %}}{{{{ format{filters} }}}}{{%- endmacro %}}"
+
+
+def _with_settings(template: str, data: Data, system: Any) -> str:
+    """The settings stand in the template itself, so that any server builds the trained prompt."""
+    lines = [
+        f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)} %}}{{%- endif %}}"
+        for name, value in data.template_args.items()
+    ]
+    if CLOCK in template or (_FIXED_CLOCK in template and "date" in data.template_args):
+        template = re.sub(rf"\{{%- macro {_FIXED_CLOCK}.*?endmacro %\}}", "", template)
+        template = template.replace(CLOCK, _FIXED_CLOCK)
+        lines.append(_clock(template, data.template_args.get("date", DEFAULT_DATE)))
+    if system:
+        lines.append(
+            "{%- if messages[0]['role'] not in ['system', 'developer'] %}{%- set messages = "
+            f"[{_literal({'role': 'system', 'content': system})}] + messages %}}{{%- endif %}}"
+        )
+    # Jinja drops the line break after a tag, so the template's own text stays as it is.
+    return "\n".join([*lines, _SETTINGS_END, template]) if lines else template
+
+
+def reads_clock(tokenizer: PreTrainedTokenizerFast) -> bool:
+    return _FIXED_CLOCK in str(tokenizer.chat_template)
+
+
+def without_settings(template: str) -> str:
+    return template.rpartition(_SETTINGS_END + "\n")[2].replace(_FIXED_CLOCK, CLOCK)
+
+
+def _check_arguments(template: str, arguments: dict[str, Any]) -> None:
+    code = " ".join(re.findall(r"\{[{%].*?[%}]\}", template, re.DOTALL))
+    known = set(re.findall(r"[A-Za-z_]\w*", code)) | ({"date"} if CLOCK in code else set())
+    for name in arguments:
+        if name in _OUR_OWN:
+            raise UserError(f"data.template_args.{name}: that comes from the rows.")
+        if name not in known:
+            raise UserError(
+                f"data.template_args.{name}: the template has no such variable."
+                f"{did_you_mean(name, known)}"
+            )
+
+
+def set_template(tokenizer: PreTrainedTokenizerFast, data: Data, keep_own: bool = False) -> str:
+    """Gives the tokenizer the run's template, with its settings in it. Returns a name to show."""
+    name, chosen = choose_template(tokenizer, "auto" if keep_own else template_setting(data))
+    if name != "model" and getattr(tokenizer, "response_template", None):
+        tokenizer.response_template = None  # It reads answers in the model's own format.
+    tokenizer.chat_template = chosen
+    several = chosen if isinstance(chosen, dict) else {"default": chosen}
+    _check_arguments("".join(map(without_settings, several.values())), data.template_args)
+    system = data.system and _system_content(ChatFormat(tokenizer), data.system)
+    several = {key: _with_settings(template, data, system) for key, template in several.items()}
+    tokenizer.chat_template = several if isinstance(chosen, dict) else several["default"]
+    return name
+
+
+def _system_content(format: ChatFormat, system: str) -> Any:
+    turns = [{"role": "system", "content": system}, {"role": "user", "content": "Hello"}]
+    try:
+        format.require_shown(turns, 0, None)
+    except Unrenderable as error:
+        raise UserError(f"data.system: {error}.") from None
+    return [{"type": "text", "text": system}] if format.takes_parts else system

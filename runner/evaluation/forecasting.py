@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from runner.config.sources import Series
+from runner.data.rows import Prompt
 from runner.data.series import SeriesCodec
 from runner.errors import UserError
 from runner.evaluation.generation import Generator
@@ -35,7 +36,7 @@ class Forecaster:
         history, model = values[-self.settings.history :], self.loaded.model
         scale = self._codec.scale(history)
         text = self.settings.separator.join(self._codec.to_tokens(history, scale))
-        prompt = Generator.of(self.loaded).encode([{"content": text}]) + self._between
+        prompt = Generator.of(self.loaded).encode(Prompt.of(text)) + self._between
         generator = torch.Generator().manual_seed(self.seed)
         ids, cache, drawn = torch.tensor([prompt]), None, []
         for _ in range(horizon):

@@ -19,7 +19,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from runner.config.schema import Model, Recipe
 from runner.errors import RunFailed
-from runner.export import trained, verification
+from runner.export import files, trained, verification
 from runner.export.verification import Checksums, checksum, probe
 from runner.model import base, embeddings, loading, runtime
 from runner.runs import storage
@@ -35,12 +35,14 @@ def _placeholder(like: torch.Tensor) -> torch.Tensor:
 class LazyModel(TorchFunctionMode):
     """Inside `with lazy:`, each torch function gets the real weight in place of a placeholder."""
 
-    def __init__(self, settings: Model, dtype: torch.dtype, scratch: str) -> None:
+    def __init__(self, settings: Model, dtype: torch.dtype, scratch: str, text_only: bool) -> None:
         super().__init__()
         # Transformers indexes the checkpoint, and writes the weights that it converts, such as
         # stacked experts, to `scratch`. Accelerate wants the CPU named, to know where to compute.
         places = {"": "disk", "no module": "cpu"}
-        self.model = base.load_weights(settings, dtype, device_map=places, offload_folder=scratch)
+        self.model = base.load_weights(
+            settings, dtype, text_only, device_map=places, offload_folder=scratch
+        )
         stored = [
             (module, name, weight, module._hf_hook.weights_map)
             for module in self.model.modules()
@@ -219,7 +221,7 @@ def _name_shards(parts: list[Path], folder: Path, totals: dict[str, int]) -> Non
 def _write(run: Run, dtype: torch.dtype, folder: Path, scratch: str) -> tuple[Checksums, Any]:
     """Returns what the folder must give when it is read: each tensor, and the logits."""
     tokenizer = loading.load_tokenizer(run.adapter_dir, run.recipe)
-    lazy = LazyModel(run.recipe.model, dtype, scratch)
+    lazy = LazyModel(run.recipe.model, dtype, scratch, loading.lacks_tower(run))
     merger, model = _Merger(lazy, run, tokenizer), lazy.model
     checksums: Checksums = {}
     parts: list[Path] = []
@@ -228,20 +230,20 @@ def _write(run: Run, dtype: torch.dtype, folder: Path, scratch: str) -> tuple[Ch
         totals["total_parameters"] += sum(tensor.numel() for tensor in shard.values())
         totals["total_size"] += sum(tensor.nbytes for tensor in shard.values())
         # Transformers gives the tensors the names and shapes of the base's own checkpoint.
-        model.save_pretrained(folder, state_dict=dict(shard))
+        files.save_weights(model, folder, state_dict=dict(shard))
         parts.append((folder / SAFE_WEIGHTS_NAME).rename(folder / f"part-{len(parts)}"))
     _name_shards(parts, folder, totals)
-    model.config.use_cache = True
-    model.config.tie_word_embeddings = checksums[merger.head] == checksums[merger.embedding]
-    model.config.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = checksums[merger.head] == checksums[merger.embedding]
+    files.save_config(model, folder, run.recipe.model)
+    files.save_tokenizer(tokenizer, folder, files.origin_of(run.recipe.model))
     return checksums, merger.logits
 
 
 def _read_back(
     recipe: Recipe, dtype: torch.dtype, folder: Path, scratch: str, expected: Checksums
 ) -> Any:
-    lazy = LazyModel(loading.folder_settings(folder, recipe), dtype, scratch)
+    lazy = LazyModel(loading.folder_settings(folder, recipe), dtype, scratch, text_only=False)
     tensors = lazy.model.state_dict(keep_vars=True)
     found = ((name, checksum(lazy.read(tensor))) for name, tensor in tensors.items())
     verification.compare_tensors("model", expected, found)
@@ -254,12 +256,12 @@ def _merge_quantized(run: Run, dtype: torch.dtype, folder: Path) -> tuple[Any, A
     """Transformers reads a checkpoint that is stored quantized only as a whole."""
     recipe, precision = run.recipe, run.recipe.hardware.precision
     tokenizer = loading.load_tokenizer(run.adapter_dir, recipe)
-    model = base.load_weights(recipe.model, dtype)
+    model = base.load_weights(recipe.model, dtype, loading.lacks_tower(run))
     if getattr(model, "is_quantized", False):  # Rounding to 4 bits again would lose the update.
         model = model.dequantize(dtype)
     model = loading.attach_adapter(model, run.adapter_dir, len(tokenizer))
     expected = probe(model, tokenizer, precision)
-    trained.save(model.merge_and_unload(), tokenizer, folder, save_original_format=False)
+    trained.save(model.merge_and_unload(), tokenizer, folder, recipe, save_original_format=False)
     del model
     runtime.release_memory()
     model = base.load_weights(loading.folder_settings(folder, recipe), dtype)
@@ -280,4 +282,6 @@ def merge_adapter(run: Run) -> Verification:
             runtime.release_memory()
             with storage.scratch_folder(run.model_dir) as scratch:
                 actual = _read_back(recipe, dtype, folder, scratch, checksums)
+        tokenizers = (loading.load_tokenizer(each, recipe) for each in (run.adapter_dir, folder))
+        verification.compare_tokenizers("model", *tokenizers)
         return verification.compare_logits("model", expected, actual, precision)

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from runner.config.schema import Recipe
 from runner.errors import RunFailed
-from runner.export import verification
+from runner.export import files, verification
 from runner.export.verification import Checksums, checksum, probe
 from runner.model import base, runtime
 from runner.model.loading import attach_adapter, folder_settings, load_tokenizer
@@ -23,11 +23,17 @@ from runner.runs.summary import Verification
 _SHARD_SIZE = "2GB"
 
 
-def save(model: CausalLM, tokenizer: PreTrainedTokenizerFast, folder: Path, **options: Any) -> None:
-    model.config.use_cache = True
-    model.save_pretrained(folder, **options)
-    model.generation_config.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+def save(
+    model: CausalLM,
+    tokenizer: PreTrainedTokenizerFast,
+    folder: Path,
+    recipe: Recipe,
+    **options: Any,
+) -> None:
+    files.save_weights(model, folder, **options)
+    if (folder / "config.json").exists():
+        files.save_config(model, folder, recipe.model)
+    files.save_tokenizer(tokenizer, folder, files.origin_of(recipe.model))
 
 
 def _checksums(weights: dict[str, Any], recipe: Recipe) -> Checksums:
@@ -62,9 +68,10 @@ def export_trained(plan: RunPlan, model: CausalLM) -> dict[str, Verification]:
         # PEFT saves new rows but not their biases, unless it saves the layers whole.
         has_bias = getattr(model.get_output_embeddings(), "bias", None) is not None
         if adapted:
-            save(model, tokenizer, folder, save_embedding_layers=recipe.adds_tokens and has_bias)
+            whole = recipe.adds_tokens and has_bias
+            save(model, tokenizer, folder, recipe, save_embedding_layers=whole)
         else:
-            save(model, tokenizer, folder, max_shard_size=_SHARD_SIZE)
+            save(model, tokenizer, folder, recipe, max_shard_size=_SHARD_SIZE)
         trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
         weights = _checksums(trained, recipe)
         logits = probe(model, tokenizer, hardware.precision).numpy()
@@ -73,6 +80,7 @@ def export_trained(plan: RunPlan, model: CausalLM) -> dict[str, Verification]:
         runtime.release_memory()
         read_back = partial(_read_back, recipe, folder, weights, logits)
         try:
+            verification.compare_tokenizers(target.name, tokenizer, load_tokenizer(folder, recipe))
             if hardware.backend == "unsloth":  # It has rewritten transformers in this process.
                 return {target.name: Child(read_back, share_imports=False).result()}
             return {target.name: read_back()}

@@ -1,4 +1,4 @@
-"""Proves an export by comparing what is read back from disk: each tensor, and the logits."""
+"""Proves an export by comparing what is read back from disk: each tensor, logits and tokens."""
 
 import zlib
 from collections.abc import Iterable
@@ -15,6 +15,7 @@ from runner.runs.summary import Verification
 # bits that is more than a whole adapter may change, so the tensors are compared too.
 TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2, "bf16": 1.5e-1}
 _PROBE_TEXT = "The 3 foxes asked: what is 12 + 30?"
+_AWKWARD_TEXT = " Ünï 日本語 🦊 DON'T  1234.5\n\n\tx "
 _VALUES_AT_A_TIME = 1 << 22
 
 Checksums = dict[str, int]
@@ -44,6 +45,29 @@ def compare_logits(
         )
     largest = float(difference.abs().max())
     return Verification(max_difference=largest, relative_difference=relative, tolerance=tolerance)
+
+
+def compare_tokenizers(
+    folder: str, expected: PreTrainedTokenizerFast, actual: PreTrainedTokenizerFast
+) -> None:
+    """By their tokens, by their template, and by what they make of text around added tokens."""
+    added = list(expected.get_added_vocab())
+    texts = [_PROBE_TEXT, _AWKWARD_TEXT, *(f"{t}the {t} fox{t}s" for t in added[:20] + added[-20:])]
+
+    def traits(tokenizer: PreTrainedTokenizerFast) -> dict[str, object]:
+        ids = tokenizer(texts).input_ids
+        return {
+            "vocabulary": tokenizer.get_vocab(),
+            "ids for the same text": ids,
+            "text for the same ids": tokenizer.backend_tokenizer.decode_batch(ids),
+            "chat template": tokenizer.chat_template,
+        }
+
+    before, after = traits(expected), traits(actual)
+    if wrong := [name for name in before if before[name] != after[name]]:
+        raise RunFailed(
+            f"{folder}/ read back from disk has another tokenizer: it differs in {wrong[0]}."
+        )
 
 
 def checksum(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> int:

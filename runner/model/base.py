@@ -11,6 +11,7 @@ from transformers import (
     CONFIG_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     BitsAndBytesConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -20,6 +21,7 @@ from transformers import (
 from runner.config.schema import Hardware, Model, Recipe
 from runner.errors import RunFailed, RunnerError, UserError, did_you_mean, first_line
 from runner.model.runtime import DTYPES, device_of, is_out_of_memory
+from runner.model.traits import caps_attention, is_multimodal
 from runner.runs import hub
 
 DEFAULT_MAX_LENGTH = 2048
@@ -112,22 +114,42 @@ def max_length_for(recipe: Recipe, config: PreTrainedConfig) -> int:
     return asked or min(context or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
 
 
+def _auto_class(config: PreTrainedConfig) -> Any:
+    """A multimodal model is loaded whole, so that its export is of the base's class."""
+    return AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
+
+
+def _attention_for(config: PreTrainedConfig) -> dict[str, str]:
+    """Transformers' default, SDPA, silently leaves out a cap on the attention scores."""
+    return {"attn_implementation": "eager"} if caps_attention(config) else {}
+
+
 def new_model(settings: Model, config: PreTrainedConfig) -> PreTrainedModel:
     with blaming("model"):
-        return AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=torch.float32, trust_remote_code=settings.trust_remote_code
+        return _auto_class(config).from_config(
+            copy.deepcopy(config),
+            dtype=torch.float32,
+            trust_remote_code=settings.trust_remote_code,
+            **_attention_for(config),
         )
 
 
-def load_weights(settings: Model, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
+def load_weights(
+    settings: Model, dtype: torch.dtype, text_only: bool = False, **options: Any
+) -> PreTrainedModel:
+    """`text_only` is for an adapter that was trained on a multimodal model without its tower."""
     assert settings.source
     hub.fetch_weights(settings)
+    config = load_config(settings, None)
+    auto = AutoModelForCausalLM if text_only else _auto_class(config)
     with blaming("model.source", hub_name(settings)):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = auto.from_pretrained(
             settings.source[0],
             dtype=dtype,
             use_safetensors=None if settings.allow_pickle else True,
             output_loading_info=True,
+            use_kernels=False,  # They are code from the Hub, which newer releases fetch unasked.
+            **_attention_for(config),
             **hub_options(settings),
             **options,
         )
@@ -147,10 +169,12 @@ def four_bits(dtype: torch.dtype) -> BitsAndBytesConfig:
     )
 
 
-def load_on_device(settings: Model, dtype: torch.dtype, hardware: Hardware) -> PreTrainedModel:
+def load_on_device(
+    settings: Model, dtype: torch.dtype, hardware: Hardware, text_only: bool = False
+) -> PreTrainedModel:
     """Each tensor goes from its file to the device, so the host never holds the model."""
     options = {"quantization_config": four_bits(dtype)} if hardware.quantization == "nf4" else {}
-    return load_weights(settings, dtype, device_map={"": device_of(hardware)}, **options)
+    return load_weights(settings, dtype, text_only, device_map={"": device_of(hardware)}, **options)
 
 
 def weights_dtype(recipe: Recipe) -> torch.dtype:

@@ -1,6 +1,8 @@
 """A finished run's model, or its base, ready to use on this machine."""
 
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +16,10 @@ from runner.console import log
 from runner.errors import UserError
 from runner.model import base, embeddings, runtime
 from runner.model.tokenizer import load_pretrained
-from runner.model.traits import CausalLM
+from runner.model.traits import CausalLM, without_adapter_wrapper
 from runner.runs import hub
 from runner.runs.folder import Run
-from runner.runs.resolve import settle_precision
+from runner.runs.pinning import settle_precision
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,22 @@ def attach_adapter(model: CausalLM, folder: Path, vocabulary_size: int) -> Causa
     if (folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(folder)
     return PeftModel.from_pretrained(model, folder, torch_device="cpu")
+
+
+def lacks_tower(run: Run) -> bool:
+    """Before the correction, a multimodal base was loaded as a plain language model."""
+    return "multimodal" not in run.corrections
+
+
+@contextmanager
+def blank_generation_config(model: CausalLM) -> Iterator[None]:
+    """Inside, the base's decoding settings neither steer generation nor are checked on saving."""
+    inner = without_adapter_wrapper(model)
+    own, inner.generation_config = inner.generation_config, GenerationConfig()
+    try:
+        yield
+    finally:
+        inner.generation_config = own
 
 
 def _hardware_for(recipe: Recipe) -> Hardware:
@@ -83,7 +101,7 @@ def load_trained(run: Run) -> LoadedModel:
     dtype, merged = runtime.DTYPES[hardware.precision], _takes_merged(run)
     settings = folder_settings(run.model_dir, recipe) if merged else recipe.model
     with runtime.configured(hardware):
-        model = base.load_on_device(settings, dtype, hardware)
+        model = base.load_on_device(settings, dtype, hardware, lacks_tower(run))
         if not merged:
             model = attach_adapter(model, run.adapter_dir, len(tokenizer))
     return LoadedModel(model.eval(), tokenizer, hardware, chat)

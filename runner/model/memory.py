@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from transformers.pytorch_utils import Conv1D
 
 from runner.config.groups import Lora
@@ -11,6 +12,7 @@ from runner.config.schema import Recipe
 from runner.data.batches import packed_passes, share_of
 from runner.model.plan import RunPlan, build_skeleton, trainable
 from runner.model.runtime import device_memory
+from runner.model.traits import language_modules, without_adapter_wrapper
 
 # Logits are taken for this many (tokens x vocabulary) at a time.
 LOGITS_PER_CHUNK = {"cpu": 1 << 23, "mps": 1 << 25, "cuda": 1 << 27}
@@ -39,7 +41,7 @@ class MemoryEstimate:
         head = set(skeleton.get_output_embeddings().modules())
         return [
             layer
-            for name, layer in skeleton.named_modules()
+            for name, layer in language_modules(without_adapter_wrapper(skeleton))
             if isinstance(layer, torch.nn.Linear | Conv1D)
             and layer not in head
             and "lora_" not in name
@@ -60,7 +62,15 @@ class MemoryEstimate:
             LOGITS_PER_CHUNK[recipe.hardware.device],
             self.plan.skeleton.config.get_text_config().vocab_size * _CPU_MAX_TOKENS,
         )
-        return _RUNTIME_BYTES[recipe.hardware.device] + frozen + state + 12 * largest + 16 * logits
+        held = _RUNTIME_BYTES[recipe.hardware.device] + frozen + state + 12 * largest + 16 * logits
+        return held + self._adapted_expert_bytes()
+
+    def _adapted_expert_bytes(self) -> int:
+        """PEFT adds each update to a copy of its experts, which the backward pass needs."""
+        wrappers = (each for each in self.plan.skeleton.modules() if isinstance(each, ParamWrapper))
+        sizes = [wrapper.get_param().numel() for wrapper in wrappers]
+        kept = 0 if self.plan.recipe.hardware.gradient_checkpointing else sum(sizes)
+        return (kept + 4 * max(sizes, default=0)) * self._width
 
     def bytes_per_token(self) -> int:
         """What the forward pass keeps for the backward pass: by measurement, this many times each
@@ -74,7 +84,9 @@ class MemoryEstimate:
             layers = config.num_hidden_layers
             values = layers * config.hidden_size + 2 * values / layers
         keeps_logits = self.plan.padded_because and recipe.hardware.backend != "unsloth"
-        logits = 16 * len(self.plan.vocabulary.tokenizer) if keeps_logits else 0
+        logits = (
+            16 * max(config.vocab_size, len(self.plan.vocabulary.tokenizer)) if keeps_logits else 0
+        )
         return int(values * self._width) + logits
 
     def tokens_per_pass(self) -> int:
@@ -119,8 +131,9 @@ Change = Callable[[Recipe], Recipe]
 _SHORTEST_ADVISED = 128
 
 
-def _changes(recipe: Recipe) -> dict[str, Change]:
+def _changes(plan: RunPlan) -> dict[str, Change]:
     """The ways to save memory that apply to the recipe, the mildest first."""
+    recipe = plan.recipe
     hardware, pretrained = recipe.hardware, bool(recipe.model.source)
     lora = Lora(kind="lora", targets=["all-linear"])
     whole_embeddings = recipe.vocab.train == "all" and hardware.backend != "unsloth"
@@ -144,6 +157,10 @@ def _changes(recipe: Recipe) -> dict[str, Change]:
         "hardware.quantization=nf4": (
             pretrained and hardware.quantization == "none",
             lambda each: each.replace("hardware", quantization="nf4"),
+        ),
+        "adapter.experts=false": (
+            any(isinstance(layer, ParamWrapper) for layer in plan.skeleton.modules()),
+            lambda each: each.replace("adapter", experts=False),
         ),
         "vocab.train=new": (
             pretrained and whole_embeddings,
@@ -174,7 +191,7 @@ def keys_to_fit(plan: RunPlan, available: int) -> list[str]:
 
     if fits_with({}):
         return []
-    general = _changes(plan.recipe)
+    general = _changes(plan)
     longest = int(plan.data.train.lengths().max())
     lengths = [1 << power for power in reversed(range((longest - 1).bit_length()))]
     cuts = [{f"data.max_length={n}": _cut_to(n)} for n in lengths if n >= _SHORTEST_ADVISED]

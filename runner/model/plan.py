@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from runner.config.schema import Recipe
 from runner.data.batches import Batches
@@ -39,6 +39,11 @@ class RunPlan:
     def trainable_parameters(self) -> int:
         return sum(map(adapters.trained_count, trainable(self.skeleton).values()))
 
+    def bare_model(self) -> PreTrainedModel:
+        """The base as shapes, without its adapter."""
+        with torch.device("meta"):
+            return base.new_model(self.recipe.model, self.config)
+
     def build_model(self) -> CausalLM:
         recipe, vocabulary = self.recipe, self.vocabulary
         torch.manual_seed(recipe.seed)
@@ -47,7 +52,7 @@ class RunPlan:
             return unsloth_backend.build_model(recipe, self.config, max_length, self._prepare)
         model = base.load_base(recipe, self.config)
         self._prepare(model)
-        return adapters.add_adapter(model, recipe, list(vocabulary.new_tokens))
+        return adapters.add_adapter(model, recipe, vocabulary.trained_tokens)
 
     def _prepare(self, model: CausalLM) -> None:
         """Between the base and its adapter: new tokens and stop tokens."""
@@ -74,7 +79,7 @@ def build_skeleton(
         skeleton = base.new_model(recipe.model, config)
         embeddings.grow(skeleton, len(vocabulary.tokenizer))
         base_parameters = sum(weight.numel() for weight in skeleton.parameters())
-        return adapters.add_adapter(skeleton, recipe, list(vocabulary.new_tokens)), base_parameters
+        return adapters.add_adapter(skeleton, recipe, vocabulary.trained_tokens), base_parameters
 
 
 def plan_run(resolved: ResolvedRecipe) -> RunPlan:

@@ -11,8 +11,9 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreT
 from runner.config.groups import Lora
 from runner.config.schema import Hardware, Recipe
 from runner.errors import RunFailed, UserError
-from runner.model import adapters, base
+from runner.model import base
 from runner.model.runtime import DTYPES
+from runner.model.targets import find_targets
 from runner.model.traits import CausalLM
 from runner.runs import hub
 
@@ -117,7 +118,7 @@ def build_model(
         _stand_in_for_base(recipe, Path(folder))
         model = _load_base(recipe, config, max_length, Path(folder))
         prepare(model)
-        arguments = adapter_arguments(recipe, adapters.resolve_targets(model, recipe))
+        arguments = adapter_arguments(recipe, find_targets(model, recipe).names)
         model = FastLanguageModel.get_peft_model(model, **arguments, temporary_location=folder)
     source, adapter = (recipe.model.source or [])[0], model.peft_config["default"]
     adapter.base_model_name_or_path, adapter.revision = source, recipe.model.revision

@@ -1,7 +1,8 @@
 """Faults that changed what some recipes trained. Their names count in those recipes' ids.
 
 So a run that was made with a fault is neither resumed nor handed back as the corrected result.
-Each test looks at the recipe, its base and its hardware, never at which runs exist.
+No test looks at which runs exist. Those here need only the recipe, its base's config and its
+hardware. Readers mark the rows that one touches, and `model.corrections` has the other tests.
 """
 
 from runner.config.machine import cpu_has_bf16
@@ -15,6 +16,17 @@ FAULTS = {
     "unsloth_nf4": "Unsloth could load nf4 as 16 bits",
     "fp16_schedule": "in fp16, each overflow held this optimizer's schedule back",
     "nf4_cpu_gradients": "on a CPU with AVX-512 BF16, 4-bit layers passed no gradient back",
+    "served_prompts": "answers were not trained as they are served, after their own prompt",
+    "template_date": "the chat template held the date of the day of training",
+    "marked_answers": "marks on rows and turns, such as not to train an answer, were not heeded",
+    "row_fields": "a history, a context or another part of some rows was left out",
+    "tool_spellings": "tools or their arguments were trained in another form than is served",
+    "long_paragraphs": "a very long paragraph was one row",
+    "known_tokens": "vocab.tokens left the rows of tokens that already existed frozen",
+    "multimodal": "a multimodal model's tower was adapted, or left out",
+    "adapter_targets": "the adapter missed the experts, or took in layers that it should not",
+    "attention_cap": "the model's cap on attention scores was not applied",
+    "long_rope": "a row's positions were scaled by the longest row of its pass",
 }
 
 
@@ -36,4 +48,4 @@ def corrections_for(recipe: Recipe) -> list[str]:
         "fp16_schedule": hardware.precision == "fp16" and recipe.optimizer.kind != "adamw",
         "nf4_cpu_gradients": nf4_on_cpu and cpu_has_bf16(),
     }
-    return sorted(name for name in FAULTS if applies[name])
+    return [name for name, holds in applies.items() if holds]

@@ -47,6 +47,14 @@ class Run:
         return read_saved_recipe(self.path / "recipe.yaml")
 
     @property
+    def corrections(self) -> list[str]:
+        """Those that were in force when it was trained."""
+        try:
+            return json.loads((self.path / "identity.json").read_bytes()).get("corrections", [])
+        except (OSError, ValueError):
+            return []
+
+    @property
     def exists(self) -> bool:
         return (self.path / "summary.json").exists()
 

@@ -19,6 +19,8 @@ from runner.errors import RunnerError, UserError
 _TOKENIZER_FILES = ("tokenizer.json", "chat_template.jinja", "special_tokens_map.json",
                     "added_tokens.json", "generation_config.json",
                     "tokenizer_config.json")  # fmt: skip
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json",
+                   "video_preprocessor_config.json")  # fmt: skip
 _SAFE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 NO_SAFETENSORS = "it has no safetensors. To load .bin weights, type model.allow_pickle=true"
@@ -91,6 +93,12 @@ def fetch_tokenizer(source: str, commit: str | None) -> None:
     if not any(file.is_file() for file in cached):
         for name in ("config.json", *_TOKENIZER_FILES):
             _fetch(source, commit, name)
+
+
+def fetch_processor(source: str, commit: str | None) -> None:
+    """A multimodal model's files for images and sound, which its export keeps."""
+    for name in (*PROCESSOR_FILES, "chat_template.json"):
+        _fetch(source, commit, name)
 
 
 def _shards(file: Path) -> list[str]:

@@ -14,7 +14,7 @@ from runner.config.sources import Source, data_suffix
 from runner.config.user_code import own_files
 from runner.runs import hub
 from runner.runs.cache import Cache, cache_of, digest_value
-from runner.runs.corrections import FAULTS, corrections_for
+from runner.runs.corrections import FAULTS
 from runner.runs.folder import ID_LENGTH, Run, list_runs, run_for
 from runner.runs.summary import Lineage
 
@@ -115,8 +115,6 @@ def settings_for_id(recipe: Recipe) -> dict[str, Any]:
         settings |= {f"code of {name}": cache.file_digest(file) for name, file in files.items()}
     if train.epochs == 1:
         del settings["train.epochs"]
-    if corrections := corrections_for(recipe):
-        settings["corrections"] = corrections
     return settings
 
 

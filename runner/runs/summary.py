@@ -45,6 +45,15 @@ class DataCounts(_Record):
     rows_dropped_too_long: int = 0
     rows_dropped_bad: int = 0
     rows_with_special_tokens: int = 0
+    rows_marked_bad: int = 0
+    """Left out, as the data marks all their answers as bad or as not to be trained."""
+    tokens_lost: int = 0
+    """From the ends of the rows that were cut."""
+    conversations_split: int = 0
+    """Into several examples, so that each answer follows the prompt that it is served with."""
+    parts_left_out: dict[str, int] = {}
+    """What the template has no form for: `reasoning`, `text_beside_calls`, `tools`, `greetings`."""
+    unused_fields: list[str] = []
 
 
 class Verification(_Record):

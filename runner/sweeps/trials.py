@@ -14,11 +14,11 @@ from runner.console import log
 from runner.data.scan import scan_data
 from runner.errors import RunnerError, UserError, first_line
 from runner.evaluation.metrics import LOSS
+from runner.resolve import PendingStage, resolve
 from runner.runs import locks
 from runner.runs.folder import Run
 from runner.runs.identity import ResolvedRecipe, why_new
 from runner.runs.request import Request
-from runner.runs.resolve import PendingStage, resolve
 from runner.runs.summary import Summary
 from runner.sweeps.comparison import Trial, settings_of, trial_of
 from runner.sweeps.launching import HydraLauncher, Job, Workers, default_workers
@@ -30,6 +30,7 @@ _SHAPES_THE_MODEL = (
     "vocab",
     "adapter.kind",
     "adapter.targets",
+    "adapter.experts",
     "train.args",
     "train.callbacks",
     "trainer",
@@ -78,7 +79,7 @@ class Trials:
         return isinstance(self.launcher, Workers)
 
     def _resolve(self, recipe: Recipe) -> ResolvedRecipe | PendingStage:
-        resolved = resolve(recipe, self.request.config_dir, self._is_local)
+        resolved = resolve(recipe, self.request.config_dir, self._is_local, apart=True)
         scan_data(resolved.recipe)
         return resolved
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from peft.helpers import disable_input_dtype_casting
 from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -19,7 +20,7 @@ from runner.model import unsloth_backend
 from runner.model.traits import CausalLM, without_adapter_wrapper
 
 NAME = "side_by_side"
-_UNSUPPORTED = {"softcap": "caps its scores", "s_aux": "has sinks", "position_bias": "has a bias"}
+_UNSUPPORTED = {"s_aux": "has sinks", "position_bias": "has a bias"}
 # Torch 2.11 takes grouped heads unasked and has no such flag; later releases need it.
 _VARLEN_HAS_GQA_FLAG = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
@@ -41,12 +42,30 @@ class Layout:
     windows_seen: set[int | None] = field(default_factory=set)
 
 
+def _capped(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor,
+    cap: float,
+    scale: float | None,
+    dropout_p: float,
+    enable_gqa: bool,
+) -> torch.Tensor:
+    """Attention with a cap on its scores, which no fused kernel of torch has."""
+    k, v = _ungrouped(q, k, v)
+    scores = torch.tanh(q @ k.mT * ((scale or q.shape[-1] ** -0.5) / cap)) * cap
+    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32)
+    return torch.nn.functional.dropout(weights, dropout_p).to(v.dtype) @ v
+
+
 def _row_by_row(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
     lengths: list[int],
     window: int | None,
+    cap: float | None,
     **options: Any,
 ) -> torch.Tensor:
     # Neighbours of equal length, as blocks of text are, make one batch.
@@ -58,16 +77,16 @@ def _row_by_row(
     outputs = []
     for (length, rows), piece in zip(runs, pieces, strict=True):
         mask = None
-        if window and length > window:
-            mask = (
-                torch.ones(length, length, dtype=torch.bool, device=q.device)
-                .tril()
-                .triu(1 - window)
-            )
+        if cap or (window and length > window):
+            mask = torch.ones(length, length, dtype=torch.bool, device=q.device)
+            mask = mask.tril().triu(1 - (window or length))
         batched = (each.unflatten(0, (rows, length)).transpose(1, 2) for each in piece)
-        output = torch.nn.functional.scaled_dot_product_attention(
-            *batched, attn_mask=mask, is_causal=mask is None, **options
-        )
+        if cap:  # The scores are computed again for the backward pass, not kept for every layer.
+            output = checkpoint(_capped, *batched, mask, cap, use_reentrant=False, **options)
+        else:
+            output = torch.nn.functional.scaled_dot_product_attention(
+                *batched, attn_mask=mask, is_causal=mask is None, **options
+            )
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
@@ -142,6 +161,7 @@ def side_by_side_attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
+    softcap: float | None = None,
     row_layout: Layout | None = None,
     **others: Any,
 ) -> tuple[Any, None]:
@@ -154,13 +174,13 @@ def side_by_side_attention(
     q, k, v = (each.transpose(1, 2).squeeze(0) for each in (query, key, value))
     if row_layout.spread is not None:
         q, k, v = (each.index_select(0, row_layout.spread) for each in (q, k, v))
-    if row_layout.edges is not None and _suits_flash_kernel(q, v, dropout):
+    if row_layout.edges is not None and not softcap and _suits_flash_kernel(q, v, dropout):
         output = _varlen(q, k, v, row_layout, sliding_window, scaling)
     else:
         if not row_layout.on_cpu:
             k, v = _ungrouped(q, k, v)
         options = {"scale": scaling, "dropout_p": dropout, "enable_gqa": q.shape[1] != k.shape[1]}
-        output = _row_by_row(q, k, v, row_layout.lengths, sliding_window, **options)
+        output = _row_by_row(q, k, v, row_layout.lengths, sliding_window, softcap, **options)
     if row_layout.gather is not None:
         output = output.index_select(0, row_layout.gather)
     return output.unsqueeze(0), None

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import Field
 from torch import Tensor
 
+from runner.data.rows import Prompt
 from runner.errors import Diverged
 from runner.evaluation.generation import Generator, Sampling
 from runner.evaluation.metrics import LOSS, METRICS, scores_of, target_bytes
@@ -88,9 +89,6 @@ class Evaluator:
         sampling = Sampling(recipe.samples.max_new_tokens, seed=recipe.seed)
         with runtime.autocast(recipe.hardware):
             return [
-                {
-                    "prompt": prompt,
-                    "text": generator.answer([{"role": "user", "content": prompt}], sampling),
-                }
+                {"prompt": prompt, "text": generator.answer(Prompt.of(prompt), sampling).text}
                 for prompt in recipe.samples.prompts
             ]

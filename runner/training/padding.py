@@ -8,15 +8,15 @@ import torch
 from runner.config.schema import Hardware
 from runner.errors import first_line
 from runner.model.runtime import autocast
-from runner.model.traits import CausalLM, known_padding_reason, without_adapter_wrapper
+from runner.model.traits import CausalLM, after_head, known_padding_reason, without_adapter_wrapper
 from runner.training import attention
 from runner.training.step import Step
 
 _TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
 
 
-def _head_is_last(model: CausalLM, ids: torch.Tensor, hardware: Hardware) -> tuple[Any, bool]:
-    """The stock logits, and whether a cap or scale follows the head. Small logits hide a cap."""
+def _stock_logits(model: CausalLM, ids: torch.Tensor, hardware: Hardware) -> tuple[Any, bool]:
+    """The logits, and whether what follows the head is known. Small logits would hide a cap."""
     seen = []
 
     def enlarge(module: torch.nn.Module, inputs: Any, logits: torch.Tensor) -> Any:
@@ -29,7 +29,9 @@ def _head_is_last(model: CausalLM, ids: torch.Tensor, hardware: Hardware) -> tup
             returned = model(input_ids=ids, use_cache=False).logits
     finally:
         hook.remove()
-    return seen[0], bool((returned == 1000).all())
+    known = after_head(model.config, torch.tensor(1000.0)).item()
+    is_known = bool(((returned.float() - known).abs() <= 0.01 * known).all())
+    return after_head(model.config, seen[0]), is_known
 
 
 @torch.no_grad()
@@ -40,7 +42,9 @@ def padding_reason(model: CausalLM, hardware: Hardware, max_length: int) -> str 
     config = model.eval().config.get_text_config()
     rows = np.random.RandomState(0).randint(config.vocab_size, size=(2, min(6, max_length)))
     try:
-        expected, head_is_last = _head_is_last(model, torch.tensor(rows).to(model.device), hardware)
+        expected, head_is_known = _stock_logits(
+            model, torch.tensor(rows).to(model.device), hardware
+        )
         with attention.prepare(model, hardware, padded=False):
             step = Step(model, hardware, rows.size)
             hidden, _, layout = step.hidden_states(list(rows))
@@ -51,7 +55,7 @@ def padding_reason(model: CausalLM, hardware: Hardware, max_length: int) -> str 
         return f"the model fails on rows side by side ({first_line(error)})"
     window = getattr(config, "sliding_window", None)
     obstacles = {
-        "the model caps or scales its logits": not head_is_last,
+        "the model changes its logits after the head": not head_is_known,
         "the model's attention cannot be replaced": not layout.windows_seen,
         "the model keeps its sliding window in a mask": (
             window and window < max_length and window not in layout.windows_seen

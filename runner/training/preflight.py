@@ -2,15 +2,18 @@
 
 from pathlib import Path
 
-from runner.console import count, log
+from runner.console import count, log, printable
 from runner.data.prepare import warn_about_rows
 from runner.errors import UserError
 from runner.model import runtime
 from runner.model.memory import MemoryEstimate, keys_to_fit
 from runner.model.plan import RunPlan
+from runner.model.targets import find_targets
+from runner.model.tokenizer import token_warnings
+from runner.model.untrained_tokens import untrained_tokens, untrained_tokens_notice
 from runner.runs import checkpoints, hub, storage
 from runner.runs.folder import Run
-from runner.runs.resolve import precision_notice
+from runner.runs.pinning import precision_notice
 from runner.training.arguments import check_extra_arguments
 from runner.training.callbacks import callback_makers
 from runner.training.trackers import check_tracker
@@ -48,6 +51,25 @@ def hardware_warnings(plan: RunPlan) -> list[str]:
     return [each for each in (precision_notice(plan.recipe), too_large) if each]
 
 
+def warn_about_plan(plan: RunPlan) -> None:
+    recipe = plan.recipe
+    warn_about_rows(plan.data, plan.scan, plan.vocabulary.tokenizer)
+    for warning in token_warnings(recipe, plan.vocabulary):
+        log.warning(warning)
+    if fields := plan.scan.unused_fields:
+        log.info(f"Fields that are not used: {printable(', '.join(fields))}.")
+    if recipe.adapter.kind != "none" and (
+        cause := find_targets(plan.bare_model(), recipe).experts_frozen_because
+    ):
+        log.warning(f"The experts stay frozen, as {cause}. adapter.experts=false accepts that.")
+
+
+def warn_about_weights(plan: RunPlan) -> list[str]:
+    if tokens := untrained_tokens(plan):
+        log.warning(untrained_tokens_notice(tokens))
+    return tokens
+
+
 def prepare_to_train(plan: RunPlan) -> None:
     """Checks the plan and says what will be trained. The download is last, as it may take long."""
     recipe, counts = plan.recipe, plan.data.counts
@@ -58,8 +80,9 @@ def prepare_to_train(plan: RunPlan) -> None:
         f"{count(plan.batches.steps, 'step')} over {count(len(plan.data.train), 'example')} "
         f"({', '.join(counts.formats)}{template}), {plan.trainable_parameters:,} parameters."
     )
-    warn_about_rows(plan.data, plan.scan)
+    warn_about_plan(plan)
     check_tracker(recipe)
     for warning in hardware_warnings(plan):
         log.warning(warning)
     hub.fetch_weights(recipe.model)
+    warn_about_weights(plan)

@@ -22,7 +22,7 @@ from runner.data import batches
 from runner.data.store import IGNORED, Example, Group
 from runner.errors import RunFailed
 from runner.evaluation.metrics import HeldOut
-from runner.model import runtime
+from runner.model import runtime, traits
 from runner.model.memory import LOGITS_PER_CHUNK
 from runner.model.plan import trainable
 from runner.model.traits import CausalLM, has_dropout, has_expert_loss, without_adapter_wrapper
@@ -67,10 +67,13 @@ class Step:
         self._hardware, self._padded, self._seed = hardware, padded, seed
         self._neftune_alpha, self._objective = neftune_alpha, objective or CrossEntropy()
         self._inner, self._device = without_adapter_wrapper(model), model.device
+        multimodal = traits.is_multimodal(self._inner.config)
+        self._decoder = self._inner.get_decoder() if multimodal else self._inner.base_model
         self._parameters = list(trainable(model).values())
         self._has_noise = bool(neftune_alpha) or has_dropout(model)
         vocabulary_size = self._inner.config.get_text_config().vocab_size
         self._chunk = max(1, LOGITS_PER_CHUNK[hardware.device] // vocabulary_size)
+        self._rope_switch = traits.rope_switch(self._inner.config)
         self._prepared: ExitStack | None = None
 
     def gradients(self, groups: Sequence[Group], number: int, backward: Backward) -> StepResult:
@@ -128,7 +131,13 @@ class Step:
         if has_expert_loss(self.model) and self.model.training:
             return [groups] if groups else []
         cut = batches.padded_passes if self._padded else batches.packed_passes
-        return cut(groups, self.tokens_per_pass)
+        # A row past the switch would change the positions of the others in its pass.
+        short = [group for group in groups if not self._is_past_rope_switch(group)]
+        long = [[group] for group in groups if self._is_past_rope_switch(group)]
+        return [*long, *cut(short, self.tokens_per_pass)]
+
+    def _is_past_rope_switch(self, group: Group) -> bool:
+        return bool(self._rope_switch and max(map(len, group.rows)) > self._rope_switch)
 
     def _halve_passes(self, groups: list[Group]) -> None:
         if self.tokens_per_pass <= (longest := max(map(len, groups), default=0)):
@@ -149,6 +158,8 @@ class Step:
     def _pass(self, groups: list[Group], backward: Backward | None) -> list[Any]:
         rows = [row for group in groups for row in group.rows]
         sizes = [len(row.targets) for row in rows]
+        if traits.rope_type(self._inner.config) == "dynamic":
+            self._forget_longest_row(rows[0])
         if self._padded and type(self._objective) is CrossEntropy:
             # The model's own loss has its experts' term, and Unsloth's needs no logits.
             loss = self._forward_padded(rows, with_loss=True) * sum(sizes)
@@ -170,6 +181,12 @@ class Step:
         log_probs = self._through_head(states, targets, slopes, backward)
         found = objective(log_probs)
         return [found["loss"], log_probs.sum(), *(found[name] for name in self._objective.figures)]
+
+    @torch.no_grad()
+    def _forget_longest_row(self, row: Example) -> None:
+        """Dynamic RoPE stays scaled for the longest row so far, until it meets a short one."""
+        start = Example(row.input_ids[:2], row.input_ids[:2])
+        (self._forward_padded if self._padded else self._forward_packed)([start])
 
     def _through_head(
         self,
@@ -194,8 +211,11 @@ class Step:
         return torch.cat(log_probs)
 
     def logits(self, states: Tensor) -> Tensor:
+        if self._padded:
+            return states.float()
         with runtime.autocast(self._hardware):
-            return (states if self._padded else self._inner.get_output_embeddings()(states)).float()
+            logits = self._inner.get_output_embeddings()(states).float()
+        return traits.after_head(self._inner.config, logits)
 
     def _forward_padded(self, rows: list[Example], with_loss: bool = False) -> Tensor:
         """The stock forward pass: the logits that predict the trained tokens, or its mean loss."""
@@ -215,6 +235,8 @@ class Step:
         lengths = [len(row) for row in rows]
         if len(rows) > 1 and {end + 1 for end in ends} == set(lengths) == {lengths[0]}:
             ends = lengths  # Whole blocks: kernels prefer 128 to 127.
+        if self._rope_switch:
+            ends = lengths  # The whole row's length decides how its positions are scaled.
         inputs = [row.input_ids[:end] for row, end in zip(rows, ends, strict=True)]
         shifted = (np.append(row.labels[1:], IGNORED) for row in rows)
         labels = np.concatenate([each[:end] for each, end in zip(shifted, ends, strict=True)])
@@ -235,7 +257,7 @@ class Step:
         if prefix:
             layout.spread, layout.gather = self._tensor(places), self._tensor(computed.nonzero()[0])
         with self._forward_context(np.repeat(whole_lengths or lengths, lengths)[computed][None]):
-            output = self._inner.base_model(
+            output = self._decoder(
                 input_ids=self._tensor(np.concatenate(rows)[computed][None]),
                 position_ids=self._tensor(positions[computed][None]),
                 use_cache=False,

@@ -1,7 +1,7 @@
 """Users' files in, rows out: a source gives records, and a format turns each into a row."""
 
-from runner.data.reading.formats import read_rows
+from runner.data.reading.building import read_rows
 from runner.data.reading.number_series import NumberSeries, read_series
-from runner.data.reading.prompts import read_prompts
+from runner.data.reading.prompts import read_prompts, read_tool_file
 
-__all__ = ["NumberSeries", "read_prompts", "read_rows", "read_series"]
+__all__ = ["NumberSeries", "read_prompts", "read_rows", "read_series", "read_tool_file"]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.sources import Source
+from runner.data.reading.marks import ROW_MARKS
 from runner.data.reading.records import Records, plain_name
 from runner.errors import UserError, first_line
 
@@ -48,7 +49,9 @@ def hub_records(source: Source, names: frozenset[str]) -> Records:
 
 def _used(columns: list[str], names: frozenset[str]) -> list[str]:
     """Other columns are never decoded, so they cost no time and cannot fail the file."""
-    return [column for column in columns if plain_name(column) in names] or columns
+    if not any(plain_name(column) in names for column in columns):
+        return columns
+    return [column for column in columns if plain_name(column) in names | ROW_MARKS]
 
 
 def _batch_records(name: str, columns: list[str], batches: Iterable[Any]) -> Records:

@@ -59,22 +59,28 @@ def _file_records(path: Path, source: Source, names: frozenset[str]) -> Records:
 
 
 ROW_CHARACTERS = 4000
-# A file without blank lines is cut at line ends, so that it too streams.
-PARAGRAPH_CHARACTERS = 1_000_000
+# About the 2,048 tokens that a row may have by default. A longer paragraph becomes several rows.
+PARAGRAPH_CHARACTERS = 8000
+_BREAKS = ("\n", ". ", "。", " ")
+
+
+class Piece(str):
+    """Text of which a paragraph was too long to stay in one row."""
 
 
 def text_records(path: Path, stream: TextIO) -> Records:
     """Rows that, joined, are the file: the blank lines at a cut stay with the row before."""
-    start, row = 1, ""
+    start, row, cut = 1, "", False
     for line, paragraph in _paragraphs(path, stream):
-        if row and len(row) + len(paragraph) > ROW_CHARACTERS and not paragraph.isspace():
-            yield _record(path, start, row)
+        too_long = len(row) + len(paragraph) > ROW_CHARACTERS
+        if too_long and row.strip() and not paragraph.isspace():
+            yield _record(path, start, Piece(row) if cut else row)
             start, row = line, ""
-        row += paragraph
+        row, cut = row + paragraph, cut or type(paragraph) is Piece
         if len(row) > records.MAX_ROW_CHARACTERS:
             raise row_too_large(path, start)
     if row.strip():
-        yield _record(path, start, row)
+        yield _record(path, start, Piece(row) if cut else row)
 
 
 def _record(path: Path, line: int, text: str) -> Record:
@@ -88,10 +94,28 @@ def _paragraphs(path: Path, stream: TextIO) -> Iterator[tuple[int, str]]:
     start, size, has_text = 1, 0, False
     for number, line in enumerate(bounded_lines(path, stream), 1):
         blank = line.isspace()
-        if size > PARAGRAPH_CHARACTERS or (has_text and not blank and lines[-1].isspace()):
+        if has_text and not blank and lines[-1].isspace():
             yield start, "".join(lines)
             lines, start, size = [], number, 0
         lines.append(line)
         size += len(line)
         has_text = has_text or not blank
+        if size > PARAGRAPH_CHARACTERS and not blank:
+            *pieces, rest = _pieces("".join(lines))
+            for piece in pieces:
+                yield start, Piece(piece)
+                start += piece.count("\n")
+            lines, size = [rest], len(rest)
     yield start, "".join(lines)
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Cut after a line if one ends in the second half of a row, else after a sentence or word."""
+    start = 0
+    while len(text) - start > ROW_CHARACTERS:
+        limit = start + ROW_CHARACTERS
+        places = (text.rfind(mark, start + ROW_CHARACTERS // 2, limit) for mark in _BREAKS)
+        end = next((place + 1 for place in places if place >= 0), limit)
+        yield text[start:end]
+        start = end
+    yield text[start:]

@@ -1,0 +1,197 @@
+"""What is trained is what is served, for every chat template that TRL ships."""
+
+import json
+from datetime import datetime
+
+import families
+import pytest
+import tiny
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from runner.data import chat
+from runner.data.chat_format import ChatFormat
+from runner.data.rows import Row
+
+SAMPLE = ("qwen3", "gptoss", "glm4moe", "gemma4_v5", "deepseek_r1_distill", "llama3_2")
+EVERY = [
+    pytest.param(name, marks=[] if name in SAMPLE else [pytest.mark.families])
+    for name in families.TEMPLATES
+]
+PLACE = {"type": "object", "properties": {"place": {"type": "string", "description": "Where"}}}
+TOOLS = [
+    {"type": "function", "function": {"name": "seek", "description": "Looks", "parameters": PLACE}}
+]
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def says(content, reasoning=None):
+    return {"role": "assistant", "content": content} | (
+        {"reasoning_content": reasoning} if reasoning else {}
+    )
+
+
+def calls(place, reasoning=None):
+    function = {"name": "seek", "arguments": {"place": place}}
+    call = {"id": "call12345", "type": "function", "function": function}
+    return says("", reasoning) | {"tool_calls": [call]}
+
+
+def result(content):
+    return {"role": "tool", "content": content, "name": "seek", "tool_call_id": "call12345"}
+
+
+CHATS = {
+    "one turn": [user("Q1"), says("the fox")],
+    "many turns": [user("Q1"), says("red"), user("Q2"), says("green"), user("Q3"), says("blue")],
+    "reasoning": [user("Q1"), says("red", "IDEA1"), user("Q2"), says("green", "IDEA2")],
+    "tool": [user("Q1"), calls("barn"), result("R1"), says("an owl"), user("Q2"), says("old")],
+    "tool with reasoning": [
+        *(user("Q1"), calls("barn", "IDEA1"), result("R1"), calls("loft", "IDEA2"), result("R2")),
+        says("a cat", "IDEA3"),
+    ],
+}
+
+
+def as_clients_send(messages):
+    """Each way in which a client may hand earlier turns to plain transformers."""
+    ideas = [turn.get("reasoning_content") for turn in messages]
+    bare = [{k: v for k, v in turn.items() if k != "reasoning_content"} for turn in messages]
+    spellings = [
+        lambda turn, idea: {"reasoning_content": idea},
+        lambda turn, idea: {"thinking": idea},
+        lambda turn, idea: {"content": f"<think>\n{idea}\n</think>\n\n{turn['content']}"},
+        lambda turn, idea: {},
+    ]
+    for spell in spellings:
+        turns = [m | spell(m, idea) if idea else m for m, idea in zip(bare, ideas, strict=True)]
+        yield turns
+        yield [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+        for more in ({}, {"content": None}):
+            yield [turn | as_json(turn) | more if "tool_calls" in turn else turn for turn in turns]
+
+
+def as_json(turn):
+    (call,) = turn["tool_calls"]
+    function = {"name": "seek", "arguments": json.dumps(call["function"]["arguments"])}
+    return {"tool_calls": [call | {"function": function}]}
+
+
+def served_prompts(tokenizer, messages, tools):
+    for turns in as_clients_send(messages):
+        try:
+            yield tokenizer.apply_chat_template(turns, tools, add_generation_prompt=True).input_ids
+        except Exception:
+            continue
+
+
+def trained_answers(rows):
+    """For each run of trained tokens: the ids before it, and its own."""
+    for row in rows:
+        ids, on = row["input_ids"], [False, *(label >= 0 for label in row["labels"]), False]
+        edges = [n for n in range(len(ids) + 1) if on[n] != on[n + 1]]
+        for start, end in zip(edges[::2], edges[1::2], strict=True):
+            yield ids[:start], ids[start:end]
+
+
+def can_show_calls(tokenizer):
+    prompts = served_prompts(tokenizer, CHATS["tool"][:3], None)
+    return any("barn" in (text := tokenizer.decode(ids)) and "R1" in text for ids in prompts)
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_each_answer_follows_its_served_prompt_and_ends_in_a_stop(name, cli, basics):
+    own = families.save_chat_model(families.TEMPLATES[name].read_text(), "base")
+    chats = [turns for kind, turns in CHATS.items() if "tool" not in kind or can_show_calls(own)]
+    rows = [{"messages": turns, "tools": TOOLS * ("barn" in str(turns))} for turns in chats]
+    tiny.write_rows("chats.jsonl", rows)
+    recipe = [*basics, "model.source=base", "data.train=chats.jsonl", "data.holdout=0"]
+    recipe += ["train.max_steps=1", "train.batch_size=64", "data.max_length=4096", "merge=false"]
+    shown, summary = (
+        cli("preview", *recipe, "--rows=all", "--json").json,
+        cli(*recipe, "--json").json,
+    )
+    tokenizer = AutoTokenizer.from_pretrained(f"{summary['path']}/adapter")
+    stops = GenerationConfig.from_pretrained(f"{summary['path']}/adapter").eos_token_id
+    missing_ideas = 0
+    for line, row in enumerate(rows, 1):
+        examples = [each for each in shown if each["source"].endswith(f":{line}")]
+        answers, messages = sorted(trained_answers(examples)), row["messages"]
+        turns = [n for n, turn in enumerate(messages) if turn["role"] == "assistant"]
+        assert len(answers) == len(turns)
+        for turn in turns:
+            prompts = list(served_prompts(tokenizer, messages[:turn], row["tools"] or None))
+            (ids,) = [answer for before, answer in answers if before in prompts]
+            text, message = tokenizer.decode(ids), messages[turn]
+            assert [token in stops for token in ids] == [False] * (len(ids) - 1) + [True], text
+            assert message["content"] in text
+            assert all(
+                call["function"]["arguments"]["place"] in text
+                for call in message.get("tool_calls", [])
+            )
+            assert not any(other in text for other in ("Q1", "Q2", "Q3", "R1", "R2"))
+            missing_ideas += message.get("reasoning_content", "") not in text
+    assert summary["data"]["parts_left_out"].get("reasoning", 0) == missing_ideas
+    expected = families.plain_loss(AutoModelForCausalLM.from_pretrained("base"), shown)
+    assert summary["train_loss"] == pytest.approx(expected, abs=1e-5)
+    if not can_show_calls(own):
+        tiny.write_rows("chats.jsonl", [{"messages": CHATS["tool"]}])
+        assert cli("preview", *recipe).status == 2
+
+
+def long_chat(exchanges):
+    turns = [{"role": "system", "content": "Be brief."}]
+    for n in range(exchanges):
+        turns += [user(f"Q{n}"), *[calls(f"P{n}"), result(f"R{n}")] * (n % 7 == 3), says(f"A{n}")]
+    return Row("here", "messages", messages=turns, tools=TOOLS)
+
+
+def chat_format(template):
+    return ChatFormat(families.tokenizer_for(template))
+
+
+NUMBERED = (
+    "{% for m in messages %}{{ loop.index }} {{ m.role }}: {{ m.content }}{{ m.tool_calls }}</s>"
+    "{% endfor %}{% if add_generation_prompt %}{{ messages | length + 1 }} assistant: {% endif %}"
+)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "gemma4_v5", "llama3_2", "numbered"])
+def test_a_long_conversation_gives_the_same_texts_through_the_window(name, monkeypatch):
+    template = NUMBERED if name == "numbered" else families.TEMPLATES[name].read_text()
+    row, format = long_chat(20), chat_format(template)
+    windowed = chat.render_chat(format, row, row.answers, lambda prompt: True)
+    monkeypatch.setattr(chat, "_WINDOW", 1000)
+    assert windowed == chat.render_chat(format, row, row.answers, lambda prompt: True)
+    assert sum(len(spans) for _, spans in windowed.texts) == len(row.answers)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "gptoss"])
+def test_the_turns_rendered_grow_linearly(name, monkeypatch):
+    format, rendered = chat_format(families.TEMPLATES[name].read_text()), []
+    real = ChatFormat._render
+
+    def counting(self, messages, *args, **options):
+        rendered[-1] += len(messages)
+        return real(self, messages, *args, **options)
+
+    monkeypatch.setattr(ChatFormat, "_render", counting)
+    for row in map(long_chat, (100, 400)):
+        rendered.append(0)
+        found = chat.render_chat(format, row, row.answers, lambda prompt: len(prompt) < 3000)
+        assert sum(len(spans) for _, spans in found.texts) + found.too_long == len(row.answers)
+    assert rendered[1] < 4.4 * rendered[0]
+
+
+def test_the_date_is_fixed_and_saved_with_the_model(train):
+    families.save_chat_model(families.TEMPLATES["llama3_2"].read_text(), "base")
+    for date, shown in ((None, "26 Jul 2024"), ("2031-02-03", "03 Feb 2031")):
+        dated = [f"data.template_args.date={date}"] * bool(date)
+        run = train("model.source=base", "train.max_steps=1", *dated)
+        tokenizer = AutoTokenizer.from_pretrained(run.model_dir)
+        prompt = tokenizer.apply_chat_template([user("Q")], tokenize=False)
+        assert f"Today Date: {shown}\n" in prompt
+        assert str(datetime.now().year) not in prompt
+        assert "template_date" in run.corrections
