@@ -38,14 +38,14 @@ def bare_tokenizer_seconds(file: Path) -> float:
 def preparation_seconds(file: Path) -> float:
     """All that `check` does with the data, without the import of the libraries."""
     import runner.preload  # noqa: F401
-    from runner import experiment, inspection
+    from runner import inspection
     from runner.config.compose import compose
 
     recipe = compose(
         [f"model.source={MODEL}", f"data.train={file}", f"output_dir={file.parent}"]
     ).recipe
     start = time.perf_counter()
-    inspection.check(recipe, experiment.Request())
+    inspection.check(recipe, None)
     return time.perf_counter() - start
 
 

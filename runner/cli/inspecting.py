@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -87,14 +88,14 @@ def check_command(arguments: list[str]) -> None:
 
 def _marked(row: dict[str, Any], decode: Callable[..., str]) -> str:
     start, end = ("\x1b[1;32m", "\x1b[0m") if sys.stdout.isatty() else ("[[", "]]")
-    text, shown, ids = "", "", []
+    shown, before = "", list[int]()
+    decode = partial(decode, clean_up_tokenization_spaces=False)
     for trained, tokens in groupby(
         zip(row["input_ids"], row["labels"], strict=True), lambda pair: pair[1] >= 0
     ):
-        # Decoded from the start each time: alone, a piece may lose its leading space.
-        ids += [token for token, _ in tokens]
-        piece = decode(ids, clean_up_tokenization_spaces=False)[len(text) :]
-        text += piece
+        # Decoded after the piece before it: alone, a piece may lose its leading space.
+        ids = [token for token, _ in tokens]
+        piece, before = decode(before + ids)[len(decode(before)) :], ids
         shown += f"{start}{printable(piece)}{end}" if trained else printable(piece)
     return shown
 

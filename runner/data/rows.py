@@ -24,7 +24,7 @@ class Row:
     masked_turns: tuple[int, ...] = ()
     """Answers that the data marks as not to be trained."""
     unused_fields: tuple[str, ...] = ()
-    corrections: tuple[str, ...] = ()
+    corrections: frozenset[str] = frozenset()
     """Those that apply to this row, by their names in `runs.corrections`."""
 
     @property

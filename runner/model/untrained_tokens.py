@@ -8,8 +8,9 @@ from safetensors import SafetensorError, safe_open
 from runner.model.plan import RunPlan
 from runner.runs import hub
 
-# Rows that no text reached are zero, or all but equal, beside the size of a usual row.
-_TOLERANCE = 0.01
+# Rows that no text reached are zero, or all but equal, beside the size of a usual row. SmolLM2's
+# chat tokens are 0.02 of that from others in its base, and 0.12 after instruction tuning.
+_TOLERANCE = 0.05
 _ROWS_COMPARED = 1024
 
 
@@ -55,7 +56,7 @@ def untrained_tokens(plan: RunPlan) -> list[str]:
 
 def untrained_tokens_notice(tokens: list[str]) -> str:
     return (
-        f"The base never learnt {', '.join(tokens)}: their rows are zero or equal to others, so an "
+        f"The base never learnt {', '.join(tokens)}: their rows are zero or like others, so an "
         "adapter cannot learn to write them or stop at them. To train those rows, type "
         f"'vocab.tokens={json.dumps(tokens, ensure_ascii=False, separators=(',', ':'))}'."
     )

@@ -10,6 +10,7 @@ from runner.model.memory import MemoryEstimate, keys_to_fit
 from runner.model.plan import RunPlan
 from runner.model.targets import find_targets
 from runner.model.tokenizer import token_warnings
+from runner.model.traits import expert_weights, without_adapter_wrapper
 from runner.model.untrained_tokens import untrained_tokens, untrained_tokens_notice
 from runner.runs import checkpoints, hub, storage
 from runner.runs.folder import Run
@@ -58,9 +59,9 @@ def warn_about_plan(plan: RunPlan) -> None:
         log.warning(warning)
     if fields := plan.scan.unused_fields:
         log.info(f"Fields that are not used: {printable(', '.join(fields))}.")
-    if recipe.adapter.kind != "none" and (
-        cause := find_targets(plan.bare_model(), recipe).experts_frozen_because
-    ):
+    inner = without_adapter_wrapper(plan.skeleton)
+    has_experts = recipe.adapter.kind != "none" and expert_weights(inner)
+    if has_experts and (cause := find_targets(plan.bare_model(), recipe).experts_frozen_because):
         log.warning(f"The experts stay frozen, as {cause}. adapter.experts=false accepts that.")
 
 

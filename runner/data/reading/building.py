@@ -119,7 +119,7 @@ def _row(place: str, fields: dict[str, Any], layout: Layout) -> Row:
     if layout.format == "text":
         value, what = layout.field(fields, "text")
         if type(value) is Piece:
-            value, row.corrections = str(value), ("long_paragraphs",)
+            value, row.corrections = str(value), frozenset(["long_paragraphs"])
         row.text = required_text(value, what)
         return row
     what = read_prompt(row, fields, layout)
@@ -133,7 +133,7 @@ def _row(place: str, fields: dict[str, Any], layout: Layout) -> Row:
         _apply_mark(row, key, fields[key])
     prompt = messages[: row.prompt_turns]
     if row.masked_turns or any(message["role"] == "assistant" for message in prompt):
-        row.corrections += ("marked_answers",)
+        row.corrections |= {"marked_answers"}
     return row
 
 
@@ -144,11 +144,11 @@ def read_prompt(row: Row, fields: dict[str, Any], layout: Layout) -> str:
         if row.tools and (
             layout.format == "alpaca" or plain_name(layout.columns["tools"]) != "tools"
         ):
-            row.corrections += ("row_fields",)
+            row.corrections |= {"row_fields"}
     if (key := layout.columns.get("history")) is not None:
         if earlier := history_turns(fields[key]):
             read_turns(row, earlier, f"`{key}`", layout.from_arrow)
-            row.corrections += ("row_fields",)
+            row.corrections |= {"row_fields"}
         elif earlier is None:
             row.unused_fields += (key,)
     main = {"alpaca": "instruction", "prompt_completion": "prompt", "sharegpt": "conversations"}
@@ -175,7 +175,7 @@ def _as_turns(row: Row, value: Any) -> list[Any] | None:
         with suppress(RowError):
             turns = unpacked(value, "")
             if all(type(turn) is dict and "role" in turn for turn in turns):
-                row.corrections += ("row_fields",)
+                row.corrections |= {"row_fields"}
                 return turns
     return value if type(value) is list else None
 
@@ -189,7 +189,7 @@ def _context(row: Row, fields: dict[str, Any], layout: Layout) -> str:
         row.unused_fields += (layout.columns["context"],)
         return ""
     if (text := "\n\n".join(optional_text(passage, what) for passage in passages)).strip():
-        row.corrections += ("row_fields",)
+        row.corrections |= {"row_fields"}
     return text
 
 

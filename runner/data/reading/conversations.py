@@ -117,7 +117,8 @@ def _message(row: Row, turn: Any, from_arrow: bool) -> tuple[Message, bool]:
     thoughts = [optional_text(turn.get(key), f"`{key}`") for key in _REASONING_KEYS]
     if role == "assistant" and isinstance(content, list):
         thoughts.append("".join(_text_of(part) for part in content if _is_reasoning(part)))
-        row.corrections += ("row_fields",) * bool(thoughts[-1])
+        if thoughts[-1]:
+            row.corrections |= {"row_fields"}
         content = [part for part in content if not _is_reasoning(part)]
     message: Message = {"role": role, "content": _content(row, content, role, bool(calls))}
     if calls:
@@ -153,7 +154,7 @@ def _content(row: Row, content: Any, role: str, has_calls: bool) -> str:
         if not _are_text_parts(content) and content:
             raise RowError(f"{what} has a part that is not text, and only text is trained")
         if any(part.get("text") is None and _text_of(part) for part in content):
-            row.corrections += ("row_fields",)
+            row.corrections |= {"row_fields"}
         content = "".join(map(_text_of, content))
     may_be_empty = has_calls or role == "system" or (role == "tool" and content is not None)
     return optional_text(content, what) if may_be_empty else required_text(content, what)

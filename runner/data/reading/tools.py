@@ -49,7 +49,7 @@ def read_tools(row: Row, value: Any, what: str, from_arrow: bool) -> Tools:
     filled = from_arrow and isinstance(value, list) and not any(type(each) is str for each in value)
     tools = [_tool(tool) for tool in (_without_nulls(given) if filled else given)]
     if tools != given:
-        row.corrections += ("tool_spellings",)
+        row.corrections |= {"tool_spellings"}
     return tools or None
 
 
@@ -86,5 +86,5 @@ def _arguments(row: Row, name: str, value: Any, from_arrow: bool) -> dict[str, A
         if (known := _parameters(tool)) is not None and tool["function"].get("name") == name:
             own = {key: item for key, item in own.items() if item is not None or key in known}
     if own != value:
-        row.corrections += ("tool_spellings",)
+        row.corrections |= {"tool_spellings"}
     return own
