@@ -172,3 +172,16 @@ def test_a_tower_is_never_trained(settings, train):
     same = {name for name in before if torch.equal(before[name], after[name])}
     assert {name for name in before if "language_model" not in name} <= same < before.keys()
     assert run.corrections == ["multimodal", *["adapter_targets"] * (len(settings) > 1)][::-1]
+
+
+@pytest.mark.parametrize(
+    "family", ["gemma4_mm", pytest.param("gemma3n_text", marks=pytest.mark.families)]
+)
+@pytest.mark.parametrize("hardware", ["cpu", "4bit"])
+def test_new_tokens_beside_embeddings_for_each_layer(family, hardware, train, cli):
+    families.save_family(family, "base")
+    tokens = f"vocab.tokens=[{','.join(f'w{n}x' for n in range(60))}]"
+    tiny.write_rows("rows.jsonl", [{"text": f"the w59x {word}"} for word in tiny.WORDS])
+    run = train("model.source=base", "adapter=all_linear", tokens, f"hardware={hardware}")
+    scores = cli("eval", run.id, "--json").json[1]
+    assert scores["eval_loss"] == pytest.approx(run.summary.eval_loss, abs=1e-4)

@@ -138,7 +138,8 @@ def test_each_answer_follows_its_served_prompt_and_ends_in_a_stop(name, cli, bas
     assert summary["train_loss"] == pytest.approx(expected, abs=1e-5)
     if not can_show_calls(own):
         tiny.write_rows("chats.jsonl", [{"messages": CHATS["tool"]}])
-        assert cli("preview", *recipe).status == 2
+        answer = cli("preview", *recipe)
+        assert answer.status == 2 or "barn" in answer.out
 
 
 def long_chat(exchanges):

@@ -7,6 +7,7 @@ conversations with markers in them.
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -178,6 +179,10 @@ class ChatFormat:
     def shows_calls(self) -> bool:
         return self._call_spelling is not None
 
+    def may_hold_call(self, written: str) -> bool:
+        """Whether it has the characters that this template puts before a function's name."""
+        return any(text.partition(_TOOL)[0][-6:] in written for text in self._call_texts)
+
     def require_calls_shown(self) -> None:
         if not self.shows_calls:
             raise Unrenderable(f"the chat template does not show tool calls{_HINT}")
@@ -323,16 +328,18 @@ class ChatFormat:
         return next((n for n in range(4) if _TOOL in self._probe(turns, calls_as=n)), None)
 
     @cached_property
+    def _call_texts(self) -> list[str]:
+        """What the template writes for one call, and for two, as far as it takes them."""
+        prompt, texts = self.prompt([_QUESTION]), []
+        with suppress(Unrenderable):
+            for number in (1, 2) if self.shows_calls else ():
+                texts.append(self._written([_QUESTION], _calls(number), None, prompt)[0].rstrip())
+        return texts
+
+    @cached_property
     def _call_stop(self) -> str | None:
         """A token of its own may end a turn of calls, but not one that ends each call."""
-        if self._call_spelling is None:
-            return None
-        prompt, texts = self.prompt([_QUESTION]), []
-        for number in (1, 2):
-            try:
-                texts.append(self._written([_QUESTION], _calls(number), None, prompt)[0].rstrip())
-            except Unrenderable:
-                break
+        texts = self._call_texts
         if not texts or (self._stop and self._stop in texts[0].rpartition(_TOOL)[2]):
             return self._stop
         last = max(filter(texts[-1].endswith, self._added), key=len, default=None)

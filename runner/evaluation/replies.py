@@ -50,7 +50,9 @@ class ReplyReader:
         if opening and closing and (start := text.lstrip()).startswith(opening):
             reasoning, _, content = start.removeprefix(opening).partition(closing)
             reasoning, content = reasoning.strip() or None, content.lstrip()
-        if self._format.shows_calls and (parsed := self._with_calls(prompt, written + stop)):
+        if self._format.may_hold_call(written) and (
+            parsed := self._with_calls(prompt, written + stop)
+        ):
             thought = parsed.get(REASONING) or parsed.get("thinking") or reasoning
             return Reply(text, parsed.get("content") or "", thought, parsed["tool_calls"])
         with suppress(ValueError):  # A malformed call stays in the content, as text.

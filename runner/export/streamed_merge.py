@@ -140,8 +140,8 @@ class _Merger:
         ends = model.get_input_embeddings(), model.get_output_embeddings()
         self.embedding, self.head = (f"{embeddings.name_of(model, end)}.weight" for end in ends)
         if recipe.adds_tokens:
-            for end in ends:
-                lazy.keep(end)
+            for table in (*ends, *embeddings.side_tables(model).values()):
+                lazy.keep(table)
         embeddings.grow(model, len(tokenizer))
         self.shapes = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
         adapted = loading.attach_adapter(model, run.adapter_dir, len(tokenizer))

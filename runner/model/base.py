@@ -141,6 +141,9 @@ def load_weights(
     assert settings.source
     hub.fetch_weights(settings)
     config = load_config(settings, None)
+    if "quantization_config" in options and hasattr(config.get_text_config(), "altup_num_inputs"):
+        # Gemma 3n clamps these small weights in place, which fails on 4 bits.
+        options["quantization_config"].llm_int8_skip_modules = ["lm_head", r".*\.altup"]
     auto = AutoModelForCausalLM if text_only else _auto_class(config)
     with blaming("model.source", hub_name(settings)):
         model, report = auto.from_pretrained(

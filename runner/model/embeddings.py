@@ -15,10 +15,24 @@ def name_of(model: PreTrainedModel, layer: torch.nn.Module) -> str:
     return next(name for name, module in model.named_modules() if module is layer)
 
 
+def side_tables(model: PreTrainedModel) -> dict[str, torch.nn.Embedding]:
+    """Embeddings beside the main one, such as those that Gemma 4 has for each layer."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Embedding) and module is not model.get_input_embeddings()
+    }
+
+
 def grow(model: PreTrainedModel, size: int) -> None:
     """Gives the embedding at least `size` rows. It never shrinks, as many have spare rows."""
-    if size > model.get_input_embeddings().weight.shape[0]:
-        model.resize_token_embeddings(size, mean_resizing=False)
+    if size <= model.get_input_embeddings().weight.shape[0]:
+        return
+    before = {name: table.num_embeddings for name, table in side_tables(model).items()}
+    model.resize_token_embeddings(size, mean_resizing=False)
+    # No adapter holds these rows, so they must be the same each time that the model is loaded.
+    for name, table in side_tables(model).items():
+        table.weight.data[before[name] :] = 0
 
 
 @torch.no_grad()

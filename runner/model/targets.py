@@ -42,13 +42,14 @@ def _ending(name: str, parts: int = 1) -> str:
 
 
 def _passed_over(model: PreTrainedModel, name: str) -> bool:
-    """Routers, whose choices are too fragile to move, and the output of a Mamba block, which its
-    fused kernel computes without the layer."""
+    """Routers, whose choices are too fragile to move, and layers whose weight is used without
+    calling them: a Mamba block's output, and Gemma 3n's coefficients."""
     path, _, own = name.rpartition(".")
     parent = model.get_submodule(path)
-    routes = own in ("gate", "router") and hasattr(parent, "experts")
-    in_mamba = own == "out_proj" and re.search("Mamba|Mixer", type(parent).__name__)
-    return bool(routes or in_mamba or "Router" in type(parent).__name__)
+    kind = type(parent).__name__
+    routes = "Router" in kind or (own in ("gate", "router") and hasattr(parent, "experts"))
+    in_mamba = own == "out_proj" and ("Mamba" in kind or "Mixer" in kind)
+    return routes or in_mamba or "AltUp" in kind
 
 
 def _usual(model: PreTrainedModel, layers: list[str]) -> list[str] | None:

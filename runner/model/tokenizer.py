@@ -65,6 +65,8 @@ def _base_tokenizer(recipe: Recipe, scan: Scan, cache: Cache) -> PreTrainedToken
     model, own = recipe.model, recipe.model.tokenizer
     if own and own.vocab_size and not own.source:
         return _trained_tokenizer(scan, own.vocab_size, cache)
+    if model.source and "text_config" in hub.config_of(model):
+        hub.fetch_processor(model.source[0], model.revision)
     return load_pretrained(str(own.source) if own else (model.source or [])[0], model)
 
 
@@ -77,8 +79,6 @@ def _processor_template(source: str, commit: str | None) -> str | None:
 
 def load_pretrained(source: str, model: Model) -> PreTrainedTokenizerFast:
     hub.fetch_tokenizer(source, model.revision)
-    if model.source and "text_config" in hub.config_of(model):
-        hub.fetch_processor(source, model.revision)
     with blaming("model.source", source if model.revision else None):
         tokenizer = AutoTokenizer.from_pretrained(source, **hub_options(model))
     if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer("a").input_ids:

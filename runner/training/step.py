@@ -132,12 +132,12 @@ class Step:
             return [groups] if groups else []
         cut = batches.padded_passes if self._padded else batches.packed_passes
         # A row past the switch would change the positions of the others in its pass.
-        short = [group for group in groups if not self._is_past_rope_switch(group)]
-        long = [[group] for group in groups if self._is_past_rope_switch(group)]
+        short = [group for group in groups if not self._is_past_rope_switch(group.rows)]
+        long = [[group] for group in groups if self._is_past_rope_switch(group.rows)]
         return [*long, *cut(short, self.tokens_per_pass)]
 
-    def _is_past_rope_switch(self, group: Group) -> bool:
-        return bool(self._rope_switch and max(map(len, group.rows)) > self._rope_switch)
+    def _is_past_rope_switch(self, rows: Sequence[Example]) -> bool:
+        return bool(self._rope_switch and max(map(len, rows)) > self._rope_switch)
 
     def _halve_passes(self, groups: list[Group]) -> None:
         if self.tokens_per_pass <= (longest := max(map(len, groups), default=0)):
@@ -158,7 +158,7 @@ class Step:
     def _pass(self, groups: list[Group], backward: Backward | None) -> list[Any]:
         rows = [row for group in groups for row in group.rows]
         sizes = [len(row.targets) for row in rows]
-        if traits.rope_type(self._inner.config) == "dynamic":
+        if self._is_past_rope_switch(rows) and traits.rope_type(self._inner.config) == "dynamic":
             self._forget_longest_row(rows[0])
         if self._padded and type(self._objective) is CrossEntropy:
             # The model's own loss has its experts' term, and Unsloth's needs no logits.
@@ -235,7 +235,7 @@ class Step:
         lengths = [len(row) for row in rows]
         if len(rows) > 1 and {end + 1 for end in ends} == set(lengths) == {lengths[0]}:
             ends = lengths  # Whole blocks: kernels prefer 128 to 127.
-        if self._rope_switch:
+        if self._is_past_rope_switch(rows):
             ends = lengths  # The whole row's length decides how its positions are scaled.
         inputs = [row.input_ids[:end] for row, end in zip(rows, ends, strict=True)]
         shifted = (np.append(row.labels[1:], IGNORED) for row in rows)

@@ -132,7 +132,7 @@ def _message(row: Row, turn: Any, from_arrow: bool) -> tuple[Message, bool]:
     trained = marks.is_trained(turn, parts, len(message["content"]))
     # A weight of 1 changes nothing, and some data sets have it on every turn.
     if trained and role != "assistant" and turn.get("weight") is None:
-        raise marks.MarkError(f"a {role} turn cannot be marked to train; data.loss_on=all does")
+        raise marks.MarkError(f"a {role} turn cannot be marked to train, only an answer")
     return message, trained is not False or role != "assistant"
 
 
