@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from runner.data import chat
 from runner.data.chat_format import ChatFormat
+from runner.data.rendering import Template
 from runner.data.rows import Row
 
 SAMPLE = ("qwen3", "gptoss", "glm4moe", "gemma4_v5", "deepseek_r1_distill", "llama3_2")
@@ -172,13 +173,13 @@ def test_a_long_conversation_gives_the_same_texts_through_the_window(name, monke
 @pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "gptoss"])
 def test_the_turns_rendered_grow_linearly(name, monkeypatch):
     format, rendered = chat_format(families.TEMPLATES[name].read_text()), []
-    real = ChatFormat._render
+    real = Template.render
 
     def counting(self, messages, *args, **options):
         rendered[-1] += len(messages)
         return real(self, messages, *args, **options)
 
-    monkeypatch.setattr(ChatFormat, "_render", counting)
+    monkeypatch.setattr(Template, "render", counting)
     for row in map(long_chat, (100, 400)):
         rendered.append(0)
         found = chat.render_chat(format, row, row.answers, lambda prompt: len(prompt) < 3000)

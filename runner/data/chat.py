@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from runner.data.chat_format import Answer, ChatFormat, Unrenderable
+from runner.data.chat_format import Answer, ChatFormat
+from runner.data.rendering import Unrenderable
 from runner.data.rows import Message, Row
 
 Span = tuple[int, int]
@@ -144,14 +145,16 @@ class _Conversation:
         for index in range(start, turn):
             role, content = self._messages[index]["role"], self._messages[index]["content"].strip()
             if "tool_calls" in self._messages[index]:
-                self._format.require_calls_shown()
+                self._format.template.require_calls_shown()
             if role == "assistant" or role in escaped:
                 continue
             if (found := prompt.find(content, place)) >= 0:
                 place = found
             elif content not in prompt:
                 before = self._before(turn)
-                self._format.require_shown(before, len(before) - (turn - index), self._tools)
+                self._format.template.require_shown(
+                    before, len(before) - (turn - index), self._tools
+                )
                 escaped |= {role} - {"system"}
 
 

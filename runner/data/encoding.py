@@ -12,7 +12,8 @@ from transformers import PreTrainedTokenizerFast
 
 from runner.config.schema import Data
 from runner.data.chat import Rendered, Span, render_chat
-from runner.data.chat_format import ChatFormat, Unrenderable
+from runner.data.chat_format import ChatFormat
+from runner.data.rendering import Unrenderable
 from runner.data.rows import BadRow, Row
 from runner.data.templates import adds_bos
 from runner.errors import UserError
@@ -85,7 +86,7 @@ class Encoder:
             rendered = render_chat(self._format, row, turns, self._fits)
         except Unrenderable as error:
             return BadRow(row.source, str(error))
-        if row.tools and not self._format.shows_tools:
+        if row.tools and not self._format.template.shows_tools:
             rendered.left_out["tools"] += 1
         if self._loss_on == "all":
             ((text, _),) = rendered.texts

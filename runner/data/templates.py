@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from runner.config.inputs import template_setting
 from runner.config.schema import Data
-from runner.data.chat_format import ChatFormat, Unrenderable
+from runner.data.rendering import Template, Unrenderable
 from runner.errors import UserError, did_you_mean
 
 DEFAULT_TEMPLATE = "alpaca"
@@ -152,16 +152,16 @@ def set_template(tokenizer: PreTrainedTokenizerFast, data: Data, keep_own: bool 
     tokenizer.chat_template = chosen
     several = chosen if isinstance(chosen, dict) else {"default": chosen}
     _check_arguments("".join(map(without_settings, several.values())), data.template_args)
-    system = data.system and _system_content(ChatFormat(tokenizer), data.system)
+    system = data.system and _system_content(Template(tokenizer), data.system)
     several = {key: _with_settings(template, data, system) for key, template in several.items()}
     tokenizer.chat_template = several if isinstance(chosen, dict) else several["default"]
     return name
 
 
-def _system_content(format: ChatFormat, system: str) -> Any:
+def _system_content(template: Template, system: str) -> Any:
     turns = [{"role": "system", "content": system}, {"role": "user", "content": "Hello"}]
     try:
-        format.require_shown(turns, 0, None)
+        template.require_shown(turns, 0, None)
     except Unrenderable as error:
         raise UserError(f"data.system: {error}.") from None
-    return [{"type": "text", "text": system}] if format.takes_parts else system
+    return [{"type": "text", "text": system}] if template.takes_parts else system

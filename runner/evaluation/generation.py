@@ -9,7 +9,8 @@ import torch
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 from transformers.generation import BaseStreamer
 
-from runner.data.chat_format import ChatFormat, Unrenderable
+from runner.data.chat_format import ChatFormat
+from runner.data.rendering import Unrenderable
 from runner.data.rows import Message, Prompt, Tools
 from runner.data.templates import adds_bos
 from runner.errors import UserError

@@ -1,0 +1,158 @@
+"""Runs a chat template on messages, in whichever spelling of content and calls it takes."""
+
+import json
+import os
+import re
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerFast
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from runner.data.rows import Message, Tools
+
+# Markers for probing a template. They are plain letters, which no filter of a template escapes.
+ANSWER, THOUGHT, ANCHOR, TOOL = (f"qzx{name}xzq" for name in ("answer", "idea", "end", "tool"))
+QUESTION: Message = {"role": "user", "content": "Hello"}
+HINT = "; data.template=chatml does"
+
+
+class Unrenderable(Exception):
+    """The template refuses this conversation, or would lose a part of it."""
+
+
+def says(content: str, **more: Any) -> Message:
+    return {"role": "assistant", "content": content, **more}
+
+
+def calling(number: int) -> Message:
+    function = {"name": TOOL, "arguments": {"a": "b"}}
+    calls = [
+        {"id": f"abcd1234{n}", "type": "function", "function": function} for n in range(number)
+    ]
+    return says("", tool_calls=calls)
+
+
+def _result(call: Message, content: str) -> Message:
+    first = call["tool_calls"][0]
+    name, call_id = first["function"]["name"], first.get("id")
+    return {"role": "tool", "content": content, "name": name, "tool_call_id": call_id}
+
+
+class Template:
+    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
+        self.source: str = tokenizer.get_chat_template()
+        self._tool_template = tokenizer.get_chat_template(tools=[])
+        self._variables = dict(tokenizer.special_tokens_map)
+        exchange = [QUESTION, says(ANSWER)]
+        self.takes_parts = False
+        """Templates of some multimodal models take content only as a list of parts."""
+        if ANSWER not in self.probe(exchange):
+            self.takes_parts = True
+            self.takes_parts = ANSWER in self.probe(exchange)
+
+    def render(
+        self, messages: list[Message], tools: Tools, prompts: bool = False, calls_as: int = -1
+    ) -> str:
+        if any("tool_calls" in message for message in messages):
+            spelling = calls_as if calls_as >= 0 else self._call_spelling or 0
+            messages = [_with_calls_as(spelling, message) for message in messages]
+        if self.takes_parts:
+            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+        try:
+            return render_jinja_template(
+                [messages],
+                tools=tools,
+                chat_template=self._tool_template if tools else self.source,
+                add_generation_prompt=prompts,
+                **self._variables,
+            )[0][0]
+        except (TemplateError, TypeError, ValueError, LookupError) as error:
+            raise Unrenderable(f"the chat template fails: {error}") from None
+
+    def probe(self, messages: list[Message], tools: Tools = None, **options: Any) -> str:
+        try:
+            return self.render(messages, tools, **options)
+        except Unrenderable:
+            return ""
+
+    def _ending_with(self, messages: list[Message], tools: Tools) -> str:
+        """Some templates write a call only together with its result, which is then cut off."""
+        try:
+            return self.render(messages, tools)
+        except Unrenderable:
+            if "tool_calls" not in messages[-1]:
+                raise
+            results = [_result(messages[-1], ANSWER)] * len(messages[-1]["tool_calls"])
+            if ANSWER not in (text := self.probe([*messages, *results], tools)):
+                raise
+            return text.partition(ANSWER)[0]
+
+    def written(
+        self, before: list[Message], message: Message, tools: Tools, prompt: str
+    ) -> tuple[str, str | None]:
+        """The template's text for the last turn, and the end of the prompt that it lacks there.
+
+        The second is None if the whole conversation starts with the prompt.
+        """
+        if (whole := self._ending_with([*before, message], tools)).startswith(prompt):
+            return whole[len(prompt) :], None
+        # Earlier text may differ too, so the two are lined up at the end of the turn before.
+        anchored = [*before[:-1], before[-1] | {"content": before[-1]["content"] + ANCHOR}]
+        texts = [
+            self._ending_with([*anchored, message], tools),
+            self.render(anchored, tools, prompts=True),
+            self.render([*anchored, says(ANSWER)], tools).partition(ANSWER)[0],
+        ]
+        if not all(ANCHOR in text for text in texts):
+            role = before[-1]["role"]
+            raise Unrenderable(f"the chat template does not show the {role} turn{HINT}")
+        ends = [text.rpartition(ANCHOR)[2] for text in texts]
+        shared = os.path.commonprefix(ends)
+        if shared != ends[1]:
+            shared = re.sub(r"<[^<>\s]*$", "", shared)  # Two tags may start alike.
+        return ends[0][len(shared) :], ends[1][len(shared) :]
+
+    def require_shown(self, messages: list[Message], turn: int, tools: Tools) -> None:
+        """For a turn whose text is not found: a template may escape it, but not leave it out."""
+        marked = [*messages[:turn], messages[turn] | {"content": ANCHOR}, *messages[turn + 1 :]]
+        role = messages[turn]["role"]
+        is_last_answer = role == "assistant" and turn == len(messages) - 1
+        if ANCHOR not in self.render(marked, tools, prompts=not is_last_answer):
+            raise Unrenderable(f"the chat template does not show the {role} turn{HINT}")
+
+    @property
+    def shows_calls(self) -> bool:
+        return self._call_spelling is not None
+
+    def require_calls_shown(self) -> None:
+        if not self.shows_calls:
+            raise Unrenderable(f"the chat template does not show tool calls{HINT}")
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        parameters = {"type": "object", "properties": {}, "required": []}
+        function = {"name": TOOL, "description": "None.", "parameters": parameters}
+        text = self.probe([QUESTION], [{"type": "function", "function": function}])
+        return not text or TOOL in text
+
+    @cached_property
+    def _call_spelling(self) -> int | None:
+        """The first of `_with_calls_as` in which the template shows a call."""
+        turns = [QUESTION, call := calling(1), _result(call, "done") | {"name": "other"}]
+        return next((n for n in range(4) if TOOL in self.probe(turns, calls_as=n)), None)
+
+
+def _with_calls_as(spelling: int, message: Message) -> Message:
+    """Older templates want arguments as JSON text (1), or null in place of no content (2)."""
+    if not spelling or "tool_calls" not in message:
+        return message
+    calls = message["tool_calls"]
+    if spelling & 1:
+        texts = (json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls)
+        calls = [
+            call | {"function": call["function"] | {"arguments": text}}
+            for call, text in zip(calls, texts, strict=True)
+        ]
+    return message | {"tool_calls": calls} | ({"content": None} if spelling & 2 else {})
