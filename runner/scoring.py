@@ -7,6 +7,7 @@ from typing import Any
 import runner.preload  # noqa: F401
 from runner.config.schema import Recipe
 from runner.data.prepare import tokenize_data, warn_about_rows
+from runner.data.rendering import Unrenderable
 from runner.data.rows import Prompt
 from runner.data.scan import Scan
 from runner.data.templates import set_template
@@ -35,19 +36,19 @@ def _exact_match(loaded: LoadedModel, scan: Scan, held_out: bool) -> float:
     for _, row, side in scan.rows():
         if row.messages and side == held_out:
             *asked, answer = row.messages[: row.answers[-1] + 1]
+            prompt = Prompt(asked, row.tools)
             reasoning, content = generator.format.split_reasoning(answer)
-            calls = answer.get("tool_calls", [])
-            # Room for reasoning that runs longer than the row's own, and for the form of calls.
-            whole = 4 * reasoning + generator.format.lead + content + 3 * str(calls or "")
-            length = len(loaded.tokenizer(whole).input_ids) + _SLACK_TOKENS
             try:
-                reply = generator.answer(Prompt(asked, row.tools), Sampling(length, temperature=0))
-            except UserError:
-                hits.append(False)  # The prompt is longer than the model's context.
+                ideal = generator.ideal_text(prompt, answer)
+                # With room for reasoning that runs longer than the row's own.
+                length = len(loaded.tokenizer(ideal + 3 * reasoning).input_ids) + _SLACK_TOKENS
+                reply = generator.answer(prompt, Sampling(length, temperature=0))
+            except (UserError, Unrenderable):
+                hits.append(False)  # The prompt is too long for the model, or its template refuses.
                 continue
-            same_calls = _calls(reply.tool_calls) == _calls(calls)
-            as_written = not calls and reply.text.strip() == answer["content"].strip()
-            hits.append(as_written or (same_calls and reply.content.strip() == content.strip()))
+            same_calls = _calls(reply.tool_calls) == _calls(answer.get("tool_calls", []))
+            same_parts = same_calls and reply.content.strip() == content.strip()
+            hits.append(same_parts or reply.text.strip() == ideal.strip())
     return sum(hits) / len(hits)
 
 

@@ -92,11 +92,12 @@ def test_the_shards_hold_what_pefts_own_merge_saves(train, models, monkeypatch, 
     assert not list(run.path.glob(".unfinished*"))
 
 
-def test_a_base_that_is_stored_in_4_bits_is_merged_unpacked(train, models):
+def test_a_base_that_is_stored_in_4_bits_is_merged_unpacked(train, models, cli, basics):
     four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = AutoModelForCausalLM.from_pretrained(models("llama"), quantization_config=four_bits)
     model.save_pretrained("packed")
     tiny.tokenizer().save_pretrained("packed")
+    assert "stored quantized" in cli("check", *basics, "model.source=packed", "adapter=none").err
     run, ids = train("model.source=packed"), torch.arange(20, 40)[None]
     merged = AutoModelForCausalLM.from_pretrained(run.model_dir)
     assert not hasattr(merged.config, "quantization_config")

@@ -104,6 +104,8 @@ def test_the_choice_of_answers(ask, trained):
     assert ask("check", retried(train=False), "data.loss_on=all").status == 2
     pair = [{"prompt": "a", "chosen": "b", "rejected": "c"}]
     assert trained(pair, "data.columns.completion=chosen") == ["b"]
+    for side in ([says("b")], [user("a"), says("b")]):
+        assert trained([pair[0] | {"chosen": side}], "data.columns.completion=chosen") == ["b"]
 
 
 def test_rows_marked_bad_are_left_out_and_counted(ask, trained):
@@ -156,6 +158,15 @@ def test_a_call_has_only_its_own_arguments(here):
         assert found == [(each.messages, each.tools) for each in clean]
     (meant,) = read_rows(Source(path=str(tiny.write_rows("null.jsonl", [row("f", {"a": None})]))))
     assert meant.messages[1]["tool_calls"][0]["function"]["arguments"] == {"a": None}
+
+
+@pytest.mark.parametrize("key", ["parameters", "args", "input"])
+def test_a_call_keeps_its_arguments_and_its_reasoning(here, key):
+    call = says("", "Hm.") | {"tool_calls": [{"name": "seek", key: {"place": "barn"}}]}
+    file = tiny.write_rows("call.jsonl", [{"messages": [user("a"), says("I look."), call]}])
+    (row,) = read_rows(Source(path=str(file)))
+    whole = {"type": "function", "function": {"name": "seek", "arguments": {"place": "barn"}}}
+    assert row.messages[1] == says("I look.", "Hm.") | {"tool_calls": [whole]}
 
 
 def test_older_spellings_of_tools_are_normalised(here):

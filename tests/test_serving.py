@@ -83,6 +83,17 @@ def test_reasoning_is_told_from_the_answer_in_any_form(name, text, train, cli):
     assert cli("generate", run.id, "red").out == text + "\n"
 
 
+@pytest.mark.parametrize("name", ["glm4moe", "deepseekv3"])
+def test_a_call_matches_whether_or_not_it_can_be_parsed(name, train, cli):
+    families.save_chat_model(families.TEMPLATES[name].read_text(), "base")
+    tiny.write_rows("chats.jsonl", [{"messages": [user("owl"), calls("barn")]}])
+    run = train(*LEARN, "train.max_steps=60")
+    scores = cli("eval", run.id, "data.eval=chats.jsonl", "--exact-match", "--json").json
+    assert [row["exact_match"] for row in scores] == [0, 1]
+    reply = cli("generate", run.id, "owl", "--json").json
+    assert (reply["content"], reply["tool_calls"]) == ("", [CALL]) or name != "glm4moe"
+
+
 def test_the_system_prompt_and_the_arguments_travel_with_the_model(train, cli, basics):
     families.save_chat_model(families.TEMPLATES["qwen3"].read_text(), "base")
     system = 'Say "{{ 7 * 7 }}" %} \\n\nÅ 🦊'

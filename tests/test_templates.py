@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from runner.data import chat
 from runner.data.chat_format import ChatFormat
-from runner.data.rendering import Template
+from runner.data.rendering import Template, Unrenderable
 from runner.data.rows import Row
 
 SAMPLE = ("qwen3", "gptoss", "glm4moe", "gemma4_v5", "deepseek_r1_distill", "llama3_2")
@@ -197,3 +197,78 @@ def test_the_date_is_fixed_and_saved_with_the_model(train):
         assert f"Today Date: {shown}\n" in prompt
         assert str(datetime.now().year) not in prompt
         assert "template_date" in run.corrections
+
+
+def simple(answer, prompt=""):
+    return (
+        "{% for m in messages %}{% if m.role == 'assistant' %}<|bot|>" + answer + "{% else %}"
+        "<|user|>{{ m.content }}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<|bot|>" + prompt + "{% endif %}"
+    )
+
+
+def rendered_answers(template, *turns, reasoning="auto"):
+    row = Row("here", "messages", messages=[user("Q"), *turns])
+    format = ChatFormat(families.tokenizer_for(template), reasoning)
+    found = chat.render_chat(format, row, row.answers, lambda prompt: True)
+    return [text[a:b] for text, spans in found.texts for a, b in spans], dict(found.left_out)
+
+
+QWEN3 = families.TEMPLATES["qwen3"].read_text()
+WITHOUT_REASONING = "{{ m.content.split('</think>')[-1] }}<|end|>"
+
+
+@pytest.mark.parametrize(
+    ("template", "turn", "expected", "left_out"),
+    [
+        (simple(WITHOUT_REASONING, "<think>"), says("A", "R"), "R</think>A<|end|>", {}),
+        (simple(WITHOUT_REASONING, "<think>"), says("R</think>A"), "R</think>A<|end|>", {}),
+        (
+            simple("</think>" + WITHOUT_REASONING, "<think>"),
+            says("A", "R"),
+            "R</think>A<|end|>",
+            {},
+        ),
+        (
+            simple("<think></think>{{ m.content }}<|end|>", "<think></think>"),
+            says("<think>R</think>A"),
+            "A<|end|>",
+            {"reasoning": 1},
+        ),
+        (simple("<answer>{{ m.content }}</answer></s>"), says("A"), "<answer>A</answer></s>", {}),
+        (simple("({{ m.thinking }}){{ m.content }}"), says("<think>R</think>A"), "(R)A</s>", {}),
+        (QWEN3, says("a </think> b", "R"), "<think>\nR\n</think>\n\na </think> b<|im_end|>", {}),
+        (QWEN3, says("<think>S</think>A", "R"), "<think>\nR\n\nS\n</think>\n\nA<|im_end|>", {}),
+    ],
+)
+def test_unusual_templates_and_answers(template, turn, expected, left_out):
+    assert rendered_answers(template, turn) == ([expected], left_out)
+
+
+def test_a_result_inside_the_models_turn_is_not_trained():
+    call = "{{ m.tool_calls[0].function.name }}<|result|>{{ messages[loop.index].content }}"
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}:{% elif m.tool_calls %}"
+        + call
+        + "{% elif m.role == 'assistant' %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    )
+    found, _ = rendered_answers(template, calls("barn"), result("R1"), says("A"))
+    assert found == ["seek<|result|>", "A<|end|>"]
+
+
+def test_a_second_template_for_tools_is_probed_too():
+    tokenizer = families.tokenizer_for(QWEN3)
+    tokenizer.chat_template = {"default": simple("{{ m.content }}<|im_end|>"), "tool_use": QWEN3}
+    row = Row("here", "messages", messages=CHATS["tool"], tools=TOOLS)
+    found = chat.render_chat(ChatFormat(tokenizer), row, row.answers[-1:], lambda prompt: True)
+    assert "barn" in found.texts[0][0]
+
+
+def test_what_a_template_would_lose_is_refused():
+    both = says("") | {"tool_calls": calls("seek it")["tool_calls"] * 2}
+    with pytest.raises(Unrenderable, match="only one call"):
+        rendered_answers(families.TEMPLATES["gptoss"].read_text(), both)
+    with pytest.raises(Unrenderable, match="cuts an answer"):
+        rendered_answers(simple(WITHOUT_REASONING), says("Close it with </think> please."))
+    with pytest.raises(Unrenderable, match="nothing but reasoning"):
+        rendered_answers(QWEN3, says("<think>R</think>"), reasoning="drop")

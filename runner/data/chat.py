@@ -144,8 +144,8 @@ class _Conversation:
         place, escaped = 0, set[str]()
         for index in range(start, turn):
             role, content = self._messages[index]["role"], self._messages[index]["content"].strip()
-            if "tool_calls" in self._messages[index]:
-                self._format.template.require_calls_shown()
+            if calls := self._messages[index].get("tool_calls"):
+                self._format.require_calls_shown(calls, prompt)
             if role == "assistant" or role in escaped:
                 continue
             if (found := prompt.find(content, place)) >= 0:

@@ -64,10 +64,16 @@ class ChatFormat:
             raise UserError("data.template: it does not show the assistant's content.")
         self.lead, _, tail = written.rpartition(ANSWER)
         """What the template writes between the prompt and an answer's content."""
-        in_tail = [
-            (tail.index(token), -len(token), token) for token in self._added if token in tail
-        ]
-        self._stop = min(in_tail)[2] if in_tail else None
+        self._opens_reasoning = prompt.rstrip().endswith("<think>")
+        self._history = self.template.probe([QUESTION, says(ANSWER), QUESTION])
+        found = sorted(
+            (t for t in self._added if t in tail), key=lambda t: (tail.index(t), -len(t))
+        )
+        # A tag such as `</answer>` may come before the token that really ends every turn.
+        through_eos = ANSWER + "".join(tail.partition(self._eos)[:2])
+        ends_in_eos = self._eos in found and through_eos in self._history
+        self._stop = self._eos if ends_in_eos else next(iter(found), None)
+        self._stops_at_first_tag = not found or self._stop == found[0]
         end = tail.index(self._stop) + len(self._stop) if self._stop else len(tail.rstrip())
         self._tail, self.end_mark = tail[end:], tail[:end] + ("" if self._stop else self._eos)
 
@@ -83,9 +89,11 @@ class ChatFormat:
         """A turn's reasoning, from its own field or from `<think>` tags, and its content."""
         content, reasoning = message["content"], message.get(REASONING, "")
         found = _INLINE.match(content) if "</think>" in content else None
-        if found and (found[1] or self._knows_think):
-            return reasoning or found[2].strip(), content[found.end() :]
-        return reasoning, content
+        # Data for a prompt that opens the reasoning often lacks the opening tag.
+        if not found or not (found[1] or (self._opens_reasoning and not reasoning)):
+            return reasoning, content
+        thoughts = dict.fromkeys([reasoning.strip(), found[2].strip()])
+        return "\n\n".join(filter(None, thoughts)), content[found.end() :]
 
     def spell(self, message: Message) -> Message:
         """The message with its reasoning where this template looks for it."""
@@ -111,11 +119,13 @@ class ChatFormat:
         reasoning = reasoning if self._reasoning != "drop" else ""
 
         def shows_reasoning(written: str) -> bool:
-            return written.count(reasoning.strip()) > content.count(reasoning.strip())
+            thought = reasoning.strip()
+            return bool(thought) and written.count(thought) > content.count(thought)
 
-        forms = [spelt]
-        if reasoning:
-            bare = self._bare(message, content)
+        forms, bare = [spelt], self._bare(message, content)
+        if prompt.rstrip().endswith("</think>"):  # The prompt leaves no room for reasoning.
+            forms = [bare]
+        elif reasoning:
             inline = bare | {"content": _inline(reasoning, content)}
             forms += [inline, bare] if self._reasoning == "inline" else [bare]
         for form in forms:
@@ -124,16 +134,28 @@ class ChatFormat:
                 break
         if (unanswered or "").strip():
             written = self._closing_reasoning(before, form, reasoning, tools, prompt) or written
-        calls = message.get("tool_calls") or []
-        self._require_calls(calls, written, content + reasoning)
+        if calls := message.get("tool_calls"):
+            self.require_calls_shown(calls, written)
         text, tail = self._ended(written, bool(calls))
-        shown = content.strip() in text
-        if not shown and not calls:
-            self.template.require_shown([*before, form], len(before), tools)
-        left_out = ("reasoning",) * bool(reasoning and not shows_reasoning(text))
-        left_out += ("text_beside_calls",) * bool(calls and not shown)
+        left_out = ["reasoning"] if reasoning and not shows_reasoning(text) else []
+        if not (calls or content.strip() or shows_reasoning(text)):
+            raise Unrenderable("an answer holds nothing but reasoning, which is not trained")
+        if not all(piece.strip() in text for piece in re.split("</?think>", content)):
+            if calls:
+                left_out.append("text_beside_calls")
+            elif "</think>" in content:
+                raise Unrenderable("the chat template cuts an answer at the `</think>` in its text")
+            else:
+                self.template.require_shown([*before, form], len(before), tools)
         verbatim = unanswered is None and self._is_verbatim(message, text)
-        return Answer(prompt, text, tail, verbatim, left_out)
+        return Answer(prompt, text, tail, verbatim, tuple(left_out))
+
+    def require_calls_shown(self, calls: list[dict[str, Any]], text: str) -> None:
+        if not self.template.shows_calls or calls[0]["function"]["name"] not in text:
+            raise Unrenderable(f"the chat template does not show tool calls{HINT}")
+        one, two = [each.count(TOOL) for each in [*self._call_texts, "", ""][:2]]
+        if len(calls) > 1 and two == one:
+            raise Unrenderable(f"the chat template shows only one call of a turn{HINT}")
 
     def in_history(self, answer: str) -> str:
         """An answer without what the template gives only the last one, as an empty think block."""
@@ -170,8 +192,9 @@ class ChatFormat:
                 return written.replace(THOUGHT, reasoning)
         if not prompt.rstrip().endswith("<think>"):
             return None
+        written = self.template.written(before, bare, tools, prompt)[0]
         close = "\n</think>\n\n" if prompt.endswith("\n") else "</think>"
-        return reasoning.strip() + close + self.template.written(before, bare, tools, prompt)[0]
+        return reasoning.strip() + close * (not written.lstrip().startswith("</think>")) + written
 
     def _ended(self, written: str, has_calls: bool) -> tuple[str, str]:
         stop = self._call_stop if has_calls else self._stop
@@ -184,7 +207,8 @@ class ChatFormat:
         return written[:end], written[end:]
 
     def _is_verbatim(self, message: Message, text: str) -> bool:
-        if self.lead not in ("", " ") or not text.endswith(self.end_mark):
+        usual = self.lead in ("", " ") and self._stops_at_first_tag
+        if not usual or not text.endswith(self.end_mark):
             return False
         if "tool_calls" in message:
             return not self.lead and text.startswith(message["content"]) and bool(self._stop)
@@ -194,15 +218,6 @@ class ChatFormat:
     @staticmethod
     def _bare(message: Message, content: str) -> Message:
         return {key: message[key] for key in message if key != REASONING} | {"content": content}
-
-    def _require_calls(self, calls: list[dict[str, Any]], written: str, own_text: str) -> None:
-        names = [call["function"]["name"] for call in calls]
-        for name in set(names):
-            # A template may leave out the text beside the calls, and a name within it.
-            in_text = own_text.count(name) if own_text.strip() in written else 0
-            if written.count(name) < names.count(name) + in_text:
-                self.template.require_calls_shown()
-                raise Unrenderable(f"the chat template does not show each call of a turn{HINT}")
 
     @cached_property
     def _reasoning_field(self) -> str | None:
@@ -217,12 +232,12 @@ class ChatFormat:
     @cached_property
     def _call_texts(self) -> list[str]:
         """What the template writes for one call, and for two, as far as it takes them."""
-        prompt, texts = self.prompt([QUESTION]), []
+        texts, tools = [], self.template.probe_tools
         with suppress(Unrenderable):
+            prompt = self.prompt([QUESTION], tools)
             for number in (1, 2) if self.template.shows_calls else ():
-                texts.append(
-                    self.template.written([QUESTION], calling(number), None, prompt)[0].rstrip()
-                )
+                written, _ = self.template.written([QUESTION], calling(number), tools, prompt)
+                texts.append(written.rstrip())
         return texts
 
     @cached_property
@@ -236,8 +251,5 @@ class ChatFormat:
 
     @cached_property
     def _history_lead(self) -> str | None:
-        prompt, text = (
-            self.prompt([QUESTION]),
-            self.template.probe([QUESTION, says(ANSWER), QUESTION]),
-        )
+        prompt, text = self.prompt([QUESTION]), self._history
         return text[len(prompt) :].partition(ANSWER)[0] if text.startswith(prompt) else None

@@ -55,6 +55,7 @@ class Encoder:
         self._eos = [tokenizer.eos_token_id]
         self._format = ChatFormat(tokenizer, data.reasoning) if has_conversations else None
         self._loss_on, self._limit = data.loss_on, limit
+        self._keeps_reasoning = data.reasoning != "drop"
         added = tokenizer.added_tokens_decoder.values()
         self._special = re.compile("|".join(re.escape(t.content) for t in added if t.special))
         self._keeps_tokens = lru_cache(maxsize=4096)(self._compare_tokens)
@@ -92,7 +93,8 @@ class Encoder:
             ((text, _),) = rendered.texts
             rendered.texts = [(text, [])]
             earlier = (self._format.split_reasoning(turn)[0].strip() for turn in row.messages[:-1])
-            rendered.left_out["reasoning"] += sum(thought not in text for thought in earlier)
+            if self._keeps_reasoning:
+                rendered.left_out["reasoning"] += sum(thought not in text for thought in earlier)
         return rendered
 
     def _label(self, row: Row, rendered: Rendered, encodings: Iterator[Encoding]) -> EncodedRow:

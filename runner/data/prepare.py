@@ -1,5 +1,6 @@
 """From scanned rows to tokens on disk, once for each content, tokenizer and set of options."""
 
+import re
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
+from runner.config.schema import Data
 from runner.console import count, log
 from runner.data.encoding import EncodedRow, Encoder, Fitter
 from runner.data.rows import BadRow, Row
@@ -164,6 +166,16 @@ _LEFT_OUT = {
 }
 
 
+def _reasoning_remedy(data: Data, template: str) -> str:
+    if data.loss_on == "all":
+        return "data.loss_on=responses"
+    switch = re.search(r"(?<![\w.'\"])thinking is (not )?(un)?defined", template)
+    name = "enable_thinking" if "enable_thinking" in template else switch and "thinking"
+    if name and data.template_args.get(name) is not True:
+        return f"data.template_args.{name}=true"
+    return "data.template=chatml" if data.reasoning == "inline" else "data.reasoning=inline"
+
+
 def warn_about_rows(
     prepared: TokenizedData, scan: Scan, tokenizer: PreTrainedTokenizerFast
 ) -> None:
@@ -180,9 +192,7 @@ def warn_about_rows(
     ):
         if number:
             log.warning(f"{count(number, 'row')} {text}")
-    has_switch = "enable_thinking" in str(tokenizer.chat_template)
-    switch_off = has_switch and data.template_args.get("enable_thinking") is not True
-    remedy = "data.template_args.enable_thinking=true" if switch_off else "data.reasoning=inline"
+    remedy = _reasoning_remedy(data, str(tokenizer.chat_template))
     for part, number in counts.parts_left_out.items():
         amounts = {"answers": count(number, "answer"), "rows": count(number, "row")}
         log.warning(_LEFT_OUT[part].format(remedy=remedy, **amounts))

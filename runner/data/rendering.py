@@ -40,11 +40,19 @@ def _result(call: Message, content: str) -> Message:
     return {"role": "tool", "content": content, "name": name, "tool_call_id": call_id}
 
 
+def _offering(name: str) -> Tools:
+    parameters = {"type": "object", "properties": {}, "required": []}
+    function = {"name": name, "description": "None.", "parameters": parameters}
+    return [{"type": "function", "function": function}]
+
+
 class Template:
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         self.source: str = tokenizer.get_chat_template()
         self._tool_template = tokenizer.get_chat_template(tools=[])
         self._variables = dict(tokenizer.special_tokens_map)
+        self.probe_tools = _offering("other") if self._tool_template != self.source else None
+        """Some models have a second template, which is used only when there are tools."""
         exchange = [QUESTION, says(ANSWER)]
         self.takes_parts = False
         """Templates of some multimodal models take content only as a list of parts."""
@@ -126,22 +134,17 @@ class Template:
     def shows_calls(self) -> bool:
         return self._call_spelling is not None
 
-    def require_calls_shown(self) -> None:
-        if not self.shows_calls:
-            raise Unrenderable(f"the chat template does not show tool calls{HINT}")
-
     @cached_property
     def shows_tools(self) -> bool:
-        parameters = {"type": "object", "properties": {}, "required": []}
-        function = {"name": TOOL, "description": "None.", "parameters": parameters}
-        text = self.probe([QUESTION], [{"type": "function", "function": function}])
+        text = self.probe([QUESTION], _offering(TOOL))
         return not text or TOOL in text
 
     @cached_property
     def _call_spelling(self) -> int | None:
         """The first of `_with_calls_as` in which the template shows a call."""
         turns = [QUESTION, call := calling(1), _result(call, "done") | {"name": "other"}]
-        return next((n for n in range(4) if TOOL in self.probe(turns, calls_as=n)), None)
+        texts = (self.probe(turns, self.probe_tools, calls_as=n) for n in range(4))
+        return next((n for n, text in enumerate(texts) if TOOL in text), None)
 
 
 def _with_calls_as(spelling: int, message: Message) -> Message:

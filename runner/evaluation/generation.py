@@ -91,6 +91,16 @@ class Generator:
         before = [] if self.chat else prompt[-_JOINING_TOKENS:]
         return decode(before + written).removeprefix(decode(before))
 
+    def ideal_text(self, prompt: Prompt, message: Message) -> str:
+        """The `text` of a reply that is this very message."""
+        assert self.format
+        assert self._reader
+        answer = self.format.answer(
+            [*map(self.format.spell, prompt.messages)], message, prompt.tools
+        )
+        ids = self.tokenizer(answer.text, add_special_tokens=False).input_ids
+        return self._reader.opened_by(answer.prompt) + self._decode([], ids)
+
     def answer(self, prompt: Prompt, sampling: Sampling, show: Show | None = None) -> Reply:
         """`show` gets the text piece by piece, as it is written."""
         ids, text = self.encode(prompt), self._text(prompt)

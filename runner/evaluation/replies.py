@@ -54,7 +54,8 @@ class ReplyReader:
             parsed := self._with_calls(prompt, written + stop)
         ):
             thought = parsed.get(REASONING) or parsed.get("thinking") or reasoning
-            return Reply(text, parsed.get("content") or "", thought, parsed["tool_calls"])
+            beside = (parsed.get("content") or "").removesuffix(stop).strip()
+            return Reply(text, beside, thought, parsed["tool_calls"])
         with suppress(ValueError):  # A malformed call stays in the content, as text.
             calls = [json.loads(call) for call in _TAGGED_CALL.findall(content)]
             if calls and all(isinstance(call, dict) and "name" in call for call in calls):

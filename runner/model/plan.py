@@ -88,6 +88,8 @@ def plan_run(resolved: ResolvedRecipe) -> RunPlan:
     vocabulary = build_vocabulary(recipe, scan, cache)
     tokenizer = vocabulary.tokenizer
     config = base.load_config(recipe.model, tokenizer)
+    if recipe.adapter.kind == "none" and getattr(config, "quantization_config", None):
+        raise UserError("adapter: this base is stored quantized. Type adapter=all_linear.")
     skeleton, base_parameters = build_skeleton(recipe, config, vocabulary)
     max_length = base.max_length_for(recipe, config)
     data = tokenize_data(scan, tokenizer, vocabulary.template, max_length, cache)

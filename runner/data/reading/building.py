@@ -207,6 +207,16 @@ def _read_answer(row: Row, fields: dict[str, Any], layout: Layout) -> str:
     value, what = layout.field(fields, "output" if layout.format == "alpaca" else "completion")
     messages = row.messages or []
     turns = _as_turns(row, value) if row.prompt_turns else None
+    if (
+        not row.prompt_turns
+        and value
+        and type(value) is list
+        and all(type(t) is dict for t in value)
+    ):
+        turns, row.corrections = value, row.corrections | {"row_fields"}
+        # Data with pairs repeats the prompt inside each side.
+        if messages[-1] in read_turns(Row("", ""), turns, what):
+            messages.pop()
     if turns is None and messages[-1:] and messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": required_text(value, what)})
     else:

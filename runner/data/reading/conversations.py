@@ -55,6 +55,10 @@ def read_turns(row: Row, turns: Any, what: str, from_arrow: bool = False) -> lis
             if trained == (masked[-1:] == [len(messages) - 1]):
                 raise marks.MarkError(f"turn {number} and the one before must be trained alike")
             messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
+            if thoughts := [
+                each[REASONING] for each in (messages[-1], message) if REASONING in each
+            ]:
+                messages[-1][REASONING] = "\n\n".join(thoughts)
             continue
         if role == previous != "tool":
             raise RowError(f"turn {number} makes two {role} turns in a row")

@@ -12,6 +12,9 @@ from runner.data.reading.values import (
 )
 from runner.data.rows import Row, Tools
 
+# As OpenAI, Llama, LangChain and Anthropic spell them.
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+
 
 def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
@@ -65,7 +68,10 @@ def read_calls(row: Row, value: Any, from_arrow: bool) -> list[dict[str, Any]]:
             raise RowError(f"the tool call is {kind_of(function)}, not an object")
         name = required_text(function.get("name"), "the tool call's name")
         call_id = optional_text(call.get("id"), "the tool call's id")
-        arguments = _arguments(row, name, function.get("arguments"), from_arrow)
+        key = next((key for key in _ARGUMENTS if function.get(key) is not None), "arguments")
+        if key != "arguments":
+            row.corrections |= {"tool_spellings"}
+        arguments = _arguments(row, name, function.get(key), from_arrow)
         calls.append(
             ({"id": call_id} if call_id else {})
             | {"type": "function", "function": {"name": name, "arguments": arguments}}
