@@ -12,7 +12,7 @@ from runner.config.schema import Recipe
 from runner.data.batches import packed_passes, share_of
 from runner.model.plan import RunPlan, build_skeleton, trainable
 from runner.model.runtime import device_memory
-from runner.model.traits import language_modules, without_adapter_wrapper
+from runner.model.traits import caps_attention, language_modules, without_adapter_wrapper
 
 # Logits are taken for this many (tokens x vocabulary) at a time.
 LOGITS_PER_CHUNK = {"cpu": 1 << 23, "mps": 1 << 25, "cuda": 1 << 27}
@@ -87,7 +87,16 @@ class MemoryEstimate:
         logits = (
             16 * max(config.vocab_size, len(self.plan.vocabulary.tokenizer)) if keeps_logits else 0
         )
-        return int(values * self._width) + logits
+        return int(values * self._width) + logits + self._score_bytes()
+
+    def _score_bytes(self) -> int:
+        """Capped attention spells out each token's scores. Padded, every layer keeps them."""
+        plan, config = self.plan, self.plan.config.get_text_config()
+        if not caps_attention(config):
+            return 0
+        kept = plan.padded_because and not plan.recipe.hardware.gradient_checkpointing
+        longest = min(int(plan.data.train.lengths().max()), plan.recipe.data.max_length or 1 << 30)
+        return 16 * config.num_attention_heads * longest * (config.num_hidden_layers if kept else 1)
 
     def tokens_per_pass(self) -> int:
         """From the device's total memory, not its free memory, so that a resume cuts alike."""
