@@ -131,7 +131,8 @@ def check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
     """
     plans = list(map(_plan, trials))
 
-    for plan in {plan.data.key: plan for plan in plans}.values():
+    one_for_each_data = {plan.data.key: plan for plan in plans}.values()
+    for plan in one_for_each_data:
         warn_about_plan(plan)
     needs, warnings = [0], []
     for plan in plans:
@@ -144,6 +145,6 @@ def check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
         log.warning(warning)
     for plan in plans:
         hub.fetch_weights(plan.recipe.model)
-    for plan in {plan.data.key: plan for plan in plans}.values():
+    for plan in one_for_each_data:
         warn_about_weights(plan)
     return max(needs)

@@ -49,7 +49,7 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerFast, folder: Path, origin: Pat
     if named := settings.pop("model_specific_special_tokens", None):
         settings["extra_special_tokens"] = named
     _write(file, settings)
-    for name in ("tokenizer.model", *hub.PROCESSOR_FILES) if origin else ():
+    for name in ("tokenizer.model", *hub.PROCESSOR_FILES):
         if origin and (origin / name).is_file() and not (folder / name).exists():
             shutil.copyfile(origin / name, folder / name)
 

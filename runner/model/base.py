@@ -134,6 +134,12 @@ def new_model(settings: Model, config: PreTrainedConfig) -> PreTrainedModel:
         )
 
 
+def bare_model(settings: Model, config: PreTrainedConfig) -> PreTrainedModel:
+    """The base as shapes without values, and without an adapter."""
+    with torch.device("meta"):
+        return new_model(settings, config)
+
+
 def load_weights(
     settings: Model, dtype: torch.dtype, text_only: bool = False, **options: Any
 ) -> PreTrainedModel:

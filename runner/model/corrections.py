@@ -1,7 +1,5 @@
 """Which corrections apply to a recipe, where that takes its tokenizer, its rows or its layers."""
 
-import torch
-
 from runner.config.schema import Recipe
 from runner.data.prepare import tokenize_data
 from runner.data.scan import scan_data
@@ -19,8 +17,7 @@ def find_corrections(recipe: Recipe) -> list[str]:
         vocabulary = build_vocabulary(recipe, scan, cache)
         tokenizer, adapted = vocabulary.tokenizer, recipe.adapter.kind != "none"
         config = base.load_config(recipe.model, tokenizer)
-        with torch.device("meta"):
-            bare = base.new_model(recipe.model, config)
+        bare = base.bare_model(recipe.model, config)
         targets = find_targets(bare, recipe) if adapted else None
         max_length = base.max_length_for(recipe, config)
         data = tokenize_data(scan, tokenizer, vocabulary.template, max_length, cache)

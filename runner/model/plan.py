@@ -40,9 +40,7 @@ class RunPlan:
         return sum(map(adapters.trained_count, trainable(self.skeleton).values()))
 
     def bare_model(self) -> PreTrainedModel:
-        """The base as shapes, without its adapter."""
-        with torch.device("meta"):
-            return base.new_model(self.recipe.model, self.config)
+        return base.bare_model(self.recipe.model, self.config)
 
     def build_model(self) -> CausalLM:
         recipe, vocabulary = self.recipe, self.vocabulary

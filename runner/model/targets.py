@@ -31,8 +31,8 @@ class Targets:
     """Set when the targets take in the experts, and they cannot be adapted."""
 
 
-def _matches(name: str, target: str) -> bool:
-    return name == target or name.endswith(f".{target}")
+def _matches(name: str, *targets: str) -> bool:
+    return any(name == target or name.endswith(f".{target}") for target in targets)
 
 
 def _ending(name: str, parts: int = 1) -> str:
@@ -95,7 +95,7 @@ def find_targets(model: PreTrainedModel, recipe: Recipe) -> Targets:
     else:
         _require_matches(names, list(layers), stacked)
         experts = _named_experts(stacked, names)
-    chosen = {n: each for n, each in layers.items() if any(_matches(n, t) for t in names)}
+    chosen = {n: each for n, each in layers.items() if _matches(n, *names)}
     _refuse_unsupported(recipe, list(chosen.values()), ends)
 
     if adapter.experts != "auto":
@@ -106,7 +106,7 @@ def find_targets(model: PreTrainedModel, recipe: Recipe) -> Targets:
         raise UserError(f"adapter.experts: the experts cannot be adapted, as {cause}.")
     if stacked:  # Given a bare `up_proj`, PEFT would take the experts too, in some families.
         names = [name for name in names if "." in name]
-        names += {_ending(n, 2) for n in chosen if not any(_matches(n, t) for t in names)}
+        names += {_ending(n, 2) for n in chosen if not _matches(n, *names)}
     experts = [] if obstacle else sorted({_ending(name, 2) for name in experts})
     if not names and not experts:
         cause = obstacle or "adapter.experts is false"
@@ -114,7 +114,7 @@ def find_targets(model: PreTrainedModel, recipe: Recipe) -> Targets:
     others = {
         re.sub(r"\d+(?=\\\.)", r"\\d+", re.escape(name))
         for name, _ in model.named_modules()
-        if name not in chosen and any(_matches(name, target) for target in names)
+        if name not in chosen and _matches(name, *names)
     }
     return Targets(sorted(names), "|".join(sorted(others)) or None, experts, obstacle)
 
@@ -171,8 +171,7 @@ def coverage(bare: PreTrainedModel, recipe: Recipe) -> tuple[dict[str, int], dic
         else:
             kind = _ending(path)
             adapted = not targets or (
-                any(_matches(path, target) for target in targets.names)
-                and not re.fullmatch(targets.excluded or "", path)
+                _matches(path, *targets.names) and not re.fullmatch(targets.excluded or "", path)
             )
             adapted |= own[path] in ends and (recipe.adds_tokens or recipe.vocab.train == "all")
         counts[not adapted][kind] += 1

@@ -93,10 +93,9 @@ def load_pretrained(source: str, model: Model) -> PreTrainedTokenizerFast:
 def _add_tokens(
     tokenizer: PreTrainedTokenizerFast, recipe: Recipe
 ) -> tuple[dict[int, list[int]], list[int]]:
-    listed = listed_tokens(recipe)
     # A space between two values would otherwise cost a token of its own.
     tokens = [AddedToken(each, normalized=False, lstrip=True) for each in series_tokens(recipe)]
-    tokens += [AddedToken(each, normalized=False) for each in listed]
+    tokens += [AddedToken(each, normalized=False) for each in listed_tokens(recipe)]
     if not tokens:
         return {}, []
     known, texts = set(tokenizer.get_vocab().values()), [token.content for token in tokens]

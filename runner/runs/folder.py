@@ -47,12 +47,17 @@ class Run:
         return read_saved_recipe(self.path / "recipe.yaml")
 
     @property
+    def identity(self) -> dict[str, Any] | None:
+        """What its id is the hash of, if that can be read."""
+        try:
+            return json.loads((self.path / "identity.json").read_bytes())
+        except (OSError, ValueError):
+            return None
+
+    @property
     def corrections(self) -> list[str]:
         """Those that were in force when it was trained."""
-        try:
-            return json.loads((self.path / "identity.json").read_bytes()).get("corrections", [])
-        except (OSError, ValueError):
-            return []
+        return (self.identity or {}).get("corrections", [])
 
     @property
     def exists(self) -> bool:

@@ -1,7 +1,6 @@
 """A run's id: the hash of all that decides its results, and of nothing else."""
 
 import functools
-import json
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -124,9 +123,7 @@ def why_new(resolved: ResolvedRecipe, corrections_only: bool = False) -> str | N
     if resolved.run.path.exists() or (corrections_only and "corrections" not in ours):
         return None
     for run in list_runs(resolved.run.output_dir):
-        try:
-            theirs = json.loads((run.path / "identity.json").read_bytes())
-        except (OSError, ValueError):
+        if (theirs := run.identity) is None:
             continue
         differing = sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
         new = [
