@@ -96,7 +96,9 @@ $(VENV)/transformers-4: $(VENV)/.installed
 	touch $@
 
 # Unsloth's source is only read, to check our calls against it, so it goes in without dependencies.
+# The metrics' references stay off the path, where they would slow every import of transformers.
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(INSTALL) -c constraints.txt -e ".[dev]"
 	$(INSTALL) -c constraints.txt --no-deps --upgrade --target $(VENV)/unsloth-source unsloth
+	$(INSTALL) --upgrade --target $(VENV)/references scikit-learn rouge-score
 	touch $@

@@ -47,3 +47,12 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def described(error: Exception) -> str:
+    """Our own message, or else another's first line after its class."""
+    return (
+        str(error)
+        if isinstance(error, RunnerError)
+        else f"{type(error).__name__}: {first_line(error)}"
+    )

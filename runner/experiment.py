@@ -1,4 +1,4 @@
-"""One run, from its recipe to its model: resolve, plan, train, export, finish, merge.
+"""One run, from its recipe to its model: resolve, plan, train, export, finish, merge, score.
 
 Torch is imported only once there is work to do, so a finished run and a mistake answer at once.
 With several processes, rank 0 alone runs this file, and the others join it only to train.
@@ -18,6 +18,7 @@ from runner.runs import locks
 from runner.runs.folder import Run, RunLog
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.request import Request
+from runner.scoring import stage
 from runner.training import ranks
 
 
@@ -43,17 +44,22 @@ def _run(recipe: Recipe, request: Request) -> Run:
             if not request.is_met_by(resolved.run):
                 _train(resolved, request)
 
-    # The run is finished first, so that a failed merge loses nothing.
+    # The run is finished first, so that a failed merge or metric loses nothing.
     if recipe.merge and resolved.run.is_finished:
         merge(resolved.run)
+    if stage.is_due(resolved.run, recipe):
+        stage.score(resolved.run, recipe)
     return resolved.run
 
 
 def _check_rows(recipe: Recipe) -> None:
     """A bad row should wait neither for a stage to train nor for torch to be imported."""
     from runner.data.scan import scan_data
+    from runner.evaluation.sets import check_sets
 
     scan_data(recipe)
+    # A metric's module may import transformers, and Unsloth has to come first.
+    check_sets(recipe, import_functions=recipe.hardware.backend != "unsloth")
 
 
 def _train(resolved: ResolvedRecipe, request: Request) -> None:

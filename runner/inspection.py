@@ -9,8 +9,10 @@ import numpy as np
 
 import runner.preload  # noqa: F401
 from runner.config.schema import Recipe
+from runner.config.scores import name_of
 from runner.console import log
 from runner.data.scan import rename
+from runner.evaluation import sets
 from runner.model import runtime
 from runner.model.adapters import trained_count
 from runner.model.memory import MemoryEstimate, keys_to_fit
@@ -95,6 +97,18 @@ def check(recipe: Recipe, config_dir: Path | None) -> dict[str, Any]:
         "lengths": {name: round(np.percentile(lengths, q)) for name, q in percentiles.items()},
         "duplicates": plan.scan.duplicates,
         "overlap": plan.scan.overlap,
+        "prompt_overlap": plan.scan.prompt_overlap,
+        "metrics": list(map(name_of, plan.recipe.metrics)),
+        "choices": sets.choices_of(plan.recipe),
+        "also_eval": {
+            each.name: {
+                "rows": len(each.order),
+                "overlap": each.overlap(plan.scan),
+                "metrics": [metric.name for metric in each.metrics],
+            }
+            for each in sets.check_sets(plan.recipe)
+            if each.name
+        },
         "steps": plan.batches.steps,
         "epochs": plan.batches.steps / plan.batches.steps_per_epoch,
         "base_parameters": plan.base_parameters,

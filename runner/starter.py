@@ -9,12 +9,15 @@ from typing import Any
 
 from runner.config import keys
 from runner.config.compose import compose, is_choice
+from runner.config.inputs import with_absolute_paths
 from runner.config.library import Library
 from runner.config.overrides import parse_overrides
 from runner.config.reference import json_schema
+from runner.config.schema import Recipe
 from runner.config.yaml_files import to_yaml
 from runner.console import count, log, printable
-from runner.data.scan import scan_data
+from runner.data.labels import answers_are_labels, label_columns
+from runner.data.scan import Scan, scan_data
 from runner.errors import UserError
 from runner.runs import storage
 
@@ -26,11 +29,13 @@ _COMMENTS = {
     "learning_rate": "the first thing to sweep",
     "batch_size": "rows in one step, on any hardware",
     "epochs": "passes over the data",
+    "choices": "answers keep to the training rows' labels",
+    "metric": "what picks a sweep's winner",
 }
 
 
 def _suggestions(
-    formats: dict[str, int], typed: dict[str, str]
+    formats: dict[str, int], typed: dict[str, str], is_classifier: bool
 ) -> tuple[dict[str, str], keys.Settings]:
     is_text = set(formats) <= {"text", "series"}
     options = {"model": "smollm2" if is_text else "smollm2_instruct", "adapter": "all_linear"}
@@ -43,16 +48,36 @@ def _suggestions(
         settings["data"]["too_long"] = "split"
     if options["adapter"] in ("lora", "all_linear", "dora", "vocab_extension"):
         settings["adapter"]["rank"] = 16
-    rate = 5e-5 if options["adapter"] == "none" else 5e-4
+    # A label is a few tokens, and a classifier has no style of its base to keep.
+    rate = 5e-5 if options["adapter"] == "none" else 1e-3 if is_classifier else 5e-4
     settings["train"] = {"learning_rate": rate, "batch_size": 8, "epochs": epochs}
     return options, settings
+
+
+def _scan_or_find_labels(recipe: Recipe) -> tuple[Scan, dict[str, str] | None]:
+    """The scan, and the columns that it needed if the data is a table of texts and labels."""
+    if any(
+        source.columns or source.format != "auto"
+        for source in map(recipe.data.complete, recipe.data.train)
+    ):
+        return scan_data(recipe), None
+    try:
+        scan = scan_data(recipe)
+    except UserError:
+        if not (columns := label_columns(with_absolute_paths(recipe).data, is_text=False)):
+            raise
+    else:
+        may_have_labels = scan.unused_fields and not scan.has_conversations
+        if not (may_have_labels and (columns := label_columns(scan.data, is_text=True))):
+            return scan, None
+    return scan_data(recipe.replace("data", columns=columns)), columns
 
 
 def _commented(text: str) -> str:
     def comment(line: re.Match[str]) -> str:
         return f"{line[0]}  # {_COMMENTS[line[1]]}"
 
-    return re.sub(rf"^  ({'|'.join(_COMMENTS)}): [\d.e-]+$", comment, text, flags=re.MULTILINE)
+    return re.sub(rf"^  ({'|'.join(_COMMENTS)}): [\w.-]+$", comment, text, flags=re.MULTILINE)
 
 
 def write_recipe(name: str, arguments: Sequence[str], config_dir: Path | None) -> Path:
@@ -66,7 +91,10 @@ def write_recipe(name: str, arguments: Sequence[str], config_dir: Path | None) -
     values: dict[str, Any] = {
         o.key_or_group: o.value() for o in overrides if o.key_or_group not in typed
     }
-    scan = scan_data(compose(arguments, config_dir).recipe)
+    extends = "recipe" in typed
+    recipe = compose(arguments, config_dir).recipe
+    scan, columns = (scan_data(recipe), None) if extends else _scan_or_find_labels(recipe)
+    is_classifier = not extends and answers_are_labels(row for _, row, _ in scan.rows())
     if fields := scan.unused_fields:
         log.warning(f"Fields that are not used: {printable(', '.join(fields))}. See data.columns.")
     settings: keys.Settings
@@ -75,7 +103,20 @@ def write_recipe(name: str, arguments: Sequence[str], config_dir: Path | None) -
             raise UserError(f"recipe={parent}: to extend a recipe, give its name and a new one.")
         options, settings = typed, {}
     else:
-        options, settings = _suggestions(scan.formats, typed)
+        options, settings = _suggestions(scan.formats, typed, is_classifier)
+    if is_classifier:
+        settings["data"] |= {"choices": "auto", **({"columns": columns} if columns else {})}
+        settings["metrics"] = ["exact_match", "macro_f1"]
+        settings["sweep"] = {"metric": "exact_match"}
+        found = (
+            f"`{columns['completion']}` holds the labels of `{columns['prompt']}`"
+            if columns
+            else "the answers are labels"
+        )
+        hint = " To train on the text alone, type data.format=text." * (
+            (columns or {}).get("prompt", "").lower() == "text"
+        )
+        log.info(f"Set up as a classifier, as {found}." + hint)
     if "train.max_steps" in values:
         keys.remove(settings, "train.epochs")
     if "data.eval" in values:

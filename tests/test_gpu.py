@@ -17,10 +17,9 @@ from runner import experiment
 from runner.config.compose import compose
 from runner.config.machine import gpus
 from runner.config.schema import Hardware
-from runner.model import runtime
+from runner.model import attention, runtime
 from runner.runs.folder import list_runs
 from runner.runs.request import Request
-from runner.training import attention
 from runner.training.step import Step
 
 pytestmark = pytest.mark.gpu

@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from runner.config.schema import Data
+from runner.config.schema import Data, Hardware
 from runner.data.encoding import Encoder, Fitter
 from runner.data.rows import BadRow, Prompt, Row
 from runner.data.templates import choose_template
 from runner.evaluation.generation import Generator
+from runner.model.loading import LoadedModel
 from runner.runs.summary import DataCounts
 
 LLAMA2 = (
@@ -127,7 +128,9 @@ def test_a_sentencepiece_style_tokenizer():
 def test_one_bos_in_training_and_in_generation(template):
     tokenizer, encoder = setup(template)
     row = chat("fox", "owl")
-    prompt = Generator(tiny.new_model("llama"), tokenizer, chat=True).encode(Prompt.of("fox"))
+    prompt = Generator(
+        LoadedModel(tiny.new_model("llama"), tokenizer, Hardware(device="cpu"), chat=True)
+    ).encode(Prompt.of("fox"))
     for ids in (only(encoder, row).ids, prompt):
         assert (ids[0], ids.count(0)) == (0, 1)
 

@@ -61,7 +61,8 @@ def stock(model, objective):
 def ours(model, objective, tokens_per_pass, padded=False):
     step = Step(model, CPU, tokens_per_pass, padded, objective=objective)
     result = step.gradients(pairs(), 0, torch.Tensor.backward)
-    assert step.held_out(pairs(), 1).loss == pytest.approx(result.loss, abs=1e-5)
+    loss, weight, _ = step.held_out(pairs()).sum(0)
+    assert loss / weight == pytest.approx(result.loss, abs=1e-5)
     step.release()
     return {name: total / result.weight for name, total in result.sums.items()}, gradients(model)
 

@@ -4,14 +4,14 @@ import gzip
 
 import pytest
 
-from runner.data.reading import read_prompts
+from runner.data.reading import read_prompt_rows
 from runner.errors import UserError
 
 ASKED = ["Who rules, and where?", "Why?"]
 
 
 def texts(path):
-    return [prompt.text for prompt in read_prompts(path)]
+    return [prompt.text for _, prompt in read_prompt_rows(path, {}) if prompt]
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_an_instruction_takes_its_input_as_in_training(tmp_path):
 def test_a_bad_file_names_its_line(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match=cause):
-        read_prompts(tmp_path / name)
+        texts(tmp_path / name)
 
 
 def test_rows_without_a_prompt_are_counted(tmp_path, capsys):

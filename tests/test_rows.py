@@ -16,7 +16,7 @@ from test_templates import TOOLS, calls, result, says, trained_answers, user
 import runner
 from runner.config.compose import compose
 from runner.config.sources import Source
-from runner.data.reading import read_prompts, read_rows
+from runner.data.reading import read_prompt_rows, read_rows
 from runner.resolve import resolve
 from runner.runs.folder import list_runs
 
@@ -122,7 +122,7 @@ def test_history_and_context_are_used_in_training_and_in_prompts(ask):
     rows = [{"question": "Why?", "answer": "So.", "context": "A fox.", "history": [["Hi", "Yes"]]}]
     (row,) = read_rows(Source(path=str(tiny.write_rows("qa.jsonl", rows))))
     assert row.messages == [user("Hi"), says("Yes"), user("Why?\n\nA fox."), says("So.")]
-    assert read_prompts(Path("qa.jsonl"))[0].messages == row.messages[:-1]
+    assert read_prompt_rows(Path("qa.jsonl"), {})[0][1].messages == row.messages[:-1]
     other = [{"question": "a", "answer": "b", "history": "smoker", "context": {"c": 1}}]
     assert ask("check", other).json["unused_fields"] == ["history", "context"]
 

@@ -18,13 +18,9 @@ from runner.config.compose import compose
 from runner.config.keys import known_fields
 from runner.data.batches import Batches
 from runner.errors import UserError
-from runner.evaluation.metrics import METRICS, Metric
-from runner.report.page import report_page
 from runner.resolve import resolve
 from runner.runs.cache import Cache
 from runner.runs.folder import open_run
-from runner.sweeps.comparison import trial_of
-from runner.sweeps.ranking import rank
 
 STAGE = """
 defaults: [snip_pretrain]
@@ -248,19 +244,3 @@ def test_pickles_and_remote_code_need_the_recipes_word(cli, basics, models):
     assert not any(name.endswith(".own") for name in sys.modules)
     trusted = cli(*basics, "model.source=remote", "model.trust_remote_code=true", "--json")
     assert "brings its own code" in trusted.json["padded_because"]
-
-
-def test_a_new_metric_is_logged_stored_shown_and_ranked_in_its_direction(train, cli, monkeypatch):
-    likelihood = Metric("likelihood", "likelihood", lambda rows: math.exp(-rows.loss), False)
-    monkeypatch.setitem(METRICS, "likelihood", likelihood)
-    worse, better = (train(f"train.learning_rate={rate}") for rate in (1e-4, 1e-2))
-    summary = better.summary
-    assert summary.scores["likelihood"] == math.exp(-summary.eval_loss)
-    assert tiny.losses(better, "likelihood")[0] == summary.initial_scores["likelihood"]
-    assert cli("eval", better.id, "--json").json[-1]["likelihood"] == pytest.approx(
-        summary.scores["likelihood"]
-    )
-    assert "| Likelihood |" in (better.model_dir / "README.md").read_text()
-    ranking = rank([trial_of(worse), trial_of(better)], "likelihood")
-    assert ranking.winner.summary.id == better.id
-    assert "Higher and further left" in report_page(ranking, "runs")

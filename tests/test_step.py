@@ -11,10 +11,10 @@ from peft import LoraConfig, get_peft_model
 from runner.config.schema import Hardware
 from runner.data.store import Example, Group
 from runner.errors import RunFailed
+from runner.model import attention
 from runner.model.fused_lora import FusedLora, use_fused_layers
 from runner.model.memory import LOGITS_PER_CHUNK
-from runner.training import attention
-from runner.training.padding import padding_reason
+from runner.model.padding import padding_reason
 from runner.training.step import Step
 
 CPU = Hardware(device="cpu", precision="fp32")

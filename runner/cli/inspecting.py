@@ -12,7 +12,9 @@ from runner.cli.parsing import Parser, number
 from runner.config.compose import compose
 from runner.config.schema import Hardware, Recipe
 from runner.console import log, printable
+from runner.data.reading.records import list_names
 from runner.data.scan import scan_data
+from runner.evaluation.sets import check_sets
 from runner.resolve import resolve
 
 
@@ -23,7 +25,8 @@ def _recipe(options: argparse.Namespace, anywhere: bool = False) -> Recipe:
     recipe = composed.recipe
     if anywhere:
         recipe = recipe.replace(hardware=Hardware(device="cpu")).replace("tracker", kind="none")
-    scan_data(resolve(recipe, options.config_dir).recipe)
+    scan_data(resolved := resolve(recipe, options.config_dir).recipe)
+    check_sets(resolved, import_functions=False)
     return recipe
 
 
@@ -57,7 +60,9 @@ def _print_check(found: dict[str, Any]) -> None:
         "Bad rows": "{rows_dropped_bad:,} dropped"
         + "; {rows_marked_bad:,} left out as marked" * bool(found["rows_marked_bad"]),
         "Left out": "{parts_left_out}" * bool(found["parts_left_out"]),
-        "Duplicates": "{duplicates:,} in training; {overlap:,} held-out rows are also trained on",
+        "Duplicates": "{duplicates:,} in training; {overlap:,} held-out rows are also trained on"
+        + ", and {prompt_overlap:,} have a prompt that is"
+        * (found["prompt_overlap"] > found["overlap"]),
         "Special tokens": "{rows_with_special_tokens:,} rows have one in their own text",
         "Steps": "{steps:,} ({epochs:.3g} epochs)",
         "Trainable": "{trainable_parameters:,} of {base_parameters:,}: {trainable_by_target}",
@@ -68,6 +73,14 @@ def _print_check(found: dict[str, Any]) -> None:
         "Memory": "about {estimated_peak_memory_mb:,} of {available_memory_mb:,} MB: " + verdict,
     }
     rows = [(label, line.format(**shown)) for label, line in lines.items() if line]
+    rows += [("Metrics", ", ".join(found["metrics"]))] * bool(found["metrics"])
+    if choices := found["choices"]:
+        rows.append(("Choices", f"{len(choices):,}: {list_names(choices)}"))
+    for name, each in found["also_eval"].items():
+        scores = ", ".join([f"{name}/eval_loss", *each["metrics"]])
+        rows.append(
+            (f"Set {name}", f"{each['rows']:,} rows, {each['overlap']:,} also trained on: {scores}")
+        )
     rows += [("Callback", target) for target in found["callbacks"]]
     print_rows([*rows, *(("Pending", task) for task in found["pending"])])
 

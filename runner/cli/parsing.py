@@ -15,11 +15,11 @@ COMMANDS = {
     "check": ("inspecting", "everything short of training"),
     "preview": ("inspecting", "rows as the model sees them"),
     "runs": ("managing", "list and sort runs"),
-    "report": ("managing", "compare runs in one HTML page"),
+    "report": ("managing", "draw one run, or compare several, in an HTML page"),
     "merge": ("managing", "merge a run's adapter into model/"),
-    "generate": ("using", "answer a prompt, a file of prompts, or chat"),
-    "eval": ("using", "score runs and their base on any data"),
-    "forecast": ("using", "continue a numeric series"),
+    "generate": ("generating", "answer a prompt, a file of prompts, or chat"),
+    "eval": ("evaluating", "score runs and their base on any data"),
+    "forecast": ("forecasting", "continue a numeric series"),
 }
 
 

@@ -15,7 +15,7 @@ from runner.config.compose import Composed, compose, uses_launcher
 from runner.config.schema import Recipe
 from runner.console import log, printable
 from runner.errors import UserError
-from runner.evaluation.metrics import METRICS
+from runner.evaluation.metrics import score_lines
 from runner.runs.folder import Run, mlflow_database, tracker_folder
 from runner.runs.request import Request
 from runner.training.ranks import is_leader, launched_size
@@ -63,7 +63,7 @@ def _suggest_using(run: Run) -> None:
         use = ["forecast", name, "FILE"]
     else:
         use = ["generate", name, "PROMPT", *["--compare"] * bool(recipe.model.source)]
-    suggest(*[["eval", name]] * bool(summary.eval_examples), use)
+    suggest(*[["report" if recipe.metrics else "eval", name]] * bool(summary.scores), use)
 
 
 def _print_run(run: Run, recipe: Recipe) -> None:
@@ -78,9 +78,9 @@ def _print_run(run: Run, recipe: Recipe) -> None:
         ("Training loss", summary.train_loss),
     ]
     best = f" (step {summary.best_step})" * recipe.train.keep_best
-    for name, score in summary.scores.items():
-        change = f"{summary.initial_scores[name]:.4f} -> {score:.4f}{best}"
-        rows.append((METRICS[name].title.capitalize(), change))
+    for heading, before, after, interval in score_lines(summary):
+        change = f"{before} -> {after}{best}".removeprefix(" -> ")
+        rows.append((heading, change + f"  (95%: {interval})" * bool(interval)))
     share = f" ({summary.peak_memory_percent}% of the card)" if summary.peak_memory_percent else ""
     rows += [
         ("Time", f"{summary.elapsed_seconds:,.0f} s, {summary.tokens_per_second:,.0f} tokens/s"),
@@ -92,10 +92,9 @@ def _print_run(run: Run, recipe: Recipe) -> None:
         ("Folder", short_path(run.path)),
     ]
     print_rows(rows)
-    chat = bool(summary.data and summary.data.template)
     at = summary.best_step if recipe.train.keep_best else summary.steps
     for sample in next((row.get("samples", []) for row in run.metrics if row["step"] == at), []):
-        print("\n" + printable(sample["prompt"] + "\n" * chat + sample["text"]))
+        print("\n" + printable(sample["prompt"] + "\n" * run.is_chat + sample["text"]))
     print()
     _print_dashboard(recipe)
     _suggest_using(run)
@@ -158,7 +157,13 @@ def train_command(arguments: list[str]) -> int:
         if isinstance(result, Result):
             summaries = [trial.summary for trial in result.ranking.trials]
             if options.json:
-                print_json([summary.as_json() for summary in summaries])
+                tied = result.ranking.is_tied
+                print_json(
+                    [
+                        each.summary.as_json() | {"tied_with_winner": tied(each)}
+                        for each in result.ranking.trials
+                    ]
+                )
                 log.info(
                     f"{result.ranking.verdict}\nReport: {short_path(result.folder / 'report.html')}"
                 )

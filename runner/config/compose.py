@@ -241,13 +241,16 @@ def _interpolated(settings: keys.Settings) -> keys.Settings:
 def _validate(stack: Layers, found: list[tuple[str, str]]) -> Recipe:
     try:
         recipe = Recipe.model_validate(_interpolated(stack.settings))
-        found += [(key, f"{reason}.") for key, reason in recipe.conflicts()]
+        found += [
+            (key, reason.removesuffix(".") + "." * (reason[-1] != "?"))
+            for key, reason in recipe.conflicts()
+        ]
     except OmegaConfBaseException as error:
         found.append((str(error.full_key), f"{first_line(error)}. Write a literal ${{ as \\${{."))
     except ValidationError as error:
         found += problems.describe(error)
     if not found:
-        return recipe
+        return recipe.with_implied_metrics()
     lines = []
     for key, message in found:
         origin = stack.origin(key)

@@ -89,8 +89,8 @@ class Tracker(Section):
 class _Sweep(Section):
     over: dict[str, Any] = {}
     """Keys to sweep, each with a list of values or a Hydra sweep expression."""
-    metric: Literal["auto", "eval_loss", "eval_bits_per_byte"] = "auto"
-    """What ranks the trials. `auto` is the loss, or bits per byte when tokenizers differ."""
+    metric: str = "auto"
+    """The name of the score that ranks the trials. `auto` is the loss, or bits per byte when tokenizers differ."""
     workers: Count | None = None
     """Trials that run side by side. By default: one per GPU, or one per core as far as memory allows."""
 

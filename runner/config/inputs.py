@@ -45,6 +45,7 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
         "data",
         train=_located(data.train, "data.train"),
         eval=data.eval and _located(data.eval, "data.eval"),
+        also_eval={n: _located(each, f"data.also_eval.{n}") for n, each in data.also_eval.items()},
     )
     if _is_template_file(data):
         if not os.path.isfile(absolute(data.template)):

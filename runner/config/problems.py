@@ -56,7 +56,7 @@ def _describe(error: ErrorDetails) -> Iterator[tuple[str, str]]:
         if error["type"] not in ("value_error", "missing"):
             message += f", not {given!r:.60}"
         choices = re.findall(r"'([^']*)'", str(error.get("ctx", {}).get("expected", "")))
-        yield key, f"{message}.{did_you_mean(str(given), choices)}"
+        yield key, f"{message}{'.' * (message[-1] not in '.?')}{did_you_mean(str(given), choices)}"
     elif kind and path[-1] in keys_of_other_kinds(path[0], kind):
         yield key, f"does not apply to {path[0]}={kind}."
     else:

@@ -9,7 +9,8 @@ from runner.config.schema import Recipe
 from runner.config.section import Section
 
 _ONE_OR_MORE = {"Data": ["train", "eval"], "Model": ["source"], "Lora": ["targets"],
-                "Lokr": ["targets"], "Samples": ["prompts"], "Train": ["callbacks"]}  # fmt: skip
+                "Lokr": ["targets"], "Samples": ["prompts"], "Train": ["callbacks"],
+                "Recipe": ["metrics"]}  # fmt: skip
 
 
 def json_schema() -> dict[str, Any]:
@@ -24,13 +25,14 @@ def json_schema() -> dict[str, Any]:
                 field["anyOf"] = field.pop("oneOf")
     for section, names in _ONE_OR_MORE.items():
         for name in names:
-            field = definitions[section]["properties"][name]
+            properties = definitions.get(section, schema)["properties"]
+            field = properties[name]
             many = field.get("anyOf", [field])[0]
             either = [many["items"], {"type": "array", "items": many["items"]}, {"type": "null"}]
-            definitions[section]["properties"][name] = {
-                "description": field["description"],
-                "anyOf": either,
-            }
+            properties[name] = {"description": field["description"], "anyOf": either}
+    further = definitions["Data"]["properties"]["also_eval"]
+    further.pop("patternProperties")
+    further["additionalProperties"] = definitions["Data"]["properties"]["eval"]
     for name in ("Source", "Tokenizer"):
         definitions[name] = {"anyOf": [{"type": "string"}, definitions[name]]}
     schema["properties"]["defaults"] = {
@@ -59,7 +61,7 @@ def _rows(section: type[Section], prefix: str) -> Iterator[tuple[str, str, str]]
                 default,
                 f"{choices}: {field.description}" if choices else field.description,
             )
-        if prefix and prefix + name != "data.eval":
+        if prefix and prefix + name not in ("data.eval", "data.also_eval"):
             for each in inner:
                 yield from _rows(each, f"{prefix}{name}.")
 
@@ -75,7 +77,7 @@ def key_reference() -> str:
     parts = [
         "# Every key",
         "Generated from the schema by `make docs`. Keys under `data.train` describe one source "
-        "in a list, and apply to `data.eval` too.",
+        "in a list, and apply to `data.eval` and `data.also_eval` too.",
         _table("Top level", Recipe, ""),
     ]
     for name, field in Recipe.model_fields.items():

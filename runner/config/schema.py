@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from runner.config import groups
+from runner.config.scores import LOSSES, Choices, Metrics, SetName, name_of, unknown_score
 from runner.config.section import Count, OneOrMore, Section, Switch, Word
 from runner.config.sources import Column, Format, Series, Source
 from runner.config.trainer_args import refusal
@@ -90,6 +91,12 @@ class Data(Section):
     """What happens to a row that cannot be read."""
     series: Series = Series.model_construct()
     """How numeric series become tokens."""
+    choices: Choices = None
+    """Answers are restricted to these: a list, or `auto` for the training rows' answers."""
+    max_new_tokens: Count | None = None
+    """The longest answer that is generated for `metrics`. By default, the longest held-out answer, plus half of it or 16 if that is more."""
+    also_eval: dict[SetName, Sources] = {}
+    """Further held-out sets by name, as in `{general: FILE}`, which is scored as `general/eval_loss`."""
 
     @field_validator("train")
     @classmethod
@@ -173,9 +180,11 @@ class Train(Section):
     keep_checkpoints: Count = 2
     """How many of the newest checkpoints to keep."""
     keep_best: Switch = False
-    """Return the weights with the lowest held-out loss instead of the last."""
+    """Return the weights with the best `best_by` instead of the last."""
     patience: Count | None = None
-    """Stop after this many evaluations without a lower held-out loss."""
+    """Stop after this many evaluations without a better `best_by`."""
+    best_by: str = "eval_loss"
+    """The score that `keep_best` and `patience` go by. It is taken at every evaluation."""
     init_from: Word | None = None
     """Start from the weights of this run or checkpoint."""
     args: dict[str, Any] = {}
@@ -245,6 +254,8 @@ class Recipe(Section):
     """Merge the adapter into `model/`. In a sweep, only the winner's."""
     model: Model
     data: Data
+    metrics: Metrics = []
+    """Scores of generated answers: `exact_match`, `macro_f1`, `token_f1`, `rouge_l`, `chrf`, `number_match`, `valid_json`, or `{_target_: module.function}`, which may add `name` and `lower_is_better`."""
     adapter: groups.NoAdapter | groups.Lora | groups.Lokr = Field(discriminator="kind")
     vocab: Vocab = Vocab.model_construct()
     hardware: Hardware = Hardware.model_construct()
@@ -269,7 +280,7 @@ class Recipe(Section):
         """Keys that are valid alone but not together, each with the reason."""
         adapter, hardware, train = self.adapter, self.hardware, self.train
         unsloth = hardware.backend == "unsloth"
-        unevaluated = not self.data.eval and not self.data.holdout
+        unevaluated = not self.data.eval and not self.data.holdout and "/" not in train.best_by
         rules = [
             (hardware.quantization != "none" and adapter.kind == "none", "hardware.quantization",
              "4-bit weights cannot be trained; add an adapter, as in adapter=all_linear"),
@@ -286,7 +297,17 @@ class Recipe(Section):
             (train.keep_best and unevaluated, "train.keep_best", "needs held-out data"),
             (train.patience and unevaluated, "train.patience", "needs held-out data"),
         ]  # fmt: skip
+        for key, name in (("train.best_by", train.best_by), ("sweep.metric", self.sweep.metric)):
+            reason = unknown_score(name, self.metrics, self.data.also_eval)
+            rules.append((bool(reason) and (key, name) != ("sweep.metric", "auto"), key, reason))
         return [(key, reason) for broken, key, reason in rules if broken]
+
+    def with_implied_metrics(self) -> Self:
+        """A built-in metric that picks the best weights or trial need not be listed too."""
+        named = (each.rpartition("/")[2] for each in (self.train.best_by, self.sweep.metric))
+        known = {"auto", *LOSSES, *map(name_of, self.metrics)}
+        implied = dict.fromkeys(name for name in named if name not in known)
+        return self.replace(metrics=[*self.metrics, *implied])
 
     @property
     def adds_tokens(self) -> bool:

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,8 @@ def own_files(target: str) -> dict[str, Path]:
     """The target's module and those beside it that it imports. An installed library has none."""
     names = [target.rpartition(".")[0]]
     root, found = _root_of(names[0]), dict[str, Path]()
-    for name in [] if _INSTALLED & set(root.parts) else names:
+    is_installed = _INSTALLED & set(root.parts) or root == Path(os.__file__).parent
+    for name in [] if is_installed else names:
         if name not in found and (file := _file_of(name, root)):
             found[name] = file
             names += _imports_of(name, file)

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from runner.config.schema import Recipe
+from runner.config.sources import Source
 from runner.config.text import read_text
 from runner.errors import UserError
 
@@ -69,16 +70,25 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return parse_yaml(read_text(path), path)
 
 
+def _one_or_more(items: list[Any]) -> Any:
+    return items if items[1:] else items[0]
+
+
+def _short(sources: list[Source]) -> Any:
+    described = [source.model_dump(exclude_defaults=True) for source in sources]
+    return _one_or_more([each if len(each) > 1 else each["path"] for each in described])
+
+
 def recipe_settings(recipe: Recipe) -> dict[str, Any]:
     """Every key of a run, spelt as a user would: no list of one, no mapping for a bare path."""
     settings = recipe.model_dump(exclude={"sweep"})
-    for name in ("train", "eval"):
-        if sources := getattr(recipe.data, name):
-            short = [source.model_dump(exclude_defaults=True) for source in sources]
-            settings["data"][name] = [each if len(each) > 1 else each["path"] for each in short]
-    for section, name in (("data", "train"), ("data", "eval"), ("model", "source")):
-        if len(items := settings[section][name] or []) == 1:
-            settings[section][name] = items[0]
+    data, source = recipe.data, recipe.model.source
+    settings["model"]["source"] = source and _one_or_more(source)
+    settings["data"] |= {
+        "train": _short(data.train),
+        "eval": data.eval and _short(data.eval),
+        "also_eval": {name: _short(sources) for name, sources in data.also_eval.items()},
+    }
     return settings
 
 

@@ -30,6 +30,8 @@ class Encoded:
     trained: list[Span]
     """Ranges of tokens."""
     is_text: bool = True
+    number: int = 0
+    """Its row's, among those on its side of the split."""
 
 
 @dataclass(slots=True)

@@ -21,7 +21,7 @@ from runner.runs.cache import Cache, digest_value
 from runner.runs.identity import describe_data
 from runner.runs.summary import DataCounts
 
-TOKENS_VERSION = 2
+TOKENS_VERSION = 3
 _CHARACTERS_PER_CHUNK = 500_000
 Placed = tuple[int, Row, bool]
 
@@ -90,6 +90,7 @@ def _write_tokens(
         if number != current:
             end_source()
             current = number
+        writers[held_out].rows_read += 1
         if isinstance(row, BadRow):
             bad.add(row)
             verbatim = False
@@ -189,6 +190,7 @@ def warn_about_rows(
         (counts.rows_marked_bad, "left out, as marked bad or not to be trained."),
         (counts.rows_with_special_tokens, "with a special token spelt out, read as that token."),
         (scan.overlap, "both trained on and held out."),
+        (scan.prompt_overlap - scan.overlap, "held out, with a prompt that is trained on too."),
     ):
         if number:
             log.warning(f"{count(number, 'row')} {text}")

@@ -1,6 +1,6 @@
 """The one row type that every format becomes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Message = dict[str, Any]
@@ -26,6 +26,8 @@ class Row:
     unused_fields: tuple[str, ...] = ()
     corrections: frozenset[str] = frozenset()
     """Those that apply to this row, by their names in `runs.corrections`."""
+    fields: dict[str, Any] | None = field(default=None, compare=False)
+    """The record as its file has it."""
 
     @property
     def answers(self) -> list[int]:
@@ -56,10 +58,17 @@ class Prompt:
 
     messages: list[Message]
     tools: Tools = None
+    source: str = field(default="", compare=False)
 
     @classmethod
     def of(cls, text: str) -> "Prompt":
         return cls([{"role": "user", "content": text}])
+
+    def given(self, system: str | None, tools: Tools) -> "Prompt":
+        """With this system prompt and these tools, where it has none of its own."""
+        first = [{"role": "system", "content": system}] * bool(system)
+        messages = self.messages if self.messages[0]["role"] == "system" else first + self.messages
+        return replace(self, messages=messages, tools=self.tools or tools)
 
     @property
     def text(self) -> str:

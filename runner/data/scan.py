@@ -24,7 +24,7 @@ from runner.runs.cache import cache_of
 from runner.runs.identity import describe_data
 from runner.runs.pinning import pin_data
 
-SCAN_VERSION = 2
+SCAN_VERSION = 3
 SHOWN_BAD_ROWS = 5
 _UNDECIDED = 2
 _MOST_FIELDS_NAMED = 200
@@ -62,6 +62,9 @@ class Scan:
     first_bad_rows: list[str]
     duplicates: int
     overlap: int
+    """Held-out rows that are trained on too."""
+    prompt_overlap: int
+    """Those, and the ones that differ only in their answer, letter case or spacing."""
     held_out_hash: str | None
     marked_bad: int
     unused_fields: list[str]
@@ -71,9 +74,9 @@ class Scan:
     def has_conversations(self) -> bool:
         return bool(self.formats.keys() - {"text", "series"})
 
-    def rows(self) -> Iterator[tuple[int, Row, bool]]:
+    def rows(self, every_field: bool = False) -> Iterator[tuple[int, Row, bool]]:
         """Each good row again, with the number of its source and whether it is held out."""
-        read = _read(self.data)
+        read = _read(self.data, every_field)
         good = ((n, row) for n, row, _ in read if isinstance(row, Row) and not row.is_masked)
         sides = (self.folder / "held_out").read_bytes()
         try:
@@ -82,15 +85,21 @@ class Scan:
         except ValueError:
             raise UserError("The data changed while it was being read; run again.") from None
 
+    def digests(self, held_out: bool) -> np.ndarray:
+        """For each row of one side, in order: a digest of it, and one of its prompt."""
+        sides = np.fromfile(self.folder / "held_out", np.uint8)
+        return np.fromfile(self.folder / "digests", np.uint64).reshape(-1, 2)[sides == held_out]
 
-def _read(data: Data) -> Iterator[tuple[int, Row | BadRow, int]]:
+
+def _read(data: Data, every_field: bool = False) -> Iterator[tuple[int, Row | BadRow, int]]:
     for number, source in enumerate(map(data.complete, [*data.train, *(data.eval or [])])):
         side = number >= len(data.train) if data.eval else _UNDECIDED
         if source.format == "series":
             for row, at_end in series_rows(source, data.series, 0 if data.eval else data.holdout):
                 yield number, row, side if data.eval else at_end
         else:
-            for row in read_rows(source, None if data.eval else data.group_by, data.ignore):
+            group_by = None if data.eval else data.group_by
+            for row in read_rows(source, group_by, data.ignore, every_field):
                 yield number, row, side
 
 
@@ -105,6 +114,12 @@ def _content(row: Row) -> str:
     return "\0".join(turns)
 
 
+def _prompt(row: Row) -> str:
+    """What is asked, whatever its letter case and spacing. Of plain text, all."""
+    asked = [turn["content"] for turn in (row.messages or [])[:-1]]
+    return " ".join(" \0 ".join(asked or [row.text or ""]).casefold().split())
+
+
 def _held_out_groups(keys: np.ndarray, share: float) -> np.ndarray:
     """Whole groups, in the order of their keys, as near to the share as they come."""
     groups, sizes = np.unique(keys, return_counts=True)
@@ -115,7 +130,7 @@ def _held_out_groups(keys: np.ndarray, share: float) -> np.ndarray:
 
 
 def _write_scan(data: Data, folder: Path) -> None:
-    contents, keys, sides = array("Q"), array("Q"), bytearray()
+    contents, prompts, keys, sides = array("Q"), array("Q"), array("Q"), bytearray()
     formats: Counter[str] = Counter()
     bad, marked_bad, corrections = BadRows(data), 0, set[str]()
     unused: dict[str, None] = {}
@@ -130,6 +145,7 @@ def _write_scan(data: Data, folder: Path) -> None:
             marked_bad += 1
             continue
         contents.append(_hash(_content(row)))
+        prompts.append(_hash(_prompt(row)))
         # Keyed by content, a row keeps its side when the file is reordered, as do its copies.
         keys.append(_hash(f"{data.split_seed} {contents[-1] if row.group is None else row.group}"))
         sides.append(side)
@@ -145,6 +161,8 @@ def _write_scan(data: Data, folder: Path) -> None:
             reasons = [*bad.first, *marked * bool(marked_bad)]
             raise UserError("\n  ".join([f"data.{key} has no usable row.", *reasons]))
     (folder / "held_out").write_bytes(held_out.tobytes())
+    asked = np.array(prompts)
+    (folder / "digests").write_bytes(np.stack([hashes, asked], 1).tobytes())
     found = {
         "formats": formats,
         "marked_bad": marked_bad,
@@ -154,6 +172,7 @@ def _write_scan(data: Data, folder: Path) -> None:
         "first_bad_rows": bad.first,
         "duplicates": len(trained) - len(np.unique(trained)),
         "overlap": int(np.isin(evaluated, trained).sum()),
+        "prompt_overlap": int(np.isin(asked[held_out == 1], asked[held_out == 0]).sum()),
         "held_out_hash": hashlib.sha256(evaluated.data).hexdigest() if len(evaluated) else None,
     }
     found["encodings"] = [_encoding_of(source, file) for source, file in _local_files(data)]

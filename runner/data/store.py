@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,12 @@ from runner.data.encoding import Encoded
 IGNORED = -100
 _TOKENS_PER_BATCH = 1 << 20
 _SCHEMA = pa.schema(
-    {"source": pa.string(), "input_ids": pa.list_(pa.int32()), "trained": pa.list_(pa.int32())}
+    {
+        "source": pa.string(),
+        "input_ids": pa.list_(pa.int32()),
+        "trained": pa.list_(pa.int32()),
+        "row": pa.int64(),
+    }
 )
 
 
@@ -49,9 +55,12 @@ class RowWriter:
         self._waiting: list[Encoded] = []
         self._waiting_tokens = 0
         self.rows = self.trained_tokens = 0
+        self.rows_read = 0
+        """A row that was read may give several examples, or none."""
 
     def add(self, rows: list[Encoded]) -> None:
         for row in rows:
+            row.number = self.rows_read - 1
             self._waiting.append(row)
             self._waiting_tokens += len(row.ids)
             self.rows += 1
@@ -62,7 +71,12 @@ class RowWriter:
     def _flush(self) -> None:
         if rows := self._waiting:
             edges = [[edge for span in row.trained for edge in span] for row in rows]
-            columns = [[row.source for row in rows], [row.ids for row in rows], edges]
+            columns: list[list[Any]] = [
+                [row.source for row in rows],
+                [row.ids for row in rows],
+                edges,
+            ]
+            columns.append([row.number for row in rows])
             self._file.write_batch(pa.record_batch(columns, schema=_SCHEMA))
         self._waiting, self._waiting_tokens = [], 0
 
@@ -101,6 +115,10 @@ class StoredRows:
 
     def source(self, index: int) -> str:
         return self.table["source"][index].as_py()
+
+    def row_numbers(self) -> np.ndarray:
+        """Which of the rows that were read each example comes from."""
+        return np.array(self.table["row"].to_pylist(), int)
 
     def lengths(self) -> np.ndarray:
         parts = [np.diff(ids.offsets.to_numpy()) for ids, _ in self._batches]

@@ -36,7 +36,7 @@ class Forecaster:
         history, model = values[-self.settings.history :], self.loaded.model
         scale = self._codec.scale(history)
         text = self.settings.separator.join(self._codec.to_tokens(history, scale))
-        prompt = Generator.of(self.loaded).encode(Prompt.of(text)) + self._between
+        prompt = Generator(self.loaded).encode(Prompt.of(text)) + self._between
         generator = torch.Generator().manual_seed(self.seed)
         ids, cache, drawn = torch.tensor([prompt]), None, []
         for _ in range(horizon):

@@ -1,73 +1,46 @@
-"""Text from a model, with the prompt encoded as in training."""
+"""Text from a model, for many prompts at once, with each prompt encoded as in training."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import Self
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property, partial
 
-import torch
-from transformers import GenerationConfig, PreTrainedTokenizerFast
-from transformers.generation import BaseStreamer
+import numpy as np
 
+from runner.config.schema import Data
 from runner.data.chat_format import ChatFormat
-from runner.data.rendering import Unrenderable
-from runner.data.rows import Message, Prompt, Tools
+from runner.data.encoding import Encoder
+from runner.data.rendering import QUESTION, Unrenderable, says
+from runner.data.rows import BadRow, Message, Prompt, Row, Tools
 from runner.data.templates import adds_bos
 from runner.errors import UserError
+from runner.evaluation.decoding import Decoder
+from runner.evaluation.drawing import Draft, Sampling, draw
+from runner.evaluation.journal import Journal
 from runner.evaluation.replies import Reply, ReplyReader
 from runner.model.base import context_length
-from runner.model.loading import LoadedModel, blank_generation_config
+from runner.model.loading import LoadedModel
 from runner.model.tokenizer import stop_token_ids
-from runner.model.traits import CausalLM
+from runner.runs.cache import digest_value
 
 Show = Callable[[str], None]
 TEXT_TEMPERATURE = 0.8
 _JOINING_TOKENS = 8
-
-
-@dataclass(frozen=True)
-class Sampling:
-    max_new_tokens: int = 256
-    temperature: float | None = None
-    """0 is greedy. By default, chat models are greedy and text models sample."""
-    top_p: float = 1.0
-    top_k: int = 50
-    repetition_penalty: float = 1.0
-    seed: int = 0
-
-
-class _Streamer(BaseStreamer):
-    """Shows what each token adds to the text, once it is a whole character."""
-
-    def __init__(self, decode: Callable[[list[int]], str], show: Show) -> None:
-        self._decode, self._show, self._shown = decode, show, 0
-        self._ids: list[int] | None = None
-
-    def put(self, value: torch.Tensor) -> None:
-        if self._ids is None:  # The first call brings the prompt.
-            self._ids = []
-        else:
-            self._ids += value.flatten().tolist()
-            self._show_new(self._decode(self._ids).rstrip("\ufffd"))
-
-    def end(self) -> None:
-        self._show_new(self._decode(self._ids or []))
-
-    def _show_new(self, text: str) -> None:
-        self._show(text[self._shown :])
-        self._shown = max(self._shown, len(text))
+# Rows are sorted by length within so many, so that answers keep coming in the file's order.
+_ROWS_AT_A_TIME = 1024
 
 
 class Generator:
-    def __init__(self, model: CausalLM, tokenizer: PreTrainedTokenizerFast, chat: bool) -> None:
-        self.model, self.tokenizer, self.chat = model, tokenizer, chat
-        self._stops = stop_token_ids(model, tokenizer, chat)
-        self.format = ChatFormat(tokenizer) if chat else None
-        self._reader = self.format and ReplyReader(tokenizer, self.format)
+    """With `choices`, every answer is one of them."""
 
-    @classmethod
-    def of(cls, loaded: LoadedModel) -> Self:
-        return cls(loaded.model, loaded.tokenizer, loaded.chat)
+    def __init__(self, loaded: LoadedModel, choices: Sequence[str] = ()) -> None:
+        self.tokenizer, self.chat = loaded.tokenizer, loaded.chat
+        self.choices = choices if loaded.chat else ()
+        self._decoder = Decoder(loaded.model, loaded.hardware)
+        self._context = context_length(loaded.model.config)
+        self._stops = stop_token_ids(loaded.model, loaded.tokenizer, loaded.chat)
+        self.format = ChatFormat(loaded.tokenizer) if loaded.chat else None
+        self._reader = self.format and ReplyReader(loaded.tokenizer, self.format)
 
     def _text(self, prompt: Prompt) -> str:
         try:
@@ -78,10 +51,29 @@ class Generator:
     def encode(self, prompt: Prompt) -> list[int]:
         tokenizer = self.tokenizer
         ids = tokenizer(self._text(prompt), add_special_tokens=False).input_ids
-        if self.chat:
-            return ids
-        # With no prompt, a text starts where another has ended.
-        return [tokenizer.bos_token_id] * adds_bos(tokenizer) + ids or [tokenizer.eos_token_id]
+        if not self.chat:  # With no prompt, a text starts where another has ended.
+            ids = [tokenizer.bos_token_id] * adds_bos(tokenizer) + ids or [tokenizer.eos_token_id]
+        choice = max(map(len, self._choice_of), default=1)
+        if self._context and len(ids) + choice > self._context:
+            raise UserError(
+                f"The prompt has {len(ids):,} tokens; the model takes {self._context:,}."
+            )
+        return ids
+
+    @cached_property
+    def _choice_of(self) -> dict[tuple[int, ...], str]:
+        """By the tokens that training gives it as an answer, the stop token included."""
+        if not self.choices:
+            return {}
+        encoder = Encoder(self.tokenizer, Data.model_construct(train=[]), 1 << 30, True)
+        rows = [Row(each, "messages", messages=[QUESTION, says(each)]) for each in self.choices]
+        found: dict[tuple[int, ...], str] = {}
+        for choice, encoded in zip(self.choices, encoder.encode(rows), strict=True):
+            if isinstance(encoded, BadRow):
+                raise UserError(f"data.choices: {choice!r} cannot be an answer: {encoded.reason}.")
+            example = encoded.examples[-1]
+            found.setdefault(tuple(example.ids[slice(*example.trained[-1])]), choice)
+        return found
 
     def _decode(self, prompt: list[int], written: list[int]) -> str:
         """A chat keeps its special tokens, as they mark its reasoning and its calls."""
@@ -91,73 +83,108 @@ class Generator:
         before = [] if self.chat else prompt[-_JOINING_TOKENS:]
         return decode(before + written).removeprefix(decode(before))
 
-    def ideal_text(self, prompt: Prompt, message: Message) -> str:
-        """The `text` of a reply that is this very message."""
+    def ideal(self, prompt: Prompt, message: Message) -> tuple[str, int]:
+        """The `text` of a reply that is this very message, and how many tokens that takes."""
         assert self.format
         assert self._reader
-        answer = self.format.answer(
-            [*map(self.format.spell, prompt.messages)], message, prompt.tools
-        )
+        before = [*map(self.format.spell, prompt.messages)]
+        answer = self.format.answer(before, message, prompt.tools)
         ids = self.tokenizer(answer.text, add_special_tokens=False).input_ids
-        return self._reader.opened_by(answer.prompt) + self._decode([], ids)
+        return self._reader.opened_by(answer.prompt) + self._decode([], ids), len(ids)
+
+    def _draft(self, ids: list[int], sampling: Sampling, sample: int) -> Draft:
+        """A row's draws follow from the seed, its prompt, and which sample of that prompt it is."""
+        choices = [list(each) for each in self._choice_of]
+        limit = max(map(len, choices), default=sampling.max_new_tokens)
+        limit = min(limit, self._context - len(ids)) if self._context else limit
+        seed = int(digest_value([sampling.seed, ids, sample]), 16)
+        return Draft(ids, limit, np.random.default_rng(seed), choices)
+
+    def _finish(self, drafts: list[Draft], sampling: Sampling) -> Iterator[list[Draft]]:
+        if sampling.temperature is None:
+            sampling = replace(sampling, temperature=0 if self.chat else TEXT_TEMPERATURE)
+        return self._decoder.run(drafts, partial(draw, sampling=sampling, stops=self._stops))
+
+    def tokens(
+        self, prompts: list[list[int]], sampling: Sampling, journal: Journal | None = None
+    ) -> Iterator[list[int]]:
+        """What the model writes after each prompt, in order. A repeated prompt is a new sample."""
+        samples = Counter[int]()
+        job = [prompts, asdict(sampling), list(self._choice_of), self._stops]
+        with (journal or Journal()).open(job, len(prompts)) as written:
+            for start in range(0, len(prompts), _ROWS_AT_A_TIME):
+                rows, row_of = range(len(prompts))[start : start + _ROWS_AT_A_TIME], {}
+                for row in rows:
+                    samples[key := hash(tuple(prompts[row]))] += 1
+                    if row not in written.rows:
+                        row_of[self._draft(prompts[row], sampling, samples[key])] = row
+                for batch in self._finish(list(row_of), sampling):
+                    written.add({row_of[draft]: draft.written for draft in batch})
+                yield from (written.rows[row] for row in rows)
+
+    def reply(self, prompt: Prompt, ids: list[int], written: list[int]) -> Reply:
+        if self.choices:
+            return Reply(choice := self._choice_of[tuple(written)], choice)
+        text = self._decode(ids, written)
+        if not self._reader:
+            return Reply(text, text)
+        stop = self.tokenizer.convert_ids_to_tokens(written[-1]) if self.ended(written) else ""
+        return self._reader.read(self._text(prompt), text, stop or "")
+
+    def ended(self, written: list[int]) -> bool:
+        """Whether the model stopped by itself, and was not cut off."""
+        return bool(self.choices) or written[-1] in self._stops
+
+    def answers(
+        self, prompts: Sequence[Prompt], sampling: Sampling, journal: Journal | None = None
+    ) -> Iterator[Reply]:
+        encoded = []
+        for prompt in prompts:
+            try:
+                encoded.append(self.encode(prompt))
+            except UserError as error:
+                raise UserError(f"{prompt.source}: {error}".removeprefix(": ")) from None
+        written = self.tokens(encoded, sampling, journal)
+        return (self.reply(*each) for each in zip(prompts, encoded, written, strict=True))
 
     def answer(self, prompt: Prompt, sampling: Sampling, show: Show | None = None) -> Reply:
         """`show` gets the text piece by piece, as it is written."""
-        ids, text = self.encode(prompt), self._text(prompt)
-        context = context_length(self.model.config) or len(ids) + sampling.max_new_tokens
-        if len(ids) >= context:
-            raise UserError(f"The prompt has {len(ids):,} tokens; the model takes {context:,}.")
-        temperature = sampling.temperature
-        if temperature is None:
-            temperature = 0 if self.chat else TEXT_TEMPERATURE
-        draws = {"temperature": temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
-        config = GenerationConfig(
-            max_new_tokens=min(sampling.max_new_tokens, context - len(ids)),
-            repetition_penalty=sampling.repetition_penalty,
-            eos_token_id=self._stops,
-            pad_token_id=self._stops[0],
-            use_cache=True,
-            do_sample=temperature > 0,
-            **(draws if temperature > 0 else {}),
-        )
-        inputs = torch.tensor([ids], device=self.model.device)
-        if show and self._reader:
-            show(self._reader.opened_by(text))
-        torch.manual_seed(sampling.seed)
-        with blank_generation_config(self.model):
-            output = self.model.generate(
-                input_ids=inputs,
-                attention_mask=torch.ones_like(inputs),
-                generation_config=config,
-                streamer=show and _Streamer(partial(self._decode, ids), show),
-            )[0, len(ids) :].tolist()
-        written = self._decode(ids, output)
-        if not self._reader:
-            return Reply(written, written)
-        stop = self.tokenizer.convert_ids_to_tokens(output[-1]) if output[-1] in self._stops else ""
-        return self._reader.read(text, written, stop or "")
+        draft, shown = self._draft(self.encode(prompt), sampling, 1), ""
+        opening = self._reader.opened_by(self._text(prompt)) if self._reader else ""
+
+        def show_up_to(text: str) -> None:
+            nonlocal shown
+            if show and len(text) > len(shown):
+                show(text[len(shown) :])
+                shown = text
+
+        if show and not self.choices:  # A token may end in the middle of a character.
+            draft.on_token = lambda ids: show_up_to(
+                opening + self._decode(draft.prompt, ids).rstrip("\ufffd")
+            )
+        list(self._finish([draft], sampling))
+        reply = self.reply(prompt, draft.prompt, draft.written)
+        show_up_to(reply.text)
+        return reply
 
 
 class Conversation:
     def __init__(
-        self, loaded: LoadedModel, sampling: Sampling, system: str | None, tools: Tools
+        self, generator: Generator, sampling: Sampling, system: str | None, tools: Tools
     ) -> None:
-        self._generator, self._sampling, self._tools = Generator.of(loaded), sampling, tools
-        self._system: list[Message] = [{"role": "system", "content": system}] if system else []
+        self._generator, self._sampling = generator, sampling
+        self._system, self._tools = system, tools
         self._turns: list[Message] = []
 
     def forget(self) -> None:
         self._turns = []
 
-    def say(self, prompt: Prompt, show: Show | None = None, remember: bool = True) -> Reply:
+    def say(self, text: str, show: Show | None = None) -> Reply:
         """What is said after a tool call is that call's result."""
-        turns = prompt.messages
+        turn = {"role": "user", "content": text}
         if self._turns and (calls := self._turns[-1].get("tool_calls")):
-            turns = [{"role": "tool", "name": calls[0]["function"]["name"], "content": prompt.text}]
-        turns = [*self._turns, *turns]
-        system = [] if turns[0]["role"] == "system" else self._system
-        whole = Prompt([*system, *turns], prompt.tools or self._tools)
-        reply = self._generator.answer(whole, self._sampling, show)
-        if remember:
-            self._turns = [*turns, reply.as_message()]
+            turn |= {"role": "tool", "name": calls[0]["function"]["name"]}
+        prompt = Prompt([*self._turns, turn]).given(self._system, self._tools)
+        reply = self._generator.answer(prompt, self._sampling, show)
+        self._turns += [turn, reply.as_message()]
         return reply

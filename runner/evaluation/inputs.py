@@ -1,34 +1,85 @@
 """The data for `eval` and `forecast`, read before any model library is imported."""
 
+from dataclasses import dataclass
+from pathlib import Path
+
 from runner.config.compose import compose
-from runner.config.inputs import with_absolute_paths
 from runner.config.overrides import quote
 from runner.config.schema import Data, Recipe
+from runner.config.scores import name_of
 from runner.config.sources import Source
+from runner.config.user_code import own_files
+from runner.console import log
 from runner.data.reading import NumberSeries, read_series
 from runner.data.rows import BadRow
-from runner.data.scan import Scan, scan_data
 from runner.errors import UserError
+from runner.evaluation import sets
 from runner.runs.folder import Run
 
 
-def evaluation_case(run: Run, overrides: list[str]) -> tuple[Run, Recipe, Scan]:
+@dataclass(frozen=True)
+class Case:
+    run: Run
+    recipe: Recipe
+    """The run's, with what was typed."""
+    sets: list[sets.HeldOutSet]
+
+
+def _require_own_code(run: Run, recipe: Recipe) -> None:
+    """Anyone may have written a run's recipe, and it could name any function of any library."""
+    for target in (entry["_target_"] for entry in recipe.metrics if isinstance(entry, dict)):
+        try:
+            files = own_files(target).values()
+        except UserError as error:
+            raise UserError(f"metrics: {target}: {error}. metrics=[] leaves it out.") from None
+        if not files or not all(
+            file.is_relative_to(Path.cwd()) and not file.is_relative_to(run.path) for file in files
+        ):
+            raise UserError(
+                f"The run's metric {target} is not from the working folder. To run it, type "
+                "--trust-code; to leave it out, metrics=[]."
+            )
+
+
+def evaluation_case(
+    run: Run, overrides: list[str], exact_match: bool, wants_answers: bool, trust_code: bool
+) -> Case:
     """The rows to score a run on: `data.eval`, or else those that it held out."""
-    if others := [each for each in overrides if not each.lstrip("+~").startswith("data.")]:
-        raise UserError(f"{others[0]}: eval takes only keys under data, such as data.eval=FILE.")
-    recipe = compose([f"recipe={quote(str(run.path / 'recipe.yaml'))}", *overrides]).recipe
-    recipe = recipe.replace(output_dir=str(run.output_dir))
-    if sources := recipe.data.eval:  # The training files need not be here any more.
-        recipe = recipe.replace("data", train=sources, eval=None, holdout=0.0, group_by=None)
-    elif not run.summary.eval_examples:
-        raise UserError(f"{run.path} held nothing out; type data.eval=FILE.")
-    try:
-        recipe = with_absolute_paths(recipe.replace("vocab", tokens=None))
-    except UserError as error:
+    typed = [each.lstrip("+~").partition("=")[0] for each in overrides]
+    if others := [key for key in typed if not key.startswith("data.") and key != "metrics"]:
         raise UserError(
-            str(error).replace("data.train", "data.eval" if sources else "data.train")
-        ) from None
-    return run, recipe, scan_data(recipe)
+            f"{others[0]}: eval takes only metrics and keys under data, as data.eval=FILE."
+        )
+    saved = f"recipe={quote(str(run.path / 'recipe.yaml'))}"
+    recipe = compose(
+        [
+            saved,
+            "train.best_by=eval_loss",
+            "train.keep_best=false",
+            "train.patience=null",
+            *overrides,
+        ]
+    ).recipe
+    recipe = recipe.replace(output_dir=str(run.output_dir))
+    if not (recipe.data.eval or run.summary.eval_examples or recipe.data.also_eval):
+        raise UserError(f"{run.path} held nothing out; type data.eval=FILE.")
+    scan = sets.main_scan(recipe)
+    if not (scan and scan.has_conversations) and (exact_match or wants_answers):
+        flag = "--exact-match" if exact_match else "--out"
+        raise UserError(f"{flag} needs questions and answers; this data is plain text.")
+    if scan and not scan.has_conversations and "metrics" not in typed:
+        if recipe.metrics:
+            log.info("This data has no answers, so only its losses are scored.")
+        recipe = recipe.replace(metrics=[]).replace("data", choices=None)
+    if exact_match and "exact_match" not in map(name_of, recipe.metrics):
+        recipe = recipe.replace(metrics=[*recipe.metrics, "exact_match"])
+    if recipe.data.choices == run.recipe.data.choices == "auto":
+        recipe = recipe.replace("data", choices=sets.stored_choices(run))
+    if not (trust_code or "metrics" in typed):
+        _require_own_code(run, recipe)
+    sets.warn_about_sets(found := sets.held_out_sets(recipe))
+    sets.import_metrics(recipe)
+    return Case(run, recipe, found)
 
 
 def read_all_series(file: str, column: str | None, trained_on: Data) -> list[NumberSeries]:

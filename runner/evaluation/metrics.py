@@ -1,69 +1,122 @@
-"""The scores of a model on held-out rows. Logs, summaries, cards and sweeps all read `METRICS`."""
+"""What a score is: its name, its direction, and what it makes of one answer."""
 
+import copy
+import inspect
 import math
-import re
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import Any
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerFast
+from runner.config.scores import Entry, name_of
+from runner.config.user_code import import_target
+from runner.console import log
+from runner.errors import UserError, first_line
+from runner.evaluation import text_metrics
+from runner.runs.cache import digest_value
+from runner.runs.summary import Summary
 
-    from runner.data.store import Group
+
+class MetricFailed(UserError):
+    """A user's function gave no score for a row."""
 
 
 @dataclass(frozen=True)
-class HeldOut:
-    """What the held-out rows gave, for the metrics to score."""
-
-    loss: float
-    """The objective's mean loss."""
-    log_prob: float
-    """The summed log-probability of the trained tokens."""
-    text_bytes: int
-    """The UTF-8 bytes that those tokens spell."""
+class Prediction:
+    source: str
+    fields: dict[str, Any]
+    prompt: str
+    reference: str
+    answer: str
 
 
 @dataclass(frozen=True)
 class Metric:
+    """Each held-out row gives two numbers, from which `intervals.py` makes the score.
+
+    They are a sum and its weight, or for `macro_f1` the classes of the answer and the reference.
+    """
+
     name: str
+    """With its set before it, as in `general/eval_loss`."""
     title: str
-    score: Callable[[HeldOut], float]
-    lower_is_better: bool = True
+    lower_is_better: bool = False
+    target: str | None = None
+    """The user's function, if it is one."""
+
+    @property
+    def kind(self) -> str | None:
+        """Its name among the built-in scores."""
+        return None if self.target else self.name.rpartition("/")[2]
+
+    @property
+    def heading(self) -> str:
+        return self.title if self.title == self.name else self.title.capitalize()
 
     def cost(self, score: float) -> float:
         """Sorts the best score first, whatever the direction."""
         return score if self.lower_is_better else -score
 
+    @cached_property
+    def function(self) -> Callable[[str, dict[str, Any]], Any]:
+        try:
+            function = import_target(str(self.target))
+        except UserError as error:
+            raise UserError(
+                f"metrics: {self.target}: {error}{'.' * (str(error)[-1] != '?')}"
+            ) from error
+        try:
+            with suppress(ValueError):  # Some built-in functions have no signature.
+                inspect.signature(function).bind("answer", {})
+        except TypeError:
+            raise UserError(f"metrics: {self.target} is no function of (answer, row).") from None
+        return function
 
-LOSS = Metric("eval_loss", "held-out loss", lambda held_out: held_out.loss)
+    def of_row(self, row: Prediction) -> list[float]:
+        if self.kind == "macro_f1":
+            return [int(digest_value(text)[:12], 16) for text in (row.answer, row.reference)]
+        if self.kind:
+            return [text_metrics.BY_NAME[self.kind](row.answer, row.reference), 1]
+        function, place = self.function, f"{row.source}: the metric {self.target}"
+        try:
+            score = function(row.answer, copy.deepcopy(row.fields))
+        except (Exception, SystemExit) as error:
+            log.debug("The metric raised", exc_info=True)
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise MetricFailed(f"{place} raised {cause}, on {row.answer!r:.80}.") from error
+        with suppress(TypeError, ValueError, RuntimeError, OverflowError):
+            if math.isfinite(score):
+                return [float(score), 1]
+        raise MetricFailed(f"{place} returned {score!r:.60}, no number, for {row.answer!r:.80}.")
+
+
+LOSS = Metric("eval_loss", "held-out loss", lower_is_better=True)
 # Unlike a loss per token, it can be compared between tokenizers.
-BITS_PER_BYTE = Metric(
-    "eval_bits_per_byte",
-    "bits per byte",
-    lambda held_out: -held_out.log_prob / math.log(2) / max(held_out.text_bytes, 1),
-)
-METRICS = {metric.name: metric for metric in (LOSS, BITS_PER_BYTE)}
+BITS_PER_BYTE = Metric("eval_bits_per_byte", "bits per byte", lower_is_better=True)
+LOSS_METRICS = {metric.name: metric for metric in (LOSS, BITS_PER_BYTE)}
 
 
-def scores_of(held_out: HeldOut) -> dict[str, float]:
-    return {name: metric.score(held_out) for name, metric in METRICS.items()}
+def metric_named(name: str, entries: Iterable[Entry] = ()) -> Metric:
+    """Any score of a recipe whose `metrics` are `entries`."""
+    own = name.rpartition("/")[2]
+    for entry in entries:
+        if isinstance(entry, dict) and name_of(entry) == own:
+            return Metric(name, name, entry.get("lower_is_better", False), entry["_target_"])
+    return LOSS_METRICS.get(name) or Metric(name, name, own in LOSS_METRICS)
 
 
-def target_bytes(groups: Iterable["Group"], tokenizer: "PreTrainedTokenizerFast") -> int:
-    """The bytes of text that the rows' trained tokens stand for. A special token has none."""
-    added = tokenizer.added_tokens_decoder
-    byte_level = "ByteLevel" in repr(tokenizer.backend_tokenizer.decoder)
+def interval_text(interval: tuple[float, float] | None) -> str:
+    return f"{interval[0]:.4f} to {interval[1]:.4f}" if interval else ""
 
-    def length(token_id: int) -> int:
-        spelling = tokenizer.convert_ids_to_tokens(token_id)
-        if token_id in added:
-            return 0 if added[token_id].special else len(spelling.encode())
-        if byte_level:
-            return len(spelling)
-        return 1 if re.fullmatch("<0x..>", spelling) else len(spelling.replace("▁", " ").encode())
 
-    rows = (row for group in groups for row in group.rows)
-    counts = Counter(token_id for row in rows for token_id in row.targets.tolist())
-    return sum(length(token_id) * times for token_id, times in counts.items())
+def score_lines(summary: Summary) -> Iterator[tuple[str, str, str, str]]:
+    """For each score: its heading, its value before and after, and the interval of the latter."""
+    for name, score in summary.scores.items():
+        before = f"{summary.initial_scores[name]:.4f}" if name in summary.initial_scores else ""
+        yield (
+            metric_named(name).heading,
+            before,
+            f"{score:.4f}",
+            interval_text(summary.intervals.get(name)),
+        )

@@ -25,6 +25,15 @@ class Reply:
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
 
+    @property
+    def prediction(self) -> str:
+        """The answer as one text: without reasoning, and with calls alike for any template."""
+        calls = [
+            {k: call["function"].get(k) for k in ("name", "arguments")} for call in self.tool_calls
+        ]
+        lines = (json.dumps(call, sort_keys=True, ensure_ascii=False) for call in calls)
+        return "\n".join([self.content.strip(), *lines]).strip()
+
     def as_json(self) -> dict[str, Any]:
         """The parts stand beside the text only where it is more than its content."""
         return {"text": self.text} if self.text == self.content else asdict(self)

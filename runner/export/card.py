@@ -5,7 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from runner.config.yaml_files import escape, recipe_settings, to_yaml
-from runner.evaluation.metrics import METRICS
+from runner.evaluation.metrics import score_lines
 from runner.runs import storage
 from runner.runs.folder import Run
 from runner.runs.summary import Lineage, Summary
@@ -46,11 +46,8 @@ def _card(run: Run, summary: Summary, is_adapter: bool) -> str:
     origin["data_hashes"] = [
         {_public(name): digest} for name, digest in lineage.data_hashes.items()
     ]
-    scores = [
-        f"| {METRICS[name].title.capitalize()} | {summary.initial_scores[name]:.4f} | {score:.4f} |"
-        for name, score in summary.scores.items()
-    ]
-    table = "\n".join(["| Score | Before | After |", "|---|---|---|", *scores])
+    rows = [("Score", "Before", "After", "95% interval"), ("---",) * 4, *score_lines(summary)]
+    table = "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
     title = re.sub(r"[^\w .-]", lambda found: f"&#{ord(found[0])};", _public(summary.name))
     parts = [
         f"---\n{to_yaml(metadata)}---",
@@ -58,7 +55,7 @@ def _card(run: Run, summary: Summary, is_adapter: bool) -> str:
         f"{'An adapter' if is_adapter else 'A model'} from Recipe Runner's run {summary.id}: "
         f"{summary.steps:,} steps on {summary.train_examples:,} examples.",
         "## Scores",
-        table if scores else "No data was held out.",
+        table if summary.scores else "No data was held out.",
         "## Lineage",
         _fenced(to_yaml(_public(origin))),
         "## Recipe",

@@ -19,6 +19,7 @@ from runner.model.tokenizer import load_pretrained
 from runner.model.traits import CausalLM, without_adapter_wrapper
 from runner.runs import hub
 from runner.runs.folder import Run
+from runner.runs.identity import library_versions
 from runner.runs.pinning import settle_precision
 
 
@@ -28,6 +29,8 @@ class LoadedModel:
     tokenizer: PreTrainedTokenizerFast
     hardware: Hardware
     chat: bool
+    stamp: Any = None
+    """Changes whenever what it would answer may have."""
 
 
 def load_tokenizer(folder: Path, recipe: Recipe) -> PreTrainedTokenizerFast:
@@ -73,7 +76,15 @@ def _hardware_for(recipe: Recipe) -> Hardware:
     return settle_precision(here).hardware
 
 
-def _prepare(run: Run) -> tuple[Hardware, Any, bool]:
+def _stamp(settings: Model, hardware: Hardware, *more: Path) -> list[Any]:
+    folders = [Path(source) for source in settings.source or [] if not settings.revision]
+    files = [file for folder in [*folders, *more] for file in sorted(folder.iterdir())]
+    times = [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.suffix != ".md"]
+    machine = hardware.model_dump(include={"device", "precision", "quantization"})
+    return [settings.model_dump(), times, machine, library_versions()]
+
+
+def _prepare(run: Run, hardware: Hardware | None) -> tuple[Hardware, Any, bool]:
     summary, recipe = run.summary, run.recipe
     if summary.status != "finished":
         command = shlex.join(["python", "-m", "runner", f"recipe={run.path}"])
@@ -81,9 +92,8 @@ def _prepare(run: Run) -> tuple[Hardware, Any, bool]:
     folder = run.model_dir if run.model_dir.is_dir() else run.adapter_dir
     if run.model_dir.is_dir():  # It has the base's config, and the base may be gone.
         recipe = recipe.replace(model=folder_settings(folder, recipe))
-    chat = bool(summary.data and summary.data.template)
     runtime.release_memory()  # What an earlier model held on the device.
-    return _hardware_for(recipe), load_tokenizer(folder, recipe), chat
+    return hardware or _hardware_for(recipe), load_tokenizer(folder, recipe), run.is_chat
 
 
 def _takes_merged(run: Run) -> bool:
@@ -96,24 +106,25 @@ def _takes_merged(run: Run) -> bool:
     return True
 
 
-def load_trained(run: Run) -> LoadedModel:
-    (hardware, tokenizer, chat), recipe = _prepare(run), run.recipe
+def load_trained(run: Run, hardware: Hardware | None = None) -> LoadedModel:
+    (hardware, tokenizer, chat), recipe = _prepare(run, hardware), run.recipe
     dtype, merged = runtime.DTYPES[hardware.precision], _takes_merged(run)
     settings = folder_settings(run.model_dir, recipe) if merged else recipe.model
     with runtime.configured(hardware):
         model = base.load_on_device(settings, dtype, hardware, lacks_tower(run))
         if not merged:
             model = attach_adapter(model, run.adapter_dir, len(tokenizer))
-    return LoadedModel(model.eval(), tokenizer, hardware, chat)
+    stamp = _stamp(settings, hardware, *[run.adapter_dir] * (not merged))
+    return LoadedModel(model.eval(), tokenizer, hardware, chat, stamp)
 
 
-def load_base(run: Run) -> LoadedModel:
+def load_base(run: Run, hardware: Hardware | None = None) -> LoadedModel:
     """The run's base, with its own tokens but the run's template, so that both get one prompt."""
-    (hardware, trained, chat), settings = _prepare(run), run.recipe.model
+    (hardware, trained, chat), settings = _prepare(run, hardware), run.recipe.model
     if not settings.source:
         raise UserError(f"{run.path} was trained from scratch, so it has no base model.")
     with runtime.configured(hardware):
         tokenizer = load_pretrained(settings.source[0], settings)
         model = base.load_on_device(settings, runtime.DTYPES[hardware.precision], hardware)
     tokenizer.chat_template = trained.chat_template
-    return LoadedModel(model.eval(), tokenizer, hardware, chat)
+    return LoadedModel(model.eval(), tokenizer, hardware, chat, _stamp(settings, hardware))

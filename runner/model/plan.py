@@ -91,7 +91,8 @@ def plan_run(resolved: ResolvedRecipe) -> RunPlan:
     skeleton, base_parameters = build_skeleton(recipe, config, vocabulary)
     max_length = base.max_length_for(recipe, config)
     data = tokenize_data(scan, tokenizer, vocabulary.template, max_length, cache)
-    if not len(data.eval) and (recipe.train.keep_best or recipe.train.patience):
+    steers = recipe.train.keep_best or recipe.train.patience
+    if steers and not len(data.eval) and "/" not in recipe.train.best_by:
         raise UserError("train.keep_best and train.patience need held-out rows; there are none.")
     batches = Batches(recipe, data.source_sizes)
     padded = known_padding_reason(skeleton, recipe.hardware)

@@ -116,9 +116,9 @@ def _add_tokens(
 def build_vocabulary(recipe: Recipe, scan: Scan, cache: Cache) -> Vocabulary:
     tokenizer, data = _base_tokenizer(recipe, scan, cache), recipe.data
     new_tokens, trained_tokens = _add_tokens(tokenizer, recipe)
-    if not scan.has_conversations and (data.system or data.template_args):
-        key = "system" if data.system else "template_args"
-        raise UserError(f"data.{key} is for conversations, and this data is plain text.")
+    for key in () if scan.has_conversations else ("system", "template_args", "choices"):
+        if getattr(data, key):
+            raise UserError(f"data.{key} is for conversations, and this data is plain text.")
     name = set_template(tokenizer, data) if scan.has_conversations else None
     return Vocabulary(tokenizer, name, new_tokens, trained_tokens)
 

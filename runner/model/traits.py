@@ -55,6 +55,17 @@ def after_head(config: PreTrainedConfig, logits: torch.Tensor) -> torch.Tensor:
     return torch.tanh(logits / cap) * cap if cap else logits
 
 
+def decoder_of(model: CausalLM) -> torch.nn.Module:
+    """The layers from the tokens to the last hidden states."""
+    inner = without_adapter_wrapper(model)
+    return inner.get_decoder() if is_multimodal(inner.config) else inner.base_model
+
+
+def logits_of(model: CausalLM, states: torch.Tensor) -> torch.Tensor:
+    inner = without_adapter_wrapper(model)
+    return after_head(inner.config, inner.get_output_embeddings()(states).float())
+
+
 def rope_type(config: PreTrainedConfig) -> str | None:
     return (getattr(config.get_text_config(), "rope_parameters", None) or {}).get("rope_type")
 

@@ -95,6 +95,11 @@ def _worst_first(ranking: Ranking) -> Iterator[tuple[int, Group]]:
     return reversed(list(enumerate(ranking.groups)))
 
 
+def _heading(quantity: str) -> str:
+    """A score's own name stays as it is typed."""
+    return quantity.capitalize() if " " in quantity else quantity
+
+
 def _series(trial: Trial, name: str) -> tuple[list[int], list[float]]:
     rows = [row for row in trial.metrics if is_number(row.get(name))]
     return [row["step"] for row in rows], [row[name] for row in rows]
@@ -134,7 +139,7 @@ def loss_curves(ranking: Ranking, name: str, quantity: str) -> Chart | None:
         axes.set_ylim(low - 0.05 * (top - low), top)
         beyond = sum(max(values) > top for *_, values in curves)
         caption = f"Off the top of the scale: {count(beyond, 'run')}."
-    return Chart(quantity.capitalize(), caption, as_image(axes))
+    return Chart(_heading(quantity), caption, as_image(axes))
 
 
 def quality_against(ranking: Ranking, name: str, cost: str) -> Chart | None:
@@ -218,11 +223,11 @@ def heat_map(ranking: Ranking) -> Chart | None:
 
     axes = new_axes(height=min(1.1 + 0.58 * len(rows), 5))
     axes.figure.set_layout_engine("constrained")  # Tick labels are the user's values, of any width.
-    cost = ranking.metric.cost
+    cost, worst = ranking.metric.cost, score_ceiling if ranking.metric.lower_is_better else max
     finals = [
         cost(each.mean) for each in cells.values() if each.place and each.status == "finished"
     ]
-    scale = Normalize(min(finals), score_ceiling(finals)) if finals else Normalize(0, 1)
+    scale = Normalize(min(finals), worst(finals)) if finals else Normalize(0, 1)
     with_text = len(columns) <= _MOST_COLUMNS and len(rows) <= _MOST_ROWS
     for (column, row), group in cells.items():
         shade = float(scale(cost(group.mean))) if cost(group.mean) <= scale.vmax else 1.0
@@ -234,7 +239,7 @@ def heat_map(ranking: Ranking) -> Chart | None:
         scores = FuncFormatter(lambda value, _: f"{cost(value):g}")
         bar = axes.figure.colorbar(ScalarMappable(scale, _SHADES), ax=axes, format=scores)
         bar.outline.set_visible(False)
-    title = f"{ranking.metric.title.capitalize()} by {' and '.join(keys)}"
+    title = f"{ranking.metric.heading} by {' and '.join(keys)}"
     return Chart(title, " ".join(_caption(ranking, keys, list(cells.values()))), as_image(axes))
 
 

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from markupsafe import Markup, escape
 
 from runner.console import count, printable
+from runner.evaluation.metrics import BITS_PER_BYTE, LOSS, interval_text, metric_named
 from runner.report import charts
 from runner.sweeps import wording
 from runner.sweeps.comparison import Trial
@@ -24,11 +26,11 @@ def _overview(ranking: Ranking) -> str:
     return " · ".join([count(len(summaries), "run"), *filter(None, parts)])
 
 
-def _latest_samples(trial: Trial) -> dict[str, Any] | None:
+def latest_samples(trial: Trial) -> dict[str, Any] | None:
     return next((row for row in reversed(trial.metrics) if row.get("samples")), None)
 
 
-def _template() -> jinja2.Template:
+def render(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -40,25 +42,42 @@ def _template() -> jinja2.Template:
         "colour": charts.colour_of,
         "duration": wording.duration,
         "grouped": lambda number: wording.ABSENT if number is None else f"{number:,}",
+        "interval": interval_text,
+        # A narrow screen breaks a label after an underscore, and not in a word.
+        "breakable": lambda text: escape(text).replace("_", Markup("_<wbr>")),
         "mean": wording.mean_text,
         "score": wording.score_text,
         "setting": wording.value_text,
     }
-    return environment.get_template("page.html")
+    page = environment.get_template(template).render(values)
+    # A model can write control characters, and a path can hold bytes that are not UTF-8.
+    return printable(page).encode("utf-8", "replace").decode()
 
 
 def report_page(ranking: Ranking, title: str) -> str:
     quality = ranking.metric.title
+    # A score that is taken only at pauses and at the end has no curve.
+    logged = (
+        row["step"]
+        for trial in ranking.trials
+        for row in trial.metrics
+        if ranking.metric.name in row
+    )
+    curve = ranking.metric if 0 in logged else LOSS
     with charts.chart_style():
         grid = charts.heat_map(ranking)
         plots = [
             charts.loss_curves(ranking, "loss", "training loss"),
-            charts.loss_curves(ranking, ranking.metric.name, quality),
+            charts.loss_curves(ranking, curve.name, curve.title),
             charts.quality_against(ranking, "trainable_parameters", "trainable parameters"),
             charts.quality_against(ranking, "elapsed_seconds", "time in seconds"),
         ]
     trials = ranking.trials
-    page = _template().render(
+    names = dict.fromkeys(name for trial in trials for name in trial.summary.scores)
+    shown = [n for n in names if n != ranking.metric.name and not n.endswith(BITS_PER_BYTE.name)]
+    return render(
+        "page.html",
+        others=list(map(metric_named, shown)),
         title=title,
         ranking=ranking,
         overview=_overview(ranking),
@@ -72,7 +91,5 @@ def report_page(ranking: Ranking, title: str) -> str:
         coloured=len(charts.COLOURS),
         faint=charts.FAINT,
         alerts=[(trial, alert) for trial in trials for alert in trial.summary.alerts],
-        samples=[(trial, row) for trial in trials if (row := _latest_samples(trial))],
+        samples=[(trial, row) for trial in trials if (row := latest_samples(trial))],
     )
-    # A model can write control characters, and a path can hold bytes that are not UTF-8.
-    return printable(page).encode("utf-8", "replace").decode()

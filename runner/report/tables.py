@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,14 +10,14 @@ from rich.table import Table
 from rich.text import Text
 
 from runner.console import printable
-from runner.evaluation.metrics import METRICS
+from runner.data.writing import table_cell
+from runner.evaluation.metrics import LOSS_METRICS, interval_text
 from runner.sweeps import wording
 from runner.sweeps.comparison import is_number
 from runner.sweeps.ranking import Ranking
 
 _MOST_SETTING_COLUMNS = 3
 _STATUS_STYLES = {"paused": "dim", "running": "cyan", "interrupted": "yellow", "failed": "red"}
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _CSV_FIELDS = ("train_loss", "steps", "trainable_parameters",
                "elapsed_seconds", "error", "path")  # fmt: skip
 
@@ -39,17 +38,25 @@ def ranking_table(ranking: Ranking) -> Table:
     table.add_column("run", no_wrap=True)
     for name in wording.short_names(keys).values() if in_columns else ["recipe"]:
         table.add_column(Text(name), overflow="fold")
-    for name in (ranking.metric.title, "steps", "time"):
-        table.add_column(name, justify="right", no_wrap=True)
+    has_intervals = any(ranking.metric.name in each.summary.intervals for each in ranking.trials)
+    for name in (ranking.metric.title, *["95% interval"] * has_intervals, "steps", "time"):
+        table.add_column(Text(name), justify="right", no_wrap=True)
     table.add_column("status", no_wrap=True)
     for group in ranking.groups:
         best, summaries = group.best, [trial.summary for trial in group.trials]
         values = [wording.shortened(wording.value_text(best.settings.get(key)), 40) for key in keys]
         cells = [
-            str(group.place or ""),
+            str(group.place or "")
+            + "~" * any(tied and each is group for each, tied in ranking.ties),
             "\n".join(printable(summary.id or wording.ABSENT) for summary in summaries),
             *(values if in_columns else [ranking.label(best)]),
             wording.mean_text(group),
+            *[
+                "\n".join(
+                    interval_text(each.intervals.get(ranking.metric.name)) for each in summaries
+                )
+            ]
+            * has_intervals,
             "\n".join(str(summary.steps) for summary in summaries),
             "\n".join(wording.duration(summary.elapsed_seconds) for summary in summaries),
             group.status,
@@ -62,6 +69,8 @@ def ranking_table(ranking: Ranking) -> Table:
 def _footnotes(ranking: Ranking) -> Iterator[str]:
     if any(group.spread is not None for group in ranking.groups):
         yield "± is the standard deviation over seeds."
+    if any(tied for _, tied in ranking.ties):
+        yield "~ cannot be told apart from the winner."
     if any(group.status == "paused" for group in ranking.groups):
         yield "A paused run is scored at the step where it stopped."
     for trial in ranking.trials:
@@ -74,8 +83,11 @@ def leaderboard_csv(ranking: Ranking) -> str:
     seeded = any(group.spread is not None for group in ranking.groups)
     over_seeds = ["seeds_mean", "seeds_spread"] if seeded else []
     rows: list[list[Any]] = [
-        ["rank", "id", "status", *ranking.differing, *over_seeds, *METRICS, *_CSV_FIELDS]
+        ["rank", "id", "status", *ranking.differing, *over_seeds, *LOSS_METRICS, *_CSV_FIELDS]
     ]
+    names = dict.fromkeys(name for trial in ranking.trials for name in trial.summary.scores)
+    further, ranked_by = [name for name in names if name not in LOSS_METRICS], ranking.metric.name
+    rows[0] += [*further, f"{ranked_by}_low", f"{ranked_by}_high", "tied_with_winner"]
     rows += [
         [
             group.place,
@@ -83,8 +95,11 @@ def leaderboard_csv(ranking: Ranking) -> str:
             trial.summary.status,
             *(trial.settings.get(key) for key in ranking.differing),
             *([group.mean, group.spread] if seeded else []),
-            *map(trial.summary.scores.get, METRICS),
+            *map(trial.summary.scores.get, LOSS_METRICS),
             *(getattr(trial.summary, name) for name in _CSV_FIELDS),
+            *map(trial.summary.scores.get, further),
+            *trial.summary.intervals.get(ranked_by, (None, None)),
+            ranking.is_tied(trial),
         ]
         for group in ranking.groups
         for trial in group.trials
@@ -95,9 +110,7 @@ def leaderboard_csv(ranking: Ranking) -> str:
 
 
 def _csv_cell(value: Any) -> str:
-    if value is None or isinstance(value, float):
-        return repr(value) if is_number(value) else ""
-    if isinstance(value, str):
-        # A spreadsheet would run it as a formula; the apostrophe marks it as text.
-        return "'" + value if value.startswith(_FORMULA_STARTS) else value
-    return json.dumps(value, ensure_ascii=False, default=str)
+    """A setting that is text stays text, even where it looks like a number with a sign."""
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return "'" + value
+    return "" if isinstance(value, float) and not is_number(value) else table_cell(value)

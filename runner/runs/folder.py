@@ -16,9 +16,10 @@ from runner.config.yaml_files import read_saved_recipe
 from runner.console import log
 from runner.errors import UserError
 from runner.runs import locks, storage
-from runner.runs.summary import FORMAT_VERSION, Summary
+from runner.runs.summary import FORMAT_VERSION, RowScores, Summary
 
 ID_LENGTH = 13
+ROW_SCORES, PREDICTIONS, CHOICES = "row_scores.json", "predictions.json", "choices.json"
 _FOLDERS = "*/*-r" + "[0-9a-f]" * (ID_LENGTH - 1)
 
 
@@ -49,8 +50,17 @@ class Run:
     @property
     def identity(self) -> dict[str, Any] | None:
         """What its id is the hash of, if that can be read."""
+        return self.read("identity.json")
+
+    @property
+    def row_scores(self) -> RowScores:
+        """Empty for a run of the first release."""
+        return RowScores.model_validate(self.read(ROW_SCORES) or {})
+
+    def read(self, name: str) -> Any:
+        """What one of its JSON files holds, or None if that cannot be read."""
         try:
-            return json.loads((self.path / "identity.json").read_bytes())
+            return json.loads((self.path / name).read_bytes())
         except (OSError, ValueError):
             return None
 
@@ -66,6 +76,11 @@ class Run:
     @property
     def is_finished(self) -> bool:
         return self.exists and self.summary.status == "finished"
+
+    @property
+    def is_chat(self) -> bool:
+        data = self.summary.data
+        return bool(data and data.template)
 
     @property
     def summary(self) -> Summary:

@@ -9,6 +9,7 @@ from typing import Any
 from runner.config import keys
 from runner.config.inputs import listed_tokens, series_tokens, template_setting
 from runner.config.schema import Data, Recipe
+from runner.config.scores import name_of
 from runner.config.sources import Source, data_suffix
 from runner.config.user_code import own_files
 from runner.runs import hub
@@ -22,10 +23,12 @@ _MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".model", ".txt", ".jinja", 
 _LIBRARIES = ("recipe-runner", "torch", "transformers", "peft", "trl", "accelerate", "tokenizers",
               "bitsandbytes", "prodigyopt", "unsloth")  # fmt: skip
 
+# They decide only how a run is scored, unless `train.best_by` goes by that score.
+SCORING = ("metrics", "data.choices", "data.max_new_tokens", "data.also_eval")
 # Keys and sections that say only what is recorded, and where.
 BOOKKEEPING = ("name", "output_dir", "merge", "tracker", "alerts", "backup", "samples", "sweep",
                "train.log_every", "train.eval_every", "train.save_every",
-               "train.keep_checkpoints")  # fmt: skip
+               "train.keep_checkpoints", *SCORING)  # fmt: skip
 _SPEED_ONLY = ("hardware.device", "hardware.devices", "hardware.nodes", "hardware.threads",
                "hardware.tokens_per_pass", "hardware.padded",
                "hardware.gradient_checkpointing")  # fmt: skip
@@ -53,7 +56,7 @@ class ResolvedRecipe:
         return {key: value for key, value in self.settings.items() if key.startswith(prefixes)}
 
 
-def _describe_source(source: Source, cache: Cache) -> dict[str, Any]:
+def describe_source(source: Source, cache: Cache) -> dict[str, Any]:
     described = source.model_dump(exclude_defaults=True)
     if not source.on_hub:
         described["path"] = [
@@ -63,10 +66,11 @@ def _describe_source(source: Source, cache: Cache) -> dict[str, Any]:
 
 
 def describe_data(data: Data, cache: Cache) -> dict[str, Any]:
-    described = data.model_dump(exclude_defaults=True, exclude={"train", "eval", "template"})
-    described["train"] = [_describe_source(source, cache) for source in data.train]
+    left_out = {"train", "eval", "template", *(key.removeprefix("data.") for key in SCORING)}
+    described = data.model_dump(exclude_defaults=True, exclude=left_out)
+    described["train"] = [describe_source(source, cache) for source in data.train]
     if data.eval:
-        described["eval"] = [_describe_source(source, cache) for source in data.eval]
+        described["eval"] = [describe_source(source, cache) for source in data.eval]
         for unused in ("holdout", "split_seed"):
             described.pop(unused, None)
     if data.template != "auto":
@@ -90,6 +94,26 @@ def steering_intervals(settings: dict[str, Any]) -> list[str]:
     )
 
 
+def code_digests(key: str, entries: list[Any], cache: Cache) -> dict[str, str]:
+    """Of the user's own files behind the entries that have a `_target_`."""
+    digests: dict[str, str] = {}
+    for target in (entry["_target_"] for entry in entries if isinstance(entry, dict)):
+        with hub.as_sentence(f"{key}: {target}"):
+            files = own_files(target)
+        digests |= {f"code of {name}": cache.file_digest(file) for name, file in files.items()}
+    return digests
+
+
+def _behind_best_by(recipe: Recipe, cache: Cache) -> dict[str, Any]:
+    data, (held_out, _, score) = recipe.data, recipe.train.best_by.rpartition("/")
+    sources = data.also_eval.get(held_out, [])
+    found: dict[str, Any] = {"data.also_eval": [describe_source(each, cache) for each in sources]}
+    if entries := [entry for entry in recipe.metrics if name_of(entry) == score]:
+        found |= {"metrics": entries, **code_digests("metrics", entries, cache)}
+        found |= {"data.choices": data.choices, "data.max_new_tokens": data.max_new_tokens}
+    return {key: value for key, value in found.items() if value}
+
+
 def settings_for_id(recipe: Recipe) -> dict[str, Any]:
     """Flat, and without keys at their default, so that a new key leaves old ids alone."""
     cache, model, train = cache_of(recipe), recipe.model, recipe.train
@@ -108,10 +132,8 @@ def settings_for_id(recipe: Recipe) -> dict[str, Any]:
         settings["train.init_from"] = cache.file_digest(Path(train.init_from))
     for key in steering_intervals(keys.flatten(recipe.model_dump())):
         settings[key] = getattr(train, key.removeprefix("train."))
-    for target in (entry["_target_"] for entry in train.callbacks):
-        with hub.as_sentence(f"train.callbacks: {target}"):
-            files = own_files(target)
-        settings |= {f"code of {name}": cache.file_digest(file) for name, file in files.items()}
+    settings |= code_digests("train.callbacks", train.callbacks, cache)
+    settings |= _behind_best_by(recipe, cache)
     if train.epochs == 1:
         del settings["train.epochs"]
     return settings

@@ -89,6 +89,7 @@ def pin_data(recipe: Recipe) -> Recipe:
         "data",
         train=[_pin_source(source) for source in data.train],
         eval=data.eval and [_pin_source(source) for source in data.eval],
+        also_eval={name: list(map(_pin_source, each)) for name, each in data.also_eval.items()},
     )
 
 

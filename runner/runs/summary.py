@@ -100,6 +100,19 @@ class Scores(_Record):
         return stored
 
 
+Rows = dict[str, list[list[float]]]
+"""For each score, two numbers for each held-out row, in the order of the rows' digests."""
+
+
+class RowScores(_Record):
+    """`row_scores.json`: what intervals and comparisons are computed from."""
+
+    rows: Rows = {}
+    initial_rows: Rows = {}
+    sets: dict[str, str] = {}
+    """A digest of the rows of each set. The run's own has no name."""
+
+
 class Usage(_Record):
     """What the recorder notes."""
 
@@ -125,6 +138,11 @@ class Summary(Usage, Scores, Counters):
     base_parameters: int | None = None
     trainable_parameters: int | None = None
     trainable_percent: float | None = None
+    intervals: dict[str, tuple[float, float]] = {}
+    """95% intervals of `scores`. One held-out row gives none."""
+    initial_intervals: dict[str, tuple[float, float]] = {}
+    scored_with: str | None = None
+    """A digest of the metrics, choices and further sets that `scores` come from, if any."""
     padded_because: str | None = None
     data: DataCounts | None = None
     exports: dict[str, Verification] = {}

@@ -5,6 +5,8 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeGuard
 
 from runner.config.keys import flatten
@@ -13,7 +15,7 @@ from runner.config.yaml_files import recipe_settings
 from runner.evaluation.metrics import Metric
 from runner.runs.folder import Run
 from runner.runs.identity import BOOKKEEPING, steering_intervals
-from runner.runs.summary import Status, Summary
+from runner.runs.summary import RowScores, Status, Summary
 
 
 def is_number(value: Any) -> TypeGuard[float]:
@@ -37,14 +39,19 @@ class Trial:
         value = self.summary.scores.get(metric.name)
         return value if self.summary.status in ("finished", "paused") and is_number(value) else None
 
+    @cached_property
+    def row_scores(self) -> RowScores:
+        return Run(Path(self.summary.path)).row_scores if self.summary.path else RowScores()
+
     @property
     def deciding_settings(self) -> dict[str, Any]:
         """The settings, without those that change no result."""
         inert = {*BOOKKEEPING, "hardware.threads"} - {*steering_intervals(self.settings)}
+        prefixes = tuple(f"{key}." for key in inert)
         return {
             key: value
             for key, value in self.settings.items()
-            if not {key, key.partition(".")[0]} & inert and value != {}
+            if not f"{key}.".startswith(prefixes) and value != {}
         }
 
 

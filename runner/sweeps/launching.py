@@ -21,7 +21,7 @@ from runner.config.overrides import quote
 from runner.config.schema import Hardware, Recipe
 from runner.console import count, log, screen
 from runner.errors import Interrupted, RunFailed, RunnerError, first_line
-from runner.evaluation.metrics import LOSS, METRICS
+from runner.evaluation.metrics import LOSS, metric_named
 from runner.runs.folder import Run
 from runner.runs.request import Request
 
@@ -83,7 +83,9 @@ class Task:
                 return error
         # Another sweeper has chosen these overrides, and wants a number to minimise.
         recipe = compose(list(HydraConfig.get().overrides.task), self.request.config_dir).recipe
-        metric = METRICS.get(recipe.sweep.metric, LOSS)
+        metric = (
+            LOSS if (name := recipe.sweep.metric) == "auto" else metric_named(name, recipe.metrics)
+        )
         score = run_job(Job(recipe, self.request)).summary.scores.get(metric.name)
         return score and metric.cost(score)
 

@@ -8,9 +8,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from runner.config.scores import name_of
 from runner.console import count
 from runner.errors import UserError
-from runner.evaluation.metrics import BITS_PER_BYTE, LOSS, METRICS, Metric
+from runner.evaluation.intervals import SIGNIFICANT, p_value
+from runner.evaluation.metrics import (
+    BITS_PER_BYTE,
+    LOSS,
+    LOSS_METRICS,
+    Metric,
+    interval_text,
+    metric_named,
+)
+from runner.runs.summary import Lineage
 from runner.sweeps import wording
 from runner.sweeps.comparison import (
     Group,
@@ -21,7 +31,7 @@ from runner.sweeps.comparison import (
     telling_keys,
 )
 
-_FEW_EXAMPLES = 10
+_FEW_EXAMPLES, _MOST_NAMED = 10, 8
 STATUS_ORDER = ("finished", "paused", "running", "interrupted", "failed")
 
 
@@ -58,6 +68,38 @@ class Ranking:
     def label(self, trial: Trial) -> str:
         return wording.label(trial, self.label_keys)
 
+    @cached_property
+    def rivals(self) -> list[Group]:
+        """The other finished groups. A paused trial was scored at an earlier step."""
+        others = [] if self.refusal else self.groups[1:]
+        return [group for group in others if group.status == "finished" and group.scores]
+
+    def _rows(self, group: Group) -> list[Any]:
+        rows = [trial.row_scores.rows.get(self.metric.name) for trial in group.trials]
+        return rows if all(rows) else []
+
+    @cached_property
+    def ties(self) -> list[tuple[Group, bool | None]]:
+        """For each rival, whether it cannot be told from the winner; None where that is unknown.
+
+        To be told apart, their gap has to stand out from both the rows' and the seeds' noise.
+        """
+        found: list[tuple[Group, bool | None]] = []
+        for group in self.rivals:
+            top, rows = self.groups[0], self._rows(group)
+            if abs(group.mean - top.mean) <= _seed_noise(top, group):
+                found.append((group, True))
+            elif rows and (own := self._rows(top)) and len(own[0]) == len(rows[0]):
+                found.append((group, p_value(self.metric, own, rows) >= SIGNIFICANT))
+            else:
+                found.append((group, None))
+        return found
+
+    def is_tied(self, trial: Trial) -> bool | None:
+        """Whether it cannot be told from the winner, as the winner and its other seeds cannot."""
+        known = [(self.groups[0], True), *self.ties] if self.winner else []
+        return next((tied for group, tied in known if any(trial is t for t in group.trials)), None)
+
     @property
     def verdict(self) -> str:
         if self.refusal:
@@ -69,26 +111,54 @@ class Ranking:
         text += f"{self.metric.title} {wording.mean_text(group)}"
         if seeds > 1:
             text += f" over {seeds} seeds"
+        elif interval := best.summary.intervals.get(self.metric.name):
+            text += f" (95%: {interval_text(interval)})"
         if is_number(initial := best.summary.initial_scores.get(self.metric.name)):
             text += f", from {wording.score_text(initial)} before training"
+        if tied := [self.label(group.best) for group, is_tied in self.ties if is_tied]:
+            more = f"; and {len(tied) - _MOST_NAMED} more" * (len(tied) > _MOST_NAMED)
+            text += f". It cannot be told apart from {'; '.join(tied[:_MOST_NAMED])}{more}"
+        elif self.ties and all(is_tied is False for _, is_tied in self.ties):
+            text += ". Row by row, it is better than every other finished run"
+        elif seeds > 1 and len(self.groups) == 1:
+            text += ". The runs differ only in their seed, so they cannot be told apart"
         return text + "."
 
 
+def _lineages(trials: Sequence[Trial]) -> list[Lineage]:
+    scored = [each.summary for each in trials if each.summary.status in ("finished", "paused")]
+    return [summary.lineage for summary in scored if summary.lineage and summary.scores]
+
+
+def _has_many_tokenizers(trials: Sequence[Trial]) -> bool:
+    return len({lineage.tokenizer_hash for lineage in _lineages(trials)}) > 1
+
+
+def choose_metric(trials: Sequence[Trial], name: str) -> Metric:
+    if name == "auto":
+        return BITS_PER_BYTE if _has_many_tokenizers(trials) else LOSS
+    entries = [entry for trial in trials for entry in trial.settings.get("metrics") or []]
+    known = dict.fromkeys(
+        [*LOSS_METRICS, *map(name_of, entries), *(n for t in trials for n in t.summary.scores)]
+    )
+    if name not in known and name.rpartition("/")[2] not in known:
+        raise UserError(f"Cannot rank by {name}; choose auto, {' or '.join(known)}.")
+    return metric_named(name, entries)
+
+
 def rank(trials: Sequence[Trial], metric: str = "auto", swept: Sequence[str] = ()) -> Ranking:
-    scored = [
-        trial for trial in trials if any(trial.score(each) is not None for each in METRICS.values())
-    ]
-    lineages = [trial.summary.lineage for trial in scored if trial.summary.lineage]
-    many_tokenizers = len({lineage.tokenizer_hash for lineage in lineages}) > 1
-    chosen = _choose_metric(metric, many_tokenizers)
+    chosen, many_tokenizers = choose_metric(trials, metric), _has_many_tokenizers(trials)
+    held_out = {lineage.held_out_hash for lineage in _lineages(trials)}
+    if further := chosen.name.rpartition("/")[0]:
+        held_out = {trial.row_scores.sets.get(further) for trial in trials} - {None}
 
     obstacle = None
-    if len({lineage.held_out_hash for lineage in lineages}) > 1:
+    if len(held_out) > 1:
         obstacle = (
             "The runs were scored on different held-out data, so their scores cannot be compared. "
             "Give them the same data.eval and data.loss_on."
         )
-    elif many_tokenizers and chosen is LOSS:
+    elif many_tokenizers and chosen.kind == LOSS.name:
         obstacle = (
             "The runs use different tokenizers, so their losses per token cannot be compared. "
             f"Rank them by {BITS_PER_BYTE.name}."
@@ -100,14 +170,6 @@ def rank(trials: Sequence[Trial], metric: str = "auto", swept: Sequence[str] = (
     if not ranking.refusal:
         ranking.notes += [*_edge_notes(ranking), *_noise_notes(ranking), *_gap_notes(ranking)]
     return ranking
-
-
-def _choose_metric(metric: str, many_tokenizers: bool) -> Metric:
-    if metric == "auto":
-        return BITS_PER_BYTE if many_tokenizers else LOSS
-    if metric not in METRICS:
-        raise UserError(f"Cannot rank by {metric}; choose auto, {' or '.join(METRICS)}.")
-    return METRICS[metric]
 
 
 def _progress(trial: Trial) -> tuple[int, int]:
@@ -140,12 +202,17 @@ def _ordered_groups(trials: Sequence[Trial], metric: Metric, by_score: bool) -> 
             _progress(group.best),
             not group.scores,
             by_score and metric.cost(group.mean),
+            by_score and _mean_loss(group),  # Shares of hits are often equal.
         )
     )
     if by_score:
         for place, group in enumerate((group for group in groups if group.scores), start=1):
             group.place = place
     return groups
+
+
+def _mean_loss(group: Group) -> float:
+    return statistics.fmean(each.summary.scores.get(LOSS.name, math.inf) for each in group.trials)
 
 
 def _nothing_to_rank(groups: list[Group], metric: Metric) -> str | None:
@@ -172,19 +239,21 @@ def _edge_notes(ranking: Ranking) -> Iterator[str]:
             )
 
 
+def _seed_noise(*pair: Group) -> float:
+    """Two standard errors of the gap between the means, or 0 if neither has several seeds."""
+    variances = [group.spread**2 for group in pair if group.spread is not None] or [0]
+    return 2 * math.sqrt(statistics.fmean(variances) * sum(1 / len(each.scores) for each in pair))
+
+
 def _noise_notes(ranking: Ranking) -> Iterator[str]:
-    # A paused trial is no runner-up: it was scored at an earlier step.
-    pair = [group for group in ranking.groups[:2] if group.status == "finished" and group.scores]
-    variances = [group.spread**2 for group in pair if group.spread is not None]
-    if len(pair) < 2 or not variances:
-        return
-    # Two standard errors of the difference between the means.
-    noise = 2 * math.sqrt(statistics.fmean(variances) * sum(1 / len(each.scores) for each in pair))
-    if (lead := abs(pair[1].mean - pair[0].mean)) <= noise:
-        yield (
-            f"The winner is within the seeds' noise of the runner-up, "
-            f"{ranking.label(pair[1].best)}: it leads by {lead:.4f}, and the noise is {noise:.4f}."
-        )
+    top = ranking.groups[0]
+    for second in ranking.rivals[:1]:
+        if (noise := _seed_noise(top, second)) and (lead := abs(second.mean - top.mean)) <= noise:
+            yield (
+                f"The winner is within the seeds' noise of the runner-up, "
+                f"{ranking.label(second.best)}: it leads by {lead:.4f}, and the noise is "
+                f"{noise:.4f}."
+            )
 
 
 def _gap_notes(ranking: Ranking) -> Iterator[str]:
@@ -199,5 +268,17 @@ def _gap_notes(ranking: Ranking) -> Iterator[str]:
         yield f"The winner's score leaves out {count(left_out, 'seed')} that did not finish."
     if 0 < (rows := top.best.summary.eval_examples or 0) < _FEW_EXAMPLES:
         yield f"The scores rest on only {count(rows, 'held-out example')}; data.eval can give more."
+    if unknown := sum(
+        tied is None and bool(group.best.summary.path) for group, tied in ranking.ties
+    ):
+        yield (
+            f"{count(unknown, 'run')} could not be compared with the winner row by row, for want "
+            "of stored scores for each row. `eval RUN RUN` compares any runs."
+        )
+    task = [
+        name for name in top.best.summary.scores if name not in LOSS_METRICS and "/" not in name
+    ]
+    if task and ranking.rivals and ranking.metric.name in LOSS_METRICS:
+        yield f"The ranking is by loss. sweep.metric={task[0]} or report --metric ranks by the task."
     if unscored := sum(group.status == "finished" and not group.scores for group in ranking.groups):
         yield f"Not ranked, for want of a held-out score: {count(unscored, 'finished run')}."

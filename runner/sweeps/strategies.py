@@ -9,17 +9,19 @@ from runner.config.groups import Halving, Tpe
 from runner.console import count, log
 from runner.evaluation.metrics import LOSS
 from runner.runs.request import pause_step
-from runner.sweeps.ranking import rank
+from runner.sweeps.ranking import choose_metric
 from runner.sweeps.space import Axis, Point
 from runner.sweeps.trials import Entry, Trials
 
 _RATE = "train.learning_rate"
 
 
-def _scores_at(trials: Trials, entries: list[Entry], share: float | None) -> dict[Entry, float]:
+def _scores_at(
+    trials: Trials, entries: list[Entry], share: float | None, name: str
+) -> dict[Entry, float]:
     """Lower is better. A trial that an earlier command took past the rung unscored is left out."""
     scored = [entry.as_trial() for entry in trials.distinct if entry.launched and not entry.error]
-    metric = rank(scored, trials.space.first.recipe.sweep.metric).metric
+    metric = choose_metric(scored, name) if entries else LOSS
     scores = {}
     for entry in entries:
         trial = entry.as_trial()
@@ -27,7 +29,7 @@ def _scores_at(trials: Trials, entries: list[Entry], share: float | None) -> dic
         at_rung = [row for row in trial.metrics if row["step"] == step and metric.name in row]
         if at_rung:
             scores[entry] = metric.cost(at_rung[0][metric.name])
-        elif step is None or trial.summary.steps < step:
+        elif (step is None or trial.summary.steps < step) and metric.name in trial.summary.scores:
             scores[entry] = metric.cost(trial.summary.scores[metric.name])
     return scores
 
@@ -70,12 +72,20 @@ def halving(trials: Trials, settings: Halving) -> None:
         share = rung if trials.request.fresh else _met_rung(going, rung)
         trials.advance(going, share)
         going = _healthy(going)
-        scores = _scores_at(trials, going, share)
+        # Early on, many trials have the same share of hits. Their losses then decide.
+        scores, losses = (
+            _scores_at(trials, going, share, name) for name in (settings.metric, "auto")
+        )
         # Seeds of one setting stay together, and count by their mean.
         groups: dict[Point, list[Entry]] = {}
         for entry in scores:
             groups.setdefault(_setting(entry, "seed"), []).append(entry)
-        ranked = sorted(groups.values(), key=lambda group: fmean(map(scores.__getitem__, group)))
+        ranked = sorted(
+            groups.values(),
+            key=lambda group: [
+                fmean(by.get(each, math.inf) for each in group) for by in (scores, losses)
+            ],
+        )
         leader = ranked[0][0] if ranked else leader
         stopped = list(chain(*ranked[math.ceil(len(ranked) / settings.reduction) :]))
         going = [entry for entry in going if entry not in stopped]
@@ -116,7 +126,7 @@ def tpe(trials: Trials, settings: Tpe, at_a_time: int) -> None:
         going = dict(zip(proposals, trials.enter(trials.prepare(points)), strict=True))
         for rung, share in enumerate([*sorted(settings.rungs), None]):
             trials.advance(list(going.values()), share)
-            scores = _scores_at(trials, _healthy(list(going.values())), share)
+            scores = _scores_at(trials, _healthy(list(going.values())), share, settings.metric)
             for proposal, entry in list(going.items()):
                 if entry.error:
                     study.tell(proposal, state=states.FAIL)

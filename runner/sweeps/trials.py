@@ -13,13 +13,15 @@ from runner.config.schema import Recipe
 from runner.console import log
 from runner.data.scan import scan_data
 from runner.errors import RunnerError, UserError, first_line
-from runner.evaluation.metrics import LOSS
+from runner.evaluation.metrics import LOSS, metric_named
+from runner.evaluation.sets import check_sets
 from runner.resolve import PendingStage, resolve
 from runner.runs import locks
 from runner.runs.folder import Run
 from runner.runs.identity import ResolvedRecipe, why_new
 from runner.runs.request import Request
 from runner.runs.summary import Summary
+from runner.scoring import stage
 from runner.sweeps.comparison import Trial, settings_of, trial_of
 from runner.sweeps.launching import HydraLauncher, Job, Workers, default_workers
 from runner.sweeps.space import Point, Space
@@ -54,6 +56,10 @@ class Entry:
     def label(self) -> str:
         return " ".join(self.point) or self.recipe.name
 
+    def has_met(self, request: Request) -> bool:
+        run = self.run
+        return bool(run and request.is_met_by(run) and not stage.is_due(run, self.recipe))
+
     def as_trial(self) -> Trial:
         if self.run and self.run.exists:
             trial = trial_of(self.run)
@@ -81,6 +87,7 @@ class Trials:
     def _resolve(self, recipe: Recipe) -> ResolvedRecipe | PendingStage:
         resolved = resolve(recipe, self.request.config_dir, self._is_local, apart=True)
         scan_data(resolved.recipe)
+        check_sets(resolved.recipe, import_functions=False)
         return resolved
 
     def _entry(self, point: Point, resolved: ResolvedRecipe | PendingStage) -> Entry:
@@ -117,9 +124,9 @@ class Trials:
     def check_models(self, entries: list[Entry]) -> None:
         """Checks targets, templates and lengths in a child, which also fills the token cache."""
         distinct = {
-            str(entry.resolved.only(*_SHAPES_THE_MODEL)): entry.resolved
+            str([entry.resolved.only(*_SHAPES_THE_MODEL), entry.recipe.metrics]): entry.resolved
             for entry in entries
-            if not (entry.run and self.request.is_met_by(entry.run))
+            if not entry.has_met(self.request)
         }
         largest = 0
         if distinct:
@@ -148,7 +155,7 @@ class Trials:
             fresh = self.request.fresh and not entry.launched
             request = replace(self.request, fresh=fresh, pause_at=pause_at, wait=True)
             entry.launched = True
-            if not entry.error and not (entry.run and request.is_met_by(entry.run)):
+            if not entry.error and not entry.has_met(request):
                 jobs[entry] = Job(entry.recipe.replace(merge=False), request, quiet=True)
         order = list(jobs)
         if jobs:
@@ -164,7 +171,8 @@ def _check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
 def _settle(entry: Entry, outcome: Run | RunnerError) -> None:
     if isinstance(outcome, Run):
         entry.run, summary = outcome, outcome.summary
-        score = f", {LOSS.title} {summary.scores[LOSS.name]:.4f}" if summary.scores else ""
+        shown = [n for n in summary.scores if n in (LOSS.name, entry.recipe.sweep.metric)]
+        score = "".join(f", {metric_named(n).title} {summary.scores[n]:.4f}" for n in shown)
         level = logging.DEBUG if sys.stderr.isatty() else logging.INFO  # A terminal has the table.
         log.log(level, f"{entry.label}: {summary.status} at step {summary.steps}{score}")
         return

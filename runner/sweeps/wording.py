@@ -47,7 +47,7 @@ def label(trial: Trial, keys: Sequence[str]) -> str:
 def score_text(score: float | None) -> str:
     if not is_number(score):
         return ABSENT
-    return f"{score:.4f}" if score < 1000 else f"{score:.3g}"
+    return f"{score:.4f}" if abs(score) < 1000 else f"{score:.3g}"
 
 
 def mean_text(group: Group) -> str:

@@ -10,7 +10,7 @@ from runner.config.schema import Recipe
 from runner.config.trainer_args import WITHHELD, idle_notice
 from runner.console import log
 from runner.errors import UserError, did_you_mean
-from runner.evaluation.metrics import LOSS
+from runner.evaluation.metrics import metric_named
 from runner.model.base import blaming
 from runner.model.plan import RunPlan
 from runner.training.ranks import ProcessGroup
@@ -71,8 +71,8 @@ def training_arguments(plan: RunPlan, resumed: bool) -> TrainingArguments:
         "eval_on_start": not resumed,
         "save_strategy": "steps",
         "save_steps": train.save_every,
-        "metric_for_best_model": LOSS.name,
-        "greater_is_better": not LOSS.lower_is_better,
+        "metric_for_best_model": train.best_by,
+        "greater_is_better": not metric_named(train.best_by, recipe.metrics).lower_is_better,
         "report_to": "none",
         "disable_tqdm": True,
     }

@@ -10,12 +10,18 @@ from torch import Tensor
 
 from runner.data.rows import Prompt
 from runner.errors import Diverged
-from runner.evaluation.generation import Generator, Sampling
-from runner.evaluation.metrics import LOSS, METRICS, scores_of, target_bytes
-from runner.model import runtime
+from runner.evaluation import sets
+from runner.evaluation.answering import predict, score_predictions
+from runner.evaluation.drawing import Sampling
+from runner.evaluation.generation import Generator
+from runner.evaluation.intervals import scores_of
+from runner.evaluation.journal import Journal
+from runner.evaluation.metrics import LOSS, LOSS_METRICS, metric_named
+from runner.model.loading import LoadedModel
 from runner.model.plan import RunPlan, trainable
 from runner.runs.cache import cache_of
-from runner.runs.summary import Scores
+from runner.runs.summary import Rows, RowScores, Scores
+from runner.training.held_out import loss_rows, tokenized
 from runner.training.step import Step
 
 
@@ -23,44 +29,74 @@ class EvaluatorState(Scores):
     evaluated_step: int | None = None
     best_scores: dict[str, float] = Field(default_factory=dict)
     evaluations_since_best: int = 0
+    row_scores: RowScores = Field(default_factory=RowScores)
+    best_rows: Rows = Field(default_factory=dict)
 
 
 class Evaluator:
+    """It takes the losses, and any score that steers the run. The others wait for the result."""
+
     def __init__(self, plan: RunPlan, step: Step, stored: dict[str, Any]) -> None:
         self.state = EvaluatorState.model_validate(stored)
+        self.best_by = metric_named(plan.recipe.train.best_by, plan.recipe.metrics)
         self.best_weights: dict[str, Tensor] = {}
         """Empty unless `train.keep_best` is set."""
         self._plan, self._step, self._weights = plan, step, trainable(step.model)
+        self._own_set = sets.HeldOutSet("", plan.scan)
+        vocabulary, hardware = plan.vocabulary, plan.recipe.hardware
+        self._loaded = LoadedModel(
+            step.model, vocabulary.tokenizer, hardware, bool(vocabulary.template)
+        )
 
     def evaluate(self, number: int) -> dict[str, Any]:
         """What to record at step `number`: the scores, and the samples if there are any."""
-        recipe, row = self._plan.recipe, {}
+        recipe, state, rows = self._plan.recipe, self.state, {}
         if len(self._plan.data.eval):
-            row = self._cached(number, "scores", partial(self._scores, number))
-        self.state.scores = dict(row)
+            state.row_scores.sets = {"": self._own_set.digest}
+            rows = self._cached(number, "rows", partial(self._losses, number))
+        rows |= self._rows_of(self.best_by.name, rows)
+        state.row_scores.rows, state.scores = rows, scores_of(rows, recipe.metrics)
         if not number:
-            self.state.initial_scores = dict(row)
+            state.row_scores.initial_rows, state.initial_scores = rows, state.scores
+        row: dict[str, Any] = dict(state.scores)
         if recipe.samples.prompts and self._step.group.leads:
-            asked = [recipe.samples.model_dump(), recipe.seed]
+            asked = [recipe.samples.model_dump(), recipe.seed, recipe.data.choices, "by row"]
             row["samples"] = self._cached(number, asked, self._samples)
         return row
+
+    def score_for_sweep(self) -> dict[str, float]:
+        """After `evaluate`, at a pause: what the trials are compared by."""
+        recipe = self._plan.recipe
+        rows = self._rows_of(recipe.sweep.metric, {"auto": [], **self.state.row_scores.rows})
+        self.state.scores = self.state.scores | (scores := scores_of(rows, recipe.metrics))
+        return scores
 
     def track_best(self, number: int) -> bool:
         """Takes note of the last scores. True once `train.patience` has run out."""
         state, train = self.state, self._plan.recipe.train
         state.evaluations_since_best += 1
-        if state.scores.get(LOSS.name, math.inf) < state.best_scores.get(LOSS.name, math.inf):
+        if self._cost(state.scores) < self._cost(state.best_scores):
             state.best_scores, state.best_step = state.scores, number
             state.evaluations_since_best = 0
             if train.keep_best:
-                weights = self._weights.items()
+                weights, state.best_rows = self._weights.items(), state.row_scores.rows
                 self.best_weights = {name: w.detach().to("cpu", copy=True) for name, w in weights}
         return state.evaluations_since_best >= (train.patience or math.inf)
 
     def finish(self) -> None:
         """A run's final scores are those of the weights that it returns."""
         if self.best_weights:
-            self.state.scores = self.state.best_scores
+            self.state.scores, self.state.row_scores.rows = (
+                self.state.best_scores,
+                self.state.best_rows,
+            )
+
+    def _cost(self, scores: dict[str, float]) -> float:
+        return (
+            self.best_by.cost(scores[self.best_by.name])
+            if self.best_by.name in scores
+            else math.inf
+        )
 
     def _cached(self, number: int, asked: object, compute: Callable[[], Any]) -> Any:
         """A new adapter changes nothing yet, so runs on one base share their first evaluation."""
@@ -69,26 +105,41 @@ class Evaluator:
         if changed or recipe.train.callbacks or self._step.group.size > 1:
             return compute()
         base = [plan.resolved.only("model.", "hardware.", "corrections"), recipe.hardware.device]
-        key = [*base, plan.data.key, recipe.adapter.kind == "none", list(METRICS), asked]
+        key = [*base, plan.data.key, recipe.adapter.kind == "none", asked]
         return cache_of(recipe).value("baseline", key, compute)
 
-    @cached_property
-    def _text_bytes(self) -> int:
-        return target_bytes(self._plan.data.eval.groups(), self._plan.vocabulary.tokenizer)
+    def _losses(self, number: int) -> Rows:
+        plan = self._plan
+        rows = loss_rows(self._step, self._own_set, plan.data, self._loaded.tokenizer)
+        if not math.isfinite(loss := scores_of(rows, [])[LOSS.name]):
+            raise Diverged("held-out loss", loss, number)
+        return rows
 
-    def _scores(self, number: int) -> dict[str, float]:
-        held_out = self._step.held_out(self._plan.data.eval.groups(), self._text_bytes)
-        if not math.isfinite(held_out.loss):
-            raise Diverged("held-out loss", held_out.loss, number)
-        return scores_of(held_out)
+    @cached_property
+    def _sets(self) -> dict[str, sets.HeldOutSet]:
+        return {each.name: each for each in sets.held_out_sets(self._plan.recipe)}
+
+    def _rows_of(self, name: str, known: Rows) -> Rows:
+        """Of that score, unless it is known, or is a loss on the run's own set."""
+        if name in known or name in LOSS_METRICS:
+            return {}
+        held_out, recipe = self._sets[name.rpartition("/")[0]], self._plan.recipe
+        loaded, data = tokenized(self._loaded, recipe, held_out)
+        if not (metrics := [each for each in held_out.metrics if each.name == name]):
+            return {name: loss_rows(self._step, held_out, data, loaded.tokenizer)[name]}
+
+        def answer() -> Rows:
+            generator = Generator(loaded, held_out.choices)
+            predictions = predict(generator, held_out, recipe.data.max_new_tokens, Journal())
+            return score_predictions(held_out, predictions, metrics)
+
+        self._step.release()
+        return self._step.group.lead(answer)
 
     def _samples(self) -> list[dict[str, str]]:
-        recipe, vocabulary, model = self._plan.recipe, self._plan.vocabulary, self._step.model
+        recipe, prompts = self._plan.recipe, self._plan.recipe.samples.prompts
         self._step.release()
-        generator = Generator(model.eval(), vocabulary.tokenizer, bool(vocabulary.template))
+        generator = Generator(self._loaded, sets.choices_of(recipe))
         sampling = Sampling(recipe.samples.max_new_tokens, seed=recipe.seed)
-        with runtime.autocast(recipe.hardware):
-            return [
-                {"prompt": prompt, "text": generator.answer(Prompt.of(prompt), sampling).text}
-                for prompt in recipe.samples.prompts
-            ]
+        replies = generator.answers(list(map(Prompt.of, prompts)), sampling)
+        return [{"prompt": p, "text": r.text} for p, r in zip(prompts, replies, strict=True)]

@@ -9,13 +9,13 @@ from safetensors.torch import load_file
 from runner.console import log
 from runner.model import runtime
 from runner.model.memory import MemoryEstimate
+from runner.model.padding import padding_reason
 from runner.model.plan import RunPlan, plan_run, trainable
 from runner.model.traits import CausalLM
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.request import pause_step
 from runner.training.arguments import training_arguments
 from runner.training.checkpoints import set_weights
-from runner.training.padding import padding_reason
 from runner.training.ranks import ProcessGroup
 from runner.training.recorder import Recorder
 from runner.training.step import Step

@@ -5,6 +5,7 @@ from pathlib import Path
 from runner.console import count, log, printable
 from runner.data.prepare import warn_about_rows
 from runner.errors import UserError
+from runner.evaluation.sets import check_sets, warn_about_sets
 from runner.model import runtime
 from runner.model.memory import MemoryEstimate, keys_to_fit
 from runner.model.plan import RunPlan
@@ -23,6 +24,7 @@ from runner.training.trackers import check_tracker
 def check_trainer(plan: RunPlan) -> None:
     check_extra_arguments(plan.recipe)
     callback_makers(plan)
+    check_sets(plan.recipe)
 
 
 def check_plan(plan: RunPlan) -> None:
@@ -55,6 +57,10 @@ def hardware_warnings(plan: RunPlan) -> list[str]:
 def warn_about_plan(plan: RunPlan) -> None:
     recipe = plan.recipe
     warn_about_rows(plan.data, plan.scan, plan.vocabulary.tokenizer)
+    warn_about_sets(check_sets(recipe, import_functions=False), plan.scan)
+    train = recipe.train
+    if train.best_by != "eval_loss" and not (train.keep_best or train.patience or train.callbacks):
+        log.warning("train.best_by alone only marks best_step. train.keep_best=true returns it.")
     for warning in token_warnings(recipe, plan.vocabulary):
         log.warning(warning)
     if fields := plan.scan.unused_fields:

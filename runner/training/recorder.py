@@ -17,17 +17,19 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from transformers import TrainingArguments
 
+from runner.config.schema import Recipe
 from runner.config.yaml_files import recipe_to_yaml
 from runner.console import log, screen
 from runner.errors import Diverged, RunFailed, RunnerError, first_line
-from runner.evaluation.metrics import METRICS
+from runner.evaluation.intervals import intervals_of
+from runner.evaluation.metrics import LOSS_METRICS, metric_named
 from runner.model import runtime
 from runner.model.plan import RunPlan
 from runner.model.traits import CausalLM
 from runner.runs import storage
 from runner.runs.cache import digest_value
 from runner.runs.checkpoints import METRICS_FILE, Checkpoints, read_state
-from runner.runs.folder import Run, RunLog
+from runner.runs.folder import ROW_SCORES, Run, RunLog
 from runner.runs.identity import lineage_of, why_new
 from runner.runs.request import Request
 from runner.runs.summary import Alert, Counters, Summary, Usage, Verification
@@ -35,7 +37,8 @@ from runner.training.trackers import Tracker, open_tracker
 
 
 class Display:
-    def __init__(self, run: Run, name: str, steps: int) -> None:
+    def __init__(self, run: Run, recipe: Recipe, steps: int) -> None:
+        self._scores = [*LOSS_METRICS, recipe.train.best_by, recipe.sweep.metric]
         self._run, self._steps, self._status, self._next_showing = run, steps, "", 0.0
         self._live = sys.stderr.isatty() and screen.level <= logging.INFO
         self._bar = Progress(
@@ -47,7 +50,7 @@ class Display:
             transient=True,
             refresh_per_second=4,
         )
-        self._task = self._bar.add_task(name, total=steps, status="")
+        self._task = self._bar.add_task(recipe.name, total=steps, status="")
 
     def start(self) -> None:
         if self._live:
@@ -66,7 +69,7 @@ class Display:
         parts = [f"step {row['step']}/{self._steps}"]
         if "loss" in row:
             parts += [f"loss {row['loss']:.4f}", self._status]
-        parts += [f"{each.title} {row[name]:.4f}" for name, each in METRICS.items() if name in row]
+        parts += [f"{metric_named(n).title} {x:.4f}" for n, x in row.items() if n in self._scores]
         log.log(logging.DEBUG if self._live else logging.INFO, "  ".join(parts))
 
     def close(self) -> None:
@@ -128,7 +131,7 @@ class Recorder:
         self.summary = _first_summary(plan, self.stored)
         # When the run would have begun, had this process done all of it.
         self._began = run_log.opened - self.summary.elapsed_seconds
-        self._display = Display(self.run, plan.recipe.name, plan.batches.steps)
+        self._display = Display(self.run, plan.recipe, plan.batches.steps)
         self._tracker = Tracker()
 
     def __enter__(self) -> Self:
@@ -175,6 +178,12 @@ class Recorder:
         self.summary = self.summary.updated(state | {"status": "paused"})
         self._display.close()
         self._report_backups(wait=True)
+        if state["done"] and (rows := state["row_scores"])["rows"]:
+            storage.write_text(self.run.path / ROW_SCORES, json.dumps(rows))
+            self.summary.intervals = intervals_of(rows["rows"], self._recipe.metrics)
+            self.summary.initial_intervals = intervals_of(
+                rows["initial_rows"], self._recipe.metrics
+            )
 
     def finish(self, exports: dict[str, Verification]) -> None:
         self.summary.exports, self.summary.status = exports, "finished"

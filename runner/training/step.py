@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,17 +20,17 @@ from runner.console import log
 from runner.data import batches
 from runner.data.store import IGNORED, Example, Group
 from runner.errors import RunFailed
-from runner.evaluation.metrics import HeldOut
-from runner.model import runtime, traits
+from runner.model import attention, runtime, traits
 from runner.model.memory import LOGITS_PER_CHUNK
 from runner.model.plan import trainable
 from runner.model.traits import CausalLM, has_dropout, has_expert_loss, without_adapter_wrapper
 from runner.runs.cache import digest_value
-from runner.training import attention
 from runner.training.objectives import CrossEntropy, Objective
 from runner.training.ranks import ProcessGroup
 
 Backward = Callable[[Tensor], None]
+Passed = tuple[list[Group], dict[str, Tensor], Tensor]
+"""A pass's groups, the objective's sums, and the log-probability of each trained token."""
 _EVAL_GROUPS_AT_A_TIME = 256
 _SHORTEST_SHARED_PREFIX = 8
 
@@ -58,17 +57,13 @@ class Step:
         seed: int = 0,
         neftune_alpha: float = 0,
         objective: Objective | None = None,
+        group: ProcessGroup | None = None,
     ) -> None:
-        self.model, self.group, self.tokens_per_pass = (
-            model,
-            ProcessGroup.current(),
-            tokens_per_pass,
-        )
+        self.model, self.tokens_per_pass = model, tokens_per_pass
+        self.group = group or ProcessGroup.current()
         self._hardware, self._padded, self._seed = hardware, padded, seed
         self._neftune_alpha, self._objective = neftune_alpha, objective or CrossEntropy()
         self._inner, self._device = without_adapter_wrapper(model), model.device
-        multimodal = traits.is_multimodal(self._inner.config)
-        self._decoder = self._inner.get_decoder() if multimodal else self._inner.base_model
         self._parameters = list(trainable(model).values())
         self._has_noise = bool(neftune_alpha) or has_dropout(model)
         vocabulary_size = self._inner.config.get_text_config().vocab_size
@@ -79,21 +74,29 @@ class Step:
     def gradients(self, groups: Sequence[Group], number: int, backward: Backward) -> StepResult:
         """Leaves the gradient of the mean loss of all `groups` in every rank's parameters."""
         weight = sum(map(self._objective.weight, groups))
-        own = self._run_passes(groups, number, lambda loss: backward(loss / weight))
-        loss, _, *figures = self.group.add_up(*own)
+        names = ("loss", *self._objective.figures)
+        passes = self._run_passes(groups, number, lambda loss: backward(loss / weight))
+        own = (sum(float(found[name]) for _, found, _ in passes) for name in names)
+        sums = dict(zip(names, self.group.add_up(*own), strict=True))
         self.group.add_up_gradients([each for each in self._parameters if each.requires_grad])
         gradients = [each.grad for each in self._parameters if each.grad is not None]
-        sums = dict(zip(("loss", *self._objective.figures), (loss, *figures), strict=True))
         return StepResult(sums, weight, float(torch.nn.utils.get_total_norm(gradients)))
 
     @torch.no_grad()
-    def held_out(self, groups: Iterable[Group], text_bytes: int) -> HeldOut:
-        weight, own, left = 0.0, [], iter(groups)
+    def held_out(self, groups: Iterable[Group]) -> np.ndarray:
+        """For each group: its loss, its weight, and its trained tokens' summed log-probability."""
+        found, left = [], iter(groups)
         while some := list(islice(left, _EVAL_GROUPS_AT_A_TIME)):
-            weight += sum(map(self._objective.weight, some))
-            own.append(self._run_passes(some))
-        loss, log_prob, *_ = self.group.add_up(*map(sum, zip(*own, strict=True)))
-        return HeldOut(loss / weight, log_prob, text_bytes)
+            own = {id(group): [0.0] * 3 for group in some}
+            for part, _, log_probs in self._run_passes(some):
+                rows = iter(log_probs.cpu().split([len(r.targets) for g in part for r in g.rows]))
+                for group in part:
+                    values = list(islice(rows, len(group.rows)))
+                    loss = self._objective.loss([group], values)["loss"]
+                    figures = (loss, self._objective.weight(group), torch.cat(values).sum())
+                    own[id(group)] = list(map(float, figures))
+            found += self.group.add_up(*(x for group in some for x in own[id(group)]))
+        return np.reshape(found, (-1, 3))
 
     def release(self) -> None:
         """Makes the model the stock one again, for generating or saving, until the next pass."""
@@ -103,8 +106,8 @@ class Step:
 
     def _run_passes(
         self, groups: Sequence[Group], number: int = 0, backward: Backward | None = None
-    ) -> list[float]:
-        """This rank's sums: of the loss, of the log-probabilities, and of each figure."""
+    ) -> list[Passed]:
+        """What this rank's share of the groups gave."""
         self._prepared = self._prepared or attention.prepare(
             self.model, self._hardware, self._padded
         )
@@ -113,13 +116,13 @@ class Step:
         own = batches.share_of(groups, self.group.rank, self.group.size)
         while True:
             try:
-                sums = [[0.0] * (2 + len(self._objective.figures))]
+                passes = []
                 for index, part in enumerate(self._cut(own)):
                     if backward:
                         self._seed_pass(number, index)
-                    sums.append(self._pass(part, backward))
+                    passes.append(self._pass(part, backward))
                 runtime.drop_shape_caches(self._hardware)
-                return [sum(map(float, each)) for each in zip(*sums, strict=True)]
+                return passes
             except RuntimeError as error:
                 if not runtime.is_out_of_memory(error):
                     raise
@@ -134,7 +137,10 @@ class Step:
         # A row past the switch would change the positions of the others in its pass.
         short = [group for group in groups if not self._is_past_rope_switch(group.rows)]
         long = [[group] for group in groups if self._is_past_rope_switch(group.rows)]
-        return [*long, *cut(short, self.tokens_per_pass)]
+        # Unsloth trains without logits, so its passes have no room for all of them.
+        needs_room = self._hardware.backend == "unsloth" and not self.model.training
+        limit = min(self.tokens_per_pass, self._chunk) if needs_room else self.tokens_per_pass
+        return [*long, *cut(short, limit)]
 
     def _is_past_rope_switch(self, rows: Sequence[Example]) -> bool:
         return bool(self._rope_switch and max(map(len, rows)) > self._rope_switch)
@@ -155,17 +161,16 @@ class Step:
         seed = int(digest_value([self._seed, number, self.group.rank, index])[:15], 16)
         (torch.default_generator if self._device.type == "cpu" else torch).manual_seed(seed)
 
-    def _pass(self, groups: list[Group], backward: Backward | None) -> list[Any]:
+    def _pass(self, groups: list[Group], backward: Backward | None) -> Passed:
         rows = [row for group in groups for row in group.rows]
         sizes = [len(row.targets) for row in rows]
         if self._is_past_rope_switch(rows) and traits.rope_type(self._inner.config) == "dynamic":
             self._forget_longest_row(rows[0])
-        if self._padded and type(self._objective) is CrossEntropy:
+        if backward and self._padded and type(self._objective) is CrossEntropy:
             # The model's own loss has its experts' term, and Unsloth's needs no logits.
             loss = self._forward_padded(rows, with_loss=True) * sum(sizes)
-            if backward:
-                backward(loss)
-            return [loss.detach(), -loss.detach()]
+            backward(loss)
+            return groups, {"loss": loss.detach()}, loss.new_empty(0)
 
         def objective(log_probs: Tensor) -> dict[str, Tensor]:
             return self._objective.loss(groups, log_probs.split(sizes))
@@ -179,8 +184,7 @@ class Step:
             values = targets.float() if linear else self._through_head(states, targets)
             (slopes,) = torch.autograd.grad(objective(values.requires_grad_())["loss"], values)
         log_probs = self._through_head(states, targets, slopes, backward)
-        found = objective(log_probs)
-        return [found["loss"], log_probs.sum(), *(found[name] for name in self._objective.figures)]
+        return groups, objective(log_probs), log_probs
 
     @torch.no_grad()
     def _forget_longest_row(self, row: Example) -> None:
@@ -200,7 +204,7 @@ class Step:
         for start, chunk in zip(range(0, len(states), self._chunk), chunks, strict=True):
             part = slice(start, start + self._chunk)
             with torch.set_grad_enabled(bool(backward)):
-                logits = self.logits(chunk.requires_grad_(bool(backward)))
+                logits = self._logits(chunk.requires_grad_(bool(backward)))
                 values = -cross_entropy(logits, targets[part], reduction="none")
             del logits
             if backward and slopes is not None:
@@ -210,12 +214,11 @@ class Step:
             states.backward(torch.cat([chunk.grad for chunk in chunks]))
         return torch.cat(log_probs)
 
-    def logits(self, states: Tensor) -> Tensor:
+    def _logits(self, states: Tensor) -> Tensor:
         if self._padded:
             return states.float()
         with runtime.autocast(self._hardware):
-            logits = self._inner.get_output_embeddings()(states).float()
-        return traits.after_head(self._inner.config, logits)
+            return traits.logits_of(self._inner, states)
 
     def _forward_padded(self, rows: list[Example], with_loss: bool = False) -> Tensor:
         """The stock forward pass: the logits that predict the trained tokens, or its mean loss."""
@@ -240,30 +243,23 @@ class Step:
         inputs = [row.input_ids[:end] for row, end in zip(rows, ends, strict=True)]
         shifted = (np.append(row.labels[1:], IGNORED) for row in rows)
         labels = np.concatenate([each[:end] for each, end in zip(shifted, ends, strict=True)])
-        hidden, places, _ = self.hidden_states(inputs, lengths)
+        hidden, places = self.hidden_states(inputs, lengths)
         return hidden.index_select(0, self._tensor(places[labels != IGNORED]))
 
     def hidden_states(
         self, rows: list[np.ndarray], whole_lengths: list[int] | None = None
-    ) -> tuple[Tensor, np.ndarray, attention.Layout]:
+    ) -> tuple[Tensor, np.ndarray]:
         """The sequence's last hidden states, and where each token of each row lies in them."""
         lengths, prefix = [len(row) for row in rows], self._shared_prefix(rows)
         positions = np.concatenate([np.arange(length) for length in lengths])
         computed = (positions >= prefix) | (np.arange(len(positions)) < prefix)
         places = np.where(positions < prefix, positions, computed.cumsum() - 1)
-        layout = attention.Layout(lengths, on_cpu=self._hardware.device == "cpu")
-        if attention.has_flash_kernel(self._hardware):
-            layout.edges = self._tensor(np.cumsum([0, *lengths], dtype=np.int32))
+        layout = attention.Layout.of(lengths, self._hardware, self._device)
         if prefix:
             layout.spread, layout.gather = self._tensor(places), self._tensor(computed.nonzero()[0])
+        ids, at = self._tensor(np.concatenate(rows)[computed]), self._tensor(positions[computed])
         with self._forward_context(np.repeat(whole_lengths or lengths, lengths)[computed][None]):
-            output = self._decoder(
-                input_ids=self._tensor(np.concatenate(rows)[computed][None]),
-                position_ids=self._tensor(positions[computed][None]),
-                use_cache=False,
-                row_layout=layout,
-            )
-        return output.last_hidden_state.squeeze(0), places, layout
+            return attention.hidden_states(self._inner, ids, at, layout), places
 
     def _shared_prefix(self, rows: list[np.ndarray]) -> int:
         """Tokens that all rows start with are computed once, unless each needs its own noise."""

@@ -19,7 +19,7 @@ from transformers import PrinterCallback, Trainer, TrainerControl
 from runner import signals
 from runner.data.store import Group
 from runner.errors import Diverged, Interrupted
-from runner.evaluation.metrics import LOSS
+from runner.evaluation.metrics import MetricFailed
 from runner.model import runtime
 from runner.model.plan import RunPlan, trainable
 from runner.runs.summary import Counters
@@ -152,6 +152,8 @@ class RecipeTrainer(Trainer):
             self._record_row()
         if scores := dict(self._evaluator.state.scores):
             self.log(scores)
+            if not (name := self._evaluator.best_by.name).startswith("eval_"):
+                scores[f"eval_{name}"] = scores[name]  # Where `EarlyStoppingCallback` looks for it.
             self.control = self.callback_handler.on_evaluate(
                 self.args, self.state, self.control, scores
             )
@@ -210,7 +212,8 @@ class RecipeTrainer(Trainer):
         state.global_step, state.num_input_tokens_seen = progress.steps, progress.tokens_seen
         state.epoch = self._position / self._plan.batches.steps_per_epoch
         state.total_flos = 6.0 * progress.tokens_seen * self._plan.base_parameters
-        state.best_metric, state.best_global_step = best.best_scores.get(LOSS.name), best.best_step
+        state.best_metric = best.best_scores.get(self._evaluator.best_by.name)
+        state.best_global_step = best.best_step
         folder = Path(self.args.output_dir, f"checkpoint-{best.best_step}")
         state.best_model_checkpoint = str(folder) if folder.is_dir() else None
 
@@ -268,6 +271,8 @@ class RecipeTrainer(Trainer):
         pausing = number == self._stretch.pause_at and not progress.done
         if pausing and evaluator.state.evaluated_step != number:
             self._row |= evaluator.evaluate(number)  # No event, as an unbroken run has none here.
+        if pausing:
+            self._score_for_sweep()
         if progress.done:
             evaluator.finish()
         self._record_row()
@@ -283,6 +288,14 @@ class RecipeTrainer(Trainer):
         if pausing:
             raise _Leave
         self.announce_save()
+
+    def _score_for_sweep(self) -> None:
+        try:
+            self._row |= self._evaluator.score_for_sweep()
+        except MetricFailed:
+            self._record_row()
+            self._write_checkpoint()
+            raise
 
     def announce_save(self) -> None:
         if self.progress.save_due:

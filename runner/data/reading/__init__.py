@@ -2,6 +2,6 @@
 
 from runner.data.reading.building import read_rows
 from runner.data.reading.number_series import NumberSeries, read_series
-from runner.data.reading.prompts import read_prompts, read_tool_file
+from runner.data.reading.prompts import read_prompt_rows, read_tool_file
 
-__all__ = ["NumberSeries", "read_prompts", "read_rows", "read_series", "read_tool_file"]
+__all__ = ["NumberSeries", "read_prompt_rows", "read_rows", "read_series", "read_tool_file"]

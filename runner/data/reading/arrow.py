@@ -48,7 +48,10 @@ def hub_records(source: Source, names: frozenset[str]) -> Records:
 
 
 def _used(columns: list[str], names: frozenset[str]) -> list[str]:
-    """Other columns are never decoded, so they cost no time and cannot fail the file."""
+    """Other columns are never decoded, so they cost no time and cannot fail the file.
+
+    With no `names`, all are read.
+    """
     if not any(plain_name(column) in names for column in columns):
         return columns
     return [column for column in columns if plain_name(column) in names | ROW_MARKS]

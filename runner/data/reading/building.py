@@ -44,13 +44,16 @@ def is_arrow(source: Source, path: str) -> bool:
 
 
 def read_rows(
-    source: Source, group_by: str | None = None, ignore: Sequence[str] = ()
+    source: Source,
+    group_by: str | None = None,
+    ignore: Sequence[str] = (),
+    every_field: bool = False,
 ) -> Iterator[Row | BadRow]:
     """Streams a source's rows. A problem with a whole file raises `UserError`."""
     if source.format == "series":
         raise ValueError("series are read by series_rows")
     named = [*(source.columns or {}).values(), *filter(None, [group_by])]
-    for path, records in read_files(source, KNOWN_NAMES | set(map(plain_name, named))):
+    for path, records in read_files(source, KNOWN_NAMES | set(map(plain_name, named)), every_field):
         yield from _file_rows(source, path, records, group_by, set(map(plain_name, ignore)))
 
 
@@ -112,7 +115,7 @@ def _sample_keys(records: list[Any]) -> list[Keys]:
 
 
 def _row(place: str, fields: dict[str, Any], layout: Layout) -> Row:
-    row = Row(place, layout.format, unused_fields=layout.unused)
+    row = Row(place, layout.format, unused_fields=layout.unused, fields=fields)
     if "group" in layout.columns:
         value, what = layout.field(fields, "group")
         row.group = required_text(value, f"{what}, which data.group_by names,")

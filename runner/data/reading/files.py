@@ -17,13 +17,17 @@ from runner.errors import UserError
 _PROSE_FORMATS = (None, "auto", "text")
 
 
-def read_files(source: Source, names: frozenset[str]) -> Iterator[tuple[str, Records]]:
+def read_files(
+    source: Source, names: frozenset[str], every_field: bool = False
+) -> Iterator[tuple[str, Records]]:
     """Each file's name and records. `names` are the plain names of the fields worth reading."""
+    columns = frozenset() if every_field else names
     if source.on_hub:
-        yield source.path, _never_empty(source.path, hub_records(source, names))
-    else:
-        for path in source.files():
-            yield str(path), _never_empty(str(path), _file_records(path, source, names))
+        yield source.path, _never_empty(source.path, hub_records(source, columns))
+    for path in [] if source.on_hub else source.files():
+        is_text = data_suffix(path) != ".parquet"
+        found = _file_records(path, source, names) if is_text else parquet_records(path, columns)
+        yield str(path), _never_empty(str(path), found)
 
 
 def _never_empty(name: str, records: Records) -> Records:
@@ -34,9 +38,6 @@ def _never_empty(name: str, records: Records) -> Records:
 
 def _file_records(path: Path, source: Source, names: frozenset[str]) -> Records:
     suffix = data_suffix(path)
-    if suffix == ".parquet":
-        yield from parquet_records(path, names)
-        return
     with open_text(path, source.encoding) as stream:
         starts_like_json = peek(stream, 4096).lstrip().startswith(("{", "["))
         # Spreadsheets also save tables as .txt; the source's settings tell those from prose.

@@ -1,17 +1,20 @@
 """Reads the prompts for `generate --file`."""
 
 import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from runner.config.sources import Source, data_suffix
-from runner.config.text import read_text
+from runner.config.text import open_text, read_text
 from runner.console import count, log
 from runner.data.reading.building import Layout, is_arrow, read_prompt
 from runner.data.reading.conversations import require_question
 from runner.data.reading.files import read_files
 from runner.data.reading.formats import FORMATS, KNOWN_NAMES, OTHER_NAMES
-from runner.data.reading.records import Record, RowError, find_column, plain_name
+from runner.data.reading.records import Record, RowError, find_column, list_names, plain_name
 from runner.data.reading.tools import read_tools
 from runner.data.reading.values import is_null
 from runner.data.rows import BadRow, Prompt, Row, Tools
@@ -25,24 +28,57 @@ _NAMES = {
     "instruction": "alpaca",
     **dict.fromkeys(OTHER_NAMES["prompt"], "prompt_completion"),
 }
+_FORMAT_OF = {fields.required[0]: name for name, fields in FORMATS.items()} | {
+    "text": "prompt_completion"
+}
+PromptRow = tuple[dict[str, Any], Prompt | None]
+"""A row's own fields, and its prompt unless that is empty."""
 
 
-def read_prompts(path: Path) -> list[Prompt]:
-    """Each row up to its last answer, as in training; in a file without fields, each line."""
-    if _has_fields(path):
-        source = Source(path=str(path.absolute()))
-        found = [
-            _prompt_at(record, is_arrow(source, name))
-            for name, records in read_files(source, KNOWN_NAMES)
+def read_prompt_rows(
+    path: Path, columns: Mapping[str, str], ignore: Sequence[str] = (), typed: bool = False
+) -> list[PromptRow]:
+    """Each row up to its last answer, as in training; in a file without fields, each line.
+
+    `columns` are the run's, and count where the file has them. If they were `typed`, it must.
+    """
+    own = {
+        plain_name(name): _FORMAT_OF[field]
+        for field, name in columns.items()
+        if field in _FORMAT_OF
+    }
+    names, ignored = (
+        own | ({} if typed else {k: v for k, v in _NAMES.items() if k not in own}),
+        set(map(plain_name, ignore)),
+    )
+    if typed or _has_fields(path, names):
+        source = Source(path=str(path.absolute()), format="prompt_completion" if typed else None)
+        rows = [
+            _row_at(
+                record,
+                partial(
+                    _prompt_in,
+                    names=names,
+                    mapped=columns,
+                    ignored=ignored,
+                    from_arrow=is_arrow(source, name),
+                ),
+            )
+            for name, records in read_files(source, KNOWN_NAMES | {*own}, every_field=True)
             for record in records
         ]
-        if empty := found.count(None):
+        if empty := sum(prompt is None for _, prompt in rows):
             log.warning(f"{path}: skipping {count(empty, 'row')} with an empty prompt.")
     else:
-        found = [Prompt.of(line) for line in read_text(path).split("\n") if line.strip()]
-    if not (prompts := list(filter(None, found))):
+        lines = enumerate(read_text(path).split("\n"), 1)
+        rows = [
+            ({"prompt": x}, replace(Prompt.of(x), source=f"{path}:{n}"))
+            for n, x in lines
+            if x.strip()
+        ]
+    if not any(prompt for _, prompt in rows):
         raise UserError(f"{path} holds no prompt.")
-    return prompts
+    return rows
 
 
 def read_tool_file(path: Path) -> Tools:
@@ -52,37 +88,59 @@ def read_tool_file(path: Path) -> Tools:
         raise UserError(f"--tools {path}: {error}.") from None
 
 
-def _has_fields(path: Path) -> bool:
+def _has_fields(path: Path, names: dict[str, str]) -> bool:
     if (suffix := data_suffix(path)) not in (".csv", ".tsv"):
         return suffix in (".jsonl", ".ndjson", ".json", ".parquet")
-    cells = re.split(r'[,;\t|"\n]', read_text(path))
-    if any(plain_name(cell[:200]) in _NAMES for cell in cells[:1000]):
+    with open_text(path) as stream:
+        cells = re.split(r'[,;\t|"\n]', stream.read(1 << 20))
+    if any(plain_name(cell[:200]) in names for cell in cells[:1000]):
         return True
-    log.warning(f"{path} has no column 'prompt' or 'question', so each whole line is a prompt.")
+    log.warning(
+        f"{path} has no column {_wanted(names)}, so each whole line is a prompt. See --column."
+    )
     return False
 
 
-def _prompt_at(record: Record | BadRow, from_arrow: bool) -> Prompt | None:
+def _wanted(names: dict[str, str]) -> str:
+    usual = [name for name in ("prompt", "question", "messages") if name in names]
+    return " or ".join(
+        map(repr, dict.fromkeys([*(name for name in names if name not in _NAMES), *usual] or names))
+    )
+
+
+def _row_at(record: Record | BadRow, prompt_in: Callable[[Any], Prompt | None]) -> PromptRow:
     if isinstance(record, BadRow):
         raise UserError(f"{record.source}: {record.reason}.")
     place, value = record
+    fields = {"prompt": value} if isinstance(value, str) else value
     try:
-        return _prompt_in({"prompt": value} if isinstance(value, str) else value, from_arrow)
+        prompt = prompt_in(fields if isinstance(fields, dict) else {})
     except RowError as error:
         raise UserError(f"{place}: {error}.") from None
+    return fields, prompt and replace(prompt, source=place)
 
 
-def _prompt_in(fields: Any, from_arrow: bool) -> Prompt | None:
-    def column(*names: str) -> str | None:
-        return next((key for name in names for key in find_column(name, fields)), None)
+def _prompt_in(
+    fields: dict[str, Any],
+    names: dict[str, str],
+    mapped: Mapping[str, str],
+    ignored: set[str],
+    from_arrow: bool,
+) -> Prompt | None:
+    keys = [key for key in fields if plain_name(key) not in ignored]
 
-    if not isinstance(fields, dict) or (key := column(*_NAMES)) is None:
-        raise RowError("there is no field 'prompt', 'question' or 'messages'")
+    def column(*wanted: str) -> str | None:
+        return next((key for name in wanted for key in find_column(name, keys)), None)
+
+    if (key := column(*names)) is None:
+        raise RowError(
+            f"there is no field {_wanted(names)} among {list_names(fields)}; see --column"
+        )
     if is_null(fields[key]) or not str(fields[key]).strip():
         return None
-    row = Row("", _NAMES[plain_name(key)])
-    format = FORMATS[row.format]
-    found = {name: column(name, *OTHER_NAMES.get(name, ())) for name in format.optional}
+    row = Row("", names[plain_name(key)])
+    format, keys = FORMATS[row.format], [each for each in keys if each != key]
+    found = {n: column(mapped.get(n, n), *OTHER_NAMES.get(n, ())) for n in format.optional}
     columns = {name: each for name, each in found.items() if each} | {format.required[0]: key}
     what = read_prompt(row, fields, Layout(row.format, columns, from_arrow=from_arrow))
     require_question(messages := row.messages or [], what)

@@ -4,20 +4,24 @@ import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import torch
 from peft.helpers import disable_input_dtype_casting
 from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention as _sdpa
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from runner.config.schema import Hardware
 from runner.model import unsloth_backend
-from runner.model.traits import CausalLM, without_adapter_wrapper
+from runner.model.key_value_cache import KeyValueCache
+from runner.model.traits import CausalLM, decoder_of, without_adapter_wrapper
 
 NAME = "side_by_side"
 _UNSUPPORTED = {"s_aux": "has sinks", "position_bias": "has a bias"}
@@ -40,6 +44,13 @@ class Layout:
     gather: Any = None
     """The reverse: where each token of the sequence lies among the whole rows."""
     windows_seen: set[int | None] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, lengths: list[int], hardware: Hardware, device: torch.device) -> Self:
+        layout = cls(lengths, on_cpu=hardware.device == "cpu")
+        if has_flash_kernel(hardware):
+            layout.edges = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)).to(device)
+        return layout
 
 
 def _capped(
@@ -84,9 +95,7 @@ def _row_by_row(
         if cap:  # The scores are computed again for the backward pass, not kept for every layer.
             output = checkpoint(_capped, *batched, mask, cap, use_reentrant=False, **options)
         else:
-            output = torch.nn.functional.scaled_dot_product_attention(
-                *batched, attn_mask=mask, is_causal=mask is None, **options
-            )
+            output = _sdpa(*batched, attn_mask=mask, is_causal=mask is None, **options)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
@@ -162,7 +171,7 @@ def side_by_side_attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    row_layout: Layout | None = None,
+    row_layout: Layout | KeyValueCache | None = None,
     **others: Any,
 ) -> tuple[Any, None]:
     if row_layout is None or attention_mask is not None:
@@ -170,8 +179,13 @@ def side_by_side_attention(
     for name, trait in _UNSUPPORTED.items():
         if others.get(name) is not None:
             raise Unsupported(f"its attention {trait}")
-    row_layout.windows_seen.add(sliding_window)
     q, k, v = (each.transpose(1, 2).squeeze(0) for each in (query, key, value))
+    if isinstance(row_layout, KeyValueCache):
+        attend = partial(_capped, cap=softcap, dropout_p=0, enable_gqa=False) if softcap else _sdpa
+        return row_layout.attend(q, k, v, sliding_window, partial(attend, scale=scaling))[
+            None
+        ], None
+    row_layout.windows_seen.add(sliding_window)
     if row_layout.spread is not None:
         q, k, v = (each.index_select(0, row_layout.spread) for each in (q, k, v))
     if row_layout.edges is not None and not softcap and _suits_flash_kernel(q, v, dropout):
@@ -184,6 +198,16 @@ def side_by_side_attention(
     if row_layout.gather is not None:
         output = output.index_select(0, row_layout.gather)
     return output.unsqueeze(0), None
+
+
+def hidden_states(
+    model: CausalLM, ids: torch.Tensor, positions: torch.Tensor, layout: Layout | KeyValueCache
+) -> torch.Tensor:
+    """The last hidden states of tokens that lie side by side, in a model that is prepared."""
+    output = decoder_of(model)(
+        input_ids=ids[None], position_ids=positions[None], use_cache=False, row_layout=layout
+    )
+    return output.last_hidden_state.squeeze(0)
 
 
 def prepare(model: CausalLM, hardware: Hardware, padded: bool) -> ExitStack:

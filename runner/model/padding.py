@@ -7,12 +7,11 @@ import torch
 
 from runner.config.schema import Hardware
 from runner.errors import first_line
+from runner.model import attention, traits
 from runner.model.runtime import autocast
 from runner.model.traits import CausalLM, after_head, known_padding_reason, without_adapter_wrapper
-from runner.training import attention
-from runner.training.step import Step
 
-_TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
+TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
 
 
 def _stock_logits(model: CausalLM, ids: torch.Tensor, hardware: Hardware) -> tuple[Any, bool]:
@@ -41,14 +40,14 @@ def padding_reason(model: CausalLM, hardware: Hardware, max_length: int) -> str 
         return known
     config = model.eval().config.get_text_config()
     rows = np.random.RandomState(0).randint(config.vocab_size, size=(2, min(6, max_length)))
+    ids = torch.tensor(rows).to(model.device)
+    layout = attention.Layout.of([rows.shape[1]] * 2, hardware, model.device)
+    positions = torch.arange(rows.shape[1], device=model.device).repeat(2)
     try:
-        expected, head_is_known = _stock_logits(
-            model, torch.tensor(rows).to(model.device), hardware
-        )
-        with attention.prepare(model, hardware, padded=False):
-            step = Step(model, hardware, rows.size)
-            hidden, _, layout = step.hidden_states(list(rows))
-        difference = step.logits(hidden) - expected.flatten(0, 1)
+        expected, head_is_known = _stock_logits(model, ids, hardware)
+        with attention.prepare(model, hardware, padded=False), autocast(hardware):
+            hidden = attention.hidden_states(model, ids.flatten(), positions, layout)
+            difference = traits.logits_of(model, hidden) - expected.flatten(0, 1)
     except attention.Unsupported as error:
         return str(error)
     except Exception as error:
@@ -61,7 +60,7 @@ def padding_reason(model: CausalLM, hardware: Hardware, max_length: int) -> str 
             window and window < max_length and window not in layout.windows_seen
         ),
         "rows side by side give other logits in this model": not (
-            difference.norm() <= _TOLERANCE[hardware.precision] * expected.norm()
+            difference.norm() <= TOLERANCE[hardware.precision] * expected.norm()
         ),
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)

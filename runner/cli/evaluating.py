@@ -1,0 +1,117 @@
+"""`eval`."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner.cli.output import print_json, print_prose, print_rows, short_path
+from runner.cli.parsing import Parser
+from runner.console import count, log
+from runner.data.writing import check_destination, write_rows
+from runner.errors import UserError
+from runner.evaluation.inputs import Case, evaluation_case
+from runner.evaluation.intervals import SIGNIFICANT
+from runner.evaluation.metrics import interval_text, metric_named
+from runner.runs.folder import open_run
+
+if TYPE_CHECKING:
+    from runner.scoring.comparing import Result
+
+_NO_COLUMNS = ("kind", "id", "name", "intervals", "p_values")
+
+
+def _input_files(case: Case) -> list[Path]:
+    data = case.recipe.data
+    return [file for each in data.eval or data.train if not each.on_hub for file in each.files()]
+
+
+def _comparison(result: "Result", other: "Result") -> Iterator[str]:
+    if result.differs_only_in_seed(other):
+        yield "they differ only in their seed, so the gap between them is noise"
+        return
+    ours, theirs, names = result.as_json(), other.as_json(), dict[str, list[str]]()
+    for name, p_value in result.p_values[other.label].items():
+        better = metric_named(name, result.case.recipe.metrics).cost(ours[name] - theirs[name]) < 0
+        verdict = "better" if better else "worse"
+        names.setdefault(verdict if p_value < SIGNIFICANT else "cannot be told apart", []).append(
+            name
+        )
+    yield from (f"{verdict} in {', '.join(each)}" for verdict, each in names.items())
+    if not names:
+        yield "they were scored on different rows; type data.eval=FILE"
+
+
+def _print_scores(rows: list[dict[str, Any]]) -> None:
+    labels = [row["id"] or "base" for row in rows]
+    columns = list(dict.fromkeys(key for row in rows for key in row if key not in _NO_COLUMNS))
+    cells = [[row["id"] or "base", short_path(row["name"]), *map(row.get, columns)] for row in rows]
+    print_rows([["run", "name", *columns], *cells])
+    if names := dict.fromkeys(name for row in rows for name in row["intervals"]):
+        cells = [
+            [n, *(interval_text(row["intervals"].get(n)) or None for row in rows)] for n in names
+        ]
+        print()
+        print_rows([["95% intervals", *labels], *cells])
+
+
+def _write_predictions(path: Path, results: list["Result"]) -> None:
+    said = {
+        f"prediction_{each.label}" if results[1:] else "prediction": each.scored.predictions
+        for each in results
+    }
+    own = [each.fields for each in results[0].scored.predictions]
+    added = {name: [each.answer for each in predictions] for name, predictions in said.items()}
+    write_rows(path, own, added, _input_files(results[0].case))
+    log.info(f"Wrote {count(len(own), 'row')} to {short_path(path)}.")
+
+
+def eval_command(arguments: list[str]) -> None:
+    parser = Parser("eval").takes_runs("runs", "+")
+    parser.usage = (
+        "%(prog)s RUN... [data.eval=FILE] [metrics=[NAME,...]] [data.KEY=VALUE ...] [options]"
+    )
+    add = parser.add_argument
+    add("--exact-match", action="store_true", help="add exact_match to the metrics")
+    add("--out", type=Path, metavar="FILE", help="write each row with the run's `prediction`")
+    add("--trust-code", action="store_true", help="run the run's metrics, wherever their code is")
+    options = parser.read(arguments)
+    overrides = [
+        each
+        for each in options.runs
+        if re.match(r"[+~]*[\w.-]+=|~", each) and not os.path.exists(each)
+    ]
+    if file := next(filter(os.path.isfile, options.runs), None):
+        raise UserError(f"{file} is a file. To score runs on it, type data.eval={file}.")
+    runs = [open_run(each, options.output_dir) for each in options.runs if each not in overrides]
+    if not runs:
+        parser.error("name at least one RUN")
+    flags = options.exact_match, bool(options.out), options.trust_code
+    cases = [evaluation_case(run, overrides, *flags) for run in dict.fromkeys(runs)]
+    if options.out:
+        data = cases[0].recipe.data
+        trained_on = [Path(source.path) for source in data.train if Path(source.path).is_file()]
+        check_destination(options.out, [*_input_files(cases[0]), *trained_on])
+        if (
+            len({tuple(each.prompt.source for each in case.sets[0].questions) for case in cases})
+            > 1
+        ):
+            raise UserError("--out: these runs held out different rows. Type data.eval=FILE.")
+
+    from runner.scoring.comparing import evaluate
+
+    results = list(evaluate(cases, bool(options.out)))
+    if options.out:
+        _write_predictions(options.out, [each for each, _ in results if not each.is_base])
+    rows = [result.as_json() for result, _ in results]
+    if options.json:
+        print_json(rows)
+        return
+    _print_scores(rows)
+    if lines := [
+        f"{result.label} against {other.label}: {'; '.join(_comparison(result, other))}."
+        for result, others in results
+        for other in others
+    ]:
+        print_prose("", *lines)

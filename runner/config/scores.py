@@ -1,0 +1,79 @@
+"""How a recipe names its scores: metrics, further sets, and the answers to choose from."""
+
+import json
+import re
+from collections.abc import Collection
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from runner.config.section import OneOrMore
+from runner.errors import did_you_mean
+
+LOSSES = ("eval_loss", "eval_bits_per_byte")
+BUILT_IN = ("exact_match", "macro_f1", "token_f1", "rouge_l", "chrf", "number_match", "valid_json")
+MOST_CHOICES = 1000
+Entry = str | dict[str, Any]
+"""A built-in metric's name, or a user's function."""
+_NAME = r"\w[\w-]*"
+_ENTRY_KEYS = {"_target_": str, "name": str, "lower_is_better": bool}
+_HOW = "write your own as {_target_: module.function}"
+
+
+def name_of(entry: Entry) -> str:
+    return entry if isinstance(entry, str) else entry.get("name", entry["_target_"].split(".")[-1])
+
+
+def _check_function(entry: dict[str, Any]) -> None:
+    parts = str(entry.get("_target_")).split(".")
+    if len(parts) < 2 or not all(map(str.isidentifier, parts)):
+        raise ValueError(f"{_HOW}, without a folder or .py")
+    for key, value in entry.items():
+        if key not in _ENTRY_KEYS:
+            raise ValueError(f"{key} is no key of a metric.{did_you_mean(key, _ENTRY_KEYS)}")
+        if not isinstance(value, _ENTRY_KEYS[key]):
+            raise ValueError(f"{key} is {'text' if key == 'name' else 'true or false'}")
+    if not re.fullmatch(_NAME, name_of(entry)):
+        raise ValueError("a metric's name is letters, digits, _ and -")
+
+
+def _checked_entries(entries: list[Entry]) -> list[Entry]:
+    for entry in entries:
+        if isinstance(entry, dict):
+            _check_function(entry)
+        elif entry not in (*BUILT_IN, *LOSSES):
+            hint = did_you_mean({"accuracy": "exact_match"}.get(entry, entry.lower()), BUILT_IN)
+            raise ValueError(f"{entry} is unknown. Take {', '.join(BUILT_IN)}, or {_HOW}.{hint}")
+    names = list(map(name_of, entries))
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"two metrics are called {twice[0]}; a function takes another `name`")
+    return [entry for entry in entries if entry not in LOSSES]  # Those are always scored.
+
+
+def _as_choices(value: Any) -> Any:
+    """Labels are text, spelt as a file's numbers and truth values are read."""
+    if value in (None, "auto"):
+        return value
+    if not isinstance(value, list) or not all(isinstance(x, str | int | float) for x in value):
+        raise ValueError("write auto, or a list such as [yes, no]")
+    choices = dict.fromkeys(x.strip() if isinstance(x, str) else json.dumps(x) for x in value)
+    if not 0 < len(choices) <= MOST_CHOICES or "" in choices:
+        raise ValueError(f"list 1 to {MOST_CHOICES:,} answers, none of them empty")
+    return list(choices)
+
+
+Metrics = Annotated[list[Entry], OneOrMore, AfterValidator(_checked_entries)]
+Choices = Annotated[Literal["auto"] | list[str] | None, BeforeValidator(_as_choices)]
+SetName = Annotated[str, Field(pattern=f"^{_NAME}$")]
+
+
+def unknown_score(name: str, entries: list[Entry], sets: Collection[str]) -> str:
+    """Why no score has this name, or nothing if one has."""
+    scores = list(dict.fromkeys([*LOSSES, *map(name_of, entries), *BUILT_IN]))
+    known = [*scores, *(f"{held_out}/{score}" for held_out in sets for score in scores)]
+    if name in known:
+        return ""
+    if "/" in name and (held_out := name.rpartition("/")[0]) not in sets:
+        return f"data.also_eval has no set {held_out}.{did_you_mean(held_out, sets)}"
+    hint = did_you_mean(name, known) or f" Take one of {', '.join(scores)}."
+    return f"no score is called {name}.{hint}"

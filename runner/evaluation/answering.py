@@ -1,0 +1,74 @@
+"""A model's greedy answers to a held-out set, beside the references, and their scores."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+from runner.console import count, log
+from runner.data.rendering import Unrenderable
+from runner.errors import UserError
+from runner.evaluation.drawing import Sampling
+from runner.evaluation.generation import Generator
+from runner.evaluation.journal import Journal
+from runner.evaluation.metrics import Metric, Prediction
+from runner.evaluation.replies import Reply
+from runner.evaluation.sets import HeldOutSet
+from runner.runs.summary import Rows
+
+_SLACK_TOKENS = 16
+
+
+def predict(
+    generator: Generator, held_out: HeldOutSet, max_new_tokens: int | None, journal: Journal
+) -> list[Prediction]:
+    """One for each of the set's questions. A prompt that the model cannot take gets no answer."""
+    assert generator.format
+    questions, prompts, ideals, longest = held_out.questions, {}, {}, 0
+    for index, question in enumerate(questions):
+        try:
+            ideals[index], length = generator.ideal(question.prompt, question.answer)
+            prompts[index], longest = generator.encode(question.prompt), max(longest, length)
+        except (UserError, Unrenderable):
+            continue
+    limit = max_new_tokens or longest + max(longest // 2, _SLACK_TOKENS)
+    answered = generator.tokens(list(prompts.values()), Sampling(limit, temperature=0), journal)
+    written, predictions = dict(zip(prompts, answered, strict=True)), []
+    for index, question in enumerate(questions):
+        prompt, wanted, answer = question.prompt, question.answer, ""
+        content = generator.format.split_reasoning(wanted)[1]
+        reference = Reply("", content, tool_calls=wanted.get("tool_calls", [])).prediction
+        if index in written:
+            reply = generator.reply(prompt, prompts[index], written[index])
+            # The calls of some templates are not parsed, but can still be written to the letter.
+            same = reply.text.strip() == ideals[index].strip()
+            answer = reference if same else reply.prediction
+        predictions.append(
+            Prediction(prompt.source, question.fields, prompt.text, reference, answer)
+        )
+    if journal.title and (cut := sum(not generator.ended(each) for each in written.values())):
+        log.info(f"{journal.title}: {count(cut, 'answer')} cut off at data.max_new_tokens={limit}.")
+    if journal.title and (refused := len(questions) - len(written)):
+        log.warning(
+            f"{journal.title}: {count(refused, 'row')} too long for the model, or refused by its "
+            "template. Their answers count as empty."
+        )
+    return predictions
+
+
+def in_digest_order(held_out: HeldOutSet, predictions: list[Prediction]) -> dict[int, Prediction]:
+    """By the row's place among the set's losses."""
+    by_number = {q.number: each for q, each in zip(held_out.questions, predictions, strict=True)}
+    return {at: by_number[n] for at, n in enumerate(held_out.order.tolist()) if n in by_number}
+
+
+def score_predictions(
+    held_out: HeldOutSet, predictions: list[Prediction], metrics: Sequence[Metric]
+) -> Rows:
+    place = {id(each): n for n, each in enumerate(in_digest_order(held_out, predictions).values())}
+    rows = {}
+    with redirect_stdout(sys.stderr):  # A user's function may print.
+        for metric in metrics:
+            # In the file's order, so that an error names the first row that has it.
+            scored = sorted((place[id(each)], metric.of_row(each)) for each in predictions)
+            rows[metric.name] = [numbers for _, numbers in scored]
+    return rows

@@ -1,0 +1,216 @@
+"""The rows that a run is scored on, and with what. All is checked without a model library."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from runner.config.schema import Recipe
+from runner.config.scores import MOST_CHOICES, name_of
+from runner.config.sources import Source
+from runner.console import count, log
+from runner.data.rows import Message, Prompt, Row
+from runner.data.scan import Scan, scan_data
+from runner.errors import UserError
+from runner.evaluation.metrics import LOSS_METRICS, Metric, metric_named
+from runner.runs.cache import cache_of, digest_value
+from runner.runs.folder import CHOICES, Run
+from runner.runs.summary import Summary
+
+# Scores stand beside these in `summary.json` and in the rows of `eval --json` and `metrics.jsonl`.
+_TAKEN_NAMES = {*Summary.model_fields, "auto", "kind", "examples", "perplexity", "p_values", "step",
+                "loss", "samples", "learning_rate", "grad_norm", "tied_with_winner"}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Question:
+    number: int
+    """Its row's, in the set."""
+    prompt: Prompt
+    answer: Message
+    fields: dict[str, Any]
+
+
+def _label(answer: Message) -> str:
+    return answer["content"].rpartition("</think>")[2].strip()
+
+
+@dataclass(frozen=True)
+class HeldOutSet:
+    name: str
+    """Empty for the run's own held-out rows."""
+    scan: Scan
+    metrics: Sequence[Metric] = ()
+    """Those that score generated answers. The losses are always taken."""
+    choices: Sequence[str] = ()
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.name}/" * bool(self.name)
+
+    @property
+    def is_split_off(self) -> bool:
+        """Whether it shares its scan with the training rows."""
+        return self.scan.held_out_hash is not None
+
+    @cached_property
+    def order(self) -> np.ndarray:
+        """The rows by their digests, so that two runs pair up however their files are sorted."""
+        return self.scan.digests(self.is_split_off)[:, 0].argsort(kind="stable")
+
+    @property
+    def digest(self) -> str:
+        return digest_value(self.scan.digests(self.is_split_off)[self.order, 0].tolist())
+
+    def rows(self) -> Iterator[Row]:
+        return (
+            row for _, row, side in self.scan.rows(every_field=True) if side == self.is_split_off
+        )
+
+    @cached_property
+    def questions(self) -> list[Question]:
+        """Each conversation up to its last answer, in the files' order."""
+        found = []
+        for number, row in enumerate(self.rows()):
+            if row.messages:
+                *asked, answer = row.messages[: row.answers[-1] + 1]
+                found.append(
+                    Question(number, Prompt(asked, row.tools, row.source), answer, row.fields or {})
+                )
+        return found
+
+    def overlap(self, training: Scan) -> int:
+        """Its rows whose prompt, or whole text, is trained on too."""
+        own, trained = self.scan.digests(self.is_split_off), training.digests(False)
+        return int(np.isin(own[:, 1], trained[:, 1]).sum())
+
+
+def choices_of(recipe: Recipe) -> list[str]:
+    if recipe.data.choices != "auto":
+        return recipe.data.choices or []
+    scan = scan_data(recipe)
+
+    def find() -> list[str]:
+        found = set[str]()
+        for _, row, held_out in scan.rows():
+            if row.messages and not held_out:
+                found |= {_label(row.messages[row.answers[-1]])} - {""}
+            if len(found) > MOST_CHOICES:
+                raise UserError(
+                    f"data.choices=auto: there are more than {MOST_CHOICES:,} different answers."
+                )
+        return sorted(found)
+
+    if not (choices := cache_of(recipe).value("choices", scan.folder.name, find)):
+        raise UserError("data.choices=auto: the training rows have no answers.")
+    return choices
+
+
+def stored_choices(run: Run) -> list[str]:
+    """They are kept with the run, as its training files may be gone."""
+    return run.read(CHOICES) or choices_of(run.recipe)
+
+
+def _scan_of(recipe: Recipe, sources: list[Source], key: str, **changes: Any) -> Scan:
+    alone = {"eval": None, "holdout": 0.0, "group_by": None, "also_eval": {}, **changes}
+    try:
+        return scan_data(
+            recipe.replace("data", train=sources, **alone).replace("vocab", tokens=None)
+        )
+    except UserError as error:
+        raise UserError(str(error).replace("data.train", key)) from None
+
+
+def _further_set(
+    recipe: Recipe, name: str, main: HeldOutSet | None, choices: list[str]
+) -> HeldOutSet:
+    """Only a set of the task's own kind is answered. Any other gives its losses."""
+    sources, key = recipe.data.also_eval[name], f"data.also_eval.{name}"
+    try:
+        found = HeldOutSet(name, _scan_of(recipe, sources, key), choices=choices)
+    except UserError:
+        with suppress(UserError):  # The task's format and columns are not this set's.
+            return HeldOutSet(name, _scan_of(recipe, sources, key, format="auto", columns={}))
+        raise
+    scan = found.scan
+    alike = not main or (
+        scan.formats.keys() <= main.scan.formats.keys()
+        and {*main.scan.unused_fields} <= {*scan.unused_fields}
+    )
+    if not (recipe.metrics and scan.has_conversations and alike):
+        return found
+    if choices and not any(_label(each.answer) in choices for each in found.questions):
+        return found
+    return replace(found, metrics=_metrics(recipe, found.prefix))
+
+
+def _metrics(recipe: Recipe, prefix: str = "") -> list[Metric]:
+    return [metric_named(prefix + name_of(entry), recipe.metrics) for entry in recipe.metrics]
+
+
+def main_scan(recipe: Recipe) -> Scan | None:
+    """For `data.eval`, the training files need not be here any more."""
+    if recipe.data.eval:
+        return _scan_of(recipe, recipe.data.eval, "data.eval")
+    scan = scan_data(recipe)
+    return scan if scan.held_out_hash else None
+
+
+def held_out_sets(recipe: Recipe) -> list[HeldOutSet]:
+    """The run's own set, if it has one, then those of `data.also_eval`."""
+    for entry in recipe.metrics:
+        if isinstance(entry, dict) and name_of(entry) in _TAKEN_NAMES:
+            raise UserError(
+                f"metrics: a run already has a `{name_of(entry)}`; give it another `name`."
+            )
+    scan, choices = main_scan(recipe), choices_of(recipe)
+    if scan and not scan.has_conversations and (recipe.metrics or choices):
+        raise UserError(
+            f"{'metrics' if recipe.metrics else 'data.choices'}: the held-out rows are plain text, "
+            "with no answers. Name the answers' field with data.columns.completion."
+        )
+    main = HeldOutSet("", scan, _metrics(recipe), choices) if scan else None
+    sets = [main] if main else []
+    sets += [_further_set(recipe, name, main, choices) for name in recipe.data.also_eval]
+    if recipe.metrics and not any(each.metrics for each in sets):
+        raise UserError(
+            "metrics: no row with an answer is held out. Set data.eval or data.holdout."
+        )
+    scored = {metric.name for each in sets for metric in each.metrics}
+    for key, name in (
+        ("train.best_by", recipe.train.best_by),
+        ("sweep.metric", recipe.sweep.metric),
+    ):
+        if name not in scored and name.rpartition("/")[2] not in ("auto", *LOSS_METRICS):
+            raise UserError(f"{key}: {name} is not scored, as that set is not of the task's kind.")
+    return sets
+
+
+def import_metrics(recipe: Recipe) -> None:
+    for metric in _metrics(recipe):
+        _ = metric.target and metric.function
+
+
+def check_sets(recipe: Recipe, import_functions: bool = True) -> list[HeldOutSet]:
+    """No set, and no cost, for a recipe that asks for no more than its losses."""
+    asks = recipe.metrics or recipe.data.also_eval or recipe.data.choices
+    sets = held_out_sets(recipe) if asks else []
+    if import_functions:
+        import_metrics(recipe)
+    return sets
+
+
+def warn_about_sets(sets: list[HeldOutSet], training: Scan | None = None) -> None:
+    for each in sets:
+        where = f"data.also_eval.{each.name}: " * bool(each.name)
+        if each.name and training and (rows := each.overlap(training)):
+            log.warning(f"{where}{count(rows, 'row')} with a prompt that is trained on too.")
+        choices = set(each.choices) if each.metrics else None
+        if choices and (out := [q for q in each.questions if _label(q.answer) not in choices]):
+            log.warning(
+                f"{where}{count(len(out), 'held-out answer')} not among data.choices, and so never "
+                f"given, as {_label(out[0].answer)!r:.60} at {out[0].prompt.source}."
+            )

@@ -1,0 +1,91 @@
+"""The keys and values of many rows that are being generated, and attention over them.
+
+The model sees only real tokens, side by side, and each row may bring another number of them. So
+no padding passes through its layers, and rows can be copied or dropped between two passes.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+_SPARE_TOKENS = 32
+
+
+class KeyValueCache:
+    def __init__(self, device: torch.device) -> None:
+        self.lengths = np.zeros(1, int)
+        """The tokens that each row holds. It starts as one empty row."""
+        self._device, self._layer, self._first = device, 0, 0
+        self._layers: list[list[Tensor]] = []
+        """Keys and values, by row, head, position and feature."""
+        self._masks: dict[tuple[int | None, int], Tensor] = {}
+        self._rows = self._offsets = self._positions = self._queries = torch.zeros(0)
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+    def select(self, rows: Sequence[int]) -> None:
+        """Keeps these rows, in this order, and as often as they are named."""
+        order, shrinks = np.array(rows), len(rows) <= len(self.lengths)
+        moved = (order != np.arange(len(order))).nonzero()[0]
+        places, origins, everyone = map(self._tensor, (moved, order[moved], order))
+        for layer in self._layers:
+            for index, stored in enumerate(layer):
+                if shrinks:  # Rows that stay in their place are not copied.
+                    stored[places] = stored[origins]
+                layer[index] = stored[: len(order)] if shrinks else stored[everyone]
+        self.lengths = self.lengths[order]
+
+    def begin_pass(self, counts: Sequence[int]) -> Tensor:
+        """Each row brings that many new tokens, which may be none. Returns their positions."""
+        before, self.lengths = self.lengths[:, None], self.lengths + counts
+        # Rows come sorted by length, so those that have nothing left to bring are the first ones.
+        self._first = int(np.flatnonzero(counts)[0])
+        grid, ends = (
+            before[self._first :] + np.arange(max(counts)),
+            self.lengths[self._first :, None],
+        )
+        rows, offsets = (grid < ends).nonzero()
+        self._rows, self._offsets = self._tensor(rows), self._tensor(offsets)
+        self._positions = self._tensor(grid[rows, offsets])
+        # A place without a token looks where the row's last one does, so that it sees something.
+        self._queries = self._tensor(np.minimum(grid, ends - 1).clip(0))
+        self._layer, self._masks = 0, {}
+        return self._positions
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, kernel: Callable[..., Tensor]
+    ) -> Tensor:
+        """For the next layer. Tensors are by token, head and feature."""
+        keys, values = self._store(k.to(v.dtype), v)
+        queries = v.new_zeros(*self._queries.shape, *q.shape[1:])
+        queries[self._rows, self._offsets] = q.to(v.dtype)
+        # Heads that share their keys count as further queries, so the keys are never repeated.
+        group = q.shape[1] // k.shape[1]
+        folded = queries.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3)
+        output = kernel(folded, keys, values, self._mask(window, group))
+        output = output.unflatten(2, (-1, group)).transpose(1, 2)
+        return output[self._rows, self._offsets].flatten(1, 2)
+
+    def _store(self, *new: Tensor) -> list[Tensor]:
+        if self._layer == len(self._layers):
+            self._layers.append(
+                [x.new_zeros(len(self.lengths), x.shape[1], 0, x.shape[2]) for x in new]
+            )
+        layer, longest = self._layers[self._layer], int(self.lengths.max())
+        self._layer += 1
+        for index, tokens in enumerate(new):
+            if (missing := longest - layer[index].shape[2]) > 0:
+                layer[index] = pad(layer[index], (0, 0, 0, missing + _SPARE_TOKENS + longest // 8))
+            layer[index][self._first :][self._rows, :, self._positions] = tokens
+        return [stored[self._first :, :, :longest] for stored in layer]
+
+    def _mask(self, window: int | None, group: int) -> Tensor:
+        if (window, group) not in self._masks:
+            keys = torch.arange(int(self.lengths.max()), device=self._device)
+            distance = self._queries.repeat_interleave(group, 1)[:, None, :, None] - keys
+            self._masks[window, group] = (distance >= 0) & (distance < (window or len(keys)))
+        return self._masks[window, group]

@@ -1,0 +1,51 @@
+"""The report on one run: its scores before and after, its curves, and its mistakes."""
+
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+from runner.evaluation.intervals import SIGNIFICANT, p_value
+from runner.evaluation.metrics import LOSS, metric_named
+from runner.report import charts, mistakes
+from runner.report.page import latest_samples, render
+from runner.runs.folder import Run
+from runner.sweeps.ranking import Ranking
+
+
+def _score_rows(run: Run) -> Iterator[dict[str, Any]]:
+    summary, stored, entries = run.summary, run.row_scores, run.recipe.metrics
+    for name, after in summary.scores.items():
+        metric, before, change = metric_named(name, entries), summary.initial_scores.get(name), ""
+        if before is not None and name in stored.rows and name in stored.initial_rows:
+            change = "better" if metric.cost(after) < metric.cost(before) else "worse"
+            if p_value(metric, [stored.rows[name]], [stored.initial_rows[name]]) >= SIGNIFICANT:
+                change = "cannot be told apart"
+        values = [
+            (before, summary.initial_intervals.get(name)),
+            (after, summary.intervals.get(name)),
+        ]
+        yield {"metric": metric, "sides": values, "change": change}
+
+
+def run_page(run: Run, ranking: Ranking) -> str:
+    """`ranking` holds this run alone."""
+    (trial,), recipe = ranking.trials, run.recipe
+    curves = dict.fromkeys([LOSS.name, recipe.train.best_by])
+    with charts.chart_style():
+        plots = [charts.loss_curves(ranking, "loss", "training loss")]
+        plots += [charts.loss_curves(ranking, name, metric_named(name).title) for name in curves]
+    worst_by, worst = mistakes.worst_rows(run)
+    return render(
+        "run.html",
+        title=f"{trial.summary.name}: {run.id}",
+        summary=trial.summary,
+        base=PurePath(recipe.model.source[0]).name if recipe.model.source else None,
+        scores=list(_score_rows(run)),
+        plots=[plot for plot in plots if plot],
+        confusions=mistakes.confusions(run),
+        most_pairs=mistakes.MOST_PAIRS,
+        worst_by=worst_by,
+        worst=[row | {"source": PurePath(row["source"]).name} for row in worst],
+        has_metrics=bool(recipe.metrics),
+        samples=latest_samples(trial),
+    )

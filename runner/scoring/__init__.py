@@ -1,0 +1,1 @@
+"""Scores finished runs and their bases: as a run's last stage, and for `eval`."""

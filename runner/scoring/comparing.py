@@ -1,0 +1,84 @@
+"""What `eval` reports: runs and their bases on any data, compared row by row."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import runner.preload  # noqa: F401
+from runner.evaluation.inputs import Case
+from runner.evaluation.intervals import intervals_of, p_value, scores_of
+from runner.evaluation.metrics import LOSS, metric_named
+from runner.scoring.models import Job, Scored
+
+
+@dataclass
+class Result:
+    case: Case
+    is_base: bool
+    scored: Scored
+    p_values: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Against `base` and the first run, by score."""
+
+    @property
+    def label(self) -> str:
+        return "base" if self.is_base else self.case.run.id
+
+    def as_json(self) -> dict[str, Any]:
+        recipe, rows = self.case.recipe, self.scored.rows
+        scores = scores_of(rows, recipe.metrics)
+        losses = {name: scores[name] for name in list(scores)[:2] if LOSS.name in scores}
+        return {
+            "kind": "base" if self.is_base else "run",
+            "id": None if self.is_base else self.case.run.id,
+            "name": (recipe.model.source or [""])[0] if self.is_base else recipe.name,
+            "examples": self.scored.examples,
+            **losses,
+            **({"perplexity": math.exp(min(scores[LOSS.name], 700))} if losses else {}),
+            **scores,
+            "intervals": intervals_of(rows, recipe.metrics),
+            "p_values": self.p_values,
+        }
+
+    def differs_only_in_seed(self, other: "Result") -> bool:
+        ours, theirs = (each.case.run.identity for each in (self, other))
+        return bool(
+            ours and theirs and not other.is_base and ours | {"seed": 0} == theirs | {"seed": 0}
+        )
+
+    def compare_with(self, other: "Result") -> None:
+        """On the sets that have the same rows. Seeds are not tested, as their gap is noise."""
+        if self.differs_only_in_seed(other):
+            return
+        theirs = {each.name: each.digest for each in other.case.sets}
+        same = {each.name for each in self.case.sets if each.digest == theirs.get(each.name)}
+        tokens = [each.scored.tokenizer_hash for each in (self, other)]
+        found = self.p_values[other.label] = {}
+        for name, rows in self.scored.rows.items():
+            metric = metric_named(name, self.case.recipe.metrics)
+            comparable = metric.kind != LOSS.name or tokens[0] == tokens[1]
+            if name.rpartition("/")[0] in same and name in other.scored.rows and comparable:
+                found[name] = p_value(metric, [rows], [other.scored.rows[name]])
+
+
+def evaluate(cases: list[Case], wants_predictions: bool) -> Iterator[tuple[Result, list[Result]]]:
+    """Each result, with those that it is compared with. A base that runs share is scored once."""
+    bases: dict[str, Result] = {}
+    first: list[Result] = []
+    for case in cases:
+        job, recipe = (
+            Job(case.run, case.recipe, case.sets, wants_predictions=wants_predictions),
+            case.recipe,
+        )
+        key = recipe.model_dump_json(include={"model", "data", "metrics"})
+        if recipe.model.source and key not in bases:
+            bases[key] = Result(case, True, job.score(of_base=True))
+            yield bases[key], []
+        result, others = (
+            Result(case, False, job.score(of_base=False)),
+            [*filter(None, [bases.get(key)]), *first],
+        )
+        for other in others:
+            result.compare_with(other)
+        first = first or [result]
+        yield result, others

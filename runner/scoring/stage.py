@@ -1,0 +1,129 @@
+"""A run's last stage: its `metrics` and further sets, scored on the result and on the base.
+
+It comes after the run is finished, so a metric that fails or changes costs no training.
+"""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from runner.config.schema import Recipe
+from runner.config.yaml_files import recipe_to_yaml
+from runner.console import log
+from runner.errors import RunFailed, UserError, described
+from runner.evaluation.metrics import LOSS, LOSS_METRICS
+from runner.export.card import write_cards
+from runner.imports import import_quietly
+from runner.processes import Child
+from runner.runs import locks, storage
+from runner.runs.cache import cache_of, digest_value
+from runner.runs.folder import CHOICES, PREDICTIONS, ROW_SCORES, Run, RunLog
+from runner.runs.identity import SCORING, code_digests, describe_source
+from runner.runs.summary import Rows
+
+
+def _settings(recipe: Recipe) -> dict[str, Any]:
+    return {key: attrgetter(key)(recipe) for key in SCORING}
+
+
+def _digest(recipe: Recipe) -> str | None:
+    """Of all that decides the further scores, if any are asked for."""
+    if not any((settings := _settings(recipe)).values()):
+        return None
+    cache = cache_of(recipe)
+    settings["data.also_eval"] = {
+        name: [describe_source(source, cache) for source in sources]
+        for name, sources in recipe.data.also_eval.items()
+    }
+    return digest_value(settings | code_digests("metrics", recipe.metrics, cache))
+
+
+def is_due(run: Run, recipe: Recipe) -> bool:
+    if not run.is_finished:
+        return False
+    return run.summary.scored_with != _digest(recipe) or _settings(run.recipe) != _settings(recipe)
+
+
+def _score(run: Run, recipe: Recipe) -> tuple[Rows, Rows, list[dict[str, Any]]]:
+    """The rows of the result and of the base, and their answers side by side."""
+    if not (recipe.metrics or recipe.data.also_eval):
+        return {}, {}, []
+    if "unsloth" in sys.modules:  # It has rewritten transformers in this process.
+        return Child(partial(_score, run, recipe), share_imports=False).result()
+    import_quietly("runner.scoring.models")
+    from runner.evaluation.sets import held_out_sets
+    from runner.scoring.models import Job, Scored
+
+    stored, hardware = run.row_scores, recipe.replace("hardware", backend="transformers").hardware
+    has_losses = LOSS.name in stored.rows and LOSS.name in stored.initial_rows
+    job = Job(run, recipe, held_out_sets(recipe), hardware, has_losses)
+    result = job.score(of_base=False)
+    base = job.score(of_base=True) if recipe.model.source else Scored()
+    answers = [
+        {
+            "row": place,
+            "source": each.source,
+            "prompt": each.prompt,
+            "reference": each.reference,
+            "prediction": each.answer,
+            "base_prediction": base.by_place[place].answer if base.by_place else None,
+        }
+        for place, each in result.by_place.items()
+    ]
+    return result.rows, base.rows, answers
+
+
+def _losses(scores: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in scores.items() if name in LOSS_METRICS}
+
+
+def _write_or_remove(path: Path, value: Any) -> None:
+    storage.write_text(path, json.dumps(value)) if value else path.unlink(missing_ok=True)
+
+
+def _store(run: Run, recipe: Recipe) -> None:
+    from runner.evaluation import sets
+    from runner.evaluation.intervals import intervals_of, scores_of
+
+    held_out, settings, entries = sets.check_sets(recipe), _settings(recipe), recipe.metrics
+    if _settings(run.recipe) != settings:  # Else training has warned.
+        sets.warn_about_sets(held_out)
+    rows, initial, answers = _score(run, recipe)
+    stored, summary = run.row_scores, run.summary
+    stored.rows = rows = _losses(stored.rows) | rows
+    stored.initial_rows = initial = _losses(stored.initial_rows) | initial
+    stored.sets |= {each.name: each.digest for each in held_out}
+    # The losses stay those that training took.
+    summary.scores = scores_of(rows, entries) | _losses(summary.scores)
+    summary.initial_scores = scores_of(initial, entries) | _losses(summary.initial_scores)
+    summary.intervals = intervals_of(rows, entries)
+    summary.initial_intervals = intervals_of(initial, entries)
+    summary.scored_with = _digest(recipe)
+    _write_or_remove(run.path / ROW_SCORES, stored.model_dump())
+    _write_or_remove(run.path / PREDICTIONS, answers)
+    _write_or_remove(run.path / CHOICES, sets.choices_of(recipe))
+    of_data = {key.removeprefix("data."): settings[key] for key in settings if key != "metrics"}
+    saved = run.recipe.replace("data", **of_data).replace(metrics=entries)
+    storage.write_text(run.path / "recipe.yaml", recipe_to_yaml(saved))
+    write_cards(run, summary)
+    run.save_summary(summary)
+
+
+def score(run: Run, recipe: Recipe) -> None:
+    with locks.hold(run.output_dir, run.id, f"Run {run.id}", wait=True), RunLog() as run_log:
+        if not is_due(run, recipe):  # The process that we waited for has done it.
+            return
+        run_log.write_to(run)
+        try:
+            with redirect_stdout(sys.stderr):
+                _store(run, recipe)
+        except Exception as error:
+            log.debug("The scoring stopped", exc_info=True)
+            raise (UserError if isinstance(error, UserError) else RunFailed)(
+                f"{described(error)}\nThe run {run.id} is trained and kept, and the same command "
+                f"scores it again. Details: {run.path / 'run.log'}"
+            ) from error
