@@ -2,7 +2,8 @@
 
 import difflib
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class RunnerError(Exception):
@@ -37,6 +38,16 @@ class Interrupted(KeyboardInterrupt):
 
 
 REPORTED = (RunnerError, Interrupted)
+
+
+@contextmanager
+def as_sentence(place: str, *clauses: type[Exception]) -> Iterator[None]:
+    """Starts an error's message with `place`. One of the `clauses` becomes a `UserError`."""
+    try:
+        yield
+    except (RunnerError, *clauses) as error:
+        kind = type(error) if isinstance(error, RunnerError) else UserError
+        raise kind(f"{place}: {error}{'.' * (str(error)[-1:] not in '.?')}") from error.__cause__
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

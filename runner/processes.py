@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from runner import signals
-from runner.errors import REPORTED, RunFailed, first_line
+from runner.errors import REPORTED, RunFailed, described
 
 
 class Died(RunFailed):
@@ -46,7 +46,7 @@ def _child_main(pipe: Connection, environment: dict[str, str], job: Callable[[],
         outcome = error
     except Exception as error:
         traceback.print_exc()
-        outcome = RunFailed(f"{type(error).__name__}: {first_line(error)}")
+        outcome = RunFailed(described(error))
     pipe.send(outcome)
 
 

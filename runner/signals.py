@@ -3,10 +3,10 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import FrameType
+from typing import Any
 
 from runner.errors import Interrupted
 
@@ -17,12 +17,9 @@ HOW_TO_CONTINUE = "Run the same command again to continue."
 
 
 @contextmanager
-def _handling(numbers: list[signal.Signals], react: Callable[[int], None]) -> Iterator[None]:
-    def handler(number: int, frame: FrameType | None) -> None:
-        react(number)
-
+def _handling(numbers: list[signal.Signals], react: Callable[[int, Any], None]) -> Iterator[None]:
     on_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handler) for number in numbers if on_main}
+    previous = {number: signal.signal(number, react) for number in numbers if on_main}
     try:
         yield
     finally:
@@ -32,7 +29,7 @@ def _handling(numbers: list[signal.Signals], react: Callable[[int], None]) -> It
 
 @contextmanager
 def raising(message: str = f"Interrupted. {HOW_TO_CONTINUE}") -> Iterator[None]:
-    def interrupt(number: int) -> None:
+    def interrupt(number: int, frame: object) -> None:
         raise Interrupted(message, number)
 
     with _handling(STOPPING, interrupt):
@@ -45,18 +42,21 @@ class StopRequest:
 
 
 @contextmanager
-def deferring(pass_on: Callable[[int], None] | None = None) -> Iterator[StopRequest]:
-    """Notes the first signal, for the block to act on. A second Ctrl-C exits at once."""
+def deferring(children: Iterable[Any] = ()) -> Iterator[StopRequest]:
+    """Notes the first signal, for the block to act on, and passes it on to the children.
+
+    A second Ctrl-C exits at once.
+    """
     request = StopRequest()
 
-    def note(number: int) -> None:
+    def note(number: int, frame: object) -> None:
         if request.number and number == signal.SIGINT:
             os._exit(128 + number)
         if not request.number and "RUNNER_CHILD" not in os.environ:
             os.write(2, b"\nSaving after this step; Ctrl-C again exits at once.\n")
         request.number = request.number or number
-        if pass_on:
-            pass_on(number)
+        for child in children:
+            child.signal(signal.SIGTERM)
 
     with _handling(STOPPING + ([TIME_LIMIT] if TIME_LIMIT else []), note):
         yield request

@@ -46,8 +46,7 @@ def test_reference_examples(values, history, spellings, mapped_back):
     scale = CODEC.scale(values[:history])
     tokens = CODEC.to_tokens(values, scale)
     assert tokens == [f"###{spelling}###" for spelling in spellings.split()]
-    assert CODEC.to_values(tokens, scale) == near(mapped_back)
-    assert CODEC.to_values(map(CODEC.tokens.index, tokens), scale) == near(mapped_back)
+    assert CODEC.to_values([*map(CODEC.tokens.index, tokens)], scale) == near(mapped_back)
 
 
 def test_a_constant_history_has_range_one_and_infinity_is_an_error():
@@ -65,7 +64,7 @@ def test_every_bin_is_closed_on_the_right():
 @given(st.lists(st.floats(-1e6, 1e6), min_size=1))
 def test_values_come_back_within_half_a_bin(values):
     scale = CODEC.scale(values)
-    back = CODEC.to_values(CODEC.to_tokens(values, scale), scale)
+    back = CODEC.to_values([*map(CODEC.tokens.index, CODEC.to_tokens(values, scale))], scale)
     assert back == pytest.approx(values, abs=scale.span * 1.001e-4 + 1e-9)
 
 

@@ -38,10 +38,9 @@ def show(options: argparse.Namespace) -> int:
         if options.json:
             print_json(settings)
             return 0
-        own = {"hydra": OmegaConf.to_container(composed.hydra)} if options.cfg == "all" else {}
         name, lines = "composed_recipe", []
-        if own:
-            print(OmegaConf.to_yaml(own), end="")
+        if options.cfg == "all":
+            print(OmegaConf.to_yaml({"hydra": OmegaConf.to_container(composed.hydra)}), end="")
         ConfigStore.instance().store(name, escape(settings))
     with start_hydra(library):
         hydra: Any = GlobalHydra.instance().hydra

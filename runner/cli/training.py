@@ -23,19 +23,17 @@ from runner.training.ranks import is_leader, launched_size
 if TYPE_CHECKING:
     from runner.sweeps.driver import Result
 
+_SWITCHES = ("--fresh", "--multirun -m", "--run -r", "--resolve", "--hydra-help",
+             "--shell-completion -sc", "--version")  # fmt: skip
+
 
 def _read(arguments: list[str]) -> argparse.Namespace:
     parser = Parser().takes_recipe()
-    parser.add_argument("--fresh", action="store_true")
-    parser.add_argument("--multirun", "-m", action="store_true")
-    parser.add_argument("--run", "-r", action="store_true")
+    for names in _SWITCHES:
+        parser.add_argument(*names.split(), action="store_true")
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
     parser.add_argument("--package", "-p")
-    parser.add_argument("--resolve", action="store_true")
     parser.add_argument("--info", "-i", nargs="?", const="all")
-    parser.add_argument("--hydra-help", action="store_true")
-    parser.add_argument("--shell-completion", "-sc", action="store_true")
-    parser.add_argument("--version", action="store_true")
     return parser.read(arguments)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from runner.config.schema import Data, Recipe
 from runner.config.sources import SAMPLE_PREFIX, Source
 from runner.config.text import read_text
-from runner.errors import UserError, did_you_mean
+from runner.errors import UserError, as_sentence, did_you_mean
 
 TEMPLATE_NAMES = ("auto", "model", "alpaca", "chatml", "plain")
 
@@ -30,10 +30,8 @@ def _located(sources: list[Source], key: str) -> list[Source]:
         if not source.on_hub:
             if not source.path.startswith(SAMPLE_PREFIX):
                 source = source.model_copy(update={"path": absolute(source.path)})
-            try:
+            with as_sentence(key):
                 source.files()
-            except UserError as error:
-                raise UserError(f"{key}: {error}") from None
         located.append(source)
     return located
 

@@ -69,11 +69,11 @@ def known_fields(section: type[Section] = Recipe, prefix: str = "") -> Iterator[
 
 def keys_of_other_kinds(group: str, kind: Any) -> set[str]:
     """The names in a group that some option takes, but not this one."""
-    taken = [
-        set(section.model_fields)
-        for section in KINDS[group]
-        if kind in get_args(section.model_fields["kind"].annotation)
-    ]
-    if not taken:
-        return set()
-    return {name for section in KINDS[group] for name in section.model_fields} - taken[0]
+    sections = KINDS[group]
+    own = [each for each in sections if kind in get_args(each.model_fields["kind"].annotation)]
+    return {
+        name
+        for each in sections
+        for name in each.model_fields
+        if own and name not in own[0].model_fields
+    }

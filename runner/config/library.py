@@ -126,12 +126,9 @@ class LibrarySource(ConfigSource):
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
-        names = set()
-        if results_filter != ObjectType.GROUP:
-            names |= set(self.library.options(config_path))
-        if results_filter != ObjectType.CONFIG and not config_path:
-            names |= {"recipe", *GROUPS}
-        return sorted(names)
+        options = () if results_filter == ObjectType.GROUP else self.library.options(config_path)
+        groups = () if results_filter == ObjectType.CONFIG or config_path else ("recipe", *GROUPS)
+        return sorted({*options, *groups})
 
 
 def _tidy_recipe(content: dict[str, Any], file: Path) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import platform
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,22 +54,18 @@ def gpus() -> list[Gpu]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     key = [platform.node(), round(psutil.boot_time() / 10), sys.prefix, visible]
     memo = user_cache() / "gpus.json"
-    try:
+    with suppress(OSError, ValueError):
         remembered, cards = json.loads(memo.read_text())
         if remembered == key and cards:
             return [Gpu(*card) for card in cards]
-    except (OSError, ValueError):
-        pass
     answer = subprocess.run([sys.executable, "-c", _ASK_TORCH], capture_output=True, text=True)
     if answer.returncode:
         cause = answer.stderr.strip().rpartition("\n")[2]
         raise UserError(f"torch cannot use this machine's GPU ({cause}). Type hardware=cpu.")
     cards = json.loads(answer.stdout.splitlines()[-1])
-    try:
+    with suppress(OSError):
         memo.parent.mkdir(parents=True, exist_ok=True)
         memo.write_text(json.dumps([key, cards]))
-    except OSError:
-        pass
     return [Gpu(*card) for card in cards]
 
 

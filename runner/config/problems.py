@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from runner.config.groups import KINDS
-from runner.config.keys import Settings, flatten, keys_of_other_kinds, known_fields
+from runner.config.keys import flatten, keys_of_other_kinds, known_fields
 from runner.config.trainer_args import OWNED
 from runner.errors import did_you_mean
 
@@ -60,9 +60,7 @@ def _describe(error: ErrorDetails) -> Iterator[tuple[str, str]]:
     elif kind and path[-1] in keys_of_other_kinds(path[0], kind):
         yield key, f"does not apply to {path[0]}={kind}."
     else:
-        leaves: Settings = flatten({key: given})
-        for leaf in leaves:
-            yield leaf, f"unknown key.{_suggestion(leaf)}"
+        yield from ((leaf, f"unknown key.{_suggestion(leaf)}") for leaf in flatten({key: given}))
 
 
 def describe(error: ValidationError) -> list[tuple[str, str]]:

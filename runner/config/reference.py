@@ -44,9 +44,7 @@ def json_schema() -> dict[str, Any]:
 
 
 def _choices(annotation: Any) -> list[str]:
-    if get_origin(annotation) is Literal:
-        return list(get_args(annotation))
-    return []
+    return list(get_args(annotation)) if get_origin(annotation) is Literal else []
 
 
 def _rows(section: type[Section], prefix: str) -> Iterator[tuple[str, str, str]]:

@@ -5,7 +5,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from runner.config import groups
-from runner.config.scores import LOSSES, Choices, Metrics, SetName, name_of, unknown_score
+from runner.config.scores import (
+    LOSSES,
+    Choices,
+    Metrics,
+    SetName,
+    has_target,
+    name_of,
+    unknown_score,
+)
 from runner.config.section import Count, OneOrMore, Section, Switch, Word
 from runner.config.sources import Column, Format, Series, Source
 from runner.config.trainer_args import refusal
@@ -195,10 +203,8 @@ class Train(Section):
     @field_validator("callbacks")
     @classmethod
     def _name_classes(cls, callbacks: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        for entry in callbacks:
-            parts = str(entry.get("_target_")).split(".")
-            if len(parts) < 2 or not all(map(str.isidentifier, parts)):
-                raise ValueError("write each as {_target_: module.Class}, without a folder or .py")
+        if not all(map(has_target, callbacks)):
+            raise ValueError("write each as {_target_: module.Class}, without a folder or .py")
         return callbacks
 
     @field_validator("args")

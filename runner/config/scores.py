@@ -24,9 +24,13 @@ def name_of(entry: Entry) -> str:
     return entry if isinstance(entry, str) else entry.get("name", entry["_target_"].split(".")[-1])
 
 
-def _check_function(entry: dict[str, Any]) -> None:
+def has_target(entry: dict[str, Any]) -> bool:
     parts = str(entry.get("_target_")).split(".")
-    if len(parts) < 2 or not all(map(str.isidentifier, parts)):
+    return len(parts) > 1 and all(map(str.isidentifier, parts))
+
+
+def _check_function(entry: dict[str, Any]) -> None:
+    if not has_target(entry):
         raise ValueError(f"{_HOW}, without a folder or .py")
     for key, value in entry.items():
         if key not in _ENTRY_KEYS:

@@ -69,10 +69,7 @@ _INSTEAD = {
 
 
 def _look_up(name: str, table: dict[str, str]) -> str | None:
-    for patterns, value in table.items():
-        if any(fnmatch(name, pattern) for pattern in patterns.split()):
-            return value
-    return None
+    return next((table[key] for key in table if any(fnmatch(name, p) for p in key.split())), None)
 
 
 def refusal(name: str) -> str | None:

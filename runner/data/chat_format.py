@@ -25,7 +25,7 @@ from runner.data.rendering import (
     says,
 )
 from runner.data.rows import REASONING, Message, Tools
-from runner.errors import UserError
+from runner.errors import UserError, as_sentence
 
 _INLINE = re.compile(r"\s*(<think>)?(.*?)</think>\s*", re.DOTALL)
 
@@ -55,11 +55,9 @@ class ChatFormat:
         self._added = [token for token in tokenizer.get_added_vocab() if token.strip()]
         self._reasoning = reasoning
         self._knows_think = "</think>" in self.template.source or "</think>" in self._added
-        try:
+        with as_sentence("data.template", Unrenderable):
             prompt = self.prompt([QUESTION])
             written = self.template.written([QUESTION], says(ANSWER), None, prompt)[0]
-        except Unrenderable as error:
-            raise UserError(f"data.template: {error}") from None
         if ANSWER not in written:
             raise UserError("data.template: it does not show the assistant's content.")
         self.lead, _, tail = written.rpartition(ANSWER)

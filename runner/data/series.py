@@ -1,7 +1,7 @@
 """Numeric series as tokens, by the method of ChatTime (arXiv 2412.11376)."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,7 +26,6 @@ class SeriesCodec:
         self.settings = settings
         self.tokens = settings.tokens()
         """One for each bin, and last the gap's."""
-        self._indices = {token: index for index, token in enumerate(self.tokens)}
         self._midpoints = np.array([*settings.midpoints(), math.nan])
 
     def scale(self, history: ArrayLike) -> Scale:
@@ -48,10 +47,9 @@ class SeriesCodec:
         indices = np.nan_to_num((np.ceil(position) - 1).clip(0, bins - 1), nan=bins)
         return [self.tokens[index] for index in indices.astype(int).tolist()]
 
-    def to_values(self, tokens: Iterable[int | str], scale: Scale) -> list[float]:
-        """The midpoints of bins, given as indices or tokens, on the series' own scale."""
-        indices = [self._indices[token] if isinstance(token, str) else token for token in tokens]
-        return ((self._midpoints[indices] + 0.5) * scale.span + scale.minimum).tolist()
+    def to_values(self, bins: list[int], scale: Scale) -> list[float]:
+        """The midpoints of bins, on the series' own scale."""
+        return ((self._midpoints[bins] + 0.5) * scale.span + scale.minimum).tolist()
 
 
 def _without_infinity(values: ArrayLike) -> NDArray[np.float64]:

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from runner.config.inputs import template_setting
 from runner.config.schema import Data
 from runner.data.rendering import Template, Unrenderable
-from runner.errors import UserError, did_you_mean
+from runner.errors import UserError, as_sentence, did_you_mean
 
 DEFAULT_TEMPLATE = "alpaca"
 DEFAULT_DATE = "2024-07-26"
@@ -160,8 +160,6 @@ def set_template(tokenizer: PreTrainedTokenizerFast, data: Data, keep_own: bool 
 
 def _system_content(template: Template, system: str) -> Any:
     turns = [{"role": "system", "content": system}, {"role": "user", "content": "Hello"}]
-    try:
+    with as_sentence("data.system", Unrenderable):
         template.require_shown(turns, 0, None)
-    except Unrenderable as error:
-        raise UserError(f"data.system: {error}.") from None
     return [{"type": "text", "text": system}] if template.takes_parts else system

@@ -5,7 +5,7 @@ import sys
 from functools import partial
 
 from runner.console import log
-from runner.errors import RunFailed, RunnerError, UserError, first_line
+from runner.errors import RunFailed, RunnerError, UserError, described
 from runner.export.card import write_cards
 from runner.imports import import_quietly
 from runner.processes import Child
@@ -27,12 +27,10 @@ def _write_merged(run: Run) -> Verification:
 
 
 def _failure(run: Run, error: Exception) -> RunnerError:
-    known = isinstance(error, RunnerError)
-    cause = str(error) if known else f"{type(error).__name__}: {first_line(error)}"
     command = shlex.join(["python", "-m", "runner", "merge", str(run.path)])
     kind = UserError if isinstance(error, UserError) else RunFailed
     return kind(
-        f"Merging failed: {cause}\nThe run is finished, and its adapter/ can be used. "
+        f"Merging failed: {described(error)}\nThe run is finished, and its adapter/ can be used. "
         f"To try the merge again:\n  {command}"
     )
 

@@ -245,7 +245,7 @@ def _read_back(
 ) -> Any:
     lazy = LazyModel(loading.folder_settings(folder, recipe), dtype, scratch, text_only=False)
     tensors = lazy.model.state_dict(keep_vars=True)
-    found = ((name, checksum(lazy.read(tensor))) for name, tensor in tensors.items())
+    found = {name: checksum(lazy.read(tensor)) for name, tensor in tensors.items()}
     verification.compare_tensors("model", expected, found)
     tokenizer = loading.load_tokenizer(folder, recipe)
     with lazy:

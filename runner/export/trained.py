@@ -54,7 +54,7 @@ def _read_back(
             model = base.load_on_device(folder_settings(folder, recipe), torch.float32, hardware)
         name, found = "adapter" if adapted else "model", model.state_dict()
         read = _checksums({key: found[key] for key in weights.keys() & found.keys()}, recipe)
-        verification.compare_tensors(name, weights, read.items())
+        verification.compare_tensors(name, weights, read)
         actual = probe(model, tokenizer, hardware.precision)
         return verification.compare_logits(name, torch.tensor(logits), actual, hardware.precision)
 
@@ -67,11 +67,14 @@ def export_trained(plan: RunPlan, model: CausalLM) -> dict[str, Verification]:
     with storage.atomic_folder(target) as folder:
         # PEFT saves new rows but not their biases, unless it saves the layers whole.
         has_bias = getattr(model.get_output_embeddings(), "bias", None) is not None
-        if adapted:
-            whole = recipe.adds_tokens and has_bias
-            save(model, tokenizer, folder, recipe, save_embedding_layers=whole)
-        else:
-            save(model, tokenizer, folder, recipe, max_shard_size=_SHARD_SIZE)
+        whole = {"save_embedding_layers": recipe.adds_tokens and has_bias}
+        save(
+            model,
+            tokenizer,
+            folder,
+            recipe,
+            **(whole if adapted else {"max_shard_size": _SHARD_SIZE}),
+        )
         trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
         weights = _checksums(trained, recipe)
         logits = probe(model, tokenizer, hardware.precision).numpy()

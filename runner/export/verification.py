@@ -1,7 +1,6 @@
 """Proves an export by comparing what is read back from disk: each tensor, logits and tokens."""
 
 import zlib
-from collections.abc import Iterable
 
 import torch
 from transformers import PreTrainedTokenizerFast
@@ -78,8 +77,7 @@ def checksum(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> int:
     return total
 
 
-def compare_tensors(folder: str, expected: Checksums, actual: Iterable[tuple[str, int]]) -> None:
-    found = dict(actual)
+def compare_tensors(folder: str, expected: Checksums, found: Checksums) -> None:
     if wrong := [name for name, value in expected.items() if found.get(name) != value]:
         raise RunFailed(
             f"{folder}/ read back from disk has other weights: {len(wrong):,} of "

@@ -9,7 +9,7 @@ from runner.config.schema import Hardware
 from runner.errors import first_line
 from runner.model import attention, traits
 from runner.model.runtime import autocast
-from runner.model.traits import CausalLM, after_head, known_padding_reason, without_adapter_wrapper
+from runner.model.traits import CausalLM, after_head, known_padding_reason
 
 TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
 
@@ -22,12 +22,8 @@ def _stock_logits(model: CausalLM, ids: torch.Tensor, hardware: Hardware) -> tup
         seen.append(logits.float())
         return torch.full_like(logits, 1000)
 
-    hook = without_adapter_wrapper(model).get_output_embeddings().register_forward_hook(enlarge)
-    try:
-        with autocast(hardware):
-            returned = model(input_ids=ids, use_cache=False).logits
-    finally:
-        hook.remove()
+    with model.get_output_embeddings().register_forward_hook(enlarge), autocast(hardware):
+        returned = model(input_ids=ids, use_cache=False).logits
     known = after_head(model.config, torch.tensor(1000.0)).item()
     is_known = bool(((returned.float() - known).abs() <= 0.01 * known).all())
     return after_head(model.config, seen[0]), is_known

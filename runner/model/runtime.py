@@ -6,7 +6,6 @@ import logging
 import os
 import platform
 import re
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -127,10 +126,10 @@ def peak_memory(hardware: Hardware) -> tuple[float, float | None]:
         return peak / 2**20, round(100 * peak / card, 1)
     if hardware.device == "mps":
         return torch.mps.driver_allocated_memory() / 2**20, None
-    if sys.platform == "linux":
-        found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-        if found:
-            return int(found[1]) / 2**10, None
+    with suppress(OSError, IndexError):
+        return int(
+            re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+        ) / 2**10, None
     import psutil
 
     return psutil.Process().memory_info().rss / 2**20, None

@@ -134,8 +134,7 @@ class Checkpoints:
 
     def _back_up(self, archive: Path, files: Mapping[str, BinaryIO]) -> None:
         with ExitStack() as stack:
-            for file in files.values():
-                stack.enter_context(file)
+            files = {name: stack.enter_context(file) for name, file in files.items()}
             scratch = stack.enter_context(storage.atomic_path(archive))
             tar = stack.enter_context(tarfile.open(scratch, "w:gz", compresslevel=1))
             for name, file in files.items():

@@ -20,7 +20,7 @@ from runner.runs.summary import FORMAT_VERSION, RowScores, Summary
 
 ID_LENGTH = 13
 ROW_SCORES, PREDICTIONS, CHOICES = "row_scores.json", "predictions.json", "choices.json"
-_FOLDERS = "*/*-r" + "[0-9a-f]" * (ID_LENGTH - 1)
+_STEP, _FOLDERS = ".step", "*/*-r" + "[0-9a-f]" * (ID_LENGTH - 1)
 
 
 @dataclass(frozen=True)
@@ -104,19 +104,12 @@ class Run:
     @property
     def live_step(self) -> int:
         """How far a running run is, between its logged steps; else 0."""
-        try:
-            return int(self._step_file.read_text())
-        except (OSError, ValueError):
-            return 0
+        return self.read(_STEP) or 0
 
     def show_step(self, step: int | None) -> None:
         """Only a sweep's live table reads it, so a failed write is ignored. None clears it."""
         with suppress(OSError):
-            self._step_file.unlink() if step is None else self._step_file.write_text(str(step))
-
-    @property
-    def _step_file(self) -> Path:
-        return self.path / ".step"
+            (self.path / _STEP).write_text(str(step)) if step else (self.path / _STEP).unlink()
 
     def save_summary(self, summary: Summary) -> None:
         text = json.dumps(summary.as_json(), indent=2)
@@ -174,8 +167,7 @@ def run_for(recipe: Recipe, run_id: str) -> Run:
 
 
 def list_runs(output_dir: Path) -> list[Run]:
-    runs = [Run(path) for path in sorted(output_dir.absolute().glob(_FOLDERS))]
-    return [run for run in runs if run.exists]
+    return [run for run in map(Run, sorted(output_dir.absolute().glob(_FOLDERS))) if run.exists]
 
 
 def open_run(reference: str | Path, output_dir: str | Path = "outputs") -> Run:

@@ -6,13 +6,11 @@ Importing huggingface_hub takes time, so that is left until a file is missing.
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from runner.config.schema import Model
-from runner.errors import RunnerError, UserError
+from runner.errors import UserError, as_sentence
 
 # Transformers takes a file that it failed to get for one that does not exist. The last of these
 # stands for all in the cache.
@@ -48,15 +46,6 @@ def commit_of(repo_id: str, revision: str | None, repo_type: str = "model") -> s
         if not reference.is_file():
             raise UserError(f"{repo_id} was not found, on disk or on the Hub. Check the name")
     return reference.read_text().strip()
-
-
-@contextmanager
-def as_sentence(key: str) -> Iterator[None]:
-    """Turns an error that is a bare clause into a sentence that starts with `key`."""
-    try:
-        yield
-    except RunnerError as error:
-        raise type(error)(f"{key}: {error}.") from error.__cause__
 
 
 def folder_of(source: str, commit: str | None) -> Path:

@@ -1,6 +1,7 @@
 """A run's id: the hash of all that decides its results, and of nothing else."""
 
 import functools
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -12,7 +13,7 @@ from runner.config.schema import Data, Recipe
 from runner.config.scores import name_of
 from runner.config.sources import Source, data_suffix
 from runner.config.user_code import own_files
-from runner.runs import hub
+from runner.errors import as_sentence
 from runner.runs.cache import Cache, cache_of, digest_value
 from runner.runs.corrections import FAULTS
 from runner.runs.folder import ID_LENGTH, Run, list_runs, run_for
@@ -67,12 +68,11 @@ def describe_source(source: Source, cache: Cache) -> dict[str, Any]:
 
 def describe_data(data: Data, cache: Cache) -> dict[str, Any]:
     left_out = {"train", "eval", "template", *(key.removeprefix("data.") for key in SCORING)}
-    described = data.model_dump(exclude_defaults=True, exclude=left_out)
+    unused = {"holdout", "split_seed"} if data.eval else set()
+    described = data.model_dump(exclude_defaults=True, exclude=left_out | unused)
     described["train"] = [describe_source(source, cache) for source in data.train]
     if data.eval:
         described["eval"] = [describe_source(source, cache) for source in data.eval]
-        for unused in ("holdout", "split_seed"):
-            described.pop(unused, None)
     if data.template != "auto":
         described["template"] = template_setting(data)
     return described
@@ -98,7 +98,7 @@ def code_digests(key: str, entries: list[Any], cache: Cache) -> dict[str, str]:
     """Of the user's own files behind the entries that have a `_target_`."""
     digests: dict[str, str] = {}
     for target in (entry["_target_"] for entry in entries if isinstance(entry, dict)):
-        with hub.as_sentence(f"{key}: {target}"):
+        with as_sentence(f"{key}: {target}"):
             files = own_files(target)
         digests |= {f"code of {name}": cache.file_digest(file) for name, file in files.items()}
     return digests
@@ -168,10 +168,8 @@ def why_new(resolved: ResolvedRecipe, corrections_only: bool = False) -> str | N
 def library_versions() -> dict[str, str]:
     versions = {}
     for name in _LIBRARIES:
-        try:
+        with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
     return versions
 
 

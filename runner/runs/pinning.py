@@ -7,7 +7,7 @@ from runner.config.inputs import absolute
 from runner.config.machine import gpus
 from runner.config.schema import Recipe
 from runner.config.sources import Source
-from runner.errors import RunFailed, RunnerError, UserError
+from runner.errors import RunFailed, RunnerError, UserError, as_sentence
 from runner.runs import checkpoints, hub
 from runner.runs.folder import Run, open_run
 
@@ -78,7 +78,7 @@ def find_model(place: str, recipe: Recipe) -> tuple[str, str | None]:
 def _pin_source(source: Source) -> Source:
     if not source.on_hub:
         return source
-    with hub.as_sentence("data"):
+    with as_sentence("data"):
         commit = hub.commit_of(source.path, source.revision, "dataset")
     return source.model_copy(update={"revision": commit})
 

@@ -51,10 +51,8 @@ def multirun(arguments: Sequence[str], task: Task) -> Any:
 
 
 def _require_one_held_out_set(entries: list[Entry], kind: str) -> None:
-    found = set()
-    for entry in entries:
-        scan = scan_data(entry.recipe)
-        found.add((scan.held_out_hash, scan.has_conversations and entry.recipe.data.loss_on))
+    scans = (scan_data(entry.recipe) for entry in entries)
+    found = {(scan.held_out_hash, scan.has_conversations and scan.data.loss_on) for scan in scans}
     if len(found) > 1 or not all(held_out for held_out, _ in found):
         raise UserError(
             f"sweep={kind} compares trials, so they need the same held-out data. Set data.eval."

@@ -138,12 +138,7 @@ class Workers:
     def launch(self, jobs: list[Job], report: Report) -> None:
         slots, waiting = min(self.limit, len(jobs)), list(enumerate(jobs))
         running: dict[processes.Child, tuple[int, int]] = {}
-
-        def pass_on(number: int) -> None:
-            for child in running:
-                child.signal(signal.SIGTERM)
-
-        with signals.deferring(pass_on) as request:
+        with signals.deferring(running) as request:
             while running or (waiting and not request.number):
                 free = set(range(slots)) - {slot for _, slot in running.values()}
                 if free and waiting and not request.number:
@@ -175,12 +170,10 @@ def ask_for_resources(launcher: Any, hardware: Hardware) -> None:
         "mem_gb": _GB_PER_GPU * hardware.devices if on_gpu else None,
         "max_num_timeout": _REQUEUES,
     }
-    for key, rivals in _EXCLUDED_BY.items():
-        if any(map(launcher.get, rivals)):
-            del wanted[key]
     for key, value in wanted.items():
         default = {"nodes": 1, "tasks_per_node": 1, "max_num_timeout": 0}.get(key)
-        if key in launcher and launcher[key] == default:
+        is_excluded = any(map(launcher.get, _EXCLUDED_BY.get(key, ())))
+        if key in launcher and launcher[key] == default and not is_excluded:
             launcher[key] = value
 
 

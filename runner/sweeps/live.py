@@ -1,8 +1,7 @@
 """The table that a terminal shows while a sweep runs."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from rich.console import Console
@@ -34,8 +33,7 @@ def progress_cells(entry: Entry) -> list[str]:
     return ["failed" if entry.error else "waiting"]
 
 
-@contextmanager
-def live_table(trials: Trials) -> Iterator[None]:
+def live_table(trials: Trials) -> AbstractContextManager[Any]:
     console = Console(stderr=True)
 
     def table() -> Table:
@@ -52,7 +50,5 @@ def live_table(trials: Trials) -> Iterator[None]:
         return shown
 
     if not sys.stderr.isatty():
-        yield
-        return
-    with Live(console=console, get_renderable=table, transient=True, refresh_per_second=1):
-        yield
+        return nullcontext()
+    return Live(console=console, get_renderable=table, transient=True, refresh_per_second=1)

@@ -179,24 +179,18 @@ def _progress(trial: Trial) -> tuple[int, int]:
 
 
 def _ordered_groups(trials: Sequence[Trial], metric: Metric, by_score: bool) -> list[Group]:
-    members: dict[Any, list[tuple[float, Trial]]] = {}
+    members: dict[Any, list[Trial]] = {}
     repeats: Counter[Any] = Counter()
-    groups = []
     for trial in trials:
-        if (score := trial.score(metric)) is None:
-            groups.append(Group([trial], []))
-            continue
         experiment = apart_from_seed(trial), _progress(trial)
         # The same seed twice says nothing about noise, so a repeat starts another group.
-        seeded = experiment, trial.settings.get("seed")
-        repeats[seeded] += 1
-        members.setdefault((experiment, repeats[seeded]), []).append((score, trial))
-    for pairs in members.values():
-        pairs.sort(key=lambda pair: metric.cost(pair[0]))
-        groups.append(Group([trial for _, trial in pairs], [score for score, _ in pairs]))
-
-    arrival = {id(trial): index for index, trial in enumerate(trials)}
-    groups.sort(key=lambda group: min(arrival[id(trial)] for trial in group.trials))
+        repeats[seeded := (experiment, trial.settings.get("seed"))] += 1
+        key = id(trial) if trial.score(metric) is None else (experiment, repeats[seeded])
+        members.setdefault(key, []).append(trial)
+    groups = []
+    for seeds in members.values():
+        seeds.sort(key=lambda trial: metric.cost(trial.score(metric) or 0))
+        groups.append(Group(seeds, [x for each in seeds if (x := each.score(metric)) is not None]))
     groups.sort(
         key=lambda group: (
             _progress(group.best),
@@ -279,6 +273,6 @@ def _gap_notes(ranking: Ranking) -> Iterator[str]:
         name for name in top.best.summary.scores if name not in LOSS_METRICS and "/" not in name
     ]
     if task and ranking.rivals and ranking.metric.name in LOSS_METRICS:
-        yield f"The ranking is by loss. sweep.metric={task[0]} or report --metric ranks by the task."
+        yield f"The ranking is by loss. sweep.metric={task[0]} or report --metric changes that."
     if unscored := sum(group.status == "finished" and not group.scores for group in ranking.groups):
         yield f"Not ranked, for want of a held-out score: {count(unscored, 'finished run')}."

@@ -157,8 +157,7 @@ class Trials:
             entry.launched = True
             if not entry.error and not entry.has_met(request):
                 jobs[entry] = Job(entry.recipe.replace(merge=False), request, quiet=True)
-        order = list(jobs)
-        if jobs:
+        if order := list(jobs):
             self.launcher.launch(list(jobs.values()), lambda n, outcome: _settle(order[n], outcome))
 
 

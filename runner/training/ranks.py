@@ -6,7 +6,6 @@ A lone process is a group of one, and imports no torch for it.
 import datetime
 import logging
 import os
-import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator
@@ -185,17 +184,12 @@ def run_on_each_device(job: Callable[[], T], hardware: Hardware) -> T:
     ranks: list[processes.Child] = []
     outcomes: dict[int, Any] = {}
     errors: dict[int, RunnerError] = {}
-
-    def pass_on(number: int) -> None:
-        for child in ranks:
-            child.signal(signal.SIGTERM)
-
     try:
         for rank in range(size):
             ranks.append(
                 processes.Child(job, hardware.device == "cpu", _environment(rank, size, port))
             )
-        with signals.deferring(pass_on) as request:
+        with signals.deferring(ranks) as request:
             while len(outcomes) < size:
                 waiting = [child for rank, child in enumerate(ranks) if rank not in outcomes]
                 ended = processes.ended(waiting, timeout=3)

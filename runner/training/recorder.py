@@ -48,13 +48,13 @@ class Display:
             TextColumn("{task.fields[status]}"),
             console=Console(stderr=True),
             transient=True,
+            disable=not self._live,
             refresh_per_second=4,
         )
         self._task = self._bar.add_task(recipe.name, total=steps, status="")
 
     def start(self) -> None:
-        if self._live:
-            self._bar.start()
+        self._bar.start()
 
     def advance(self, counters: Counters, loss: float) -> None:
         step = counters.steps
@@ -74,8 +74,7 @@ class Display:
 
     def close(self) -> None:
         self._run.show_step(None)
-        if self._live:
-            self._bar.stop()
+        self._bar.stop()
 
 
 _LOSS_TOO_HIGH = "Loss too high"

@@ -52,9 +52,8 @@ def _used(columns: list[str], names: frozenset[str]) -> list[str]:
 
     With no `names`, all are read.
     """
-    if not any(plain_name(column) in names for column in columns):
-        return columns
-    return [column for column in columns if plain_name(column) in names | ROW_MARKS]
+    is_known = any(plain_name(column) in names for column in columns)
+    return [each for each in columns if plain_name(each) in names | ROW_MARKS or not is_known]
 
 
 def _batch_records(name: str, columns: list[str], batches: Iterable[Any]) -> Records:

@@ -50,8 +50,6 @@ def read_rows(
     every_field: bool = False,
 ) -> Iterator[Row | BadRow]:
     """Streams a source's rows. A problem with a whole file raises `UserError`."""
-    if source.format == "series":
-        raise ValueError("series are read by series_rows")
     named = [*(source.columns or {}).values(), *filter(None, [group_by])]
     for path, records in read_files(source, KNOWN_NAMES | set(map(plain_name, named)), every_field):
         yield from _file_rows(source, path, records, group_by, set(map(plain_name, ignore)))

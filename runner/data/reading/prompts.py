@@ -18,7 +18,7 @@ from runner.data.reading.records import Record, RowError, find_column, list_name
 from runner.data.reading.tools import read_tools
 from runner.data.reading.values import is_null
 from runner.data.rows import BadRow, Prompt, Row, Tools
-from runner.errors import UserError
+from runner.errors import UserError, as_sentence
 
 # The field that holds a prompt, and the format that it stands for.
 _NAMES = {
@@ -82,10 +82,9 @@ def read_prompt_rows(
 
 
 def read_tool_file(path: Path) -> Tools:
-    try:
-        return read_tools(Row(str(path), "tools"), read_text(path), "it", from_arrow=False)
-    except RowError as error:
-        raise UserError(f"--tools {path}: {error}.") from None
+    text = read_text(path)
+    with as_sentence(f"--tools {path}", RowError):
+        return read_tools(Row(str(path), "tools"), text, "it", from_arrow=False)
 
 
 def _has_fields(path: Path, names: dict[str, str]) -> bool:
@@ -113,10 +112,8 @@ def _row_at(record: Record | BadRow, prompt_in: Callable[[Any], Prompt | None]) 
         raise UserError(f"{record.source}: {record.reason}.")
     place, value = record
     fields = {"prompt": value} if isinstance(value, str) else value
-    try:
+    with as_sentence(place, RowError):
         prompt = prompt_in(fields if isinstance(fields, dict) else {})
-    except RowError as error:
-        raise UserError(f"{place}: {error}.") from None
     return fields, prompt and replace(prompt, source=place)
 
 
