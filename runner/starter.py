@@ -29,14 +29,16 @@ _COMMENTS = {
     "learning_rate": "the first thing to sweep",
     "batch_size": "rows in one step, on any hardware",
     "epochs": "passes over the data",
+    "eval_every": "steps between evaluations, as there are many held-out rows",
     "choices": "answers keep to the training rows' labels",
     "metric": "what picks a sweep's winner",
 }
 
 
 def _suggestions(
-    formats: dict[str, int], typed: dict[str, str], is_classifier: bool
+    scan: Scan, typed: dict[str, str], is_classifier: bool
 ) -> tuple[dict[str, str], keys.Settings]:
+    formats = scan.formats
     is_text = set(formats) <= {"text", "series"}
     options = {"model": "smollm2" if is_text else "smollm2_instruct", "adapter": "all_linear"}
     if typed.get("model") == "snip":
@@ -51,6 +53,9 @@ def _suggestions(
     # A label is a few tokens, and a classifier has no style of its base to keep.
     rate = 5e-5 if options["adapter"] == "none" else 1e-3 if is_classifier else 5e-4
     settings["train"] = {"learning_rate": rate, "batch_size": 8, "epochs": epochs}
+    # Evaluating then takes about an eighth as long as training.
+    if (steps := round(len(scan.digests(held_out=True)) // 3, -2)) > 100:
+        settings["train"]["eval_every"] = steps
     return options, settings
 
 
@@ -103,7 +108,7 @@ def write_recipe(name: str, arguments: Sequence[str], config_dir: Path | None) -
             raise UserError(f"recipe={parent}: to extend a recipe, give its name and a new one.")
         options, settings = typed, {}
     else:
-        options, settings = _suggestions(scan.formats, typed, is_classifier)
+        options, settings = _suggestions(scan, typed, is_classifier)
     if is_classifier:
         settings["data"] |= {"choices": "auto", **({"columns": columns} if columns else {})}
         settings["metrics"] = ["exact_match", "macro_f1"]
