@@ -43,9 +43,10 @@ REPORTED = (RunnerError, Interrupted)
 @contextmanager
 def as_sentence(place: str, *clauses: type[Exception]) -> Iterator[None]:
     """Starts an error's message with `place`. One of the `clauses` becomes a `UserError`."""
+    caught: tuple[type[Exception], ...] = (RunnerError, *clauses)
     try:
         yield
-    except (RunnerError, *clauses) as error:
+    except caught as error:
         kind = type(error) if isinstance(error, RunnerError) else UserError
         raise kind(f"{place}: {error}{'.' * (str(error)[-1:] not in '.?')}") from error.__cause__
 

@@ -78,6 +78,20 @@ def _scan_or_find_labels(recipe: Recipe) -> tuple[Scan, dict[str, str] | None]:
     return scan_data(recipe.replace("data", columns=columns)), columns
 
 
+def _set_up_classifier(settings: keys.Settings, scan: Scan, columns: dict[str, str] | None) -> None:
+    found = "the answers are labels."
+    if columns:
+        settings["data"]["columns"] = columns
+        found = f"`{columns['completion']}` holds the labels of `{columns['prompt']}`."
+        found += " To train on the text alone, type data.format=text." * (
+            columns["prompt"].lower() == "text"
+        )
+    log.info(f"Set up as a classifier, as {found}")
+    settings["data"]["choices"] = "auto"
+    if scan.held_out_hash:
+        settings |= {"metrics": ["exact_match", "macro_f1"], "sweep": {"metric": "exact_match"}}
+
+
 def _commented(text: str) -> str:
     def comment(line: re.Match[str]) -> str:
         return f"{line[0]}  # {_COMMENTS[line[1]]}"
@@ -110,18 +124,7 @@ def write_recipe(name: str, arguments: Sequence[str], config_dir: Path | None) -
     else:
         options, settings = _suggestions(scan, typed, is_classifier)
     if is_classifier:
-        settings["data"] |= {"choices": "auto", **({"columns": columns} if columns else {})}
-        settings["metrics"] = ["exact_match", "macro_f1"]
-        settings["sweep"] = {"metric": "exact_match"}
-        found = (
-            f"`{columns['completion']}` holds the labels of `{columns['prompt']}`"
-            if columns
-            else "the answers are labels"
-        )
-        hint = " To train on the text alone, type data.format=text." * (
-            (columns or {}).get("prompt", "").lower() == "text"
-        )
-        log.info(f"Set up as a classifier, as {found}." + hint)
+        _set_up_classifier(settings, scan, columns)
     if "train.max_steps" in values:
         keys.remove(settings, "train.epochs")
     if "data.eval" in values:
@@ -139,7 +142,7 @@ def write_recipe(name: str, arguments: Sequence[str], config_dir: Path | None) -
     rows = count(sum(scan.formats.values()), "row")
     lines = [
         f"# yaml-language-server: $schema={_SCHEMA_FILE}",
-        f"# Trains on {rows} of {' and '.join(scan.formats)} data.",
+        f"# Reads {rows} of {' and '.join(scan.formats)} data.",
         "defaults:  # `python -m runner recipes` lists the options",
         *(f"  - {entry}" for entry in defaults),
     ]

@@ -188,3 +188,14 @@ def test_a_run_from_before_a_correction_opens_but_is_not_handed_back(here, cli):
     assert (old.path / "summary.json").read_bytes() == stored
     assert cli("merge", old.id, "--json").json["id"] == json.loads(stored)["id"]
     assert runner.load(old.id)[0].dtype == runtime.DTYPES["fp16"]
+
+
+def test_answers_are_scored_in_16_bits_while_training_and_after(train, cli):
+    settings = ["metrics=[exact_match,token_f1]", "data.choices=[the fox,the owl]"]
+    run = train(CUDA, *settings, "train.best_by=token_f1", "train.keep_best=true")
+    assert run.summary.scores["token_f1"] == pytest.approx(
+        tiny.losses(run, "token_f1")[-1], abs=0.1
+    )
+    cli("eval", run.id, "--out=said.jsonl")
+    said = {json.loads(line)["prediction"] for line in Path("said.jsonl").read_text().splitlines()}
+    assert said <= {"the fox", "the owl"}

@@ -356,3 +356,56 @@ def test_the_report_on_one_run_shows_its_mistakes_as_text(task, cli):
     stored = json.loads(next(Path("outputs").glob("*/*/predictions.json")).read_text())
     wrong = [row for row in stored if row["prediction"] != row["reference"]]
     assert page.count("<article>") == page.count("<dt>base</dt>") == len(wrong)
+
+
+def test_a_faulty_further_set_is_named_before_training(task, cli):
+    Path("march.csv").write_text("id,text,category\n1,fox,red\n2,owl,\n")
+    assert "march.csv:3" in cli(*task, "data.also_eval.march=march.csv").err
+    tiny.write_rows("long.jsonl", [{"text": "fox " * 300}])
+    assert "long.jsonl:1" in cli(*task, "data.also_eval.long=long.jsonl", "data.too_long=stop").err
+    assert not list_runs(Path("outputs"))
+
+
+def test_held_out_text_beside_trained_chats_has_no_answers(basics, cli):
+    tiny.write_rows("texts.jsonl", tiny.TEXTS)
+    tiny.write_rows("chat.jsonl", tiny.CONVERSATIONS[:1])
+    settings = [*basics, "data.train=[texts.jsonl,chat.jsonl]", "data.holdout=0.05", "metrics=chrf"]
+    assert "plain text, with no answers" in cli(*settings).err
+
+
+def test_a_failing_best_by_function_leaves_weights_to_start_from(task, cli):
+    Path("mine.py").write_text(
+        "calls = iter(range(24))\n\ndef once(a, row):\n    return next(calls)\n"
+    )
+    answer = cli(
+        *task, "metrics={_target_:mine.once}", "train.best_by=once", "train.keep_best=true"
+    )
+    assert (answer.status, "test.csv:2" in answer.err) == (2, True)
+    going_on = cli(*task, answer.err.split()[-1], "--json").json
+    assert going_on["initial_eval_loss"] == pytest.approx(cli(*task, "--json").json["eval_loss"])
+
+
+def test_trials_that_another_score_paused_are_scored_and_compared(task, cli):
+    sweep = ["-m", *task, "sweep=halving", "sweep.rungs=[0.5]", "sweep.try_higher_rate=false"]
+    sweep += ["train.learning_rate=1e-7,2e-3", "--json"]
+    assert [row["status"] for row in cli(*sweep).json] == ["finished", "paused"]
+    assert all("chrf" in row["scores"] for row in cli(*sweep, "sweep.metric=chrf").json)
+    assert "cannot be swept" in cli("-m", *task, "data.choices=auto,null").err
+
+
+def test_losses_over_other_tokens_are_not_compared_but_answers_are(task, cli):
+    ids = [
+        cli(*task, "metrics=chrf", f"data.loss_on={on}", "--json").json["id"]
+        for on in ("all", "last")
+    ]
+    assert list(cli("eval", *ids, "--json").json[-1]["p_values"][ids[0]]) == ["chrf"]
+    assert "No winner" in cli("report", *ids).out
+    assert "Best: " in cli("report", *ids, "--metric=chrf").out
+
+
+def test_eval_goes_on_without_a_further_set_that_is_gone(task, cli):
+    run_id = cli(*task, "data.also_eval.general=general.jsonl", "--json").json["id"]
+    assert "an input file" in cli("eval", run_id, "--out=general.jsonl").err
+    Path("general.jsonl").unlink()
+    answer = cli("eval", run_id)
+    assert (answer.status, "general is left out" in answer.err) == (0, True)

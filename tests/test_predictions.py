@@ -128,6 +128,13 @@ def test_rows_without_a_prompt_keep_their_place(run, cli):
     )
 
 
+def test_a_table_saved_as_text_is_read_by_the_runs_columns(run, cli):
+    Path("in.txt").write_text("text\tcategory\nfox\tred\n", encoding="utf-16")
+    assert [row["prompt"] for row in cli("generate", run.path, "--file=in.txt", "--json").json] == [
+        "fox"
+    ]
+
+
 def test_a_stopped_job_goes_on(run, cli, monkeypatch):
     write_tickets("in.csv", 9)
     command = [
@@ -174,6 +181,7 @@ def words(n):
         (rows_with(question=words, answer=lambda n: ["yes", "no"][n % 2]), ()),
         (rows_with(text=words, source=lambda n: "ab"[n % 2]), None),
         (rows_with(text=words, category=str), None),
+        (rows_with(question=words, answer=lambda n: f"<think>So.</think>{n % 2}"), None),
         (rows_with(question=words, answer=words, category=lambda n: "ab"[n % 2]), None),
     ],
 )

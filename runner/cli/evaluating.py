@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,13 @@ def _input_files(case: Case) -> list[Path]:
     return [file for each in data.eval or data.train if not each.on_hub for file in each.files()]
 
 
+def _all_files(case: Case) -> list[Path]:
+    """The training files need not be here any more."""
+    data = case.recipe.data
+    others = (Path(each.path) for each in chain(data.train, *data.also_eval.values()))
+    return [*_input_files(case), *filter(Path.is_file, others)]
+
+
 def _comparison(result: "Result", other: "Result") -> Iterator[str]:
     if result.differs_only_in_seed(other):
         yield "they differ only in their seed, so the gap between them is noise"
@@ -40,7 +48,7 @@ def _comparison(result: "Result", other: "Result") -> Iterator[str]:
         )
     yield from (f"{verdict} in {', '.join(each)}" for verdict, each in names.items())
     if not names:
-        yield "they were scored on different rows; type data.eval=FILE"
+        yield "they were scored on different rows or tokens; see data.eval and data.loss_on"
 
 
 def _print_scores(rows: list[dict[str, Any]]) -> None:
@@ -90,9 +98,7 @@ def eval_command(arguments: list[str]) -> None:
     flags = options.exact_match, bool(options.out), options.trust_code
     cases = [evaluation_case(run, overrides, *flags) for run in dict.fromkeys(runs)]
     if options.out:
-        data = cases[0].recipe.data
-        trained_on = [Path(source.path) for source in data.train if Path(source.path).is_file()]
-        check_destination(options.out, [*_input_files(cases[0]), *trained_on])
+        check_destination(options.out, (file for case in cases for file in _all_files(case)))
         if (
             len({tuple(each.prompt.source for each in case.sets[0].questions) for case in cases})
             > 1

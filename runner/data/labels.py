@@ -12,7 +12,7 @@ from runner.data.reading.formats import KNOWN_NAMES
 from runner.data.reading.numerals import is_number
 from runner.data.reading.records import list_names, plain_name
 from runner.data.reading.values import is_null
-from runner.data.rows import BadRow, Row
+from runner.data.rows import REASONING, BadRow, Row
 from runner.errors import UserError
 
 _LONGEST_LABEL, _ROWS_PER_LABEL = 80, 2
@@ -49,9 +49,16 @@ class _Column:
 def answers_are_labels(rows: Iterable[Row]) -> bool:
     column = _Column()
     for row in rows:
-        if not row.messages or "tool_calls" in row.messages[-1] or column.values is None:
+        answer = row.messages[-1] if row.messages else {}
+        # Choices would leave no room for reasoning or a call.
+        is_bare = (
+            answer
+            and "</think>" not in answer["content"]
+            and not {"tool_calls", REASONING} & {*answer}
+        )
+        if not is_bare or column.values is None:
             return False
-        column.add(row.messages[-1]["content"])
+        column.add(answer["content"])
     return bool(column.labels)
 
 

@@ -32,6 +32,10 @@ _TOKEN_SETTINGS = ("template", "template_args", "system", "reasoning", "max_leng
                    "loss_on", "too_long")  # fmt: skip
 
 
+class HasBadRows(UserError):
+    """The data is of a known format, and some of its rows are faulty."""
+
+
 class BadRows:
     """Counts bad rows and keeps the first few; stops the reading early if they are fatal."""
 
@@ -50,7 +54,7 @@ class BadRows:
     def stop_if_fatal(self, prefix: str = "") -> None:
         if self.fatal and self.total:
             lines = [f"{prefix}{count(self.total, 'bad row')}:", *self.first]
-            raise UserError("\n  ".join(lines) + "\nFix the data, or type data.bad_rows=drop.")
+            raise HasBadRows("\n  ".join(lines) + "\nFix the data, or type data.bad_rows=drop.")
 
 
 @dataclass(frozen=True)

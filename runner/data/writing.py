@@ -1,5 +1,6 @@
 """Writes rows of a user's own fields, with predictions beside them, as a table or as JSON."""
 
+import base64
 import csv
 import json
 import re
@@ -19,15 +20,19 @@ _HARMLESS = re.compile(r"\s*([+-][\d.,]*\d\.?([eE][+-]?\d+)?\s?%?|-+)\s*")
 Fields = dict[str, Any]
 
 
+def _text(value: Any) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
 def _json(value: Any, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str, **options)
+    return json.dumps(value, ensure_ascii=False, default=_text, **options)
 
 
 def table_cell(value: Any) -> str:
     """Text stays as it is, but for an apostrophe where a spreadsheet would run it as a formula."""
     if isinstance(value, list | dict | bool):
         return _json(value)
-    text = "" if is_null(value) else str(value)
+    text = "" if is_null(value) else _text(value)
     runs = isinstance(value, str) and _FORMULA.match(text) and not _HARMLESS.fullmatch(text)
     return "'" + text if runs else text
 

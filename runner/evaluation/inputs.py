@@ -1,5 +1,6 @@
 """The data for `eval` and `forecast`, read before any model library is imported."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,6 +42,16 @@ def _require_own_code(run: Run, recipe: Recipe) -> None:
             )
 
 
+def _sets_at_hand(recipe: Recipe) -> Iterator[tuple[str, list[Source]]]:
+    """A run may have been handed on without the files of its further sets."""
+    for name, sources in recipe.data.also_eval.items():
+        try:
+            _ = [source.files() for source in sources if not source.on_hub]
+            yield name, sources
+        except UserError as error:
+            log.warning(f"data.also_eval.{name} is left out. {error}")
+
+
 def evaluation_case(
     run: Run, overrides: list[str], exact_match: bool, wants_answers: bool, trust_code: bool
 ) -> Case:
@@ -61,13 +72,19 @@ def evaluation_case(
         ]
     ).recipe
     recipe = recipe.replace(output_dir=str(run.output_dir))
-    if not (recipe.data.eval or run.summary.eval_examples or recipe.data.also_eval):
+    if not any(key.startswith("data.also_eval") for key in typed):
+        recipe = recipe.replace("data", also_eval=dict(_sets_at_hand(recipe)))
+    answered = exact_match or wants_answers
+    if not (
+        recipe.data.eval or run.summary.eval_examples or (recipe.data.also_eval and not answered)
+    ):
         raise UserError(f"{run.path} held nothing out; type data.eval=FILE.")
     scan = sets.main_scan(recipe)
-    if not (scan and scan.has_conversations) and (exact_match or wants_answers):
+    is_text = scan and not sets.HeldOutSet("", scan).has_answers
+    if is_text and answered:
         flag = "--exact-match" if exact_match else "--out"
         raise UserError(f"{flag} needs questions and answers; this data is plain text.")
-    if scan and not scan.has_conversations and "metrics" not in typed:
+    if is_text and "metrics" not in typed:
         if recipe.metrics:
             log.info("This data has no answers, so only its losses are scored.")
         recipe = recipe.replace(metrics=[]).replace("data", choices=None)

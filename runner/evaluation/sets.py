@@ -13,7 +13,7 @@ from runner.config.scores import MOST_CHOICES, name_of
 from runner.config.sources import Source
 from runner.console import count, log
 from runner.data.rows import Message, Prompt, Row
-from runner.data.scan import Scan, scan_data
+from runner.data.scan import HasBadRows, Scan, scan_data
 from runner.errors import UserError
 from runner.evaluation.metrics import LOSS_METRICS, Metric, metric_named
 from runner.runs.cache import cache_of, digest_value
@@ -82,6 +82,13 @@ class HeldOutSet:
                 )
         return found
 
+    @property
+    def has_answers(self) -> bool:
+        """Of mixed data, the held-out rows may all be plain text."""
+        return self.scan.has_conversations and (
+            "text" not in self.scan.formats or bool(self.questions)
+        )
+
     def overlap(self, training: Scan) -> int:
         """Its rows whose prompt, or whole text, is trained on too."""
         own, trained = self.scan.digests(self.is_split_off), training.digests(False)
@@ -121,7 +128,7 @@ def _scan_of(recipe: Recipe, sources: list[Source], key: str, **changes: Any) ->
             recipe.replace("data", train=sources, **alone).replace("vocab", tokens=None)
         )
     except UserError as error:
-        raise UserError(str(error).replace("data.train", key)) from None
+        raise type(error)(str(error).replace("data.train", key)) from None
 
 
 def _further_set(
@@ -131,6 +138,8 @@ def _further_set(
     sources, key = recipe.data.also_eval[name], f"data.also_eval.{name}"
     try:
         found = HeldOutSet(name, _scan_of(recipe, sources, key), choices=choices)
+    except HasBadRows:
+        raise
     except UserError:
         with suppress(UserError):  # The task's format and columns are not this set's.
             return HeldOutSet(name, _scan_of(recipe, sources, key, format="auto", columns={}))
@@ -140,7 +149,7 @@ def _further_set(
         scan.formats.keys() <= main.scan.formats.keys()
         and {*main.scan.unused_fields} <= {*scan.unused_fields}
     )
-    if not (recipe.metrics and scan.has_conversations and alike):
+    if not (recipe.metrics and found.has_answers and alike):
         return found
     if choices and not any(_label(each.answer) in choices for each in found.questions):
         return found
@@ -167,12 +176,12 @@ def held_out_sets(recipe: Recipe) -> list[HeldOutSet]:
                 f"metrics: a run already has a `{name_of(entry)}`; give it another `name`."
             )
     scan, choices = main_scan(recipe), choices_of(recipe)
-    if scan and not scan.has_conversations and (recipe.metrics or choices):
+    main = HeldOutSet("", scan, _metrics(recipe), choices) if scan else None
+    if main and (recipe.metrics or choices) and not main.has_answers:
         raise UserError(
             f"{'metrics' if recipe.metrics else 'data.choices'}: the held-out rows are plain text, "
             "with no answers. Name the answers' field with data.columns.completion."
         )
-    main = HeldOutSet("", scan, _metrics(recipe), choices) if scan else None
     sets = [main] if main else []
     sets += [_further_set(recipe, name, main, choices) for name in recipe.data.also_eval]
     if recipe.metrics and not any(each.metrics for each in sets):
@@ -208,6 +217,9 @@ def warn_about_sets(sets: list[HeldOutSet], training: Scan | None = None) -> Non
         where = f"data.also_eval.{each.name}: " * bool(each.name)
         if each.name and training and (rows := each.overlap(training)):
             log.warning(f"{where}{count(rows, 'row')} with a prompt that is trained on too.")
+        if not each.metrics and any(other.metrics for other in sets):
+            kind = " and ".join(each.scan.formats)
+            log.info(f"{where}its {kind} rows are not of the task's kind, so they get no metrics.")
         choices = set(each.choices) if each.metrics else None
         if choices and (out := [q for q in each.questions if _label(q.answer) not in choices]):
             log.warning(

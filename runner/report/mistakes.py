@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from runner.errors import UserError
+from runner.errors import RunnerError
 from runner.evaluation import sets
 from runner.evaluation.intervals import row_scores
 from runner.evaluation.metrics import LOSS, LOSS_METRICS, Metric, metric_named
@@ -66,7 +66,7 @@ def _rows_as_read(run: Run) -> Answers:
         ):
             return []
         rows = [(row.source, row.text, row.messages) for row in held_out.rows()]
-    except UserError:
+    except RunnerError:
         return []
     found = []
     for place, number in enumerate(held_out.order.tolist()):

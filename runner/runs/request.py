@@ -12,6 +12,8 @@ class Request:
     config_dir: Path | None = None
     pause_at: float | None = None
     """A share of the schedule, at which a sweep wants the run to pause."""
+    score: str = "auto"
+    """What the sweep compares its paused trials by."""
     group: str | None = None
     """The sweep's name, under which trackers list the run."""
     wait: bool = False
@@ -29,6 +31,8 @@ class Request:
             return run.adapter_dir.is_dir() or run.model_dir.is_dir()
         planned = summary.planned_steps or 0
         pause = pause_step(planned, self.pause_at)
+        if pause == summary.steps and self.score not in ("auto", *summary.scores):
+            return False
         return pause is not None and pause <= summary.steps < planned and summary.status != "failed"
 
 

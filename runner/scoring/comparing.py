@@ -8,7 +8,7 @@ from typing import Any
 import runner.preload  # noqa: F401
 from runner.evaluation.inputs import Case
 from runner.evaluation.intervals import intervals_of, p_value, scores_of
-from runner.evaluation.metrics import LOSS, metric_named
+from runner.evaluation.metrics import BITS_PER_BYTE, LOSS, Metric, metric_named
 from runner.scoring.models import Job, Scored
 
 
@@ -50,15 +50,22 @@ class Result:
         """On the sets that have the same rows. Seeds are not tested, as their gap is noise."""
         if self.differs_only_in_seed(other):
             return
-        theirs = {each.name: each.digest for each in other.case.sets}
-        same = {each.name for each in self.case.sets if each.digest == theirs.get(each.name)}
-        tokens = [each.scored.tokenizer_hash for each in (self, other)]
+        digests = {each.name: each.digest for each in other.case.sets}
+        same = {each.name for each in self.case.sets if each.digest == digests.get(each.name)}
         found = self.p_values[other.label] = {}
         for name, rows in self.scored.rows.items():
             metric = metric_named(name, self.case.recipe.metrics)
-            comparable = metric.kind != LOSS.name or tokens[0] == tokens[1]
-            if name.rpartition("/")[0] in same and name in other.scored.rows and comparable:
-                found[name] = p_value(metric, [rows], [other.scored.rows[name]])
+            theirs = other.scored.rows.get(name) if name.rpartition("/")[0] in same else None
+            if theirs and _covers_the_same(metric, rows, theirs):
+                found[name] = p_value(metric, [rows], [theirs])
+
+
+def _covers_the_same(metric: Metric, ours: list[list[float]], theirs: list[list[float]]) -> bool:
+    """Another tokenizer, `data.loss_on` or `data.max_length` takes a loss over something else."""
+    weights = [[weight for _, weight in rows] for rows in (ours, theirs)]
+    if metric.kind == BITS_PER_BYTE.name:  # Tokenizers differ in the spaces that they spell.
+        return math.isclose(*map(sum, weights), rel_tol=0.02)
+    return metric.kind != LOSS.name or weights[0] == weights[1]
 
 
 def evaluate(cases: list[Case], wants_predictions: bool) -> Iterator[tuple[Result, list[Result]]]:

@@ -25,7 +25,6 @@ _TOKENS_PER_PASS = 2048
 @dataclass
 class Scored:
     rows: Rows = field(default_factory=dict)
-    tokenizer_hash: str | None = None
     examples: int = 0
     """In the run's own set, as are the predictions."""
     predictions: list[Prediction] = field(default_factory=list)
@@ -70,7 +69,6 @@ class Job:
             step = Step(model, hardware, _TOKENS_PER_PASS, bool(padded), group=ProcessGroup())
             found.rows |= loss_rows(step, held_out, data, loaded.tokenizer)
             step.release()
-            found.tokenizer_hash = data.tokenizer_hash
             found.examples += is_main * len(data.eval if held_out.is_split_off else data.train)
         predictions = []
         if held_out.metrics or (is_main and self.wants_predictions and not of_base):

@@ -14,6 +14,7 @@ from runner.config.compose import hydra_line, start_hydra, uses_launcher
 from runner.config.groups import Halving, Tpe
 from runner.config.library import PRIMARY, Library
 from runner.config.overrides import parse_overrides
+from runner.config.scores import LOSSES
 from runner.config.yaml_files import recipe_to_yaml
 from runner.console import count, log
 from runner.data.scan import scan_data
@@ -52,7 +53,8 @@ def multirun(arguments: Sequence[str], task: Task) -> Any:
 
 def _require_one_held_out_set(entries: list[Entry], kind: str) -> None:
     scans = (scan_data(entry.recipe) for entry in entries)
-    found = {(scan.held_out_hash, scan.has_conversations and scan.data.loss_on) for scan in scans}
+    by_loss = entries[0].recipe.sweep.metric.rpartition("/")[2] in ("auto", *LOSSES)
+    found = {(s.held_out_hash, by_loss and s.has_conversations and s.data.loss_on) for s in scans}
     if len(found) > 1 or not all(held_out for held_out, _ in found):
         raise UserError(
             f"sweep={kind} compares trials, so they need the same held-out data. Set data.eval."
@@ -99,7 +101,7 @@ def drive(arguments: list[str], task: Task, context: Any, config: Any) -> Result
         _require_one_held_out_set(entries, settings.kind)
     trials.check_models(entries)
     folder = _folder(entries)
-    trials.request = replace(task.request, group=folder.name)
+    trials.request = replace(task.request, group=folder.name, score=settings.metric)
     local = isinstance(launcher, Workers)
     at_a_time = launcher.limit if isinstance(launcher, Workers) else settings.workers
     size = settings.trials if isinstance(settings, Tpe) else len(set(trials.enter(entries)))

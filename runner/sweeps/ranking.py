@@ -134,6 +134,18 @@ def _has_many_tokenizers(trials: Sequence[Trial]) -> bool:
     return len({lineage.tokenizer_hash for lineage in _lineages(trials)}) > 1
 
 
+def _scored_on(trials: Sequence[Trial], metric: Metric) -> set[Any]:
+    """One value for each set of rows, or for a loss of tokens, that the trials were scored on."""
+    if metric.name in LOSS_METRICS:
+        return {lineage.held_out_hash for lineage in _lineages(trials)}
+    name, is_loss = metric.name.rpartition("/")[0], metric.kind in LOSS_METRICS
+    return {
+        (trial.row_scores.sets[name], is_loss and trial.settings.get("data.loss_on"))
+        for trial in trials
+        if name in trial.row_scores.sets
+    }
+
+
 def choose_metric(trials: Sequence[Trial], name: str) -> Metric:
     if name == "auto":
         return BITS_PER_BYTE if _has_many_tokenizers(trials) else LOSS
@@ -148,12 +160,8 @@ def choose_metric(trials: Sequence[Trial], name: str) -> Metric:
 
 def rank(trials: Sequence[Trial], metric: str = "auto", swept: Sequence[str] = ()) -> Ranking:
     chosen, many_tokenizers = choose_metric(trials, metric), _has_many_tokenizers(trials)
-    held_out = {lineage.held_out_hash for lineage in _lineages(trials)}
-    if further := chosen.name.rpartition("/")[0]:
-        held_out = {trial.row_scores.sets.get(further) for trial in trials} - {None}
-
     obstacle = None
-    if len(held_out) > 1:
+    if len(_scored_on(trials, chosen)) > 1:
         obstacle = (
             "The runs were scored on different held-out data, so their scores cannot be compared. "
             "Give them the same data.eval and data.loss_on."

@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.config.groups import Halving, Tpe
 from runner.console import count, log
-from runner.evaluation.metrics import LOSS
+from runner.evaluation.metrics import LOSS, metric_named
 from runner.runs.request import pause_step
 from runner.sweeps.ranking import choose_metric
 from runner.sweeps.space import Axis, Point
@@ -21,7 +21,11 @@ def _scores_at(
 ) -> dict[Entry, float]:
     """Lower is better. A trial that an earlier command took past the rung unscored is left out."""
     scored = [entry.as_trial() for entry in trials.distinct if entry.launched and not entry.error]
-    metric = choose_metric(scored, name) if entries else LOSS
+    metric = (
+        choose_metric(scored, name)
+        if name == "auto"
+        else metric_named(name, trials.space.first.recipe.metrics)
+    )
     scores = {}
     for entry in entries:
         trial = entry.as_trial()

@@ -5,6 +5,7 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 
 from runner import processes
@@ -18,7 +19,7 @@ from runner.evaluation.sets import check_sets
 from runner.resolve import PendingStage, resolve
 from runner.runs import locks
 from runner.runs.folder import Run
-from runner.runs.identity import ResolvedRecipe, why_new
+from runner.runs.identity import SCORING, ResolvedRecipe, why_new
 from runner.runs.request import Request
 from runner.runs.summary import Summary
 from runner.scoring import stage
@@ -141,7 +142,12 @@ class Trials:
         """Points that come to the same run are one trial."""
         by_id = {entry.resolved.id: entry for entry in self.entries.values()}
         for entry in entries:
-            self.entries[entry.point] = by_id.setdefault(entry.resolved.id, entry)
+            self.entries[entry.point] = same = by_id.setdefault(entry.resolved.id, entry)
+            for key in SCORING:
+                if attrgetter(key)(same.recipe) != attrgetter(key)(entry.recipe):
+                    raise UserError(
+                        f"{key} changes no weights, so it cannot be swept. `eval` takes it."
+                    )
         return [self.entries[entry.point] for entry in entries]
 
     @property

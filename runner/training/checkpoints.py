@@ -22,11 +22,13 @@ def set_weights(own: Weights, saved: Weights) -> None:
         weight.copy_(saved[name])
 
 
+def save_weights(weights: Weights, file: Path) -> None:
+    save_file({name: each.detach().contiguous() for name, each in weights.items()}, file)
+
+
 def save_tensors(folder: Path, weights: Weights, best: Weights, parts: dict[str, Any]) -> None:
     """`parts` are the optimizer and whatever else has a `state_dict` with tensors in it."""
-    save_file(
-        {name: each.detach().contiguous() for name, each in weights.items()}, folder / WEIGHTS
-    )
+    save_weights(weights, folder / WEIGHTS)
     if best:
         save_file(best, folder / BEST_WEIGHTS)
     with (folder / OPTIMIZER).open("wb") as file:

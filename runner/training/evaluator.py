@@ -1,7 +1,7 @@
 """A run's held-out scores and sample answers while it trains, and its best weights so far."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property, partial
 from typing import Any
 
@@ -67,7 +67,7 @@ class Evaluator:
     def score_for_sweep(self) -> dict[str, float]:
         """After `evaluate`, at a pause: what the trials are compared by."""
         recipe = self._plan.recipe
-        rows = self._rows_of(recipe.sweep.metric, {"auto": [], **self.state.row_scores.rows})
+        rows = self._rows_of(recipe.sweep.metric, ["auto", *self.state.scores])
         self.state.scores = self.state.scores | (scores := scores_of(rows, recipe.metrics))
         return scores
 
@@ -119,7 +119,7 @@ class Evaluator:
     def _sets(self) -> dict[str, sets.HeldOutSet]:
         return {each.name: each for each in sets.held_out_sets(self._plan.recipe)}
 
-    def _rows_of(self, name: str, known: Rows) -> Rows:
+    def _rows_of(self, name: str, known: Collection[str]) -> Rows:
         """Of that score, unless it is known, or is a loss on the run's own set."""
         if name in known or name in LOSS_METRICS:
             return {}

@@ -7,6 +7,7 @@ from runner.data.prepare import warn_about_rows
 from runner.errors import UserError
 from runner.evaluation.sets import check_sets, warn_about_sets
 from runner.model import runtime
+from runner.model.loading import LoadedModel
 from runner.model.memory import MemoryEstimate, keys_to_fit
 from runner.model.plan import RunPlan
 from runner.model.targets import find_targets
@@ -18,13 +19,18 @@ from runner.runs.folder import Run
 from runner.runs.pinning import precision_notice
 from runner.training.arguments import check_extra_arguments
 from runner.training.callbacks import callback_makers
+from runner.training.held_out import tokenized
 from runner.training.trackers import check_tracker
 
 
 def check_trainer(plan: RunPlan) -> None:
     check_extra_arguments(plan.recipe)
     callback_makers(plan)
-    check_sets(plan.recipe)
+    tokenizer, is_chat = plan.vocabulary.tokenizer, bool(plan.vocabulary.template)
+    shapes = LoadedModel(plan.skeleton, tokenizer, plan.recipe.hardware, is_chat)
+    for held_out in check_sets(plan.recipe):
+        if held_out.name:  # A row that the template refuses should not wait for the training.
+            tokenized(shapes, plan.recipe, held_out)
 
 
 def check_plan(plan: RunPlan) -> None:

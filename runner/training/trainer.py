@@ -114,6 +114,15 @@ class RecipeTrainer(Trainer):
         try:
             with signals.deferring() as self._stop_request, suppress(_Leave):
                 self.train()
+        except MetricFailed as error:
+            if not (self._recorder and self.progress.steps):
+                raise
+            # Fixing a function that `train.best_by` names changes the id, so no checkpoint helps.
+            file = self._recorder.run.path / "weights_at_failure.safetensors"
+            checkpoints.save_weights(self._weights, file)
+            raise MetricFailed(
+                f"{error} The weights so far are kept, for train.init_from={file}"
+            ) from error
         finally:
             self._step.release()
             if self._recorder:
@@ -173,6 +182,11 @@ class RecipeTrainer(Trainer):
             raise _Leave
         # A kill may come between a pause's checkpoint and its summary.
         if self.progress.steps >= (self._stretch.pause_at or math.inf):
+            self._score_for_sweep()  # The sweep that paused it may have gone by another score.
+            if self._row:
+                self._record_row()
+                if not self._callbacks:  # Theirs is not the state of an unbroken run yet.
+                    self._write_checkpoint()
             raise _Leave
 
     @property

@@ -28,9 +28,8 @@ _NAMES = {
     "instruction": "alpaca",
     **dict.fromkeys(OTHER_NAMES["prompt"], "prompt_completion"),
 }
-_FORMAT_OF = {fields.required[0]: name for name, fields in FORMATS.items()} | {
-    "text": "prompt_completion"
-}
+_FORMAT_OF = {fields.required[0]: name for name, fields in FORMATS.items()}
+_FORMAT_OF["text"] = "prompt_completion"
 PromptRow = tuple[dict[str, Any], Prompt | None]
 """A row's own fields, and its prompt unless that is empty."""
 
@@ -43,30 +42,15 @@ def read_prompt_rows(
     `columns` are the run's, and count where the file has them. If they were `typed`, it must.
     """
     own = {
-        plain_name(name): _FORMAT_OF[field]
-        for field, name in columns.items()
-        if field in _FORMAT_OF
+        plain_name(columns[field]): _FORMAT_OF[field] for field in _FORMAT_OF if field in columns
     }
-    names, ignored = (
-        own | ({} if typed else {k: v for k, v in _NAMES.items() if k not in own}),
-        set(map(plain_name, ignore)),
-    )
-    if typed or _has_fields(path, names):
-        source = Source(path=str(path.absolute()), format="prompt_completion" if typed else None)
-        rows = [
-            _row_at(
-                record,
-                partial(
-                    _prompt_in,
-                    names=names,
-                    mapped=columns,
-                    ignored=ignored,
-                    from_arrow=is_arrow(source, name),
-                ),
-            )
-            for name, records in read_files(source, KNOWN_NAMES | {*own}, every_field=True)
-            for record in records
-        ]
+    names = own if typed else {**own, **_NAMES, **own}  # The run's own are tried first.
+    if typed or _has_fields(path, names, own):
+        source = Source(path=str(path.absolute()), format="prompt_completion")
+        ignored, from_arrow = set(map(plain_name, ignore)), is_arrow(source, str(path))
+        prompt_in = partial(_prompt_in, names, columns, ignored, from_arrow)
+        files = read_files(source, KNOWN_NAMES | {*own}, every_field=True)
+        rows = [_row_at(record, prompt_in) for _, records in files for record in records]
         if empty := sum(prompt is None for _, prompt in rows):
             log.warning(f"{path}: skipping {count(empty, 'row')} with an empty prompt.")
     else:
@@ -87,11 +71,14 @@ def read_tool_file(path: Path) -> Tools:
         return read_tools(Row(str(path), "tools"), text, "it", from_arrow=False)
 
 
-def _has_fields(path: Path, names: dict[str, str]) -> bool:
-    if (suffix := data_suffix(path)) not in (".csv", ".tsv"):
-        return suffix in (".jsonl", ".ndjson", ".json", ".parquet")
+def _has_fields(path: Path, names: dict[str, str], own: dict[str, str]) -> bool:
+    if (suffix := data_suffix(path)) in (".jsonl", ".ndjson", ".json", ".parquet"):
+        return True
     with open_text(path) as stream:
-        cells = re.split(r'[,;\t|"\n]', stream.read(1 << 20))
+        is_table = suffix in (".csv", ".tsv")
+        cells = re.split(r'[,;\t|"\n]', stream.read(1 << 20) if is_table else stream.readline(1000))
+    if not is_table:  # Spreadsheets also save tables as .txt.
+        return any(plain_name(cell) in own for cell in cells)
     if any(plain_name(cell[:200]) in names for cell in cells[:1000]):
         return True
     log.warning(
@@ -118,11 +105,11 @@ def _row_at(record: Record | BadRow, prompt_in: Callable[[Any], Prompt | None]) 
 
 
 def _prompt_in(
-    fields: dict[str, Any],
     names: dict[str, str],
     mapped: Mapping[str, str],
     ignored: set[str],
     from_arrow: bool,
+    fields: dict[str, Any],
 ) -> Prompt | None:
     keys = [key for key in fields if plain_name(key) not in ignored]
 
