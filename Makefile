@@ -33,7 +33,8 @@ test: lint
 # Every chat template of trl and every model family. Transformers 4 reads each export too.
 test-families: $(VENV)/.installed-dev $(VENV)/transformers-4
 	TRANSFORMERS_4="$(abspath $(VENV))/transformers-4" CUDA_VISIBLE_DEVICES= \
-	  $(BIN)/python -m pytest -q -n 2 -m '' tests/test_templates.py tests/test_families.py tests/test_exports.py
+	  $(BIN)/python -m pytest -q -n 2 -m '' tests/test_templates.py tests/test_families.py tests/test_exports.py \
+	  tests/test_generator.py
 
 test-gpu: $(VENV)/.installed-dev
 	$(call on_gpu,$(BIN)/python,t4 a100,gpu and not unsloth)

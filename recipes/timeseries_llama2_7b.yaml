@@ -3,10 +3,24 @@ defaults:
   - timeseries_vocab
   - override /model: llama2_7b
   - override /hardware: unsloth
+  - override /optimizer: adamw_8bit
 hardware:
   gradient_checkpointing: true
-train:
-  batch_size: 128
 data:
   series:
+    horizon: 8
     stride: 4
+    most_held_out: null
+vocab:
+  train: all
+  rate_ratio: 1
+  init: spelling  # on anything less than a large corpus, take values
+adapter:
+  rank: 16
+  alpha: 16
+train:
+  learning_rate: 2e-4
+  batch_size: 128
+  epochs: 1
+  log_every: 5
+  eval_every: 100

@@ -4,16 +4,20 @@ defaults:
   - override /data: series
   - override /adapter: vocab_extension
   - override /trainer: sft
-  - override /optimizer: adamw_8bit
 seed: 3407
 data:
   max_length: 2048
   series:
     history: 64
-    horizon: 8
-    stride: 8
+    horizon: 24
+    stride: 1
+    most_held_out: 50
 vocab:
   tokens: series
+  train: new
+  init: values
+  rate_ratio: 0.02
+metrics: [forecast_error]
 adapter:
   rank: 16
   alpha: 16
@@ -22,11 +26,12 @@ adapter:
 optimizer:
   weight_decay: 0.01
 train:
-  learning_rate: 2e-4
-  batch_size: 8
-  epochs: 1
+  learning_rate: 2e-3
+  batch_size: 2  # for so few rows, many small steps learn more than a few large ones
+  max_steps: 160
   schedule: cosine
   warmup_ratio: 0.05
   max_grad_norm: 1
-  log_every: 5
+  log_every: 10
+  eval_every: 80
   keep_checkpoints: 1

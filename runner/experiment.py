@@ -68,6 +68,7 @@ def _train(resolved: ResolvedRecipe, request: Request) -> None:
         if resolved.recipe.hardware.backend == "unsloth":
             import_unsloth()
         import runner.preload  # noqa: F401
+        from runner.evaluation.backtests import remember_trained_windows
         from runner.export.trained import export_trained
         from runner.model import runtime
         from runner.model.plan import plan_run
@@ -83,5 +84,6 @@ def _train(resolved: ResolvedRecipe, request: Request) -> None:
             with Recorder(plan, request, run_log) as recorder:
                 if train(plan, model, recorder, request.pause_at):
                     exports = export_trained(plan, model)
+                    remember_trained_windows(recorder.run, plan.scan)
                     write_cards(recorder.run, recorder.summary)
                     recorder.finish(exports)

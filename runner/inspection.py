@@ -104,7 +104,7 @@ def check(recipe: Recipe, config_dir: Path | None) -> dict[str, Any]:
             each.name: {
                 "rows": len(each.order),
                 "overlap": each.overlap(plan.scan),
-                "metrics": [metric.name for metric in each.metrics],
+                "metrics": each.score_names,
             }
             for each in sets.check_sets(plan.recipe)
             if each.name

@@ -41,7 +41,7 @@ def _suggestions(
     formats = scan.formats
     is_text = set(formats) <= {"text", "series"}
     options = {"model": "smollm2" if is_text else "smollm2_instruct", "adapter": "all_linear"}
-    if typed.get("model") == "snip":
+    if typed.get("model") in ("snip", "snip_llama"):
         options["adapter"] = "none"
     options |= typed
     epochs = min(_MOST_EPOCHS, math.ceil(_ENOUGH_STEPS * 8 / sum(formats.values())))

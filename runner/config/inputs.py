@@ -74,5 +74,4 @@ def listed_tokens(recipe: Recipe) -> list[str]:
 
 
 def series_tokens(recipe: Recipe) -> list[str]:
-    wanted = recipe.vocab.tokens == "series" or recipe.data.has_series
-    return recipe.data.series.tokens() if wanted else []
+    return recipe.data.series.tokens() if recipe.adds_series_tokens else []

@@ -226,6 +226,10 @@ class Vocab(Section):
     """Tokens to add, or to train if they exist: a list, a file with one on each line, or `series`, which series data implies."""
     train: Literal["new", "all"] = "new"
     """With an adapter: train only the new tokens' rows, or all of the embeddings and the head."""
+    init: Literal["spelling", "values"] = "spelling"
+    """A new token starts near the tokens that spelt it. With `values`, those of a series start on a smooth curve, so that near values are alike."""
+    rate_ratio: float = Field(1.0, gt=0)
+    """The learning rate of the embeddings and the head, as a share of `train.learning_rate`."""
 
 
 class Alerts(Section):
@@ -261,7 +265,7 @@ class Recipe(Section):
     model: Model
     data: Data
     metrics: Metrics = []
-    """Scores of generated answers: `exact_match`, `macro_f1`, `token_f1`, `rouge_l`, `chrf`, `number_match`, `valid_json`, or `{_target_: module.function}`, which may add `name` and `lower_is_better`."""
+    """Scores of generated answers: `exact_match`, `macro_f1`, `token_f1`, `rouge_l`, `chrf`, `number_match`, `valid_json`, `forecast_error` for a series, or `{_target_: module.function}`, which may add `name` and `lower_is_better`."""
     adapter: groups.NoAdapter | groups.Lora | groups.Lokr = Field(discriminator="kind")
     vocab: Vocab = Vocab.model_construct()
     hardware: Hardware = Hardware.model_construct()
@@ -300,6 +304,10 @@ class Recipe(Section):
              "Unsloth runs on one device only; use hardware=auto"),
             (unsloth and self.adds_tokens and self.vocab.train == "new", "vocab.train",
              "Unsloth cannot train only the new rows; use vocab.train=all"),
+            (self.vocab.init == "values" and not self.adds_series_tokens, "vocab.init",
+             "values is for the tokens of a series; use vocab.init=spelling"),
+            (self.vocab.rate_ratio != 1 and self.optimizer.kind == "prodigy", "vocab.rate_ratio",
+             "Prodigy has one rate for all weights; use vocab.rate_ratio=1"),
             (train.keep_best and unevaluated, "train.keep_best", "needs held-out data"),
             (train.patience and unevaluated, "train.patience", "needs held-out data"),
         ]  # fmt: skip
@@ -318,3 +326,7 @@ class Recipe(Section):
     @property
     def adds_tokens(self) -> bool:
         return bool(self.vocab.tokens) or self.data.has_series
+
+    @property
+    def adds_series_tokens(self) -> bool:
+        return self.vocab.tokens == "series" or self.data.has_series

@@ -11,7 +11,11 @@ from runner.config.section import OneOrMore
 from runner.errors import did_you_mean
 
 LOSSES = ("eval_loss", "eval_bits_per_byte")
-BUILT_IN = ("exact_match", "macro_f1", "token_f1", "rouge_l", "chrf", "number_match", "valid_json")
+OF_TEXT = ("exact_match", "macro_f1", "token_f1", "rouge_l", "chrf", "number_match", "valid_json")
+FORECAST_ERROR = "forecast_error"
+BESIDE_FORECAST = ("last_value_error", "seasonal_error", "band_coverage")
+"""They come with `forecast_error`, to read it by. No run is better or worse in them."""
+BUILT_IN = (*OF_TEXT, FORECAST_ERROR)
 MOST_CHOICES = 1000
 Entry = str | dict[str, Any]
 """A built-in metric's name, or a user's function."""

@@ -13,7 +13,7 @@ from runner.errors import UserError, did_you_mean
 Format = Literal["auto", "text", "prompt_completion", "alpaca", "messages", "sharegpt", "series"]
 Column = Literal[
     "text", "prompt", "completion", "system", "instruction", "input", "output",
-    "messages", "conversations", "tools", "history", "context", "values",
+    "messages", "conversations", "tools", "history", "context", "values", "series",
 ]  # fmt: skip
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".md")
@@ -93,6 +93,8 @@ class Series(Section):
     """Values that follow the history."""
     stride: int = Field(4, ge=1)
     """Values between the starts of two windows."""
+    most_held_out: int | None = Field(None, ge=1)
+    """Evaluate on at most this many of the windows that `data.holdout` takes from a source. By default, all."""
     bins: int = Field(10_000, ge=2, le=1_000_000)
     """Equal bins between the limits."""
     low: float = -1.0

@@ -21,7 +21,7 @@ from runner.runs.cache import Cache, digest_value
 from runner.runs.identity import describe_data
 from runner.runs.summary import DataCounts
 
-TOKENS_VERSION = 3
+TOKENS_VERSION = 4
 _CHARACTERS_PER_CHUNK = 500_000
 Placed = tuple[int, Row, bool]
 
@@ -194,6 +194,8 @@ def warn_about_rows(
     ):
         if number:
             log.warning(f"{count(number, 'row')} {text}")
+    for note in scan.notes:
+        log.warning(note)
     remedy = _reasoning_remedy(data, str(tokenizer.chat_template))
     for part, number in counts.parts_left_out.items():
         amounts = {"answers": count(number, "answer"), "rows": count(number, "row")}

@@ -9,6 +9,20 @@ REASONING = "reasoning_content"
 """The key of a turn's reasoning, however the file or the template spells it."""
 
 
+@dataclass(frozen=True, slots=True)
+class Window:
+    """Where a row lies in its numeric series."""
+
+    values: Any
+    """The whole series, as an array that its windows share."""
+    start: int
+    """The first value after the history."""
+
+    @property
+    def past(self) -> Any:
+        return self.values[: self.start]
+
+
 @dataclass(slots=True)
 class Row:
     """Either plain `text` or a conversation that ends with an assistant's turn."""
@@ -28,6 +42,9 @@ class Row:
     """Those that apply to this row, by their names in `runs.corrections`."""
     fields: dict[str, Any] | None = field(default=None, compare=False)
     """The record as its file has it."""
+    window: Window | None = field(default=None, compare=False)
+    notes: tuple[str, ...] = ()
+    """What the user should know of how its file was read."""
 
     @property
     def answers(self) -> list[int]:
@@ -50,6 +67,8 @@ class BadRow:
     source: str
     reason: str
     corrections: tuple[str, ...] = ()
+    first_cell: str = ""
+    """Of a table's row that is too wide, as a note under the table may be."""
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from runner.runs.cache import cache_of
 from runner.runs.identity import describe_data
 from runner.runs.pinning import pin_data
 
-SCAN_VERSION = 3
+SCAN_VERSION = 4
 SHOWN_BAD_ROWS = 5
 _UNDECIDED = 2
 _MOST_FIELDS_NAMED = 200
@@ -73,6 +73,7 @@ class Scan:
     marked_bad: int
     unused_fields: list[str]
     corrections: list[str]
+    notes: list[str]
 
     @property
     def has_conversations(self) -> bool:
@@ -99,8 +100,9 @@ def _read(data: Data, every_field: bool = False) -> Iterator[tuple[int, Row | Ba
     for number, source in enumerate(map(data.complete, [*data.train, *(data.eval or [])])):
         side = number >= len(data.train) if data.eval else _UNDECIDED
         if source.format == "series":
-            for row, at_end in series_rows(source, data.series, 0 if data.eval else data.holdout):
-                yield number, row, side if data.eval else at_end
+            holdout = 0 if data.eval else data.holdout
+            for row, held_out in series_rows(source, data.series, holdout, data.ignore):
+                yield number, row, side if data.eval else held_out
         else:
             group_by = None if data.eval else data.group_by
             for row in read_rows(source, group_by, data.ignore, every_field):
@@ -111,11 +113,11 @@ def _hash(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
-def _content(row: Row) -> str:
+def row_digest(row: Row) -> int:
     if row.messages is None:
-        return row.text or ""
+        return _hash(row.text or "")
     turns = (f"{m['role']}\0{m['content']}\0{m.get('tool_calls', '')}" for m in row.messages)
-    return "\0".join(turns)
+    return _hash("\0".join(turns))
 
 
 def _prompt(row: Row) -> str:
@@ -133,11 +135,17 @@ def _held_out_groups(keys: np.ndarray, share: float) -> np.ndarray:
     return keys <= groups[last]
 
 
+def first_notes(notes: list[str]) -> list[str]:
+    more = len(notes) - SHOWN_BAD_ROWS
+    return notes[:SHOWN_BAD_ROWS] + [f"And {count(more, 'note')} like these."] * (more > 0)
+
+
 def _write_scan(data: Data, folder: Path) -> None:
     contents, prompts, keys, sides = array("Q"), array("Q"), array("Q"), bytearray()
     formats: Counter[str] = Counter()
     bad, marked_bad, corrections = BadRows(data), 0, set[str]()
     unused: dict[str, None] = {}
+    notes: dict[str, None] = {}
     for _, row, side in _read(data):
         corrections.update(row.corrections)
         if isinstance(row, BadRow):
@@ -145,10 +153,12 @@ def _write_scan(data: Data, folder: Path) -> None:
             continue
         if row.unused_fields and len(unused) < _MOST_FIELDS_NAMED:
             unused |= dict.fromkeys(row.unused_fields[:_MOST_FIELDS_NAMED])
+        if row.notes:
+            notes.update(dict.fromkeys(row.notes))
         if row.is_masked:
             marked_bad += 1
             continue
-        contents.append(_hash(_content(row)))
+        contents.append(row_digest(row))
         prompts.append(_hash(_prompt(row)))
         # Keyed by content, a row keeps its side when the file is reordered, as do its copies.
         keys.append(_hash(f"{data.split_seed} {contents[-1] if row.group is None else row.group}"))
@@ -172,6 +182,7 @@ def _write_scan(data: Data, folder: Path) -> None:
         "marked_bad": marked_bad,
         "unused_fields": list(unused),
         "corrections": sorted(corrections),
+        "notes": first_notes(list(notes)),
         "bad_rows": bad.total,
         "first_bad_rows": bad.first,
         "duplicates": len(trained) - len(np.unique(trained)),
@@ -208,7 +219,8 @@ def load_findings(folder: Path, data: Data) -> tuple[dict[str, Any], dict[str, s
     """The cached findings, and the new name of each file that has moved since they were made."""
     names, found = json.loads((folder / "findings.json").read_text())
     moved = {old: new for old, new in zip(names, _file_names(data), strict=True) if old != new}
-    found["first_bad_rows"] = [rename(line, moved) for line in found["first_bad_rows"]]
+    for key in found.keys() & {"first_bad_rows", "notes"}:
+        found[key] = [rename(line, moved) for line in found[key]]
     return found, moved
 
 

@@ -1,16 +1,20 @@
 """Numeric series as tokens, by the method of ChatTime (arXiv 2412.11376)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise, repeat
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from runner.config.sources import Series, Source
+from runner.console import count
 from runner.data.reading import NumberSeries, read_series
-from runner.data.rows import BadRow, Row
+from runner.data.rows import BadRow, Row, Window
 from runner.errors import UserError
+
+_GOLDEN_RATIO = 0.6180339887
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +32,8 @@ class SeriesCodec:
         """One for each bin, and last the gap's."""
         self._midpoints = np.array([*settings.midpoints(), math.nan])
 
-    def scale(self, history: ArrayLike) -> Scale:
+    @staticmethod
+    def scale(history: ArrayLike) -> Scale:
         values = _without_infinity(history)
         known = values[~np.isnan(values)]
         if not known.size:
@@ -47,9 +52,14 @@ class SeriesCodec:
         indices = np.nan_to_num((np.ceil(position) - 1).clip(0, bins - 1), nan=bins)
         return [self.tokens[index] for index in indices.astype(int).tolist()]
 
-    def to_values(self, bins: list[int], scale: Scale) -> list[float]:
+    def text_of(self, window: NDArray[np.float64]) -> str:
+        """A window as it is trained."""
+        scale = self.scale(window[: self.settings.history])
+        return self.settings.separator.join(self.to_tokens(window, scale))
+
+    def to_values(self, bins: ArrayLike, scale: Scale) -> list[float]:
         """The midpoints of bins, on the series' own scale."""
-        return ((self._midpoints[bins] + 0.5) * scale.span + scale.minimum).tolist()
+        return ((self._midpoints[np.asarray(bins)] + 0.5) * scale.span + scale.minimum).tolist()
 
 
 def _without_infinity(values: ArrayLike) -> NDArray[np.float64]:
@@ -60,41 +70,62 @@ def _without_infinity(values: ArrayLike) -> NDArray[np.float64]:
 
 
 def series_rows(
-    source: Source, settings: Series, holdout: float
+    source: Source, settings: Series, holdout: float, ignore: Sequence[str] = ()
 ) -> Iterator[tuple[Row | BadRow, bool]]:
     """Sliding windows as text rows, each with whether it is held out."""
-    codec = SeriesCodec(settings)
-    for series in read_series(source):
+    codec, found = SeriesCodec(settings), read_series(source, ignore)
+    kept: Iterator[bool] = repeat(True)
+    if settings.most_held_out:
+        found = iter(every := list(found))
+        lengths = (len(each.values) for each in every if isinstance(each, NumberSeries))
+        total = sum(len(_starts(length, settings, holdout)[1]) for length in lengths)
+        kept = _spread(total, settings.most_held_out)
+    for series in found:
         if isinstance(series, BadRow):
             yield series, False
         else:
-            yield from _windows(series, codec, holdout)
+            trained, held_out = _starts(len(series.values), settings, holdout)
+            yield from _windows(series, codec, trained, [n for n in held_out if next(kept)])
+
+
+def _spread(total: int, wanted: int) -> Iterator[bool]:
+    """The last, and one from each equal stretch. Even steps could always meet one phase."""
+    edges = np.linspace(0, total, min(wanted, total) + 1).round().astype(int).tolist()
+    chosen = {
+        low + int(n * _GOLDEN_RATIO % 1 * (high - low))
+        for n, (low, high) in enumerate(pairwise(edges))
+    }
+    return (total - 1 - index in chosen for index in range(total))
 
 
 def _windows(
-    series: NumberSeries, codec: SeriesCodec, holdout: float
+    series: NumberSeries, codec: SeriesCodec, trained: Sequence[int], held_out: Sequence[int]
 ) -> Iterator[tuple[Row | BadRow, bool]]:
     settings, values = codec.settings, np.array(series.values)
-    width = settings.history + settings.horizon
+    history, width = settings.history, settings.history + settings.horizon
+    corrections, notes = ("series_order",) * series.is_rearranged, tuple(series.notes)
     if len(values) < width:
         reason = (
-            f"the series has {len(values):,} values, and a window needs {width:,} "
-            "(data.series.history plus data.series.horizon)"
+            f"the series {f'{series.name!r:.40} ' * bool(series.name)}has {len(values):,} values, "
+            f"and a window needs {width:,}; lower data.series.history or data.series.horizon"
         )
-        yield BadRow(series.source, reason), False
+        yield BadRow(series.source, reason, corrections), False
         return
-    for held_out, starts in zip(
-        (False, True), _starts(len(values), settings, holdout), strict=True
-    ):
-        for start in starts:
-            place = series.places[start] if series.places else series.source
-            window = values[start : start + width]
-            try:
-                tokens = codec.to_tokens(window, codec.scale(window[: settings.history]))
-            except UserError as error:
-                yield BadRow(place, f"the window from value {start + 1:,}: {error}"), held_out
-            else:
-                yield Row(place, "series", text=settings.separator.join(tokens)), held_out
+    known = np.concatenate([[0], (~np.isnan(values)).cumsum()])
+    starts = [*zip(trained, repeat(False)), *zip(held_out, repeat(True))]
+    usable = [(start, side) for start, side in starts if known[start + history] > known[start]]
+    if usable and (skipped := len(starts) - len(usable)):
+        notes += (f"{series.source}: {count(skipped, 'window')} left out in a long gap.",)
+    for start, side in usable or starts[:1]:
+        place = series.places[start] if series.places else series.source
+        try:
+            text = codec.text_of(values[start : start + width])
+        except UserError as error:
+            yield BadRow(place, f"the window from value {start + 1:,}: {error}", corrections), side
+            continue
+        row = Row(place, "series", text, notes=notes)
+        row.window, row.corrections = Window(values, start + history), frozenset(corrections)
+        yield row, side
 
 
 def _starts(length: int, settings: Series, holdout: float) -> tuple[range, range]:

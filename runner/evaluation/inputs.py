@@ -7,12 +7,13 @@ from pathlib import Path
 from runner.config.compose import compose
 from runner.config.overrides import quote
 from runner.config.schema import Data, Recipe
-from runner.config.scores import name_of
-from runner.config.sources import Source
+from runner.config.scores import FORECAST_ERROR, name_of
+from runner.config.sources import Column, Source
 from runner.config.user_code import own_files
 from runner.console import log
 from runner.data.reading import NumberSeries, read_series
 from runner.data.rows import BadRow
+from runner.data.scan import first_notes
 from runner.errors import UserError
 from runner.evaluation import sets
 from runner.runs.folder import Run
@@ -84,31 +85,38 @@ def evaluation_case(
     if is_text and answered:
         flag = "--exact-match" if exact_match else "--out"
         raise UserError(f"{flag} needs questions and answers; this data is plain text.")
-    if is_text and "metrics" not in typed:
-        if recipe.metrics:
+    if scan and is_text and "metrics" not in typed:
+        kept = [
+            each for each in recipe.metrics if each == FORECAST_ERROR and "series" in scan.formats
+        ]
+        if recipe.metrics and not kept:
             log.info("This data has no answers, so only its losses are scored.")
-        recipe = recipe.replace(metrics=[]).replace("data", choices=None)
+        recipe = recipe.replace(metrics=kept).replace("data", choices=None)
     if exact_match and "exact_match" not in map(name_of, recipe.metrics):
         recipe = recipe.replace(metrics=[*recipe.metrics, "exact_match"])
     if recipe.data.choices == run.recipe.data.choices == "auto":
         recipe = recipe.replace("data", choices=sets.stored_choices(run))
     if not (trust_code or "metrics" in typed):
         _require_own_code(run, recipe)
-    sets.warn_about_sets(found := sets.held_out_sets(recipe))
+    sets.warn_about_sets(recipe, found := sets.held_out_sets(recipe))
     sets.import_metrics(recipe)
     return Case(run, recipe, found)
 
 
-def read_all_series(file: str, column: str | None, trained_on: Data) -> list[NumberSeries]:
-    """Without `column`: the only numeric one, or else the one that the run was trained on."""
-    source = Source(path=file, format="series", columns={"values": column} if column else {})
-    try:
-        found = list(read_series(source))
-    except UserError:
-        if column or "values" not in trained_on.columns:
-            raise
-        return read_all_series(file, trained_on.columns["values"], trained_on)
-    for each in found:
+def read_all_series(
+    file: str, column: str | None, names: str | None, trained_on: Data
+) -> list[NumberSeries]:
+    """Columns that are not named are those that the run was trained on, if the file has them."""
+    typed: dict[Column, str | None] = {"values": column, "series": names}
+    source = Source(path=file, columns={field: name for field, name in typed.items() if name})
+    trained = (
+        each for each in map(trained_on.complete, trained_on.train) if each.format == "series"
+    )
+    found = []
+    for each in read_series(source, trained_on.ignore, next(trained).columns):
         if isinstance(each, BadRow):
             raise UserError(f"{each.source}: {each.reason}")
-    return [each for each in found if isinstance(each, NumberSeries)]
+        found.append(each)
+    for note in first_notes([note for each in found for note in each.notes]):
+        log.warning(note)
+    return found

@@ -19,7 +19,9 @@ _SECONDS_BETWEEN_REPORTS = 10
 class Written:
     """The tokens of each row that has its answer."""
 
-    def __init__(self, title: str, total: int, file: TextIO | None = None) -> None:
+    def __init__(
+        self, title: str, total: int, file: TextIO | None = None, task: str = "answering"
+    ) -> None:
         self.rows: dict[int, list[int]] = {}
         self._title, self._total, self._file = title, total, file
         for line in file or []:
@@ -30,7 +32,7 @@ class Written:
         self._reported = self._began
         if title and self._kept < total:
             kept = f"; {self._kept:,} are kept from before" * bool(self._kept)
-            log.info(f"{title}: answering {count(total, 'row')}{kept}.")
+            log.info(f"{title}: {task} {count(total, 'row')}{kept}.")
 
     def add(self, rows: dict[int, list[int]]) -> None:
         if not rows:

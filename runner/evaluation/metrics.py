@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from runner.config.scores import Entry, name_of
+from runner.config.scores import BESIDE_FORECAST, FORECAST_ERROR, Entry, name_of
 from runner.config.user_code import import_target
 from runner.console import log
 from runner.errors import UserError, first_line
@@ -49,6 +49,14 @@ class Metric:
     def kind(self) -> str | None:
         """Its name among the built-in scores."""
         return None if self.target else self.name.rpartition("/")[2]
+
+    @property
+    def forecasts(self) -> bool:
+        return self.kind == FORECAST_ERROR
+
+    @property
+    def ranks_runs(self) -> bool:
+        return self.kind not in BESIDE_FORECAST
 
     @property
     def heading(self) -> str:
@@ -103,7 +111,8 @@ def metric_named(name: str, entries: Iterable[Entry] = ()) -> Metric:
     for entry in entries:
         if isinstance(entry, dict) and name_of(entry) == own:
             return Metric(name, name, entry.get("lower_is_better", False), entry["_target_"])
-    return LOSS_METRICS.get(name) or Metric(name, name, own in LOSS_METRICS)
+    is_error = own in LOSS_METRICS or own in (FORECAST_ERROR, *BESIDE_FORECAST[:2])
+    return LOSS_METRICS.get(name) or Metric(name, name, is_error)
 
 
 def interval_text(interval: tuple[float, float] | None) -> str:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from runner.config.schema import Recipe
-from runner.config.scores import MOST_CHOICES, name_of
+from runner.config.scores import BESIDE_FORECAST, FORECAST_ERROR, MOST_CHOICES, name_of
 from runner.config.sources import Source
 from runner.console import count, log
-from runner.data.rows import Message, Prompt, Row
+from runner.data.rows import Message, Prompt, Row, Window
 from runner.data.scan import HasBadRows, Scan, scan_data
 from runner.errors import UserError
 from runner.evaluation.metrics import LOSS_METRICS, Metric, metric_named
@@ -22,7 +22,8 @@ from runner.runs.summary import Summary
 
 # Scores stand beside these in `summary.json` and in the rows of `eval --json` and `metrics.jsonl`.
 _TAKEN_NAMES = {*Summary.model_fields, "auto", "kind", "examples", "perplexity", "p_values", "step",
-                "loss", "samples", "learning_rate", "grad_norm", "tied_with_winner"}  # fmt: skip
+                "loss", "samples", "learning_rate", "grad_norm", "tied_with_winner",
+                *BESIDE_FORECAST}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,15 @@ class HeldOutSet:
     metrics: Sequence[Metric] = ()
     """Those that score generated answers. The losses are always taken."""
     choices: Sequence[str] = ()
+    forecasts: bool = False
+    """Whether its series are scored by `forecast_error`."""
+
+    @property
+    def score_names(self) -> list[str]:
+        return [
+            *(each.name for each in self.metrics),
+            *[self.prefix + FORECAST_ERROR] * self.forecasts,
+        ]
 
     @property
     def prefix(self) -> str:
@@ -81,6 +91,12 @@ class HeldOutSet:
                     Question(number, Prompt(asked, row.tools, row.source), answer, row.fields or {})
                 )
         return found
+
+    @cached_property
+    def windows(self) -> list[Window]:
+        """In the order of their rows' digests."""
+        found = [row.window for row in self.rows()]
+        return list(filter(None, (found[number] for number in self.order.tolist())))
 
     @property
     def has_answers(self) -> bool:
@@ -149,7 +165,7 @@ def _further_set(
         scan.formats.keys() <= main.scan.formats.keys()
         and {*main.scan.unused_fields} <= {*scan.unused_fields}
     )
-    if not (recipe.metrics and found.has_answers and alike):
+    if not (_metrics(recipe) and found.has_answers and alike):
         return found
     if choices and not any(_label(each.answer) in choices for each in found.questions):
         return found
@@ -157,7 +173,20 @@ def _further_set(
 
 
 def _metrics(recipe: Recipe, prefix: str = "") -> list[Metric]:
-    return [metric_named(prefix + name_of(entry), recipe.metrics) for entry in recipe.metrics]
+    """Those of answers."""
+    names = [name_of(entry) for entry in recipe.metrics if entry != FORECAST_ERROR]
+    return [metric_named(prefix + name, recipe.metrics) for name in names]
+
+
+def _with_forecasts(recipe: Recipe, sets: list[HeldOutSet]) -> list[HeldOutSet]:
+    if FORECAST_ERROR not in recipe.metrics:
+        return sets
+    if not recipe.adds_series_tokens:
+        raise UserError(f"metrics: {FORECAST_ERROR} is for numeric series; see data.format=series.")
+    return [
+        replace(each, forecasts="series" in each.scan.formats and bool(each.windows))
+        for each in sets
+    ]
 
 
 def main_scan(recipe: Recipe) -> Scan | None:
@@ -177,24 +206,28 @@ def held_out_sets(recipe: Recipe) -> list[HeldOutSet]:
             )
     scan, choices = main_scan(recipe), choices_of(recipe)
     main = HeldOutSet("", scan, _metrics(recipe), choices) if scan else None
-    if main and (recipe.metrics or choices) and not main.has_answers:
+    if main and (main.metrics or choices) and not main.has_answers:
         raise UserError(
-            f"{'metrics' if recipe.metrics else 'data.choices'}: the held-out rows are plain text, "
+            f"{'metrics' if main.metrics else 'data.choices'}: the held-out rows are plain text, "
             "with no answers. Name the answers' field with data.columns.completion."
         )
     sets = [main] if main else []
     sets += [_further_set(recipe, name, main, choices) for name in recipe.data.also_eval]
-    if recipe.metrics and not any(each.metrics for each in sets):
+    sets = _with_forecasts(recipe, sets)
+    if _metrics(recipe) and not any(each.metrics for each in sets):
         raise UserError(
             "metrics: no row with an answer is held out. Set data.eval or data.holdout."
         )
-    scored = {metric.name for each in sets for metric in each.metrics}
+    scored = {name for each in sets for name in each.score_names}
     for key, name in (
         ("train.best_by", recipe.train.best_by),
         ("sweep.metric", recipe.sweep.metric),
     ):
         if name not in scored and name.rpartition("/")[2] not in ("auto", *LOSS_METRICS):
-            raise UserError(f"{key}: {name} is not scored, as that set is not of the task's kind.")
+            cause = (
+                "that set is not of the task's kind" if "/" in name else "no row for it is held out"
+            )
+            raise UserError(f"{key}: {name} is not scored, as {cause}.")
     return sets
 
 
@@ -212,7 +245,14 @@ def check_sets(recipe: Recipe, import_functions: bool = True) -> list[HeldOutSet
     return sets
 
 
-def warn_about_sets(sets: list[HeldOutSet], training: Scan | None = None) -> None:
+def warn_about_sets(recipe: Recipe, sets: list[HeldOutSet], training: Scan | None = None) -> None:
+    # No error, as the last run before a real forecast holds nothing out.
+    if FORECAST_ERROR in recipe.metrics and not any(each.forecasts for each in sets):
+        needed = recipe.data.series.history + 2 * recipe.data.series.horizon
+        log.warning(
+            f"{FORECAST_ERROR} is not scored, as no window is held out. That takes data.holdout "
+            f"and a series of {needed:,} values."
+        )
     for each in sets:
         where = f"data.also_eval.{each.name}: " * bool(each.name)
         if each.name and training and (rows := each.overlap(training)):

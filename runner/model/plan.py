@@ -60,6 +60,11 @@ class RunPlan:
             # Seeded anew at each stage, so that how the base was loaded shifts nothing.
             torch.manual_seed(recipe.seed)
             embeddings.start_new_rows(model, vocabulary.new_tokens)
+        values = vocabulary.trained_tokens[: recipe.data.series.bins + 1]
+        # A base that has these tokens has learnt them.
+        if recipe.vocab.init == "values" and vocabulary.new_tokens.keys() >= set(values):
+            torch.manual_seed(recipe.seed)
+            embeddings.start_value_rows(model, values)
         stops = stop_token_ids(model, vocabulary.tokenizer, chat=bool(vocabulary.template))
         model.generation_config.eos_token_id = stops
         torch.manual_seed(recipe.seed)

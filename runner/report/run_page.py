@@ -16,7 +16,12 @@ def _score_rows(run: Run) -> Iterator[dict[str, Any]]:
     summary, stored, entries = run.summary, run.row_scores, run.recipe.metrics
     for name, after in summary.scores.items():
         metric, before, change = metric_named(name, entries), summary.initial_scores.get(name), ""
-        if before is not None and name in stored.rows and name in stored.initial_rows:
+        if (
+            metric.ranks_runs
+            and name in stored.rows
+            and name in stored.initial_rows
+            and before is not None
+        ):
             change = "better" if metric.cost(after) < metric.cost(before) else "worse"
             if p_value(metric, [stored.rows[name]], [stored.initial_rows[name]]) >= SIGNIFICANT:
                 change = "cannot be told apart"

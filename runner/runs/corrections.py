@@ -22,6 +22,7 @@ FAULTS = {
     "row_fields": "a history, a context or another part of some rows was left out",
     "tool_spellings": "tools or their arguments were trained in another form than is served",
     "long_paragraphs": "a very long paragraph was one row",
+    "series_order": "a series was not in time order, lacked its gaps, or took in other rows",
     "known_tokens": "vocab.tokens left the rows of tokens that already existed frozen",
     "multimodal": "a multimodal model's tower was adapted, or left out",
     "adapter_targets": "the adapter missed the experts, or took in layers that it should not",

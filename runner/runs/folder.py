@@ -20,6 +20,7 @@ from runner.runs.summary import FORMAT_VERSION, RowScores, Summary
 
 ID_LENGTH = 13
 ROW_SCORES, PREDICTIONS, CHOICES = "row_scores.json", "predictions.json", "choices.json"
+TRAINED_WINDOWS = "trained_windows.json"
 _STEP, _FOLDERS = ".step", "*/*-r" + "[0-9a-f]" * (ID_LENGTH - 1)
 
 

@@ -56,7 +56,7 @@ class Result:
         for name, rows in self.scored.rows.items():
             metric = metric_named(name, self.case.recipe.metrics)
             theirs = other.scored.rows.get(name) if name.rpartition("/")[0] in same else None
-            if theirs and _covers_the_same(metric, rows, theirs):
+            if theirs and metric.ranks_runs and _covers_the_same(metric, rows, theirs):
                 found[name] = p_value(metric, [rows], [theirs])
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from runner.config.schema import Hardware, Recipe
 from runner.data.templates import set_template
 from runner.evaluation.answering import in_digest_order, predict, score_predictions
+from runner.evaluation.forecasting import score_forecasts
 from runner.evaluation.generation import Generator
 from runner.evaluation.journal import Journal
 from runner.evaluation.metrics import Prediction
@@ -70,9 +71,11 @@ class Job:
             found.rows |= loss_rows(step, held_out, data, loaded.tokenizer)
             step.release()
             found.examples += is_main * len(data.eval if held_out.is_split_off else data.train)
+        title = ("Base" if of_base else self.run.id) + f", {held_out.name}" * (not is_main)
+        if held_out.forecasts:
+            found.rows |= score_forecasts(loaded, held_out, title)
         predictions = []
         if held_out.metrics or (is_main and self.wants_predictions and not of_base):
-            title = ("Base" if of_base else self.run.id) + f", {held_out.name}" * (not is_main)
             folder = Path(self.recipe.output_dir, ".cache", "answers")
             generator, limit = Generator(loaded, held_out.choices), self.recipe.data.max_new_tokens
             predictions = predict(generator, held_out, limit, Journal(title, folder, loaded.stamp))

@@ -91,7 +91,7 @@ def _store(run: Run, recipe: Recipe) -> None:
 
     held_out, settings, entries = sets.check_sets(recipe), _settings(recipe), recipe.metrics
     if _settings(run.recipe) != settings:  # Else training has warned.
-        sets.warn_about_sets(held_out)
+        sets.warn_about_sets(recipe, held_out)
     rows, initial, answers = _score(run, recipe)
     stored, summary = run.row_scores, run.summary
     stored.rows = rows = _losses(stored.rows) | rows

@@ -13,6 +13,7 @@ from runner.errors import Diverged
 from runner.evaluation import sets
 from runner.evaluation.answering import predict, score_predictions
 from runner.evaluation.drawing import Sampling
+from runner.evaluation.forecasting import score_forecasts
 from runner.evaluation.generation import Generator
 from runner.evaluation.intervals import scores_of
 from runner.evaluation.journal import Journal
@@ -124,6 +125,11 @@ class Evaluator:
         if name in known or name in LOSS_METRICS:
             return {}
         held_out, recipe = self._sets[name.rpartition("/")[0]], self._plan.recipe
+        if metric_named(name, recipe.metrics).forecasts:
+            self._step.release()
+            return {
+                name: self._step.group.lead(partial(score_forecasts, self._loaded, held_out))[name]
+            }
         loaded, data = tokenized(self._loaded, recipe, held_out)
         if not (metrics := [each for each in held_out.metrics if each.name == name]):
             return {name: loss_rows(self._step, held_out, data, loaded.tokenizer)[name]}

@@ -12,19 +12,26 @@ from runner.model.plan import trainable
 from runner.model.traits import CausalLM
 
 
-def _groups(model: CausalLM, weight_decay: float) -> list[dict[str, Any]]:
+def _groups(model: CausalLM, recipe: Recipe) -> list[dict[str, Any]]:
     decayed = set(Trainer.get_decay_parameter_names(None, model))
-    groups: dict[float, list[Any]] = {}
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    of_tokens = {id(parameter) for layer in ends for parameter in layer.parameters()}
+    groups: dict[tuple[float, float], list[Any]] = {}
     for name, parameter in trainable(model).items():
         # Decay would move the frozen rows of a layer that trains only some.
         decays = name in decayed and not hasattr(parameter, "trained_rows")
-        groups.setdefault(weight_decay if decays else 0.0, []).append(parameter)
-    return [{"params": members, "weight_decay": decay} for decay, members in groups.items()]
+        ratio = recipe.vocab.rate_ratio if id(parameter) in of_tokens else 1
+        groups.setdefault((ratio, recipe.optimizer.weight_decay * decays), []).append(parameter)
+    return [
+        {"params": members, "lr": ratio * recipe.train.learning_rate, "weight_decay": decay}
+        # The first group's rate is the one that is logged.
+        for (ratio, decay), members in sorted(groups.items(), key=lambda each: each[0][0] != 1)
+    ]
 
 
 def build_optimizer(model: CausalLM, recipe: Recipe) -> torch.optim.Optimizer:
     settings = recipe.optimizer
-    groups = _groups(model, settings.weight_decay)
+    groups = _groups(model, recipe)
     shared = {
         "lr": recipe.train.learning_rate,
         "betas": tuple(settings.betas),

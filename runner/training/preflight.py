@@ -63,7 +63,7 @@ def hardware_warnings(plan: RunPlan) -> list[str]:
 def warn_about_plan(plan: RunPlan) -> None:
     recipe = plan.recipe
     warn_about_rows(plan.data, plan.scan, plan.vocabulary.tokenizer)
-    warn_about_sets(check_sets(recipe, import_functions=False), plan.scan)
+    warn_about_sets(recipe, check_sets(recipe, import_functions=False), plan.scan)
     train = recipe.train
     if train.best_by != "eval_loss" and not (train.keep_best or train.patience or train.callbacks):
         log.warning("train.best_by alone only marks best_step. train.keep_best=true returns it.")

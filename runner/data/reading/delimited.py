@@ -151,6 +151,7 @@ def table_records(path: Path, stream: TextIO, source: Source, names: frozenset[s
                 place,
                 f"the row has {len(cells)} cells and the header {len(columns)}; "
                 f"put quotes around a cell that holds {header.delimiter!r}",
+                first_cell=cells[0],
             )
         elif not any(map(str.strip, cells)) and not (keep_blanks and cells == [""]):
             if keep_blanks and started:
