@@ -3,6 +3,9 @@ defaults:
   - override /model: snip_llama
   - override /data: series
   - override /adapter: none
+model:
+  architecture:
+    initializer_range: 0.06  # the usual 0.02 leaves near values too alike for so few steps
 data:
   series:
     history: 64
@@ -23,4 +26,5 @@ train:
   schedule: cosine
   warmup_ratio: 0.05
   log_every: 50
+  eval_every: 200
   keep_checkpoints: 1

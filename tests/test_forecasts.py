@@ -36,7 +36,8 @@ def write(path, values=VALUES, step=1):
 def learnt(tmp_path_factory):
     folder = tmp_path_factory.mktemp("learnt")
     settings = [f"data.train={write(folder / 'a.csv')}", f"output_dir={folder / 'outputs'}"]
-    return runner.run("timeseries_scratch", [*SMALL, *settings, "train.max_steps=250"])
+    settings += ["train.max_steps=250", "train.learning_rate=1e-2"]
+    return runner.run("timeseries_scratch", [*SMALL, *settings])
 
 
 @pytest.mark.parametrize("kind", ["llama", "untied"])
