@@ -18,7 +18,7 @@ optimizer:
   betas: [0.9, 0.95]
   bias_correction: true
   decouple: true
-  initial_step: 2e-4  # from 1e-6, a run this short ends before the step has grown
+  initial_step: 1.5e-2  # 24 steps are too few for Prodigy to raise it. Lower it for longer runs.
 train:
   learning_rate: 0.5
   batch_size: 8
