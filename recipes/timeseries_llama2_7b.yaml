@@ -15,6 +15,7 @@ vocab:
   train: all
   rate_ratio: 1
   init: spelling  # on anything less than a large corpus, take values
+metrics: []  # forecast_error would forecast every held-out window of a large corpus
 adapter:
   rank: 16
   alpha: 16
