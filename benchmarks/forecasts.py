@@ -3,7 +3,7 @@
     python benchmarks/forecasts.py timeseries_vocab elnino.csv sample:series.csv --seeds 1 2 3
 
 Errors are means over every start and every step of the horizon. Where the run itself scored only
-some of the starts, a backtest with as many samples scores them all.
+some of the starts, a backtest scores them all, from 4 paths each to save time.
 """
 
 import argparse
@@ -26,7 +26,7 @@ def scores_of(recipe: str, file: str, seed: int, overrides: list[str]) -> dict:
     (series,) = read_series(Source(path=file, columns=data.columns))
     starts = max(1, round(len(series.values) * data.holdout) - data.series.horizon + 1)
     if starts > summary["eval_examples"]:
-        flags = [f"--backtest={starts}", "--every=1", "--samples=8", "--json"]
+        flags = [f"--backtest={starts}", "--every=1", "--samples=4", "--json"]
         (scores,) = json.loads(
             measure("-m", "runner", "forecast", summary["path"], file, *flags).output
         )

@@ -11,6 +11,7 @@ data:
     horizon: 8
     stride: 4
     most_held_out: null
+    bos: false  # its tokenizer adds one
 vocab:
   train: all
   rate_ratio: 1

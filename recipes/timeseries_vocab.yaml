@@ -12,6 +12,7 @@ data:
     horizon: 24
     stride: 1
     most_held_out: 50
+    bos: true
 vocab:
   tokens: series
   train: new
@@ -26,12 +27,12 @@ adapter:
 optimizer:
   weight_decay: 0.01
 train:
-  learning_rate: 2e-3
+  learning_rate: 1.5e-3
   batch_size: 2  # for so few rows, many small steps learn more than a few large ones
   max_steps: 160
   schedule: cosine
   warmup_ratio: 0.05
   max_grad_norm: 1
   log_every: 10
-  eval_every: 80
+  eval_every: 160
   keep_checkpoints: 1

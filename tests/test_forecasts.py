@@ -101,6 +101,21 @@ def test_a_forecast_does_not_depend_on_its_batch_and_goes_past_the_trained_horiz
     assert np.abs(alone[:, 1] - VALUES[180:]).mean() < 5
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "untied"])
+def test_a_forecast_starts_with_the_one_bos_that_its_windows_had(cli, models, kind):
+    settings = [f"model.source={models(kind)}", f"data.train={write('a.csv')}", *SMALL[:3]]
+    settings += ["train.max_steps=1", "metrics=[]", "adapter=all_linear", "data.max_length=64"]
+    run = runner.run("timeseries_vocab", settings)
+    trained = cli("preview", f"recipe={run.path}", "--json").json[0]["input_ids"]
+    loaded, fed = load_trained(run), []
+    loaded.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: fed.extend(inputs[0].flatten().tolist())
+    )
+    Forecaster(loaded, run.recipe.data.series, 1).forecast([VALUES[:12]], 1)
+    assert (len(trained), trained[0]) == (1 + 18 + 1, loaded.tokenizer.bos_token_id)
+    assert fed[-13:] == trained[:13]
+
+
 def test_the_scores_are_those_of_the_commands_forecasts(cli, learnt):
     starts = range(180, 195)
     Path("pasts.jsonl").write_text("\n".join(str(VALUES[:start].tolist()) for start in starts))

@@ -95,6 +95,8 @@ class Series(Section):
     """Values between the starts of two windows."""
     most_held_out: int | None = Field(None, ge=1)
     """Evaluate on at most this many of the windows that `data.holdout` takes from a source. By default, all."""
+    bos: bool = False
+    """Begin each window with BOS, or else EOS, even if the tokenizer adds none."""
     bins: int = Field(10_000, ge=2, le=1_000_000)
     """Equal bins between the limits."""
     low: float = -1.0

@@ -15,7 +15,7 @@ from runner.data.chat import Rendered, Span, render_chat
 from runner.data.chat_format import ChatFormat
 from runner.data.rendering import Unrenderable
 from runner.data.rows import BadRow, Row
-from runner.data.templates import adds_bos
+from runner.data.templates import first_ids
 from runner.errors import UserError
 from runner.runs.summary import DataCounts
 
@@ -53,7 +53,7 @@ class Encoder:
         self._backend.post_processor = None
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
+        self._bos, self._series_bos = first_ids(tokenizer), first_ids(tokenizer, data.series.bos)
         self._eos = [tokenizer.eos_token_id]
         self._format = ChatFormat(tokenizer, data.reasoning) if has_conversations else None
         self._loss_on, self._limit = data.loss_on, limit
@@ -110,8 +110,8 @@ class Encoder:
             ids = encoding.ids
             if row.messages is None:
                 # Text that spells out its own BOS or EOS does not get a second one.
-                start = self._bos if ids[:1] != self._bos else []
-                ids = start + ids + (self._eos if ids[-1:] != self._eos else [])
+                bos = self._series_bos if row.format == "series" else self._bos
+                ids = bos * (ids[:1] != bos) + ids + (self._eos if ids[-1:] != self._eos else [])
             result.examples.append(Encoded(row.source, ids, [(0, len(ids))], row.messages is None))
         return result
 

@@ -61,6 +61,12 @@ def adds_bos(tokenizer: PreTrainedTokenizerFast) -> bool:
     return bool(tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id])
 
 
+def first_ids(tokenizer: PreTrainedTokenizerFast, always: bool = False) -> list[int]:
+    """What comes before a plain text."""
+    bos = tokenizer.bos_token_id
+    return [tokenizer.eos_token_id if bos is None else bos] if always or adds_bos(tokenizer) else []
+
+
 def choose_template(tokenizer: PreTrainedTokenizerFast, setting: str) -> tuple[str, Any]:
     """A name to show, and the template to save with the tokenizer."""
     if setting in ("auto", "model") and tokenizer.chat_template:

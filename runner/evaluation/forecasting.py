@@ -11,6 +11,7 @@ from torch import Tensor
 from runner.config.sources import Series
 from runner.data.rows import Prompt
 from runner.data.series import SeriesCodec
+from runner.data.templates import first_ids
 from runner.evaluation.backtests import QUANTILES, forecast_rows
 from runner.evaluation.decoding import Decoder
 from runner.evaluation.drawing import Draft
@@ -44,6 +45,7 @@ class Forecaster:
         self._settings, self._samples, self._seed = settings, samples, seed
         self._codec, tokenizer = SeriesCodec(settings), loaded.tokenizer
         self._encode = Generator(replace(loaded, chat=False)).encode
+        self._first = [] if first_ids(tokenizer) else first_ids(tokenizer, settings.bos)
         self._decoder = Decoder(loaded.model, loaded.hardware)
         # Only bins may be drawn: no word, no gap and no end of text.
         self._ids = tokenizer.convert_tokens_to_ids(self._codec.tokens[:-1])
@@ -84,7 +86,9 @@ class Forecaster:
         texts = [
             self._settings.separator.join(each) for each in map(codec.to_tokens, paths, scales)
         ]
-        prompts = {text: self._encode(Prompt.of(text)) + self._between for text in set(texts)}
+        prompts = {
+            text: self._first + self._encode(Prompt.of(text)) + self._between for text in set(texts)
+        }
         limit = shares.shape[1] * (1 + len(self._between))
         drafts = [
             _Sample(prompts[text], limit, unused, shares=own)

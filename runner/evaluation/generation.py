@@ -12,7 +12,7 @@ from runner.data.chat_format import ChatFormat
 from runner.data.encoding import Encoder
 from runner.data.rendering import QUESTION, Unrenderable, says
 from runner.data.rows import BadRow, Message, Prompt, Row, Tools
-from runner.data.templates import adds_bos
+from runner.data.templates import first_ids
 from runner.errors import UserError
 from runner.evaluation.decoding import Decoder
 from runner.evaluation.drawing import Draft, Sampling, draw
@@ -52,7 +52,7 @@ class Generator:
         tokenizer = self.tokenizer
         ids = tokenizer(self._text(prompt), add_special_tokens=False).input_ids
         if not self.chat:  # With no prompt, a text starts where another has ended.
-            ids = [tokenizer.bos_token_id] * adds_bos(tokenizer) + ids or [tokenizer.eos_token_id]
+            ids = first_ids(tokenizer) + ids or [tokenizer.eos_token_id]
         choice = max(map(len, self._choice_of), default=1)
         if self._context and len(ids) + choice > self._context:
             raise UserError(
