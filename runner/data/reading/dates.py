@@ -12,8 +12,6 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
 from runner.data.reading.numerals import is_gap, is_number
 from runner.data.reading.records import plain_name
 
@@ -84,6 +82,8 @@ class Spelling:
             ]
         if "%y" not in self.format or not dates:
             return times
+        import numpy as np
+
         # A year of two digits lies in the century that keeps it near the row before.
         years = np.unwrap([each.year for each in dates], period=100)
         fixed = iter((years - (years.max() > 2068) * 100).tolist())
@@ -120,6 +120,8 @@ def _numbered(times: list[Any]) -> tuple[list[int], Callable[[int], Time]]:
     day = max(each.day for each in times)
     if all(each.day == min(day, monthrange(each.year, each.month)[1]) for each in times):
         return [12 * each.year + each.month - 1 for each in times], partial(_month, last, day)
+    import numpy as np
+
     # A market or a shop is closed on some weekdays, and those are no gaps.
     seen, days = {each.weekday() for each in times}, [each.date() for each in times]
     week = [weekday in seen or len(times) < 15 for weekday in range(7)]
