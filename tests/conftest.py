@@ -1,6 +1,8 @@
 import importlib.util
 import json
 import os
+import sys
+from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass
 
 import pytest
@@ -8,6 +10,11 @@ import pytest
 # No test may need the network, and the workers of pytest-xdist share the cores.
 os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "WANDB_MODE": "offline"}
 os.environ.pop("TRACKIO_DIR", None)
+
+# TensorBoard and rouge-score load absl, which keeps the stderr that it finds and closes it when
+# Hydra sets up logging. That must not be pytest's capture.
+with suppress(ImportError), redirect_stderr(sys.__stderr__):
+    importlib.import_module("absl.logging")
 
 import tiny
 from hypothesis import settings
