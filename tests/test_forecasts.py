@@ -18,7 +18,7 @@ from runner.data.series import SeriesCodec
 from runner.evaluation.backtests import repeat, season_of
 from runner.evaluation.forecasting import Forecaster
 from runner.model.loading import load_trained
-from runner.runs.folder import TRAINED_WINDOWS
+from runner.runs.folder import TRAINED_WINDOWS, Run
 
 VALUES = 100 + 20 * np.sin(np.arange(200) * np.pi / 3) + np.random.default_rng(0).normal(0, 2, 200)
 VALUES = VALUES.round(2)
@@ -155,6 +155,27 @@ def test_a_backtest_counts_the_values_that_were_trained_on(cli, learnt, stored):
     assert backtest(2, write("earlier.csv", VALUES[30:90])) == (12, True)
     assert backtest(5, write("other.csv", VALUES[::-1])) == (0, False)
     assert "room for 31" in cli("forecast", run, "same.csv", "--backtest=32").err
+
+
+@pytest.mark.parametrize(
+    ("scores", "said"),
+    [
+        ((1, 3, 2, 0.8), []),
+        ((1, 3, 2, 0.55), ["held 55%"]),
+        ((2.5, 3, 2, 0.8), ["the last season did better, with 2."]),
+        ((4, 3, 3, 0.5), ["held 50%", "the last value did better, with 3."]),
+        ((), []),
+    ],
+)
+def test_a_forecast_warns_of_the_runs_weak_scores(cli, learnt, scores, said):
+    run = Run(shutil.copytree(learnt.path, Path("outputs", "a", learnt.path.name)))
+    names = ["forecast_error", "last_value_error", "seasonal_error", "band_coverage"]
+    summary = run.summary
+    summary.scores = dict(zip(names, scores, strict=False))
+    run.save_summary(summary)
+    err = cli("forecast", run.path, write("a.csv"), "--samples=1").err
+    warnings = [line for line in err.splitlines() if "held-out values" in line]
+    assert all(part in line for part, line in zip(said, warnings, strict=True))
 
 
 def test_dates_and_names_reach_the_screen_the_file_and_the_plot(cli, learnt):

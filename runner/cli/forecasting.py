@@ -1,6 +1,7 @@
 """`forecast`."""
 
 import argparse
+import math
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -24,6 +25,7 @@ from runner.evaluation.intervals import scores_of
 from runner.runs.folder import Run, open_run
 
 Json = dict[str, Any]
+_LEAST_COVERAGE = 0.7
 
 
 def _read_forecast(arguments: list[str]) -> argparse.Namespace:
@@ -94,6 +96,18 @@ def _backtest(series: NumberSeries, windows: list[Window], forecasts: np.ndarray
     return {"mean_absolute_error": error, **scores, "season": season}
 
 
+def _warn_of_weak_scores(scores: dict[str, float]) -> None:
+    if (held := scores.get("band_coverage", 1)) < _LEAST_COVERAGE:
+        log.warning(f"The 80% band is too narrow: it held {held:.0%} of the run's held-out values.")
+    rules = {"last_value_error": "the last value", "seasonal_error": "the last season"}
+    best = min(rules, key=lambda name: scores.get(name, math.inf))
+    if (error := scores.get(FORECAST_ERROR, 0)) > scores.get(best, math.inf):
+        log.warning(
+            f"On its held-out values, the run's error was {error:.4g}; repeating {rules[best]} "
+            f"did better, with {scores[best]:.4g}."
+        )
+
+
 def _result(series: NumberSeries, forecast: np.ndarray) -> Json:
     end, (low, median, high) = len(series.values), forecast.T.tolist()
     dates = series.date_at and [series.date_at(end + step) for step in range(len(median))]
@@ -144,6 +158,7 @@ def forecast_command(arguments: list[str]) -> None:
             SeriesCodec.scale(each.values[-settings.history :])
     tested = [_backtest_windows(s, options, settings.history) for s in series if options.backtest]
     trained = _count_trained(run, tested) if tested else []
+    _warn_of_weak_scores(run.summary.scores)
 
     import runner.preload  # noqa: F401
     from runner.evaluation.forecasting import Forecaster
