@@ -185,6 +185,7 @@ def test_a_series_is_learnt_and_forecast_on_its_own_scale(cli, models):
         *settings,
         "train.max_steps=200",
         "train.learning_rate=0.004",
+        "vocab.rate_ratio=1",  # a random base's rows are too small for a sure answer, and must grow
         "--json",
     ).json
     assert {
