@@ -11,13 +11,11 @@ import json
 import os
 import shutil
 import statistics
-import subprocess
 import tempfile
 from pathlib import Path
 
-from measuring import measure
+from measuring import ROOT, code_at, measure
 
-ROOT = Path(__file__).parents[1]
 TASK = ["model=smollm2_instruct", "adapter=all_linear", "train.learning_rate=1e-3", "tracker=none"]
 TASK += ["data.columns.prompt=text", "data.columns.completion=category", "train.epochs=3"]
 
@@ -38,9 +36,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        old = Path(folder, "code")
-        subprocess.run(["git", "archive", "-o", f"{old}.zip", options.commit], cwd=ROOT, check=True)
-        shutil.unpack_archive(f"{old}.zip", old)
+        old = code_at(options.commit, Path(folder))
         run = command(old, *TASK, f"data.train={options.train}", f"data.eval={options.test}")[1][
             "id"
         ]

@@ -1,11 +1,15 @@
 """Runs a command in a process of its own, and takes its time and its peak memory."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
 
 
 @dataclass(frozen=True)
@@ -30,3 +34,10 @@ def measure(*command: object, python: str = sys.executable) -> Measured:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{err.read()[-3000:]}")
         kilobytes = usage.ru_maxrss / (1024 if sys.platform == "darwin" else 1)
         return Measured(seconds, kilobytes / 2**20, out.read())
+
+
+def code_at(commit: str, folder: Path) -> Path:
+    """Unpacks the project as it was at that commit."""
+    subprocess.run(["git", "archive", "-o", folder / "code.zip", commit], cwd=ROOT, check=True)
+    shutil.unpack_archive(folder / "code.zip", folder / "code")
+    return folder / "code"

@@ -48,7 +48,8 @@ def write_job(overrides: list[str], folder: Path, random_1b: bool) -> None:
 
     from runner import experiment, inspection
     from runner.config.compose import compose
-    from runner.model import adapters, base, runtime
+    from runner.model import base, runtime
+    from runner.model.targets import find_targets
     from runner.resolve import PendingStage, resolve
     from runner.runs.request import Request
 
@@ -71,7 +72,7 @@ def write_job(overrides: list[str], folder: Path, random_1b: bool) -> None:
     rows = [plan.data.train[index] for step in range(batches.steps) for index in batches.rows(step)]
     lora = adapter.kind == "lora" and {
         **{"r": adapter.rank, "lora_alpha": int(adapter.alpha), "lora_dropout": adapter.dropout},
-        "target_modules": adapters.resolve_targets(model, recipe),
+        "target_modules": find_targets(model, recipe).names,
     }
     arguments = {
         **{

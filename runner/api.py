@@ -1,5 +1,6 @@
 """The Python API. It imports on use, as every command passes through this package's root."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,8 +21,9 @@ def run(
 
     chosen = [f"recipe={quote(str(recipe))}"] if recipe else []
     composed = compose([*chosen, *overrides])
-    if composed.recipe.sweep.over:
-        raise UserError(f"{recipe} is a sweep; start it with `python -m runner recipe={recipe}`.")
+    if composed.recipe.is_sweep:
+        command = shlex.join(["python", "-m", "runner", *chosen, *overrides])
+        raise UserError(f"{recipe or 'This'} is a sweep; start it with `{command}`.")
     composed.show_notices()
     return experiment.run(composed.recipe, Request(fresh=fresh))
 

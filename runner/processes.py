@@ -7,6 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -33,47 +34,61 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
+def _outcome_of(job: Callable[[], Any]) -> Any:
+    try:
+        with signals.raising():
+            return job()
+    except REPORTED as error:
+        return error
+    except Exception as error:
+        traceback.print_exc()
+        return RunFailed(described(error))
+
+
 def _child_main(pipe: Connection, environment: dict[str, str], job: Callable[[], Any]) -> None:
     if hasattr(os, "setpgrp"):
         os.setpgrp()  # The parent passes Ctrl-C on; from the terminal too, it would count twice.
     os.environ.update(environment)
     os.dup2(2, 1)  # Only the parent prints results.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    try:
-        with signals.raising():
-            outcome = job()
-    except REPORTED as error:
-        outcome = error
-    except Exception as error:
-        traceback.print_exc()
-        outcome = RunFailed(described(error))
-    pipe.send(outcome)
+    with suppress(EOFError):
+        pipe.send(outcome := _outcome_of(job))
+        while not isinstance(outcome, REPORTED):
+            pipe.send(outcome := _outcome_of(pipe.recv()))
 
 
 class Child:
+    """It starts on `job`, and takes further ones until one fails or it is joined."""
+
     def __init__(
         self, job: Callable[[], Any], share_imports: bool, environment: dict[str, str] | None = None
     ) -> None:
         context = _context(share_imports)
-        self.pipe, theirs = context.Pipe(duplex=False)
+        self.pipe, theirs = context.Pipe()
         arguments = (theirs, {**os.environ, "RUNNER_CHILD": "1", **(environment or {})}, job)
         self._process = context.Process(target=_child_main, args=arguments)
         self._process.start()
         theirs.close()
         self.pid: int = self._process.pid
 
+    def takes(self, job: Callable[[], Any]) -> bool:
+        """Sends it another job. False if it has ended meanwhile."""
+        try:
+            self.pipe.send(job)
+        except OSError:
+            return False
+        return True
+
     def outcome(self) -> Any:
         """Waits for the job's result, or its error as a value."""
         try:
-            outcome = self.pipe.recv()
-        except EOFError:
+            return self.pipe.recv()
+        except (EOFError, ConnectionResetError):
             self._process.join()
             code = self._process.exitcode
             how = f"by {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
             hint = " (often a lack of memory)" if code == -9 else ""
-            outcome = Died(f"Its process was ended {how}{hint}.")
-        self.pipe.close()
-        return outcome
+            return Died(f"Its process was ended {how}{hint}.")
 
     def result(self) -> Any:
         outcome = self.outcome()
@@ -87,6 +102,7 @@ class Child:
             os.kill(self.pid, number)
 
     def join(self, patience: float = 30) -> None:
+        self.pipe.close()
         self._process.join(patience)
         self._process.kill()
         self._process.join()

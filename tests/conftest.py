@@ -87,3 +87,17 @@ def cli(here, capfd):
         return Answer(status, *capfd.readouterr())
 
     return call
+
+
+@pytest.fixture
+def sweep(cli, basics):
+    def call(*settings):
+        typed = {each.partition("=")[0] for each in settings}
+        return cli(
+            "-m",
+            *(each for each in basics if each.partition("=")[0] not in typed),
+            *settings,
+            "--json",
+        )
+
+    return call

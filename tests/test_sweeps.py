@@ -10,13 +10,16 @@ import time
 from functools import partial
 from pathlib import Path
 
+import hydra
 import pytest
 import tiny
 
 import runner
+from runner.config.compose import Composer, compose
 from runner.processes import Child
 from runner.resolve import resolve
 from runner.runs import locks
+from runner.runs.checkpoints import list_checkpoints
 from runner.runs.folder import Run, list_runs, open_run
 from runner.sweeps.live import progress_cells
 from runner.sweeps.trials import Entry
@@ -29,20 +32,6 @@ HALVING = [
     "sweep.rungs=[0.25,0.5]",
     "sweep.reduction=3",
 ]
-
-
-@pytest.fixture
-def sweep(cli, basics):
-    def call(*settings):
-        typed = {each.partition("=")[0] for each in settings}
-        return cli(
-            "-m",
-            *(each for each in basics if each.partition("=")[0] not in typed),
-            *settings,
-            "--json",
-        )
-
-    return call
 
 
 def wait_for(condition):
@@ -153,11 +142,52 @@ def test_a_sweep_can_live_in_a_recipe_and_vary_a_group(cli, basics):
         (["data.train=rows.jsonl,missing.jsonl"], "missing.jsonl"),
         (["train.learning_rate=interval(0.1,1)"], "needs sweep=tpe"),
         (["data.split_seed=1,2", "sweep=halving"], "same held-out data"),
+        (["data.holdout=0", "sweep=auto"], "same held-out data"),
+        (["train.learning_rate=1e-4,1e-3", "sweep=auto"], "finds the rate"),
+        (["sweep.budget=0.5", "sweep=auto"], "sweep.budget"),
+        (["seed=range(1000000000000)"], "at most 10,000 trials"),
+        (["seed=shuffle(range(1000000000000))"], "at most 10,000 trials"),
+        (["train.learning_rate=range(0.1,1,1e-12)"], "at most 10,000 trials"),
+        (["seed=range(1,5,0)"], "at most 10,000 trials"),
+        (
+            [f"{key}=range(1,1001)" for key in ("seed", "adapter.rank", "adapter.alpha")],
+            "1,000,000,000",
+        ),
+        (["sweep=tpe", "sweep.trials=10001"], "sweep.trials"),
     ],
 )
 def test_every_trial_is_checked_before_the_first_starts(sweep, settings, cause):
     answer = sweep(*settings)
     assert (answer.status, cause in answer.err, list_runs(Path("outputs"))) == (2, True, [])
+
+
+def test_cells_are_composed_as_if_alone_though_hydra_sees_each_choice_once(basics, monkeypatch):
+    Path("mine.yaml").write_text("optimizer: {betas: [0.8, 0.9]}\n")
+    lines = [
+        ["recipe=mine.yaml", *basics, f"adapter={adapter}", change]
+        for adapter in ("lora", "all_linear")
+        for change in ("optimizer.betas.0=0.5", "seed=3")
+    ]
+    alone, calls, real = [compose(line).recipe for line in lines], [], hydra.compose
+    monkeypatch.setattr(hydra, "compose", lambda *a, **k: calls.append(a) or real(*a, **k))
+    composer = Composer()
+    assert [composer(line).recipe for line in lines] == alone
+    assert len(calls) == 2
+
+
+def test_a_paused_trial_keeps_one_checkpoint_unless_more_are_asked_for(sweep):
+    def kept(trial):
+        return [each.name for each in list_checkpoints(Run(Path(trial["path"])))]
+
+    settings = ["train.learning_rate=1e-5,1e-2", "sweep=halving", "sweep.rungs=[0.8]"]
+    winner, paused = sweep(*settings, "train.save_every=2").json
+    assert (kept(winner), kept(paused)) == (["checkpoint-6"], ["checkpoint-5"])
+    assert not list(Path(paused["path"]).glob("[am][do]*"))
+    winner, paused = sweep(
+        *settings, "train.save_every=2", "train.keep_checkpoints=9", "seed=1"
+    ).json
+    assert kept(winner) == ["checkpoint-2", "checkpoint-4", "checkpoint-6"]
+    assert kept(paused) == ["checkpoint-2", "checkpoint-4", "checkpoint-5"]
 
 
 def test_different_held_out_data_gives_no_winner(sweep):
@@ -269,7 +299,6 @@ def test_hydras_own_sweeper_still_works(sweep):
 
 
 def test_slurm_resources_come_from_the_hardware_profile(here):
-    from runner.config.compose import compose
     from runner.sweeps.launching import ask_for_resources
 
     composed = compose(
@@ -306,7 +335,6 @@ def test_slurm_resources_come_from_the_hardware_profile(here):
     ],
 )
 def test_gpu_jobs_ask_for_cores_and_memory(here, overrides, cores, gigabytes):
-    from runner.config.compose import compose
     from runner.sweeps.launching import ask_for_resources
 
     composed = compose(["recipe=instruct_lora", "hydra/launcher=submitit_slurm", *overrides])

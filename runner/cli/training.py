@@ -120,7 +120,7 @@ def _print_sweep(result: "Result", recipe: Recipe) -> None:
 def _wants_sweep(composed: Composed) -> bool:
     hydra = composed.hydra
     by_hydra = getattr(hydra.mode, "name", None) == "MULTIRUN" or hydra.sweeper.get("params")
-    return bool(composed.recipe.sweep.over or by_hydra)
+    return bool(composed.recipe.is_sweep or by_hydra)
 
 
 def train_command(arguments: list[str]) -> int:
@@ -153,7 +153,6 @@ def train_command(arguments: list[str]) -> int:
 
         result = multirun(options.overrides, Task(request, is_single_run=not is_sweep))
         if isinstance(result, Result):
-            summaries = [trial.summary for trial in result.ranking.trials]
             if options.json:
                 tied = result.ranking.is_tied
                 print_json(
@@ -162,12 +161,11 @@ def train_command(arguments: list[str]) -> int:
                         for each in result.ranking.trials
                     ]
                 )
-                log.info(
-                    f"{result.ranking.verdict}\nReport: {short_path(result.folder / 'report.html')}"
-                )
+                report = f"Report: {short_path(result.folder / 'report.html')}"
+                log.info("\n".join([result.ranking.verdict, *result.ranking.notes, report]))
             else:
                 _print_sweep(result, recipe)
-            return int(any(summary.status == "failed" for summary in summaries))
+            return int(result.has_failures)
     else:
         result = experiment.run(recipe, request)
     if isinstance(result, Run) and is_leader():

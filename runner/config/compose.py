@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from runner.config import keys, problems
 from runner.config.groups import KINDS
 from runner.config.keys import Settings
 from runner.config.library import GROUPS, PRIMARY, Library, LibrarySource, LoadedFile
-from runner.config.overrides import is_for_hydra, parse_overrides, quoting_hint, typed_value
+from runner.config.overrides import is_for_hydra, parse_override, quoting_hint, typed_value
 from runner.config.schema import Recipe
 from runner.console import log
 from runner.errors import UserError, first_line
@@ -168,11 +169,11 @@ def hydra_line(override: Override, library: Library) -> str:
     return line if override.is_sweep_override() else choice_line(override, library)
 
 
-def _compose_files(lines: list[str], library: Library) -> tuple[DictConfig, list[LoadedFile]]:
+def _compose_files(library: Library, *lines: str) -> tuple[DictConfig, list[LoadedFile]]:
     LibrarySource.loaded.clear()
     try:
         with start_hydra(library), warnings.catch_warnings(action="ignore"):
-            config = hydra.compose(PRIMARY, lines, return_hydra_config=True)
+            config = hydra.compose(PRIMARY, list(lines), return_hydra_config=True)
     except (HydraException, OmegaConfBaseException, RecursionError, ValueError) as error:
         recipes = [file.path for file in LibrarySource.loaded if file.group == "recipe"]
         where = f"{recipes[0]}: " if recipes else ""
@@ -259,40 +260,50 @@ def _validate(stack: Layers, found: list[tuple[str, str]]) -> Recipe:
     raise UserError("\n  ".join(heading + lines))
 
 
-def _rate_problems(stack: Layers, choices: list[Override], library: Library) -> list[str]:
-    """Prodigy's rates are near 1 and AdamW's near 1e-4: one must never inherit the other's."""
-    if stack.level("train.learning_rate") == Level.TYPED:
-        return []
-    prodigy = keys.get(stack.settings, "optimizer.kind") == "prodigy"
-    swapped = prodigy and stack.origin("train.learning_rate") is None
-    others = [choice for choice in choices if choice.key_or_group != "optimizer"]
-    if len(others) < len(choices):
-        before, _ = _compose_files([choice_line(each, library) for each in others], library)
-        swapped |= (OmegaConf.select(before, "optimizer.kind") == "prodigy") != prodigy
-    name, usual = ("Prodigy", "1") if prodigy else ("AdamW", "2e-4")
-    return [f"{name} needs a rate of its own, such as train.learning_rate={usual}."] * swapped
+class Composer:
+    """Composes many command lines. Hydra is slow, so it sees each choice of files only once."""
+
+    def __init__(self, config_dir: Path | None = None) -> None:
+        self._library, self._parse = Library(config_dir), cache(parse_override)
+        self._files = cache(partial(_compose_files, self._library))
+
+    def _rate_problems(self, stack: Layers, choices: list[Override]) -> list[str]:
+        """Prodigy's rates are near 1 and AdamW's near 1e-4: one must never inherit the other's."""
+        if stack.level("train.learning_rate") == Level.TYPED:
+            return []
+        prodigy = keys.get(stack.settings, "optimizer.kind") == "prodigy"
+        swapped = prodigy and stack.origin("train.learning_rate") is None
+        others = [choice for choice in choices if choice.key_or_group != "optimizer"]
+        if len(others) < len(choices):
+            before, _ = self._files(*(choice_line(each, self._library) for each in others))
+            swapped |= (OmegaConf.select(before, "optimizer.kind") == "prodigy") != prodigy
+        name, usual = ("Prodigy", "1") if prodigy else ("AdamW", "2e-4")
+        return [f"{name} needs a rate of its own, such as train.learning_rate={usual}."] * swapped
+
+    def __call__(self, arguments: Sequence[str]) -> Composed:
+        overrides = list(map(self._parse, arguments))
+        for override in overrides:
+            if override.is_sweep_override():
+                key, value = override.key_or_group, typed_value(override)
+                raise UserError(f"{key}={value}: to sweep, add -m. {quoting_hint(key, value)}")
+        choices = [override for override in overrides if is_choice(override, self._library)]
+        lines = [choice_line(choice, self._library) for choice in choices]
+        lines += [str(override.input_line) for override in overrides if is_for_hydra(override)]
+        config, files = self._files(*lines)
+
+        stack = _stack(config, copy.deepcopy(files), choices)
+        typed: keys.Settings = {}
+        for override in overrides:
+            if override.is_delete():
+                if keys.remove(stack.settings, override.key_or_group) is None:
+                    raise UserError(f"{override.input_line}: the recipe does not set this key.")
+            elif not is_for_hydra(override) and override not in choices:
+                typed[override.key_or_group] = override.value()
+        stack.add(Layer(Level.TYPED, "command line", typed))
+        stack.clear_outdated()
+        found = [("train.learning_rate", text) for text in self._rate_problems(stack, choices)]
+        return Composed(_validate(stack, found), config.hydra, stack.notices)
 
 
 def compose(arguments: Sequence[str], config_dir: Path | None = None) -> Composed:
-    library, overrides = Library(config_dir), parse_overrides(arguments)
-    for override in overrides:
-        if override.is_sweep_override():
-            key, value = override.key_or_group, typed_value(override)
-            raise UserError(f"{key}={value}: to sweep, add -m. {quoting_hint(key, value)}")
-    choices = [override for override in overrides if is_choice(override, library)]
-    lines = [choice_line(choice, library) for choice in choices]
-    lines += [str(override.input_line) for override in overrides if is_for_hydra(override)]
-    config, files = _compose_files(lines, library)
-
-    stack = _stack(config, files, choices)
-    typed: keys.Settings = {}
-    for override in overrides:
-        if override.is_delete():
-            if keys.remove(stack.settings, override.key_or_group) is None:
-                raise UserError(f"{override.input_line}: the recipe does not set this key.")
-        elif not is_for_hydra(override) and override not in choices:
-            typed[override.key_or_group] = override.value()
-    stack.add(Layer(Level.TYPED, "command line", typed))
-    stack.clear_outdated()
-    found = [("train.learning_rate", text) for text in _rate_problems(stack, choices, library)]
-    return Composed(_validate(stack, found), config.hydra, stack.notices)
+    return Composer(config_dir)(arguments)

@@ -6,6 +6,7 @@ from pydantic import Field, field_validator
 
 from runner.config.section import Count, OneOrMore, Section, Switch, Word
 
+MOST_TRIALS = 10_000
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Rungs = Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Field(min_length=1)]
 Targets = Annotated[list[Word], Field(min_length=1), OneOrMore]
@@ -116,14 +117,23 @@ class Tpe(_Sweep):
     """Search ranges with Optuna, and stop trials that are below the median at a rung."""
     rungs: Rungs = [0.15, 0.35]
     """Shares of the schedule at which trials pause and are compared."""
-    trials: Count = 20
+    trials: Count = Field(20, le=MOST_TRIALS)
     """How many trials to start."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Seeds the search."""
 
 
+class Auto(_Sweep):
+    kind: Literal["auto"]
+    """Find the learning rate and LoRA's rank, starting from the recipe's own."""
+    budget: float = Field(4.0, ge=1, le=100)
+    """The most steps that the search may take, in full runs."""
+    max_rank: Count = 64
+    """The search raises the rank no further than this."""
+
+
 KINDS: dict[str, tuple[type[Section], ...]] = {
     "adapter": (NoAdapter, Lora, Lokr),
     "optimizer": (AdamW, Prodigy),
-    "sweep": (Grid, Halving, Tpe),
+    "sweep": (Grid, Halving, Tpe, Auto),
 }

@@ -276,7 +276,7 @@ class Recipe(Section):
     alerts: Alerts = Alerts.model_construct()
     backup: Backup = Backup.model_construct()
     samples: Samples = Samples.model_construct()
-    sweep: groups.Grid | groups.Halving | groups.Tpe = Field(
+    sweep: groups.Grid | groups.Halving | groups.Tpe | groups.Auto = Field(
         groups.Grid.model_construct(kind="grid"), discriminator="kind"
     )
 
@@ -322,6 +322,10 @@ class Recipe(Section):
         known = {"auto", *LOSSES, *map(name_of, self.metrics)}
         implied = dict.fromkeys(name for name in named if name not in known)
         return self.replace(metrics=[*self.metrics, *implied])
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.sweep.over) or self.sweep.kind == "auto"
 
     @property
     def adds_tokens(self) -> bool:

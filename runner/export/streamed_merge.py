@@ -218,9 +218,10 @@ def _name_shards(parts: list[Path], folder: Path, totals: dict[str, int]) -> Non
     (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
 
 
-def _write(run: Run, dtype: torch.dtype, folder: Path, scratch: str) -> tuple[Checksums, Any]:
+def _write(
+    run: Run, tokenizer: PreTrainedTokenizerFast, dtype: torch.dtype, folder: Path, scratch: str
+) -> tuple[Checksums, Any]:
     """Returns what the folder must give when it is read: each tensor, and the logits."""
-    tokenizer = loading.load_tokenizer(run.adapter_dir, run.recipe)
     lazy = LazyModel(run.recipe.model, dtype, scratch, loading.lacks_tower(run))
     merger, model = _Merger(lazy, run, tokenizer), lazy.model
     checksums: Checksums = {}
@@ -241,21 +242,26 @@ def _write(run: Run, dtype: torch.dtype, folder: Path, scratch: str) -> tuple[Ch
 
 
 def _read_back(
-    recipe: Recipe, dtype: torch.dtype, folder: Path, scratch: str, expected: Checksums
+    recipe: Recipe,
+    tokenizer: PreTrainedTokenizerFast,
+    dtype: torch.dtype,
+    folder: Path,
+    scratch: str,
+    expected: Checksums,
 ) -> Any:
     lazy = LazyModel(loading.folder_settings(folder, recipe), dtype, scratch, text_only=False)
     tensors = lazy.model.state_dict(keep_vars=True)
     found = {name: checksum(lazy.read(tensor)) for name, tensor in tensors.items()}
     verification.compare_tensors("model", expected, found)
-    tokenizer = loading.load_tokenizer(folder, recipe)
     with lazy:
         return probe(lazy.model, tokenizer, recipe.hardware.precision)
 
 
-def _merge_quantized(run: Run, dtype: torch.dtype, folder: Path) -> tuple[Any, Any]:
+def _merge_quantized(
+    run: Run, tokenizer: PreTrainedTokenizerFast, dtype: torch.dtype, folder: Path
+) -> tuple[Any, Any]:
     """Transformers reads a checkpoint that is stored quantized only as a whole."""
     recipe, precision = run.recipe, run.recipe.hardware.precision
-    tokenizer = loading.load_tokenizer(run.adapter_dir, recipe)
     model = base.load_weights(recipe.model, dtype, loading.lacks_tower(run))
     if getattr(model, "is_quantized", False):  # Rounding to 4 bits again would lose the update.
         model = model.dequantize(dtype)
@@ -272,16 +278,15 @@ def _merge_quantized(run: Run, dtype: torch.dtype, folder: Path) -> tuple[Any, A
 def merge_adapter(run: Run) -> Verification:
     """On the CPU, into the base's own 16- or 32-bit weights, also after training in 4 bits."""
     recipe, precision = run.recipe, run.recipe.hardware.precision
-    dtype = runtime.DTYPES[precision]
+    dtype, tokenizer = runtime.DTYPES[precision], loading.load_tokenizer(run.adapter_dir, recipe)
     with storage.atomic_folder(run.model_dir) as folder:
         if getattr(base.load_config(recipe.model, None), "quantization_config", None):
-            expected, actual = _merge_quantized(run, dtype, folder)
+            expected, actual = _merge_quantized(run, tokenizer, dtype, folder)
         else:
             with storage.scratch_folder(run.model_dir) as scratch:
-                checksums, expected = _write(run, dtype, folder, scratch)
+                checksums, expected = _write(run, tokenizer, dtype, folder, scratch)
             runtime.release_memory()
             with storage.scratch_folder(run.model_dir) as scratch:
-                actual = _read_back(recipe, dtype, folder, scratch, checksums)
-        tokenizers = (loading.load_tokenizer(each, recipe) for each in (run.adapter_dir, folder))
-        verification.compare_tokenizers("model", *tokenizers)
+                actual = _read_back(recipe, tokenizer, dtype, folder, scratch, checksums)
+        verification.compare_tokenizers("model", tokenizer, loading.load_tokenizer(folder, recipe))
         return verification.compare_logits("model", expected, actual, precision)

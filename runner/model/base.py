@@ -4,6 +4,7 @@ import copy
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from transformers import (
 
 from runner.config.schema import Hardware, Model, Recipe
 from runner.errors import RunFailed, RunnerError, UserError, did_you_mean, first_line
+from runner.model.loaded_base import LoadedBase
 from runner.model.runtime import DTYPES, device_of, is_out_of_memory
 from runner.model.traits import caps_attention, is_multimodal
 from runner.runs import hub
@@ -183,7 +185,12 @@ def load_on_device(
 ) -> PreTrainedModel:
     """Each tensor goes from its file to the device, so the host never holds the model."""
     options = {"quantization_config": four_bits(dtype)} if hardware.quantization == "nf4" else {}
-    return load_weights(settings, dtype, text_only, device_map={"": device_of(hardware)}, **options)
+    device, text_only = (
+        device_of(hardware),
+        text_only and is_multimodal(load_config(settings, None)),
+    )
+    load = partial(load_weights, settings, dtype, text_only, device_map={"": device}, **options)
+    return LoadedBase.lend(settings, (dtype, device, hardware.quantization, text_only), load)
 
 
 def weights_dtype(recipe: Recipe) -> torch.dtype:

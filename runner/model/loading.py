@@ -77,11 +77,8 @@ def _hardware_for(recipe: Recipe) -> Hardware:
 
 
 def _stamp(settings: Model, hardware: Hardware, *more: Path) -> list[Any]:
-    folders = [Path(source) for source in settings.source or [] if not settings.revision]
-    files = [file for folder in [*folders, *more] for file in sorted(folder.iterdir())]
-    times = [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.suffix != ".md"]
     machine = hardware.model_dump(include={"device", "precision", "quantization"})
-    return [settings.model_dump(), times, machine, library_versions()]
+    return [settings.model_dump(), hub.stamp_of(settings, *more), machine, library_versions()]
 
 
 def _prepare(run: Run, hardware: Hardware | None) -> tuple[Hardware, Any, bool]:

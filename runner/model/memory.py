@@ -19,8 +19,9 @@ LOGITS_PER_CHUNK = {"cpu": 1 << 23, "mps": 1 << 25, "cuda": 1 << 27}
 # The interpreter with its libraries, or the CUDA context.
 _RUNTIME_BYTES = {"cpu": 520 << 20, "mps": 300 << 20, "cuda": 500 << 20}
 _OPTIMIZER_BYTES = {"adamw": 8, "adamw_8bit": 2, "prodigy": 16}
-# On a CPU, larger passes than these are no faster.
-_CPU_ACTIVATION_BYTES, _CPU_MAX_TOKENS, _GPU_MAX_TOKENS = 1200 << 20, 2048, 32768
+# On a CPU, activations may always take the first amount, and more than the second is no faster.
+_CPU_ACTIVATION_BYTES = 1200 << 20, 2400 << 20
+_CPU_MAX_TOKENS, _GPU_MAX_TOKENS = 2048, 32768
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,9 @@ class MemoryEstimate:
             return hardware.tokens_per_pass
         budget, most = 0.6 * (device_memory(hardware) - self.fixed_bytes()), _GPU_MAX_TOKENS
         if hardware.device == "cpu":
-            budget, most = _CPU_ACTIVATION_BYTES, _CPU_MAX_TOKENS
+            # The memory is shared with the other ranks, and with whatever else the machine does.
+            least, enough = _CPU_ACTIVATION_BYTES
+            budget, most = min(max(budget / hardware.devices / 2, least), enough), _CPU_MAX_TOKENS
         return min(max(int(budget / self.bytes_per_token()) // 64 * 64, 256), most)
 
     def peak_bytes(self) -> int:

@@ -1,6 +1,6 @@
 """All that is known of a run before any weight is loaded: tokens, rows, steps and shapes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -11,6 +11,8 @@ from runner.data.prepare import TokenizedData, tokenize_data
 from runner.data.scan import Scan, scan_data
 from runner.errors import UserError
 from runner.model import adapters, base, embeddings, unsloth_backend
+from runner.model.loaded_base import LoadedBase
+from runner.model.padding import padding_reason
 from runner.model.tokenizer import Vocabulary, build_vocabulary, stop_token_ids
 from runner.model.traits import CausalLM, known_padding_reason
 from runner.runs.cache import cache_of
@@ -38,6 +40,12 @@ class RunPlan:
     @property
     def trainable_parameters(self) -> int:
         return sum(map(adapters.trained_count, trainable(self.skeleton).values()))
+
+    def try_side_by_side(self, model: CausalLM) -> "RunPlan":
+        """The plan with the final decision on padding."""
+        recipe, key = self.recipe, [_inputs_key(self.resolved), self.recipe.adapter]
+        arguments = model, recipe.hardware, self.data.counts.max_length
+        return replace(self, padded_because=LoadedBase.remembered(key, padding_reason, *arguments))
 
     def bare_model(self) -> PreTrainedModel:
         return base.bare_model(self.recipe.model, self.config)
@@ -85,17 +93,28 @@ def build_skeleton(
         return adapters.add_adapter(skeleton, recipe, vocabulary.trained_tokens), base_parameters
 
 
+def _inputs_key(resolved: ResolvedRecipe) -> list[object]:
+    """All that a plan depends on but the adapter and the schedule, by name and by content."""
+    recipe, contents = resolved.recipe, resolved.only("model.", "data.", "vocab.")
+    sections = recipe.model, recipe.data, recipe.vocab, recipe.hardware, recipe.trainer
+    return [*sections, recipe.output_dir, contents]
+
+
 def plan_run(resolved: ResolvedRecipe) -> RunPlan:
     recipe = resolved.recipe
     scan, cache = scan_data(recipe), cache_of(recipe)
-    vocabulary = build_vocabulary(recipe, scan, cache)
+    inputs, remembered = _inputs_key(resolved), LoadedBase.remembered
+    vocabulary = remembered(inputs, build_vocabulary, recipe, scan, cache)
     tokenizer = vocabulary.tokenizer
     config = base.load_config(recipe.model, tokenizer)
     if recipe.adapter.kind == "none" and getattr(config, "quantization_config", None):
         raise UserError("adapter: this base is stored quantized. Type adapter=all_linear.")
-    skeleton, base_parameters = build_skeleton(recipe, config, vocabulary)
+    shapes = [inputs, recipe.adapter]
+    skeleton, base_parameters = remembered(shapes, build_skeleton, recipe, config, vocabulary)
     max_length = base.max_length_for(recipe, config)
-    data = tokenize_data(scan, tokenizer, vocabulary.template, max_length, cache)
+    data = remembered(
+        inputs, tokenize_data, scan, tokenizer, vocabulary.template, max_length, cache
+    )
     steers = recipe.train.keep_best or recipe.train.patience
     if steers and not len(data.eval) and "/" not in recipe.train.best_by:
         raise UserError("train.keep_best and train.patience need held-out rows; there are none.")

@@ -102,7 +102,14 @@ class Checkpoints:
         storage.write_text(self._run.path / METRICS_FILE, metrics)
         return checkpoint
 
-    def write(self, state: dict[str, Any], save_tensors: Callable[[Path], None]) -> None:
+    def write(
+        self,
+        state: dict[str, Any],
+        save_tensors: Callable[[Path], None],
+        keep: int,
+        replaced: Path | None,
+    ) -> None:
+        """Then removes `replaced`, and all but the newest `keep`."""
         path = self._folder / f"checkpoint-{state['steps']}"
         versions = {"format_version": FORMAT_VERSION, "library_versions": library_versions()}
         with storage.atomic_folder(path) as scratch:
@@ -110,7 +117,9 @@ class Checkpoints:
             (scratch / STATE).write_text(json.dumps(versions | state, indent=2))
             shutil.copyfile(self._run.path / METRICS_FILE, scratch / METRICS_FILE)
             (scratch / CHECKSUMS).write_bytes(b"".join(_checksum_lines(scratch).values()))
-        for old in by_step(self._folder)[: -self._recipe.train.keep_checkpoints]:
+        if replaced and replaced != path:
+            storage.remove(replaced)
+        for old in by_step(self._folder)[:-keep]:
             storage.remove(old)
         if self._backups:
             # Open files stay readable even if the checkpoint is pruned meanwhile.

@@ -53,6 +53,13 @@ def folder_of(source: str, commit: str | None) -> Path:
     return _repository(source) / "snapshots" / commit if commit else Path(source)
 
 
+def stamp_of(model: Model, *more: Path) -> list[tuple[str, int, int]]:
+    """Changes with any file of a model that is a folder, or of further folders."""
+    folders = [Path(source) for source in model.source or [] if not model.revision]
+    files = [file for folder in [*folders, *more] for file in sorted(folder.iterdir())]
+    return [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.suffix != ".md"]
+
+
 def _fetch(source: str, commit: str | None, name: str, shown: bool = False) -> bool:
     """Whether the model has such a file. If so, it is now on disk."""
     if (folder_of(source, commit) / name).is_file():

@@ -56,13 +56,15 @@ def _score(run: Run, recipe: Recipe) -> tuple[Rows, Rows, list[dict[str, Any]]]:
         return Child(partial(_score, run, recipe), share_imports=False).result()
     import_quietly("runner.scoring.models")
     from runner.evaluation.sets import held_out_sets
+    from runner.model.loaded_base import LoadedBase
     from runner.scoring.models import Job, Scored
 
     stored, hardware = run.row_scores, recipe.replace("hardware", backend="transformers").hardware
     has_losses = LOSS.name in stored.rows and LOSS.name in stored.initial_rows
     job = Job(run, recipe, held_out_sets(recipe), hardware, has_losses)
     result = job.score(of_base=False)
-    base = job.score(of_base=True) if recipe.model.source else Scored()
+    inputs = [run.summary.lineage, recipe.model, recipe.data, hardware, has_losses, _digest(recipe)]
+    base = LoadedBase.remembered(inputs, job.score, True) if recipe.model.source else Scored()
     answers = [
         {
             "row": place,

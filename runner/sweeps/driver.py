@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 
 from runner.config.compose import hydra_line, start_hydra, uses_launcher
-from runner.config.groups import Halving, Tpe
+from runner.config.groups import Auto, Halving, Tpe
 from runner.config.library import PRIMARY, Library
 from runner.config.overrides import parse_overrides
 from runner.config.scores import LOSSES
@@ -22,12 +23,13 @@ from runner.errors import UserError, first_line
 from runner.runs import storage
 from runner.runs.cache import digest_value
 from runner.runs.folder import Run, slug
-from runner.sweeps import strategies
-from runner.sweeps.launching import HydraLauncher, Job, Task, Workers
+from runner.sweeps import auto, strategies
+from runner.sweeps.launching import HydraLauncher, Job, Task
 from runner.sweeps.live import live_table
 from runner.sweeps.ranking import Ranking, rank
 from runner.sweeps.space import read_space
 from runner.sweeps.trials import Entry, Trials
+from runner.sweeps.workers import Workers
 
 _TPE_JOBS_ON_A_CLUSTER = 4
 
@@ -36,6 +38,7 @@ _TPE_JOBS_ON_A_CLUSTER = 4
 class Result:
     ranking: Ranking
     folder: Path
+    has_failures: bool
 
 
 def multirun(arguments: Sequence[str], task: Task) -> Any:
@@ -69,31 +72,45 @@ def _folder(entries: list[Entry]) -> Path:
     return Path(recipe.output_dir, "sweeps", name)
 
 
-def _conclude(trials: Trials, folder: Path) -> Result:
+def _write_report(ranking: Ranking, folder: Path, title: str) -> None:
     from runner.report.page import report_page
     from runner.report.tables import leaderboard_csv
 
-    recipe, swept = trials.space.first.recipe, [axis.key for axis in trials.space.axes]
-    ranking = rank([entry.as_trial() for entry in trials.distinct], recipe.sweep.metric, swept)
     storage.write_text(folder / "leaderboard.csv", leaderboard_csv(ranking))
-    storage.write_text(
-        folder / "report.html", report_page(ranking, f"{recipe.name}: {recipe.sweep.kind} sweep")
-    )
-    if winner := ranking.winner:
-        run = Run(Path(str(winner.summary.path)))
-        best = run.recipe.replace(merge=recipe.merge)
-        storage.write_text(folder / "best.yaml", recipe_to_yaml(best))
-        if best.merge and not run.model_dir.is_dir():
-            request = replace(trials.request, fresh=False, wait=True)
-            winner.summary = trials.run_one(Job(best, request, quiet=True)).summary
-    return Result(ranking, folder)
+    storage.write_text(folder / "report.html", report_page(ranking, title))
+
+
+def _conclude(trials: Trials, folder: Path, notes: list[str]) -> Result:
+    recipe, swept = trials.space.first.recipe, trials.space.keys
+    ranking = rank([entry.as_trial() for entry in trials.distinct], recipe.sweep.metric, swept)
+    ranking.notes[:0] = notes
+    title = f"{recipe.name}: {recipe.sweep.kind} sweep"
+    with ThreadPoolExecutor() as beside_the_merge:
+        report = beside_the_merge.submit(_write_report, ranking, folder, title)
+        if winner := ranking.winner:
+            run = Run(Path(str(winner.summary.path)))
+            best = run.recipe.replace(merge=recipe.merge)
+            storage.write_text(folder / "best.yaml", recipe_to_yaml(best))
+            if best.merge and not run.model_dir.is_dir():
+                request = replace(trials.request, fresh=False, wait=True)
+                winner.summary = trials.run_one(Job(best, request, quiet=True)).summary
+        report.result()
+    # An automatic sweep looks for the rate that is too high, so finding it is no failure.
+    expects_divergence = bool(winner) and recipe.sweep.kind == "auto"
+    failed = (e.error and not (e.diverged and expects_divergence) for e in trials.distinct)
+    return Result(ranking, folder, any(failed))
 
 
 def drive(arguments: list[str], task: Task, context: Any, config: Any) -> Result | Run:
     space = read_space(arguments, task.request.config_dir)
-    settings = space.first.recipe.sweep
-    launcher = HydraLauncher(task, context, config) if uses_launcher(config.hydra) else Workers()
-    trials = Trials(space, task.request, launcher)
+    if uses_launcher(config.hydra):
+        return _sweep(Trials(space, task.request, HydraLauncher(task, context, config)), task)
+    with closing(Workers()) as workers:
+        return _sweep(Trials(space, task.request, workers), task)
+
+
+def _sweep(trials: Trials, task: Task) -> Result | Run:
+    space, launcher, settings = trials.space, trials.launcher, trials.space.first.recipe.sweep
     entries = trials.prepare(space.corners() if isinstance(settings, Tpe) else space.grid())
     if task.is_single_run:
         return trials.run_one(Job(entries[0].recipe, task.request))
@@ -102,17 +119,23 @@ def drive(arguments: list[str], task: Task, context: Any, config: Any) -> Result
     trials.check_models(entries)
     folder = _folder(entries)
     trials.request = replace(task.request, group=folder.name, score=settings.metric)
-    local = isinstance(launcher, Workers)
     at_a_time = launcher.limit if isinstance(launcher, Workers) else settings.workers
-    size = settings.trials if isinstance(settings, Tpe) else len(set(trials.enter(entries)))
-    log.info(
-        f"Sweep {folder.name}: {count(size, 'trial')}" + f", {at_a_time} at a time" * local + "."
-    )
+    if isinstance(settings, Auto):
+        size = f"up to {settings.budget:g} runs' steps"
+    elif isinstance(settings, Tpe):
+        size = count(settings.trials, "trial")
+    else:
+        size = count(len(set(trials.enter(entries))), "trial")
+    side_by_side = f", {at_a_time} at a time" * isinstance(launcher, Workers)
+    log.info(f"Sweep {folder.name}: {size}{side_by_side}.")
+    notes = []
     with live_table(trials):
-        if isinstance(settings, Tpe):
+        if isinstance(settings, Auto):
+            notes = auto.search(trials, settings, entries)
+        elif isinstance(settings, Tpe):
             strategies.tpe(trials, settings, at_a_time or _TPE_JOBS_ON_A_CLUSTER)
         elif isinstance(settings, Halving):
             strategies.halving(trials, settings)
         else:
             trials.advance(trials.distinct, None)
-    return _conclude(trials, folder)
+    return _conclude(trials, folder, notes)

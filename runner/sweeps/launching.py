@@ -1,4 +1,4 @@
-"""Jobs, each a stretch of one trial's training, run on this machine or through a Hydra launcher."""
+"""Jobs, each a stretch of one trial's training, and how a Hydra launcher runs them."""
 
 import base64
 import json
@@ -14,9 +14,8 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 
-from runner import experiment, processes, signals
+from runner import experiment, signals
 from runner.config.compose import compose
-from runner.config.machine import gpus, memory_bytes, usable_cores
 from runner.config.overrides import quote
 from runner.config.schema import Hardware, Recipe
 from runner.console import count, log, screen
@@ -33,8 +32,7 @@ class Job:
     quiet: bool = False
 
     def __call__(self) -> Run:
-        if self.quiet:
-            screen.setLevel(logging.ERROR)
+        screen.setLevel(logging.ERROR if self.quiet else logging.INFO)
         return experiment.run(self.recipe, self.request)
 
     def as_override(self) -> str:
@@ -102,59 +100,6 @@ _EXCLUDED_BY = {
     "cpus_per_task": ("cpus_per_gpu",),
     "mem_gb": ("mem_per_gpu", "mem_per_cpu"),
 }
-
-
-def default_workers(recipes: list[Recipe], bytes_per_trial: int) -> int:
-    """One thread on each of several trials beats several threads on one."""
-    hardware = max((recipe.hardware for recipe in recipes), key=lambda each: each.devices)
-    if hardware.device == "cpu":
-        # LayerNorm's gradient depends on the number of threads in its last bits, and a trial
-        # has to match its recipe run alone.
-        if not hardware.threads and any(recipe.adapter.kind == "none" for recipe in recipes):
-            return 1
-        cores = usable_cores() // ((hardware.threads or 1) * hardware.devices)
-        return max(1, min(cores, int(0.7 * memory_bytes("cpu") / max(bytes_per_trial, 1))))
-    return max(1, len(gpus()) // hardware.devices)
-
-
-@dataclass
-class Workers:
-    """Each job gets a new process: memory stays flat, and a crash takes only its own trial."""
-
-    limit: int = 1
-
-    def _start(self, job: Job, slot: int, slots: int) -> processes.Child:
-        hardware, environment = job.recipe.hardware, {}
-        if slots > 1:
-            share = usable_cores() // (slots * hardware.devices)
-            environment["RUNNER_THREADS"] = str(max(1, share))
-        if slots > 1 and hardware.device == "cuda":
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            cards = visible.split(",") if visible else [str(each) for each in range(len(gpus()))]
-            own = range(slot * hardware.devices, (slot + 1) * hardware.devices)
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(cards[each % len(cards)] for each in own)
-        return processes.Child(job, hardware.device == "cpu", environment)
-
-    def launch(self, jobs: list[Job], report: Report) -> None:
-        slots, waiting = min(self.limit, len(jobs)), list(enumerate(jobs))
-        running: dict[processes.Child, tuple[int, int]] = {}
-        with signals.deferring(running) as request:
-            while running or (waiting and not request.number):
-                free = set(range(slots)) - {slot for _, slot in running.values()}
-                if free and waiting and not request.number:
-                    number, job = waiting.pop(0)
-                    running[self._start(job, min(free), slots)] = number, min(free)
-                    continue
-                for child in processes.ended(running, timeout=1):
-                    number, _ = running.pop(child)
-                    outcome = child.outcome()
-                    child.join()
-                    if isinstance(outcome, Interrupted):
-                        outcome = RunFailed("Its process was stopped by a signal.")
-                    if isinstance(outcome, Run) or not request.number:
-                        report(number, outcome)
-        if request.number:
-            raise Interrupted(f"The sweep is saved. {signals.HOW_TO_CONTINUE}", request.number)
 
 
 def ask_for_resources(launcher: Any, hardware: Hardware) -> None:

@@ -37,10 +37,10 @@ def live_table(trials: Trials) -> AbstractContextManager[Any]:
     console = Console(stderr=True)
 
     def table() -> Table:
-        keys = short_names([axis.key for axis in trials.space.axes]).values()
-        shown = Table(*keys, "status", "step", "loss", LOSS.title, box=None)
+        keys = short_names(trials.space.keys)
+        shown = Table(*keys.values(), "status", "step", "loss", LOSS.title, box=None)
         rows = [
-            [*(line.partition("=")[2] for line in entry.point), *progress_cells(entry)]
+            [*(entry.values.get(key, "") for key in keys), *progress_cells(entry)]
             for entry in trials.distinct
         ]
         if len(rows) > console.height - 3:

@@ -1,18 +1,29 @@
 """What a sweep varies: axes from the command line and from the recipe."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hydra.core.override_parser.types import IntervalSweep, Override
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
-from runner.config.compose import Composed, compose
+from runner.config.compose import Composed, Composer
+from runner.config.groups import MOST_TRIALS
 from runner.config.overrides import parse_override, parse_overrides, spell, typed_value
 from runner.errors import UserError
 
+RATE, RANK = "train.learning_rate", "adapter.rank"
 Point = tuple[str, ...]
 """One `key=value` for each axis."""
+
+
+def _require_few_enough(trials: float) -> None:
+    if not trials <= MOST_TRIALS:
+        raise UserError(
+            f"A sweep takes at most {MOST_TRIALS:,} trials, and this one has {trials:,.0f}. List "
+            "fewer values, or search an interval with sweep=tpe."
+        )
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,9 @@ class Axis:
             return cls(key, [str(sweep.start), str(sweep.end)], sweep)
         if not override.is_sweep_override():
             return cls(key, [typed_value(override)])
+        if isinstance(sweep, RangeSweep):  # Hydra would list one that is to be shuffled.
+            span = (sweep.stop or 0) - (sweep.start or 0)
+            _require_few_enough(span / sweep.step if sweep.step else math.inf)
         listed = override.is_choice_sweep() or override.is_range_sweep()
         if listed and (values := list(dict.fromkeys(override.sweep_string_iterator()))):
             return cls(key, values)
@@ -44,10 +58,17 @@ class Space:
     axes: list[Axis]
     first: Composed
     """One point of the sweep, whose `sweep` and `hydra` settings stand for all."""
+    compose: Composer
+
+    @property
+    def keys(self) -> list[str]:
+        searched = [RANK, RATE] * (self.first.recipe.sweep.kind == "auto")
+        return list(dict.fromkeys([*(axis.key for axis in self.axes), *searched]))
 
     def grid(self) -> list[Point]:
         if ranges := [axis.key for axis in self.axes if axis.interval]:
             raise UserError(f"{ranges[0]}: an interval needs sweep=tpe.")
+        _require_few_enough(math.prod(len(axis.values) for axis in self.axes))
         return list(itertools.product(*(axis.lines() for axis in self.axes)))
 
     def corners(self) -> list[Point]:
@@ -65,12 +86,20 @@ def read_space(arguments: Sequence[str], config_dir: Path | None) -> Space:
     typed = parse_overrides(arguments)
     fixed = [str(each.input_line) for each in typed if not each.is_sweep_override()]
     axes = [Axis.of(each) for each in typed if each.is_sweep_override()]
-    first = compose([*fixed, *(axis.lines()[0] for axis in axes)], config_dir)
+    compose = Composer(config_dir)
+    first = compose([*fixed, *(axis.lines()[0] for axis in axes)])
     in_recipe = dict(first.hydra.sweeper.get("params") or {}) | first.recipe.sweep.over
+    if first.recipe.sweep.kind == "auto":
+        if any(axis.key == RATE for axis in axes):
+            raise UserError(f"{RATE}: sweep=auto finds the rate. Type one to start from, or none.")
+        if listed := [key for key in (RANK, RATE) if in_recipe.pop(key, None) is not None]:
+            first.notices.append(
+                f"sweep=auto replaces the recipe's list of {' and '.join(listed)}."
+            )
     for key, values in in_recipe.items():
         if key.lstrip("+") not in {each.key_or_group for each in typed}:
             text = f"choice({','.join(map(spell, values))})" if isinstance(values, list) else values
             axes.append(Axis.of(parse_override(f"{key}={text}")))
     if own := [axis.key for axis in axes if axis.key.split(".")[0] in ("sweep", "output_dir")]:
         raise UserError(f"{own[0]}: a sweep takes one value of it.")
-    return Space(fixed, axes, first)
+    return Space(fixed, axes, first, compose)

@@ -1,6 +1,7 @@
 """Which trials train how far: all of them, the best of each rung, or what Optuna proposes."""
 
 import math
+from collections.abc import Iterable
 from itertools import chain
 from statistics import fmean
 from typing import Any
@@ -10,13 +11,11 @@ from runner.console import count, log
 from runner.evaluation.metrics import LOSS, metric_named
 from runner.runs.request import pause_step
 from runner.sweeps.ranking import choose_metric
-from runner.sweeps.space import Axis, Point
+from runner.sweeps.space import RATE, Axis, Point
 from runner.sweeps.trials import Entry, Trials
 
-_RATE = "train.learning_rate"
 
-
-def _scores_at(
+def scores_at(
     trials: Trials, entries: list[Entry], share: float | None, name: str
 ) -> dict[Entry, float]:
     """Lower is better. A trial that an earlier command took past the rung unscored is left out."""
@@ -42,8 +41,12 @@ def _healthy(entries: list[Entry]) -> list[Entry]:
     return [entry for entry in entries if not entry.error]
 
 
-def _setting(entry: Entry, *apart_from: str) -> Point:
-    return tuple(line for line in entry.point if line.partition("=")[0] not in apart_from)
+def by_setting(entries: Iterable[Entry]) -> list[list[Entry]]:
+    """Seeds of one setting stay together, and count by their mean."""
+    groups: dict[Point, list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault(entry.setting("seed"), []).append(entry)
+    return list(groups.values())
 
 
 def _met_rung(entries: list[Entry], share: float) -> float:
@@ -64,7 +67,7 @@ def _at_next_higher_rate(leader: Entry, entries: list[Entry]) -> list[Entry]:
     rates = {
         entry: entry.recipe.train.learning_rate
         for entry in entries
-        if _setting(entry, "seed", _RATE) == _setting(leader, "seed", _RATE)
+        if entry.setting("seed", RATE) == leader.setting("seed", RATE)
     }
     higher = min((rate for rate in rates.values() if rate > rates[leader]), default=None)
     return [entry for entry, rate in rates.items() if rate == higher]
@@ -78,14 +81,10 @@ def halving(trials: Trials, settings: Halving) -> None:
         going = _healthy(going)
         # Early on, many trials have the same share of hits. Their losses then decide.
         scores, losses = (
-            _scores_at(trials, going, share, name) for name in (settings.metric, "auto")
+            scores_at(trials, going, share, name) for name in (settings.metric, "auto")
         )
-        # Seeds of one setting stay together, and count by their mean.
-        groups: dict[Point, list[Entry]] = {}
-        for entry in scores:
-            groups.setdefault(_setting(entry, "seed"), []).append(entry)
         ranked = sorted(
-            groups.values(),
+            by_setting(scores),
             key=lambda group: [
                 fmean(by.get(each, math.inf) for each in group) for by in (scores, losses)
             ],
@@ -130,7 +129,7 @@ def tpe(trials: Trials, settings: Tpe, at_a_time: int) -> None:
         going = dict(zip(proposals, trials.enter(trials.prepare(points)), strict=True))
         for rung, share in enumerate([*sorted(settings.rungs), None]):
             trials.advance(list(going.values()), share)
-            scores = _scores_at(trials, _healthy(list(going.values())), share, settings.metric)
+            scores = scores_at(trials, _healthy(list(going.values())), share, settings.metric)
             for proposal, entry in list(going.items()):
                 if entry.error:
                     study.tell(proposal, state=states.FAIL)

@@ -9,11 +9,10 @@ from operator import attrgetter
 from pathlib import Path
 
 from runner import processes
-from runner.config.compose import compose
 from runner.config.schema import Recipe
 from runner.console import log
 from runner.data.scan import scan_data
-from runner.errors import RunnerError, UserError, first_line
+from runner.errors import Diverged, RunnerError, UserError, first_line
 from runner.evaluation.metrics import LOSS, metric_named
 from runner.evaluation.sets import check_sets
 from runner.resolve import PendingStage, resolve
@@ -24,8 +23,9 @@ from runner.runs.request import Request
 from runner.runs.summary import Summary
 from runner.scoring import stage
 from runner.sweeps.comparison import Trial, settings_of, trial_of
-from runner.sweeps.launching import HydraLauncher, Job, Workers, default_workers
+from runner.sweeps.launching import HydraLauncher, Job
 from runner.sweeps.space import Point, Space
+from runner.sweeps.workers import Workers, default_workers
 
 _SHAPES_THE_MODEL = (
     "model",
@@ -47,6 +47,7 @@ class Entry:
     run: Run | None
     """Known early on this machine. Elsewhere the id depends on the hardware that the job gets."""
     error: str | None = None
+    diverged: bool = False
     launched: bool = False
 
     @property
@@ -56,6 +57,13 @@ class Entry:
     @property
     def label(self) -> str:
         return " ".join(self.point) or self.recipe.name
+
+    @property
+    def values(self) -> dict[str, str]:
+        return {key: value for key, _, value in (line.partition("=") for line in self.point)}
+
+    def setting(self, *apart_from: str) -> Point:
+        return tuple(line for line in self.point if line.partition("=")[0] not in apart_from)
 
     def has_met(self, request: Request) -> bool:
         run = self.run
@@ -114,8 +122,7 @@ class Trials:
         found, problems = {}, dict[str, str]()
         for point in (point for point in points if point not in self.entries):
             try:
-                composed = compose([*self.space.fixed, *point], self.request.config_dir)
-                found[point] = self._resolve(composed.recipe)
+                found[point] = self._resolve(self.space.compose([*self.space.fixed, *point]).recipe)
             except UserError as error:
                 problems.setdefault(str(error), " ".join(point))
         if problems:
@@ -181,7 +188,7 @@ def _settle(entry: Entry, outcome: Run | RunnerError) -> None:
         level = logging.DEBUG if sys.stderr.isatty() else logging.INFO  # A terminal has the table.
         log.log(level, f"{entry.label}: {summary.status} at step {summary.steps}{score}")
         return
-    entry.error = first_line(outcome)
+    entry.error, entry.diverged = first_line(outcome), isinstance(outcome, Diverged)
     log.warning(f"{entry.label} failed: {entry.error}")
     # A killed process could not say so in its own summary.
     if entry.run and entry.run.exists and entry.run.summary.status == "interrupted":

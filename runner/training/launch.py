@@ -1,6 +1,5 @@
 """Gets every rank a model and a trainer. Rank 0 calls these, and the others follow it."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,6 @@ from safetensors.torch import load_file
 from runner.console import log
 from runner.model import runtime
 from runner.model.memory import MemoryEstimate
-from runner.model.padding import padding_reason
 from runner.model.plan import RunPlan, plan_run, trainable
 from runner.model.traits import CausalLM
 from runner.runs.identity import ResolvedRecipe
@@ -27,9 +25,9 @@ def _load(plan: RunPlan) -> tuple[RunPlan, CausalLM]:
     recipe, model = plan.recipe, plan.build_model()
     if recipe.train.init_from:
         set_weights(trainable(model), load_file(recipe.train.init_from))
-    if reason := padding_reason(model, recipe.hardware, plan.data.counts.max_length):
+    if reason := (plan := plan.try_side_by_side(model)).padded_because:
         log.info(f"Padding rows, as {reason}.")
-    return replace(plan, padded_because=reason), model
+    return plan, model
 
 
 def _sft_trainer(plan: RunPlan, step: Step, *own: Any, **parts: Any) -> RecipeTrainer:

@@ -5,6 +5,7 @@ Only rank 0 has a recorder.
 
 import json
 import logging
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -124,6 +125,10 @@ class Recorder:
         self.resumed_from = self._checkpoints.rewind()
         self.stored = read_state(self.resumed_from) if self.resumed_from else {}
         """The state that the checkpoint holds. Each part takes its own keys from it."""
+        is_extra = (
+            self.stored.get("pausing") and self.stored["steps"] % plan.recipe.train.save_every
+        )
+        self._only_for_pause = self.resumed_from if is_extra else None
         storage.write_text(self.run.path / "recipe.yaml", recipe_to_yaml(plan.recipe))
         storage.write_text(self.run.path / "identity.json", json.dumps(resolved.settings, indent=2))
         run_log.write_to(self.run)
@@ -167,10 +172,16 @@ class Recorder:
         peak, summary.peak_memory_percent = runtime.peak_memory(self._recipe.hardware)
         summary.peak_memory_mb = round(max(peak, summary.peak_memory_mb or 0), 1)
         summary.elapsed_seconds = time.monotonic() - self._began
-        self._checkpoints.write(
-            state | summary.model_dump(include={*Usage.model_fields}), save_tensors
-        )
+        usage, keep = summary.model_dump(include={*Usage.model_fields}), self._to_keep(state)
+        self._checkpoints.write(state | usage, save_tensors, keep, self._only_for_pause)
+        self._only_for_pause = None
         self.run.save_summary(summary)
+
+    def _to_keep(self, state: dict[str, Any]) -> int:
+        """At a pause, the checkpoints that later ones will push out go at once."""
+        train, planned = self._recipe.train, self.summary.planned_steps or 0
+        to_come = math.ceil(planned / train.save_every) - state["steps"] // train.save_every
+        return max(1, train.keep_checkpoints - to_come * state["pausing"])
 
     def stop(self, state: dict[str, Any]) -> None:
         """Training has ended, for whatever reason, in this state."""

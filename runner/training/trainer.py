@@ -339,7 +339,8 @@ class RecipeTrainer(Trainer):
         assert self._recorder
         best, parts = self._evaluator.best_weights, self._stateful_parts()
         tensors = partial(checkpoints.save_tensors, weights=self._weights, best=best, parts=parts)
-        self._recorder.save_checkpoint(self._state_dict(), tensors)
+        pausing = self.progress.steps == self._stretch.pause_at and not self.progress.done
+        self._recorder.save_checkpoint(self._state_dict() | {"pausing": pausing}, tensors)
 
     def restore(self) -> None:
         if folder := self._stretch.checkpoint:

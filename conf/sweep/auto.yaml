@@ -1,0 +1,2 @@
+# Find the rate and the rank, with no grid typed.
+kind: auto

@@ -1,0 +1,217 @@
+"""`sweep=auto`: finds the rate with short probes, then the rank, then finishes the likeliest runs.
+
+A probe is a trial that pauses early, so finishing it costs only its remaining steps. Each choice
+follows from stored scores, so replaying the search continues an interrupted sweep.
+"""
+
+import math
+from fractions import Fraction
+from statistics import fmean
+from typing import NamedTuple
+
+from runner.config.groups import Auto, Lora
+from runner.console import log
+from runner.evaluation.metrics import LOSS
+from runner.runs.request import pause_step
+from runner.sweeps.space import RANK, RATE
+from runner.sweeps.strategies import by_setting, scores_at
+from runner.sweeps.trials import Entry, Trials
+
+_PROBE, _PAST_WARM_UP, _LONGEST_PROBE = 0.1, 0.05, 0.25
+_WIDEST_STRIDE, _MOST_DOUBLINGS, _RANK_FACTOR = 4, 16, 4
+# Shares of a gain over the base: one that is as good as another's, and one that is worth having.
+_NEARLY_ALL, _NOTICEABLE = 0.8, 0.01
+
+
+class Cell(NamedTuple):
+    doublings: int
+    """Of the recipe's own rate."""
+    rank: int
+    """0 where the rank is not searched."""
+
+    def moved(self, doublings: int) -> "Cell":
+        return Cell(self.doublings + doublings, self.rank)
+
+
+class Search:
+    """For one setting of the other keys. Its seeds go together, and count by their mean."""
+
+    def __init__(self, trials: Trials, settings: Auto, seeds: list[Entry]) -> None:
+        self._trials, self._settings, self._seeds = trials, settings, seeds
+        train, adapter = seeds[0].recipe.train, seeds[0].recipe.adapter
+        is_listed = any(axis.key == RANK for axis in trials.space.axes)
+        self._rank = adapter.rank if isinstance(adapter, Lora) and not is_listed else 0
+        # A rate that is too high shows only once the warm-up has reached it.
+        self._share = min(max(_PROBE, train.warmup_ratio + _PAST_WARM_UP), _LONGEST_PROBE)
+        self._probe_cost = Fraction(1)
+        """In full runs. It is known once a trial has said how many steps it has."""
+        self._base_loss = math.nan
+        self._probes: dict[Cell, float] = {}
+        self._finals: dict[Cell, tuple[float, float]] = {}
+        """The cost of `sweep.metric`, and the loss."""
+
+    def run(self) -> str | None:
+        """Returns a note if the budget ran out before the best rate was enclosed."""
+        start = Cell(0, self._rank)
+        self._probe([start, start.moved(-_WIDEST_STRIDE)])
+        entries = [entry for cell in self._probes for entry in self._entries(cell)]
+        if all(entry.error and not entry.diverged for entry in entries):
+            return None  # No other rate would help.
+        self._find_rate(_WIDEST_STRIDE)
+        if math.isinf(self._probes[self._leader]):
+            return None
+        self._find_rate(2)
+        self._find_rank()
+        self._find_rate(1)
+        log.info(f"The probes favour {self._label(self._leader)}.")
+        # A high rate looks bad until the schedule lowers it, so the next one up is finished too.
+        self._finish([self._leader, *self._open_rates(self._leader)[:1]])
+        while True:
+            best = min(self._finals, key=self._finals.__getitem__)
+            needed = self._open_rates(best)
+            if not self._finish([*needed, *self._neighbours(best)][:1]):
+                break
+        if not needed:
+            return None
+        return (
+            f"The budget ran out first: {self._label(needed[0])} may be better than "
+            f"{self._label(best)}. With a larger sweep.budget, the search goes on from here."
+        )
+
+    @property
+    def _leader(self) -> Cell:
+        """Of rates too low to differ, the highest leads; of those that diverged, the lowest."""
+
+        def order(cell: Cell) -> tuple[float, int]:
+            loss = self._probes[cell]
+            return round(loss, 4), cell.doublings * (1 if math.isinf(loss) else -1)
+
+        return min((cell for cell in self._probes if cell.rank == self._rank), key=order)
+
+    def _gain(self, cell: Cell) -> float:
+        return self._base_loss - self._probes[cell]
+
+    def _find_rate(self, stride: int) -> None:
+        """Moves outward until the rates on both sides of the leader are worse."""
+        while True:
+            leader, lowest = self._leader, min(self._probes)
+            cells = [leader.moved(-stride), leader.moved(stride)]
+            # Rates far too high all wreck the model alike, and one of them leads by chance.
+            is_flat = self._gain(lowest) >= _NEARLY_ALL * self._gain(leader) > 1e-3
+            if stride == _WIDEST_STRIDE and is_flat:
+                cells = [lowest.moved(-stride)] if lowest.doublings > -_MOST_DOUBLINGS else cells
+            if not self._probe([cell for cell in cells if abs(cell.doublings) <= _MOST_DOUBLINGS]):
+                return
+
+    def _higher_rank(self, cell: Cell) -> list[Cell]:
+        rank = min(cell.rank * _RANK_FACTOR, self._settings.max_rank)
+        return [Cell(cell.doublings, rank)] * (rank > cell.rank)
+
+    def _find_rank(self) -> None:
+        """Only upward: a rank that is too low may fall behind later than any probe."""
+        while self._probe(higher := self._higher_rank(leader := self._leader)):
+            if not self._gain(higher[0]) - self._gain(leader) > _NOTICEABLE * self._gain(leader):
+                return
+            self._rank = higher[0].rank
+
+    def _is_hopeless(self, cell: Cell) -> bool:
+        """Its probe lost more against the base than the leader's gained."""
+        return cell in self._probes and -self._gain(cell) > abs(self._gain(self._leader))
+
+    def _overfits(self, cell: Cell) -> bool:
+        """Whether it ended above a held-out loss that it had reached before, or failed."""
+        if cell not in self._finals:
+            return False
+        curves = (entry.as_trial().metrics for entry in self._entries(cell))
+        lowest = fmean(min(row.get(LOSS.name, math.inf) for row in rows or [{}]) for rows in curves)
+        return not self._finals[cell][1] - lowest <= _NOTICEABLE * (self._base_loss - lowest)
+
+    def _open_rates(self, best: Cell) -> list[Cell]:
+        """The rates next to `best` that nothing has ruled out yet, at any rank."""
+        finished = {cell.doublings for cell in self._finals}
+        higher = [best.moved(1)] * (best.doublings + 1 not in finished)
+        # Probes favour low rates, so one that trailed there stays behind unless runs overfit.
+        trailed = best.doublings >= self._leader.doublings and any(
+            cell.doublings == self._leader.doublings - 1 for cell in self._probes
+        )
+        overfits = self._overfits(best)
+        is_open = (overfits or not trailed) and min(
+            finished, default=best.doublings
+        ) >= best.doublings
+        lower = [best.moved(-2 if overfits else -1)] * is_open
+        cells = [*lower, *higher] if overfits else [*higher, *lower]
+        return [cell for cell in cells if not self._is_hopeless(cell)]
+
+    def _neighbours(self, best: Cell) -> list[Cell]:
+        """What a budget that is left goes to."""
+        smaller = [Cell(best.doublings, max(1, best.rank // _RANK_FACTOR))] * (best.rank > 1)
+        cells = [*self._higher_rank(best), best.moved(-1), best.moved(1), *smaller]
+        return [cell for cell in cells if cell not in self._finals and not self._is_hopeless(cell)]
+
+    @property
+    def _left(self) -> Fraction:
+        """Stored runs are paid for like new ones, so that a replay makes the same choices."""
+        spent = self._probe_cost * len(self._probes) + (1 - self._probe_cost) * len(self._finals)
+        return Fraction(str(self._settings.budget)) - spent
+
+    def _probe(self, cells: list[Cell]) -> bool:
+        """As many as leave the steps to finish one. False if there was none to probe."""
+        room = (self._left - (1 - self._probe_cost)) // self._probe_cost
+        cells = [cell for cell in cells if cell not in self._probes][: max(0, room)]
+        for cell, loss in self._train(cells, self._share, LOSS.name).items():
+            # A stored run may have passed this step unscored. One at nearly its rate stands in.
+            if math.isnan(loss):
+                loss = self._train([cell], self._share, LOSS.name, nudge=1.01)[cell]
+            self._probes[cell] = math.inf if math.isnan(loss) else loss
+        summaries = [entry.as_trial().summary for cell in cells for entry in self._entries(cell)]
+        if planned := max((summary.planned_steps or 0 for summary in summaries), default=0):
+            self._probe_cost = Fraction(pause_step(planned, self._share) or planned, planned)
+        if losses := [x for each in summaries if (x := each.initial_scores.get(LOSS.name))]:
+            self._base_loss = fmean(losses)
+        return bool(cells)
+
+    def _finish(self, cells: list[Cell]) -> bool:
+        """As many as the budget allows. False if it allowed no step."""
+        probed = self._probe(cells)
+        cells = [cell for cell in cells if cell in self._probes and not self._is_hopeless(cell)]
+        if rest := 1 - self._probe_cost:
+            cells = cells[: self._left // rest]
+        costs, losses = (
+            self._train(cells, None, name) for name in (self._settings.metric, LOSS.name)
+        )
+        for cell in cells:
+            scores = (costs[cell], losses[cell])
+            self._finals[cell] = (math.inf, math.inf) if math.isnan(sum(scores)) else scores
+        return probed or bool(cells)
+
+    def _lines(self, cell: Cell, nudge: float = 1) -> list[str]:
+        rate = self._seeds[0].recipe.train.learning_rate
+        if (factor := 2**cell.doublings * nudge) != 1:
+            rate = float(f"{rate * factor:.3g}")
+        return [*[f"{RANK}={cell.rank}"] * bool(cell.rank), f"{RATE}={rate}"]
+
+    def _label(self, cell: Cell) -> str:
+        return " ".join([*self._seeds[0].setting("seed"), *self._lines(cell)])
+
+    def _entries(self, cell: Cell, nudge: float = 1) -> list[Entry]:
+        points = [(*seed.point, *self._lines(cell, nudge)) for seed in self._seeds]
+        return self._trials.enter(self._trials.prepare(points))
+
+    def _train(
+        self, cells: list[Cell], share: float | None, score: str, nudge: float = 1
+    ) -> dict[Cell, float]:
+        """Each cell's mean cost at that share: infinite if it failed, and NaN if it has none."""
+        seeds = {cell: self._entries(cell, nudge) for cell in cells}
+        entries = [entry for group in seeds.values() for entry in group]
+        self._trials.advance(entries, share)
+        costs = scores_at(self._trials, entries, share, score)
+        return {
+            cell: fmean(math.inf if each.error else costs.get(each, math.nan) for each in group)
+            for cell, group in seeds.items()
+        }
+
+
+def search(trials: Trials, settings: Auto, starts: list[Entry]) -> list[str]:
+    """Searches from each start within a budget of its own, and returns the notes."""
+    notes = (Search(trials, settings, seeds).run() for seeds in by_setting(starts))
+    return [note for note in notes if note]

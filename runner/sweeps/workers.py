@@ -1,0 +1,111 @@
+"""The processes that run a sweep's jobs on this machine. They stay warm from one to the next."""
+
+import os
+from dataclasses import dataclass, field
+from functools import partial
+
+from runner import processes, signals
+from runner.config.machine import gpus, memory_bytes, usable_cores
+from runner.config.schema import Hardware, Recipe
+from runner.errors import Interrupted, RunFailed
+from runner.imports import import_quietly
+from runner.runs.folder import Run
+from runner.sweeps.launching import Job, Report
+
+
+def default_workers(recipes: list[Recipe], bytes_per_trial: int) -> int:
+    """One thread on each of several trials beats several threads on one."""
+    hardware = max((recipe.hardware for recipe in recipes), key=lambda each: each.devices)
+    if hardware.device == "cpu":
+        # LayerNorm's gradient depends on the number of threads in its last bits, and a trial
+        # has to match its recipe run alone.
+        if not hardware.threads and any(recipe.adapter.kind == "none" for recipe in recipes):
+            return 1
+        cores = usable_cores() // ((hardware.threads or 1) * hardware.devices)
+        return max(1, min(cores, int(0.7 * memory_bytes("cpu") / max(bytes_per_trial, 1))))
+    return max(1, len(gpus()) // hardware.devices)
+
+
+def _needs_own_process(recipe: Recipe) -> bool:
+    """Whether the job runs code that may leave something behind, which would reach the next."""
+    hardware, train = recipe.hardware, recipe.train
+    own_metrics = any(isinstance(entry, dict) for entry in recipe.metrics)
+    own_code = train.callbacks or own_metrics or recipe.model.trust_remote_code
+    return bool(own_code or train.args or hardware.backend == "unsloth" or hardware.devices > 1)
+
+
+def _work(job: Job, threads: int | None) -> Run:
+    os.environ.pop("RUNNER_THREADS", None)
+    if threads:
+        os.environ["RUNNER_THREADS"] = str(threads)
+    if _needs_own_process(job.recipe):
+        return job()
+    import_quietly("runner.preload")
+    from runner.model.loaded_base import LoadedBase
+
+    with LoadedBase.lent_to(job.recipe):
+        return job()
+
+
+@dataclass
+class Workers:
+    """A job that fails or crashes ends its worker, and the next job gets a new one."""
+
+    limit: int = 1
+    _idle: dict[int, tuple[processes.Child, Hardware, dict[str, str]]] = field(default_factory=dict)
+    """By slot, each with what it was started for."""
+
+    def _cards(self, hardware: Hardware, slot: int) -> dict[str, str]:
+        if self.limit == 1 or hardware.device != "cuda":
+            return {}
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        cards = visible.split(",") if visible else [str(each) for each in range(len(gpus()))]
+        own = range(slot * hardware.devices, (slot + 1) * hardware.devices)
+        return {"CUDA_VISIBLE_DEVICES": ",".join(cards[each % len(cards)] for each in own)}
+
+    def _start(self, job: Job, slot: int, sharing: int) -> processes.Child:
+        hardware, cards = job.recipe.hardware, self._cards(job.recipe.hardware, slot)
+        threads = max(1, usable_cores() // (sharing * hardware.devices)) if sharing > 1 else None
+        work = partial(_work, job, threads)
+        if _needs_own_process(job.recipe):
+            self.close()  # It may need the memory or the cards that idle workers hold.
+        if slot in self._idle:
+            worker, *started_for = self._idle.pop(slot)
+            if started_for == [hardware, cards] and worker.takes(work):
+                return worker
+            worker.join()
+        return processes.Child(work, hardware.device == "cpu", cards)
+
+    def launch(self, jobs: list[Job], report: Report) -> None:
+        slots, waiting = min(self.limit, len(jobs)), list(enumerate(jobs))
+        running: dict[processes.Child, tuple[int, int]] = {}
+        with signals.deferring(running) as request:
+            while running or (waiting and not request.number):
+                free = set(range(slots)) - {slot for _, slot in running.values()}
+                if free and waiting and not request.number:
+                    number, job = waiting.pop(0)
+                    # The last jobs may be too few for all slots, and share the cores of those too.
+                    sharing = min(slots, len(jobs) - number // slots * slots)
+                    running[self._start(job, min(free), sharing)] = number, min(free)
+                    continue
+                for worker in processes.ended(running, timeout=1):
+                    (number, slot), outcome = running.pop(worker), worker.outcome()
+                    recipe = jobs[number].recipe
+                    if isinstance(outcome, Run) and not _needs_own_process(recipe):
+                        self._idle[slot] = (
+                            worker,
+                            recipe.hardware,
+                            self._cards(recipe.hardware, slot),
+                        )
+                    else:
+                        worker.join()
+                    if isinstance(outcome, Interrupted):
+                        outcome = RunFailed("Its process was stopped by a signal.")
+                    if isinstance(outcome, Run) or not request.number:
+                        report(number, outcome)
+        if request.number:
+            raise Interrupted(f"The sweep is saved. {signals.HOW_TO_CONTINUE}", request.number)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.popitem()[1][0].join()

@@ -1,0 +1,140 @@
+"""Warm workers: what they keep from one trial to the next, and that none of it changes a result."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+
+import runner
+from runner.config.compose import compose
+from runner.model import base
+from runner.model.loaded_base import LoadedBase
+from runner.resolve import resolve
+from runner.runs.folder import open_run
+
+
+def process_of(trial):
+    return Path(f"outputs/.locks/{trial['id']}.owner").read_text()
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The models that are read from disk, in a process that has kept nothing yet."""
+    sources, real = [], base.load_weights
+    monkeypatch.setattr(
+        base, "load_weights", lambda s, *a, **k: sources.append(s.source[0]) or real(s, *a, **k)
+    )
+    for name, value in {"_kept": None, "_results": {}}.items():
+        monkeypatch.setattr(LoadedBase, name, value)
+    return sources
+
+
+@pytest.fixture
+def warm(basics):
+    def train(*overrides):
+        overrides = [*basics, "merge=false", *overrides]
+        with LoadedBase.lent_to(resolve(compose(overrides).recipe).recipe):
+            return runner.run(None, overrides)
+
+    return train
+
+
+NEW_TOKENS = "vocab.tokens=[redfox,'<|im_end|>']"
+VARIANTS = [
+    ["adapter=all_linear", NEW_TOKENS],
+    ["adapter=lokr", NEW_TOKENS],
+    ["adapter=dora", "adapter.dropout=0.1", "hardware.gradient_checkpointing=true"],
+    ["vocab.train=all", "trainer=sft"],
+    ["metrics=[token_f1]", "data.max_new_tokens=3", "samples.prompts=[fox]"],
+    ["metrics=[token_f1]", "data.max_new_tokens=3", "samples.prompts=[fox]", "seed=1"],
+]
+
+
+@pytest.mark.parametrize(
+    ("kind", "shared", "variants"),
+    [
+        ("spare_rows", [], VARIANTS),
+        ("gpt2", [], [VARIANTS[0], []]),
+        ("llama", ["hardware.quantization=nf4"], [["trainer=sft"], ["seed=1"]]),
+    ],
+)
+def test_a_base_is_loaded_once_and_each_run_is_as_if_alone(
+    kind, shared, variants, warm, train, loads, models
+):
+    shared = [f"model.source={models(kind)}", "train.max_steps=2", *shared]
+    runs = [warm(*shared, *each) for each in variants]
+    assert loads == [str(models(kind))]
+    kept = LoadedBase._kept.model
+    fresh = base.load_base(runs[0].recipe, None)
+    torch.testing.assert_close(kept.state_dict(), fresh.state_dict(), atol=0, rtol=0)
+    assert (str(kept), kept.generation_config) == (str(fresh), fresh.generation_config)
+    for run, each in zip(runs, variants, strict=True):
+        alone = train(*shared, *each, "merge=false", "output_dir=alone")
+        tiny.assert_same_weights(run, alone)
+        assert (run.metrics, run.summary.scores) == (alone.metrics, alone.summary.scores)
+        assert run.summary.lineage == alone.summary.lineage
+        for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
+            assert (run.adapter_dir / name).read_text() == (alone.adapter_dir / name).read_text()
+
+
+def test_a_lent_model_takes_no_memory_for_its_large_weights(basics, loads):
+    recipe = resolve(compose(basics).recipe).recipe
+    with LoadedBase.lent_to(recipe):
+        one, other = (base.load_base(recipe, None) for _ in range(2))
+    assert one is not other
+    assert one.lm_head.weight is one.get_input_embeddings().weight
+    assert one.lm_head.weight.data_ptr() == other.lm_head.weight.data_ptr()
+
+
+def test_a_base_or_data_that_changed_is_read_again(warm, train, models, loads):
+    shutil.copytree(models("llama"), "base")
+    warm("model.source=base")
+    weights = {name: 2 * each for name, each in load_file("base/model.safetensors").items()}
+    save_file(weights, "doubled", {"format": "pt"})
+    os.replace("doubled", "base/model.safetensors")
+    tiny.write_rows("rows.jsonl", tiny.CONVERSATIONS[::2])
+    tiny.assert_same_weights(warm("model.source=base"), train("model.source=base", "output_dir=b"))
+
+
+def test_training_every_weight_leaves_no_base_behind(warm, train, loads):
+    warm()
+    warm("adapter=none")
+    assert LoadedBase._kept is None
+    tiny.assert_same_weights(warm("seed=1"), train("seed=1", "output_dir=alone"))
+
+
+def test_a_worker_takes_trial_after_trial_until_one_fails(sweep):
+    trials = sweep("adapter.alpha=8,16,1e40,4", "sweep.workers=1", "merge=false").json
+    by_alpha = {open_run(each["id"]).recipe.adapter.alpha: process_of(each) for each in trials}
+    assert by_alpha[8] == by_alpha[16] == by_alpha[1e40] != by_alpha[4]
+    assert [each["status"] for each in trials] == ["finished"] * 3 + ["failed"]
+
+
+def test_what_a_callback_leaves_in_its_process_reaches_no_other_trial(sweep):
+    Path("leaky.py").write_text(
+        "import torch, transformers\n"
+        "class Leaky(transformers.TrainerCallback):\n"
+        "    def on_train_begin(self, args, state, control, model, **more):\n"
+        "        torch.runs_so_far = getattr(torch, 'runs_so_far', 0) + 1\n"
+        "        assert torch.runs_so_far == 1\n"
+    )
+    answer = sweep("seed=1,2", "sweep.workers=1", "train.callbacks=[{_target_:leaky.Leaky}]")
+    assert answer.status == 0
+    assert len(set(map(process_of, answer.json))) == 2
+
+
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [({}, "1000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "active"}, "None")],
+)
+def test_idle_threads_soon_sleep_unless_the_user_says_otherwise(own, expected):
+    environment = {key: value for key, value in os.environ.items() if key != "GOMP_SPINCOUNT"}
+    script = "import os, runner; print(os.environ.get('GOMP_SPINCOUNT'))"
+    shown = subprocess.check_output([sys.executable, "-c", script], env=environment | own)
+    assert shown.decode().strip() == expected
