@@ -93,10 +93,8 @@ def _set_up_classifier(settings: keys.Settings, scan: Scan, columns: dict[str, s
 
 
 def _commented(text: str) -> str:
-    def comment(line: re.Match[str]) -> str:
-        return f"{line[0]}  # {_COMMENTS[line[1]]}"
-
-    return re.sub(rf"^  ({'|'.join(_COMMENTS)}): [\w.-]+$", comment, text, flags=re.MULTILINE)
+    line = rf"(?m)^  ({'|'.join(_COMMENTS)}): [\w.-]+$"
+    return re.sub(line, lambda found: f"{found[0]}  # {_COMMENTS[found[1]]}", text)
 
 
 def write_recipe(name: str, arguments: Sequence[str], config_dir: Path | None) -> Path:

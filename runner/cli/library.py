@@ -25,13 +25,9 @@ def recipes_command(arguments: list[str]) -> None:
             group: {name: description(file) for name, file in library.options(group).items()}
             for group in ("recipe", *GROUPS)
         }
-        if options.json:
-            print_json(found)
-            return
-        rows = [
-            [(f"{group}={name}", line) for name, line in found[group].items()] for group in found
-        ]
-        print_rows([row for group in rows for row in [("", ""), *group]][1:])
+        groups = [[(f"{g}={name}", line) for name, line in found[g].items()] for g in found]
+        rows = [row for group in groups for row in [("", ""), *group]][1:]
+        print_json(found) if options.json else print_rows(rows)
 
 
 def init_command(arguments: list[str]) -> None:

@@ -47,5 +47,4 @@ def cell_text(value: object) -> str:
 
 
 def short_path(path: str | Path) -> str:
-    inside = Path(path).is_relative_to(Path.cwd())
-    return os.path.relpath(path) if inside else str(path)
+    return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else str(path)

@@ -1,6 +1,7 @@
 """Dotted keys: in nested settings, and in the schema."""
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any, get_args
 
 from runner.config.groups import KINDS
@@ -27,10 +28,7 @@ def _child(node: Any, name: str) -> Any:
 
 
 def get(settings: Settings, key: str) -> Any:
-    node: Any = settings
-    for name in key.split("."):
-        node = _child(node, name)
-    return node
+    return reduce(_child, key.split("."), settings)
 
 
 def put(settings: Settings, key: str, value: Any) -> None:

@@ -13,6 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from runner.config.schema import Hardware, Recipe
 from runner.errors import UserError
 
@@ -49,8 +51,6 @@ def gpus() -> list[Gpu]:
     if no_driver or not _torch_has_gpu_support():
         return []
     # Asking torch takes seconds, so the answer is kept until the machine or the install changes.
-    import psutil
-
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     key = [platform.node(), round(psutil.boot_time() / 10), sys.prefix, visible]
     memo = user_cache() / "gpus.json"
@@ -90,8 +90,6 @@ def _container_limit(name: str) -> list[int]:
 
 def usable_cores() -> int:
     """A container may see many more cores than it is allowed to use."""
-    import psutil
-
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     cores = allowed or 1
     if cores > 4:  # On few cores, a second thread on each still helps.
@@ -107,32 +105,33 @@ def usable_cores() -> int:
 def memory_bytes(device: str) -> int:
     if device == "cuda":
         return min(gpu.memory for gpu in gpus())
-    import psutil
-
     limits = _container_limit("memory.max") + _container_limit("memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *limits])
 
 
 def _obstacle(hardware: Hardware, device: str) -> str | None:
-    if hardware.backend == "unsloth" and not (device == "cuda" and gpus()):
-        return "Unsloth needs a CUDA GPU. Type hardware=auto, or hardware=4bit for 4 bits."
-    if hardware.backend == "unsloth" and not importlib.util.find_spec("unsloth"):
-        return 'Unsloth is not installed. Run pip install ".[unsloth]", or type hardware=auto.'
-    if device == "cuda" and not gpus():
-        other = ", or add hardware.device=cpu" if hardware.precision == "bf16" else ""
-        return f"There is no CUDA GPU that torch can use. Type hardware=cpu{other}."
-    if device == "mps" and not _has_mps():
-        return "MPS needs a Mac with Apple silicon. Type hardware=auto."
-    if device == "cpu" and hardware.precision == "fp16":
-        return "fp16 needs a GPU. Type hardware=cpu, or hardware=bf16 hardware.device=cpu."
-    if device == "cuda" and hardware.precision == "bf16" and not gpus()[0].has_bf16:
-        return f"{gpus()[0].name} has no bf16. Type hardware=auto, or hardware=fp16."
-    launched = "WORLD_SIZE" in os.environ
-    if device == "cuda" and hardware.devices > len(gpus()) and not launched:
-        return f"There are only {len(gpus())} GPUs. Type hardware.devices={len(gpus())}."
-    if device == "mps" and hardware.devices > 1:
-        return "MPS is one device. Type hardware.devices=1, or hardware=cpu."
-    return None
+    cards, unsloth = gpus() if device == "cuda" else [], hardware.backend == "unsloth"
+    other = ", or add hardware.device=cpu" if hardware.precision == "bf16" else ""
+    rules = [
+        (unsloth and not cards,
+         "Unsloth needs a CUDA GPU. Type hardware=auto, or hardware=4bit for 4 bits."),
+        (unsloth and not importlib.util.find_spec("unsloth"),
+         'Unsloth is not installed. Run pip install ".[unsloth]", or type hardware=auto.'),
+        (device == "cuda" and not cards,
+         f"There is no CUDA GPU that torch can use. Type hardware=cpu{other}."),
+        (device == "mps" and not _has_mps(),
+         "MPS needs a Mac with Apple silicon. Type hardware=auto."),
+        (device == "cpu" and hardware.precision == "fp16",
+         "fp16 needs a GPU. Type hardware=cpu, or hardware=bf16 hardware.device=cpu."),
+        *((hardware.precision == "bf16" and not card.has_bf16,
+           f"{card.name} has no bf16. Type hardware=auto, or hardware=fp16.")
+          for card in cards[:1]),
+        (hardware.devices > len(cards) > 0 and "WORLD_SIZE" not in os.environ,
+         f"There are only {len(cards)} GPUs. Type hardware.devices={len(cards)}."),
+        (device == "mps" and hardware.devices > 1,
+         "MPS is one device. Type hardware.devices=1, or hardware=cpu."),
+    ]  # fmt: skip
+    return next((reason for broken, reason in rules if broken), None)
 
 
 def resolve_hardware(recipe: Recipe) -> Recipe:

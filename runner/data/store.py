@@ -1,11 +1,8 @@
 """Tokenized rows in a memory-mapped Arrow file."""
 
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -70,13 +67,12 @@ class RowWriter:
 
     def _flush(self) -> None:
         if rows := self._waiting:
-            edges = [[edge for span in row.trained for edge in span] for row in rows]
-            columns: list[list[Any]] = [
-                [row.source for row in rows],
-                [row.ids for row in rows],
-                edges,
-            ]
-            columns.append([row.number for row in rows])
+            columns = {
+                "source": [row.source for row in rows],
+                "input_ids": [row.ids for row in rows],
+                "trained": [[edge for span in row.trained for edge in span] for row in rows],
+                "row": [row.number for row in rows],
+            }
             self._file.write_batch(pa.record_batch(columns, schema=_SCHEMA))
         self._waiting, self._waiting_tokens = [], 0
 
@@ -88,19 +84,12 @@ class RowWriter:
 class StoredRows:
     def __init__(self, path: Path) -> None:
         self.table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
-        self._batches = [
-            (batch["input_ids"], batch["trained"]) for batch in self.table.to_batches()
-        ]
-        self._starts = [0, *accumulate(len(ids) for ids, _ in self._batches)]
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return len(self.table)
 
     def __getitem__(self, index: int) -> Example:
-        number = bisect_right(self._starts, index) - 1
-        ids, edges = (
-            column[index - self._starts[number]].values for column in self._batches[number]
-        )
+        ids, edges = (self.table[name][index].values for name in ("input_ids", "trained"))
         input_ids = np.frombuffer(ids.buffers()[1], np.int32, len(ids), 4 * ids.offset).astype(int)
         labels, bounds = np.full_like(input_ids, IGNORED), edges.to_pylist()
         for start, end in zip(bounds[::2], bounds[1::2], strict=True):
@@ -121,5 +110,5 @@ class StoredRows:
         return np.array(self.table["row"].to_pylist(), int)
 
     def lengths(self) -> np.ndarray:
-        parts = [np.diff(ids.offsets.to_numpy()) for ids, _ in self._batches]
-        return np.concatenate(parts) if parts else np.zeros(0, int)
+        parts = [np.diff(ids.offsets.to_numpy()) for ids in self.table["input_ids"].chunks]
+        return np.concatenate([np.zeros(0, int), *parts])

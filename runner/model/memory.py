@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import methodcaller
 
 import torch
 from peft.tuners.lora import ParamWrapper
@@ -182,10 +183,6 @@ def _changes(plan: RunPlan) -> dict[str, Change]:
     return {key: change for key, (applies, change) in options.items() if applies}
 
 
-def _cut_to(length: int) -> Change:
-    return lambda recipe: recipe.replace("data", max_length=length)
-
-
 def keys_to_fit(plan: RunPlan, available: int) -> list[str]:
     """The fewest keys that together make the run fit in `available` bytes; none if it does."""
 
@@ -206,7 +203,11 @@ def keys_to_fit(plan: RunPlan, available: int) -> list[str]:
     general = _changes(plan)
     longest = int(plan.data.train.lengths().max())
     lengths = [1 << power for power in reversed(range((longest - 1).bit_length()))]
-    cuts = [{f"data.max_length={n}": _cut_to(n)} for n in lengths if n >= _SHORTEST_ADVISED]
+    cuts: list[dict[str, Change]] = [
+        {f"data.max_length={n}": methodcaller("replace", "data", max_length=n)}
+        for n in lengths
+        if n >= _SHORTEST_ADVISED
+    ]
     chosen = next((general | cut for cut in [{}, *cuts] if fits_with(general | cut)), None)
     if chosen is None:
         return [*general, "a smaller model"]

@@ -52,31 +52,29 @@ def explain(repo_id: str, error: BaseException) -> RunnerError | None:
     """What the Hub or the network did, if that is behind a library's `error`."""
     for cause in _causes(error):
         status = _status(cause)
-        if isinstance(cause, errors.OfflineModeIsEnabled):
-            return UserError(f"{repo_id} is not on disk, and HF_HUB_OFFLINE forbids a download")
-        if isinstance(cause, errors.GatedRepoError):
-            return UserError(f"{repo_id} is gated; accept its terms, then `hf auth login`")
-        if isinstance(cause, errors.RevisionNotFoundError):
-            return UserError(f"{repo_id} has no such revision on the Hub")
-        if isinstance(cause, errors.RepositoryNotFoundError):
-            return UserError(
-                f"{repo_id} was not found, on disk or on the Hub. Check the name; "
-                "a private repository needs `hf auth login`"
-            )
-        if status in (401, 403):
-            return UserError(f"the Hub denies access to {repo_id} ({status}); see `hf auth login`")
-        if status == 429:
-            return RunFailed(
-                f"the Hub's rate limit (429) stopped the download of {repo_id}. {_AGAIN}, "
-                "and `hf auth login` raises the limit"
-            )
-        if status >= 500:
-            return RunFailed(f"the Hub is unavailable ({status}) for {repo_id}. {_AGAIN}")
-        if isinstance(cause, httpx.TransportError):
-            return RunFailed(
-                f"{repo_id} is not on disk, and the connection to {constants.ENDPOINT} failed "
-                f"({first_line(cause)}). Is this machine offline? {_AGAIN}"
-            )
+        rules = [
+            (isinstance(cause, errors.OfflineModeIsEnabled), UserError,
+             f"{repo_id} is not on disk, and HF_HUB_OFFLINE forbids a download"),
+            (isinstance(cause, errors.GatedRepoError), UserError,
+             f"{repo_id} is gated; accept its terms, then `hf auth login`"),
+            (isinstance(cause, errors.RevisionNotFoundError), UserError,
+             f"{repo_id} has no such revision on the Hub"),
+            (isinstance(cause, errors.RepositoryNotFoundError), UserError,
+             f"{repo_id} was not found, on disk or on the Hub. Check the name; "
+             "a private repository needs `hf auth login`"),
+            (status in (401, 403), UserError,
+             f"the Hub denies access to {repo_id} ({status}); see `hf auth login`"),
+            (status == 429, RunFailed,
+             f"the Hub's rate limit (429) stopped the download of {repo_id}. {_AGAIN}, "
+             "and `hf auth login` raises the limit"),
+            (status >= 500, RunFailed,
+             f"the Hub is unavailable ({status}) for {repo_id}. {_AGAIN}"),
+            (isinstance(cause, httpx.TransportError), RunFailed,
+             f"{repo_id} is not on disk, and the connection to {constants.ENDPOINT} failed "
+             f"({first_line(cause)}). Is this machine offline? {_AGAIN}"),
+        ]  # fmt: skip
+        if found := next((kind(text) for holds, kind, text in rules if holds), None):
+            return found
     return None
 
 

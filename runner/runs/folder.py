@@ -100,7 +100,10 @@ class Run:
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        return read_metrics(self.path / "metrics.jsonl")
+        path = self.path / "metrics.jsonl"
+        # What follows the last line break was cut off by a kill.
+        lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in lines]
 
     @property
     def live_step(self) -> int:
@@ -140,12 +143,6 @@ class RunLog(logging.handlers.MemoryHandler):
             if self.target:
                 self.target.close()
             self.close()
-
-
-def read_metrics(path: Path) -> list[dict[str, Any]]:
-    # What follows the last line break was cut off by a kill.
-    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines]
 
 
 def slug(text: str) -> str:
@@ -202,5 +199,4 @@ def tracker_folder(output_dir: Path) -> Path:
 
 
 def mlflow_database(output_dir: Path) -> str:
-    path = str(output_dir / "mlflow.db")
-    return "sqlite:///" + path.replace("%", "%25").replace("?", "%3F")
+    return "sqlite:///" + str(output_dir / "mlflow.db").replace("%", "%25").replace("?", "%3F")

@@ -135,7 +135,7 @@ class Recorder:
         self.summary = _first_summary(plan, self.stored)
         # When the run would have begun, had this process done all of it.
         self._began = run_log.opened - self.summary.elapsed_seconds
-        self._display = Display(self.run, plan.recipe, plan.batches.steps)
+        self.display = Display(self.run, plan.recipe, plan.batches.steps)
         self._tracker = Tracker()
 
     def __enter__(self) -> Self:
@@ -144,22 +144,19 @@ class Recorder:
 
     def start(self, args: TrainingArguments, model: CausalLM) -> None:
         """The tracker gets the run from its first step, so that each step shows there once."""
-        self._display.start()
+        self.display.start()
         self._tracker = open_tracker(self._recipe, self.run, self._group, args, model)
         for row in self.run.metrics:
             self._tracker.log(row)
         for alert in self.summary.alerts:
             self._tracker.alert(alert)
 
-    def advance(self, counters: Counters, loss: float) -> None:
-        self._display.advance(counters, loss)
-
     def record(self, row: dict[str, Any]) -> None:
         file, alerts = self.run.path / METRICS_FILE, self._recipe.alerts
         with storage.explaining(file), file.open("a", encoding="utf-8") as metrics:
             metrics.write(json.dumps(row) + "\n")
         self._tracker.log(row)
-        self._display.show(row)
+        self.display.show(row)
         watched = alerts.loss_above is not None and row["step"] >= alerts.after_step
         raised = any(alert.title == _LOSS_TOO_HIGH for alert in self.summary.alerts)
         if watched and "loss" in row and row["loss"] > alerts.loss_above and not raised:
@@ -186,7 +183,7 @@ class Recorder:
     def stop(self, state: dict[str, Any]) -> None:
         """Training has ended, for whatever reason, in this state."""
         self.summary = self.summary.updated(state | {"status": "paused"})
-        self._display.close()
+        self.display.close()
         self._report_backups(wait=True)
         if state["done"] and (rows := state["row_scores"])["rows"]:
             storage.write_text(self.run.path / ROW_SCORES, json.dumps(rows))

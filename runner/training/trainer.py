@@ -218,7 +218,7 @@ class RecipeTrainer(Trainer):
         # Samples are drawn even where there is nothing to score.
         self.control.should_evaluate |= progress.steps % self._plan.recipe.train.eval_every == 0
         if self._recorder:
-            self._recorder.advance(progress, result.loss)
+            self._recorder.display.advance(progress, result.loss)
 
     def _update_state(self) -> None:
         """Makes `TrainerState` true for the whole run, and not only for this process's part."""
