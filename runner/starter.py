@@ -26,7 +26,7 @@ _SCHEMA_FILE = "recipe.schema.json"
 _COMMENTS = {
     "holdout": "the share of rows kept back to measure the model",
     "rank": "higher learns more, and takes more memory",
-    "learning_rate": "the first thing to sweep",
+    "learning_rate": "the first thing to tune; sweep=auto finds it",
     "batch_size": "rows in one step, on any hardware",
     "epochs": "passes over the data",
     "eval_every": "steps between evaluations, as there are many held-out rows",

@@ -16,6 +16,7 @@ USAGE = "\n".join(
     [
         "Recipe Runner: one YAML recipe in, a trained model out.\n",
         "  python -m runner recipe=snip_lora [key=value ...] [--fresh]       train",
+        "  python -m runner recipe=snip_lora sweep=auto                      find rate and rank",
         "  python -m runner -m recipe=snip_lora adapter.rank=2,4,8 [sweep=halving]   sweep",
         "  python -m runner COMMAND ...\n",
         *(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items()),

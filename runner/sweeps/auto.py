@@ -19,17 +19,18 @@ from runner.sweeps.trials import Entry, Trials
 
 _PROBE, _PAST_WARM_UP, _LONGEST_PROBE = 0.1, 0.05, 0.25
 _WIDEST_STRIDE, _MOST_DOUBLINGS, _RANK_FACTOR = 4, 16, 4
-# Shares of a gain over the base: one that is as good as another's, and one that is worth having.
-_NEARLY_ALL, _NOTICEABLE = 0.8, 0.01
+# Shares of the gain over the base: what rates far apart have in common on a plateau, what two
+# runs may differ by and still be level, and the least that is taken for more than noise.
+_NEARLY_ALL, _LEVEL, _NOTICEABLE = 0.8, 0.02, 0.01
 
 
 class Cell(NamedTuple):
-    doublings: int
+    doublings: float
     """Of the recipe's own rate."""
     rank: int
     """0 where the rank is not searched."""
 
-    def moved(self, doublings: int) -> "Cell":
+    def moved(self, doublings: float) -> "Cell":
         return Cell(self.doublings + doublings, self.rank)
 
 
@@ -82,7 +83,7 @@ class Search:
     def _leader(self) -> Cell:
         """Of rates too low to differ, the highest leads; of those that diverged, the lowest."""
 
-        def order(cell: Cell) -> tuple[float, int]:
+        def order(cell: Cell) -> tuple[float, float]:
             loss = self._probes[cell]
             return round(loss, 4), cell.doublings * (1 if math.isinf(loss) else -1)
 
@@ -126,26 +127,34 @@ class Search:
         lowest = fmean(min(row.get(LOSS.name, math.inf) for row in rows or [{}]) for rows in curves)
         return not self._finals[cell][1] - lowest <= _NOTICEABLE * (self._base_loss - lowest)
 
+    def _level_with(self, best: Cell) -> list[Cell]:
+        """The finished rates next to `best` that end so close to it that the peak lies between."""
+        loss = self._finals[best][1] if best in self._finals else math.nan
+        return [
+            cell
+            for cell in (best.moved(-1), best.moved(1))
+            if cell in self._finals
+            and abs(self._finals[cell][1] - loss) < _LEVEL * min(loss, self._base_loss - loss)
+        ]
+
     def _open_rates(self, best: Cell) -> list[Cell]:
         """The rates next to `best` that nothing has ruled out yet, at any rank."""
-        finished = {cell.doublings for cell in self._finals}
-        higher = [best.moved(1)] * (best.doublings + 1 not in finished)
+        finished = [best.doublings, *(cell.doublings for cell in self._finals)]
+        leader, overfits = self._leader, self._overfits(best)
         # Probes favour low rates, so one that trailed there stays behind unless runs overfit.
-        trailed = best.doublings >= self._leader.doublings and any(
-            cell.doublings == self._leader.doublings - 1 for cell in self._probes
-        )
-        overfits = self._overfits(best)
-        is_open = (overfits or not trailed) and min(
-            finished, default=best.doublings
-        ) >= best.doublings
-        lower = [best.moved(-2 if overfits else -1)] * is_open
+        trailed = best.doublings >= leader.doublings and leader.moved(-1) in self._probes
+        is_lowest, is_highest = (best.doublings == end(finished) for end in (min, max))
+        higher = [best.moved(1)] * (is_highest and not self._level_with(best))
+        lower = [best.moved(-2 if overfits else -1)] * (is_lowest and (overfits or not trailed))
         cells = [*lower, *higher] if overfits else [*higher, *lower]
         return [cell for cell in cells if not self._is_hopeless(cell)]
 
     def _neighbours(self, best: Cell) -> list[Cell]:
-        """What a budget that is left goes to."""
+        """What a budget that is left goes to, the likeliest first."""
+        between = [best.moved((c.doublings - best.doublings) / 2) for c in self._level_with(best)]
+        larger = [each for cell in [*between, best] for each in self._higher_rank(cell)]
         smaller = [Cell(best.doublings, max(1, best.rank // _RANK_FACTOR))] * (best.rank > 1)
-        cells = [*self._higher_rank(best), best.moved(-1), best.moved(1), *smaller]
+        cells = [*larger, *between, best.moved(-1), best.moved(1), *smaller]
         return [cell for cell in cells if cell not in self._finals and not self._is_hopeless(cell)]
 
     @property
