@@ -25,6 +25,8 @@ def _explain(error: Exception) -> RunFailed:
 
 
 def import_quietly(*modules: str) -> None:
+    if sys.modules.keys() >= set(modules):  # Freezing again would keep the last run's garbage.
+        return
     # The libraries make a million lasting objects. Collecting among them slows the import and
     # every later collection, and would copy their pages in each fork.
     gc.disable()

@@ -72,6 +72,15 @@ def test_a_rate_that_diverges_is_no_failure_of_the_sweep(sweep):
     assert "Non-finite" in answer.json[-1]["error"]
 
 
+def test_stored_weights_fix_the_rank_and_a_stored_seed_costs_the_others_nothing(sweep, train):
+    settings = [f"train.init_from={train('merge=false').path}", *AUTO[1:3]]
+    train(*settings, "seed=1")
+    answer = sweep(*settings, "sweep=auto", "seed=1,2", "sweep.budget=1.4")
+    recipes = {each["id"]: open_run(each["id"]).recipe for each in answer.json}
+    assert (answer.status, {each.adapter.rank for each in recipes.values()}) == (0, {16})
+    assert sum(each["steps"] for each in answer.json if recipes[each["id"]].seed == 2) <= 28
+
+
 def test_the_api_names_the_command_for_a_sweep(train):
     with pytest.raises(UserError, match=r"is a sweep; start it with .*sweep=auto"):
         train("sweep=auto")

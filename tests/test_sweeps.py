@@ -153,6 +153,7 @@ def test_a_sweep_can_live_in_a_recipe_and_vary_a_group(cli, basics):
             [f"{key}=range(1,1001)" for key in ("seed", "adapter.rank", "adapter.alpha")],
             "1,000,000,000",
         ),
+        (["seed=range(999)", "adapter.rank=range(1,999)", "hydra/sweeper=basic"], "at most 10,000"),
         (["sweep=tpe", "sweep.trials=10001"], "sweep.trials"),
     ],
 )

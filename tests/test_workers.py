@@ -1,9 +1,12 @@
 """Warm workers: what they keep from one trial to the next, and that none of it changes a result."""
 
+import gc
+import json
 import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,8 +18,13 @@ import runner
 from runner.config.compose import compose
 from runner.model import base
 from runner.model.loaded_base import LoadedBase
+from runner.processes import Child
 from runner.resolve import resolve
 from runner.runs.folder import open_run
+from runner.runs.request import Request
+from runner.sweeps import workers
+from runner.sweeps.launching import Job
+from runner.training.trainer import RecipeTrainer
 
 
 def process_of(trial):
@@ -81,6 +89,35 @@ def test_a_base_is_loaded_once_and_each_run_is_as_if_alone(
         assert run.summary.lineage == alone.summary.lineage
         for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
             assert (run.adapter_dir / name).read_text() == (alone.adapter_dir / name).read_text()
+
+
+@pytest.mark.parametrize("path", [[], ["hardware.padded=true"]])
+def test_the_bases_own_dropout_is_on_where_no_evaluation_comes_first(
+    path, warm, train, loads, models
+):
+    shutil.copytree(models("gpt2"), "noisy")
+    config = Path("noisy/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"resid_pdrop": 0.3}))
+    settings = ["model.source=noisy", "train.max_steps=2", *path]
+    warm(*settings, "seed=1")
+    tiny.assert_same_weights(warm(*settings), train(*settings, "output_dir=alone"))
+
+
+def trainers_alive():
+    gc.unfreeze()
+    return sum(isinstance(each, RecipeTrainer) for each in gc.get_objects())
+
+
+def test_a_worker_holds_no_trainer_but_the_last(basics):
+    def job(seed):
+        recipe = resolve(compose([*basics, f"seed={seed}"]).recipe).recipe
+        return partial(workers._work, Job(recipe, Request(pause_at=0.2), quiet=True), 1)
+
+    worker = Child(job(0), share_imports=True)
+    for work in (job(1), job(2), trainers_alive):
+        assert worker.outcome().summary.status == "paused"
+        assert worker.takes(work)
+    assert worker.result() <= 1
 
 
 def test_a_lent_model_takes_no_memory_for_its_large_weights(basics, loads):

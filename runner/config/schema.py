@@ -143,7 +143,7 @@ class Hardware(Section):
     threads: Count | None = None
     """CPU threads for each process. By default, the cores that it may use."""
     tokens_per_pass: Count | None = None
-    """Tokens in one forward pass; a longer row goes alone. By default, chosen from the model's size."""
+    """Tokens in one forward pass; a longer row goes alone. By default, chosen from the model's size and the device's memory."""
     gradient_checkpointing: Switch = False
     """Recompute activations, to save memory."""
     padded: Switch = False

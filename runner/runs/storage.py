@@ -52,7 +52,7 @@ def explaining(path: Path) -> Iterator[None]:
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yields a free name; the file or folder made there then becomes `path`."""
-    scratch = _scratch_beside(path)
+    scratch, replaced = _scratch_beside(path), _scratch_beside(path)
     try:
         with explaining(path):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -60,11 +60,12 @@ def atomic_path(path: Path) -> Iterator[Path]:
             for written in [*scratch.rglob("*"), scratch]:
                 _flush(written)
             if path.is_dir():
-                remove(path)
+                path.rename(replaced)
             scratch.replace(path)
             _flush(path.parent)
     finally:
         _delete(scratch)
+        _delete(replaced)
 
 
 @contextmanager

@@ -40,8 +40,8 @@ class Search:
     def __init__(self, trials: Trials, settings: Auto, seeds: list[Entry]) -> None:
         self._trials, self._settings, self._seeds = trials, settings, seeds
         train, adapter = seeds[0].recipe.train, seeds[0].recipe.adapter
-        is_listed = any(axis.key == RANK for axis in trials.space.axes)
-        self._rank = adapter.rank if isinstance(adapter, Lora) and not is_listed else 0
+        is_fixed = train.init_from or any(axis.key == RANK for axis in trials.space.axes)
+        self._rank = adapter.rank if isinstance(adapter, Lora) and not is_fixed else 0
         # A rate that is too high shows only once the warm-up has reached it.
         self._share = min(max(_PROBE, train.warmup_ratio + _PAST_WARM_UP), _LONGEST_PROBE)
         self._probe_cost = Fraction(1)
@@ -167,11 +167,7 @@ class Search:
         """As many as leave the steps to finish one. False if there was none to probe."""
         room = (self._left - (1 - self._probe_cost)) // self._probe_cost
         cells = [cell for cell in cells if cell not in self._probes][: max(0, room)]
-        for cell, loss in self._train(cells, self._share, LOSS.name).items():
-            # A stored run may have passed this step unscored. One at nearly its rate stands in.
-            if math.isnan(loss):
-                loss = self._train([cell], self._share, LOSS.name, nudge=1.01)[cell]
-            self._probes[cell] = math.inf if math.isnan(loss) else loss
+        self._probes |= self._train(cells, self._share, LOSS.name)
         summaries = [entry.as_trial().summary for cell in cells for entry in self._entries(cell)]
         if planned := max((summary.planned_steps or 0 for summary in summaries), default=0):
             self._probe_cost = Fraction(pause_step(planned, self._share) or planned, planned)
@@ -188,9 +184,7 @@ class Search:
         costs, losses = (
             self._train(cells, None, name) for name in (self._settings.metric, LOSS.name)
         )
-        for cell in cells:
-            scores = (costs[cell], losses[cell])
-            self._finals[cell] = (math.inf, math.inf) if math.isnan(sum(scores)) else scores
+        self._finals |= {cell: (costs[cell], losses[cell]) for cell in cells}
         return probed or bool(cells)
 
     def _lines(self, cell: Cell, nudge: float = 1) -> list[str]:
@@ -202,20 +196,32 @@ class Search:
     def _label(self, cell: Cell) -> str:
         return " ".join([*self._seeds[0].setting("seed"), *self._lines(cell)])
 
-    def _entries(self, cell: Cell, nudge: float = 1) -> list[Entry]:
-        points = [(*seed.point, *self._lines(cell, nudge)) for seed in self._seeds]
-        return self._trials.enter(self._trials.prepare(points))
+    def _entry(self, seed: Entry, cell: Cell, nudge: float = 1) -> Entry:
+        point = (*seed.point, *self._lines(cell, nudge))
+        return self._trials.enter(self._trials.prepare([point]))[0]
 
-    def _train(
-        self, cells: list[Cell], share: float | None, score: str, nudge: float = 1
-    ) -> dict[Cell, float]:
-        """Each cell's mean cost at that share: infinite if it failed, and NaN if it has none."""
-        seeds = {cell: self._entries(cell, nudge) for cell in cells}
-        entries = [entry for group in seeds.values() for entry in group]
+    def _entries(self, cell: Cell) -> list[Entry]:
+        return [self._entry(seed, cell) for seed in self._seeds]
+
+    def _costs(self, entries: list[Entry], share: float | None, score: str) -> dict[Entry, float]:
         self._trials.advance(entries, share)
-        costs = scores_at(self._trials, entries, share, score)
+        failed = {entry: math.inf for entry in entries if entry.error}
+        return scores_at(self._trials, entries, share, score) | failed
+
+    def _train(self, cells: list[Cell], share: float | None, score: str) -> dict[Cell, float]:
+        """Each cell's mean cost at that share, which is infinite if a trial has none."""
+        seeds = {cell: self._entries(cell) for cell in cells}
+        costs = self._costs([entry for group in seeds.values() for entry in group], share, score)
+        # A stored run may have passed this step unscored. One at nearly its rate stands in.
+        stand_ins = {
+            entry: self._entry(seed, cell, nudge=1.01)
+            for cell, group in seeds.items()
+            for seed, entry in zip(self._seeds, group, strict=True)
+            if share and entry not in costs
+        }
+        costs |= self._costs(list(stand_ins.values()), share, score)
         return {
-            cell: fmean(math.inf if each.error else costs.get(each, math.nan) for each in group)
+            cell: fmean(costs.get(stand_ins.get(entry, entry), math.inf) for entry in group)
             for cell, group in seeds.items()
         }
 

@@ -68,7 +68,6 @@ class Space:
     def grid(self) -> list[Point]:
         if ranges := [axis.key for axis in self.axes if axis.interval]:
             raise UserError(f"{ranges[0]}: an interval needs sweep=tpe.")
-        _require_few_enough(math.prod(len(axis.values) for axis in self.axes))
         return list(itertools.product(*(axis.lines() for axis in self.axes)))
 
     def corners(self) -> list[Point]:
@@ -102,4 +101,7 @@ def read_space(arguments: Sequence[str], config_dir: Path | None) -> Space:
             axes.append(Axis.of(parse_override(f"{key}={text}")))
     if own := [axis.key for axis in axes if axis.key.split(".")[0] in ("sweep", "output_dir")]:
         raise UserError(f"{own[0]}: a sweep takes one value of it.")
+    is_ours_or_basic = first.hydra.sweeper._target_.endswith((".RecipeSweeper", ".BasicSweeper"))
+    if is_ours_or_basic and first.recipe.sweep.kind != "tpe":  # The others only draw from it.
+        _require_few_enough(math.prod(len(axis.values) for axis in axes))
     return Space(fixed, axes, first, compose)

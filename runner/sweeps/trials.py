@@ -134,7 +134,7 @@ class Trials:
         distinct = {
             str([entry.resolved.only(*_SHAPES_THE_MODEL), entry.recipe.metrics]): entry.resolved
             for entry in entries
-            if not entry.has_met(self.request)
+            if entry.recipe.sweep.kind == "auto" or not entry.has_met(self.request)
         }
         largest = 0
         if distinct:

@@ -1,6 +1,7 @@
 """The processes that run a sweep's jobs on this machine. They stay warm from one to the next."""
 
 import os
+import signal
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -86,7 +87,9 @@ class Workers:
                     number, job = waiting.pop(0)
                     # The last jobs may be too few for all slots, and share the cores of those too.
                     sharing = min(slots, len(jobs) - number // slots * slots)
-                    running[self._start(job, min(free), sharing)] = number, min(free)
+                    running[worker := self._start(job, min(free), sharing)] = number, min(free)
+                    if request.number:  # It came too early to be passed on to this one.
+                        worker.signal(signal.SIGTERM)
                     continue
                 for worker in processes.ended(running, timeout=1):
                     (number, slot), outcome = running.pop(worker), worker.outcome()

@@ -59,7 +59,8 @@ class Step:
         objective: Objective | None = None,
         group: ProcessGroup | None = None,
     ) -> None:
-        self.model, self.tokens_per_pass = model, tokens_per_pass
+        # PEFT's wrapper starts in training mode around a base that is not, and would hide that.
+        self.model, self.tokens_per_pass = model.eval(), tokens_per_pass
         self.group = group or ProcessGroup.current()
         self._hardware, self._padded, self._seed = hardware, padded, seed
         self._neftune_alpha, self._objective = neftune_alpha, objective or CrossEntropy()
