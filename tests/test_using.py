@@ -231,7 +231,7 @@ def test_the_tutorials_commands_run(cli, models):
     commands = [
         shlex.split(line) for line in re.findall(r"^python -m runner (.*)", tutorial, re.MULTILINE)
     ]
-    assert {"init", "check", "preview", "-m", "eval", "generate"} <= {
+    assert {"init", "check", "preview", "recipe=faq", "eval", "generate"} <= {
         command[0] for command in commands
     }
     suggested = []
@@ -242,7 +242,7 @@ def test_the_tutorials_commands_run(cli, models):
         answer = cli(*(merged[0] if word == "RUN" else word for word in command))
         assert answer.status == 0, answer.err
         suggested += re.findall(r"^(?:Next:)? +python -m runner (.*)", answer.err, re.MULTILINE)
-        if command[0] == "-m":
+        if "sweep=auto" in command:
             folder = re.search(r"^model +(.*)", answer.out, re.MULTILINE)[1]
     # What the product says to type next is what the tutorial goes on to.
     assert {line.split()[0] for line in suggested} == {
