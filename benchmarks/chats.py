@@ -18,7 +18,8 @@ import tempfile
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from measuring import ROOT, code_at
+
 MODEL = "model.source=HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN3 = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates/qwen3.jinja"
 ROUNDS = 3
@@ -76,9 +77,7 @@ def main() -> None:
             file = long_chat(folder / f"{turns}.jsonl", turns)
             settings = [f"data.train={file}", "data.template=chatml", "data.max_length=1000000"]
             cases[f"one chat of {turns:,} turns with a call"] = settings
-        (old := folder / "old").mkdir()
-        archive = subprocess.check_output(["git", "archive", options.commit], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
+        old = code_at(options.commit, folder)
         before, now = time_with(old, compared, folder), time_with(ROOT, [*cases.values()], folder)
     print(f"| Rows | Seconds | Of {options.commit}'s |\n|---|---|---|")
     for index, (name, seconds) in enumerate(zip(cases, now, strict=True)):

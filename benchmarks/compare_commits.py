@@ -16,7 +16,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from measuring import ROOT, code_at
+
 SHARED = [
     *(f"model.source={ROOT}/tests/fixtures/format_1/base", "data.train=sample:instructions.jsonl"),
     *("data.holdout=0.05", "data.template=plain", "hardware=cpu", "hardware.threads=1"),
@@ -68,11 +69,8 @@ def train_all(folder: Path) -> None:
 
 def train_at(commit: str | None, folder: Path) -> list[Path]:
     """Each case's run folder. Without a commit, the working tree trains."""
-    code = folder / "code" if commit else ROOT
     folder.mkdir()
-    if commit:
-        subprocess.run(["git", "archive", "-o", folder / "code.zip", commit], cwd=ROOT, check=True)
-        shutil.unpack_archive(folder / "code.zip", code)
+    code = code_at(commit, folder) if commit else ROOT
     done = subprocess.run(
         [sys.executable, __file__, "--train-in", folder],
         cwd=folder,

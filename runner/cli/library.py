@@ -25,9 +25,13 @@ def recipes_command(arguments: list[str]) -> None:
             group: {name: description(file) for name, file in library.options(group).items()}
             for group in ("recipe", *GROUPS)
         }
-        groups = [[(f"{g}={name}", line) for name, line in found[g].items()] for g in found]
-        rows = [row for group in groups for row in [("", ""), *group]][1:]
-        print_json(found) if options.json else print_rows(rows)
+        if options.json:
+            print_json(found)
+            return
+        rows = [
+            [(f"{group}={name}", line) for name, line in found[group].items()] for group in found
+        ]
+        print_rows([row for group in rows for row in [("", ""), *group]][1:])
 
 
 def init_command(arguments: list[str]) -> None:

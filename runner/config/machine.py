@@ -13,8 +13,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from runner.config.schema import Hardware, Recipe
 from runner.errors import UserError
 
@@ -51,6 +49,8 @@ def gpus() -> list[Gpu]:
     if no_driver or not _torch_has_gpu_support():
         return []
     # Asking torch takes seconds, so the answer is kept until the machine or the install changes.
+    import psutil
+
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     key = [platform.node(), round(psutil.boot_time() / 10), sys.prefix, visible]
     memo = user_cache() / "gpus.json"
@@ -90,6 +90,8 @@ def _container_limit(name: str) -> list[int]:
 
 def usable_cores() -> int:
     """A container may see many more cores than it is allowed to use."""
+    import psutil
+
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     cores = allowed or 1
     if cores > 4:  # On few cores, a second thread on each still helps.
@@ -105,6 +107,8 @@ def usable_cores() -> int:
 def memory_bytes(device: str) -> int:
     if device == "cuda":
         return min(gpu.memory for gpu in gpus())
+    import psutil
+
     limits = _container_limit("memory.max") + _container_limit("memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *limits])
 

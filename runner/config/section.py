@@ -18,16 +18,24 @@ class Section(BaseModel):
     )
 
 
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _number_as_text(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
 def _yes_or_no(value: Any) -> Any:
     words = {"yes": True, "on": True, "no": False, "off": False}
     return words.get(value.lower(), value) if isinstance(value, str) else value
 
 
+def _whole_number(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 Switch = Annotated[bool, BeforeValidator(_yes_or_no)]
-Count = Annotated[
-    int,
-    Field(ge=1),
-    BeforeValidator(lambda x: int(x) if isinstance(x, float) and x.is_integer() else x),
-]
-OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
-Word = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
+OneOrMore = BeforeValidator(_as_list)
+Word = Annotated[str, BeforeValidator(_number_as_text)]

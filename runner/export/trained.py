@@ -38,7 +38,8 @@ def save(
 
 def _checksums(weights: dict[str, Any], recipe: Recipe) -> Checksums:
     # PEFT reads layers that were trained whole into the base's dtype.
-    return {name: checksum(weight, base.weights_dtype(recipe)) for name, weight in weights.items()}
+    dtype = base.weights_dtype(recipe)
+    return {name: checksum(weight, dtype) for name, weight in weights.items()}
 
 
 def _read_back(

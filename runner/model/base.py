@@ -185,10 +185,9 @@ def load_on_device(
 ) -> PreTrainedModel:
     """Each tensor goes from its file to the device, so the host never holds the model."""
     options = {"quantization_config": four_bits(dtype)} if hardware.quantization == "nf4" else {}
-    device, text_only = (
-        device_of(hardware),
-        text_only and is_multimodal(load_config(settings, None)),
-    )
+    device = device_of(hardware)
+    # Only a multimodal model loads differently, so the others need not be loaded twice.
+    text_only = text_only and is_multimodal(load_config(settings, None))
     load = partial(load_weights, settings, dtype, text_only, device_map={"": device}, **options)
     return LoadedBase.lend(settings, (dtype, device, hardware.quantization, text_only), load)
 

@@ -12,7 +12,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from transformers.utils import logging as transformers_logging
 
@@ -131,4 +130,6 @@ def peak_memory(hardware: Hardware) -> tuple[float, float | None]:
         return int(
             re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
         ) / 2**10, None
+    import psutil
+
     return psutil.Process().memory_info().rss / 2**20, None
