@@ -3,6 +3,7 @@ defaults:
   - _self_
   - model: smollm2_instruct
   - data: instructions
+  - objective: sft
   - adapter: lora
   - hardware: auto
   - trainer: hf

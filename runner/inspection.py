@@ -86,6 +86,7 @@ def check(recipe: Recipe, config_dir: Path | None) -> dict[str, Any]:
     percentiles = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
     return {
         "id": None if stages else plan.resolved.id,
+        "objective": plan.recipe.objective.kind,
         "status": run.summary.status if run.exists else "new",
         **data.counts.model_dump(),
         "train_examples": len(data.train),
@@ -98,12 +99,13 @@ def check(recipe: Recipe, config_dir: Path | None) -> dict[str, Any]:
         "duplicates": plan.scan.duplicates,
         "overlap": plan.scan.overlap,
         "prompt_overlap": plan.scan.prompt_overlap,
-        "metrics": list(map(name_of, plan.recipe.metrics)),
+        "metrics": list(map(name_of, plan.recipe.scorers)),
         "choices": sets.choices_of(plan.recipe),
         "also_eval": {
             each.name: {
                 "rows": len(each.order),
                 "overlap": each.overlap(plan.scan),
+                "losses": each.loss_names,
                 "metrics": each.score_names,
             }
             for each in sets.check_sets(plan.recipe)
@@ -134,8 +136,12 @@ def preview(plan: RunPlan, limit: int, held_out: bool) -> Iterator[dict[str, Any
     warn_about_plan(plan)
     rows = data.eval if held_out else data.train
     for index in range(min(limit, len(rows))):
-        row, source = rows[index], rename(rows.source(index), data.moved)
-        yield {"source": source, "input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()}
+        (group,), source = rows.groups([index]), rename(rows.source(index), data.moved)
+        own, *others = (
+            {"input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()}
+            for row in group.rows
+        )
+        yield {"source": source, **own} | ({"rejected": others[0]} if others else {})
 
 
 def check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:

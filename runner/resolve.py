@@ -35,7 +35,8 @@ from runner.runs.pinning import (
 
 STAGE_PREFIX = "recipe:"
 _DECIDE_CORRECTIONS = ("model.", "data.", "vocab.", "adapter.kind", "adapter.targets",
-                       "adapter.experts", "adapter.dora", "hardware.backend")  # fmt: skip
+                       "adapter.experts", "adapter.dora", "hardware.backend",
+                       "objective.kind")  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,11 @@ from runner.config.library import Library
 from runner.config.overrides import parse_overrides
 from runner.config.reference import json_schema
 from runner.config.schema import Recipe
+from runner.config.scores import targets_of
 from runner.config.yaml_files import to_yaml
 from runner.console import count, log, printable
 from runner.data.labels import answers_are_labels, label_columns
+from runner.data.reading.formats import OtherKind
 from runner.data.scan import Scan, scan_data
 from runner.errors import UserError
 from runner.runs import storage
@@ -52,6 +54,8 @@ def _suggestions(
         settings["adapter"]["rank"] = 16
     # A label is a few tokens, and a classifier has no style of its base to keep.
     rate = 5e-5 if options["adapter"] == "none" else 1e-3 if is_classifier else 5e-4
+    if scan.kind != "answers":  # These refine a model that can already answer.
+        rate, epochs = (5e-6 if options["adapter"] == "none" else 1e-4), min(epochs, 3)
     settings["train"] = {"learning_rate": rate, "batch_size": 8, "epochs": epochs}
     # Evaluating then takes about an eighth as long as training.
     if (steps := round(len(scan.digests(held_out=True)) // 3, -2)) > 100:
@@ -61,14 +65,16 @@ def _suggestions(
 
 def _scan_or_find_labels(recipe: Recipe) -> tuple[Scan, dict[str, str] | None]:
     """The scan, and the columns that it needed if the data is a table of texts and labels."""
-    if any(
+    if recipe.objective.kind != "sft" or any(
         source.columns or source.format != "auto"
         for source in map(recipe.data.complete, recipe.data.train)
     ):
         return scan_data(recipe), None
     try:
         scan = scan_data(recipe)
-    except UserError:
+    except UserError as error:
+        if isinstance(error, OtherKind):
+            raise
         if not (columns := label_columns(with_absolute_paths(recipe).data, is_text=False)):
             raise
     else:
@@ -110,9 +116,16 @@ def write_recipe(name: str, arguments: Sequence[str], config_dir: Path | None) -
     }
     extends = "recipe" in typed
     recipe = compose(arguments, config_dir).recipe
-    scan, columns = (scan_data(recipe), None) if extends else _scan_or_find_labels(recipe)
-    is_classifier = not extends and answers_are_labels(row for _, row, _ in scan.rows())
-    if fields := scan.unused_fields:
+    try:
+        scan, columns = (scan_data(recipe), None) if extends else _scan_or_find_labels(recipe)
+    except OtherKind:
+        if extends or recipe.objective.kind != "sft" or "objective" in typed:
+            raise
+        log.info("Set up for DPO, as the rows are pairs of a chosen and a rejected answer.")
+        return write_recipe(name, [*arguments, "objective=dpo"], config_dir)
+    rows_read = (row for _, row, _ in scan.rows())
+    is_classifier = not extends and scan.kind == "answers" and answers_are_labels(rows_read)
+    if (fields := scan.unused_fields) and not targets_of(recipe.rewards):
         log.warning(f"Fields that are not used: {printable(', '.join(fields))}. See data.columns.")
     settings: keys.Settings
     if parent := typed.pop("recipe", None):

@@ -1,111 +1,228 @@
-"""Objectives that the step has never heard of, against the stock model on a padded batch."""
+"""Each objective's loss and gradients against TRL's, on one batch, however it is cut."""
 
-from functools import partial
+import copy
+from functools import cache
 
+import numpy as np
 import pytest
 import tiny
 import torch
-from test_step import CPU, assert_close, gradients, some_rows
+import trl
+import trl_on_cpu
+from datasets import Dataset
+from hypothesis import given
+from hypothesis import strategies as st
+from test_step import CPU, gradients
+from trl.experimental import cpo, orpo
 
-import runner
-from runner.data.store import Group
+from runner.data.batches import share_prefixes
+from runner.data.store import Example, Group
 from runner.model.memory import LOGITS_PER_CHUNK
-from runner.training import launch, ranks
-from runner.training.objectives import CrossEntropy, Objective
+from runner.training import objectives, ranks
 from runner.training.ranks import ProcessGroup
+from runner.training.reference import sums_of, with_references
 from runner.training.step import Step
 
-
-class Preference(Objective):
-    """The first row of each pair should be the likelier."""
-
-    figures = ("margin",)
-
-    def loss(self, groups, log_probs):
-        first, second = torch.stack([row.mean() for row in log_probs]).view(-1, 2).T
-        margins = first - second
-        return {"loss": -torch.nn.functional.logsigmoid(margins).sum(), "margin": margins.sum()}
-
-
-class Reward(Objective):
-    """Each pair's first row is pushed up, and its second down."""
-
-    is_linear = True
-
-    def loss(self, groups, log_probs):
-        return {
-            "loss": sum(row.sum() for row in log_probs[1::2]) / 30
-            - torch.cat(log_probs[::2]).sum() / 10
-        }
+trl_on_cpu.install()
+OURS = {
+    "dpo": objectives.Dpo(0.1),
+    "orpo": objectives.Orpo(0.3),
+    "simpo": objectives.Simpo(2.0, 0.5),
+    "grpo": objectives.Grpo(0, 0.7),
+    "grpo_kl": objectives.Grpo(0.2, 1.0),
+}
+REWARDS = np.array([[1, 0, 0, 0.5], [0.1] * 4, [2, 2, -1, 0], [0, 0, 0, 1], [3, 1, 2, 1]])
+QUIET = {"report_to": "none", "use_cpu": True, "bf16": False, "gradient_checkpointing": False}
 
 
-def pairs():
-    rows = some_rows(0) + some_rows(1)
-    return [Group(pair) for pair in zip(rows[::2], rows[1::2], strict=True)]
+def texts(answers, lengths=(11, 12, 30, 10, 14)):
+    """Prompts that open alike, each with answers of which some do too."""
+    rng = np.random.RandomState(0)
+    opening = rng.randint(9, 300, 10).tolist()
+    for length in lengths:
+        own = [
+            [*rng.randint(9, 300, rng.choice([0, 2, 7, 19])).tolist(), 1] for _ in range(answers)
+        ]
+        own[1] = [*own[0][:-1][:3], 5, *own[1]]
+        own[3:] = own[:1] * len(own[3:])
+        yield (opening + rng.randint(9, 300, 20).tolist())[:length], own
 
 
-def stock(model, objective):
-    batch = tiny.padded_batch(
-        [(row.input_ids, row.labels) for each in pairs() for row in each.rows]
+def example(prompt, answer, **more):
+    return Example(np.array(prompt + answer), np.array([-100] * len(prompt) + answer), **more)
+
+
+def models(frozen_head):
+    """A reference, and a policy that has moved away from it."""
+    reference = tiny.new_model("untied")
+    policy = copy.deepcopy(reference)
+    for weight in policy.parameters():
+        weight.data += 0.01 * torch.randn_like(weight)
+    policy.lm_head.requires_grad_(not frozen_head)
+    return policy, reference
+
+
+def ours(name, frozen_head, tokens_per_pass, padded=False, batch=None):
+    (policy, reference), objective = models(frozen_head), OURS[name]
+    start = Step(reference, CPU, tokens_per_pass, padded)
+    if name.startswith("grpo"):
+        groups = [
+            Group(tuple(example(prompt, x, advantage=a) for x, a in zip(own, each, strict=True)), True)
+            for (prompt, own), each in zip(texts(4), map(objectives.advantages_of, REWARDS), strict=True)
+        ]  # fmt: skip
+        groups = [with_references(*each) for each in start.log_probs(groups)]
+    else:
+        groups = [Group(tuple(example(p, x) for x in own)) for p, own in batch or texts(2)]
+        groups = list(map(with_references, groups, sums_of(start, groups)))
+    step = Step(policy, CPU, tokens_per_pass, padded, objective=objective)
+    return step.gradients(groups, 0, torch.Tensor.backward).loss, gradients(policy)
+
+
+def trl_dpo(policy, reference, folder):
+    rows = [{"prompt_ids": p, "chosen_ids": a, "rejected_ids": b} for p, (a, b) in texts(2)]
+    trainer = trl.DPOTrainer(
+        policy,
+        reference,
+        trl.DPOConfig(folder, beta=0.1, **QUIET),
+        train_dataset=Dataset.from_list([{"prompt": "a", "chosen": "b", "rejected": "c"}]),
+        processing_class=tiny.tokenizer(),
     )
-    labels = batch.pop("labels")[:, 1:]
-    every = model.train()(**batch).logits[:, :-1].log_softmax(-1)
-    log_probs = [
-        row[wanted >= 0, wanted[wanted >= 0]] for row, wanted in zip(every, labels, strict=True)
-    ]
-    means = {name: total / 5 for name, total in objective.loss(pairs(), log_probs).items()}
-    means["loss"].backward()
-    return {name: mean.item() for name, mean in means.items()}, gradients(model)
+    return trainer.compute_loss(policy.train(), trainer.data_collator(rows))
 
 
-def ours(model, objective, tokens_per_pass, padded=False):
-    step = Step(model, CPU, tokens_per_pass, padded, objective=objective)
-    result = step.gradients(pairs(), 0, torch.Tensor.backward)
-    loss, weight, _ = step.held_out(pairs()).sum(0)
-    assert loss / weight == pytest.approx(result.loss, abs=1e-5)
-    step.release()
-    return {name: total / result.weight for name, total in result.sums.items()}, gradients(model)
+def trl_without_reference(trainer_class, config, policy, batch):
+    trainer = trainer_class(
+        policy,
+        args=config,
+        train_dataset=Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}]),
+        processing_class=tiny.tokenizer(),
+    )
+    inputs = {}
+    for number, side in enumerate(("chosen", "rejected")):
+        rows = [example(prompt, own[number]) for prompt, own in batch]
+        padded = tiny.padded_batch([(row.input_ids, row.labels) for row in rows])
+        inputs |= {f"{side}_{name}": each for name, each in padded.items()}
+    return trainer.get_batch_loss_metrics(policy.train(), inputs)[0], inputs
 
 
-@pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("objective", [Preference(), Reward()], ids=["preference", "reward"])
-def test_any_cut_gives_the_stock_loss_and_gradients(objective, padded, monkeypatch):
+def trl_orpo(policy, folder, batch):
+    config = orpo.ORPOConfig(folder, beta=0.3, **QUIET)
+    return trl_without_reference(orpo.ORPOTrainer, config, policy, batch)
+
+
+def trl_orpo_without_the_prompt(policy, reference, folder):
+    loss, inputs = trl_orpo(policy, folder, list(texts(2)))
+    ids, mask, labels = (inputs[f"chosen_{x}"] for x in ("input_ids", "attention_mask", "labels"))
+    whole, answers = (
+        policy(ids, mask, labels=x).loss for x in (ids.where(mask == 1, -100), labels)
+    )
+    return loss - whole + answers
+
+
+def trl_simpo(policy, reference, folder):
+    config = cpo.CPOConfig(folder, loss_type="simpo", cpo_alpha=0, beta=2.0, **QUIET)
+    return trl_without_reference(cpo.CPOTrainer, config, policy, list(texts(2)))[0]
+
+
+def trl_grpo(policy, reference, folder, objective):
+    samples = [(prompt, answer) for prompt, own in texts(4) for answer in own]
+    prompts, answers = map(list, zip(*samples, strict=True))
+    rows = [{"prompt": "a"}] * len(samples)
+    reference.save_pretrained(folder)
+    policy.config._name_or_path = str(folder)  # TRL loads its reference from there.
+    settings = {"beta": objective.beta, "temperature": objective.temperature, "num_generations": 4}
+    trainer = trl.GRPOTrainer(
+        policy,
+        lambda **unused: REWARDS.flatten().tolist(),
+        trl.GRPOConfig(folder, per_device_train_batch_size=len(rows), **settings, **QUIET),
+        Dataset.from_list(rows),
+        processing_class=tiny.tokenizer(),
+        rollout_func=lambda *_: {
+            "prompt_ids": prompts,
+            "completion_ids": answers,
+            "logprobs": None,
+        },
+    )
+    trainer.current_gradient_accumulation_steps = 1
+    return trainer.compute_loss(policy.train(), trainer._generate_and_score_completions(rows))
+
+
+@pytest.fixture(scope="module")
+def theirs(tmp_path_factory):
+    @cache
+    def find(name, frozen_head):
+        both, folder = models(frozen_head), str(tmp_path_factory.mktemp("trl"))
+        on_pairs = {"dpo": trl_dpo, "orpo": trl_orpo_without_the_prompt, "simpo": trl_simpo}
+        loss = (
+            on_pairs[name](*both, folder)
+            if name in on_pairs
+            else trl_grpo(*both, folder, OURS[name])
+        )
+        loss.backward()
+        return loss.item(), gradients(both[0])
+
+    return find
+
+
+def assert_close(actual, expected):
+    assert max(each.abs().max() for each in expected[1].values()) > 1e-2
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("frozen_head", [False, True])
+@pytest.mark.parametrize("name", OURS)
+def test_any_cut_gives_trls_loss_and_gradients(name, frozen_head, theirs, monkeypatch):
     monkeypatch.setitem(LOGITS_PER_CHUNK, "cpu", 2000)
-    model = tiny.new_model("untied")
-    expected = stock(model, objective)
-    for tokens_per_pass in (1, 70, 130, 4096):
-        assert_close(ours(model, objective, tokens_per_pass, padded), expected)
+    for padded in (False, True):
+        for tokens_per_pass in (1, 70, 130, 4096):
+            assert_close(
+                ours(name, frozen_head, tokens_per_pass, padded), theirs(name, frozen_head)
+            )
 
 
-@pytest.mark.parametrize(("objective", "times"), [(Reward(), 1), (Preference(), 2)])
-def test_only_a_loss_that_is_not_linear_takes_the_head_twice(objective, times):
-    model, tokens = tiny.new_model("untied"), []
-    model.lm_head.register_forward_hook(lambda layer, given, logits: tokens.append(len(logits)))
-    Step(model, CPU, 4096, objective=objective).gradients(pairs(), 0, torch.Tensor.backward)
-    assert sum(tokens) == times * 76
+def test_with_no_prompt_to_train_orpo_is_trls_own(tmp_path):
+    batch, (policy, _) = list(texts(2, lengths=[1] * 5)), models(True)
+    (loss := trl_orpo(policy, str(tmp_path), batch)[0]).backward()
+    assert_close(ours("orpo", True, 40, batch=batch), (loss.item(), gradients(policy)))
 
 
 def on_a_rank():
     assert ProcessGroup.join(CPU).size == 2
-    means, found = ours(tiny.new_model("untied"), Preference(), 70)
-    return means, {name: gradient.numpy() for name, gradient in found.items()}
+    found = {name: ours(name, True, 70) for name in OURS}
+    return {name: (x, {n: g.numpy() for n, g in each.items()}) for name, (x, each) in found.items()}
 
 
-def test_two_ranks_give_the_stock_loss_and_gradients():
-    means, found = ranks.run_on_each_device(on_a_rank, CPU.model_copy(update={"devices": 2}))
-    found = {name: torch.from_numpy(gradient) for name, gradient in found.items()}
-    assert_close((means, found), stock(tiny.new_model("untied"), Preference()))
+def test_two_ranks_give_trls_loss_and_gradients(theirs):
+    found = ranks.run_on_each_device(on_a_rank, CPU.model_copy(update={"devices": 2}))
+    for name, (loss, each) in found.items():
+        assert_close((loss, {n: torch.from_numpy(g) for n, g in each.items()}), theirs(name, True))
 
 
-def test_an_objectives_figures_are_logged_as_means(basics, monkeypatch):
-    class Halved(CrossEntropy):
-        figures = ("half",)
+@pytest.mark.parametrize(("frozen_head", "times"), [(True, 1), (False, 2)])
+def test_a_pair_computes_its_prompt_once_and_a_frozen_head_once(frozen_head, times):
+    (policy, _), seen = models(frozen_head), {"body": 0, "head": 0}
+    for name, layer in (("body", policy.model.norm), ("head", policy.lm_head)):
+        layer.register_forward_hook(
+            lambda *call, name=name: seen.update({name: seen[name] + call[2].shape[-2]})
+        )
+    pair = Group((example([*range(9, 29)], [40, 41, 1]), example([*range(9, 29)], [50, 1])))
+    Step(policy, CPU, 99, objective=OURS["simpo"]).gradients([pair], 0, torch.Tensor.backward)
+    assert seen == {"body": 20 + 2 + 1, "head": 5 * times}
 
-        def loss(self, groups, log_probs):
-            loss = super().loss(groups, log_probs)["loss"]
-            return {"loss": loss, "half": loss / 2}
 
-    monkeypatch.setattr(launch, "Step", partial(Step, objective=Halved()))
-    run = runner.run(None, [*basics, "train.log_every=4"])
-    assert [2 * half for half in tiny.losses(run, "half")] == pytest.approx(tiny.losses(run))
-    assert len(tiny.losses(run)) == 2
+def test_orpo_stays_finite_on_an_answer_that_is_certain():
+    values = [torch.zeros(2, requires_grad=True), torch.full([2], -1.0)]
+    loss = OURS["orpo"].loss([Group((example([5], [6, 1]),) * 2)], values)["loss"]
+    assert (loss.isfinite(), torch.autograd.grad(loss, values[0])[0].isfinite().all()) == (1, 1)
+
+
+ROWS = st.lists(st.integers(0, 1), min_size=1, max_size=12).map(np.array)
+
+
+@given(st.lists(st.lists(ROWS, min_size=1, max_size=4), min_size=1, max_size=4), st.integers(0, 9))
+def test_a_shared_token_has_the_same_tokens_before_it(groups, opening):
+    rows = [np.append([7] * opening, row) for group in groups for row in group]
+    computed, places = share_prefixes(rows, list(map(len, groups)))
+    pasts = [tuple(row[: end + 1]) for row in rows for end in range(len(row))]
+    kept = [past for past, is_computed in zip(pasts, computed, strict=True) if is_computed]
+    assert [kept[place] for place in places] == pasts

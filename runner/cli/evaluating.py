@@ -41,7 +41,7 @@ def _comparison(result: "Result", other: "Result") -> Iterator[str]:
         return
     ours, theirs, names = result.as_json(), other.as_json(), dict[str, list[str]]()
     for name, p_value in result.p_values[other.label].items():
-        better = metric_named(name, result.case.recipe.metrics).cost(ours[name] - theirs[name]) < 0
+        better = metric_named(name, result.case.recipe.scorers).cost(ours[name] - theirs[name]) < 0
         verdict = "better" if better else "worse"
         names.setdefault(verdict if p_value < SIGNIFICANT else "cannot be told apart", []).append(
             name

@@ -48,17 +48,21 @@ def _print_check(found: dict[str, Any]) -> None:
     shown["unused_fields"] = printable(", ".join(found["unused_fields"])) or "none"
     lines = {
         "Run": f"{found['id'] or 'its id follows from the stage'}, {{status}}",
+        "Objective": "{objective}" * (found["objective"] != "sft"),
         "Format": "{formats}" + "; {template} template" * bool(found["template"]),
         "Unused fields": "{unused_fields}",
         "Rows": "{rows_read:,} read; examples: {train_examples:,} + {eval_examples:,} held out",
         "Split chats": "{conversations_split:,}, so that each answer follows its own prompt"
         * bool(found["conversations_split"]),
-        "Tokens": "{train_tokens:,} ({trained_percent:.1f}% trained) + {eval_tokens:,} held out",
+        "Tokens": "{train_tokens:,} ("
+        + ("in prompts" if found["objective"] == "grpo" else "{trained_percent:.1f}% trained")
+        + ") + {eval_tokens:,} held out",
         "Lengths": "{lengths} (limit {max_length:,})",
         "Too long": "{rows_cut:,} cut, {rows_split:,} split, {rows_dropped_too_long:,} dropped"
         + "; the cuts lose {tokens_lost:,} tokens" * bool(found["rows_cut"]),
         "Bad rows": "{rows_dropped_bad:,} dropped"
         + "; {rows_marked_bad:,} left out as marked" * bool(found["rows_marked_bad"]),
+        "Equal pairs": "{pairs_equal:,} left out" * ("pairs" in found["formats"]),
         "Left out": "{parts_left_out}" * bool(found["parts_left_out"]),
         "Duplicates": "{duplicates:,} in training; {overlap:,} held-out rows are also trained on"
         + ", and {prompt_overlap:,} have a prompt that is"
@@ -77,7 +81,7 @@ def _print_check(found: dict[str, Any]) -> None:
     if choices := found["choices"]:
         rows.append(("Choices", f"{len(choices):,}: {list_names(choices)}"))
     for name, each in found["also_eval"].items():
-        scores = ", ".join([f"{name}/eval_loss", *each["metrics"]])
+        scores = ", ".join([*each["losses"][:1], *each["metrics"]])
         rows.append(
             (f"Set {name}", f"{each['rows']:,} rows, {each['overlap']:,} also trained on: {scores}")
         )
@@ -134,7 +138,9 @@ def preview_command(arguments: list[str]) -> None:
         return
     log.info(f"Trained tokens are {'green' if sys.stdout.isatty() else 'in [[ ]]'}.")
     for row in rows:
-        trained = sum(label >= 0 for label in row["labels"][1:])
         place = printable(short_path(row["source"]))
-        print(f"--- {place}: {len(row['labels']):,} tokens, {trained:,} trained")
-        print(_marked(row, plan.vocabulary.tokenizer.decode), end="\n\n")
+        sides = {", chosen": row, ", rejected": row["rejected"]} if "rejected" in row else {"": row}
+        for name, side in sides.items():
+            trained = sum(label >= 0 for label in side["labels"][1:])
+            print(f"--- {place}{name}: {len(side['labels']):,} tokens, {trained:,} trained")
+            print(_marked(side, plan.vocabulary.tokenizer.decode), end="\n\n")

@@ -44,7 +44,7 @@ def runs_command(arguments: list[str]) -> None:
     if (key := options.sort) and key not in (known := dict.fromkeys([*_SORT_KEYS, *scores])):
         parser.error(f"--sort takes one of {', '.join(known)}")
     if key:
-        metric = metric_named(key, Run(Path(scores[key])).recipe.metrics) if key in scores else LOSS
+        metric = metric_named(key, Run(Path(scores[key])).recipe.scorers) if key in scores else LOSS
         rows.sort(
             key=lambda row: (
                 row.get(key) is None,
@@ -85,7 +85,8 @@ def report_command(arguments: list[str]) -> None:
     options = parser.read(arguments)
     runs = list(dict.fromkeys(open_run(each, options.output_dir) for each in options.runs))
     # One run is not ranked, so its line gives the score of its task.
-    own = [name for name in map(name_of, runs[0].recipe.metrics) if name in runs[0].summary.scores]
+    names = [*runs[0].recipe.objective.scores, *map(name_of, runs[0].recipe.scorers)]
+    own = [name for name in names if name in runs[0].summary.scores and name not in LOSS_METRICS]
     metric = own[0] if own and options.metric == "auto" and not runs[1:] else options.metric
     ranking = rank([trial_of(run) for run in runs], metric)
     name = f"report-{digest_value(sorted(run.id for run in runs))[:12]}.html"

@@ -61,7 +61,7 @@ def _suggest_using(run: Run) -> None:
         use = ["forecast", name, "FILE"]
     else:
         use = ["generate", name, "PROMPT", *["--compare"] * bool(recipe.model.source)]
-    suggest(*[["report" if recipe.metrics else "eval", name]] * bool(summary.scores), use)
+    suggest(*[["report" if recipe.scorers else "eval", name]] * bool(summary.scores), use)
 
 
 def _print_run(run: Run, recipe: Recipe) -> None:

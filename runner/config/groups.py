@@ -1,9 +1,10 @@
 """The groups whose keys depend on the option: adapter, optimizer, tracker and sweep."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, field_validator
 
+from runner.config.objectives import Objective
 from runner.config.section import Count, OneOrMore, Section, Switch, Word
 
 MOST_TRIALS = 10_000
@@ -91,7 +92,7 @@ class _Sweep(Section):
     over: dict[str, Any] = {}
     """Keys to sweep, each with a list of values or a Hydra sweep expression."""
     metric: str = "auto"
-    """The name of the score that ranks the trials. `auto` is the loss, or bits per byte when tokenizers differ."""
+    """The name of the score that ranks the trials. `auto` is the loss, or bits per byte when tokenizers differ. On pairs whose losses cannot be compared it is `preference_accuracy`, and under GRPO `reward`."""
     workers: Count | None = None
     """Trials that run side by side. By default: one per GPU, or one per core as far as memory allows."""
 
@@ -133,6 +134,7 @@ class Auto(_Sweep):
 
 
 KINDS: dict[str, tuple[type[Section], ...]] = {
+    "objective": get_args(Objective),
     "adapter": (NoAdapter, Lora, Lokr),
     "optimizer": (AdamW, Prodigy),
     "sweep": (Grid, Halving, Tpe, Auto),

@@ -16,7 +16,8 @@ from runner.errors import UserError, did_you_mean, first_line
 
 _PACKAGE = Path(__file__).parent.parent
 BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
-GROUPS = ("model", "data", "adapter", "hardware", "trainer", "optimizer", "tracker", "sweep")
+GROUPS = ("model", "data", "objective", "adapter", "hardware", "trainer", "optimizer", "tracker",
+          "sweep")  # fmt: skip
 PRIMARY = "recipe_runner"
 # Hydra's option names cannot hold every path, so a recipe file goes by its path in hex.
 _FILE_ALIAS = "file-"

@@ -10,7 +10,7 @@ from runner.config.section import Section
 
 _ONE_OR_MORE = {"Data": ["train", "eval"], "Model": ["source"], "Lora": ["targets"],
                 "Lokr": ["targets"], "Samples": ["prompts"], "Train": ["callbacks"],
-                "Recipe": ["metrics"]}  # fmt: skip
+                "Recipe": ["metrics"], "Grpo": ["rewards"]}  # fmt: skip
 
 
 def json_schema() -> dict[str, Any]:

@@ -5,13 +5,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from runner.config import groups
+from runner.config.objectives import Grpo, Objective, Sft
 from runner.config.scores import (
     LOSSES,
     Choices,
+    Entry,
     Metrics,
     SetName,
     has_target,
     name_of,
+    targets_of,
     unknown_score,
 )
 from runner.config.section import Count, OneOrMore, Section, Switch, Word
@@ -102,7 +105,7 @@ class Data(Section):
     choices: Choices = None
     """Answers are restricted to these: a list, or `auto` for the training rows' answers."""
     max_new_tokens: Count | None = None
-    """The longest answer that is generated for `metrics`. By default, the longest held-out answer, plus half of it or 16 if that is more."""
+    """The longest answer that is generated for `metrics`. By default, the longest held-out answer, plus half of it or 16 if that is more; under GRPO, `objective.max_new_tokens`."""
     also_eval: dict[SetName, Sources] = {}
     """Further held-out sets by name, as in `{general: FILE}`, which is scored as `general/eval_loss`."""
 
@@ -164,7 +167,7 @@ class Train(Section):
     learning_rate: float = Field(2e-4, gt=0)
     """The peak learning rate."""
     batch_size: Count = 8
-    """Rows in one optimizer step, on any hardware."""
+    """Rows in one optimizer step, on any hardware. A pair is one row, as is a prompt with all its samples."""
     max_steps: Count | None = None
     """Optimizer steps. Setting it clears `epochs`."""
     epochs: float | None = Field(None, gt=0)
@@ -192,7 +195,7 @@ class Train(Section):
     patience: Count | None = None
     """Stop after this many evaluations without a better `best_by`."""
     best_by: str = "eval_loss"
-    """The score that `keep_best` and `patience` go by. It is taken at every evaluation."""
+    """The score that `keep_best` and `patience` go by. It is taken at every evaluation. Under GRPO, the default stands for `reward`."""
     init_from: Word | None = None
     """Start from the weights of this run or checkpoint."""
     args: dict[str, Any] = {}
@@ -266,6 +269,7 @@ class Recipe(Section):
     data: Data
     metrics: Metrics = []
     """Scores of generated answers: `exact_match`, `macro_f1`, `token_f1`, `rouge_l`, `chrf`, `number_match`, `valid_json`, `forecast_error` for a series, or `{_target_: module.function}`, which may add `name` and `lower_is_better`."""
+    objective: Objective = Field(Sft.model_construct(), discriminator="kind")
     adapter: groups.NoAdapter | groups.Lora | groups.Lokr = Field(discriminator="kind")
     vocab: Vocab = Vocab.model_construct()
     hardware: Hardware = Hardware.model_construct()
@@ -290,6 +294,12 @@ class Recipe(Section):
         """Keys that are valid alone but not together, each with the reason."""
         adapter, hardware, train = self.adapter, self.hardware, self.train
         unsloth = hardware.backend == "unsloth"
+        kind, rewards = self.objective.kind, {name_of(each): each for each in self.rewards}
+        other = [
+            name_of(each)
+            for each in self.metrics
+            if targets_of([each]) != targets_of([rewards.get(name_of(each), each)])
+        ]
         unevaluated = not self.data.eval and not self.data.holdout and "/" not in train.best_by
         rules = [
             (hardware.quantization != "none" and adapter.kind == "none", "hardware.quantization",
@@ -310,18 +320,54 @@ class Recipe(Section):
              "Prodigy has one rate for all weights; use vocab.rate_ratio=1"),
             (train.keep_best and unevaluated, "train.keep_best", "needs held-out data"),
             (train.patience and unevaluated, "train.patience", "needs held-out data"),
+            (kind == "grpo" and not any(each["weight"] for each in rewards.values()),
+             "objective.rewards", "GRPO needs a reward, as in objective.rewards=[exact_match] or "
+             "'objective.rewards=[{_target_: module.function}]'"),
+            (other, "metrics", f"a reward is called {''.join(other[:1])} too; give it a `name`"),
+            (kind != "sft" and self.data.loss_on == "all", "data.loss_on",
+             f"objective={kind} trains only answers; use data.loss_on=responses"),
+            (kind != "sft" and self.data.blocks, "data.blocks",
+             f"objective={kind} cannot join rows; use data.blocks=false"),
+            (kind != "sft" and self.data.has_series, "objective", "a series needs objective=sft"),
         ]  # fmt: skip
-        for key, name in (("train.best_by", train.best_by), ("sweep.metric", self.sweep.metric)):
-            reason = unknown_score(name, self.metrics, self.data.also_eval)
+        own = [*self.objective.scores, *map(name_of, self.scorers)]
+        for key, name in (("train.best_by", self.best_by), ("sweep.metric", self.sweep.metric)):
+            reason = unknown_score(name, own, self.data.also_eval)
             rules.append((bool(reason) and (key, name) != ("sweep.metric", "auto"), key, reason))
         return [(key, reason) for broken, key, reason in rules if broken]
 
     def with_implied_metrics(self) -> Self:
         """A built-in metric that picks the best weights or trial need not be listed too."""
         named = (each.rpartition("/")[2] for each in (self.train.best_by, self.sweep.metric))
-        known = {"auto", *LOSSES, *map(name_of, self.metrics)}
+        known = {"auto", *LOSSES, *self.objective.scores, *map(name_of, self.scorers)}
         implied = dict.fromkeys(name for name in named if name not in known)
         return self.replace(metrics=[*self.metrics, *implied])
+
+    @property
+    def rewards(self) -> list[dict[str, Any]]:
+        return getattr(self.objective, "rewards", [])
+
+    @property
+    def scorers(self) -> list[Entry]:
+        """All that scores generated answers: the rewards, then the other metrics."""
+        taken = set(map(name_of, self.rewards))
+        return [*self.rewards, *(each for each in self.metrics if name_of(each) not in taken)]
+
+    @property
+    def best_by(self) -> str:
+        """`train.best_by`, whose default stands for the objective's own score."""
+        return self.objective.scores[0] if self.train.best_by == LOSSES[0] else self.train.best_by
+
+    @property
+    def longest_answer(self) -> int | None:
+        """Of a held-out row, in tokens, if the recipe settles it."""
+        own = self.objective.max_new_tokens if isinstance(self.objective, Grpo) else None
+        return self.data.max_new_tokens or own
+
+    @property
+    def starts_as_base(self) -> bool:
+        """Whether the model before the first step computes just what its base does."""
+        return bool(self.model.source and not (self.adds_tokens or self.train.init_from))
 
     @property
     def is_sweep(self) -> bool:

@@ -1,8 +1,9 @@
-"""How a recipe names its scores: metrics, further sets, and the answers to choose from."""
+"""How a recipe names its scores: metrics, rewards, further sets, and the answers to choose from."""
 
 import json
+import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -11,6 +12,9 @@ from runner.config.section import OneOrMore
 from runner.errors import did_you_mean
 
 LOSSES = ("eval_loss", "eval_bits_per_byte")
+PREFERENCE_ACCURACY, REWARD = "preference_accuracy", "reward"
+OF_LOG_PROBS = (*LOSSES, PREFERENCE_ACCURACY)
+"""They need no generated answer, and training takes them."""
 OF_TEXT = ("exact_match", "macro_f1", "token_f1", "rouge_l", "chrf", "number_match", "valid_json")
 FORECAST_ERROR = "forecast_error"
 BESIDE_FORECAST = ("last_value_error", "seasonal_error", "band_coverage")
@@ -18,14 +22,21 @@ BESIDE_FORECAST = ("last_value_error", "seasonal_error", "band_coverage")
 BUILT_IN = (*OF_TEXT, FORECAST_ERROR)
 MOST_CHOICES = 1000
 Entry = str | dict[str, Any]
-"""A built-in metric's name, or a user's function."""
+"""A built-in metric's name, or a user's function. A reward may be either, with a `weight`."""
 _NAME = r"\w[\w-]*"
 _ENTRY_KEYS = {"_target_": str, "name": str, "lower_is_better": bool}
 _HOW = "write your own as {_target_: module.function}"
 
 
 def name_of(entry: Entry) -> str:
-    return entry if isinstance(entry, str) else entry.get("name", entry["_target_"].split(".")[-1])
+    if isinstance(entry, str):
+        return entry
+    return entry["name"] if "name" in entry else entry["_target_"].split(".")[-1]
+
+
+def targets_of(entries: Iterable[Entry]) -> list[str]:
+    """The functions and classes that the entries name."""
+    return [each["_target_"] for each in entries if isinstance(each, dict) and "_target_" in each]
 
 
 def has_target(entry: dict[str, Any]) -> bool:
@@ -45,17 +56,51 @@ def _check_function(entry: dict[str, Any]) -> None:
         raise ValueError("a metric's name is letters, digits, _ and -")
 
 
+def _require_distinct(entries: Iterable[Entry]) -> None:
+    names = list(map(name_of, entries))
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"two metrics are called {twice[0]}; a function takes another `name`")
+
+
 def _checked_entries(entries: list[Entry]) -> list[Entry]:
     for entry in entries:
         if isinstance(entry, dict):
             _check_function(entry)
-        elif entry not in (*BUILT_IN, *LOSSES):
+        elif entry not in (*BUILT_IN, *OF_LOG_PROBS):
             hint = did_you_mean({"accuracy": "exact_match"}.get(entry, entry.lower()), BUILT_IN)
             raise ValueError(f"{entry} is unknown. Take {', '.join(BUILT_IN)}, or {_HOW}.{hint}")
-    names = list(map(name_of, entries))
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise ValueError(f"two metrics are called {twice[0]}; a function takes another `name`")
-    return [entry for entry in entries if entry not in LOSSES]  # Those are always scored.
+    _require_distinct(entries)
+    return [entry for entry in entries if entry not in OF_LOG_PROBS]  # Those are always scored.
+
+
+def _as_reward(entry: Entry) -> dict[str, Any]:
+    """One spelling, with its weight, so that the others get the same id."""
+    own = {"name": entry} if isinstance(entry, str) else dict(entry)
+    weight: Any = own.pop("weight", 1)
+    if type(weight) not in (int, float) or not math.isfinite(weight):
+        raise ValueError("weight is a number")
+    if has_target(own):
+        _check_function(own)
+        return own | {"weight": float(weight)}
+    # Macro F1 is a score of a whole set, so one answer has none.
+    known = [name for name in OF_TEXT if name != "macro_f1"]
+    name = own.get("_target_", own.get("name"))
+    if name not in known or len(own) > 1:
+        raise ValueError(
+            f"take {', '.join(known)}, with a weight as {{name: exact_match, weight: 2}}, or "
+            f"{_HOW}.{did_you_mean(str(name), known) * (name not in known)}"
+        )
+    return {"name": name, "weight": float(weight)}
+
+
+def _checked_rewards(entries: list[Entry]) -> list[Entry]:
+    rewards = list(map(_as_reward, entries))
+    for each in rewards:
+        is_the_sum = len(rewards) == each["weight"] == 1 and not each.get("lower_is_better")
+        if name_of(each) == REWARD and not is_the_sum:  # The weighted sum has that name.
+            each["name"] = each["_target_"].replace(".", "_")
+    _require_distinct(rewards)
+    return [*rewards]
 
 
 def _as_choices(value: Any) -> Any:
@@ -71,14 +116,15 @@ def _as_choices(value: Any) -> Any:
 
 
 Metrics = Annotated[list[Entry], OneOrMore, AfterValidator(_checked_entries)]
+Rewards = Annotated[list[Entry], OneOrMore, AfterValidator(_checked_rewards)]
 Choices = Annotated[Literal["auto"] | list[str] | None, BeforeValidator(_as_choices)]
 SetName = Annotated[str, Field(pattern=f"^{_NAME}$")]
 
 
-def unknown_score(name: str, entries: list[Entry], sets: Collection[str]) -> str:
-    """Why no score has this name, or nothing if one has."""
-    scores = list(dict.fromkeys([*LOSSES, *map(name_of, entries), *BUILT_IN]))
-    known = [*scores, *(f"{held_out}/{score}" for held_out in sets for score in scores)]
+def unknown_score(name: str, own: Iterable[str], sets: Collection[str]) -> str:
+    """Why no score has this name, or nothing if one has. `own` are the recipe's own scores."""
+    scores = list(dict.fromkeys([*own, *BUILT_IN]))
+    known = [*scores, *(f"{each}/{score}" for each in sets for score in (*LOSSES, *scores))]
     if name in known:
         return ""
     if "/" in name and (held_out := name.rpartition("/")[0]) not in sets:

@@ -14,6 +14,7 @@ Format = Literal["auto", "text", "prompt_completion", "alpaca", "messages", "sha
 Column = Literal[
     "text", "prompt", "completion", "system", "instruction", "input", "output",
     "messages", "conversations", "tools", "history", "context", "values", "series",
+    "chosen", "rejected",
 ]  # fmt: skip
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".md")

@@ -11,6 +11,7 @@ from runner.config.schema import Recipe
 from runner.data.store import IGNORED, Example, Group
 
 T = TypeVar("T", bound=Sized)
+_SHORTEST_SHARED_PREFIX = 8
 
 
 def _shuffled(size: int, *seed: int) -> np.ndarray:
@@ -89,6 +90,36 @@ def padded_passes(groups: Sequence[Group], tokens_per_pass: int) -> list[list[Gr
             passes.append([])
         passes[-1].append(group)
     return passes
+
+
+def _common_length(rows: Sequence[np.ndarray]) -> int:
+    shortest = min(map(len, rows))
+    same = (np.stack([row[:shortest] for row in rows]) == rows[0][:shortest]).all(0)
+    return shortest if same.all() else int(same.argmin())
+
+
+def share_prefixes(rows: list[np.ndarray], groups: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """For rows side by side: which tokens are computed, and where among those each token lies.
+
+    What all rows start with is computed once, as is what any two start with within a group.
+    `groups` are the numbers of rows in them.
+    """
+    common = _common_length(rows)
+    common *= common >= _SHORTEST_SHARED_PREFIX
+    starts = [
+        n
+        for n, size in zip(accumulate(groups, initial=0), groups, strict=False)
+        for _ in range(size)
+    ]
+    computed, places, used = [], list[np.ndarray](), 0
+    for number, row in enumerate(rows):
+        earlier = range(starts[number] if groups else number, number)
+        options = ((_common_length([row, rows[n]]), n) for n in earlier)
+        length, other = max([(common if number else 0, 0), *options])
+        own = np.arange(used, used := used + len(row) - length)
+        places.append(np.concatenate([places[other][:length], own]) if length else own)
+        computed.append(np.arange(len(row)) >= length)
+    return np.concatenate(computed), np.concatenate(places)
 
 
 def pad(rows: Sequence[Example]) -> dict[str, np.ndarray]:

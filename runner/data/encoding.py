@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 
 from tokenizers import Encoding, Tokenizer
 from transformers import PreTrainedTokenizerFast
@@ -32,6 +33,12 @@ class Encoded:
     is_text: bool = True
     number: int = 0
     """Its row's, among those on its side of the split."""
+    rejected: "Encoded | None" = None
+    """The other side of a pair."""
+
+    @property
+    def sides(self) -> "list[Encoded]":
+        return [self, self.rejected] if self.rejected else [self]
 
 
 @dataclass(slots=True)
@@ -63,6 +70,10 @@ class Encoder:
         self._keeps_tokens = lru_cache(maxsize=4096)(self._compare_tokens)
 
     def encode(self, rows: list[Row]) -> list[EncodedRow | BadRow]:
+        sides = iter(self._encode([side for row in rows for side in row.sides]))
+        return [_paired(row, *islice(sides, 2)) if row.rejected else next(sides) for row in rows]
+
+    def _encode(self, rows: list[Row]) -> list[EncodedRow | BadRow]:
         rendered = [self._render(row) for row in rows]
         good = [text for each in rendered if isinstance(each, Rendered) for text in each.texts]
         needs_offsets = any(spans for _, spans in good)
@@ -86,7 +97,10 @@ class Encoder:
             return BadRow(row.source, "it has a turn not to train, but data.loss_on is all")
         turns = row.answers if self._loss_on == "responses" else row.answers[-1:]
         try:
-            rendered = render_chat(self._format, row, turns, self._fits)
+            if row.format == "prompts":
+                rendered = Rendered([(self._format.prompt(row.messages[:-1], row.tools), [])])
+            else:
+                rendered = render_chat(self._format, row, turns, self._fits)
         except Unrenderable as error:
             return BadRow(row.source, str(error))
         if row.tools and not self._format.template.shows_tools:
@@ -112,7 +126,8 @@ class Encoder:
                 # Text that spells out its own BOS or EOS does not get a second one.
                 bos = self._series_bos if row.format == "series" else self._bos
                 ids = bos * (ids[:1] != bos) + ids + (self._eos if ids[-1:] != self._eos else [])
-            result.examples.append(Encoded(row.source, ids, [(0, len(ids))], row.messages is None))
+            trained = [] if row.format == "prompts" else [(0, len(ids))]
+            result.examples.append(Encoded(row.source, ids, trained, row.messages is None))
         return result
 
     def _add_answers(
@@ -157,6 +172,22 @@ class Encoder:
         return ids[len(separator) :] if ids[: len(separator)] == separator else self._ids(text)
 
 
+def _paired(row: Row, *sides: EncodedRow | BadRow) -> EncodedRow | BadRow:
+    good = []
+    for side in sides:
+        if isinstance(side, BadRow):
+            return side
+        if len(side.examples) > 1:
+            reason = "the template cannot show a side's answers in one text; see data.loss_on=last"
+            return BadRow(row.source, reason)
+        good.append(side)
+    chosen, rejected = good
+    chosen.examples[0].rejected = rejected.examples[0]
+    chosen.spells_special_token |= rejected.spells_special_token
+    chosen.left_out += rejected.left_out
+    return chosen
+
+
 def _tokens_touching(encoding: Encoding, span: Span) -> Span:
     tokens, characters = range(len(encoding)), encoding.token_to_chars
     first = bisect_right(tokens, span[0], key=lambda token: characters(token)[1])
@@ -166,6 +197,12 @@ def _tokens_touching(encoding: Encoding, span: Span) -> Span:
 def _text(source: str, ids: list[int]) -> list[Encoded]:
     # A single token has nothing after it to predict.
     return [Encoded(source, ids, [(0, len(ids))])] if len(ids) > 1 else []
+
+
+def _cut(row: Encoded, limit: int) -> Encoded:
+    trained = [(start, min(end, limit)) for start, end in row.trained if start < limit]
+    rejected = row.rejected and _cut(row.rejected, limit)
+    return Encoded(row.source, row.ids[:limit], trained, rejected=rejected)
 
 
 class Fitter:
@@ -178,11 +215,12 @@ class Fitter:
         ids, limit, policy = row.ids, self._limit, self._data.too_long
         if row.is_text and self._data.blocks:
             return list(self._join(row))
-        if len(ids) <= limit:
-            return [row]
+        # A prompt alone needs room for an answer.
+        if (longest := max(len(side.ids) for side in row.sides)) + (not row.trained) <= limit:
+            return self._unless_equal(row)
         if policy == "stop":
             raise UserError(
-                f"{row.source}: {len(ids):,} tokens, and data.max_length is {limit:,}. "
+                f"{row.source}: {longest:,} tokens, and data.max_length is {limit:,}. "
                 "Raise it, or type data.too_long=cut or drop."
             )
         if policy == "split" and row.is_text:
@@ -191,13 +229,20 @@ class Fitter:
             pieces = (ids[start : start + limit] for start in range(0, len(ids), limit - 1))
             return [part for piece in pieces for part in _text(row.source, piece)]
         # Only the end is cut: the template stays intact, and a cut answer gets no end mark.
-        trained = [(start, min(end, limit)) for start, end in row.trained if start < limit]
-        if policy == "drop" or not trained:
+        cut = _cut(row, limit)
+        if policy == "drop" or not all(side.trained for side in cut.sides):
             self._counts.rows_dropped_too_long += 1
             return []
-        self._counts.rows_cut += 1
-        self._counts.tokens_lost += len(ids) - limit
-        return [Encoded(row.source, ids[:limit], trained)]
+        if kept := self._unless_equal(cut):
+            self._counts.rows_cut += 1
+            self._counts.tokens_lost += sum(len(side.ids[limit:]) for side in row.sides)
+        return kept
+
+    def _unless_equal(self, row: Encoded) -> list[Encoded]:
+        if row.rejected and row.rejected.ids == row.ids:
+            self._counts.pairs_equal += 1
+            return []
+        return [row]
 
     def _join(self, row: Encoded) -> Iterator[Encoded]:
         source = self._block_source if self._open_block else row.source

@@ -74,7 +74,7 @@ def _write_tokens(
     scan: Scan, tokenizer: PreTrainedTokenizerFast, counts: DataCounts, folder: Path
 ) -> None:
     data, bad = scan.data, BadRows(scan.data)
-    writers = [RowWriter(folder / "train.arrow"), RowWriter(folder / "eval.arrow")]
+    writers = [RowWriter(folder / f"{side}.arrow", scan.kind) for side in ("train", "eval")]
     fitters = [Fitter(data, counts), Fitter(data, counts)]
     sizes, current = [0] * len(data.train), 0
 
@@ -116,8 +116,10 @@ def _write_tokens(
         or (empty and data.train[0].weight)
         or (data.eval and not writers[1].rows)
     ):
+        equal = f"{counts.pairs_equal:,} had equal sides, " * bool(counts.pairs_equal)
         raise UserError(
-            f"No row is left of {empty[0] if empty else 'data.eval'}: {bad.total:,} were bad, and "
+            f"No row is left of {empty[0] if empty else 'data.eval'}: {bad.total:,} were bad, "
+            f"{equal}and "
             f"{counts.rows_dropped_too_long:,} too long for data.max_length={counts.max_length}."
         )
     found = {
@@ -148,7 +150,7 @@ def tokenize_data(
     )
     tokenizer_hash = digest_value(tokenizer.backend_tokenizer.to_str())
     key = [TOKENS_VERSION, describe_data(scan.data, cache), max_length, tokenizer_hash]
-    key += [tokenizer.chat_template, tokenizer.special_tokens_map]
+    key += [tokenizer.chat_template, tokenizer.special_tokens_map, scan.kind]
     folder = cache.folder("tokens", key, lambda new: _write_tokens(scan, tokenizer, counts, new))
     found, moved = load_findings(folder, scan.data)
     found["counts"] = DataCounts(template=template, **found["counts"])
@@ -188,6 +190,7 @@ def warn_about_rows(
         (counts.rows_dropped_too_long, f"dropped as too long for {limit}."),
         (counts.rows_dropped_bad, "\n  ".join(["dropped as bad:", *prepared.first_bad_rows])),
         (counts.rows_marked_bad, "left out, as marked bad or not to be trained."),
+        (counts.pairs_equal, f"left out, as the pair's sides are equal within {limit}."),
         (counts.rows_with_special_tokens, "with a special token spelt out, read as that token."),
         (scan.overlap, "both trained on and held out."),
         (scan.prompt_overlap - scan.overlap, "held out, with a prompt that is trained on too."),

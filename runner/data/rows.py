@@ -7,6 +7,7 @@ Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 REASONING = "reasoning_content"
 """The key of a turn's reasoning, however the file or the template spells it."""
+NO_ANSWER = {"role": "assistant", "content": ""}
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +26,10 @@ class Window:
 
 @dataclass(slots=True)
 class Row:
-    """Either plain `text` or a conversation that ends with an assistant's turn."""
+    """Either plain `text` or a conversation that ends with an assistant's turn.
+
+    That turn is `NO_ANSWER` in a row that has only a prompt.
+    """
 
     source: str
     format: str
@@ -45,6 +49,12 @@ class Row:
     window: Window | None = field(default=None, compare=False)
     notes: tuple[str, ...] = ()
     """What the user should know of how its file was read."""
+    rejected: "Row | None" = None
+    """The worse side of a pair, whose better side is this row."""
+
+    @property
+    def sides(self) -> "list[Row]":
+        return [self, self.rejected] if self.rejected else [self]
 
     @property
     def answers(self) -> list[int]:
@@ -59,7 +69,7 @@ class Row:
     @property
     def is_masked(self) -> bool:
         """Whether the data marks every answer as bad, or as not to be trained."""
-        return bool(self.masked_turns) and not self.answers
+        return any(side.masked_turns and not side.answers for side in self.sides)
 
 
 @dataclass(slots=True)

@@ -6,18 +6,20 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from runner.config.inputs import with_absolute_paths
+from runner.config.objectives import RowKind
 from runner.config.schema import Data, Recipe
 from runner.config.sources import Source, data_suffix
 from runner.config.text import name_guess, open_text
 from runner.console import count
 from runner.data.reading import read_rows
-from runner.data.rows import BadRow, Row
+from runner.data.rows import NO_ANSWER, BadRow, Row
 from runner.data.series import series_rows
 from runner.errors import UserError
 from runner.runs.cache import cache_of
@@ -60,6 +62,7 @@ class BadRows:
 @dataclass(frozen=True)
 class Scan:
     data: Data
+    kind: RowKind
     folder: Path
     formats: dict[str, int]
     bad_rows: int
@@ -74,6 +77,8 @@ class Scan:
     unused_fields: list[str]
     corrections: list[str]
     notes: list[str]
+    first_unanswered: str
+    """The place of a row that has only a prompt."""
 
     @property
     def has_conversations(self) -> bool:
@@ -81,7 +86,7 @@ class Scan:
 
     def rows(self, every_field: bool = False) -> Iterator[tuple[int, Row, bool]]:
         """Each good row again, with the number of its source and whether it is held out."""
-        read = _read(self.data, every_field)
+        read = _read(self.data, self.kind, every_field)
         good = ((n, row) for n, row, _ in read if isinstance(row, Row) and not row.is_masked)
         sides = (self.folder / "held_out").read_bytes()
         try:
@@ -96,7 +101,9 @@ class Scan:
         return np.fromfile(self.folder / "digests", np.uint64).reshape(-1, 2)[sides == held_out]
 
 
-def _read(data: Data, every_field: bool = False) -> Iterator[tuple[int, Row | BadRow, int]]:
+def _read(
+    data: Data, kind: RowKind, every_field: bool = False
+) -> Iterator[tuple[int, Row | BadRow, int]]:
     for number, source in enumerate(map(data.complete, [*data.train, *(data.eval or [])])):
         side = number >= len(data.train) if data.eval else _UNDECIDED
         if source.format == "series":
@@ -105,7 +112,7 @@ def _read(data: Data, every_field: bool = False) -> Iterator[tuple[int, Row | Ba
                 yield number, row, side if data.eval else held_out
         else:
             group_by = None if data.eval else data.group_by
-            for row in read_rows(source, group_by, data.ignore, every_field):
+            for row in read_rows(source, group_by, data.ignore, every_field, kind):
                 yield number, row, side
 
 
@@ -116,13 +123,16 @@ def _hash(text: str) -> int:
 def row_digest(row: Row) -> int:
     if row.messages is None:
         return _hash(row.text or "")
-    turns = (f"{m['role']}\0{m['content']}\0{m.get('tool_calls', '')}" for m in row.messages)
+    messages = (message for side in row.sides for message in side.messages or [])
+    turns = (f"{m['role']}\0{m['content']}\0{m.get('tool_calls', '')}" for m in messages)
     return _hash("\0".join(turns))
 
 
 def _prompt(row: Row) -> str:
     """What is asked, whatever its letter case and spacing. Of plain text, all."""
-    asked = [turn["content"] for turn in (row.messages or [])[:-1]]
+    asked = [
+        turn["content"] for turn in (row.messages or [])[: row.prompt_turns if row.rejected else -1]
+    ]
     return " ".join(" \0 ".join(asked or [row.text or ""]).casefold().split())
 
 
@@ -140,13 +150,13 @@ def first_notes(notes: list[str]) -> list[str]:
     return notes[:SHOWN_BAD_ROWS] + [f"And {count(more, 'note')} like these."] * (more > 0)
 
 
-def _write_scan(data: Data, folder: Path) -> None:
+def _write_scan(data: Data, kind: RowKind, folder: Path) -> None:
     contents, prompts, keys, sides = array("Q"), array("Q"), array("Q"), bytearray()
     formats: Counter[str] = Counter()
-    bad, marked_bad, corrections = BadRows(data), 0, set[str]()
+    bad, marked_bad, corrections, unanswered = BadRows(data), 0, set[str](), ""
     unused: dict[str, None] = {}
     notes: dict[str, None] = {}
-    for _, row, side in _read(data):
+    for _, row, side in _read(data, kind):
         corrections.update(row.corrections)
         if isinstance(row, BadRow):
             bad.add(row)
@@ -161,8 +171,12 @@ def _write_scan(data: Data, folder: Path) -> None:
         contents.append(row_digest(row))
         prompts.append(_hash(_prompt(row)))
         # Keyed by content, a row keeps its side when the file is reordered, as do its copies.
-        keys.append(_hash(f"{data.split_seed} {contents[-1] if row.group is None else row.group}"))
+        # Several pairs often share a prompt, and must not lie on both sides.
+        content = (contents if kind == "answers" else prompts)[-1]
+        keys.append(_hash(f"{data.split_seed} {content if row.group is None else row.group}"))
         sides.append(side)
+        if kind == "prompts" and not unanswered and NO_ANSWER in (row.messages or []):
+            unanswered = row.source
         formats[row.format] += 1
     bad.stop_if_fatal()
     held_out, hashes = np.array(sides, np.uint8), np.array(contents)
@@ -180,6 +194,7 @@ def _write_scan(data: Data, folder: Path) -> None:
     found = {
         "formats": formats,
         "marked_bad": marked_bad,
+        "first_unanswered": unanswered,
         "unused_fields": list(unused),
         "corrections": sorted(corrections),
         "notes": first_notes(list(notes)),
@@ -232,11 +247,12 @@ def rename(place: str, moved: dict[str, str]) -> str:
 def scan_data(recipe: Recipe) -> Scan:
     """Needs no model, so a bad row is found before any stage is trained or weight is fetched."""
     recipe = pin_data(with_absolute_paths(recipe))
-    data, cache = recipe.data, cache_of(recipe)
+    data, kind, cache = recipe.data, recipe.objective.reads, cache_of(recipe)
     key = {k: v for k, v in describe_data(data, cache).items() if k not in _TOKEN_SETTINGS}
-    folder = cache.folder("scan", [SCAN_VERSION, key], lambda new: _write_scan(data, new))
-    found, _ = load_findings(folder, data)
+    folder = cache.folder("scan", [SCAN_VERSION, key, kind], partial(_write_scan, data, kind))
+    found, moved = load_findings(folder, data)
+    found["first_unanswered"] = rename(found["first_unanswered"], moved)
     # A cached scan opens no file, and a guess is to be named each time that it is used.
     for (_, file), encoding in zip(_local_files(data), found.pop("encodings"), strict=True):
         name_guess(file, encoding)
-    return Scan(data, folder, **found)
+    return Scan(data, kind, folder, **found)

@@ -1,13 +1,14 @@
 """The data for `eval` and `forecast`, read before any model library is imported."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from runner.config.compose import compose
+from runner.config.objectives import Sft
 from runner.config.overrides import quote
 from runner.config.schema import Data, Recipe
-from runner.config.scores import FORECAST_ERROR, name_of
+from runner.config.scores import FORECAST_ERROR, Entry, name_of, targets_of
 from runner.config.sources import Column, Source
 from runner.config.user_code import own_files
 from runner.console import log
@@ -27,19 +28,22 @@ class Case:
     sets: list[sets.HeldOutSet]
 
 
-def _require_own_code(run: Run, recipe: Recipe) -> None:
+def _require_own_code(run: Run, entries: Sequence[Entry], are_metrics: bool) -> None:
     """Anyone may have written a run's recipe, and it could name any function of any library."""
-    for target in (entry["_target_"] for entry in recipe.metrics if isinstance(entry, dict)):
+    key, role = ("metrics", "metric") if are_metrics else ("objective.rewards", "reward")
+    for target in targets_of(entries):
         try:
             files = own_files(target).values()
         except UserError as error:
-            raise UserError(f"metrics: {target}: {error}. metrics=[] leaves it out.") from None
+            raise UserError(
+                f"{key}: {target}: {error}." + " metrics=[] leaves it out." * are_metrics
+            ) from None
         if not files or not all(
             file.is_relative_to(Path.cwd()) and not file.is_relative_to(run.path) for file in files
         ):
             raise UserError(
-                f"The run's metric {target} is not from the working folder. To run it, type "
-                "--trust-code; to leave it out, metrics=[]."
+                f"The run's {role} {target} is not from the working folder. To run it, type "
+                f"--trust-code{'; to leave it out, metrics=[]' * are_metrics}."
             )
 
 
@@ -85,6 +89,8 @@ def evaluation_case(
     if is_text and answered:
         flag = "--exact-match" if exact_match else "--out"
         raise UserError(f"{flag} needs questions and answers; this data is plain text.")
+    if is_text and recipe.rewards:  # There is no prompt to earn a reward on.
+        recipe = recipe.replace(objective=Sft()).replace("sweep", metric="auto")
     if scan and is_text and "metrics" not in typed:
         kept = [
             each for each in recipe.metrics if each == FORECAST_ERROR and "series" in scan.formats
@@ -96,8 +102,9 @@ def evaluation_case(
         recipe = recipe.replace(metrics=[*recipe.metrics, "exact_match"])
     if recipe.data.choices == run.recipe.data.choices == "auto":
         recipe = recipe.replace("data", choices=sets.stored_choices(run))
-    if not (trust_code or "metrics" in typed):
-        _require_own_code(run, recipe)
+    if not trust_code:
+        _require_own_code(run, [] if "metrics" in typed else recipe.metrics, are_metrics=True)
+        _require_own_code(run, recipe.rewards, are_metrics=False)
     sets.warn_about_sets(recipe, found := sets.held_out_sets(recipe))
     sets.import_metrics(recipe)
     return Case(run, recipe, found)

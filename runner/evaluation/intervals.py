@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import ArrayLike
 
-from runner.config.scores import OF_TEXT, Entry
+from runner.config.scores import OF_TEXT, PREFERENCE_ACCURACY, Entry
 from runner.evaluation.metrics import Metric, metric_named
 from runner.runs.summary import Rows
 
@@ -79,7 +79,7 @@ def interval(metric: Metric, rows: ArrayLike) -> Interval | None:
     wider = t / _Z * math.sqrt((size + 1) / (size - 1))
     floor, ceiling = (
         0 if each.min() >= 0 else -math.inf,
-        top if metric.kind in (*OF_TEXT, "band_coverage") else math.inf,
+        top if metric.kind in (*OF_TEXT, "band_coverage", PREFERENCE_ACCURACY) else math.inf,
     )
     return max(floor, value - wider * (middle - low)), min(ceiling, value + wider * (high - middle))
 

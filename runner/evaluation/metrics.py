@@ -3,16 +3,22 @@
 import copy
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from runner.config.scores import BESIDE_FORECAST, FORECAST_ERROR, Entry, name_of
+from runner.config.scores import (
+    BESIDE_FORECAST,
+    FORECAST_ERROR,
+    PREFERENCE_ACCURACY,
+    Entry,
+    name_of,
+)
 from runner.config.user_code import import_target
 from runner.console import log
-from runner.errors import UserError, first_line
+from runner.errors import UserError, as_sentence, first_line
 from runner.evaluation import text_metrics
 from runner.runs.cache import digest_value
 from runner.runs.summary import Summary
@@ -44,6 +50,8 @@ class Metric:
     lower_is_better: bool = False
     target: str | None = None
     """The user's function, if it is one."""
+    weight: float | None = None
+    """Its part in the reward, if it is one."""
 
     @property
     def kind(self) -> str | None:
@@ -68,17 +76,14 @@ class Metric:
 
     @cached_property
     def function(self) -> Callable[[str, dict[str, Any]], Any]:
-        try:
+        place = f"{'metrics' if self.weight is None else 'objective.rewards'}: {self.target}"
+        with as_sentence(place):
             function = import_target(str(self.target))
-        except UserError as error:
-            raise UserError(
-                f"metrics: {self.target}: {error}{'.' * (str(error)[-1] != '?')}"
-            ) from error
         try:
             with suppress(ValueError):  # Some built-in functions have no signature.
                 inspect.signature(function).bind("answer", {})
         except TypeError:
-            raise UserError(f"metrics: {self.target} is no function of (answer, row).") from None
+            raise UserError(f"{place} is no function of (answer, row).") from None
         return function
 
     def of_row(self, row: Prediction) -> list[float]:
@@ -86,7 +91,8 @@ class Metric:
             return [int(digest_value(text)[:12], 16) for text in (row.answer, row.reference)]
         if self.kind:
             return [text_metrics.BY_NAME[self.kind](row.answer, row.reference), 1]
-        function, place = self.function, f"{row.source}: the metric {self.target}"
+        role = "metric" if self.weight is None else "reward"
+        function, place = self.function, f"{row.source}: the {role} {self.target}"
         try:
             score = function(row.answer, copy.deepcopy(row.fields))
         except (Exception, SystemExit) as error:
@@ -103,16 +109,24 @@ LOSS = Metric("eval_loss", "held-out loss", lower_is_better=True)
 # Unlike a loss per token, it can be compared between tokenizers.
 BITS_PER_BYTE = Metric("eval_bits_per_byte", "bits per byte", lower_is_better=True)
 LOSS_METRICS = {metric.name: metric for metric in (LOSS, BITS_PER_BYTE)}
+ACCURACY = Metric(PREFERENCE_ACCURACY, PREFERENCE_ACCURACY)
 
 
 def metric_named(name: str, entries: Iterable[Entry] = ()) -> Metric:
-    """Any score of a recipe whose `metrics` are `entries`."""
+    """Any score of a recipe whose `scorers` are `entries`."""
     own = name.rpartition("/")[2]
     for entry in entries:
         if isinstance(entry, dict) and name_of(entry) == own:
-            return Metric(name, name, entry.get("lower_is_better", False), entry["_target_"])
+            lower_is_better = entry.get("lower_is_better", False)
+            return Metric(name, name, lower_is_better, entry.get("_target_"), entry.get("weight"))
     is_error = own in LOSS_METRICS or own in (FORECAST_ERROR, *BESIDE_FORECAST[:2])
     return LOSS_METRICS.get(name) or Metric(name, name, is_error)
+
+
+def metrics_of(entries: Sequence[Entry], prefix: str = "") -> list[Metric]:
+    """Those that score answers."""
+    names = (name_of(entry) for entry in entries if entry != FORECAST_ERROR)
+    return [metric_named(prefix + name, entries) for name in names]
 
 
 def interval_text(interval: tuple[float, float] | None) -> str:

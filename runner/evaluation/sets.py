@@ -8,14 +8,24 @@ from typing import Any
 
 import numpy as np
 
+from runner.config.objectives import Sft
 from runner.config.schema import Recipe
-from runner.config.scores import BESIDE_FORECAST, FORECAST_ERROR, MOST_CHOICES, name_of
+from runner.config.scores import (
+    BESIDE_FORECAST,
+    FORECAST_ERROR,
+    LOSSES,
+    MOST_CHOICES,
+    OF_LOG_PROBS,
+    PREFERENCE_ACCURACY,
+    REWARD,
+)
 from runner.config.sources import Source
 from runner.console import count, log
+from runner.data.reading.formats import OtherKind
 from runner.data.rows import Message, Prompt, Row, Window
 from runner.data.scan import HasBadRows, Scan, scan_data
 from runner.errors import UserError
-from runner.evaluation.metrics import LOSS_METRICS, Metric, metric_named
+from runner.evaluation.metrics import Metric, metrics_of
 from runner.runs.cache import cache_of, digest_value
 from runner.runs.folder import CHOICES, Run
 from runner.runs.summary import Summary
@@ -23,7 +33,8 @@ from runner.runs.summary import Summary
 # Scores stand beside these in `summary.json` and in the rows of `eval --json` and `metrics.jsonl`.
 _TAKEN_NAMES = {*Summary.model_fields, "auto", "kind", "examples", "perplexity", "p_values", "step",
                 "loss", "samples", "learning_rate", "grad_norm", "tied_with_winner",
-                *BESIDE_FORECAST}  # fmt: skip
+                *BESIDE_FORECAST, PREFERENCE_ACCURACY}  # fmt: skip
+_FIGURES = {"train_accuracy", "margin", "kl", "answer_tokens", "answers_cut", "equal_groups"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,12 @@ class Question:
     prompt: Prompt
     answer: Message
     fields: dict[str, Any]
+
+    @classmethod
+    def of(cls, number: int, row: Row) -> "Question":
+        """A conversation up to its last answer."""
+        *asked, answer = (row.messages or [])[: row.answers[-1] + 1]
+        return cls(number, Prompt(asked, row.tools, row.source), answer, row.fields or {})
 
 
 def _label(answer: Message) -> str:
@@ -45,15 +62,22 @@ class HeldOutSet:
     """Empty for the run's own held-out rows."""
     scan: Scan
     metrics: Sequence[Metric] = ()
-    """Those that score generated answers. The losses are always taken."""
+    """Those that score generated answers. The losses are always taken, except of prompts."""
     choices: Sequence[str] = ()
     forecasts: bool = False
     """Whether its series are scored by `forecast_error`."""
 
     @property
+    def loss_names(self) -> list[str]:
+        """Its scores that need no generated answer."""
+        names = {"answers": LOSSES, "pairs": OF_LOG_PROBS, "prompts": ()}[self.scan.kind]
+        return [self.prefix + name for name in names]
+
+    @property
     def score_names(self) -> list[str]:
         return [
-            *(each.name for each in self.metrics),
+            *[self.prefix + REWARD] * any(each.weight is not None for each in self.metrics),
+            *(each.name for each in self.metrics if each.name != self.prefix + REWARD),
             *[self.prefix + FORECAST_ERROR] * self.forecasts,
         ]
 
@@ -82,15 +106,8 @@ class HeldOutSet:
 
     @cached_property
     def questions(self) -> list[Question]:
-        """Each conversation up to its last answer, in the files' order."""
-        found = []
-        for number, row in enumerate(self.rows()):
-            if row.messages:
-                *asked, answer = row.messages[: row.answers[-1] + 1]
-                found.append(
-                    Question(number, Prompt(asked, row.tools, row.source), answer, row.fields or {})
-                )
-        return found
+        """In the files' order."""
+        return [Question.of(number, row) for number, row in enumerate(self.rows()) if row.messages]
 
     @cached_property
     def windows(self) -> list[Window]:
@@ -137,6 +154,10 @@ def stored_choices(run: Run) -> list[str]:
     return run.read(CHOICES) or choices_of(run.recipe)
 
 
+def _for_plain_rows(recipe: Recipe) -> Recipe:
+    return recipe.replace(objective=Sft())
+
+
 def _scan_of(recipe: Recipe, sources: list[Source], key: str, **changes: Any) -> Scan:
     alone = {"eval": None, "holdout": 0.0, "group_by": None, "also_eval": {}, **changes}
     try:
@@ -144,7 +165,16 @@ def _scan_of(recipe: Recipe, sources: list[Source], key: str, **changes: Any) ->
             recipe.replace("data", train=sources, **alone).replace("vocab", tokens=None)
         )
     except UserError as error:
+        if isinstance(error, OtherKind) and recipe.objective.kind != "sft":
+            with suppress(UserError):  # Plain rows still have a loss, and answers to score.
+                return _scan_of(_for_plain_rows(recipe), sources, key, **changes)
         raise type(error)(str(error).replace("data.train", key)) from None
+
+
+def _for_losses(recipe: Recipe, name: str, **changes: Any) -> HeldOutSet:
+    reading = _for_plain_rows(recipe) if recipe.rewards else recipe
+    key = f"data.also_eval.{name}"
+    return HeldOutSet(name, _scan_of(reading, recipe.data.also_eval[name], key, **changes))
 
 
 def _further_set(
@@ -158,24 +188,29 @@ def _further_set(
         raise
     except UserError:
         with suppress(UserError):  # The task's format and columns are not this set's.
-            return HeldOutSet(name, _scan_of(recipe, sources, key, format="auto", columns={}))
+            return _for_losses(recipe, name, format="auto", columns={})
         raise
     scan = found.scan
     alike = not main or (
-        scan.formats.keys() <= main.scan.formats.keys()
+        (scan.formats.keys() <= main.scan.formats.keys() or main.scan.kind == "pairs")
         and {*main.scan.unused_fields} <= {*scan.unused_fields}
     )
-    if not (_metrics(recipe) and found.has_answers and alike):
-        return found
-    if choices and not any(_label(each.answer) in choices for each in found.questions):
-        return found
-    return replace(found, metrics=_metrics(recipe, found.prefix))
+    if not (metrics_of(recipe.scorers) and found.has_answers and alike) or (
+        choices and not any(_label(each.answer) in choices for each in found.questions)
+    ):
+        return _for_losses(recipe, name) if scan.kind == "prompts" else found
+    return replace(found, metrics=metrics_of(recipe.scorers, found.prefix))
 
 
-def _metrics(recipe: Recipe, prefix: str = "") -> list[Metric]:
-    """Those of answers."""
-    names = [name_of(entry) for entry in recipe.metrics if entry != FORECAST_ERROR]
-    return [metric_named(prefix + name, recipe.metrics) for name in names]
+def _require_answers(recipe: Recipe, scan: Scan) -> None:
+    """A row with only a prompt gives a built-in score nothing to compare with."""
+    built_in = (each.name for each in metrics_of(recipe.scorers) if not each.target)
+    name = next((each for each in built_in if each != "valid_json"), None)
+    if name and scan.first_unanswered:
+        raise UserError(
+            f"{scan.first_unanswered}: {name} compares with the row's answer, and none was found. "
+            "Name its field with data.columns.completion."
+        )
 
 
 def _with_forecasts(recipe: Recipe, sets: list[HeldOutSet]) -> list[HeldOutSet]:
@@ -199,13 +234,15 @@ def main_scan(recipe: Recipe) -> Scan | None:
 
 def held_out_sets(recipe: Recipe) -> list[HeldOutSet]:
     """The run's own set, if it has one, then those of `data.also_eval`."""
-    for entry in recipe.metrics:
-        if isinstance(entry, dict) and name_of(entry) in _TAKEN_NAMES:
-            raise UserError(
-                f"metrics: a run already has a `{name_of(entry)}`; give it another `name`."
-            )
+    metrics = metrics_of(recipe.scorers)
+    taken = _TAKEN_NAMES | (set() if recipe.objective.kind == "sft" else _FIGURES)
+    for each in metrics:
+        is_the_sum = each.name == REWARD and each.weight is None and recipe.rewards
+        if each.target and (each.name in taken or is_the_sum):
+            key = "metrics" if each.weight is None else "objective.rewards"
+            raise UserError(f"{key}: a run already has a `{each.name}`; give it another `name`.")
     scan, choices = main_scan(recipe), choices_of(recipe)
-    main = HeldOutSet("", scan, _metrics(recipe), choices) if scan else None
+    main = HeldOutSet("", scan, metrics, choices) if scan else None
     if main and (main.metrics or choices) and not main.has_answers:
         raise UserError(
             f"{'metrics' if main.metrics else 'data.choices'}: the held-out rows are plain text, "
@@ -214,16 +251,18 @@ def held_out_sets(recipe: Recipe) -> list[HeldOutSet]:
     sets = [main] if main else []
     sets += [_further_set(recipe, name, main, choices) for name in recipe.data.also_eval]
     sets = _with_forecasts(recipe, sets)
-    if _metrics(recipe) and not any(each.metrics for each in sets):
+    for answered in (each for each in sets if each.metrics):
+        _require_answers(recipe, answered.scan)
+    if metrics_of(recipe.metrics) and not any(each.metrics for each in sets):
         raise UserError(
             "metrics: no row with an answer is held out. Set data.eval or data.holdout."
         )
-    scored = {name for each in sets for name in each.score_names}
+    scored = {name for each in sets for name in (*each.loss_names, *each.score_names)}
     for key, name in (
         ("train.best_by", recipe.train.best_by),
         ("sweep.metric", recipe.sweep.metric),
     ):
-        if name not in scored and name.rpartition("/")[2] not in ("auto", *LOSS_METRICS):
+        if name not in (*scored, "auto", *OF_LOG_PROBS):
             cause = (
                 "that set is not of the task's kind" if "/" in name else "no row for it is held out"
             )
@@ -232,13 +271,15 @@ def held_out_sets(recipe: Recipe) -> list[HeldOutSet]:
 
 
 def import_metrics(recipe: Recipe) -> None:
-    for metric in _metrics(recipe):
+    for metric in metrics_of(recipe.scorers):
         _ = metric.target and metric.function
 
 
 def check_sets(recipe: Recipe, import_functions: bool = True) -> list[HeldOutSet]:
     """No set, and no cost, for a recipe that asks for no more than its losses."""
-    asks = recipe.metrics or recipe.data.also_eval or recipe.data.choices
+    asks = recipe.scorers or recipe.data.also_eval or recipe.data.choices
+    if recipe.rewards:
+        _require_answers(recipe, scan_data(recipe))
     sets = held_out_sets(recipe) if asks else []
     if import_functions:
         import_metrics(recipe)

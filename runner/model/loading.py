@@ -103,9 +103,10 @@ def _takes_merged(run: Run) -> bool:
     return True
 
 
-def load_trained(run: Run, hardware: Hardware | None = None) -> LoadedModel:
+def load_trained(run: Run, hardware: Hardware | None = None, merged: bool = True) -> LoadedModel:
     (hardware, tokenizer, chat), recipe = _prepare(run, hardware), run.recipe
-    dtype, merged = runtime.DTYPES[hardware.precision], _takes_merged(run)
+    dtype = runtime.DTYPES[hardware.precision]
+    merged = _takes_merged(run) and (merged or recipe.adapter.kind == "none")
     settings = folder_settings(run.model_dir, recipe) if merged else recipe.model
     with runtime.configured(hardware):
         model = base.load_on_device(settings, dtype, hardware, lacks_tower(run))

@@ -9,6 +9,7 @@ from peft.tuners.lora import ParamWrapper
 from transformers.pytorch_utils import Conv1D
 
 from runner.config.groups import Lora
+from runner.config.objectives import Grpo
 from runner.config.schema import Recipe
 from runner.data.batches import packed_passes, share_of
 from runner.model.plan import RunPlan, build_skeleton, trainable
@@ -116,11 +117,14 @@ class MemoryEstimate:
         """The estimated peak on one device. Processes on a CPU share its memory."""
         recipe, batches = self.plan.recipe, self.plan.batches
         # The rows may have been cut longer than this recipe asks, when a saving is being tried.
-        lengths = self.plan.data.train.lengths().clip(0, recipe.data.max_length)
+        lengths = self.plan.data.train.lengths().clip(0, recipe.data.max_length).sum(1)
+        samples = 1
+        if isinstance(objective := recipe.objective, Grpo):
+            lengths, samples = lengths + objective.max_new_tokens, objective.samples
         ranks = recipe.hardware.devices * recipe.hardware.nodes
         limit, largest = self.tokens_per_pass(), int(lengths.max())
         for step in range(min(batches.steps, 50)):
-            rows = [range(lengths[index]) for index in batches.rows(step)]
+            rows = [range(lengths[index]) for index in batches.rows(step)] * samples
             for part in packed_passes(share_of(rows, 0, ranks), limit):
                 largest = max(largest, sum(map(len, part)))
         sharing = recipe.hardware.devices if recipe.hardware.device == "cpu" else 1

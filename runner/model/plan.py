@@ -97,7 +97,7 @@ def _inputs_key(resolved: ResolvedRecipe) -> list[object]:
     """All that a plan depends on but the adapter and the schedule, by name and by content."""
     recipe, contents = resolved.recipe, resolved.only("model.", "data.", "vocab.")
     sections = recipe.model, recipe.data, recipe.vocab, recipe.hardware, recipe.trainer
-    return [*sections, recipe.output_dir, contents]
+    return [*sections, recipe.output_dir, recipe.objective.reads, contents]
 
 
 def plan_run(resolved: ResolvedRecipe) -> RunPlan:

@@ -88,6 +88,16 @@ def has_dropout(model: CausalLM) -> bool:
     return any(rates) or any(rate for name, rate in settings.items() if "dropout" in name)
 
 
+def switch_off_dropout(model: CausalLM) -> None:
+    """The base's own. Its config stays as it is, and so does the adapter's dropout."""
+    for path, module in model.named_modules():
+        if isinstance(module, torch.nn.Dropout) and "lora_dropout" not in path:
+            module.p = 0.0
+        for name, rate in vars(module).items():
+            if "dropout" in name and type(rate) is float:
+                setattr(module, name, 0.0)
+
+
 def known_padding_reason(model: CausalLM, hardware: Hardware) -> str | None:
     """Why this model's rows cannot lie side by side, if its structure already says so."""
     inner = without_adapter_wrapper(model)

@@ -5,10 +5,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from runner.config.scores import OF_LOG_PROBS
 from runner.errors import RunnerError
 from runner.evaluation import sets
 from runner.evaluation.intervals import row_scores
-from runner.evaluation.metrics import LOSS, LOSS_METRICS, Metric, metric_named
+from runner.evaluation.metrics import LOSS, Metric, metric_named
 from runner.runs.folder import PREDICTIONS, Run
 
 WORST_ROWS, MOST_PAIRS = 25, 15
@@ -46,7 +47,7 @@ def confusions(run: Run) -> Confusions | None:
     """For a task whose answers are labels."""
     counts = Counter((row["reference"], row["prediction"]) for row in run.read(PREDICTIONS) or [])
     labels = {wanted for wanted, _ in counts}
-    if not counts or not (
+    if not labels - {""} or not (
         run.recipe.data.choices
         or "macro_f1" in run.recipe.metrics
         or len(labels) <= counts.total() / 3
@@ -81,10 +82,10 @@ def _rows_as_read(run: Run) -> Answers:
 def worst_rows(run: Run) -> tuple[Metric, Answers]:
     """By the first of its metrics and then by the loss, each row with its `score` and `loss`."""
     stored, answers = run.row_scores, run.read(PREDICTIONS)
-    if LOSS.name not in stored.rows:
+    task = [name for name in stored.rows if name not in OF_LOG_PROBS and "/" not in name]
+    metric = metric_named(task[0], run.recipe.scorers) if task and answers else LOSS
+    if metric.name not in stored.rows:
         return LOSS, []
-    task = [name for name in stored.rows if name not in LOSS_METRICS and "/" not in name]
-    metric = metric_named(task[0], run.recipe.metrics) if task and answers else LOSS
     answers = answers or _rows_as_read(run)
     for whose, rows in (("", stored.rows), ("base_", stored.initial_rows)):
         values = {m: row_scores(m, rows[m.name]).tolist() for m in {LOSS, metric} if m.name in rows}
@@ -96,9 +97,13 @@ def worst_rows(run: Run) -> tuple[Metric, Answers]:
         answers = [
             row
             for row in answers
-            if metric.target or row["prediction"] != row["reference"] or metric.kind == "valid_json"
+            if metric.kind in (None, "valid_json", "reward")
+            or row["prediction"] != row["reference"]
         ]
     answers.sort(
-        key=lambda row: (-metric.cost(row["score"]), -row["loss"] if row["loss"] >= 0 else 0)
+        key=lambda row: (
+            -metric.cost(row["score"]),
+            -loss if (loss := row["loss"] or 0) >= 0 else 0,
+        )
     )
     return metric, answers[:WORST_ROWS]

@@ -5,7 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from runner.evaluation.intervals import SIGNIFICANT, p_value
-from runner.evaluation.metrics import LOSS, metric_named
+from runner.evaluation.metrics import metric_named
 from runner.report import charts, mistakes
 from runner.report.page import latest_samples, render
 from runner.runs.folder import Run
@@ -13,7 +13,7 @@ from runner.sweeps.ranking import Ranking
 
 
 def _score_rows(run: Run) -> Iterator[dict[str, Any]]:
-    summary, stored, entries = run.summary, run.row_scores, run.recipe.metrics
+    summary, stored, entries = run.summary, run.row_scores, run.recipe.scorers
     for name, after in summary.scores.items():
         metric, before, change = metric_named(name, entries), summary.initial_scores.get(name), ""
         if (
@@ -35,9 +35,10 @@ def _score_rows(run: Run) -> Iterator[dict[str, Any]]:
 def run_page(run: Run, ranking: Ranking) -> str:
     """`ranking` holds this run alone."""
     (trial,), recipe = ranking.trials, run.recipe
-    curves = dict.fromkeys([LOSS.name, recipe.train.best_by])
+    curves = dict.fromkeys([recipe.objective.scores[0], recipe.best_by])
     with charts.chart_style():
-        plots = [charts.loss_curves(ranking, "loss", "training loss")]
+        own = ("train_reward", "training reward") if recipe.rewards else ("loss", "training loss")
+        plots = [charts.loss_curves(ranking, *own)]
         plots += [charts.loss_curves(ranking, name, metric_named(name).title) for name in curves]
     worst_by, worst = mistakes.worst_rows(run)
     return render(
@@ -51,6 +52,6 @@ def run_page(run: Run, ranking: Ranking) -> str:
         most_pairs=mistakes.MOST_PAIRS,
         worst_by=worst_by,
         worst=[row | {"source": PurePath(row["source"]).name} for row in worst],
-        has_metrics=bool(recipe.metrics),
+        has_metrics=bool(recipe.scorers),
         samples=latest_samples(trial),
     )

@@ -52,6 +52,9 @@ class Cache:
     def _path(self, kind: str, key: Any) -> Path:
         return self.output_dir / ".cache" / kind / digest_value(key)[:24]
 
+    def has(self, kind: str, key: Any) -> bool:
+        return self._path(kind, key).exists()
+
     def folder(self, kind: str, key: Any, fill: Callable[[Path], None]) -> Path:
         """The folder for `key`, filled by the first process that asks for it."""
         path = self._path(kind, key)

@@ -10,7 +10,7 @@ from typing import Any
 from runner.config import keys
 from runner.config.inputs import listed_tokens, series_tokens, template_setting
 from runner.config.schema import Data, Recipe
-from runner.config.scores import name_of
+from runner.config.scores import name_of, targets_of
 from runner.config.sources import Source, data_suffix
 from runner.config.user_code import own_files
 from runner.errors import as_sentence
@@ -97,7 +97,7 @@ def steering_intervals(settings: dict[str, Any]) -> list[str]:
 def code_digests(key: str, entries: list[Any], cache: Cache) -> dict[str, str]:
     """Of the user's own files behind the entries that have a `_target_`."""
     digests: dict[str, str] = {}
-    for target in (entry["_target_"] for entry in entries if isinstance(entry, dict)):
+    for target in targets_of(entries):
         with as_sentence(f"{key}: {target}"):
             files = own_files(target)
         digests |= {f"code of {name}": cache.file_digest(file) for name, file in files.items()}
@@ -110,6 +110,8 @@ def _behind_best_by(recipe: Recipe, cache: Cache) -> dict[str, Any]:
     found: dict[str, Any] = {"data.also_eval": [describe_source(each, cache) for each in sources]}
     if entries := [entry for entry in recipe.metrics if name_of(entry) == score]:
         found |= {"metrics": entries, **code_digests("metrics", entries, cache)}
+    train = recipe.train
+    if entries or (recipe.rewards and (train.keep_best or train.patience or train.callbacks)):
         found |= {"data.choices": data.choices, "data.max_new_tokens": data.max_new_tokens}
     return {key: value for key, value in found.items() if value}
 
@@ -133,6 +135,7 @@ def settings_for_id(recipe: Recipe) -> dict[str, Any]:
     for key in steering_intervals(keys.flatten(recipe.model_dump())):
         settings[key] = getattr(train, key.removeprefix("train."))
     settings |= code_digests("train.callbacks", train.callbacks, cache)
+    settings |= code_digests("objective.rewards", recipe.rewards, cache)
     settings |= _behind_best_by(recipe, cache)
     if train.epochs == 1:
         del settings["train.epochs"]

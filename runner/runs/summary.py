@@ -47,6 +47,8 @@ class DataCounts(_Record):
     rows_with_special_tokens: int = 0
     rows_marked_bad: int = 0
     """Left out, as the data marks all their answers as bad or as not to be trained."""
+    pairs_equal: int = 0
+    """Left out, as their two sides are the same, or are once they are cut."""
     tokens_lost: int = 0
     """From the ends of the rows that were cut."""
     conversations_split: int = 0

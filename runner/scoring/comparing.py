@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import runner.preload  # noqa: F401
+from runner.config.objectives import scores_that_differ
 from runner.evaluation.inputs import Case
 from runner.evaluation.intervals import intervals_of, p_value, scores_of
 from runner.evaluation.metrics import BITS_PER_BYTE, LOSS, Metric, metric_named
@@ -26,17 +27,18 @@ class Result:
 
     def as_json(self) -> dict[str, Any]:
         recipe, rows = self.case.recipe, self.scored.rows
-        scores = scores_of(rows, recipe.metrics)
+        scores = scores_of(rows, recipe.scorers)
         losses = {name: scores[name] for name in list(scores)[:2] if LOSS.name in scores}
+        per_token = losses and self.case.sets[0].scan.kind == "answers"
         return {
             "kind": "base" if self.is_base else "run",
             "id": None if self.is_base else self.case.run.id,
             "name": (recipe.model.source or [""])[0] if self.is_base else recipe.name,
             "examples": self.scored.examples,
             **losses,
-            **({"perplexity": math.exp(min(scores[LOSS.name], 700))} if losses else {}),
+            **({"perplexity": math.exp(min(scores[LOSS.name], 700))} if per_token else {}),
             **scores,
-            "intervals": intervals_of(rows, recipe.metrics),
+            "intervals": intervals_of(rows, recipe.scorers),
             "p_values": self.p_values,
         }
 
@@ -52,10 +54,16 @@ class Result:
             return
         digests = {each.name: each.digest for each in other.case.sets}
         same = {each.name for each in self.case.sets if each.digest == digests.get(each.name)}
+        unlike = scores_that_differ(
+            [each.case.recipe.objective.model_dump() for each in (self, other)]
+        )
+        plain = {each.name for each in self.case.sets if each.scan.kind == "answers"}
         found = self.p_values[other.label] = {}
         for name, rows in self.scored.rows.items():
-            metric = metric_named(name, self.case.recipe.metrics)
+            metric = metric_named(name, self.case.recipe.scorers)
             theirs = other.scored.rows.get(name) if name.rpartition("/")[0] in same else None
+            if name.rpartition("/")[2] in unlike and name.rpartition("/")[0] not in plain:
+                continue
             if theirs and metric.ranks_runs and _covers_the_same(metric, rows, theirs):
                 found[name] = p_value(metric, [rows], [theirs])
 
@@ -77,7 +85,7 @@ def evaluate(cases: list[Case], wants_predictions: bool) -> Iterator[tuple[Resul
             Job(case.run, case.recipe, case.sets, wants_predictions=wants_predictions),
             case.recipe,
         )
-        key = recipe.model_dump_json(include={"model", "data", "metrics"})
+        key = recipe.model_dump_json(include={"model", "data", "metrics", "objective"})
         if recipe.model.source and key not in bases:
             bases[key] = Result(case, True, job.score(of_base=True))
             yield bases[key], []

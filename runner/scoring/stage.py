@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.schema import Recipe
+from runner.config.scores import OF_LOG_PROBS
 from runner.config.yaml_files import recipe_to_yaml
 from runner.console import log
 from runner.errors import RunFailed, UserError, described
-from runner.evaluation.metrics import LOSS, LOSS_METRICS
+from runner.evaluation.metrics import LOSS
 from runner.export.card import write_cards
 from runner.imports import import_quietly
 from runner.processes import Child
@@ -32,7 +33,7 @@ def _settings(recipe: Recipe) -> dict[str, Any]:
 
 def _digest(recipe: Recipe) -> str | None:
     """Of all that decides the further scores, if any are asked for."""
-    if not any((settings := _settings(recipe)).values()):
+    if not any((settings := _settings(recipe)).values()) and not recipe.rewards:
         return None
     cache = cache_of(recipe)
     settings["data.also_eval"] = {
@@ -50,7 +51,7 @@ def is_due(run: Run, recipe: Recipe) -> bool:
 
 def _score(run: Run, recipe: Recipe) -> tuple[Rows, Rows, list[dict[str, Any]]]:
     """The rows of the result and of the base, and their answers side by side."""
-    if not (recipe.metrics or recipe.data.also_eval):
+    if not (recipe.scorers or recipe.data.also_eval):
         return {}, {}, []
     if "unsloth" in sys.modules:  # It has rewritten transformers in this process.
         return Child(partial(_score, run, recipe), share_imports=False).result()
@@ -62,8 +63,21 @@ def _score(run: Run, recipe: Recipe) -> tuple[Rows, Rows, list[dict[str, Any]]]:
     stored, hardware = run.row_scores, recipe.replace("hardware", backend="transformers").hardware
     has_losses = LOSS.name in stored.rows and LOSS.name in stored.initial_rows
     job = Job(run, recipe, held_out_sets(recipe), hardware, has_losses)
+    if not job.sets:
+        return {}, {}, []
     result = job.score(of_base=False)
-    inputs = [run.summary.lineage, recipe.model, recipe.data, hardware, has_losses, _digest(recipe)]
+    inputs: list[object] = [
+        run.summary.lineage,
+        recipe.model,
+        recipe.data,
+        hardware,
+        has_losses,
+        _digest(recipe),
+    ]
+    inputs += [
+        recipe.objective,
+        code_digests("objective.rewards", recipe.rewards, cache_of(recipe)),
+    ]
     base = LoadedBase.remembered(inputs, job.score, True) if recipe.model.source else Scored()
     answers = [
         {
@@ -80,7 +94,7 @@ def _score(run: Run, recipe: Recipe) -> tuple[Rows, Rows, list[dict[str, Any]]]:
 
 
 def _losses(scores: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in scores.items() if name in LOSS_METRICS}
+    return {name: value for name, value in scores.items() if name in OF_LOG_PROBS}
 
 
 def _write_or_remove(path: Path, value: Any) -> None:
@@ -91,7 +105,7 @@ def _store(run: Run, recipe: Recipe) -> None:
     from runner.evaluation import sets
     from runner.evaluation.intervals import intervals_of, scores_of
 
-    held_out, settings, entries = sets.check_sets(recipe), _settings(recipe), recipe.metrics
+    held_out, settings, entries = sets.check_sets(recipe), _settings(recipe), recipe.scorers
     if _settings(run.recipe) != settings:  # Else training has warned.
         sets.warn_about_sets(recipe, held_out)
     rows, initial, answers = _score(run, recipe)
@@ -109,7 +123,7 @@ def _store(run: Run, recipe: Recipe) -> None:
     _write_or_remove(run.path / PREDICTIONS, answers)
     _write_or_remove(run.path / CHOICES, sets.choices_of(recipe))
     of_data = {key.removeprefix("data."): settings[key] for key in settings if key != "metrics"}
-    saved = run.recipe.replace("data", **of_data).replace(metrics=entries)
+    saved = run.recipe.replace("data", **of_data).replace(metrics=recipe.metrics)
     storage.write_text(run.path / "recipe.yaml", recipe_to_yaml(saved))
     write_cards(run, summary)
     run.save_summary(summary)

@@ -5,13 +5,14 @@ follows from stored scores, so replaying the search continues an interrupted swe
 """
 
 import math
+from collections.abc import Iterable
 from fractions import Fraction
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from runner.config.groups import Auto, Lora
 from runner.console import log
-from runner.evaluation.metrics import LOSS
+from runner.evaluation.metrics import metric_named
 from runner.runs.request import pause_step
 from runner.sweeps.space import RANK, RATE
 from runner.sweeps.strategies import by_setting, scores_at
@@ -46,6 +47,8 @@ class Search:
         self._share = min(max(_PROBE, train.warmup_ratio + _PAST_WARM_UP), _LONGEST_PROBE)
         self._probe_cost = Fraction(1)
         """In full runs. It is known once a trial has said how many steps it has."""
+        self._guide = metric_named(seeds[0].recipe.objective.scores[0])
+        """The held-out loss, or the reward. Below, the loss stands for the cost of either."""
         self._base_loss = math.nan
         self._probes: dict[Cell, float] = {}
         self._finals: dict[Cell, tuple[float, float]] = {}
@@ -124,8 +127,12 @@ class Search:
         if cell not in self._finals:
             return False
         curves = (entry.as_trial().metrics for entry in self._entries(cell))
-        lowest = fmean(min(row.get(LOSS.name, math.inf) for row in rows or [{}]) for rows in curves)
+        lowest = fmean(min(self._losses(rows), default=math.inf) for rows in curves)
         return not self._finals[cell][1] - lowest <= _NOTICEABLE * (self._base_loss - lowest)
+
+    def _losses(self, scores: Iterable[dict[str, Any]]) -> list[float]:
+        name = self._guide.name
+        return [self._guide.cost(each[name]) for each in scores if name in each]
 
     def _level_with(self, best: Cell) -> list[Cell]:
         """The finished rates next to `best` that end so close to it that the peak lies between."""
@@ -134,7 +141,7 @@ class Search:
             cell
             for cell in (best.moved(-1), best.moved(1))
             if cell in self._finals
-            and abs(self._finals[cell][1] - loss) < _LEVEL * min(loss, self._base_loss - loss)
+            and abs(self._finals[cell][1] - loss) < _LEVEL * min(abs(loss), self._base_loss - loss)
         ]
 
     def _open_rates(self, best: Cell) -> list[Cell]:
@@ -167,11 +174,11 @@ class Search:
         """As many as leave the steps to finish one. False if there was none to probe."""
         room = (self._left - (1 - self._probe_cost)) // self._probe_cost
         cells = [cell for cell in cells if cell not in self._probes][: max(0, room)]
-        self._probes |= self._train(cells, self._share, LOSS.name)
+        self._probes |= self._train(cells, self._share, self._guide.name)
         summaries = [entry.as_trial().summary for cell in cells for entry in self._entries(cell)]
         if planned := max((summary.planned_steps or 0 for summary in summaries), default=0):
             self._probe_cost = Fraction(pause_step(planned, self._share) or planned, planned)
-        if losses := [x for each in summaries if (x := each.initial_scores.get(LOSS.name))]:
+        if losses := self._losses(each.initial_scores for each in summaries):
             self._base_loss = fmean(losses)
         return bool(cells)
 
@@ -182,7 +189,7 @@ class Search:
         if rest := 1 - self._probe_cost:
             cells = cells[: self._left // rest]
         costs, losses = (
-            self._train(cells, None, name) for name in (self._settings.metric, LOSS.name)
+            self._train(cells, None, name) for name in (self._settings.metric, self._guide.name)
         )
         self._finals |= {cell: (costs[cell], losses[cell]) for cell in cells}
         return probed or bool(cells)

@@ -20,7 +20,7 @@ from runner.config.overrides import quote
 from runner.config.schema import Hardware, Recipe
 from runner.console import count, log, screen
 from runner.errors import Interrupted, RunFailed, RunnerError, first_line
-from runner.evaluation.metrics import LOSS, metric_named
+from runner.evaluation.metrics import metric_named
 from runner.runs.folder import Run
 from runner.runs.request import Request
 
@@ -81,9 +81,8 @@ class Task:
                 return error
         # Another sweeper has chosen these overrides, and wants a number to minimise.
         recipe = compose(list(HydraConfig.get().overrides.task), self.request.config_dir).recipe
-        metric = (
-            LOSS if (name := recipe.sweep.metric) == "auto" else metric_named(name, recipe.metrics)
-        )
+        name = recipe.objective.scores[0] if recipe.sweep.metric == "auto" else recipe.sweep.metric
+        metric = metric_named(name, recipe.scorers)
         score = run_job(Job(recipe, self.request)).summary.scores.get(metric.name)
         return score and metric.cost(score)
 

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from runner.console import printable
 from runner.errors import RunnerError
-from runner.evaluation.metrics import LOSS
+from runner.evaluation.metrics import metric_named
 from runner.sweeps.trials import Entry, Trials
 from runner.sweeps.wording import short_names
 
@@ -27,7 +27,9 @@ def progress_cells(entry: Entry) -> list[str]:
             summary, metrics = run.summary, run.metrics
             logged = metrics[-1]["step"] if metrics else 0
             step = max(logged, run.live_step if summary.status == "running" else summary.steps)
-            losses = (_latest(metrics, name, step) for name in ("loss", LOSS.name))
+            losses = (
+                _latest(metrics, name, step) for name in ("loss", entry.recipe.objective.scores[0])
+            )
             status = "failed" if entry.error else summary.status
             return [status, f"{step}/{summary.planned_steps}", *losses]
     return ["failed" if entry.error else "waiting"]
@@ -38,7 +40,8 @@ def live_table(trials: Trials) -> AbstractContextManager[Any]:
 
     def table() -> Table:
         keys = short_names(trials.space.keys)
-        shown = Table(*keys.values(), "status", "step", "loss", LOSS.title, box=None)
+        title = metric_named(trials.space.first.recipe.objective.scores[0]).title
+        shown = Table(*keys.values(), "status", "step", "loss", title, box=None)
         rows = [
             [*(entry.values.get(key, "") for key in keys), *progress_cells(entry)]
             for entry in trials.distinct

@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from runner.config.scores import name_of
+from runner.config.objectives import scores_that_differ
+from runner.config.scores import REWARD, name_of
 from runner.console import count
 from runner.errors import UserError
 from runner.evaluation.intervals import SIGNIFICANT, p_value
 from runner.evaluation.metrics import (
+    ACCURACY,
     BITS_PER_BYTE,
     LOSS,
     LOSS_METRICS,
@@ -146,10 +148,29 @@ def _scored_on(trials: Sequence[Trial], metric: Metric) -> set[Any]:
     }
 
 
+def _objectives(trials: Sequence[Trial]) -> list[dict[str, Any]]:
+    own = (
+        [(k, x) for k, x in each.settings.items() if k.startswith("objective.")] for each in trials
+    )
+    return [{key.removeprefix("objective."): x for key, x in each} for each in own if each]
+
+
+def _usual_metric(trials: Sequence[Trial]) -> Metric:
+    objectives, many_tokenizers = _objectives(trials), _has_many_tokenizers(trials)
+    kinds = {each["kind"] for each in objectives}
+    if kinds == {"grpo"}:
+        return metric_named(REWARD)
+    on_pairs = kinds and not kinds & {"sft", "grpo"}
+    if on_pairs and (many_tokenizers or scores_that_differ(objectives)):
+        return ACCURACY
+    return BITS_PER_BYTE if many_tokenizers else LOSS
+
+
 def choose_metric(trials: Sequence[Trial], name: str) -> Metric:
     if name == "auto":
-        return BITS_PER_BYTE if _has_many_tokenizers(trials) else LOSS
-    entries = [entry for trial in trials for entry in trial.settings.get("metrics") or []]
+        return _usual_metric(trials)
+    keys = ("objective.rewards", "metrics")
+    entries = [entry for trial in trials for key in keys for entry in trial.settings.get(key) or []]
     known = dict.fromkeys(
         [*LOSS_METRICS, *map(name_of, entries), *(n for t in trials for n in t.summary.scores)]
     )
@@ -170,6 +191,12 @@ def rank(trials: Sequence[Trial], metric: str = "auto", swept: Sequence[str] = (
         obstacle = (
             "The runs use different tokenizers, so their losses per token cannot be compared. "
             f"Rank them by {BITS_PER_BYTE.name}."
+        )
+    elif chosen.name in scores_that_differ(_objectives(trials)):
+        obstacle = (
+            f"The runs' objectives give {chosen.name} different meanings. Rank them by a metric"
+            + f", or by {ACCURACY.name}" * (chosen is LOSS)
+            + "."
         )
     groups = _ordered_groups(trials, chosen, by_score=obstacle is None)
     ranking = Ranking(chosen, groups, obstacle or _nothing_to_rank(groups, chosen), swept)

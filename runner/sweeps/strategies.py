@@ -8,7 +8,7 @@ from typing import Any
 
 from runner.config.groups import Halving, Tpe
 from runner.console import count, log
-from runner.evaluation.metrics import LOSS, metric_named
+from runner.evaluation.metrics import metric_named
 from runner.runs.request import pause_step
 from runner.sweeps.ranking import choose_metric
 from runner.sweeps.space import RATE, Axis, Point
@@ -23,7 +23,7 @@ def scores_at(
     metric = (
         choose_metric(scored, name)
         if name == "auto"
-        else metric_named(name, trials.space.first.recipe.metrics)
+        else metric_named(name, trials.space.first.recipe.scorers)
     )
     scores = {}
     for entry in entries:
@@ -52,10 +52,11 @@ def by_setting(entries: Iterable[Entry]) -> list[list[Entry]]:
 def _met_rung(entries: list[Entry], share: float) -> float:
     """The share to pause at: this rung, or just past it if earlier commands paused trials there."""
     shares = [share]
+    name = entries[0].recipe.objective.scores[0] if entries else ""
     for run in (entry.run for entry in entries if entry.run and entry.run.exists):
         if (summary := run.summary).status == "paused" and (planned := summary.planned_steps):
             rung = pause_step(planned, share) or 0
-            scored = [row["step"] for row in run.metrics if LOSS.name in row]
+            scored = [row["step"] for row in run.metrics if name in row]
             step = min((each for each in scored if each >= rung), default=0)
             if rung < step < 2 * rung:
                 shares.append(step / planned)

@@ -13,7 +13,7 @@ from runner.config.schema import Recipe
 from runner.console import log
 from runner.data.scan import scan_data
 from runner.errors import Diverged, RunnerError, UserError, first_line
-from runner.evaluation.metrics import LOSS, metric_named
+from runner.evaluation.metrics import metric_named
 from runner.evaluation.sets import check_sets
 from runner.resolve import PendingStage, resolve
 from runner.runs import locks
@@ -30,6 +30,7 @@ from runner.sweeps.workers import Workers, default_workers
 _SHAPES_THE_MODEL = (
     "model",
     "data",
+    "objective",
     "vocab",
     "adapter.kind",
     "adapter.targets",
@@ -183,7 +184,11 @@ def _check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
 def _settle(entry: Entry, outcome: Run | RunnerError) -> None:
     if isinstance(outcome, Run):
         entry.run, summary = outcome, outcome.summary
-        shown = [n for n in summary.scores if n in (LOSS.name, entry.recipe.sweep.metric)]
+        shown = [
+            n
+            for n in summary.scores
+            if n in (entry.recipe.objective.scores[0], entry.recipe.sweep.metric)
+        ]
         score = "".join(f", {metric_named(n).title} {summary.scores[n]:.4f}" for n in shown)
         level = logging.DEBUG if sys.stderr.isatty() else logging.INFO  # A terminal has the table.
         log.log(level, f"{entry.label}: {summary.status} at step {summary.steps}{score}")

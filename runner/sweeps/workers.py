@@ -8,6 +8,7 @@ from functools import partial
 from runner import processes, signals
 from runner.config.machine import gpus, memory_bytes, usable_cores
 from runner.config.schema import Hardware, Recipe
+from runner.config.scores import targets_of
 from runner.errors import Interrupted, RunFailed
 from runner.imports import import_quietly
 from runner.runs.folder import Run
@@ -30,7 +31,7 @@ def default_workers(recipes: list[Recipe], bytes_per_trial: int) -> int:
 def _needs_own_process(recipe: Recipe) -> bool:
     """Whether the job runs code that may leave something behind, which would reach the next."""
     hardware, train = recipe.hardware, recipe.train
-    own_metrics = any(isinstance(entry, dict) for entry in recipe.metrics)
+    own_metrics = targets_of(recipe.scorers)
     own_code = train.callbacks or own_metrics or recipe.model.trust_remote_code
     return bool(own_code or train.args or hardware.backend == "unsloth" or hardware.devices > 1)
 

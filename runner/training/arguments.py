@@ -71,8 +71,8 @@ def training_arguments(plan: RunPlan, resumed: bool) -> TrainingArguments:
         "eval_on_start": not resumed,
         "save_strategy": "steps",
         "save_steps": train.save_every,
-        "metric_for_best_model": train.best_by,
-        "greater_is_better": not metric_named(train.best_by, recipe.metrics).lower_is_better,
+        "metric_for_best_model": recipe.best_by,
+        "greater_is_better": not metric_named(recipe.best_by, recipe.scorers).lower_is_better,
         "report_to": "none",
         "disable_tqdm": True,
     }

@@ -8,6 +8,8 @@ from typing import Any
 from pydantic import Field
 from torch import Tensor
 
+from runner.config.scores import REWARD
+from runner.data.prepare import TokenizedData
 from runner.data.rows import Prompt
 from runner.errors import Diverged
 from runner.evaluation import sets
@@ -17,12 +19,13 @@ from runner.evaluation.forecasting import score_forecasts
 from runner.evaluation.generation import Generator
 from runner.evaluation.intervals import scores_of
 from runner.evaluation.journal import Journal
-from runner.evaluation.metrics import LOSS, LOSS_METRICS, metric_named
+from runner.evaluation.metrics import LOSS, metric_named
 from runner.model.loading import LoadedModel
 from runner.model.plan import RunPlan, trainable
 from runner.runs.cache import cache_of
 from runner.runs.summary import Rows, RowScores, Scores
-from runner.training.held_out import loss_rows, tokenized
+from runner.training.held_out import examples_of, loss_rows, measure, tokenized
+from runner.training.reference import PairReference, Sums
 from runner.training.step import Step
 
 
@@ -37,9 +40,11 @@ class EvaluatorState(Scores):
 class Evaluator:
     """It takes the losses, and any score that steers the run. The others wait for the result."""
 
-    def __init__(self, plan: RunPlan, step: Step, stored: dict[str, Any]) -> None:
+    def __init__(
+        self, plan: RunPlan, step: Step, stored: dict[str, Any], reference: PairReference | None
+    ) -> None:
         self.state = EvaluatorState.model_validate(stored)
-        self.best_by = metric_named(plan.recipe.train.best_by, plan.recipe.metrics)
+        self.best_by = metric_named(plan.recipe.best_by, plan.recipe.scorers)
         self.best_weights: dict[str, Tensor] = {}
         """Empty unless `train.keep_best` is set."""
         self._plan, self._step, self._weights = plan, step, trainable(step.model)
@@ -48,15 +53,29 @@ class Evaluator:
         self._loaded = LoadedModel(
             step.model, vocabulary.tokenizer, hardware, bool(vocabulary.template)
         )
+        self._references: dict[str, Sums] = {}
+        """DPO's, by set. They can be taken only now, before a checkpoint is restored."""
+        if reference:
+            self._references[""] = reference.sums(plan.data.eval)
+            for name in {plan.recipe.best_by, plan.recipe.sweep.metric}:
+                held_out = self._sets[name.partition("/")[0]] if "/" in name else None
+                if held_out and held_out.scan.kind == "pairs":
+                    data = tokenized(self._loaded, plan.recipe, held_out)[1]
+                    self._references[held_out.name] = reference.sums(examples_of(held_out, data))
 
     def evaluate(self, number: int) -> dict[str, Any]:
         """What to record at step `number`: the scores, and the samples if there are any."""
         recipe, state, rows = self._plan.recipe, self.state, {}
         if len(self._plan.data.eval):
             state.row_scores.sets = {"": self._own_set.digest}
-            rows = self._cached(number, "rows", partial(self._losses, number))
-        rows |= self._rows_of(self.best_by.name, rows)
-        state.row_scores.rows, state.scores = rows, scores_of(rows, recipe.metrics)
+            if recipe.rewards:
+                rows = self._rows_of(REWARD, (), number)
+            else:
+                rows = self._cached(
+                    number, recipe.objective.model_dump(), partial(self._own_losses, number)
+                )
+        rows |= self._rows_of(self.best_by.name, [*rows, *recipe.objective.scores], number)
+        state.row_scores.rows, state.scores = rows, scores_of(rows, recipe.scorers)
         if not number:
             state.row_scores.initial_rows, state.initial_scores = rows, state.scores
         row: dict[str, Any] = dict(state.scores)
@@ -65,11 +84,13 @@ class Evaluator:
             row["samples"] = self._cached(number, asked, self._samples)
         return row
 
-    def score_for_sweep(self) -> dict[str, float]:
+    def score_for_sweep(self, number: int) -> dict[str, float]:
         """After `evaluate`, at a pause: what the trials are compared by."""
         recipe = self._plan.recipe
-        rows = self._rows_of(recipe.sweep.metric, ["auto", *self.state.scores])
-        self.state.scores = self.state.scores | (scores := scores_of(rows, recipe.metrics))
+        rows = self._rows_of(
+            recipe.sweep.metric, ["auto", *self.state.scores, *recipe.objective.scores], number
+        )
+        self.state.scores = self.state.scores | (scores := scores_of(rows, recipe.scorers))
         return scores
 
     def track_best(self, number: int) -> bool:
@@ -102,16 +123,26 @@ class Evaluator:
     def _cached(self, number: int, asked: object, compute: Callable[[], Any]) -> Any:
         """A new adapter changes nothing yet, so runs on one base share their first evaluation."""
         plan, recipe = self._plan, self._plan.recipe
-        changed = number or recipe.adds_tokens or recipe.train.init_from or not recipe.model.source
-        if changed or recipe.train.callbacks or self._step.group.size > 1:
+        if (
+            number
+            or not recipe.starts_as_base
+            or recipe.train.callbacks
+            or self._step.group.size > 1
+        ):
             return compute()
         base = [plan.resolved.only("model.", "hardware.", "corrections"), recipe.hardware.device]
         key = [*base, plan.data.key, recipe.adapter.kind == "none", asked]
         return cache_of(recipe).value("baseline", key, compute)
 
-    def _losses(self, number: int) -> Rows:
-        plan = self._plan
-        rows = loss_rows(self._step, self._own_set, plan.data, self._loaded.tokenizer)
+    def _losses(
+        self, held_out: sets.HeldOutSet, loaded: LoadedModel, data: TokenizedData, number: int
+    ) -> Rows:
+        examples = examples_of(held_out, data)
+        measured = measure(self._step, examples, self._references.get(held_out.name), not number)
+        return loss_rows(measured, self._plan.recipe, held_out, examples, loaded.tokenizer)
+
+    def _own_losses(self, number: int) -> Rows:
+        rows = self._losses(self._own_set, self._loaded, self._plan.data, number)
         if not math.isfinite(loss := scores_of(rows, [])[LOSS.name]):
             raise Diverged("held-out loss", loss, number)
         return rows
@@ -120,24 +151,28 @@ class Evaluator:
     def _sets(self) -> dict[str, sets.HeldOutSet]:
         return {each.name: each for each in sets.held_out_sets(self._plan.recipe)}
 
-    def _rows_of(self, name: str, known: Collection[str]) -> Rows:
-        """Of that score, unless it is known, or is a loss on the run's own set."""
-        if name in known or name in LOSS_METRICS:
+    def _rows_of(self, name: str, known: Collection[str], number: int) -> Rows:
+        """Of that score, unless it is known. The reward comes with its parts."""
+        if name in known:
             return {}
         held_out, recipe = self._sets[name.rpartition("/")[0]], self._plan.recipe
-        if metric_named(name, recipe.metrics).forecasts:
+        if metric_named(name, recipe.scorers).forecasts:
             self._step.release()
             return {
                 name: self._step.group.lead(partial(score_forecasts, self._loaded, held_out))[name]
             }
         loaded, data = tokenized(self._loaded, recipe, held_out)
-        if not (metrics := [each for each in held_out.metrics if each.name == name]):
-            return {name: loss_rows(self._step, held_out, data, loaded.tokenizer)[name]}
+        if name in held_out.loss_names:
+            return {name: self._losses(held_out, loaded, data, number)[name]}
+        parts = [each for each in held_out.metrics if each.weight is not None]
+        is_sum = parts and name == held_out.prefix + REWARD
+        metrics = parts if is_sum else [each for each in held_out.metrics if each.name == name]
 
         def answer() -> Rows:
             generator = Generator(loaded, held_out.choices)
-            predictions = predict(generator, held_out, recipe.data.max_new_tokens, Journal())
-            return score_predictions(held_out, predictions, metrics)
+            predictions = predict(generator, held_out, recipe.longest_answer, Journal())
+            rows = score_predictions(held_out, predictions, metrics)
+            return rows if is_sum else {name: rows[name]}
 
         self._step.release()
         return self._step.group.lead(answer)

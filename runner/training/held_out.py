@@ -3,22 +3,26 @@
 import copy
 import math
 import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import torch
+from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from runner.config.schema import Recipe
 from runner.data.prepare import TokenizedData, tokenize_data, warn_about_rows
-from runner.data.store import StoredRows
+from runner.data.store import Group, StoredRows
 from runner.data.templates import set_template
-from runner.evaluation.metrics import BITS_PER_BYTE, LOSS
 from runner.evaluation.sets import HeldOutSet
 from runner.model.base import max_length_for
 from runner.model.loading import LoadedModel
 from runner.runs.cache import cache_of
 from runner.runs.summary import Rows
+from runner.training.objectives import CrossEntropy, objective_of
+from runner.training.reference import Sums, with_references
 from runner.training.step import Step
 
 
@@ -36,8 +40,8 @@ def tokenized(
     return loaded, data
 
 
-def _target_bytes(examples: StoredRows, tokenizer: PreTrainedTokenizerFast) -> list[int]:
-    """The bytes of text that each example's trained tokens stand for. A special token has none."""
+def _byte_counter(tokenizer: PreTrainedTokenizerFast) -> Callable[[np.ndarray], int]:
+    """Counts the bytes of text that tokens stand for. A special token has none."""
     added = tokenizer.added_tokens_decoder
     byte_level = "ByteLevel" in repr(tokenizer.backend_tokenizer.decoder)
 
@@ -50,20 +54,47 @@ def _target_bytes(examples: StoredRows, tokenizer: PreTrainedTokenizerFast) -> l
             return len(spelling)
         return 1 if re.fullmatch("<0x..>", spelling) else len(spelling.replace("▁", " ").encode())
 
-    targets = (np.concatenate([row.targets for row in group.rows]) for group in examples.groups())
-    return [sum(map(length, each.tolist())) for each in targets]
+    return lambda ids: sum(map(length, ids.tolist()))
+
+
+def examples_of(held_out: HeldOutSet, data: TokenizedData) -> StoredRows:
+    return data.eval if held_out.is_split_off else data.train
 
 
 def loss_rows(
-    step: Step, held_out: HeldOutSet, data: TokenizedData, tokenizer: PreTrainedTokenizerFast
+    measured: Iterable[tuple[Group, Sequence[Tensor]]],
+    recipe: Recipe,
+    held_out: HeldOutSet,
+    examples: StoredRows,
+    tokenizer: PreTrainedTokenizerFast,
 ) -> Rows:
-    """The examples that one row was split into count together."""
-    examples = data.eval if held_out.is_split_off else data.train
-    loss, weight, log_prob = step.held_out(examples.groups()).T
-    columns = (loss, weight, -log_prob / math.log(2), _target_bytes(examples, tokenizer))
+    """From the examples' log-probabilities. Those that one row was split into count together."""
+    objective = objective_of(recipe) if held_out.scan.kind == "pairs" else CrossEntropy()
+    columns, size_of = [], _byte_counter(tokenizer)
+    for group, log_probs in measured:
+        sums = objective.for_step([group]).loss([group], log_probs)
+        loss = [float(sums["loss"]), objective.weight(group)]
+        # Of a pair, only the chosen answer is text that the model should write.
+        bits = [-float(log_probs[0].sum()) / math.log(2), size_of(group.rows[0].targets)]
+        columns.append([*loss, *bits, float(sums.get("train_accuracy", 0)), 1])
     numbers, order = examples.row_numbers(), held_out.order
-    rows = np.stack([np.bincount(numbers, each, len(order))[order] for each in columns], 1)
+    rows = [
+        np.bincount(numbers, each, len(order))[order] for each in np.reshape(columns, (-1, 6)).T
+    ]
     return {
-        held_out.prefix + LOSS.name: rows[:, :2].tolist(),
-        held_out.prefix + BITS_PER_BYTE.name: rows[:, 2:].tolist(),
+        name: np.stack(rows[2 * n : 2 * n + 2], 1).tolist()
+        for n, name in enumerate(held_out.loss_names)
     }
+
+
+def measure(
+    step: Step, examples: StoredRows, reference: Sums | None = None, is_reference: bool = False
+) -> Iterator[tuple[Group, Sequence[Tensor]]]:
+    """With `is_reference`, the model is DPO's reference still, and each pair is an exact tie."""
+    groups = examples.groups()
+    if reference is None:
+        return step.log_probs(groups)
+    groups = map(with_references, groups, reference.values())
+    if not is_reference:
+        return step.log_probs(groups)
+    return ((each, [torch.tensor(row.reference) for row in each.rows]) for each in groups)

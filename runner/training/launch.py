@@ -9,11 +9,12 @@ from runner.console import log
 from runner.model import runtime
 from runner.model.memory import MemoryEstimate
 from runner.model.plan import RunPlan, plan_run, trainable
-from runner.model.traits import CausalLM
+from runner.model.traits import CausalLM, switch_off_dropout
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.request import pause_step
 from runner.training.arguments import training_arguments
 from runner.training.checkpoints import set_weights
+from runner.training.objectives import objective_of
 from runner.training.ranks import ProcessGroup
 from runner.training.recorder import Recorder
 from runner.training.step import Step
@@ -60,7 +61,9 @@ def _train(plan: RunPlan, model: CausalLM, stretch: Stretch, recorder: Recorder 
     if not recipe.hardware.tokens_per_pass:  # It may have been halved before the checkpoint.
         limit = min(limit, stretch.stored.get("tokens_per_pass") or limit)
     padded, noise = bool(plan.padded_because), recipe.train.neftune_alpha
-    step = Step(model, recipe.hardware, limit, padded, recipe.seed, noise)
+    if recipe.objective.kind != "sft":  # It would be noise in each comparison of two answers.
+        switch_off_dropout(model)
+    step = Step(model, recipe.hardware, limit, padded, recipe.seed, noise, objective_of(recipe))
     build = _sft_trainer if recipe.trainer.kind == "sft" else RecipeTrainer
     with group.in_step():
         args = training_arguments(plan, resumed=bool(stretch.checkpoint))

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from runner.config.scores import targets_of
 from runner.console import count, log, printable
 from runner.data.prepare import warn_about_rows
 from runner.errors import UserError
@@ -69,7 +70,8 @@ def warn_about_plan(plan: RunPlan) -> None:
         log.warning("train.best_by alone only marks best_step. train.keep_best=true returns it.")
     for warning in token_warnings(recipe, plan.vocabulary):
         log.warning(warning)
-    if fields := plan.scan.unused_fields:
+    # A user's reward gets all of a row's fields.
+    if (fields := plan.scan.unused_fields) and not targets_of(recipe.rewards):
         log.info(f"Fields that are not used: {printable(', '.join(fields))}.")
     inner = without_adapter_wrapper(plan.skeleton)
     has_experts = recipe.adapter.kind != "none" and expert_weights(inner)

@@ -105,6 +105,15 @@ class ProcessGroup:
         torch.distributed.all_reduce(totals)
         return totals.tolist()
 
+    def gather(self, own: dict[Any, T]) -> dict[Any, T]:
+        """The items of all ranks, on every rank."""
+        parts = [own] * self.size
+        if self.size > 1:
+            import torch
+
+            torch.distributed.all_gather_object(parts, own)
+        return {key: value for part in parts for key, value in part.items()}
+
     def add_up_gradients(self, parameters: list[Any]) -> None:
         """Once a step, so that ranks may make any number of passes, or none."""
         if self.size == 1:

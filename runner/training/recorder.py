@@ -19,11 +19,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from transformers import TrainingArguments
 
 from runner.config.schema import Recipe
+from runner.config.scores import name_of
 from runner.config.yaml_files import recipe_to_yaml
-from runner.console import log, screen
+from runner.console import count, log, screen
 from runner.errors import Diverged, RunFailed, RunnerError, first_line
 from runner.evaluation.intervals import intervals_of
-from runner.evaluation.metrics import LOSS_METRICS, metric_named
+from runner.evaluation.metrics import metric_named
 from runner.model import runtime
 from runner.model.plan import RunPlan
 from runner.model.traits import CausalLM
@@ -39,7 +40,15 @@ from runner.training.trackers import Tracker, open_tracker
 
 class Display:
     def __init__(self, run: Run, recipe: Recipe, steps: int) -> None:
-        self._scores = [*LOSS_METRICS, recipe.train.best_by, recipe.sweep.metric]
+        self._scores = [*recipe.objective.scores, recipe.best_by, recipe.sweep.metric]
+        rewards = (f"train_{name_of(each)}" for each in recipe.rewards)
+        self._figures = {
+            "train_reward",
+            *rewards,
+            "answer_tokens",
+            "equal_groups",
+            "train_accuracy",
+        }
         self._run, self._steps, self._status, self._next_showing = run, steps, "", 0.0
         self._live = sys.stderr.isatty() and screen.level <= logging.INFO
         self._bar = Progress(
@@ -70,6 +79,7 @@ class Display:
         parts = [f"step {row['step']}/{self._steps}"]
         if "loss" in row:
             parts += [f"loss {row['loss']:.4f}", self._status]
+        parts += [f"{name} {x:.3g}" for name, x in row.items() if name in self._figures]
         parts += [f"{metric_named(n).title} {x:.4f}" for n, x in row.items() if n in self._scores]
         log.log(logging.DEBUG if self._live else logging.INFO, "  ".join(parts))
 
@@ -78,7 +88,8 @@ class Display:
         self._bar.stop()
 
 
-_LOSS_TOO_HIGH = "Loss too high"
+_LOSS_TOO_HIGH, _NO_SIGNAL = "Loss too high", "No learning signal"
+_STEPS_WITHOUT_SIGNAL = 10
 
 
 def _first_summary(plan: RunPlan, stored: dict[str, Any]) -> Summary:
@@ -158,10 +169,23 @@ class Recorder:
         self._tracker.log(row)
         self.display.show(row)
         watched = alerts.loss_above is not None and row["step"] >= alerts.after_step
-        raised = any(alert.title == _LOSS_TOO_HIGH for alert in self.summary.alerts)
-        if watched and "loss" in row and row["loss"] > alerts.loss_above and not raised:
+        if watched and "loss" in row and row["loss"] > alerts.loss_above:
             text = f"{row['loss']:.4f} is above {alerts.loss_above:g}."
-            self._alert(Alert(step=row["step"], level="warn", title=_LOSS_TOO_HIGH, text=text))
+            self._warn_once(row["step"], _LOSS_TOO_HIGH, text)
+
+    def watch_signal(self, step: int, steps_without: int, done: bool) -> None:
+        if steps_without >= _STEPS_WITHOUT_SIGNAL or (done and steps_without == step):
+            text = (
+                f"for {count(steps_without, 'step')}, each prompt's samples all had the same "
+                "reward, which teaches nothing. Unless the task is solved, try a reward that gives "
+                "part marks, supervised tuning first, or more objective.samples or "
+                "objective.max_new_tokens."
+            )
+            self._warn_once(step, _NO_SIGNAL, text)
+
+    def _warn_once(self, step: int, title: str, text: str) -> None:
+        if all(alert.title != title for alert in self.summary.alerts):
+            self._alert(Alert(step=step, level="warn", title=title, text=text))
 
     def save_checkpoint(self, state: dict[str, Any], save_tensors: Callable[[Path], None]) -> None:
         self.summary = summary = self.summary.updated(state)
@@ -187,9 +211,9 @@ class Recorder:
         self._report_backups(wait=True)
         if state["done"] and (rows := state["row_scores"])["rows"]:
             storage.write_text(self.run.path / ROW_SCORES, json.dumps(rows))
-            self.summary.intervals = intervals_of(rows["rows"], self._recipe.metrics)
+            self.summary.intervals = intervals_of(rows["rows"], self._recipe.scorers)
             self.summary.initial_intervals = intervals_of(
-                rows["initial_rows"], self._recipe.metrics
+                rows["initial_rows"], self._recipe.scorers
             )
 
     def finish(self, exports: dict[str, Verification]) -> None:

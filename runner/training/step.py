@@ -8,7 +8,9 @@ tokens at a time. The objective turns the log-probabilities into the loss.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -29,10 +31,8 @@ from runner.training.objectives import CrossEntropy, Objective
 from runner.training.ranks import ProcessGroup
 
 Backward = Callable[[Tensor], None]
-Passed = tuple[list[Group], dict[str, Tensor], Tensor]
-"""A pass's groups, the objective's sums, and the log-probability of each trained token."""
+T = TypeVar("T")
 _EVAL_GROUPS_AT_A_TIME = 256
-_SHORTEST_SHARED_PREFIX = 8
 
 
 @dataclass
@@ -63,7 +63,9 @@ class Step:
         self.model, self.tokens_per_pass = model.eval(), tokens_per_pass
         self.group = group or ProcessGroup.current()
         self._hardware, self._padded, self._seed = hardware, padded, seed
-        self._neftune_alpha, self._objective = neftune_alpha, objective or CrossEntropy()
+        self._neftune_alpha = neftune_alpha
+        self.objective = objective or CrossEntropy()
+        self._takes_stock_loss = padded and type(self.objective) is CrossEntropy
         self._inner, self._device = without_adapter_wrapper(model), model.device
         self._parameters = list(trainable(model).values())
         self._has_noise = bool(neftune_alpha) or has_dropout(model)
@@ -74,30 +76,36 @@ class Step:
 
     def gradients(self, groups: Sequence[Group], number: int, backward: Backward) -> StepResult:
         """Leaves the gradient of the mean loss of all `groups` in every rank's parameters."""
-        weight = sum(map(self._objective.weight, groups))
-        names = ("loss", *self._objective.figures)
-        passes = self._run_passes(groups, number, lambda loss: backward(loss / weight))
-        own = (sum(float(found[name]) for _, found, _ in passes) for name in names)
+        objective = self.objective.for_step(groups)
+        weight, names = sum(map(objective.weight, groups)), ("loss", *objective.figures)
+        busy = [group for group in groups if not objective.is_idle(group)]
+
+        def learn(index: int, part: list[Group]) -> dict[str, Tensor]:
+            self._seed_pass(number, index)
+            return self._learn(part, objective, lambda loss: backward(loss / weight))
+
+        passes = self._run_passes(busy, learn, training=True)
+        own = (sum(float(found[name]) for found in passes) for name in names)
         sums = dict(zip(names, self.group.add_up(*own), strict=True))
-        self.group.add_up_gradients([each for each in self._parameters if each.requires_grad])
+        trained = [each for each in self._parameters if each.requires_grad]
+        for parameter in [] if busy else trained:  # The optimizer's momentum still moves them.
+            parameter.grad = torch.zeros_like(parameter)
+        self.group.add_up_gradients(trained)
         gradients = [each.grad for each in self._parameters if each.grad is not None]
         return StepResult(sums, weight, float(torch.nn.utils.get_total_norm(gradients)))
 
-    @torch.no_grad()
-    def held_out(self, groups: Iterable[Group]) -> np.ndarray:
-        """For each group: its loss, its weight, and its trained tokens' summed log-probability."""
-        found, left = [], iter(groups)
+    def log_probs(
+        self, groups: Iterable[Group], temperature: float = 1
+    ) -> Iterator[tuple[Group, list[Tensor]]]:
+        """Each group, with its rows' log-probabilities. All ranks share the work, and get all."""
+        left = iter(groups)
         while some := list(islice(left, _EVAL_GROUPS_AT_A_TIME)):
-            own = {id(group): [0.0] * 3 for group in some}
-            for part, _, log_probs in self._run_passes(some):
-                rows = iter(log_probs.cpu().split([len(r.targets) for g in part for r in g.rows]))
-                for group in part:
-                    values = list(islice(rows, len(group.rows)))
-                    loss = self._objective.loss([group], values)["loss"]
-                    figures = (loss, self._objective.weight(group), torch.cat(values).sum())
-                    own[id(group)] = list(map(float, figures))
-            found += self.group.add_up(*(x for group in some for x in own[id(group)]))
-        return np.reshape(found, (-1, 3))
+            passes = self._run_passes(some, partial(self._measure, temperature), training=False)
+            rows = [id(row) for group in some for row in group.rows]
+            own = {row: values for found in passes for row, values in found.items()}
+            found = self.group.gather({n: own[row] for n, row in enumerate(rows) if row in own})
+            values = (torch.from_numpy(found[n]) for n in range(len(rows)))
+            yield from ((group, list(islice(values, len(group.rows)))) for group in some)
 
     def release(self) -> None:
         """Makes the model the stock one again, for generating or saving, until the next pass."""
@@ -106,22 +114,18 @@ class Step:
         self._prepared = None
 
     def _run_passes(
-        self, groups: Sequence[Group], number: int = 0, backward: Backward | None = None
-    ) -> list[Passed]:
-        """What this rank's share of the groups gave."""
+        self, groups: Sequence[Group], run: Callable[[int, list[Group]], T], training: bool
+    ) -> list[T]:
+        """What each pass over this rank's share of the groups gave."""
         self._prepared = self._prepared or attention.prepare(
             self.model, self._hardware, self._padded
         )
-        if self.model.training != bool(backward):
-            self.model.train(bool(backward))
+        if self.model.training != training:
+            self.model.train(training)
         own = batches.share_of(groups, self.group.rank, self.group.size)
         while True:
             try:
-                passes = []
-                for index, part in enumerate(self._cut(own)):
-                    if backward:
-                        self._seed_pass(number, index)
-                    passes.append(self._pass(part, backward))
+                passes = [run(index, part) for index, part in enumerate(self._cut(own))]
                 runtime.drop_shape_caches(self._hardware)
                 return passes
             except RuntimeError as error:
@@ -132,22 +136,30 @@ class Step:
 
     def _cut(self, groups: list[Group]) -> list[list[Group]]:
         # The loss that balances experts is no sum over tokens, so a cut would change it.
-        if has_expert_loss(self.model) and self.model.training:
+        by_stock_loss = self._takes_stock_loss and self.model.training
+        if by_stock_loss and has_expert_loss(self.model):
             return [groups] if groups else []
+        # Unsloth's own loss needs no logits, so its passes have no room for all of them.
+        needs_room = self._hardware.backend == "unsloth" and not by_stock_loss
+        limit = min(self.tokens_per_pass, self._chunk) if needs_room else self.tokens_per_pass
+        groups = [part for group in groups for part in group.parts(limit)]
         cut = batches.padded_passes if self._padded else batches.packed_passes
         # A row past the switch would change the positions of the others in its pass.
         short = [group for group in groups if not self._is_past_rope_switch(group.rows)]
-        long = [[group] for group in groups if self._is_past_rope_switch(group.rows)]
-        # Unsloth trains without logits, so its passes have no room for all of them.
-        needs_room = self._hardware.backend == "unsloth" and not self.model.training
-        limit = min(self.tokens_per_pass, self._chunk) if needs_room else self.tokens_per_pass
+        long = [
+            [part]
+            for group in groups
+            if self._is_past_rope_switch(group.rows)
+            for part in group.parts(1)
+        ]
         return [*long, *cut(short, limit)]
 
     def _is_past_rope_switch(self, rows: Sequence[Example]) -> bool:
         return bool(self._rope_switch and max(map(len, rows)) > self._rope_switch)
 
     def _halve_passes(self, groups: list[Group]) -> None:
-        if self.tokens_per_pass <= (longest := max(map(len, groups), default=0)):
+        longest = max((len(part) for group in groups for part in group.parts(1)), default=0)
+        if self.tokens_per_pass <= longest:
             raise RunFailed(
                 f"Out of memory on a row of {longest:,} tokens. Type "
                 "hardware.gradient_checkpointing=true, or a lower data.max_length."
@@ -162,58 +174,76 @@ class Step:
         seed = int(digest_value([self._seed, number, self.group.rank, index])[:15], 16)
         (torch.default_generator if self._device.type == "cpu" else torch).manual_seed(seed)
 
-    def _pass(self, groups: list[Group], backward: Backward | None) -> Passed:
-        rows = [row for group in groups for row in group.rows]
-        sizes = [len(row.targets) for row in rows]
-        if self._is_past_rope_switch(rows) and traits.rope_type(self._inner.config) == "dynamic":
-            self._forget_longest_row(rows[0])
-        if backward and self._padded and type(self._objective) is CrossEntropy:
-            # The model's own loss has its experts' term, and Unsloth's needs no logits.
-            loss = self._forward_padded(rows, with_loss=True) * sum(sizes)
-            backward(loss)
-            return groups, {"loss": loss.detach()}, loss.new_empty(0)
-
-        def objective(log_probs: Tensor) -> dict[str, Tensor]:
-            return self._objective.loss(groups, log_probs.split(sizes))
-
-        states = self._forward_padded(rows) if self._padded else self._forward_packed(rows)
-        targets = self._tensor(np.concatenate([row.targets for row in rows]))
-        slopes = None
-        if backward:
-            # How the loss depends on each log-probability. For a linear one, any values tell that.
-            linear = self._objective.is_linear
-            values = targets.float() if linear else self._through_head(states, targets)
-            (slopes,) = torch.autograd.grad(objective(values.requires_grad_())["loss"], values)
-        log_probs = self._through_head(states, targets, slopes, backward)
-        return groups, objective(log_probs), log_probs
-
     @torch.no_grad()
-    def _forget_longest_row(self, row: Example) -> None:
-        """Dynamic RoPE stays scaled for the longest row so far, until it meets a short one."""
-        start = Example(row.input_ids[:2], row.input_ids[:2])
-        (self._forward_padded if self._padded else self._forward_packed)([start])
+    def _measure(
+        self, temperature: float, index: int, groups: list[Group]
+    ) -> dict[int, np.ndarray]:
+        """By each row's `id`."""
+        rows = [row for group in groups for row in group.rows]
+        values, _ = self._through_head(*self._forward(groups), temperature)
+        split = values.cpu().split([len(row.targets) for row in rows])
+        return {id(row): each.numpy() for row, each in zip(rows, split, strict=True)}
+
+    def _learn(
+        self, groups: list[Group], objective: Objective, backward: Backward
+    ) -> dict[str, Tensor]:
+        """Adds the pass's gradients, and returns the objective's sums."""
+        sizes = [len(row.targets) for group in groups for row in group.rows]
+        if self._takes_stock_loss:  # It has the experts' term, and Unsloth's needs no logits.
+            loss = self._forward(groups, with_loss=True)[0] * sum(sizes)
+            backward(loss)
+            return {"loss": loss.detach()}
+
+        def slopes_at(log_probs: Tensor) -> Tensor:
+            """How the loss depends on each log-probability."""
+            values = log_probs.detach().requires_grad_()
+            return torch.autograd.grad(objective.loss(groups, values.split(sizes))["loss"], values)[
+                0
+            ]
+
+        states, targets = self._forward(groups)
+        head = partial(self._through_head, states, targets, objective.temperature)
+        if objective.is_linear or self._padded or self._logits(states[:0].detach()).requires_grad:
+            slopes = slopes_at(targets.float() if objective.is_linear else head()[0])
+            log_probs, gradients = head(lambda values, part: backward(values @ slopes[part]))
+            if states.requires_grad:
+                states.backward(torch.cat(gradients))
+        else:  # With a frozen head, a token's gradient can be taken first and weighted later.
+            log_probs, gradients = head(lambda values, _: values.sum().backward())
+            backward((states * (torch.cat(gradients) * slopes_at(log_probs)[:, None])).sum())
+        return objective.loss(groups, log_probs.split(sizes))
+
+    def _forward(self, groups: list[Group], with_loss: bool = False) -> tuple[Tensor, Tensor]:
+        """What predicts each trained token, and those tokens."""
+        rows = [row for group in groups for row in group.rows]
+        if self._is_past_rope_switch(rows) and traits.rope_type(self._inner.config) == "dynamic":
+            with torch.no_grad():  # It stays scaled for the longest row until it meets a short one.
+                self._forward([Group((Example(rows[0].input_ids[:2], rows[0].input_ids[:2]),))])
+        found = (
+            self._forward_padded(rows, with_loss) if self._padded else self._forward_packed(groups)
+        )
+        return found, self._tensor(np.concatenate([row.targets for row in rows]))
 
     def _through_head(
         self,
         states: Tensor,
         targets: Tensor,
-        slopes: Tensor | None = None,
-        backward: Backward | None = None,
-    ) -> Tensor:
-        """Log-probabilities. Each chunk of logits is taken, differentiated and freed in turn."""
+        temperature: float,
+        differentiate: Callable[[Tensor, slice], None] | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Log-probabilities and the states' gradients. Logits exist only a chunk at a time."""
         chunks, log_probs = states.detach().split(self._chunk), []
         for start, chunk in zip(range(0, len(states), self._chunk), chunks, strict=True):
             part = slice(start, start + self._chunk)
-            with torch.set_grad_enabled(bool(backward)):
-                logits = self._logits(chunk.requires_grad_(bool(backward)))
+            with torch.set_grad_enabled(bool(differentiate)):
+                logits = self._logits(chunk.requires_grad_(bool(differentiate)))
+                logits = logits if temperature == 1 else logits / temperature
                 values = -cross_entropy(logits, targets[part], reduction="none")
             del logits
-            if backward and slopes is not None:
-                backward(values @ slopes[part])
+            if differentiate:
+                differentiate(values, part)
             log_probs.append(values.detach())
-        if backward and states.requires_grad:
-            states.backward(torch.cat([chunk.grad for chunk in chunks]))
-        return torch.cat(log_probs)
+        return torch.cat(log_probs), [chunk.grad for chunk in chunks]
 
     def _logits(self, states: Tensor) -> Tensor:
         if self._padded:
@@ -221,19 +251,20 @@ class Step:
         with runtime.autocast(self._hardware):
             return traits.logits_of(self._inner, states)
 
-    def _forward_padded(self, rows: list[Example], with_loss: bool = False) -> Tensor:
+    def _forward_padded(self, rows: list[Example], with_loss: bool) -> Tensor:
         """The stock forward pass: the logits that predict the trained tokens, or its mean loss."""
         inputs = {name: self._tensor(each) for name, each in batches.pad(rows).items()}
         options = {"use_cache": False}
-        if has_expert_loss(self.model) and not self.model.training:
+        if has_expert_loss(self.model) and not with_loss:
             options["output_router_logits"] = False
         labels = inputs["labels"] if with_loss else inputs.pop("labels")
         with self._forward_context(np.array([[len(row)] for row in rows])):
             output = self.model(**inputs, **options)
         return output.loss if with_loss else output.logits[:, :-1][labels[:, 1:] != IGNORED]
 
-    def _forward_packed(self, rows: list[Example]) -> Tensor:
+    def _forward_packed(self, groups: list[Group]) -> Tensor:
         """The hidden states that predict the trained tokens, with the rows side by side."""
+        rows = [row for group in groups for row in group.rows]
         # A row ends with the token that predicts its last label; nothing later matters.
         ends = [int((row.labels != IGNORED).nonzero()[0][-1]) for row in rows]
         lengths = [len(row) for row in rows]
@@ -244,32 +275,24 @@ class Step:
         inputs = [row.input_ids[:end] for row, end in zip(rows, ends, strict=True)]
         shifted = (np.append(row.labels[1:], IGNORED) for row in rows)
         labels = np.concatenate([each[:end] for each, end in zip(shifted, ends, strict=True)])
-        hidden, places = self.hidden_states(inputs, lengths)
+        hidden, places = self.hidden_states(inputs, lengths, [len(each.rows) for each in groups])
         return hidden.index_select(0, self._tensor(places[labels != IGNORED]))
 
     def hidden_states(
-        self, rows: list[np.ndarray], whole_lengths: list[int] | None = None
+        self, rows: list[np.ndarray], whole_lengths: Sequence[int] = (), groups: Sequence[int] = ()
     ) -> tuple[Tensor, np.ndarray]:
         """The sequence's last hidden states, and where each token of each row lies in them."""
-        lengths, prefix = [len(row) for row in rows], self._shared_prefix(rows)
+        lengths = [len(row) for row in rows]
         positions = np.concatenate([np.arange(length) for length in lengths])
-        computed = (positions >= prefix) | (np.arange(len(positions)) < prefix)
-        places = np.where(positions < prefix, positions, computed.cumsum() - 1)
+        computed, places = np.ones(len(positions), bool), np.arange(len(positions))
+        if not (self._has_noise and self.model.training):  # Else each token needs its own noise.
+            computed, places = batches.share_prefixes(rows, groups)
         layout = attention.Layout.of(lengths, self._hardware, self._device)
-        if prefix:
+        if not computed.all():
             layout.spread, layout.gather = self._tensor(places), self._tensor(computed.nonzero()[0])
         ids, at = self._tensor(np.concatenate(rows)[computed]), self._tensor(positions[computed])
         with self._forward_context(np.repeat(whole_lengths or lengths, lengths)[computed][None]):
             return attention.hidden_states(self._inner, ids, at, layout), places
-
-    def _shared_prefix(self, rows: list[np.ndarray]) -> int:
-        """Tokens that all rows start with are computed once, unless each needs its own noise."""
-        if len(rows) == 1 or (self._has_noise and self.model.training):
-            return 0
-        shortest = min(map(len, rows))
-        same = (np.stack([row[:shortest] for row in rows]) == rows[0][:shortest]).all(0)
-        length = shortest if same.all() else int(same.argmin())
-        return length if length >= _SHORTEST_SHARED_PREFIX else 0
 
     @contextmanager
     def _forward_context(self, row_lengths: np.ndarray) -> Iterator[None]:

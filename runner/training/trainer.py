@@ -17,7 +17,6 @@ from pydantic import Field
 from transformers import PrinterCallback, Trainer, TrainerControl
 
 from runner import signals
-from runner.data.store import Group
 from runner.errors import Diverged, Interrupted
 from runner.evaluation.metrics import MetricFailed
 from runner.model import runtime
@@ -26,6 +25,7 @@ from runner.runs.summary import Counters
 from runner.training import checkpoints
 from runner.training.callbacks import UserCallbacks, hooks
 from runner.training.evaluator import Evaluator
+from runner.training.feeds import Batch, feed_for
 from runner.training.optimizers import build_optimizer, build_schedule, current_rates
 from runner.training.recorder import Recorder
 from runner.training.step import Step, StepResult
@@ -53,6 +53,15 @@ class Progress(Counters):
     """The loss and the objective's figures since the last log."""
     interval_tokens: float = 0
     """Their weight, which under cross-entropy is the number of trained tokens."""
+    interval_figures: dict[str, float] = Field(default_factory=dict)
+    """Those of the samples, summed over `interval_groups`."""
+    interval_groups: int = 0
+    steps_without_signal: int = 0
+    """In a row, in which each prompt's samples all had the same reward."""
+
+
+def _add(totals: dict[str, float], more: dict[str, float]) -> None:
+    totals |= {name: totals.get(name, 0) + value for name, value in more.items()}
 
 
 class _Leave(Exception):
@@ -72,11 +81,12 @@ class RecipeTrainer(Trainer):
             {"interval_sums": {"loss": stretch.stored.get("interval_loss_sum", 0)}} | stretch.stored
         )
         self.progress.save_due &= bool(plan.recipe.train.callbacks)
-        self._evaluator = Evaluator(plan, step, stretch.stored)
+        self._feed = feed_for(plan, step)
+        self._evaluator = Evaluator(plan, step, stretch.stored, self._feed.reference)
         self._weights = trainable(step.model)
         self._stop_request = signals.StopRequest()
         self._result, self._step_began = StepResult(), 0.0
-        self._groups: list[Group] = []
+        self._batch = Batch()
         self._rates: dict[str, float] = {}
         self._row: dict[str, Any] = {}
         """What this step adds to `metrics.jsonl`."""
@@ -117,11 +127,12 @@ class RecipeTrainer(Trainer):
         except MetricFailed as error:
             if not (self._recorder and self.progress.steps):
                 raise
-            # Fixing a function that `train.best_by` names changes the id, so no checkpoint helps.
+            # Fixing a function that steers the run changes the id, and then no checkpoint helps.
             file = self._recorder.run.path / "weights_at_failure.safetensors"
             checkpoints.save_weights(self._weights, file)
             raise MetricFailed(
-                f"{error} The weights so far are kept, for train.init_from={file}"
+                f"{error} The same command resumes the run. Changed code starts a new one, and the "
+                f"weights so far are kept for it: train.init_from={file}"
             ) from error
         finally:
             self._step.release()
@@ -141,9 +152,14 @@ class RecipeTrainer(Trainer):
         # Trainer holds the schedule back when fp16's scaler skips a step of some optimizers.
         while self.lr_scheduler.last_epoch < number:
             self.lr_scheduler.step()
-        self._groups = list(self._plan.data.train.groups(self._plan.batches.rows(self._position)))
+        try:
+            self._batch = self._feed.batch(self._plan.batches.rows(self._position), number)
+        except MetricFailed:
+            if number and not self._callbacks:  # They have already heard that this step begins.
+                self._write_checkpoint()
+            raise
         self._result = result = self._step.gradients(
-            self._groups, number, self.accelerator.backward
+            self._batch.groups, number, self.accelerator.backward
         )
         scale = self.accelerator.scaler.get_scale() if self.accelerator.scaler else 1
         result.gradient_norm /= scale
@@ -202,15 +218,16 @@ class RecipeTrainer(Trainer):
         self._rates = current_rates(self.optimizer)
 
     def _count_step(self) -> None:
-        progress, result = self.progress, self._result
+        progress, result, groups = self.progress, self._result, self._batch.groups
         progress.steps += 1
-        progress.tokens_seen += sum(map(len, self._groups))
-        progress.trained_tokens += sum(
-            len(row.targets) for each in self._groups for row in each.rows
-        )
+        progress.tokens_seen += sum(map(len, groups))
+        progress.trained_tokens += sum(each.trained_tokens for each in groups)
         progress.interval_tokens += result.weight
-        for name, total in result.sums.items():
-            progress.interval_sums[name] = progress.interval_sums.get(name, 0) + total
+        progress.interval_groups += len(groups)
+        _add(progress.interval_sums, result.sums)
+        _add(progress.interval_figures, self._batch.figures)
+        is_flat = self._batch.figures.get("equal_groups") == len(groups)
+        progress.steps_without_signal = (progress.steps_without_signal + 1) * is_flat
         progress.training_seconds += time.monotonic() - self._step_began
         progress.tokens_per_second = progress.tokens_seen / progress.training_seconds
         progress.tokens_per_pass = self._step.tokens_per_pass
@@ -267,6 +284,8 @@ class RecipeTrainer(Trainer):
         progress, norm = self.progress, self._result.gradient_norm
         logs = {name: x / progress.interval_tokens for name, x in progress.interval_sums.items()}
         progress.train_loss, progress.interval_sums, progress.interval_tokens = logs["loss"], {}, 0
+        logs |= {n: x / progress.interval_groups for n, x in progress.interval_figures.items()}
+        progress.interval_figures, progress.interval_groups = {}, 0
         logs |= self._rates
         logs |= {"grad_norm": norm} if math.isfinite(norm) else {}
         self._row = logs | self._row
@@ -290,6 +309,8 @@ class RecipeTrainer(Trainer):
         if progress.done:
             evaluator.finish()
         self._record_row()
+        if self._recorder:
+            self._recorder.watch_signal(number, progress.steps_without_signal, progress.done)
         # Ranks get a signal at different moments, and must stop at the same step.
         own = self._stop_request.number
         numbers, signalled = self._step.group.add_up(own, bool(own))
@@ -305,7 +326,7 @@ class RecipeTrainer(Trainer):
 
     def _score_for_sweep(self) -> None:
         try:
-            self._row |= self._evaluator.score_for_sweep()
+            self._row |= self._evaluator.score_for_sweep(self.progress.steps)
         except MetricFailed:
             self._record_row()
             self._write_checkpoint()

@@ -8,15 +8,23 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from runner.config.objectives import RowKind
 from runner.config.sources import Source, data_suffix
 from runner.data.reading import marks
-from runner.data.reading.conversations import history_turns, read_turns, require_question
+from runner.data.reading.conversations import history_turns, read_turns, require_answer
 from runner.data.reading.files import Piece, read_files
-from runner.data.reading.formats import KNOWN_NAMES, Keys, choose_format, match_columns
+from runner.data.reading.formats import (
+    ANSWER_FIELDS,
+    Keys,
+    choose_format,
+    known_names,
+    match_columns,
+)
+from runner.data.reading.pairs import read_pair
 from runner.data.reading.records import Records, RowError, find_column, plain_name
 from runner.data.reading.tools import read_tools
 from runner.data.reading.values import kind_of, optional_text, required_text, unpacked
-from runner.data.rows import BadRow, Message, Row
+from runner.data.rows import NO_ANSWER, BadRow, Message, Row
 from runner.errors import UserError, did_you_mean
 
 SAMPLE_ROWS = 50
@@ -48,18 +56,28 @@ def read_rows(
     group_by: str | None = None,
     ignore: Sequence[str] = (),
     every_field: bool = False,
+    kind: RowKind = "answers",
 ) -> Iterator[Row | BadRow]:
     """Streams a source's rows. A problem with a whole file raises `UserError`."""
     named = [*(source.columns or {}).values(), *filter(None, [group_by])]
-    for path, records in read_files(source, KNOWN_NAMES | set(map(plain_name, named)), every_field):
-        yield from _file_rows(source, path, records, group_by, set(map(plain_name, ignore)))
+    names = known_names(kind) | set(map(plain_name, named))
+    for path, records in read_files(source, names, every_field):
+        yield from _file_rows(source, path, records, group_by, set(map(plain_name, ignore)), kind)
 
 
 def _file_rows(
-    source: Source, path: str, records: Records, group_by: str | None, ignored: set[str]
+    source: Source,
+    path: str,
+    records: Records,
+    group_by: str | None,
+    ignored: set[str],
+    kind: RowKind,
 ) -> Iterator[Row | BadRow]:
     named = None if source.format == "auto" else source.format
     columns = {str(field): name for field, name in (source.columns or {}).items()}
+    if kind == "pairs":  # A recipe for the better side alone goes on to name it.
+        columns = {"chosen" if field in ANSWER_FIELDS else field: x for field, x in columns.items()}
+    build = {"answers": _row, "pairs": _pair, "prompts": _prompt_alone}[kind]
     head, format = list(islice(records, SAMPLE_ROWS)), ""
 
     def visible(keys: Any) -> Keys:
@@ -67,7 +85,7 @@ def _file_rows(
 
     @lru_cache(maxsize=256)
     def layout_for(all_keys: Keys) -> Layout:
-        matched = match_columns(format, keys := visible(all_keys), columns)
+        matched = match_columns(format, keys := visible(all_keys), columns, kind)
         if group_by is not None:
             if not (found := find_column(group_by, keys)):
                 hint = did_you_mean(group_by, keys)
@@ -77,6 +95,7 @@ def _file_rows(
             matched["group"] = found[0]
         unused = tuple(key for key in keys if key not in matched.values())
         looked_for = marks.ROW_MARKS - set(marks.REJECTED if columns else ())
+        looked_for = looked_for if kind == "answers" else frozenset(marks.MEDIA)
         found_marks = tuple(key for key in unused if plain_name(key) in looked_for)
         return Layout(format, matched, unused, found_marks, is_arrow(source, path))
 
@@ -90,8 +109,9 @@ def _file_rows(
                 raise RowError(f"the row is {kind_of(fields)}, not an object with fields")
             if not format:
                 samples = list(map(visible, _sample_keys(head) or [tuple(fields)]))
-                format = _format_of(path, samples, named, columns, bool(ignored))
-            yield _row(place, fields, layout_for(tuple(fields)))
+                format = _format_of(path, samples, named, columns, kind, bool(ignored))
+            layout = layout_for(tuple(fields))
+            yield build(_blank_row(place, fields, layout), fields, layout)
         except RowError as error:
             yield BadRow(
                 place, str(error), ("marked_answers",) * isinstance(error, marks.MarkError)
@@ -99,12 +119,17 @@ def _file_rows(
 
 
 def _format_of(
-    path: str, samples: list[Keys], named: str | None, columns: dict[str, str], hides: bool
+    path: str,
+    samples: list[Keys],
+    named: str | None,
+    columns: dict[str, str],
+    kind: RowKind,
+    hides: bool,
 ) -> str:
     try:
-        return choose_format(path, samples, named, columns)
+        return choose_format(path, samples, named, columns, kind)
     except UserError as error:
-        raise UserError(f"{error}{' data.ignore hides other fields.' * hides}") from None
+        raise type(error)(f"{error}{' data.ignore hides other fields.' * hides}") from None
 
 
 def _sample_keys(records: list[Any]) -> list[Keys]:
@@ -112,11 +137,15 @@ def _sample_keys(records: list[Any]) -> list[Keys]:
     return [tuple(value) for value in values if type(value) is dict]
 
 
-def _row(place: str, fields: dict[str, Any], layout: Layout) -> Row:
+def _blank_row(place: str, fields: dict[str, Any], layout: Layout) -> Row:
     row = Row(place, layout.format, unused_fields=layout.unused, fields=fields)
     if "group" in layout.columns:
         value, what = layout.field(fields, "group")
         row.group = required_text(value, f"{what}, which data.group_by names,")
+    return row
+
+
+def _row(row: Row, fields: dict[str, Any], layout: Layout) -> Row:
     if layout.format == "text":
         value, what = layout.field(fields, "text")
         if type(value) is Piece:
@@ -126,15 +155,35 @@ def _row(place: str, fields: dict[str, Any], layout: Layout) -> Row:
     what = read_prompt(row, fields, layout)
     if layout.format in ("alpaca", "prompt_completion"):
         what = _read_answer(row, fields, layout)
-    messages = row.messages or []
-    require_question(messages, what)
-    if (last := messages[-1]["role"]) != "assistant":
-        raise RowError(f"{what} ends with a {last} turn, not with an assistant's answer")
+    require_answer(messages := row.messages or [], what)
     for key in layout.marks:
         _apply_mark(row, key, fields[key])
     prompt = messages[: row.prompt_turns]
     if row.masked_turns or any(message["role"] == "assistant" for message in prompt):
         row.corrections |= {"marked_answers"}
+    return row
+
+
+def _pair(row: Row, fields: dict[str, Any], layout: Layout) -> Row:
+    what, row.format = read_prompt(row, fields, layout), "pairs"
+    for key in layout.marks:
+        _apply_mark(row, key, fields[key])
+    sides = layout.field(fields, "chosen"), layout.field(fields, "rejected")
+    return read_pair(row, what, *sides, layout.from_arrow)
+
+
+def _prompt_alone(row: Row, fields: dict[str, Any], layout: Layout) -> Row:
+    """An answer is kept where the row has one, as built-in rewards compare with it."""
+    what, row.format = read_prompt(row, fields, layout), "prompts"
+    for key in layout.marks:
+        _apply_mark(row, key, fields[key])
+    if layout.columns.keys() & ANSWER_FIELDS:
+        with suppress(RowError):  # It may be anything that a user's reward understands.
+            _read_answer(row, fields, layout)
+    if (messages := row.messages or []) and messages[-1]["role"] != "assistant":
+        messages.append(NO_ANSWER)
+    require_answer(messages, what)
+    row.prompt_turns, row.masked_turns = len(messages) - 1, ()
     return row
 
 
@@ -154,7 +203,9 @@ def read_prompt(row: Row, fields: dict[str, Any], layout: Layout) -> str:
             row.unused_fields += (key,)
     main = {"alpaca": "instruction", "prompt_completion": "prompt", "sharegpt": "conversations"}
     value, what = layout.field(fields, main.get(layout.format, "messages"))
-    if layout.format in ("messages", "sharegpt"):
+    if layout.format == "pairs":  # Each side holds the prompt.
+        row.messages = messages = []
+    elif layout.format in ("messages", "sharegpt"):
         messages = read_turns(row, value, what, layout.from_arrow)
     elif layout.format == "prompt_completion" and (turns := _as_turns(row, value)) is not None:
         messages = read_turns(row, turns, what, layout.from_arrow and turns is value)
@@ -234,5 +285,5 @@ def _apply_mark(row: Row, key: str, value: Any) -> None:
             row.unused_fields = tuple(each for each in row.unused_fields if each != key)
             row.masked_turns += () if good else tuple(row.answers)
     elif not marks.is_blank(value):
-        cause = "only text is trained" if name in marks.MEDIA else "pairs are not trained"
+        cause = "only text is trained" if name in marks.MEDIA else "pairs need objective=dpo"
         raise marks.MarkError(f"it has `{key}`, and {cause}; data.ignore={key} leaves that out")

@@ -77,6 +77,12 @@ def require_question(messages: list[Message], what: str) -> None:
         raise RowError(f"{what} has no user turn")
 
 
+def require_answer(messages: list[Message], what: str) -> None:
+    require_question(messages, what)
+    if (last := messages[-1]["role"]) != "assistant":
+        raise RowError(f"{what} ends with a {last} turn, not with an assistant's answer")
+
+
 def history_turns(value: Any) -> list[Any] | None:
     """Earlier turns, from pairs of a question and its answer. None if `value` is something else."""
     try:

@@ -1,9 +1,10 @@
 """The formats, and which of them a file has, told from its field names."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from runner.config.objectives import RowKind
 from runner.data.reading.marks import REJECTED
 from runner.data.reading.records import (
     RowError,
@@ -15,6 +16,10 @@ from runner.data.reading.records import (
 from runner.errors import UserError
 
 Keys = tuple[str, ...]
+
+
+class OtherKind(UserError):
+    """The rows may be sound, but are not of the kind that the objective takes."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,17 @@ FORMATS = {
     "messages": Fields(("messages",), ("system", "tools")),
     "sharegpt": Fields(("conversations",), ("system", "tools")),
 }
+_ASKING = {name: fields for name, fields in FORMATS.items() if name != "text"}
+_FORMATS_OF: dict[RowKind, dict[str, Fields]] = {
+    "answers": FORMATS,
+    "pairs": {
+        name: Fields((fields.required[0], "rejected"), ("chosen", *fields.optional))
+        for name, fields in _ASKING.items()
+    }
+    | {"pairs": Fields(("chosen", "rejected"), ("system", "tools"))},
+    "prompts": {name: Fields(fields.all[:1], fields.all[1:]) for name, fields in _ASKING.items()},
+}
+ANSWER_FIELDS = ("completion", "output")
 OTHER_NAMES = {
     "prompt": ("question", "query", "problem", "input", "user"),
     "completion": ("answer", "response", "output", "solution", "target", "reply", "assistant"),
@@ -44,27 +60,35 @@ OTHER_NAMES = {
     "system": ("system_prompt", "system_message"),
     "messages": ("conversation", "chat"),
     "tools": ("functions",),
+    "chosen": ("chosen_response", "response_chosen", "chosen_messages", "response", *ANSWER_FIELDS),
+    "rejected": REJECTED,
 }
-KNOWN_NAMES = frozenset(
-    name
-    for fields in FORMATS.values()
-    for field in fields.all
-    for name in (field, *OTHER_NAMES.get(field, ()))
-)
 
 
-def match_columns(format: str, keys: Keys, columns: Mapping[str, str]) -> dict[str, str]:
+def known_names(kind: RowKind) -> frozenset[str]:
+    fields = {field for each in _FORMATS_OF[kind].values() for field in each.all}
+    return frozenset(name for field in fields for name in (field, *OTHER_NAMES.get(field, ())))
+
+
+KNOWN_NAMES = known_names("answers")
+
+
+def match_columns(
+    format: str, keys: Keys, columns: Mapping[str, str], kind: RowKind
+) -> dict[str, str]:
     """The column for each field of a format that a record with these keys has."""
-    matched = {}
-    for field in FORMATS[format].all:
+    matched, fields = {}, _FORMATS_OF[kind][format]
+    for field in fields.all:
         found = _candidates(field, keys, columns)
+        if len(found) > 1 and kind == "prompts" and field in ANSWER_FIELDS:
+            continue  # A user's reward reads the fields itself.
         if len(found) > 1:
             raise RowError(
                 f"the {field} could be any of {list_names(found)}; set data.columns.{field}"
             )
         if found:
             matched[field] = found[0]
-        elif field in FORMATS[format].required:
+        elif field in fields.required:
             raise RowError(
                 f"there is no field {columns.get(field, field)!r}, which the {format} format "
                 f"needs, among {list_names(keys)}"
@@ -73,79 +97,87 @@ def match_columns(format: str, keys: Keys, columns: Mapping[str, str]) -> dict[s
 
 
 def choose_format(
-    path: str, samples: list[Keys], named: str | None, columns: Mapping[str, str]
+    path: str, samples: list[Keys], named: str | None, columns: Mapping[str, str], kind: RowKind
 ) -> str:
     """One format for a whole file, so that a row which lacks a field is reported, not reread."""
     seen = list(dict.fromkeys(key for keys in samples for key in keys))
-    _refuse_pairs(path, seen, columns)
+    _require_kind(path, seen, columns, kind)
+    formats = _FORMATS_OF[kind]
     for field, name in columns.items():
         if not find_column(name, seen):
             raise no_such_column(path, field, name, seen)
-    options = [
-        format
-        for format, fields in FORMATS.items()
+    if named and named not in formats:
+        raise OtherKind(f"{path}: data.format={named} has no {kind}. Type data.format=auto.")
+    options = {
+        format: fields
+        for format, fields in formats.items()
         if named in (None, format) and columns.keys() <= set(fields.all)
-    ]
+    }
     if not options:
-        takes = f"{named} has {list_names(FORMATS[named].all)}" if named else "no format has those"
+        takes = f"{named} has {list_names(formats[named].all)}" if named else "no format has those"
         raise UserError(f"{path}: data.columns sets the fields {list_names(columns)}, but {takes}.")
     votes = Counter(fits for keys in samples if (fits := _fitting(options, keys, columns)))
     if not votes:
-        needs = "; ".join(" and ".join(FORMATS[format].required) for format in options)
+        needs = "; ".join(" and ".join(fields.required) for fields in options.values())
         # Told only of `text`, a user with questions and answers would train on the questions.
-        usual = [each for each in ("prompt_completion", "text") if each in options] or options[:1]
+        usual = [each for each in ("prompt_completion", "text") if each in options] or [*options][
+            :1
+        ]
         example = ", or for plain text ".join(
-            " ".join(f"data.columns.{field}=NAME" for field in FORMATS[each].required)
+            " ".join(f"data.columns.{field}=NAME" for field in options[each].required)
             for each in usual
         )
-        raise UserError(
+        raise (UserError if kind == "answers" else OtherKind)(
             f"{path} has the fields {list_names(seen)}, not those of "
             f"{f'the {named}' if named else 'a known'} format ({needs}). "
             f"Name yours, as in {example}."
         )
     [((format, *others), _)] = votes.most_common(1)
+    # Data with pairs or prompts often has a chat, and its question once more as text.
+    if kind != "answers" and others and others[-1] in ("messages", "sharegpt"):
+        format, others = others[-1], []
     if others:
         raise UserError(
             f"{path} has the fields of several formats: {', '.join([format, *others])}. "
             "Set data.format to the one to train on."
         )
-    problems = [problem for keys in samples if (problem := _problem(format, keys, columns))]
+    problems = [each for keys in samples if (each := _problem(format, keys, columns, kind))]
     if len(problems) == len(samples):
         raise UserError(f"{path}: {problems[0]}.")
     return format
 
 
-def _refuse_pairs(path: str, seen: list[str], columns: Mapping[str, str]) -> None:
-    """Unless the user has said which side to train on."""
-    rejected = [key for key in seen if plain_name(key) in REJECTED]
-    if rejected and not columns.keys() & {
-        "text",
-        "completion",
-        "output",
-        "messages",
-        "conversations",
-    }:
-        better = next(iter(find_column("chosen", seen)), "NAME")
-        raise UserError(
-            f"{path} holds pairs of a better and a worse answer ({list_names(rejected)}), and "
-            "training on pairs is not supported. To train on the better side alone, type "
+def _require_kind(path: str, seen: list[str], columns: Mapping[str, str], kind: RowKind) -> None:
+    rejected = _candidates("rejected", tuple(seen), columns)
+    if kind == "pairs" and not rejected and "rejected" not in columns:
+        raise OtherKind(
+            f"{path} has the fields {list_names(seen)}, and this objective needs pairs: `chosen` "
+            "and `rejected`. Name yours with data.columns.chosen=NAME data.columns.rejected=NAME, "
+            "or to train on plain rows, type objective=sft."
+        )
+    has_side = columns.keys() & {"text", "messages", "conversations", *ANSWER_FIELDS}
+    if kind == "answers" and rejected and not has_side:
+        better = next(iter(_candidates("chosen", tuple(seen), columns)), "NAME")
+        raise OtherKind(
+            f"{path} holds pairs of a better and a worse answer ({list_names(rejected)}). To "
+            "train on them, type objective=dpo. To train on the better side alone, type "
             f"data.columns.completion={better}, or for whole chats data.columns.messages={better}."
         )
 
 
-def _problem(format: str, keys: Keys, columns: Mapping[str, str]) -> RowError | None:
+def _problem(format: str, keys: Keys, columns: Mapping[str, str], kind: RowKind) -> RowError | None:
     try:
-        match_columns(format, keys, columns)
+        match_columns(format, keys, columns, kind)
     except RowError as error:
         return error
     return None
 
 
-def _fitting(options: Iterable[str], keys: Keys, columns: Mapping[str, str]) -> Keys:
+def _fitting(options: Mapping[str, Fields], keys: Keys, columns: Mapping[str, str]) -> Keys:
     fits = [
         format
-        for format in options
-        if all(_candidates(field, keys, columns) for field in FORMATS[format].required)
+        for format, fields in options.items()
+        if all(_candidates(field, keys, columns) for field in fields.required)
     ]
     if {"alpaca", "prompt_completion"} <= set(fits):
         prompts = _candidates("prompt", keys, columns)
@@ -154,6 +186,8 @@ def _fitting(options: Iterable[str], keys: Keys, columns: Mapping[str, str]) -> 
     # Beside these, `text` is a rendered copy. Beside a question it could be the real content.
     if "text" in fits and {"alpaca", "messages", "sharegpt"} & set(fits):
         fits.remove("text")
+    if fits[1:] and "pairs" in fits:  # That format is for pairs with no field for their prompt.
+        fits.remove("pairs")
     return tuple(fits)
 
 

@@ -1,0 +1,2 @@
+# Model-written pairs of a better and a worse answer.
+train: sample:preferences.jsonl

@@ -1,0 +1,2 @@
+# ORPO, on pairs: supervised tuning and preferences in one stage, with no reference.
+kind: orpo

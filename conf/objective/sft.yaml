@@ -1,0 +1,2 @@
+# Supervised tuning: the cross-entropy of the trained tokens.
+kind: sft
