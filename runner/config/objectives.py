@@ -1,7 +1,7 @@
 """The `objective` group: what is minimised, which rows that takes, and how it is scored."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -54,7 +54,7 @@ class Grpo(Section):
     """Samples answers to each prompt, and makes those with the higher rewards likelier."""
     rewards: Rewards = []
     """As `metrics`, and each may add a `weight`, as in `{name: exact_match, weight: 2}`. Their code counts in the id."""
-    samples: Count = Field(8, ge=2, le=1024)
+    samples: Annotated[Count, Field(ge=2, le=1024)] = 8
     """Answers to each prompt in a step."""
     max_new_tokens: Count = 256
     """The longest answer."""

@@ -131,8 +131,8 @@ class RecipeTrainer(Trainer):
             file = self._recorder.run.path / "weights_at_failure.safetensors"
             checkpoints.save_weights(self._weights, file)
             raise MetricFailed(
-                f"{error} The same command resumes the run. Changed code starts a new one, and the "
-                f"weights so far are kept for it: train.init_from={file}"
+                f"{error} The same command resumes from the last checkpoint. Changed code starts a "
+                f"new run; for that, the weights so far are kept: train.init_from={file}"
             ) from error
         finally:
             self._step.release()
