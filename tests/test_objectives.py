@@ -66,10 +66,10 @@ def ours(name, frozen_head, tokens_per_pass, padded=False, batch=None):
     (policy, reference), objective = models(frozen_head), OURS[name]
     start = Step(reference, CPU, tokens_per_pass, padded)
     if name.startswith("grpo"):
-        groups = [
-            Group(tuple(example(prompt, x, advantage=a) for x, a in zip(own, each, strict=True)), True)
-            for (prompt, own), each in zip(texts(4), map(objectives.advantages_of, REWARDS), strict=True)
-        ]  # fmt: skip
+        groups = []
+        for (prompt, own), rewards in zip(texts(4), REWARDS, strict=True):
+            scored = zip(own, objectives.advantages_of(rewards), strict=True)
+            groups.append(Group(tuple(example(prompt, x, advantage=a) for x, a in scored), True))
         groups = [with_references(*each) for each in start.log_probs(groups)]
     else:
         groups = [Group(tuple(example(p, x) for x in own)) for p, own in batch or texts(2)]

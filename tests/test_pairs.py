@@ -79,13 +79,21 @@ SPELLINGS = {
         [SYSTEM],
     ),
     "ultrafeedback": (
-        {"prompt": "Why?", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD], "messages": [ASKED, GOOD]},
+        {
+            "prompt": "Why?",
+            "chosen": [ASKED, GOOD],
+            "rejected": [ASKED, BAD],
+            "messages": [ASKED, GOOD],
+        },
         [],
     ),
     "prompt twice": ({"prompt": "Why?", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]}, []),
     "whole texts": ({"chosen": "Why? So.", "rejected": "Why? No."}, []),
     "transcripts": (
-        {k: f"\n\nHuman: Hi\n\nAssistant: Yes\n\nHuman: Why?\n\nAssistant: {x}" for k, x in TEXTS.items()},
+        {
+            k: f"\n\nHuman: Hi\n\nAssistant: Yes\n\nHuman: Why?\n\nAssistant: {x}"
+            for k, x in TEXTS.items()
+        },
         BEFORE,
     ),
     "alpaca": ({"instruction": "Why?", "input": "", "history": [["Hi", "Yes"]], **TEXTS}, BEFORE),
@@ -99,7 +107,7 @@ SPELLINGS = {
     "argilla": ({"instruction": "Why?", "chosen_response": "So.", "rejected_response": "No."}, []),
     "swift": ({"messages": [*BEFORE, ASKED, GOOD], "rejected_response": "No."}, BEFORE),
     "old swift": ({"query": "Why?", "response": "So.", "rejected_response": "No."}, []),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -273,7 +281,7 @@ def test_the_bases_own_dropout_is_off(train):
     assert json.loads((run.model_dir / "config.json").read_text())["resid_pdrop"] == 0.5
 
 
-def test_further_sets_metrics_and_the_report(train, cli, models):
+def test_further_sets_metrics_and_the_report(train, cli, basics, models):
     tiny.write_rows("more.jsonl", PAIRS[:4])
     sets = "data.also_eval={more:more.jsonl,plain:rows.jsonl}"
     steer = ["train.best_by=more/eval_loss", "train.keep_best=true", "train.eval_every=2"]
@@ -286,8 +294,7 @@ def test_further_sets_metrics_and_the_report(train, cli, models):
     model = PeftModel.from_pretrained(
         AutoModelForCausalLM.from_pretrained(models("llama")), run.adapter_dir
     )
-    rows = cli("preview", f"recipe={run.path}", "objective=sft", "data.train=rows.jsonl", "data.holdout=0",
-               "train.best_by=eval_loss", "train.keep_best=false", "~data.also_eval", "~metrics", "--rows=all", "--json").json  # fmt: skip
+    rows = cli("preview", *basics, "data.holdout=0", "--rows=all", "--json").json
     loss = model(**tiny.padded_batch([(row["input_ids"], row["labels"]) for row in rows])).loss
     assert scores["plain/eval_loss"] == pytest.approx(loss.item(), abs=1e-4)
     assert cli("report", run.path, "--out=page.html").status == 0

@@ -23,5 +23,5 @@ class PlainLogProbs:
 
 
 def install():
-    if not torch.cuda.is_available():
+    if getattr(utils, "_ChunkedLogProbFunction", True) is None:  # Later releases need none.
         utils._ChunkedLogProbFunction = PlainLogProbs

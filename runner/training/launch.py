@@ -64,6 +64,7 @@ def _train(plan: RunPlan, model: CausalLM, stretch: Stretch, recorder: Recorder 
     if recipe.objective.kind != "sft":  # It would be noise in each comparison of two answers.
         switch_off_dropout(model)
     step = Step(model, recipe.hardware, limit, padded, recipe.seed, noise, objective_of(recipe))
+    runtime.reuse_freed_memory()
     build = _sft_trainer if recipe.trainer.kind == "sft" else RecipeTrainer
     with group.in_step():
         args = training_arguments(plan, resumed=bool(stretch.checkpoint))

@@ -19,7 +19,6 @@ from transformers import PrinterCallback, Trainer, TrainerControl
 from runner import signals
 from runner.errors import Diverged, Interrupted
 from runner.evaluation.metrics import MetricFailed
-from runner.model import runtime
 from runner.model.plan import RunPlan, trainable
 from runner.runs.summary import Counters
 from runner.training import checkpoints
@@ -120,7 +119,6 @@ class RecipeTrainer(Trainer):
 
     def run(self) -> bool:
         """True if the run is done, and the model has its final weights. False if it has paused."""
-        runtime.reuse_freed_memory()
         try:
             with signals.deferring() as self._stop_request, suppress(_Leave):
                 self.train()
