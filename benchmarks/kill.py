@@ -37,6 +37,11 @@ CASES = {
     "Prodigy": ["optimizer=prodigy", "train.learning_rate=1"],
     "8-bit AdamW, SFTTrainer": ["adapter=none", "optimizer=adamw_8bit", "trainer=sft"],
     "LoRA with dropout, SFTTrainer": ["adapter.dropout=0.1", "trainer=sft"],
+    "DPO": ["objective=dpo", "data.train=sample:preferences.jsonl", "adapter=none"],
+    "GRPO": [
+        *("objective=grpo", "objective.rewards=[chrf]", "objective.max_new_tokens=6"),
+        *("objective.samples=4", "objective.beta=0.1", "data.train=sample:questions.jsonl"),
+    ],
 }
 PHASES = ("preparation", "steps", "saves", "merging")
 
@@ -81,6 +86,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     options = parser.parse_args()
     rng, hits, runs = random.Random(options.seed), Counter[str](), 0
     os.environ.pop("TRACKIO_DIR", None)
@@ -88,7 +94,7 @@ def main() -> int:
         root, unbroken = Path(scratch), {}
         base = Child(partial(train, BASE, root / "base"), True).result()
         while hits.total() < options.kills:
-            name, runs = list(CASES)[runs % len(CASES)], runs + 1
+            name, runs = options.cases[runs % len(options.cases)], runs + 1
             settings, output_dir = [f"model.source={base.path}", *CASES[name]], root / str(runs)
             if name not in unbroken:
                 unbroken[name] = results(

@@ -49,7 +49,8 @@ def test_every_bundled_recipe_composes(name):
 def test_every_option_composes_and_changes_something(group):
     options = Library().options(group)
     extra = ["train.learning_rate=1", *["adapter=none"] * (group == "model")]
-    found = {recipe(f"{group}={name}", *extra).model_dump_json() for name in options}
+    needs = {"grpo": ["objective.rewards=chrf"]}
+    found = {recipe(f"{group}={n}", *extra, *needs.get(n, [])).model_dump_json() for n in options}
     assert len(found) == len(options)
 
 

@@ -8,6 +8,7 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
 from test_families import EVERY
 
 from runner.config.schema import Data, Hardware
@@ -18,6 +19,8 @@ from runner.evaluation.drawing import Sampling
 from runner.evaluation.generation import Generator
 from runner.evaluation.journal import Journal
 from runner.model import attention
+from runner.model.few_rows import FEW_ROWS
+from runner.model.fused_lora import use_fused_layers
 from runner.model.loading import LoadedModel
 
 CPU = Hardware(device="cpu", precision="fp32")
@@ -55,6 +58,18 @@ def assert_greedy_as_plain(model, hardware=CPU):
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral", "gemma2", "granite", "lfm2", "mamba"])
 def test_greedy_answers_are_those_of_plain_transformers(kind, hardware):
     assert_greedy_as_plain(tiny.new_model(kind), hardware)
+
+
+@pytest.mark.parametrize(("kind", "layer"), [("gpt2", "c_attn"), ("qwen2", "v_proj")])
+def test_fused_lora_answers_as_it_does_one_row_at_a_time(kind, layer):
+    config, base = LoraConfig(target_modules=[layer], init_lora_weights=False), tiny.new_model(kind)
+    for name, weight in base.named_parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * name.endswith("bias")
+    use_fused_layers(config)
+    assert len(PROMPTS) in FEW_ROWS
+    model = get_peft_model(base, config).eval()
+    expected = [plainly(model, prompt, 10) for prompt in PROMPTS]
+    assert list(generator_for(model).tokens(PROMPTS, Sampling(10, 0))) == expected
 
 
 @pytest.mark.parametrize("family", EVERY)

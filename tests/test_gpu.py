@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from test_pairs import DPO, PAIRS
 from test_resume import during_step, stopped
+from test_rewards import CODE, PROMPTS, grpo
 from test_step import alone, gradients, some_rows
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -90,6 +92,23 @@ def test_an_overflow_does_not_hold_the_schedule_back(train, optimizer, peak):
     assert len(tiny.losses(run, "grad_norm")) < 6
     rates = tiny.losses(run, "learning_rate")
     assert rates == pytest.approx([peak * (1 - step / 6) for step in range(6)])
+
+
+def test_dpo_in_16_bits_follows_float32(train):
+    tiny.write_rows("pairs.jsonl", PAIRS)
+    settings = [*DPO, CUDA, "train.learning_rate=2e-3", "merge=false"]
+    expected = tiny.losses(train(*settings, "hardware.precision=fp32"))
+    assert expected[-1] < 0.65
+    assert tiny.losses(train(*settings)) == pytest.approx(expected, abs=0.03)
+
+
+def test_grpo_in_16_bits_learns_and_survives_a_step_without_signal(train):
+    Path("own.py").write_text(CODE)
+    tiny.write_rows("prompts.jsonl", PROMPTS)
+    run = train(*grpo("spaces"), CUDA, "adapter=none", "train.max_steps=25", "data.holdout=0")
+    rewards = tiny.losses(run, "train_reward")
+    assert rewards[-1] > rewards[0] + 2
+    assert train(*grpo("flat"), CUDA, "train.max_steps=2").summary.train_loss == 0
 
 
 def test_fp16_with_a_rank_that_has_no_rows(train):

@@ -326,7 +326,9 @@ def test_check_counts_held_out_rows_that_are_trained_on(task, cli):
         "--json",
     )
     assert (answer.json["overlap"], answer.json["prompt_overlap"]) == (1, 3)
-    assert answer.json["also_eval"] == {
+    found = answer.json["also_eval"]
+    assert [each.pop("losses")[0] for each in found.values()] == [f"{x}/eval_loss" for x in found]
+    assert found == {
         "copy": {"rows": 4, "overlap": 3, "metrics": ["copy/macro_f1"]},
         "general": {"rows": 25, "overlap": 0, "metrics": []},
     }

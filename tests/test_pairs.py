@@ -96,6 +96,15 @@ SPELLINGS = {
         },
         BEFORE,
     ),
+    "a transcript as the prompt": (
+        {"prompt": "\n\nHuman: Hi\n\nAssistant: Yes\n\nHuman: Why?\n\nAssistant:"}
+        | {side: f" {text}" for side, text in TEXTS.items()},
+        BEFORE,
+    ),
+    "last question twice": (
+        {"prompt": [*BEFORE, ASKED], "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
+        BEFORE,
+    ),
     "alpaca": ({"instruction": "Why?", "input": "", "history": [["Hi", "Yes"]], **TEXTS}, BEFORE),
     "sharegpt": (
         {
@@ -146,6 +155,9 @@ def test_own_columns_json_answers_and_sides_of_several_turns(ask):
         ({"chosen": [ASKED, GOOD], "rejected": [BEFORE[0], BAD]}, [], "different prompts"),
         ({"chosen": [ASKED, GOOD], "rejected": [ASKED]}, [], "`rejected` ends with a user turn"),
         (TEXTS, [], "no common prompt"),
+        ({"post": "Which one?", "chosen": "It is A", "rejected": "It is B"}, [], "prompt=post"),
+        (tiny.TEXTS[0], ["objective=sft", "metrics=[preference_accuracy]"], "a score of pairs"),
+        (tiny.TEXTS[0], ["objective=sft", "data.also_eval.x=pairs.jsonl"], "data.also_eval.x: "),
         ({"messages": [ASKED, BEFORE[1]], **TEXTS}, [], "neither side"),
         (PAIRS[0] | {"images": ["a.png"]}, [], "only text is trained"),
         ({"prompt": "a", "chosen": "b", "rejected": "b"}, [], "1 had equal sides"),
@@ -156,6 +168,18 @@ def test_own_columns_json_answers_and_sides_of_several_turns(ask):
 def test_a_mistake_is_named_before_any_weight_loads(ask, row, settings, cause):
     answer = ask("check", [row], *settings)
     assert (answer.status, cause in answer.err) == (2, True), answer.err
+
+
+@pytest.mark.parametrize(
+    ("row", "notice"),
+    [
+        (SPELLINGS["whole texts"][0], "what both sides start with"),
+        ({"prompt": "Why so?", "chosen": "Why so? A", "rejected": "Why so? B"}, "ignore=prompt"),
+        (SPELLINGS["prompt twice"][0] | {"prompt": "Hi"}, "used: prompt"),
+    ],
+)
+def test_a_prompt_in_doubt_is_named(ask, row, notice):
+    assert notice in ask("check", [row], "metrics=[preference_accuracy]").err
 
 
 def test_equal_pairs_are_left_out_and_counted(ask):

@@ -152,9 +152,12 @@ def test_rewards_count_in_the_id_by_their_meaning_and_code(basics):
         (["objective.samples=1"], "objective.samples"),
         (["sweep.metric=eval_loss"], "no score is called eval_loss"),
         (["data.train=sample:stories.jsonl"], "data.columns.prompt=NAME"),
+        (["data.train=begun.jsonl"], "a sample cannot continue one"),
     ],
 )
 def test_a_mistake_is_named_before_any_weight_loads(cli, basics, settings, cause):
+    turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant")]
+    tiny.write_rows("begun.jsonl", [{"prompt": turns}])
     answer = cli("check", *basics, *grpo("spaces"), *settings)
     assert (answer.status, cause in answer.err) == (2, True), answer.err
 

@@ -164,3 +164,20 @@ def test_its_errors_are_short(here):
 def test_nf4_never_becomes_16_bits(here, models):
     error = error_of(f"model.source={models('llama')}", "hardware.quantization=nf4")
     assert "did not load the model in 4 bits" in error
+
+
+@pytest.mark.parametrize("objective", ["dpo", "grpo"])
+def test_pairs_and_samples_give_the_losses_of_the_stock_path(cli, models, objective):
+    words = zip(tiny.WORDS[:4], tiny.WORDS[4:], tiny.WORDS[8:], strict=False)
+    tiny.write_rows("rows.jsonl", [{"prompt": a, "chosen": b, "rejected": c} for a, b, c in words])
+    Path("own.py").write_text("def first(answer, row):\n    return sum(answer.encode())\n")
+    settings = [*SETTINGS, f"model.source={models('llama')}", f"objective={objective}"]
+    settings += ["data.template=plain", "train.max_steps=2", "merge=false"]
+    if objective == "grpo":
+        settings += ["objective.rewards={_target_:own.first}", "objective.samples=2"]
+        settings += ["objective.max_new_tokens=2", "objective.temperature=3", "objective.beta=0.1"]
+    run, _ = unsloth(*settings, "hardware.backend=unsloth")
+    stock = open_run(cli(*settings, "--json").json["id"])
+    assert run.summary.initial_scores == pytest.approx(stock.summary.initial_scores, rel=0.02)
+    assert tiny.losses(run)[0] == pytest.approx(tiny.losses(stock)[0], abs=0.02)
+    assert min(tiny.losses(run, "grad_norm")) > 0

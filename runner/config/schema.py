@@ -8,6 +8,7 @@ from runner.config import groups
 from runner.config.objectives import Grpo, Objective, Sft
 from runner.config.scores import (
     LOSSES,
+    PREFERENCE_ACCURACY,
     Choices,
     Entry,
     Metrics,
@@ -323,6 +324,8 @@ class Recipe(Section):
             (kind == "grpo" and not any(each["weight"] for each in rewards.values()),
              "objective.rewards", "GRPO needs a reward, as in objective.rewards=[exact_match] or "
              "'objective.rewards=[{_target_: module.function}]'"),
+            (PREFERENCE_ACCURACY in self.metrics and self.objective.reads != "pairs", "metrics",
+             f"{PREFERENCE_ACCURACY} is a score of pairs, as under objective=dpo"),
             (other, "metrics", f"a reward is called {''.join(other[:1])} too; give it a `name`"),
             (kind != "sft" and self.data.loss_on == "all", "data.loss_on",
              f"objective={kind} trains only answers; use data.loss_on=responses"),
@@ -341,7 +344,8 @@ class Recipe(Section):
         named = (each.rpartition("/")[2] for each in (self.train.best_by, self.sweep.metric))
         known = {"auto", *LOSSES, *self.objective.scores, *map(name_of, self.scorers)}
         implied = dict.fromkeys(name for name in named if name not in known)
-        return self.replace(metrics=[*self.metrics, *implied])
+        listed = (each for each in self.metrics if each != PREFERENCE_ACCURACY)  # Pairs have it.
+        return self.replace(metrics=[*listed, *implied])
 
     @property
     def rewards(self) -> list[dict[str, Any]]:

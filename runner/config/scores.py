@@ -70,7 +70,7 @@ def _checked_entries(entries: list[Entry]) -> list[Entry]:
             hint = did_you_mean({"accuracy": "exact_match"}.get(entry, entry.lower()), BUILT_IN)
             raise ValueError(f"{entry} is unknown. Take {', '.join(BUILT_IN)}, or {_HOW}.{hint}")
     _require_distinct(entries)
-    return [entry for entry in entries if entry not in OF_LOG_PROBS]  # Those are always scored.
+    return [entry for entry in entries if entry not in LOSSES]  # Those are always scored.
 
 
 def _as_reward(entry: Entry) -> dict[str, Any]:

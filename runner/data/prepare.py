@@ -208,5 +208,7 @@ def warn_about_rows(
             f"{count(number, 'conversation')} split into several examples, so that each answer "
             "follows the prompt that it will be served with."
         )
-    if data.holdout and not len(prepared.eval):
+    if data.holdout and not scan.held_out_hash:
         log.warning("There are too few distinct rows to hold any out; nothing will be evaluated.")
+    elif scan.held_out_hash and not len(prepared.eval):
+        log.warning("Every held-out row was dropped, so training has nothing to evaluate.")

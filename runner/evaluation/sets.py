@@ -186,9 +186,14 @@ def _further_set(
         found = HeldOutSet(name, _scan_of(recipe, sources, key), choices=choices)
     except HasBadRows:
         raise
-    except UserError:
+    except UserError as error:
         with suppress(UserError):  # The task's format and columns are not this set's.
             return _for_losses(recipe, name, format="auto", columns={})
+        if isinstance(error, OtherKind):  # Its advice is on what to train.
+            raise UserError(
+                f"{key}: objective={recipe.objective.kind} cannot score these rows. Name their "
+                "answers, as in {path: FILE, columns: {completion: chosen}}."
+            ) from None
         raise
     scan = found.scan
     alike = not main or (
@@ -294,6 +299,8 @@ def warn_about_sets(recipe: Recipe, sets: list[HeldOutSet], training: Scan | Non
             f"{FORECAST_ERROR} is not scored, as no window is held out. That takes data.holdout "
             f"and a series of {needed:,} values."
         )
+    if recipe.rewards and recipe.data.choices:
+        log.warning("data.choices restricts only the held-out answers, and not GRPO's samples.")
     for each in sets:
         where = f"data.also_eval.{each.name}: " * bool(each.name)
         if each.name and training and (rows := each.overlap(training)):
@@ -301,7 +308,7 @@ def warn_about_sets(recipe: Recipe, sets: list[HeldOutSet], training: Scan | Non
         if not each.metrics and any(other.metrics for other in sets):
             kind = " and ".join(each.scan.formats)
             log.info(f"{where}its {kind} rows are not of the task's kind, so they get no metrics.")
-        choices = set(each.choices) if each.metrics else None
+        choices = {*each.choices, ""} if each.metrics and each.choices else None
         if choices and (out := [q for q in each.questions if _label(q.answer) not in choices]):
             log.warning(
                 f"{where}{count(len(out), 'held-out answer')} not among data.choices, and so never "

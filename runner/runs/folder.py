@@ -154,7 +154,7 @@ def _label(recipe: Recipe) -> str:
     kind: str = "full" if adapter.kind == "none" else adapter.kind
     if adapter.kind == "lora":
         kind = f"{'dora' if adapter.dora else 'lora'}-r{adapter.rank}"
-    return f"{kind}-lr{recipe.train.learning_rate:.3g}"
+    return f"{recipe.objective.kind}-{kind}-lr{recipe.train.learning_rate:.3g}".removeprefix("sft-")
 
 
 def run_for(recipe: Recipe, run_id: str) -> Run:

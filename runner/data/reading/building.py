@@ -177,6 +177,8 @@ def _prompt_alone(row: Row, fields: dict[str, Any], layout: Layout) -> Row:
     what, row.format = read_prompt(row, fields, layout), "prompts"
     for key in layout.marks:
         _apply_mark(row, key, fields[key])
+    if row.prompt_turns and (row.messages or [])[-1]["role"] == "assistant":
+        raise RowError(f"{what} ends with an assistant's turn, and a sample cannot continue one")
     if layout.columns.keys() & ANSWER_FIELDS:
         with suppress(RowError):  # It may be anything that a user's reward understands.
             _read_answer(row, fields, layout)

@@ -131,6 +131,8 @@ def choose_format(
             f"{path} has the fields {list_names(seen)}, not those of "
             f"{f'the {named}' if named else 'a known'} format ({needs}). "
             f"Name yours, as in {example}."
+            + " Rows with only a prompt are for objective=grpo."
+            * (kind == "answers" and bool(_fitting(_FORMATS_OF["prompts"], tuple(seen), columns)))
         )
     [((format, *others), _)] = votes.most_common(1)
     # Data with pairs or prompts often has a chat, and its question once more as text.
