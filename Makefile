@@ -34,7 +34,7 @@ test: lint
 test-families: $(VENV)/.installed-dev $(VENV)/transformers-4
 	TRANSFORMERS_4="$(abspath $(VENV))/transformers-4" CUDA_VISIBLE_DEVICES= \
 	  $(BIN)/python -m pytest -q -n 2 -m '' tests/test_templates.py tests/test_families.py tests/test_exports.py \
-	  tests/test_generator.py
+	  tests/test_generator.py tests/test_damage.py
 
 test-gpu: $(VENV)/.installed-dev
 	$(call on_gpu,$(BIN)/python,t4 a100,gpu and not unsloth)

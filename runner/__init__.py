@@ -2,9 +2,9 @@
 
 import os
 
-from runner.api import load, run
+from runner.api import evaluate, generate, load, run, sweep
 
-__all__ = ["load", "run"]
+__all__ = ["evaluate", "generate", "load", "run", "sweep"]
 
 # The libraries read these when they are imported.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

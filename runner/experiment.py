@@ -10,11 +10,12 @@ from functools import partial
 
 from runner.config.schema import Recipe
 from runner.console import log
+from runner.errors import UserError
 from runner.export.card import write_cards
-from runner.export.merging import merge
+from runner.export.making import merge, repair
 from runner.model.unsloth_import import import_unsloth
 from runner.resolve import PendingStage, resolve
-from runner.runs import locks
+from runner.runs import exports, locks, records, storage
 from runner.runs.folder import Run, RunLog
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.request import Request
@@ -33,7 +34,7 @@ def _run(recipe: Recipe, request: Request) -> Run:
         recipe = resolved.based_on(_run(resolved.stage, request.for_stage()).path)
     recipe = resolved.recipe
 
-    if request.is_met_by(resolved.run):
+    if request.is_met_by(resolved.run) and _is_usable(resolved):
         log.info(f"Run {resolved.id} is already trained; --fresh trains it again.")
     else:
         _check_rows(recipe)
@@ -50,6 +51,20 @@ def _run(recipe: Recipe, request: Request) -> Run:
     if stage.is_due(resolved.run, recipe):
         stage.score(resolved.run, recipe)
     return resolved.run
+
+
+def _is_usable(resolved: ResolvedRecipe) -> bool:
+    """Repairs a finished run. What is past repair is set aside, and trained again."""
+    if (run := resolved.run).is_finished:
+        records.restore(resolved)
+        try:
+            repair(run)
+        except UserError as error:
+            log.warning(f"{error} It is trained again.")
+            for folder in exports.damaged(run):
+                storage.set_aside(folder, "damaged")
+            return False
+    return True
 
 
 def _check_rows(recipe: Recipe) -> None:
@@ -83,7 +98,7 @@ def _train(resolved: ResolvedRecipe, request: Request) -> None:
             # Nothing was written so far, so wrong input has cost nothing.
             with Recorder(plan, request, run_log) as recorder:
                 if train(plan, model, recorder, request.pause_at):
-                    exports = export_trained(plan, model)
+                    verified = export_trained(plan, model, recorder.run)
                     remember_trained_windows(recorder.run, plan.scan)
                     write_cards(recorder.run, recorder.summary)
-                    recorder.finish(exports)
+                    recorder.finish(verified)

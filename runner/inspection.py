@@ -22,6 +22,7 @@ from runner.resolve import PendingStage, resolve
 from runner.runs import hub
 from runner.runs.cache import cache_of
 from runner.runs.identity import ResolvedRecipe
+from runner.runs.lineage import check_initial_weights
 from runner.runs.pinning import precision_notice
 from runner.training.preflight import (
     check_plan,
@@ -99,6 +100,11 @@ def check(recipe: Recipe, config_dir: Path | None) -> dict[str, Any]:
         "duplicates": plan.scan.duplicates,
         "overlap": plan.scan.overlap,
         "prompt_overlap": plan.scan.prompt_overlap,
+        "files_left_out": {
+            str(file): reason
+            for source in plan.recipe.data.local_sources
+            for file, reason in source.listing().left_out.items()
+        },
         "metrics": list(map(name_of, plan.recipe.scorers)),
         "choices": sets.choices_of(plan.recipe),
         "also_eval": {
@@ -157,6 +163,7 @@ def check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
     needs, warnings = [0], []
     for plan in plans:
         check_trainer(plan)
+        check_initial_weights(plan.resolved, plan.data.tokenizer_hash)
         if on_this_machine:
             check_tracker(plan.recipe)
             warnings += hardware_warnings(plan)

@@ -1,10 +1,13 @@
 """What the server that forks CPU trials and ranks imports, once for all of them."""
 
 import os
+import signal
 
 from runner.errors import RunFailed
 from runner.imports import import_quietly
 
+# The parent passes a hang-up on to its children, and finds them through this server.
+signal.signal(signal.SIGHUP, signal.SIG_IGN)
 # bitsandbytes asks CUDA about its cards on import, and a process that has done so cannot be forked.
 _visible = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -6,13 +6,17 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
 from runner import signals
+from runner.console import outlive_reader
 from runner.errors import REPORTED, RunFailed, described
+
+T = TypeVar("T")
 
 
 class Died(RunFailed):
@@ -50,11 +54,25 @@ def _child_main(pipe: Connection, environment: dict[str, str], job: Callable[[],
         os.setpgrp()  # The parent passes Ctrl-C on; from the terminal too, it would count twice.
     os.environ.update(environment)
     os.dup2(2, 1)  # Only the parent prints results.
+    outlive_reader()
+    sys.stdout = sys.stderr
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     with suppress(EOFError):
         pipe.send(outcome := _outcome_of(job))
         while not isinstance(outcome, REPORTED):
             pipe.send(outcome := _outcome_of(pipe.recv()))
+
+
+@contextmanager
+def _without_main_script(job: Callable[[], Any]) -> Iterator[None]:
+    """A child would run a user's script again, which only a job from that script needs."""
+    main = sys.modules["__main__"]
+    if getattr(job, "func", job).__module__ != "__main__":
+        sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 class Child:
@@ -67,7 +85,8 @@ class Child:
         self.pipe, theirs = context.Pipe()
         arguments = (theirs, {**os.environ, "RUNNER_CHILD": "1", **(environment or {})}, job)
         self._process = context.Process(target=_child_main, args=arguments)
-        self._process.start()
+        with _without_main_script(job):
+            self._process.start()
         theirs.close()
         self.pid: int = self._process.pid
 
@@ -106,6 +125,11 @@ class Child:
         self._process.join(patience)
         self._process.kill()
         self._process.join()
+
+
+def without_unsloth(job: Callable[[], T]) -> T:
+    """Unsloth rewrites transformers in the process that imports it; there, a child does this."""
+    return Child(job, share_imports=False).result() if "unsloth" in sys.modules else job()
 
 
 def ended(children: Iterable[Child], timeout: float) -> list[Child]:

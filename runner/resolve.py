@@ -21,6 +21,7 @@ from runner.console import log
 from runner.errors import RunFailed, RunnerError, UserError
 from runner.imports import import_quietly
 from runner.processes import Child
+from runner.runs import exports
 from runner.runs.cache import cache_of
 from runner.runs.corrections import FAULTS, corrections_for
 from runner.runs.identity import ResolvedRecipe, settings_for_id
@@ -35,8 +36,8 @@ from runner.runs.pinning import (
 
 STAGE_PREFIX = "recipe:"
 _DECIDE_CORRECTIONS = ("model.", "data.", "vocab.", "adapter.kind", "adapter.targets",
-                       "adapter.experts", "adapter.dora", "hardware.backend",
-                       "objective.kind")  # fmt: skip
+                       "adapter.experts", "adapter.dora", "adapter.modules_to_save",
+                       "hardware.backend", "objective.kind")  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def _pin_base(
             earlier = _stage_recipe(name, recipe, config_dir)
             stage = resolve(earlier, config_dir, stages=stages | {name: recipe}, **options)
             run = None if isinstance(stage, PendingStage) else stage.run
-            if not (run and run.model_dir.is_dir() and run.is_finished):
+            if not (run and run.is_finished and exports.is_whole(run, run.model_dir)):
                 return PendingStage(recipe, name, stage.recipe)
             place = str(run.path)
         try:

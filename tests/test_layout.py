@@ -15,7 +15,7 @@ from runner.cli.parsing import COMMANDS
 ROOT = Path(__file__).parents[1]
 # A module may import from its own line and from those below.
 LAYERS = [
-    {"__init__", "__main__", "api"},
+    {"__init__", "__main__", "api", "results"},
     {"cli"},
     {"sweeps", "report", "starter"},
     {"inspection"},

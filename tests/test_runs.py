@@ -80,7 +80,7 @@ def test_a_large_files_digest_is_remembered_but_never_stale(here, monkeypatch):
     file, cache = here / "large", Cache(here)
     file.write_bytes(bytes(5 << 20))
     first, stat = cache.file_digest(file), file.stat()
-    assert [memo.read_text() for memo in here.glob(".cache/digests/*")] == [first]
+    assert [memo.read_text().split()[0] for memo in here.glob(".cache/digests/*")] == [first]
     while file.stat().st_ctime_ns == stat.st_ctime_ns:
         file.write_bytes(b"x" + bytes((5 << 20) - 1))
         os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
@@ -125,7 +125,8 @@ def test_the_same_command_returns_the_finished_run(cli, basics):
     changed = cli(*basics, "seed=1", "--json")
     assert f"differs from {run.path.name} only in seed" in changed.err
     by_loss = sorted([first, changed.json], key=lambda summary: summary["eval_loss"])
-    assert cli("runs", "--sort", "eval_loss", "--json").json == by_loss
+    listed = cli("runs", "--sort", "eval_loss", "--json").json
+    assert [{key: row[key] for key in first} for row in listed] == by_loss
 
 
 def test_fresh_moves_the_old_run_aside_and_repeats_to_the_bit(train):

@@ -56,3 +56,15 @@ def test_a_missing_extra_is_named(cli, basics, monkeypatch, tracker):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     answer = cli(*basics, f"tracker={tracker}")
     assert (answer.status, f'pip install ".[{tracker}]"' in answer.err) == (2, True)
+
+
+def test_wandb_keeps_its_record_on_a_resume_and_takes_a_new_one_after_fresh(train):
+    def records(run):
+        return {file.stem for file in run.path.glob("wandb/offline-run-*/*.wandb")}
+
+    first = records(run := crashed_and_resumed(train, "wandb"))
+    assert first == {f"run-{run.id}"}
+    with during_step(4, lambda _: 1 / 0), pytest.raises(RunFailed):
+        train("tracker=wandb", "train.save_every=2", fresh=True)
+    (second,) = records(train("tracker=wandb"))
+    assert second.startswith(f"run-{run.id}_")

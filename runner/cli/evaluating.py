@@ -76,14 +76,13 @@ def _write_predictions(path: Path, results: list["Result"]) -> None:
 
 
 def eval_command(arguments: list[str]) -> None:
-    parser = Parser("eval").takes_runs("runs", "+")
+    parser = Parser("eval").takes_runs("runs", "+").takes_trust()
     parser.usage = (
         "%(prog)s RUN... [data.eval=FILE] [metrics=[NAME,...]] [data.KEY=VALUE ...] [options]"
     )
     add = parser.add_argument
     add("--exact-match", action="store_true", help="add exact_match to the metrics")
     add("--out", type=Path, metavar="FILE", help="write each row with the run's `prediction`")
-    add("--trust-code", action="store_true", help="run the run's metrics, wherever their code is")
     options = parser.read(arguments)
     overrides = [
         each
@@ -92,10 +91,11 @@ def eval_command(arguments: list[str]) -> None:
     ]
     if file := next(filter(os.path.isfile, options.runs), None):
         raise UserError(f"{file} is a file. To score runs on it, type data.eval={file}.")
-    runs = [open_run(each, options.output_dir) for each in options.runs if each not in overrides]
+    named = (each for each in options.runs if each not in overrides)
+    runs = [open_run(each, options.output_dir, options.trust_code) for each in named]
     if not runs:
         parser.error("name at least one RUN")
-    flags = options.exact_match, bool(options.out), options.trust_code
+    flags = options.exact_match, bool(options.out)
     cases = [evaluation_case(run, overrides, *flags) for run in dict.fromkeys(runs)]
     if options.out:
         check_destination(options.out, (file for case in cases for file in _all_files(case)))
@@ -110,11 +110,11 @@ def eval_command(arguments: list[str]) -> None:
     results = list(evaluate(cases, bool(options.out)))
     if options.out:
         _write_predictions(options.out, [each for each, _ in results if not each.is_base])
-    rows = [result.as_json() for result, _ in results]
-    if options.json:
-        print_json(rows)
-        return
-    _print_scores(rows)
+    print_json([each.as_json() for each, _ in results]) if options.json else print_results(results)
+
+
+def print_results(results: list[tuple["Result", list["Result"]]]) -> None:
+    _print_scores([result.as_json() for result, _ in results])
     if lines := [
         f"{result.label} against {other.label}: {'; '.join(_comparison(result, other))}."
         for result, others in results

@@ -22,6 +22,7 @@ from runner.errors import UserError, as_sentence
 from runner.evaluation import backtests
 from runner.evaluation.inputs import read_all_series
 from runner.evaluation.intervals import scores_of
+from runner.export.making import make_loadable
 from runner.runs.folder import Run, open_run
 
 Json = dict[str, Any]
@@ -29,7 +30,7 @@ _LEAST_COVERAGE = 0.7
 
 
 def _read_forecast(arguments: list[str]) -> argparse.Namespace:
-    parser = Parser("forecast").takes_runs("run")
+    parser = Parser("forecast").takes_runs("run").takes_trust()
     add = parser.add_argument
     add("file", metavar="FILE", help="the series, in any form that training takes")
     add("--column", help="the column that holds the values")
@@ -145,7 +146,7 @@ def _print(results: list[Json], as_table: bool) -> None:
 
 def forecast_command(arguments: list[str]) -> None:
     options = _read_forecast(arguments)
-    run = open_run(options.run, options.output_dir)
+    run = open_run(options.run, options.output_dir, options.trust_code)
     if not (data := run.recipe.data).has_series:
         raise UserError(f"{run.path} was not trained on a series.")
     settings, source = data.series, Source(path=options.file)
@@ -165,6 +166,7 @@ def forecast_command(arguments: list[str]) -> None:
     from runner.model import runtime
     from runner.model.loading import load_trained
 
+    make_loadable(run)
     loaded = load_trained(run)
     pasts = [*(each.values for each in series), *(w.past for windows in tested for w in windows)]
     with runtime.configured(loaded.hardware):

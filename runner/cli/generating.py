@@ -3,17 +3,23 @@
 import argparse
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.cli.output import print_json, short_path
 from runner.cli.parsing import Parser, number
 from runner.console import count, log, printable
-from runner.data.reading import read_prompt_rows, read_tool_file
+from runner.data.reading import read_tool_file
+from runner.data.reading.records import RowError
+from runner.data.reading.tools import read_tools
+from runner.data.rows import Prompt, Row
 from runner.data.writing import check_destination, write_rows
+from runner.errors import UserError, as_sentence
+from runner.evaluation.inputs import prompts_for
 from runner.evaluation.journal import Journal
 from runner.evaluation.sets import stored_choices
+from runner.export.making import make_loadable
 from runner.runs.folder import Run, open_run
 
 if TYPE_CHECKING:
@@ -24,7 +30,7 @@ _SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_pena
 
 
 def _read(arguments: list[str]) -> argparse.Namespace:
-    parser = Parser("generate").takes_runs("run")
+    parser = Parser("generate").takes_runs("run").takes_trust()
     add = parser.add_argument
     add("prompt", nargs="?", help="without one, and without --file, it is a chat")
     add("--file", type=Path, help="a prompt on each line, or rows with prompts or conversations")
@@ -47,6 +53,35 @@ def _read(arguments: list[str]) -> argparse.Namespace:
         parser.error("--out and --column need --file")
     options.tools = options.tools and read_tool_file(options.tools)
     return options
+
+
+def read_options(given: dict[str, Any]) -> argparse.Namespace:
+    """The flags as a Python caller's keywords, checked as those are."""
+    known = (*_SAMPLING, "system", "tools", "column", "any_answer")
+    if unknown := next((name for name in given if name not in known), None):
+        raise UserError(f"generate takes no {unknown}, but {', '.join(known)}.")
+    flags = [f"--{key.replace('_', '-')}={given[key]}" for key in _SAMPLING if key in given]
+    options = _read(["RUN", *(flag for flag in flags if not flag.endswith("=None"))])
+    vars(options).update({key: given[key] for key in given if key not in _SAMPLING})
+    with as_sentence("tools", RowError):
+        options.tools = read_tools(Row("", "tools"), options.tools, "it", from_arrow=False)
+    return options
+
+
+def replies_to(
+    run: Run, prompts: Sequence[Prompt | None], options: argparse.Namespace
+) -> list["Reply"]:
+    """An empty prompt gets an empty reply, so that the rest stay in their places."""
+    make_loadable(run)
+    sampling, choices = _sampling(options), [] if options.any_answer else stored_choices(run)
+
+    from runner.evaluation.generation import Generator
+    from runner.evaluation.replies import Reply
+    from runner.model.loading import load_trained
+
+    asked = [prompt.given(options.system, options.tools) for prompt in prompts if prompt]
+    replies = iter(list(Generator(load_trained(run), choices).answers(asked, sampling)))
+    return [next(replies) if prompt else Reply("", "") for prompt in prompts]
 
 
 def _sampling(options: argparse.Namespace) -> "Sampling":
@@ -78,14 +113,7 @@ def _print_side_by_side(answer: dict[str, Any]) -> None:
 
 
 def _answer_file(run: Run, options: argparse.Namespace, choices: list[str]) -> None:
-    data, out = run.recipe.data, options.out
-    columns = {"prompt": options.column} if options.column else data.complete(data.train[0]).columns
-    rows = read_prompt_rows(
-        options.file,
-        {str(field): name for field, name in (columns or {}).items()},
-        data.ignore,
-        bool(options.column),
-    )
+    out, rows = options.out, prompts_for(run, options.file, options.column)
     prompts = [prompt.given(options.system, options.tools) for _, prompt in rows if prompt]
     kept = out and out.absolute().with_name(f".{out.name}.partial")
     if out:
@@ -167,6 +195,7 @@ def _talk(run: Run, options: argparse.Namespace, choices: list[str]) -> None:
 
 def generate_command(arguments: list[str]) -> None:
     options = _read(arguments)
-    run = open_run(options.run, options.output_dir)
+    run = open_run(options.run, options.output_dir, options.trust_code)
+    make_loadable(run)
     choices = [] if options.any_answer else stored_choices(run)
     (_answer_file if options.file else _talk)(run, options, choices)

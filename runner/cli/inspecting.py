@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -16,18 +17,20 @@ from runner.data.reading.records import list_names
 from runner.data.scan import scan_data
 from runner.evaluation.sets import check_sets
 from runner.resolve import resolve
+from runner.runs import trust
 
 
-def _recipe(options: argparse.Namespace, anywhere: bool = False) -> Recipe:
-    """Finds the mistakes that need no model library, before one is imported."""
+def _recipe(options: argparse.Namespace, anywhere: bool = False) -> tuple[Recipe, list[str]]:
+    """With the code that it would run. Finds the mistakes that need no model library."""
     composed = compose(options.overrides, options.config_dir)
     composed.show_notices()
+    trust.require_for_recipe(composed, options.trust_code, trains=False)
     recipe = composed.recipe
     if anywhere:
         recipe = recipe.replace(hardware=Hardware(device="cpu")).replace("tracker", kind="none")
     scan_data(resolved := resolve(recipe, options.config_dir).recipe)
     check_sets(resolved, import_functions=False)
-    return recipe
+    return recipe, trust.code_of(replace(composed, recipe=resolved))
 
 
 def _listed(counts: dict[str, int]) -> str:
@@ -85,17 +88,17 @@ def _print_check(found: dict[str, Any]) -> None:
         rows.append(
             (f"Set {name}", f"{each['rows']:,} rows, {each['overlap']:,} also trained on: {scores}")
         )
-    rows += [("Callback", target) for target in found["callbacks"]]
+    rows += [("Runs code", each) for each in found["code"]]
     print_rows([*rows, *(("Pending", task) for task in found["pending"])])
 
 
 def check_command(arguments: list[str]) -> None:
-    options = Parser("check").takes_recipe().read(arguments)
-    recipe = _recipe(options)
+    options = Parser("check").takes_recipe().takes_trust().read(arguments)
+    recipe, code = _recipe(options)
 
     from runner import inspection
 
-    found = inspection.check(recipe, options.config_dir)
+    found = inspection.check(recipe, options.config_dir) | {"code": code}
     if options.json:
         print_json(found)
     else:
@@ -122,12 +125,12 @@ def _row_count(text: str) -> float:
 
 
 def preview_command(arguments: list[str]) -> None:
-    parser = Parser("preview").takes_recipe()
+    parser = Parser("preview").takes_recipe().takes_trust()
     parser.add_argument("--rows", type=_row_count, default=3, metavar="N|all", help="how many (3)")
     parser.add_argument("--held-out", action="store_true", help="show held-out rows instead")
     options = parser.read(arguments)
     # Rows are the same on any hardware, so a GPU recipe can be previewed on a laptop.
-    recipe = _recipe(options, anywhere=True)
+    recipe, _ = _recipe(options, anywhere=True)
 
     from runner import inspection
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from runner import signals
 from runner.cli.parsing import COMMANDS
-from runner.console import printable
+from runner.console import outlive_reader, printable
 from runner.errors import REPORTED, UserError, did_you_mean
 
 USAGE = "\n".join(
@@ -23,6 +23,7 @@ USAGE = "\n".join(
         "\n  --fresh            move the run's old folder aside and train again",
         "  --json             print the result as JSON; every command takes it",
         "  --cfg job          print the composed recipe; Hydra's other flags work too",
+        "  --trust-code       allow the code that a run's own recipe names",
         "  --config-dir DIR   also look there for recipes and options",
         "\nThe same command again continues an unfinished run, and returns a finished one.",
         "`python -m runner COMMAND --help` explains a command; `recipes --keys` every key.",
@@ -53,16 +54,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     gc.set_threshold(100_000)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may write any character.
+    outlive_reader()
+    status = 0
     try:
         with signals.raising():
-            return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+            status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
+        return status
     except REPORTED as error:
         prefix = "Error: " if isinstance(error, Exception) else ""
         print(prefix + printable(str(error)), file=sys.stderr)
         return error.exit_status
     except BrokenPipeError:  # As in `preview | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return status
     except OSError as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         return 1

@@ -1,17 +1,22 @@
-"""`runs`, `report` and `merge`."""
+"""`runs`, `report`, `diff`, `merge` and `export`."""
 
+import shlex
+import sys
 from pathlib import Path
+from typing import Any
 
-from runner.cli.output import print_json, print_prose, print_rows, short_path
+from runner.cli.output import print_json, print_prose, print_rows, short_path, size_text
 from runner.cli.parsing import Parser
 from runner.config.scores import name_of
 from runner.console import log, printable
 from runner.errors import UserError
 from runner.evaluation.metrics import LOSS, LOSS_METRICS, metric_named
-from runner.export.merging import merge
+from runner.export.making import merge, repair
 from runner.runs import storage
-from runner.runs.folder import Run, list_runs, open_run
+from runner.runs.checksums import CHECKSUMS
+from runner.runs.folder import Run, open_run, run_folders
 from runner.runs.summary import Summary
+from runner.runs.tidying import disk_bytes
 
 _COLUMNS = ("id", "name", "status", "steps", *LOSS_METRICS, "elapsed_seconds")
 _SORT_KEYS = (
@@ -20,6 +25,7 @@ _SORT_KEYS = (
     "trainable_parameters",
     "tokens_per_second",
     "peak_memory_mb",
+    "disk_bytes",
 )
 
 
@@ -33,13 +39,17 @@ def runs_command(arguments: list[str]) -> None:
     )
     options = parser.read(arguments)
     summaries: list[Summary] = []
-    by_age = sorted(list_runs(Path(options.output_dir)), key=lambda run: run.path.stat().st_mtime)
-    for run in by_age:
+    output_dir = Path(options.output_dir).expanduser()
+    for run in sorted(run_folders(output_dir), key=lambda run: run.path.stat().st_mtime):
         try:
-            summaries.append(run.summary)
+            summaries.append(open_run(run.path).summary if not run.exists else run.summary)
         except UserError as error:
             log.warning(str(error))
-    rows = [each.as_json() for each in summaries if options.name in (None, each.name)]
+    rows: list[dict[str, Any]] = [
+        each.as_json() | {"disk_bytes": disk_bytes(Path(str(each.path)))}
+        for each in summaries
+        if options.name in (None, each.name)
+    ]
     scores = {name: row["path"] for row in rows for name in row["scores"]}
     if (key := options.sort) and key not in (known := dict.fromkeys([*_SORT_KEYS, *scores])):
         parser.error(f"--sort takes one of {', '.join(known)}")
@@ -59,11 +69,14 @@ def runs_command(arguments: list[str]) -> None:
                 [*_COLUMNS, *(name for name in scores if "/" not in name), *filter(None, [key])]
             )
         )
-        rows = [row | {"elapsed_seconds": round(row["elapsed_seconds"])} for row in rows]
-        cells = [
-            [*(row.get(column) for column in columns), short_path(row["path"])] for row in rows
-        ]
-        print_rows([[*columns, "path"], *cells])
+        for row in rows:
+            row["elapsed_seconds"] = round(row["elapsed_seconds"])
+            row |= {"disk": size_text(row["disk_bytes"]), "path": short_path(row["path"])}
+        columns = [*(each for each in columns if each != "disk_bytes"), "disk", "path"]
+        print_rows([columns, *(map(row.get, columns) for row in rows)])
+        sys.stdout.flush()
+        total = size_text(disk_bytes(output_dir.resolve()))
+        log.info(f"{options.output_dir} holds {total} in all; `python -m runner clean` frees some.")
     else:
         log.info(f"There are no runs in {options.output_dir}.")
 
@@ -105,12 +118,64 @@ def report_command(arguments: list[str]) -> None:
         print(printable(short_path(path.absolute())))
 
 
+def diff_command(arguments: list[str]) -> None:
+    from runner.sweeps.difference import difference
+    from runner.sweeps.wording import score_text, value_text
+
+    options = Parser("diff").takes_runs("runs", 2).read(arguments)
+    found = difference(*(open_run(each, options.output_dir) for each in options.runs))
+    if options.json:
+        print_json(found)
+        return
+    for title, same in (("settings", "settings are"), ("data", "data is"), ("other", "")):
+        rows = [[key, *map(value_text, pair)] for key, pair in found[title].items()]
+        if rows or same:
+            print_rows([[title, *found["runs"]], *rows] if rows else [[f"The {same} the same."]])
+            print()
+    rows = [
+        [name, *map(score_text, [*each["values"], each["p_value"]]), each["verdict"]]
+        for name, each in found["scores"].items()
+    ]
+    print_rows([["scores", *found["runs"], "p", "row by row"], *rows] if rows else [["No scores."]])
+
+
 def merge_command(arguments: list[str]) -> None:
-    options = Parser("merge").takes_runs("run").read(arguments)
-    run = open_run(options.run, options.output_dir)
-    merge(run)
+    options = Parser("merge").takes_runs("run").takes_trust().read(arguments)
+    run = open_run(options.run, options.output_dir, options.trust_code)
+    run.require_finished()
+    is_new = run.model_dir in repair(run, reread=True) or merge(run)
+    difference, place = run.summary.exports["model"].max_difference, short_path(run.model_dir)
     if options.json:
         print_json(run.summary.as_json())
+    elif is_new:
+        print(f"{place}: read back, its logits are within {difference:.2g}.")
+    elif (run.model_dir / CHECKSUMS).exists():
+        print(f"{place} is already there, and its files match their checksums.")
     else:
-        difference = run.summary.exports["model"].max_difference
-        print(f"{short_path(run.model_dir)}: read back, its logits are within {difference:.2g}.")
+        print(f"{place} is already there. It has no checksums; none of its files is cut short.")
+
+
+def export_command(arguments: list[str]) -> None:
+    from runner.export import gguf
+
+    parser = Parser("export").takes_runs("run").takes_trust()
+    add = parser.add_argument
+    add("--to", choices=["gguf"], default="gguf", help="the format (gguf)")
+    add("--quantize", type=str.lower, choices=gguf.TYPES, metavar="TYPE", help="%(choices)s")
+    add("--llama-cpp", metavar="DIR", help="llama.cpp's folder ($LLAMA_CPP, or else on the PATH)")
+    options = parser.read(arguments)
+    run = open_run(options.run, options.output_dir, options.trust_code)
+    folder = gguf.export_gguf(run, options.quantize, options.llama_cpp)
+    weights, modelfile = folder / gguf.WEIGHTS, folder / gguf.MODELFILE
+    size = weights.stat().st_size
+    if options.json:
+        found = {"id": run.id, "path": str(weights), "modelfile": str(modelfile), "bytes": size}
+        print_json(found | {"quantize": options.quantize})
+        return
+    print_rows([(short_path(weights), size_text(size)), (short_path(modelfile), "")])
+    sys.stdout.flush()
+    program = "llama-cli" if run.is_chat else "llama-completion"
+    log.info(
+        f"Next: {shlex.join([program, '-m', short_path(weights), '--temp', '0'])}\n"
+        f"      {shlex.join(['ollama', 'create', run.id, '-f', short_path(modelfile)])}"
+    )

@@ -12,6 +12,8 @@ from typing import Any
 
 from runner.console import log, printable
 
+_UNITS = ((10**9, "GB"), (10**6, "MB"), (10**3, "kB"))
+
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
@@ -44,6 +46,11 @@ def cell_text(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.4f}" if abs(value) < 100 else f"{value:,.0f}"
     return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
+
+
+def size_text(size: int) -> str:
+    unit, name = next((unit, name) for unit, name in _UNITS if size >= unit or name == "kB")
+    return f"{size / unit:,.{int(size < 10 * unit)}f} {name}"
 
 
 def short_path(path: str | Path) -> str:

@@ -16,10 +16,14 @@ COMMANDS = {
     "preview": ("inspecting", "rows as the model sees them"),
     "runs": ("managing", "list and sort runs"),
     "report": ("managing", "draw one run, or compare several, in an HTML page"),
-    "merge": ("managing", "merge a run's adapter into model/"),
+    "diff": ("managing", "how two runs differ in settings, data and scores"),
+    "merge": ("managing", "merge a run's adapter into model/, or rebuild what is damaged"),
+    "export": ("managing", "write a run as GGUF, for llama.cpp and Ollama"),
     "generate": ("generating", "answer a prompt, a file of prompts, or chat"),
     "eval": ("evaluating", "score runs and their base on any data"),
     "forecast": ("forecasting", "continue a numeric series"),
+    "clean": ("tidying", "free the space of what can be made again"),
+    "rm": ("tidying", "delete runs"),
 }
 
 
@@ -46,11 +50,17 @@ class Parser(argparse.ArgumentParser):
         )
         return self
 
-    def takes_runs(self, name: str, how_many: str | None = None) -> "Parser":
+    def takes_runs(self, name: str, how_many: str | int | None = None) -> "Parser":
         self.add_argument(
             name, nargs=how_many, metavar="RUN", help="a run's folder, or a prefix of its id"
         )
         return self.takes_output_dir()
+
+    def takes_trust(self) -> "Parser":
+        self.add_argument(
+            "--trust-code", action="store_true", help="allow the code that a run's recipe names"
+        )
+        return self
 
     def takes_output_dir(self) -> "Parser":
         self.add_argument(

@@ -16,6 +16,7 @@ from runner.config.schema import Recipe
 from runner.console import log, printable
 from runner.errors import UserError
 from runner.evaluation.metrics import score_lines
+from runner.runs import trust
 from runner.runs.folder import Run, mlflow_database, tracker_folder
 from runner.runs.request import Request
 from runner.training.ranks import is_leader, launched_size
@@ -28,7 +29,7 @@ _SWITCHES = ("--fresh", "--multirun -m", "--run -r", "--resolve", "--hydra-help"
 
 
 def _read(arguments: list[str]) -> argparse.Namespace:
-    parser = Parser().takes_recipe()
+    parser = Parser().takes_recipe().takes_trust()
     for names in _SWITCHES:
         parser.add_argument(*names.split(), action="store_true")
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
@@ -142,6 +143,7 @@ def train_command(arguments: list[str]) -> int:
         composed = read_space(options.overrides, options.config_dir).first
     else:
         composed = compose(options.overrides, options.config_dir)
+    trust.require_for_recipe(composed, options.trust_code, trains=True)
     if is_leader():
         composed.show_notices()
     is_sweep, recipe = options.multirun or _wants_sweep(composed), composed.recipe

@@ -24,8 +24,10 @@ from runner.config import keys, problems
 from runner.config.groups import KINDS
 from runner.config.keys import Settings
 from runner.config.library import GROUPS, PRIMARY, Library, LibrarySource, LoadedFile
-from runner.config.overrides import is_for_hydra, parse_override, quoting_hint, typed_value
+from runner.config.overrides import is_for_hydra, parse_override, single_values
+from runner.config.private import with_private_values
 from runner.config.schema import Recipe
+from runner.config.yaml_files import escape, recipe_settings
 from runner.console import log
 from runner.errors import UserError, first_line
 
@@ -87,7 +89,18 @@ class Layers:
             keys.put(self.settings, key, value)
         self.layers.append(layer)
 
-    def clear_outdated(self) -> None:
+    def add_typed(self, overrides: list[Override]) -> None:
+        typed: Settings = {}
+        for override in overrides:
+            if override.is_delete():
+                if keys.remove(self.settings, override.key_or_group) is None:
+                    raise UserError(f"{override.input_line}: the recipe does not set this key.")
+            elif not is_for_hydra(override):
+                typed[override.key_or_group] = override.value()
+        self.add(Layer(Level.TYPED, "command line", typed))
+        self._clear_outdated()
+
+    def _clear_outdated(self) -> None:
         for winner, losers in RIVALS.items():
             for loser in losers:
                 if keys.get(self.settings, winner) is not None:
@@ -111,6 +124,7 @@ class Composed:
     recipe: Recipe
     hydra: DictConfig
     notices: list[str]
+    files: list[LoadedFile]
 
     def show_notices(self) -> None:
         for notice in self.notices:
@@ -242,6 +256,7 @@ def _interpolated(settings: keys.Settings) -> keys.Settings:
 def _validate(stack: Layers, found: list[tuple[str, str]]) -> Recipe:
     try:
         recipe = Recipe.model_validate(_interpolated(stack.settings))
+        recipe = with_private_values(recipe, stack.settings)
         found += [
             (key, reason.removesuffix(".") + "." * (reason[-1] != "?"))
             for key, reason in recipe.conflicts()
@@ -281,29 +296,24 @@ class Composer:
         return [f"{name} needs a rate of its own, such as train.learning_rate={usual}."] * swapped
 
     def __call__(self, arguments: Sequence[str]) -> Composed:
-        overrides = list(map(self._parse, arguments))
-        for override in overrides:
-            if override.is_sweep_override():
-                key, value = override.key_or_group, typed_value(override)
-                raise UserError(f"{key}={value}: to sweep, add -m. {quoting_hint(key, value)}")
+        overrides = single_values(map(self._parse, arguments))
         choices = [override for override in overrides if is_choice(override, self._library)]
         lines = [choice_line(choice, self._library) for choice in choices]
         lines += [str(override.input_line) for override in overrides if is_for_hydra(override)]
         config, files = self._files(*lines)
 
         stack = _stack(config, copy.deepcopy(files), choices)
-        typed: keys.Settings = {}
-        for override in overrides:
-            if override.is_delete():
-                if keys.remove(stack.settings, override.key_or_group) is None:
-                    raise UserError(f"{override.input_line}: the recipe does not set this key.")
-            elif not is_for_hydra(override) and override not in choices:
-                typed[override.key_or_group] = override.value()
-        stack.add(Layer(Level.TYPED, "command line", typed))
-        stack.clear_outdated()
+        stack.add_typed([each for each in overrides if each not in choices])
         found = [("train.learning_rate", text) for text in self._rate_problems(stack, choices)]
-        return Composed(_validate(stack, found), config.hydra, stack.notices)
+        return Composed(_validate(stack, found), config.hydra, stack.notices, files)
 
 
 def compose(arguments: Sequence[str], config_dir: Path | None = None) -> Composed:
     return Composer(config_dir)(arguments)
+
+
+def with_overrides(recipe: Recipe, arguments: Sequence[str]) -> Recipe:
+    """Keys typed over a finished recipe. No file is read."""
+    stack = Layers(escape(recipe_settings(recipe)), [])
+    stack.add_typed(single_values(map(parse_override, arguments)))
+    return _validate(stack, [])

@@ -23,6 +23,13 @@ class _TargetedAdapter(Section):
     """Layer names, `all-linear` (every linear layer but the head), or `auto` (PEFT's choice for the architecture)."""
     experts: Literal["auto"] | Switch = "auto"
     """Adapt the stacked experts of a mixture of experts. `auto` does when the targets take in the MLP, as `all-linear` does."""
+    modules_to_save: Annotated[list[Word], OneOrMore] = []
+    """Modules to train whole, and not to adapt, such as `lm_head` or `input_layernorm`. They are saved with the adapter."""
+
+    @field_validator("modules_to_save")
+    @classmethod
+    def _sorted(cls, names: list[str]) -> list[str]:
+        return sorted(set(names))
 
     @field_validator("targets")
     @classmethod
@@ -45,6 +52,8 @@ class Lora(_TargetedAdapter):
     """Also train each weight's magnitude (DoRA)."""
     rslora: Switch = False
     """Scale by alpha / sqrt(rank) instead (rsLoRA)."""
+    loraplus_lr_ratio: float = Field(1.0, gt=0)
+    """The learning rate of B, as a multiple of `train.learning_rate` (LoRA+)."""
 
 
 class Lokr(_TargetedAdapter):

@@ -10,6 +10,9 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from runner.config.other_trainers import advice
+from runner.config.saved import is_saved, relocated
+from runner.config.schema import Recipe
 from runner.config.text import read_text
 from runner.config.yaml_files import parse_yaml
 from runner.errors import UserError, did_you_mean, first_line
@@ -117,6 +120,7 @@ class LibrarySource(ConfigSource):
         if group == "recipe":
             header["package"] = "_global_"
             content = _tidy_recipe(content, file)
+            content = relocated(content, file) if is_saved(file) else content
         at_top = header["package"] == "_global_" or not group
         self.loaded.append(LoadedFile(group, file, content if at_top else {group: content}))
         try:
@@ -138,9 +142,12 @@ def _tidy_recipe(content: dict[str, Any], file: Path) -> dict[str, Any]:
         raise UserError(f"{file} sets nothing; an empty recipe would train the defaults.")
     for group in GROUPS:
         if isinstance(option := content.get(group), str):
+            # Another trainer's file has such a line too, and many more that need changing.
+            others = {key: advice(key) for key in content if key not in Recipe.model_fields}
             raise UserError(
                 f"{file}: {group}: to pick an option, write\n"
                 f"  defaults:\n    - override /{group}: {option}"
+                + "".join(f"\n{key}: unknown key. {text}" for key, text in others.items() if text)
             )
     defaults = content.get("defaults")
     for entry in defaults if isinstance(defaults, list) else []:

@@ -1,15 +1,17 @@
 """What was typed on the command line, parsed by Hydra's grammar."""
 
 import json
+import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
+from runner.config.groups import MOST_TRIALS
 from runner.errors import UserError
 
 
@@ -43,11 +45,48 @@ def parse_override(argument: str) -> Override:
     if is_path or re.fullmatch(r"0\d+|[0-9a-f]{40}|\$\{[^{}]*\$\{.*\}", value):
         return parser.parse_overrides([as_text])[0]
     try:
-        return parser.parse_overrides([argument])[0]
+        parsed = parser.parse_overrides([argument])[0]
     except HydraException:
         if re.match(r"""[\[{'"]|\w+\(""", value) or "," in value:
             raise UserError(f"{argument}: cannot be parsed. {quoting_hint(key, value)}") from None
         return parser.parse_overrides([as_text])[0]
+    if parsed.is_range_sweep() and re.search(r"\bsort\s*\(", value):
+        listed = re.sub(r"\brange\s*\([^()]*\)", _as_choice, value)
+        return parse_override(f"{key}={listed}")
+    return parsed
+
+
+def require_few_enough(trials: float) -> None:
+    if not trials <= MOST_TRIALS:
+        raise UserError(
+            f"A sweep takes at most {MOST_TRIALS:,} trials, and this one has {trials:,.0f}. List "
+            "fewer values, or search an interval with sweep=tpe."
+        )
+
+
+def sweep_values(override: Override) -> list[str]:
+    """Those of a list or a range, each once."""
+    if isinstance(sweep := override.value(), RangeSweep):  # Counted before Hydra lists it.
+        span = (sweep.stop or 0) - (sweep.start or 0)
+        require_few_enough(span / sweep.step if sweep.step else math.inf)
+    listed = override.is_choice_sweep() or override.is_range_sweep()
+    if listed and (values := list(dict.fromkeys(override.sweep_string_iterator()))):
+        return values
+    example = f"{override.key_or_group}=a,b"
+    raise UserError(f"{override.input_line}: list the values to sweep, as in {example}.")
+
+
+def _as_choice(found: re.Match[str]) -> str:
+    """Hydra 1.3 sorts a range by swapping its ends, which gives other values."""
+    return f"choice({','.join(sweep_values(parse_override(f'key={found[0]}')))})"
+
+
+def single_values(overrides: Iterable[Override]) -> list[Override]:
+    for override in (overrides := list(overrides)):
+        if override.is_sweep_override():
+            key, value = override.key_or_group, typed_value(override)
+            raise UserError(f"{key}={value}: to sweep, add -m. {quoting_hint(key, value)}")
+    return overrides
 
 
 def parse_overrides(arguments: Sequence[str]) -> list[Override]:

@@ -10,20 +10,8 @@ from pydantic_core import ErrorDetails
 
 from runner.config.groups import KINDS
 from runner.config.keys import flatten, keys_of_other_kinds, known_fields
-from runner.config.trainer_args import OWNED
+from runner.config.other_trainers import advice
 from runner.errors import did_you_mean
-
-# What other trainers call our keys.
-SYNONYMS = {
-    "lr": "train.learning_rate",
-    "r": "adapter.rank",
-    "lora_r": "adapter.rank",
-    "lora_alpha": "adapter.alpha",
-    "lora_dropout": "adapter.dropout",
-    "target_modules": "adapter.targets",
-    "steps": "train.max_steps",
-    "per_device_train_batch_size": "train.batch_size",
-} | {name: key for names, key in OWNED.items() for name in names.split()}
 
 
 def _suggestion(key: str) -> str:
@@ -32,10 +20,11 @@ def _suggestion(key: str) -> str:
     parent, _, name = key.rpartition(".")
     if key in known:
         return f" In a file, write {name} indented under {parent}:"
+    if theirs := advice(key):
+        return f" {theirs}"
     beside = {each.rpartition(".")[2]: each for each in known if each.rpartition(".")[0] == parent}
     candidates = [
         *(beside[close] for close in difflib.get_close_matches(name, beside, cutoff=0.7)),
-        *([SYNONYMS[name]] if name in SYNONYMS else []),
         *difflib.get_close_matches(key, known, cutoff=0.85),
         *(each for each in known if each.rpartition(".")[2] == name),
         *difflib.get_close_matches(key, known),

@@ -125,6 +125,10 @@ class Data(Section):
         )
 
     @property
+    def local_sources(self) -> list[Source]:
+        return [source for source in [*self.train, *(self.eval or [])] if not source.on_hub]
+
+    @property
     def has_series(self) -> bool:
         return any(self.complete(source).format == "series" for source in self.train)
 
@@ -266,6 +270,8 @@ class Recipe(Section):
     """Where runs, sweeps and the token cache go."""
     merge: Switch = True
     """Merge the adapter into `model/`. In a sweep, only the winner's."""
+    private: Annotated[list[Annotated[Word, Field(min_length=1)]], OneOrMore] = []
+    """Texts to keep out of model cards and reports. Whatever `${oc.env:NAME}` gives is added."""
     model: Model
     data: Data
     metrics: Metrics = []
@@ -319,6 +325,10 @@ class Recipe(Section):
              "values is for the tokens of a series; use vocab.init=spelling"),
             (self.vocab.rate_ratio != 1 and self.optimizer.kind == "prodigy", "vocab.rate_ratio",
              "Prodigy has one rate for all weights; use vocab.rate_ratio=1"),
+            (getattr(adapter, "loraplus_lr_ratio", 1) != 1 and self.optimizer.kind == "prodigy",
+             "adapter.loraplus_lr_ratio", "Prodigy has one rate for all weights; use 1"),
+            (unsloth and getattr(adapter, "modules_to_save", None), "adapter.modules_to_save",
+             "Unsloth trains only the embeddings and the head whole; use vocab.train=all"),
             (train.keep_best and unevaluated, "train.keep_best", "needs held-out data"),
             (train.patience and unevaluated, "train.patience", "needs held-out data"),
             (kind == "grpo" and not any(each["weight"] for each in rewards.values()),

@@ -7,7 +7,15 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from runner.config.section import Section, Word
+from runner.config.folders import (
+    DATA_SUFFIXES,
+    Listing,
+    data_suffix,
+    list_folder,
+    list_named,
+    was_read_at_first,
+)
+from runner.config.section import Section, Switch, Word
 from runner.errors import UserError, did_you_mean
 
 Format = Literal["auto", "text", "prompt_completion", "alpaca", "messages", "sharegpt", "series"]
@@ -17,15 +25,9 @@ Column = Literal[
     "chosen", "rejected",
 ]  # fmt: skip
 
-DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".md")
 SAMPLES = Path(__file__).parent.parent / "samples"
 SAMPLE_PREFIX = "sample:"
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-
-
-def data_suffix(path: Path) -> str:
-    """The suffix that tells a file's type, looking past `.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 class Source(Section):
@@ -41,10 +43,12 @@ class Source(Section):
     """The text encoding, where it cannot be detected."""
     delimiter: str | None = Field(None, min_length=1, max_length=1)
     """The cell separator of a CSV file, where it cannot be detected."""
+    quoting: Switch = True
+    """`false` reads a table's quotes as plain text, so that each line is one row."""
     split: str = "train"
-    """The split of a Hub data set; slices such as `train[:1000]` work."""
-    subset: str | None = None
-    """The subset (configuration) of a Hub data set."""
+    """The split of a Hub data set or a folder; slices such as `train[:1000]` work."""
+    subset: Word | None = None
+    """The subset (configuration) of a Hub data set, or the sheet of a workbook."""
     revision: Word | None = None
     """The branch, tag or commit of a Hub data set."""
 
@@ -62,29 +66,37 @@ class Source(Section):
             and not path.parent.is_dir()
         )
 
-    def files(self) -> list[Path]:
-        """The local files, in a fixed order."""
-        path = Path(self.path)
-        if self.path.startswith(SAMPLE_PREFIX):
-            path = SAMPLES / self.path.removeprefix(SAMPLE_PREFIX)
-        if path.is_file():
-            return [path]
-        if path.is_dir():
-            found = [
-                file
-                for file in path.rglob("*")
-                if data_suffix(file) in DATA_SUFFIXES
-                and file.stem.lower() != "readme"
-                and not any(part.startswith(".") for part in file.relative_to(path).parts)
-            ]
-        else:
-            found = [Path(name) for name in glob.glob(self.path, recursive=True)]
+    @property
+    def _local_path(self) -> Path:
+        is_sample = self.path.startswith(SAMPLE_PREFIX)
+        return SAMPLES / self.path.removeprefix(SAMPLE_PREFIX) if is_sample else Path(self.path)
+
+    def listing(self) -> Listing:
+        if (path := self._local_path).is_dir():
+            return list_folder(path, self.split)
+        found = [path] if path.is_file() else map(Path, glob.glob(self.path, recursive=True))
         if files := sorted(file for file in found if file.is_file()):
-            return files
-        if path.is_dir():
-            raise UserError(f"{path} holds no data file ({', '.join(DATA_SUFFIXES)}).")
+            return list_named(files, self.split, path)
         siblings = [file.name for file in path.parent.glob("*")]
         raise UserError(f"No file matches {path}.{did_you_mean(path.name, siblings)}")
+
+    def files(self) -> list[Path]:
+        """The local files, in a fixed order."""
+        return self.listing().files
+
+    def is_newly_read(self, file: Path) -> bool:
+        return self._local_path.is_dir() and not was_read_at_first(file)
+
+    @property
+    def differs_from_first_release(self) -> bool:
+        """That read each file of a known type in a folder, and knew no splits on disk."""
+        listing = self.listing()
+        return (
+            any(part.start or part.stop for part, _ in listing.parts)
+            or len(listing.parts) > 1
+            or any(map(was_read_at_first, listing.left_out))
+            or any(map(self.is_newly_read, listing.files))
+        )
 
 
 class Series(Section):

@@ -1,26 +1,39 @@
 """Decodes users' text files, however they were saved."""
 
+import bz2
 import codecs
-import functools
 import gzip
 import io
 import json
+import lzma
 import re
+import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
-from runner.console import log
+from runner.console import warn_once
 from runner.errors import UserError, first_line
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 # Stands in for bytes that cannot be decoded, so that a reader can name the row and carry on.
 # It is a lone surrogate, which no decoded text holds.
 DAMAGED = "\udfff"
 codecs.register_error("mark_damage", lambda error: (DAMAGED, error.end))
 
+_PACKINGS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.open,
+    rb"BZh[1-9]1AY&SY": bz2.open,
+    rb"\xfd7zXZ\0": lzma.open,
+}
 _BLOCK_BYTES, _SAMPLE_LINES = 1 << 20, 200
 # Left to choose among all that it knows, the library misreads short files.
 _WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
@@ -45,7 +58,8 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """A stream without a byte-order mark, with `\\n` line endings and `DAMAGED` for bad bytes."""
     try:
         with path.open("rb") as file:
-            raw = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            unpack = (how for magic, how in _PACKINGS.items() if re.match(magic, file.peek(10)))
+            raw = next(unpack, lambda plain: plain)(file)
             if not encoding:
                 name_guess(path, encoding := _guess_encoding(path, raw))
             raw.seek(0)
@@ -57,8 +71,8 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
                 if stream.read(1) != "\ufeff":
                     stream.seek(0)
                 yield stream
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UserError(f"{path} is a cut-off or damaged gzip file: {first_line(error)}.") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zstd.ZstdError) as error:
+        raise UserError(f"{path} is a cut-off or damaged archive: {first_line(error)}.") from None
     except UnicodeError as error:
         raise UserError(f"{path} is not in `encoding` {encoding}: {first_line(error)}.") from None
     except OSError as error:
@@ -93,15 +107,13 @@ def _guess_encoding(path: Path, raw: io.BufferedIOBase) -> str:
         return codecs.lookup(guess.encoding).name
     raise UserError(
         f"{path} is binary, or not in UTF-8, UTF-16, UTF-32 or Windows-1252. Save a workbook as "
-        "CSV and a document as text, or set the source's `encoding`, such as cp1251."
+        ".xlsx and a document as text, or set the source's `encoding`, such as cp1251."
     )
 
 
-@functools.cache
 def name_guess(path: Path, encoding: str) -> None:
-    """Warns once for each file."""
     if encoding != "utf-8":
-        log.warning(
+        warn_once(
             f"{path} is not UTF-8, and is read as {encoding}. If that is wrong, save it as UTF-8, "
             'or set a data source\'s `encoding`, as in "data.train={path:FILE,encoding:cp1250}".'
         )

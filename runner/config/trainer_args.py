@@ -68,14 +68,14 @@ _INSTEAD = {
 }
 
 
-def _look_up(name: str, table: dict[str, str]) -> str | None:
+def look_up(name: str, table: dict[str, str]) -> str | None:
     return next((table[key] for key in table if any(fnmatch(name, p) for p in key.split())), None)
 
 
 def refusal(name: str) -> str | None:
-    if key := _look_up(name, OWNED):
+    if key := look_up(name, OWNED):
         return f"{name} is set by the runner; use {key}"
-    reason = _look_up(name, UNSUPPORTED)
+    reason = look_up(name, UNSUPPORTED)
     return reason and f"{name}: {reason}"
 
 
@@ -84,5 +84,5 @@ def idle_notice(name: str, checkpointing: bool, callbacks: bool) -> str | None:
     also = _LOGGED_TO_CALLBACKS * callbacks + ("gradient_checkpointing_kwargs",) * checkpointing
     if name in _EFFECTIVE + also:
         return None
-    advice = _look_up(name, _INSTEAD) or "use a key of the runner; `recipes --keys` lists them"
+    advice = look_up(name, _INSTEAD) or "use a key of the runner; `recipes --keys` lists them"
     return f"train.args.{name} has no effect; {advice}."

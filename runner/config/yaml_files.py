@@ -1,6 +1,8 @@
 """Recipes as YAML, read by the rules of YAML 1.2: `3e-4` is a number, `no` and `007` are words."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -92,21 +94,21 @@ def recipe_settings(recipe: Recipe) -> dict[str, Any]:
     return settings
 
 
-def _substitute(pattern: str, replacement: str, value: Any) -> Any:
+def map_texts(change: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _substitute(pattern, replacement, item) for key, item in value.items()}
+        return {key: map_texts(change, item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_substitute(pattern, replacement, item) for item in value]
-    return re.sub(pattern, replacement, value) if isinstance(value, str) else value
+        return [map_texts(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def escape(value: Any) -> Any:
     """Keep `${` in users' text from being read as an interpolation."""
-    return _substitute(r"(\\*)\$\{", r"\1\1\\${", value)
+    return map_texts(partial(re.sub, r"(\\*)\$\{", r"\1\1\\${"), value)
 
 
-def _unescape(value: Any) -> Any:
-    return _substitute(r"(\\*)\1\\\$\{", r"\1${", value)
+def unescape(value: Any) -> Any:
+    return map_texts(partial(re.sub, r"(\\*)\1\\\$\{", r"\1${"), value)
 
 
 def to_yaml(settings: dict[str, Any]) -> str:
@@ -115,11 +117,3 @@ def to_yaml(settings: dict[str, Any]) -> str:
 
 def recipe_to_yaml(recipe: Recipe) -> str:
     return to_yaml(escape(recipe_settings(recipe)))
-
-
-def read_saved_recipe(path: Path) -> Recipe:
-    """Read what `recipe_to_yaml` wrote, which needs no composing."""
-    try:
-        return Recipe.model_validate(_unescape(read_yaml(path)))
-    except ValueError:
-        raise UserError(f"{path} is damaged, or was written by a newer release.") from None

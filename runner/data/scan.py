@@ -12,13 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from runner.config.folders import data_suffix
 from runner.config.inputs import with_absolute_paths
 from runner.config.objectives import RowKind
 from runner.config.schema import Data, Recipe
-from runner.config.sources import Source, data_suffix
+from runner.config.sources import Source
 from runner.config.text import name_guess, open_text
-from runner.console import count
+from runner.console import count, warn_once
 from runner.data.reading import read_rows
+from runner.data.reading.files import BINARY_SUFFIXES
+from runner.data.reading.records import Note, list_names
 from runner.data.rows import NO_ANSWER, BadRow, Row
 from runner.data.series import series_rows
 from runner.errors import UserError
@@ -26,7 +29,7 @@ from runner.runs.cache import cache_of
 from runner.runs.identity import describe_data
 from runner.runs.pinning import pin_data
 
-SCAN_VERSION = 4
+SCAN_VERSION = 5
 SHOWN_BAD_ROWS = 5
 _UNDECIDED = 2
 _MOST_FIELDS_NAMED = 200
@@ -102,7 +105,7 @@ class Scan:
 
 
 def _read(
-    data: Data, kind: RowKind, every_field: bool = False
+    data: Data, kind: RowKind, every_field: bool = False, note: Note = lambda known: None
 ) -> Iterator[tuple[int, Row | BadRow, int]]:
     for number, source in enumerate(map(data.complete, [*data.train, *(data.eval or [])])):
         side = number >= len(data.train) if data.eval else _UNDECIDED
@@ -112,7 +115,7 @@ def _read(
                 yield number, row, side if data.eval else held_out
         else:
             group_by = None if data.eval else data.group_by
-            for row in read_rows(source, group_by, data.ignore, every_field, kind):
+            for row in read_rows(source, group_by, data.ignore, every_field, kind, note):
                 yield number, row, side
 
 
@@ -145,6 +148,28 @@ def _held_out_groups(keys: np.ndarray, share: float) -> np.ndarray:
     return keys <= groups[last]
 
 
+def _wholly_held_out(data: Data, numbers: np.ndarray, held_out: np.ndarray) -> Iterator[str]:
+    """A row's side follows from its own content, so the split knows nothing of sources."""
+    for number in np.setdiff1d(numbers, numbers[held_out == 0]).tolist():
+        if number < len(data.train) and not held_out.all():
+            text = (
+                f"{data.train[number].path}: the held-out split took all its rows, so none is "
+                "trained. Type another data.split_seed, data.holdout=0, or data.eval=FILE."
+            )
+            if data.train[number].weight:
+                raise UserError(text)
+            yield text
+
+
+def _warn_of_left_out(source: Source) -> None:
+    listing, by_reason = source.listing(), dict[str, list[str]]()
+    for file, reason in listing.left_out.items():
+        by_reason.setdefault(reason, []).append(file.name)
+    if by_reason:
+        reasons = "; ".join(f"{list_names(names)} ({why})" for why, names in by_reason.items())
+        warn_once(f"{source.path}: {count(len(listing.left_out), 'file')} left out: {reasons}.")
+
+
 def first_notes(notes: list[str]) -> list[str]:
     more = len(notes) - SHOWN_BAD_ROWS
     return notes[:SHOWN_BAD_ROWS] + [f"And {count(more, 'note')} like these."] * (more > 0)
@@ -156,7 +181,8 @@ def _write_scan(data: Data, kind: RowKind, folder: Path) -> None:
     bad, marked_bad, corrections, unanswered = BadRows(data), 0, set[str](), ""
     unused: dict[str, None] = {}
     notes: dict[str, None] = {}
-    for _, row, side in _read(data, kind):
+    numbers = array("I")
+    for number, row, side in _read(data, kind, note=notes.setdefault):
         corrections.update(row.corrections)
         if isinstance(row, BadRow):
             bad.add(row)
@@ -175,6 +201,7 @@ def _write_scan(data: Data, kind: RowKind, folder: Path) -> None:
         content = (contents if kind == "answers" else prompts)[-1]
         keys.append(_hash(f"{data.split_seed} {content if row.group is None else row.group}"))
         sides.append(side)
+        numbers.append(number)
         if kind == "prompts" and not unanswered and NO_ANSWER in (row.messages or []):
             unanswered = row.source
         formats[row.format] += 1
@@ -182,6 +209,7 @@ def _write_scan(data: Data, kind: RowKind, folder: Path) -> None:
     held_out, hashes = np.array(sides, np.uint8), np.array(contents)
     undecided = held_out == _UNDECIDED
     held_out[undecided] = _held_out_groups(np.array(keys)[undecided], data.holdout)
+    notes |= dict.fromkeys(_wholly_held_out(data, np.array(numbers), held_out))
     trained, evaluated = hashes[held_out == 0], np.sort(hashes[held_out == 1])
     for key, rows, needed in (("train", trained, True), ("eval", evaluated, data.eval)):
         if needed and not len(rows):
@@ -210,8 +238,7 @@ def _write_scan(data: Data, kind: RowKind, folder: Path) -> None:
 
 
 def _local_files(data: Data) -> list[tuple[Source, Path]]:
-    local = [source for source in [*data.train, *(data.eval or [])] if not source.on_hub]
-    return [(source, file) for source in local for file in source.files()]
+    return [(source, file) for source in data.local_sources for file in source.files()]
 
 
 def _file_names(data: Data) -> list[str]:
@@ -220,7 +247,7 @@ def _file_names(data: Data) -> list[str]:
 
 def _encoding_of(source: Source, file: Path) -> str:
     """What was guessed for the file, or UTF-8 where there was nothing to guess."""
-    if source.encoding or data_suffix(file) == ".parquet":
+    if source.encoding or data_suffix(file) in BINARY_SUFFIXES:
         return "utf-8"
     with open_text(file) as stream:
         return stream.encoding
@@ -255,4 +282,6 @@ def scan_data(recipe: Recipe) -> Scan:
     # A cached scan opens no file, and a guess is to be named each time that it is used.
     for (_, file), encoding in zip(_local_files(data), found.pop("encodings"), strict=True):
         name_guess(file, encoding)
+    for source in data.local_sources:
+        _warn_of_left_out(source)
     return Scan(data, kind, folder, **found)

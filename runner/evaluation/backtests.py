@@ -12,8 +12,8 @@ from runner.data.scan import Scan, row_digest, scan_data
 from runner.data.series import SeriesCodec
 from runner.errors import UserError
 from runner.runs import storage
-from runner.runs.cache import cache_of
 from runner.runs.folder import TRAINED_WINDOWS, Run
+from runner.runs.lineage import changed_files
 from runner.runs.summary import Rows
 
 QUANTILES = (0.1, 0.5, 0.9)
@@ -79,12 +79,9 @@ def trained_windows(run: Run) -> set[int] | None:
     """None for a run of the first release whose files have changed."""
     if (stored := run.read(TRAINED_WINDOWS)) is not None:
         return set(stored)
-    recipe, lineage = run.recipe.replace(output_dir=str(run.output_dir)), run.summary.lineage
-    with suppress(UserError, OSError):
-        files = [file for each in recipe.data.train if not each.on_hub for file in each.files()]
-        now = {cache_of(recipe).file_digest(file) for file in files}
-        if now and lineage and now <= set(lineage.data_hashes.values()):
-            return set(_digests(scan_data(recipe)))
+    with suppress(UserError):
+        if not changed_files(run, run.recipe.data.train):
+            return set(_digests(scan_data(run.recipe)))
     return None
 
 

@@ -1,23 +1,29 @@
-"""The data for `eval` and `forecast`, read before any model library is imported."""
+"""The data for `eval`, `generate` and `forecast`, read before any model library is imported."""
 
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.config.compose import compose
+import numpy as np
+
+from runner.config.compose import with_overrides
 from runner.config.objectives import Sft
-from runner.config.overrides import quote
 from runner.config.schema import Data, Recipe
-from runner.config.scores import FORECAST_ERROR, Entry, name_of, targets_of
+from runner.config.scores import FORECAST_ERROR, name_of
 from runner.config.sources import Column, Source
-from runner.config.user_code import own_files
-from runner.console import log
-from runner.data.reading import NumberSeries, read_series
+from runner.console import log, warn_once
+from runner.data.reading import NumberSeries, read_prompt_rows, read_series
+from runner.data.reading.prompts import PromptRow
 from runner.data.rows import BadRow
 from runner.data.scan import first_notes
 from runner.errors import UserError
 from runner.evaluation import sets
+from runner.runs import trust
+from runner.runs.cache import digest_value
 from runner.runs.folder import Run
+from runner.runs.lineage import changed_files
+from runner.runs.summary import Lineage
 
 
 @dataclass(frozen=True)
@@ -28,23 +34,19 @@ class Case:
     sets: list[sets.HeldOutSet]
 
 
-def _require_own_code(run: Run, entries: Sequence[Entry], are_metrics: bool) -> None:
-    """Anyone may have written a run's recipe, and it could name any function of any library."""
-    key, role = ("metrics", "metric") if are_metrics else ("objective.rewards", "reward")
-    for target in targets_of(entries):
-        try:
-            files = own_files(target).values()
-        except UserError as error:
-            raise UserError(
-                f"{key}: {target}: {error}." + " metrics=[] leaves it out." * are_metrics
-            ) from None
-        if not files or not all(
-            file.is_relative_to(Path.cwd()) and not file.is_relative_to(run.path) for file in files
-        ):
-            raise UserError(
-                f"The run's {role} {target} is not from the working folder. To run it, type "
-                f"--trust-code{'; to leave it out, metrics=[]' * are_metrics}."
-            )
+def _require_held_out_rows(run: Run, recipe: Recipe, found: sets.HeldOutSet, moved: bool) -> None:
+    """Split anew, an edited file would give rows that the run was trained on."""
+    rows = hashlib.sha256(np.sort(found.scan.digests(found.is_split_off)[:, 0]).data).hexdigest()
+    stored = (run.summary.lineage or Lineage()).held_out_hash
+    if stored in (rows, digest_value([rows, run.recipe.data.loss_on])):
+        return
+    if not moved and (changed := changed_files(run, recipe.data.eval or recipe.data.train)):
+        raise UserError(
+            f"{changed[0]} has changed since run {run.id} was trained, so the rows that it held "
+            "out are not known. Put it back, or type data.eval=FILE. summary.json has the scores."
+        )
+    doubt = "" if recipe.data.eval else ", and it may have been trained on some"
+    log.warning(f"These are not the very rows that run {run.id} held out{doubt}.")
 
 
 def _sets_at_hand(recipe: Recipe) -> Iterator[tuple[str, list[Source]]]:
@@ -57,26 +59,15 @@ def _sets_at_hand(recipe: Recipe) -> Iterator[tuple[str, list[Source]]]:
             log.warning(f"data.also_eval.{name} is left out. {error}")
 
 
-def evaluation_case(
-    run: Run, overrides: list[str], exact_match: bool, wants_answers: bool, trust_code: bool
-) -> Case:
+def evaluation_case(run: Run, overrides: list[str], exact_match: bool, wants_answers: bool) -> Case:
     """The rows to score a run on: `data.eval`, or else those that it held out."""
     typed = [each.lstrip("+~").partition("=")[0] for each in overrides]
     if others := [key for key in typed if not key.startswith("data.") and key != "metrics"]:
         raise UserError(
             f"{others[0]}: eval takes only metrics and keys under data, as data.eval=FILE."
         )
-    saved = f"recipe={quote(str(run.path / 'recipe.yaml'))}"
-    recipe = compose(
-        [
-            saved,
-            "train.best_by=eval_loss",
-            "train.keep_best=false",
-            "train.patience=null",
-            *overrides,
-        ]
-    ).recipe
-    recipe = recipe.replace(output_dir=str(run.output_dir))
+    unsteered = {"best_by": "eval_loss", "keep_best": False, "patience": None}
+    recipe = with_overrides(run.recipe.replace("train", **unsteered), overrides)
     if not any(key.startswith("data.also_eval") for key in typed):
         recipe = recipe.replace("data", also_eval=dict(_sets_at_hand(recipe)))
     answered = exact_match or wants_answers
@@ -102,12 +93,24 @@ def evaluation_case(
         recipe = recipe.replace(metrics=[*recipe.metrics, "exact_match"])
     if recipe.data.choices == run.recipe.data.choices == "auto":
         recipe = recipe.replace("data", choices=sets.stored_choices(run))
-    if not trust_code:
-        _require_own_code(run, [] if "metrics" in typed else recipe.metrics, are_metrics=True)
-        _require_own_code(run, recipe.rewards, are_metrics=False)
+    trust.require_for_scoring(run, recipe.rewards, [] if "metrics" in typed else recipe.metrics)
     sets.warn_about_sets(recipe, found := sets.held_out_sets(recipe))
+    for note in scan.notes if scan else []:
+        warn_once(note)
+    if scan and not any(key.startswith("data.eval") for key in typed):
+        moved = any(key.startswith("data.train") for key in typed)
+        _require_held_out_rows(run, recipe, found[0], moved)
+    trust.require_base(run)
     sets.import_metrics(recipe)
     return Case(run, recipe, found)
+
+
+def prompts_for(run: Run, file: Path, column: str | None) -> list[PromptRow]:
+    """A file's rows, read with the run's own columns unless `column` names the prompt."""
+    data = run.recipe.data
+    own = data.complete(data.train[0]).columns or {}
+    columns = {"prompt": column} if column else {str(field): name for field, name in own.items()}
+    return read_prompt_rows(file, columns, data.ignore, bool(column))
 
 
 def read_all_series(

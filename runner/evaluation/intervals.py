@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from runner.config.scores import OF_TEXT, PREFERENCE_ACCURACY, Entry
-from runner.evaluation.metrics import Metric, metric_named
+from runner.evaluation.metrics import BITS_PER_BYTE, LOSS, Metric, metric_named
 from runner.runs.summary import Rows
 
 SIGNIFICANT = 0.05
@@ -91,6 +91,14 @@ def scores_of(rows: Rows, entries: Sequence[Entry]) -> dict[str, float]:
 def intervals_of(rows: Rows, entries: Sequence[Entry]) -> dict[str, Interval]:
     found = {name: interval(metric_named(name, entries), each) for name, each in rows.items()}
     return {name: each for name, each in found.items() if each}
+
+
+def covers_the_same(metric: Metric, ours: list[list[float]], theirs: list[list[float]]) -> bool:
+    """Another tokenizer, `data.loss_on` or `data.max_length` takes a loss over something else."""
+    weights = [[weight for _, weight in rows] for rows in (ours, theirs)]
+    if metric.kind == BITS_PER_BYTE.name:  # Tokenizers differ in the spaces that they spell.
+        return math.isclose(*map(sum, weights), rel_tol=0.02)
+    return metric.kind != LOSS.name or weights[0] == weights[1]
 
 
 def p_value(metric: Metric, ours: Sequence[ArrayLike], theirs: Sequence[ArrayLike]) -> float:

@@ -25,6 +25,12 @@ class Reply:
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
 
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        return f"Reply({self.text!r})"
+
     @property
     def prediction(self) -> str:
         """The answer as one text: without reasoning, and with calls alike for any template."""

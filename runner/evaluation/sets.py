@@ -28,6 +28,7 @@ from runner.errors import UserError
 from runner.evaluation.metrics import Metric, metrics_of
 from runner.runs.cache import cache_of, digest_value
 from runner.runs.folder import CHOICES, Run
+from runner.runs.lineage import changed_files
 from runner.runs.summary import Summary
 
 # Scores stand beside these in `summary.json` and in the rows of `eval --json` and `metrics.jsonl`.
@@ -151,7 +152,11 @@ def choices_of(recipe: Recipe) -> list[str]:
 
 def stored_choices(run: Run) -> list[str]:
     """They are kept with the run, as its training files may be gone."""
-    return run.read(CHOICES) or choices_of(run.recipe)
+    if stored := run.read(CHOICES):
+        return stored
+    if (recipe := run.recipe).data.choices == "auto" and changed_files(run, recipe.data.train):
+        raise UserError(f"{run.path / CHOICES} is lost, and the training data has changed.")
+    return choices_of(recipe)
 
 
 def _for_plain_rows(recipe: Recipe) -> Recipe:

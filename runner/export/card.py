@@ -4,9 +4,11 @@ import re
 from pathlib import PurePath
 from typing import Any
 
+from runner.config.private import hide
 from runner.config.yaml_files import escape, recipe_settings, to_yaml
 from runner.evaluation.metrics import score_lines
 from runner.runs import storage
+from runner.runs.checksums import CARD
 from runner.runs.folder import Run
 from runner.runs.summary import Lineage, Summary
 
@@ -31,24 +33,26 @@ def _fenced(text: str) -> str:
 
 
 def _card(run: Run, summary: Summary, is_adapter: bool) -> str:
-    recipe, lineage = run.recipe, summary.lineage or Lineage()
+    recipe, lineage = run.stored_recipe, summary.lineage or Lineage()
+
+    def public(value: Any) -> Any:
+        return _public(hide(recipe.private, value))
+
     metadata: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-generation",
         "tags": ["recipe-runner", *({recipe.adapter.kind} - {"none"})],
     }
-    if recipe.model.source and recipe.model.revision:
-        metadata["base_model"] = recipe.model.source[0]
+    if recipe.model.revision and recipe.model.source == public(recipe.model.source or []):
+        metadata["base_model"] = lineage.base_model
         metadata["base_model_relation"] = "adapter" if is_adapter else "finetune"
-    if datasets := [source.path for source in recipe.data.train if source.on_hub]:
+    if datasets := [s.path for s in recipe.data.train if s.on_hub and s.path == public(s.path)]:
         metadata["datasets"] = datasets
-    origin = lineage.model_dump(exclude_none=True)
-    origin["data_hashes"] = [
-        {_public(name): digest} for name, digest in lineage.data_hashes.items()
-    ]
+    origin = lineage.model_dump(exclude_none=True, exclude={"base_files"})
+    origin["data_hashes"] = [{public(name): digest} for name, digest in lineage.data_hashes.items()]
     rows = [("Score", "Before", "After", "95% interval"), ("---",) * 4, *score_lines(summary)]
     table = "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
-    title = re.sub(r"[^\w .-]", lambda found: f"&#{ord(found[0])};", _public(summary.name))
+    title = re.sub(r"[^\w .-]", lambda found: f"&#{ord(found[0])};", public(summary.name))
     parts = [
         f"---\n{to_yaml(metadata)}---",
         f"# {title}",
@@ -57,9 +61,9 @@ def _card(run: Run, summary: Summary, is_adapter: bool) -> str:
         "## Scores",
         table if summary.scores else "No data was held out.",
         "## Lineage",
-        _fenced(to_yaml(_public(origin))),
+        _fenced(to_yaml(public(origin))),
         "## Recipe",
-        _fenced(to_yaml(escape(_public(recipe_settings(recipe))))),
+        _fenced(to_yaml(escape(public(recipe_settings(recipe.replace(private=[])))))),
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -67,4 +71,4 @@ def _card(run: Run, summary: Summary, is_adapter: bool) -> str:
 def write_cards(run: Run, summary: Summary) -> None:
     for folder in (run.adapter_dir, run.model_dir):
         if folder.is_dir():
-            storage.write_text(folder / "README.md", _card(run, summary, folder == run.adapter_dir))
+            storage.write_text(folder / CARD, _card(run, summary, folder == run.adapter_dir))

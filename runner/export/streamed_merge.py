@@ -23,6 +23,7 @@ from runner.export import files, trained, verification
 from runner.export.verification import Checksums, checksum, probe
 from runner.model import base, embeddings, loading, runtime
 from runner.runs import storage
+from runner.runs.checksums import seal
 from runner.runs.folder import Run
 from runner.runs.summary import Verification
 
@@ -288,5 +289,6 @@ def merge_adapter(run: Run) -> Verification:
             runtime.release_memory()
             with storage.scratch_folder(run.model_dir) as scratch:
                 actual = _read_back(recipe, tokenizer, dtype, folder, scratch, checksums)
+        seal(folder)
         verification.compare_tokenizers("model", tokenizer, loading.load_tokenizer(folder, recipe))
         return verification.compare_logits("model", expected, actual, precision)

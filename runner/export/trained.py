@@ -5,19 +5,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from transformers import PreTrainedTokenizerFast
 
 from runner.config.schema import Recipe
-from runner.errors import RunFailed
+from runner.errors import RunFailed, UserError
 from runner.export import files, verification
 from runner.export.verification import Checksums, checksum, probe
 from runner.model import base, runtime
-from runner.model.loading import attach_adapter, folder_settings, load_tokenizer
-from runner.model.plan import RunPlan
+from runner.model.loading import attach_adapter, folder_settings, hardware_for, load_tokenizer
+from runner.model.plan import RunPlan, plan_run, trainable
 from runner.model.traits import CausalLM
-from runner.processes import Child
+from runner.processes import without_unsloth
 from runner.runs import storage
-from runner.runs.summary import Verification
+from runner.runs.checkpoints import final_weights
+from runner.runs.checksums import seal
+from runner.runs.folder import Run
+from runner.runs.identity import ResolvedRecipe
+from runner.runs.summary import Lineage, Verification
+from runner.training.checkpoints import set_weights
 
 # A shard passes through the host's memory whole.
 _SHARD_SIZE = "2GB"
@@ -59,9 +65,9 @@ def _read_back(
         return verification.compare_logits(name, torch.tensor(logits), actual, hardware.precision)
 
 
-def export_trained(plan: RunPlan, model: CausalLM) -> dict[str, Verification]:
+def export_trained(plan: RunPlan, model: CausalLM, run: Run) -> dict[str, Verification]:
     """Writes `adapter/`, or else `model/`. Empties `model`, so that it is never held twice."""
-    recipe, tokenizer, run = plan.recipe, plan.vocabulary.tokenizer, plan.resolved.run
+    recipe, tokenizer = plan.recipe, plan.vocabulary.tokenizer
     hardware, adapted = recipe.hardware, recipe.adapter.kind != "none"
     target = run.adapter_dir if adapted else run.model_dir
     with storage.atomic_folder(target) as folder:
@@ -81,11 +87,23 @@ def export_trained(plan: RunPlan, model: CausalLM) -> dict[str, Verification]:
         del trained
         model.to_empty(device="meta")
         runtime.release_memory()
-        read_back = partial(_read_back, recipe, folder, weights, logits)
+        seal(folder)
         try:
             verification.compare_tokenizers(target.name, tokenizer, load_tokenizer(folder, recipe))
-            if hardware.backend == "unsloth":  # It has rewritten transformers in this process.
-                return {target.name: Child(read_back, share_imports=False).result()}
-            return {target.name: read_back()}
+            read_back = partial(_read_back, recipe, folder, weights, logits)
+            return {target.name: without_unsloth(read_back)}
         except RunFailed as error:
             raise RunFailed(f"{error} The checkpoints are kept.") from error
+
+
+def export_checkpoint(run: Run) -> Verification:
+    """A finished run's export once more, on this machine. Nothing is trained."""
+    recipe = run.recipe.replace(hardware=hardware_for(run.recipe))
+    with runtime.configured(recipe.hardware):
+        plan = plan_run(ResolvedRecipe(recipe, run.identity or {}))
+        if plan.data.tokenizer_hash != (run.summary.lineage or Lineage()).tokenizer_hash:
+            raise UserError("Its recipe now gives another tokenizer than it was trained with.")
+        model = plan.build_model()
+        set_weights(trainable(model), load_file(final_weights(run)))
+        (verified,) = export_trained(plan, model, run).values()
+    return verified

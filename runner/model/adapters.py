@@ -8,10 +8,11 @@ from transformers.pytorch_utils import Conv1D
 
 from runner.config.groups import Lokr, Lora
 from runner.config.schema import Recipe
+from runner.errors import UserError
 from runner.model.base import blaming
 from runner.model.embeddings import is_tied, name_of
 from runner.model.fused_lora import use_fused_layers
-from runner.model.targets import find_targets
+from runner.model.targets import find_targets, whole_modules
 from runner.model.traits import CausalLM, language_modules
 
 # With a rank this high, PEFT keeps both of LoKr's factors full.
@@ -35,13 +36,17 @@ def _vocabulary_options(model: CausalLM, recipe: Recipe, token_ids: list[int]) -
 
 def _peft_config(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> Any:
     adapter, targets = recipe.adapter, find_targets(model, recipe)
-    shared = {
+    shared: dict[str, Any] = {
         "task_type": "CAUSAL_LM",
         "target_modules": targets.names,
         "exclude_modules": targets.excluded,
         "revision": recipe.model.revision,
         **_vocabulary_options(model, recipe, token_ids),
     }
+    if whole := whole_modules(model, recipe):
+        shared["modules_to_save"] = sorted({*whole, *shared.get("modules_to_save", [])})
+        if isinstance(adapter, Lora) and name_of(model, model.get_output_embeddings()) in whole:
+            shared["ensure_weight_tying"] = is_tied(model)
     if isinstance(adapter, Lokr):
         return LoKrConfig(
             r=_FULL_RANK,
@@ -97,10 +102,24 @@ def add_adapter(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> Causal
     config = _peft_config(model, recipe, token_ids)
     with blaming("adapter"):
         model = get_peft_model(model, config)
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    # PEFT trains single rows only beside LoRA. Beside LoKr, whole layers are masked.
+    masks = recipe.adapter.kind == "lokr" and recipe.vocab.train == "new" and token_ids
+    masked = {parameter for layer in ends for parameter in layer.parameters() if masks}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
-            # PEFT trains single rows only beside LoRA. Beside LoKr, whole layers are masked.
-            if recipe.vocab.train == "new" and ".modules_to_save." in name:
+            if parameter in masked and ".modules_to_save." in name:
                 _train_only_rows(parameter, token_ids)
     return model
+
+
+def require_magnitudes(model: CausalLM) -> None:
+    """DoRA divides each row of a weight by its length."""
+    for name, magnitudes in model.named_parameters():
+        if ".lora_magnitude_vector." in name and not magnitudes.all():
+            layer = name.partition(".lora_magnitude_vector.")[0].removeprefix("base_model.model.")
+            raise UserError(
+                f"adapter.dora: the weight of {layer} has a row of zeros, whose direction DoRA "
+                "cannot take. Leave that layer out of adapter.targets, or type adapter.dora=false."
+            )

@@ -1,6 +1,5 @@
 """A finished run's model, or its base, ready to use on this machine."""
 
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from runner.errors import UserError
 from runner.model import base, embeddings, runtime
 from runner.model.tokenizer import load_pretrained
 from runner.model.traits import CausalLM, without_adapter_wrapper
-from runner.runs import hub
+from runner.runs import hub, trust
 from runner.runs.folder import Run
 from runner.runs.identity import library_versions
 from runner.runs.pinning import settle_precision
@@ -51,6 +50,8 @@ def attach_adapter(model: CausalLM, folder: Path, vocabulary_size: int) -> Causa
 
 def lacks_tower(run: Run) -> bool:
     """Before the correction, a multimodal base was loaded as a plain language model."""
+    if run.identity is None and "text_config" in hub.config_of(run.recipe.model):
+        raise UserError(f"Without its identity.json, it is not known how to load {run.path}.")
     return "multimodal" not in run.corrections
 
 
@@ -65,7 +66,7 @@ def blank_generation_config(model: CausalLM) -> Iterator[None]:
         inner.generation_config = own
 
 
-def _hardware_for(recipe: Recipe) -> Hardware:
+def hardware_for(recipe: Recipe) -> Hardware:
     """The run's own precision and bits where possible, so that it fits the card that trained it."""
     trained = recipe.hardware
     precision = "fp32" if trained.precision == "fp32" else "auto"
@@ -82,15 +83,15 @@ def _stamp(settings: Model, hardware: Hardware, *more: Path) -> list[Any]:
 
 
 def _prepare(run: Run, hardware: Hardware | None) -> tuple[Hardware, Any, bool]:
-    summary, recipe = run.summary, run.recipe
-    if summary.status != "finished":
-        command = shlex.join(["python", "-m", "runner", f"recipe={run.path}"])
-        raise UserError(f"Run {summary.id} is {summary.status}. To finish it:\n  {command}")
-    folder = run.model_dir if run.model_dir.is_dir() else run.adapter_dir
+    run.require_finished()
+    recipe, folder = run.recipe, run.model_dir if run.model_dir.is_dir() else run.adapter_dir
+    trust.require_for_loading(run, folder)
     if run.model_dir.is_dir():  # It has the base's config, and the base may be gone.
         recipe = recipe.replace(model=folder_settings(folder, recipe))
     runtime.release_memory()  # What an earlier model held on the device.
-    return hardware or _hardware_for(recipe), load_tokenizer(folder, recipe), run.is_chat
+    with base.blaming(str(folder)):
+        tokenizer = load_tokenizer(folder, recipe)
+    return hardware or hardware_for(recipe), tokenizer, run.is_chat
 
 
 def _takes_merged(run: Run) -> bool:
@@ -107,6 +108,8 @@ def load_trained(run: Run, hardware: Hardware | None = None, merged: bool = True
     (hardware, tokenizer, chat), recipe = _prepare(run, hardware), run.recipe
     dtype = runtime.DTYPES[hardware.precision]
     merged = _takes_merged(run) and (merged or recipe.adapter.kind == "none")
+    if not merged:
+        trust.require_base(run, run.adapter_dir)
     settings = folder_settings(run.model_dir, recipe) if merged else recipe.model
     with runtime.configured(hardware):
         model = base.load_on_device(settings, dtype, hardware, lacks_tower(run))
@@ -121,6 +124,7 @@ def load_base(run: Run, hardware: Hardware | None = None) -> LoadedModel:
     (hardware, trained, chat), settings = _prepare(run, hardware), run.recipe.model
     if not settings.source:
         raise UserError(f"{run.path} was trained from scratch, so it has no base model.")
+    trust.require_base(run)
     with runtime.configured(hardware):
         tokenizer = load_pretrained(settings.source[0], settings)
         model = base.load_on_device(settings, runtime.DTYPES[hardware.precision], hardware)

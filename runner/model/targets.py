@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from runner.config.groups import Lokr, Lora
 from runner.config.schema import Recipe
 from runner.errors import UserError, did_you_mean
+from runner.model.embeddings import is_tied, name_of
 from runner.model.traits import expert_weights, language_modules
 
 _LINEAR = (torch.nn.Linear, Conv1D)
@@ -119,6 +120,43 @@ def find_targets(model: PreTrainedModel, recipe: Recipe) -> Targets:
     return Targets(sorted(names), "|".join(sorted(others)) or None, experts, obstacle)
 
 
+def whole_modules(model: PreTrainedModel, recipe: Recipe) -> list[str]:
+    """`adapter.modules_to_save` as the full names of single layers. A tied pair stays together."""
+    wanted, modules = getattr(recipe.adapter, "modules_to_save", []), dict(language_modules(model))
+    weighted = {name: each for name, each in modules.items() if list(each.parameters(False))}
+
+    def inside(target: str) -> list[str]:
+        return [name for name in weighted if f".{target}." in f".{name}."]
+
+    if missing := next((target for target in wanted if not inside(target)), None):
+        existing = sorted(set(map(_ending, weighted)))
+        raise UserError(
+            f"adapter.modules_to_save: no module is called {missing}."
+            f"{did_you_mean(missing, existing)} This model has: {', '.join(existing)}."
+        )
+    names = {name for target in wanted for name in inside(target)}
+    ends = {
+        name_of(model, e) for e in (model.get_input_embeddings(), model.get_output_embeddings())
+    }
+    names |= ends if names & ends and is_tied(model) else set()
+    stored = getattr(model.config, "quantization_config", None)
+    in_4_bits = recipe.hardware.quantization != "none" or stored
+    for name in sorted(names):
+        layer = modules[name]
+        obstacles = {
+            "is trained by vocab; type vocab.train=all": name in ends
+            and recipe.adds_tokens
+            and recipe.vocab.train == "new",
+            "is in 4 bits": in_4_bits and name not in ends and isinstance(layer, _LINEAR),
+            "has weights beside its layers; name those layers": any(
+                list(child.parameters()) for child in layer.children()
+            ),
+        }
+        if reason := next((reason for reason, holds in obstacles.items() if holds), None):
+            raise UserError(f"adapter.modules_to_save: {name} {reason}.")
+    return sorted(names)
+
+
 def _named_experts(stacked: list[str], targets: list[str]) -> list[str]:
     return [weight for weight in stacked if any(_is_named(weight, each) for each in targets)]
 
@@ -158,7 +196,7 @@ def coverage(bare: PreTrainedModel, recipe: Recipe) -> tuple[dict[str, int], dic
     targets = None if whole else find_targets(bare, recipe)
     own, stacked = dict(language_modules(bare)), expert_weights(bare)
     ends = (bare.get_input_embeddings(), bare.get_output_embeddings())
-    counts = Counter[str](), Counter[str]()
+    counts, saved = (Counter[str](), Counter[str]()), whole_modules(bare, recipe)
     for name, weight in bare.named_parameters(remove_duplicate=False):
         path = name.rpartition(".")[0]
         if weight.ndim < 2 or name.endswith("bias"):
@@ -174,5 +212,5 @@ def coverage(bare: PreTrainedModel, recipe: Recipe) -> tuple[dict[str, int], dic
                 _matches(path, *targets.names) and not re.fullmatch(targets.excluded or "", path)
             )
             adapted |= own[path] in ends and (recipe.adds_tokens or recipe.vocab.train == "all")
-        counts[not adapted][kind] += 1
+        counts[not (adapted or path in saved)][kind] += 1
     return dict(counts[0]), dict(counts[1])

@@ -36,6 +36,8 @@ def untrained_tokens(plan: RunPlan) -> list[str]:
     """Those that the rows use and the adapter leaves frozen. None before the download."""
     recipe, tokenizer = plan.recipe, plan.vocabulary.tokenizer
     frozen = recipe.adapter.kind != "none" and recipe.vocab.train == "new"
+    if frozen and getattr(recipe.adapter, "modules_to_save", None):
+        frozen = not hasattr(plan.skeleton.get_output_embeddings(), "modules_to_save")
     if not (frozen and recipe.model.source and plan.vocabulary.template):
         return []
     config, found = plan.config.get_text_config(), set[int]()

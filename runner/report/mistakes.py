@@ -61,7 +61,7 @@ def confusions(run: Run) -> Confusions | None:
 def _rows_as_read(run: Run) -> Answers:
     """For a run without stored answers, if its data is still there and the same."""
     try:
-        scan = sets.main_scan(run.recipe.replace(output_dir=str(run.output_dir)))
+        scan = sets.main_scan(run.recipe)
         if not scan or (held_out := sets.HeldOutSet("", scan)).digest != run.row_scores.sets.get(
             ""
         ):

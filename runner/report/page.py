@@ -7,6 +7,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
+from runner.config.private import hide
 from runner.console import count, printable
 from runner.evaluation.metrics import BITS_PER_BYTE, LOSS, interval_text, metric_named
 from runner.report import charts
@@ -30,8 +31,10 @@ def latest_samples(trial: Trial) -> dict[str, Any] | None:
     return next((row for row in reversed(trial.metrics) if row.get("samples")), None)
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, trials: list[Trial], **values: Any) -> str:
+    private = {text for trial in trials for text in trial.private}
     environment = jinja2.Environment(
+        finalize=lambda value: value if isinstance(value, Markup) else hide(private, value),
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -77,6 +80,7 @@ def report_page(ranking: Ranking, title: str) -> str:
     shown = [n for n in names if n != ranking.metric.name and not n.endswith(BITS_PER_BYTE.name)]
     return render(
         "page.html",
+        trials,
         others=list(map(metric_named, shown)),
         title=title,
         ranking=ranking,

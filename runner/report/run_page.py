@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
+from runner.config.private import hide
 from runner.evaluation.intervals import SIGNIFICANT, p_value
 from runner.evaluation.metrics import metric_named
 from runner.report import charts, mistakes
@@ -41,17 +42,22 @@ def run_page(run: Run, ranking: Ranking) -> str:
         plots = [charts.loss_curves(ranking, *own)]
         plots += [charts.loss_curves(ranking, name, metric_named(name).title) for name in curves]
     worst_by, worst = mistakes.worst_rows(run)
+
+    def name_in(path: str) -> str:
+        return PurePath(hide(recipe.private, path)).name
+
     return render(
         "run.html",
+        [trial],
         title=f"{trial.summary.name}: {run.id}",
         summary=trial.summary,
-        base=PurePath(recipe.model.source[0]).name if recipe.model.source else None,
+        base=recipe.model.source and name_in(recipe.model.source[0]),
         scores=list(_score_rows(run)),
         plots=[plot for plot in plots if plot],
         confusions=mistakes.confusions(run),
         most_pairs=mistakes.MOST_PAIRS,
         worst_by=worst_by,
-        worst=[row | {"source": PurePath(row["source"]).name} for row in worst],
+        worst=[row | {"source": name_in(row["source"])} for row in worst],
         has_metrics=bool(recipe.scorers),
         samples=latest_samples(trial),
     )

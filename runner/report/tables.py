@@ -9,6 +9,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from runner.config.private import hide
 from runner.console import printable
 from runner.data.writing import table_cell
 from runner.evaluation.metrics import LOSS_METRICS, interval_text
@@ -96,7 +97,7 @@ def leaderboard_csv(ranking: Ranking) -> str:
             *(trial.settings.get(key) for key in ranking.differing),
             *([group.mean, group.spread] if seeded else []),
             *map(trial.summary.scores.get, LOSS_METRICS),
-            *(getattr(trial.summary, name) for name in _CSV_FIELDS),
+            *(hide(trial.private, getattr(trial.summary, name)) for name in _CSV_FIELDS),
             *map(trial.summary.scores.get, further),
             *trial.summary.intervals.get(ranked_by, (None, None)),
             ranking.is_tied(trial),

@@ -1,7 +1,9 @@
 """Digests of files and values, and work that is done once for each digest."""
 
+import functools
 import hashlib
 import json
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,9 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.schema import Recipe
+from runner.console import log
 from runner.errors import RunFailed, UserError
-from runner.runs import locks, storage
+from runner.runs import checksums, locks, storage
+from runner.runs.checksums import digest_file
 
+KINDS = ("digests", "scan", "tokens", "tokenizer", "corrections", "choices", "reference",
+         "baseline", "stand-in", "answers")  # fmt: skip
+_ENTRY = re.compile(r"(\.unfinished-)?[0-9a-f]{24}(-[0-9a-f]{8})?")
 _WORTH_REMEMBERING = 4 << 20
 # An edit within one tick of the file system's clock would not change the times.
 _SETTLED_NS = 2_000_000_000
@@ -22,9 +29,15 @@ def digest_value(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def digest_file(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+@functools.lru_cache(maxsize=256)
+def _is_intact(folder: Path, *stamps: object) -> bool:
+    """Remembered until one of its files is touched, as a sweep asks for each of its trials."""
+    return not checksums.fault_in(folder, checksums.files_in(folder))
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    stat = path.stat()
+    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 @dataclass(frozen=True)
@@ -36,34 +49,47 @@ class Cache:
             stat = path.stat()
             if stat.st_size < _WORTH_REMEMBERING:
                 return digest_file(path)
-            stamp = [stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-            memo = self._path("digests", stamp)
-            if memo.exists():
-                return memo.read_text()
+            memo = self._path("digests", _stamp(path))
+            with suppress(OSError, ValueError):
+                digest, check = memo.read_text().split()
+                if check == digest_value(digest):
+                    return digest
             settled = time.time_ns() - stat.st_ctime_ns > _SETTLED_NS
             digest = digest_file(path)
         except OSError as error:
             raise UserError(f"{path}: {error.strerror}.") from None
         if settled:
             with suppress(RunFailed):
-                storage.write_text(memo, digest)
+                storage.write_text(memo, f"{digest} {digest_value(digest)}")
         return digest
 
     def _path(self, kind: str, key: Any) -> Path:
         return self.output_dir / ".cache" / kind / digest_value(key)[:24]
 
+    def entries(self) -> list[Path]:
+        """Only what has our own kind of name, as `output_dir` may be a home folder."""
+        found = (path for kind in KINDS for path in self.output_dir.glob(f".cache/{kind}/*"))
+        return [path for path in found if _ENTRY.fullmatch(path.name)]
+
     def has(self, kind: str, key: Any) -> bool:
-        return self._path(kind, key).exists()
+        path = self._path(kind, key)
+        try:
+            return _is_intact(path, *map(_stamp, sorted(path.iterdir())))
+        except OSError:
+            return False
 
     def folder(self, kind: str, key: Any, fill: Callable[[Path], None]) -> Path:
-        """The folder for `key`, filled by the first process that asks for it."""
+        """The folder for `key`, filled by the first process that asks, and again if damaged."""
         path = self._path(kind, key)
-        if not path.exists():
+        if not self.has(kind, key):
             with locks.hold(self.output_dir, path.name, f"the {kind} cache", wait=True):
-                if not path.exists():
+                if not self.has(kind, key):
+                    if (path / checksums.CHECKSUMS).exists():
+                        log.warning(f"The {kind} cache in {path} is damaged, and is made again.")
                     storage.clear_leftovers(path.parent, path.name)
                     with storage.atomic_folder(path) as scratch:
                         fill(scratch)
+                        checksums.seal(scratch)
         return path
 
     def value(self, kind: str, key: Any, compute: Callable[[], Any]) -> Any:

@@ -13,9 +13,8 @@ from typing import Any, BinaryIO
 
 from runner.console import log
 from runner.errors import UserError, first_line
-from runner.runs import storage
-from runner.runs.cache import digest_file
-from runner.runs.folder import Run
+from runner.runs import checksums, storage
+from runner.runs.folder import METRICS, Run
 from runner.runs.identity import ResolvedRecipe, library_versions
 from runner.runs.summary import FORMAT_VERSION
 
@@ -23,9 +22,7 @@ WEIGHTS = "weights.safetensors"
 BEST_WEIGHTS = "best_weights.safetensors"
 OPTIMIZER = "optimizer.pt"
 STATE = "state.json"
-METRICS_FILE = "metrics.jsonl"
-CHECKSUMS = "SHA256SUMS"
-FILES = (WEIGHTS, BEST_WEIGHTS, OPTIMIZER, STATE, METRICS_FILE, CHECKSUMS)
+FILES = (WEIGHTS, BEST_WEIGHTS, OPTIMIZER, STATE, METRICS, checksums.CHECKSUMS)
 _BACKUP = ".tar.gz"
 
 
@@ -40,23 +37,23 @@ def list_checkpoints(run: Run) -> list[Path]:
     return by_step(run.path / "checkpoints")
 
 
-def _checksum_lines(folder: Path) -> dict[str, bytes]:
-    """In the format of `sha256sum`."""
-    present = [name for name in FILES if name != CHECKSUMS and (folder / name).is_file()]
-    return {name: f"{digest_file(folder / name)}  {name}\n".encode() for name in present}
-
-
 def fault_in(checkpoint: Path) -> str | None:
-    for name in FILES:
-        if name != BEST_WEIGHTS and not (checkpoint / name).is_file():
-            return f"{name} is missing"
-    recorded, actual = (checkpoint / CHECKSUMS).read_bytes(), _checksum_lines(checkpoint)
-    for name, line in actual.items():
-        if line not in recorded:
-            return f"{name} does not match its checksum"
-    return (
-        None if recorded == b"".join(actual.values()) else f"its files are not those in {CHECKSUMS}"
-    )
+    has_best = (checkpoint / BEST_WEIGHTS).exists()
+    required = [WEIGHTS, OPTIMIZER, STATE, METRICS, *[BEST_WEIGHTS] * has_best]
+    return checksums.fault_in(checkpoint, required)
+
+
+def last_folder(run: Run) -> Path:
+    return run.path / "checkpoints" / f"checkpoint-{run.summary.steps}"
+
+
+def final_weights(run: Run) -> Path:
+    """The file of those that a finished run ended with."""
+    if not run.is_finished or not (folder := last_folder(run)).is_dir():
+        raise UserError(f"{run.path} has no final checkpoint.")
+    if fault := fault_in(folder):
+        raise UserError(f"{folder} is damaged: {fault}.")
+    return folder / (BEST_WEIGHTS if (folder / BEST_WEIGHTS).exists() else WEIGHTS)
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
@@ -98,8 +95,8 @@ class Checkpoints:
         if had_progress and not checkpoint:
             log.warning("No checkpoint is usable; starting over from step 0.")
         # Steps after the checkpoint will be taken again, and must show once.
-        metrics = (checkpoint / METRICS_FILE).read_text(encoding="utf-8") if checkpoint else ""
-        storage.write_text(self._run.path / METRICS_FILE, metrics)
+        metrics = (checkpoint / METRICS).read_text(encoding="utf-8") if checkpoint else ""
+        storage.write_text(self._run.path / METRICS, metrics)
         return checkpoint
 
     def write(
@@ -115,8 +112,8 @@ class Checkpoints:
         with storage.atomic_folder(path) as scratch:
             save_tensors(scratch)
             (scratch / STATE).write_text(json.dumps(versions | state, indent=2))
-            shutil.copyfile(self._run.path / METRICS_FILE, scratch / METRICS_FILE)
-            (scratch / CHECKSUMS).write_bytes(b"".join(_checksum_lines(scratch).values()))
+            shutil.copyfile(self._run.path / METRICS, scratch / METRICS)
+            checksums.seal(scratch)
         if replaced and replaced != path:
             storage.remove(replaced)
         for old in by_step(self._folder)[:-keep]:

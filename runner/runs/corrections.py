@@ -1,8 +1,9 @@
 """Faults that changed what some recipes trained. Their names count in those recipes' ids.
 
 So a run that was made with a fault is neither resumed nor handed back as the corrected result.
-No test looks at which runs exist. Those here need only the recipe, its base's config and its
-hardware. Readers mark the rows that one touches, and `model.corrections` has the other tests.
+No test looks at which runs exist. Those here need only the recipe, its files' names, its base's
+config and its hardware. Readers mark the rows that one touches, and `model.corrections` has the
+other tests.
 """
 
 from runner.config.machine import cpu_has_bf16
@@ -23,6 +24,7 @@ FAULTS = {
     "tool_spellings": "tools or their arguments were trained in another form than is served",
     "long_paragraphs": "a very long paragraph was one row",
     "series_order": "a series was not in time order, lacked its gaps, or took in other rows",
+    "folder_files": "a split was not heeded, or a folder's files were not those of its data",
     "known_tokens": "vocab.tokens left the rows of tokens that already existed frozen",
     "multimodal": "a multimodal model's tower was adapted, or left out",
     "adapter_targets": "the adapter missed the experts, or took in layers that it should not",
@@ -42,6 +44,7 @@ def corrections_for(recipe: Recipe) -> list[str]:
     unsloth, in_bf16 = hardware.backend == "unsloth", hardware.precision == "bf16"
     nf4_on_cpu = hardware.quantization == "nf4" and hardware.device == "cpu"
     applies = {
+        "folder_files": any(each.differs_from_first_release for each in recipe.data.local_sources),
         "unsloth_sft_steps": unsloth and recipe.trainer.kind == "sft",
         "unsloth_embeddings": unsloth and in_bf16 and recipe.vocab.train == "all",
         "unsloth_rope": unsloth and _exceeds_context(recipe),

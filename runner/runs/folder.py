@@ -3,30 +3,68 @@
 import json
 import logging
 import logging.handlers
+import operator
 import os
-import re
+import shlex
+import sys
 import time
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from runner.config.saved import RECIPE, output_dir_around, read_saved_recipe, slug
 from runner.config.schema import Recipe
-from runner.config.yaml_files import read_saved_recipe
-from runner.console import log
+from runner.console import count, log, warn_once
 from runner.errors import UserError
 from runner.runs import locks, storage
+from runner.runs.cache import Cache
 from runner.runs.summary import FORMAT_VERSION, RowScores, Summary
 
 ID_LENGTH = 13
 ROW_SCORES, PREDICTIONS, CHOICES = "row_scores.json", "predictions.json", "choices.json"
 TRAINED_WINDOWS = "trained_windows.json"
+_RESTORE = "The command that trained the run writes it again."
+SUMMARY, IDENTITY, METRICS = "summary.json", "identity.json", "metrics.jsonl"
 _STEP, _FOLDERS = ".step", "*/*-r" + "[0-9a-f]" * (ID_LENGTH - 1)
+
+
+def read_json(file: Path) -> Any:
+    """None if it cannot be read."""
+    try:
+        return json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
+def read_metrics(file: Path) -> tuple[list[dict[str, Any]], list[int]]:
+    """The rows, and the numbers of the lines that hold none."""
+    rows, bad = [], []
+    # What follows the last line break was cut off by a kill.
+    for number, line in enumerate(file.read_bytes().split(b"\n")[:-1] if file.exists() else [], 1):
+        try:
+            rows.append((row := json.loads(line)) | {"step": operator.index(row["step"])})
+        except (ValueError, TypeError, KeyError):
+            bad += [number] * bool(line.strip())
+    return rows, bad
 
 
 @dataclass(frozen=True)
 class Run:
     path: Path
+    trusted: bool = field(default=False, compare=False)
+    """Whether the user has allowed the code that its recipe names."""
+
+    def __repr__(self) -> str:
+        try:
+            summary = self.summary
+        except UserError:
+            return f"Run({str(self.path)!r})"
+        before = {name: f"{value:.4f} -> " for name, value in summary.initial_scores.items()}
+        scores = (f"{name}: {before.get(name, '')}{x:.4f}" for name, x in summary.scores.items())
+        title = f"Run {summary.id} ({summary.name}), {summary.status} at step {summary.steps:,}"
+        return "\n  ".join([title, *scores, str(self.path)])
 
     @property
     def id(self) -> str:
@@ -34,7 +72,14 @@ class Run:
 
     @property
     def output_dir(self) -> Path:
-        return self.path.parent.parent
+        """A run that was copied out on its own keeps its cache and its lock in itself."""
+        stored = read_json(self.path / SUMMARY)
+        name = stored.get("name") if isinstance(stored, dict) else self.path.parent.name
+        return output_dir_around(self.path, name) or self.path
+
+    @property
+    def cache(self) -> Cache:
+        return Cache(self.output_dir)
 
     @property
     def adapter_dir(self) -> Path:
@@ -45,25 +90,33 @@ class Run:
         return self.path / "model"
 
     @property
+    def stored_recipe(self) -> Recipe:
+        return read_saved_recipe(self.path / RECIPE)
+
+    @property
     def recipe(self) -> Recipe:
-        return read_saved_recipe(self.path / "recipe.yaml")
+        """To use the run by. Unless it is trusted, this allows its model no code."""
+        recipe = self.stored_recipe.replace(output_dir=str(self.output_dir))
+        forbidden = {} if self.trusted else {"trust_remote_code": False, "allow_pickle": False}
+        return recipe.replace("model", **forbidden)
 
     @property
     def identity(self) -> dict[str, Any] | None:
         """What its id is the hash of, if that can be read."""
-        return self.read("identity.json")
+        return self.read(IDENTITY)
 
     @property
     def row_scores(self) -> RowScores:
         """Empty for a run of the first release."""
-        return RowScores.model_validate(self.read(ROW_SCORES) or {})
+        with suppress(ValueError):
+            return RowScores.model_validate(self.read(ROW_SCORES, bool(self.summary.intervals)))
+        return RowScores()
 
-    def read(self, name: str) -> Any:
+    def read(self, name: str, expected: bool = False) -> Any:
         """What one of its JSON files holds, or None if that cannot be read."""
-        try:
-            return json.loads((self.path / name).read_bytes())
-        except (OSError, ValueError):
-            return None
+        if (found := read_json(file := self.path / name)) is None and (expected or file.exists()):
+            warn_once(f"{file} is {'damaged' if file.exists() else 'missing'}. {_RESTORE}")
+        return found
 
     @property
     def corrections(self) -> list[str]:
@@ -72,11 +125,16 @@ class Run:
 
     @property
     def exists(self) -> bool:
-        return (self.path / "summary.json").exists()
+        return (self.path / SUMMARY).exists()
 
     @property
     def is_finished(self) -> bool:
         return self.exists and self.summary.status == "finished"
+
+    def require_finished(self) -> None:
+        if (summary := self.summary).status != "finished":
+            command = shlex.join(["python", "-m", "runner", f"recipe={self.path}"])
+            raise UserError(f"Run {summary.id} is {summary.status}. To finish it:\n  {command}")
 
     @property
     def is_chat(self) -> bool:
@@ -85,13 +143,13 @@ class Run:
 
     @property
     def summary(self) -> Summary:
-        file = self.path / "summary.json"
+        file = self.path / SUMMARY
         try:
             stored = json.loads(file.read_bytes())
             if stored["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{self.path} was written by a newer release; upgrade to open it.")
             summary = Summary.model_validate(stored)
-        except (ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError):
             raise UserError(f"{file} is damaged. Delete it and run the recipe again.") from None
         summary.path = str(self.path)
         if summary.status == "running" and not locks.is_held(self.output_dir, str(summary.id)):
@@ -100,15 +158,17 @@ class Run:
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        path = self.path / "metrics.jsonl"
-        # What follows the last line break was cut off by a kill.
-        lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
-        return [json.loads(line) for line in lines]
+        rows, bad = read_metrics(file := self.path / METRICS)
+        if bad:
+            warn_once(f"{file}:{bad[0]} is damaged; {count(len(bad), 'line')} left out.")
+        elif self.is_finished and all(row["step"] < self.summary.steps for row in rows):
+            warn_once(f"{file} ends before the run's last step. {_RESTORE}")
+        return rows
 
     @property
     def live_step(self) -> int:
         """How far a running run is, between its logged steps; else 0."""
-        return self.read(_STEP) or 0
+        return read_json(self.path / _STEP) or 0
 
     def show_step(self, step: int | None) -> None:
         """Only a sweep's live table reads it, so a failed write is ignored. None clears it."""
@@ -117,7 +177,15 @@ class Run:
 
     def save_summary(self, summary: Summary) -> None:
         text = json.dumps(summary.as_json(), indent=2)
-        storage.write_text(self.path / "summary.json", text + "\n")
+        storage.write_text(self.path / SUMMARY, text + "\n")
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """For work on a finished run: holds its lock, and adds to its log."""
+        with locks.hold(self.output_dir, self.id, f"Run {self.id}", wait=True), RunLog() as run_log:
+            run_log.write_to(self)
+            with redirect_stdout(sys.stderr):  # Whatever a library prints is no result.
+                yield
 
 
 class RunLog(logging.handlers.MemoryHandler):
@@ -145,10 +213,6 @@ class RunLog(logging.handlers.MemoryHandler):
             self.close()
 
 
-def slug(text: str) -> str:
-    return re.sub(r"[^\w.-]+", "_", text).strip("._-")[:60] or "run"
-
-
 def _label(recipe: Recipe) -> str:
     adapter = recipe.adapter
     kind: str = "full" if adapter.kind == "none" else adapter.kind
@@ -161,29 +225,46 @@ def run_for(recipe: Recipe, run_id: str) -> Run:
     """The folder that has this id, under whatever name, or else the one to create."""
     output_dir = Path(recipe.output_dir)
     found = sorted(output_dir.glob(f"*/*-{run_id}"))
-    return Run(found[0] if found else output_dir / slug(recipe.name) / f"{_label(recipe)}-{run_id}")
+    path = found[0] if found else output_dir / slug(recipe.name) / f"{_label(recipe)}-{run_id}"
+    return Run(path, trusted=recipe.model.trust_remote_code or recipe.model.allow_pickle)
+
+
+def run_folders(output_dir: Path, set_aside: bool = False) -> list[Run]:
+    """Whole or not, and if asked those too that `--fresh` has set aside."""
+    patterns = [_FOLDERS, *[f"{_FOLDERS}.old_*"] * set_aside]
+    found = (path for pattern in patterns for path in output_dir.absolute().glob(pattern))
+    return [Run(path) for path in sorted(found) if path.is_dir()]
 
 
 def list_runs(output_dir: Path) -> list[Run]:
-    return [run for run in map(Run, sorted(output_dir.absolute().glob(_FOLDERS))) if run.exists]
+    return [run for run in run_folders(output_dir) if run.exists]
 
 
-def open_run(reference: str | Path, output_dir: str | Path = "outputs") -> Run:
-    """A run by its folder, or by a unique prefix of its id."""
-    if (run := Run(Path(reference).expanduser().resolve())).exists:
-        return run
+def find_run(reference: str | Path, output_dir: str | Path) -> Run:
+    """By its folder, or by a unique prefix of its id. It may have lost its summary."""
+    path = Path(reference).expanduser().resolve()
+    if any((path / name).exists() for name in (SUMMARY, IDENTITY)):
+        return Run(path)
     matches = [
         run
-        for run in list_runs(Path(output_dir))
+        for run in run_folders(Path(output_dir))
         if reference and run.path.name[-ID_LENGTH:].startswith(str(reference))
     ]
     if len(matches) > 1:
-        ids = ", ".join(run.id for run in matches[:5])
+        ids = ", ".join(run.path.name[-ID_LENGTH:] for run in matches[:5])
         raise UserError(f"{reference} matches {len(matches)} runs ({ids}); type more of the id.")
     if not matches:
         hint = _runs_named(str(reference), Path(output_dir))
         raise UserError(f"{reference} is no run folder, and no run id in {output_dir}. {hint}")
     return matches[0]
+
+
+def open_run(
+    reference: str | Path, output_dir: str | Path = "outputs", trusted: bool = False
+) -> Run:
+    if not (run := find_run(reference, output_dir)).exists:
+        raise UserError(f"{run.path / SUMMARY} is missing. {_RESTORE}")
+    return Run(run.path, trusted)
 
 
 def _runs_named(name: str, output_dir: Path) -> str:

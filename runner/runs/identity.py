@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from runner.config import keys
+from runner.config.folders import data_suffix
 from runner.config.inputs import listed_tokens, series_tokens, template_setting
 from runner.config.schema import Data, Recipe
 from runner.config.scores import name_of, targets_of
-from runner.config.sources import Source, data_suffix
+from runner.config.sources import Source
 from runner.config.user_code import own_files
 from runner.errors import as_sentence
 from runner.runs.cache import Cache, cache_of, digest_value
 from runner.runs.corrections import FAULTS
-from runner.runs.folder import ID_LENGTH, Run, list_runs, run_for
-from runner.runs.summary import Lineage
+from runner.runs.folder import ID_LENGTH, IDENTITY, Run, list_runs, read_json, run_for
 
 ID_VERSION = 1
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".model", ".txt", ".jinja", ".py")
@@ -28,7 +28,7 @@ _LIBRARIES = ("recipe-runner", "torch", "transformers", "peft", "trl", "accelera
 SCORING = ("metrics", "data.choices", "data.max_new_tokens", "data.also_eval")
 # Keys and sections that say only what is recorded, and where.
 BOOKKEEPING = ("name", "output_dir", "merge", "tracker", "alerts", "backup", "samples", "sweep",
-               "train.log_every", "train.eval_every", "train.save_every",
+               "private", "train.log_every", "train.eval_every", "train.save_every",
                "train.keep_checkpoints", *SCORING)  # fmt: skip
 _SPEED_ONLY = ("hardware.device", "hardware.devices", "hardware.nodes", "hardware.threads",
                "hardware.tokens_per_pass", "hardware.padded",
@@ -78,11 +78,13 @@ def describe_data(data: Data, cache: Cache) -> dict[str, Any]:
     return described
 
 
+def model_files(folder: str, cache: Cache) -> dict[str, str]:
+    files = (file for file in sorted(Path(folder).iterdir()) if file.suffix in _MODEL_SUFFIXES)
+    return {file.name: cache.file_digest(file) for file in files}
+
+
 def _describe_model(source: str, commit: str | None, cache: Cache) -> str:
-    if commit:
-        return commit
-    files = [file for file in Path(source).iterdir() if file.suffix in _MODEL_SUFFIXES]
-    return digest_value({file.name: cache.file_digest(file) for file in files})
+    return commit or digest_value(model_files(source, cache))
 
 
 def steering_intervals(settings: dict[str, Any]) -> list[str]:
@@ -148,7 +150,7 @@ def why_new(resolved: ResolvedRecipe, corrections_only: bool = False) -> str | N
     if resolved.run.path.exists() or (corrections_only and "corrections" not in ours):
         return None
     for run in list_runs(resolved.run.output_dir):
-        if (theirs := run.identity) is None:
+        if not isinstance(theirs := read_json(run.path / IDENTITY), dict):
             continue
         differing = sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
         new = [
@@ -156,7 +158,9 @@ def why_new(resolved: ResolvedRecipe, corrections_only: bool = False) -> str | N
             for name in ours.get("corrections", [])
             if name not in theirs.get("corrections", [])
         ]
-        if differing == ["corrections"] and new:
+        # That correction changes which files count in the id.
+        apart = ("corrections", *("data.train", "data.eval") * ("folder_files" in new))
+        if new and all(key in apart for key in differing):
             return (
                 f"This is a new run, as {run.path.name} was trained before a correction: "
                 f"{'; '.join(FAULTS[name] for name in new)}. That run stays as it is."
@@ -174,24 +178,3 @@ def library_versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions
-
-
-def lineage_of(resolved: ResolvedRecipe, **known: str | None) -> Lineage:
-    recipe = resolved.recipe
-    base = recipe.model.source[0] if recipe.model.source else None
-    parent = Run(Path(base).parent) if base and not recipe.model.revision else None
-    cache, hashes = cache_of(recipe), {}
-    for source in [*recipe.data.train, *(recipe.data.eval or [])]:
-        if source.on_hub:
-            hashes[source.path] = str(source.revision)
-        else:
-            hashes |= {str(file): cache.file_digest(file) for file in source.files()}
-    return Lineage(
-        base_model=base,
-        base_revision=resolved.settings.get("model.source"),
-        base_run=parent.id if parent and parent.exists else None,
-        init_from=recipe.train.init_from,
-        data_hashes=hashes,
-        library_versions=library_versions(),
-        **known,
-    )

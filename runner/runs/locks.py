@@ -29,7 +29,7 @@ def hold(output_dir: Path, name: str, what: str, wait: bool) -> Iterator[None]:
         # `is_held` takes the lock for an instant, so one try is not enough.
         lock.acquire(timeout=1)
     except Timeout:
-        holder = owner.read_text() if owner.exists() else "another process"
+        holder = owner.read_text(errors="replace") if owner.exists() else "another process"
         if not wait:
             raise Busy(f"{what} is in use by {holder}. Wait for it to end, or stop it.") from None
         log.info(f"Waiting for {what}, in use by {holder}.")
@@ -42,6 +42,10 @@ def hold(output_dir: Path, name: str, what: str, wait: bool) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def any_held(output_dir: Path) -> bool:
+    return any(is_held(output_dir, file.stem) for file in output_dir.glob(".locks/*.lock"))
 
 
 def is_held(output_dir: Path, name: str) -> bool:

@@ -8,7 +8,7 @@ from runner.config.machine import gpus
 from runner.config.schema import Recipe
 from runner.config.sources import Source
 from runner.errors import RunFailed, RunnerError, UserError, as_sentence
-from runner.runs import checkpoints, hub
+from runner.runs import checkpoints, exports, hub
 from runner.runs.folder import Run, open_run
 
 # Their activations exceed 65,504, the largest number of fp16.
@@ -53,6 +53,11 @@ def _model_of(run: Run) -> str:
         raise UserError(f"model.source: the run {run.path} is {run.summary.status}; finish it.")
     if not run.model_dir.is_dir():
         raise UserError(f"model.source: first run `python -m runner merge {run.path}`.")
+    if fault := exports.fault_in(run, run.model_dir):
+        raise UserError(
+            f"model.source: {run.model_dir} is damaged ({fault}). "
+            f"`python -m runner merge {run.path}` rebuilds it."
+        )
     return str(run.model_dir)
 
 
@@ -61,6 +66,8 @@ def find_model(place: str, recipe: Recipe) -> tuple[str, str | None]:
     folder = Path(absolute(place))
     if Run(folder).exists or re.fullmatch(r"r[0-9a-f]{3,}", place):
         return _model_of(open_run(place, recipe.output_dir)), None
+    if folder.name == "model" and (run := Run(folder.parent)).exists:
+        return _model_of(run), None
     if (folder / "config.json").is_file():
         return str(folder), None
     if (folder / "adapter_config.json").is_file():
@@ -95,16 +102,18 @@ def pin_data(recipe: Recipe) -> Recipe:
 
 def initial_weights(reference: str, output_dir: str) -> Path:
     path = Path(absolute(reference))
-    if path.is_file():
-        return path
-    keep_best = False
-    if not (path / checkpoints.STATE).exists():
-        run = open_run(reference, output_dir)
-        saved = checkpoints.list_checkpoints(run)
-        if not run.is_finished or not saved:
-            hint = "Name one of its checkpoints." if saved else "Use model.source instead."
-            raise UserError(f"train.init_from: {run.path} has no final checkpoint. {hint}")
-        path, keep_best = saved[-1], run.recipe.train.keep_best
-    if fault := checkpoints.fault_in(path):
-        raise UserError(f"train.init_from: {path} is damaged: {fault}.")
-    return path / (checkpoints.BEST_WEIGHTS if keep_best else checkpoints.WEIGHTS)
+    with as_sentence("train.init_from"):
+        folder = path.parent if path.is_file() else path
+        if not (folder / checkpoints.STATE).exists():
+            if path.is_file():
+                return path
+            run = open_run(reference, output_dir)
+            try:
+                return checkpoints.final_weights(run)
+            except UserError as error:
+                saved = checkpoints.list_checkpoints(run)
+                hint = "Name one of its checkpoints." if saved else "Use model.source instead."
+                raise UserError(f"{error} {hint}") from None
+        if fault := checkpoints.fault_in(folder):
+            raise UserError(f"{folder} is damaged: {fault}")
+    return path if path.is_file() else path / checkpoints.WEIGHTS

@@ -90,9 +90,13 @@ def remove(path: Path) -> None:
     _delete(path.rename(_scratch_beside(path)))
 
 
+def leftovers(folder: Path, name: str = "") -> list[Path]:
+    return sorted(folder.glob(f"{_UNFINISHED}{name}*"))
+
+
 def clear_leftovers(folder: Path, name: str = "") -> None:
     """Delete what killed writers left. Only for the holder of the lock on `name`."""
-    for path in folder.glob(f"{_UNFINISHED}{name}*"):
+    for path in leftovers(folder, name):
         _delete(path)
 
 

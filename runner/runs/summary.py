@@ -24,6 +24,8 @@ class Lineage(_Record):
     base_model: str | None = None
     base_revision: str | None = None
     """A Hub commit, or the digest of a folder's files."""
+    base_files: dict[str, str] = {}
+    """The digest of each of those files."""
     base_run: str | None = None
     init_from: str | None = None
     data_hashes: dict[str, str] = {}

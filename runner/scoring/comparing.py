@@ -8,8 +8,9 @@ from typing import Any
 import runner.preload  # noqa: F401
 from runner.config.objectives import scores_that_differ
 from runner.evaluation.inputs import Case
-from runner.evaluation.intervals import intervals_of, p_value, scores_of
-from runner.evaluation.metrics import BITS_PER_BYTE, LOSS, Metric, metric_named
+from runner.evaluation.intervals import covers_the_same, intervals_of, p_value, scores_of
+from runner.evaluation.metrics import LOSS, metric_named
+from runner.export.making import make_loadable
 from runner.scoring.models import Job, Scored
 
 
@@ -64,16 +65,8 @@ class Result:
             theirs = other.scored.rows.get(name) if name.rpartition("/")[0] in same else None
             if name.rpartition("/")[2] in unlike and name.rpartition("/")[0] not in plain:
                 continue
-            if theirs and metric.ranks_runs and _covers_the_same(metric, rows, theirs):
+            if theirs and metric.ranks_runs and covers_the_same(metric, rows, theirs):
                 found[name] = p_value(metric, [rows], [theirs])
-
-
-def _covers_the_same(metric: Metric, ours: list[list[float]], theirs: list[list[float]]) -> bool:
-    """Another tokenizer, `data.loss_on` or `data.max_length` takes a loss over something else."""
-    weights = [[weight for _, weight in rows] for rows in (ours, theirs)]
-    if metric.kind == BITS_PER_BYTE.name:  # Tokenizers differ in the spaces that they spell.
-        return math.isclose(*map(sum, weights), rel_tol=0.02)
-    return metric.kind != LOSS.name or weights[0] == weights[1]
 
 
 def evaluate(cases: list[Case], wants_predictions: bool) -> Iterator[tuple[Result, list[Result]]]:
@@ -81,11 +74,13 @@ def evaluate(cases: list[Case], wants_predictions: bool) -> Iterator[tuple[Resul
     bases: dict[str, Result] = {}
     first: list[Result] = []
     for case in cases:
+        make_loadable(case.run)
         job, recipe = (
             Job(case.run, case.recipe, case.sets, wants_predictions=wants_predictions),
             case.recipe,
         )
-        key = recipe.model_dump_json(include={"model", "data", "metrics", "objective"})
+        key = str(case.run.summary.lineage and case.run.summary.lineage.base_revision)
+        key += recipe.model_dump_json(include={"model", "data", "metrics", "objective"})
         if recipe.model.source and key not in bases:
             bases[key] = Result(case, True, job.score(of_base=True))
             yield bases[key], []

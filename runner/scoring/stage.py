@@ -4,25 +4,24 @@ It comes after the run is finished, so a metric that fails or changes costs no t
 """
 
 import json
-import sys
-from contextlib import redirect_stdout
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from runner.config.saved import RECIPE
 from runner.config.schema import Recipe
-from runner.config.scores import OF_LOG_PROBS
+from runner.config.scores import FORECAST_ERROR, OF_LOG_PROBS, name_of
 from runner.config.yaml_files import recipe_to_yaml
 from runner.console import log
 from runner.errors import RunFailed, UserError, described
 from runner.evaluation.metrics import LOSS
 from runner.export.card import write_cards
 from runner.imports import import_quietly
-from runner.processes import Child
-from runner.runs import locks, storage
+from runner.processes import without_unsloth
+from runner.runs import storage
 from runner.runs.cache import cache_of, digest_value
-from runner.runs.folder import CHOICES, PREDICTIONS, ROW_SCORES, Run, RunLog
+from runner.runs.folder import CHOICES, PREDICTIONS, ROW_SCORES, Run, read_json
 from runner.runs.identity import SCORING, code_digests, describe_source
 from runner.runs.summary import Rows
 
@@ -43,18 +42,27 @@ def _digest(recipe: Recipe) -> str | None:
     return digest_value(settings | code_digests("metrics", recipe.metrics, cache))
 
 
+def _has_lost_files(run: Run, recipe: Recipe) -> bool:
+    scores = run.summary.scores
+    answered = {*map(name_of, recipe.scorers)} & scores.keys() - {FORECAST_ERROR}
+    wanted = {PREDICTIONS: answered, CHOICES: recipe.data.choices}
+    if any(needed and not read_json(run.path / name) for name, needed in wanted.items()):
+        return True
+    further = scores.keys() - {*OF_LOG_PROBS}
+    return bool(further - (read_json(run.path / ROW_SCORES) or {}).get("rows", {}).keys())
+
+
 def is_due(run: Run, recipe: Recipe) -> bool:
     if not run.is_finished:
         return False
-    return run.summary.scored_with != _digest(recipe) or _settings(run.recipe) != _settings(recipe)
+    changed = _settings(run.recipe) != _settings(recipe)
+    return changed or run.summary.scored_with != _digest(recipe) or _has_lost_files(run, recipe)
 
 
 def _score(run: Run, recipe: Recipe) -> tuple[Rows, Rows, list[dict[str, Any]]]:
     """The rows of the result and of the base, and their answers side by side."""
     if not (recipe.scorers or recipe.data.also_eval):
         return {}, {}, []
-    if "unsloth" in sys.modules:  # It has rewritten transformers in this process.
-        return Child(partial(_score, run, recipe), share_imports=False).result()
     import_quietly("runner.scoring.models")
     from runner.evaluation.sets import held_out_sets
     from runner.model.loaded_base import LoadedBase
@@ -108,7 +116,7 @@ def _store(run: Run, recipe: Recipe) -> None:
     held_out, settings, entries = sets.check_sets(recipe), _settings(recipe), recipe.scorers
     if _settings(run.recipe) != settings:  # Else training has warned.
         sets.warn_about_sets(recipe, held_out)
-    rows, initial, answers = _score(run, recipe)
+    rows, initial, answers = without_unsloth(partial(_score, run, recipe))
     stored, summary = run.row_scores, run.summary
     stored.rows = rows = _losses(stored.rows) | rows
     stored.initial_rows = initial = _losses(stored.initial_rows) | initial
@@ -123,20 +131,18 @@ def _store(run: Run, recipe: Recipe) -> None:
     _write_or_remove(run.path / PREDICTIONS, answers)
     _write_or_remove(run.path / CHOICES, sets.choices_of(recipe))
     of_data = {key.removeprefix("data."): settings[key] for key in settings if key != "metrics"}
-    saved = run.recipe.replace("data", **of_data).replace(metrics=recipe.metrics)
-    storage.write_text(run.path / "recipe.yaml", recipe_to_yaml(saved))
+    saved = run.stored_recipe.replace("data", **of_data).replace(metrics=recipe.metrics)
+    storage.write_text(run.path / RECIPE, recipe_to_yaml(saved))
     write_cards(run, summary)
     run.save_summary(summary)
 
 
 def score(run: Run, recipe: Recipe) -> None:
-    with locks.hold(run.output_dir, run.id, f"Run {run.id}", wait=True), RunLog() as run_log:
+    with run.writing():
         if not is_due(run, recipe):  # The process that we waited for has done it.
             return
-        run_log.write_to(run)
         try:
-            with redirect_stdout(sys.stderr):
-                _store(run, recipe)
+            _store(run, recipe)
         except Exception as error:
             log.debug("The scoring stopped", exc_info=True)
             raise (UserError if isinstance(error, UserError) else RunFailed)(

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from runner.config.keys import flatten
+from runner.config.private import hide
 from runner.config.schema import Recipe
 from runner.config.yaml_files import recipe_settings
 from runner.evaluation.metrics import Metric
@@ -33,6 +34,8 @@ class Trial:
     settings: dict[str, Any]
     """By dotted key."""
     metrics: list[dict[str, Any]]
+    private: Sequence[str] = ()
+    """Texts that no report may show. They are already hidden in the settings and metrics."""
 
     def score(self, metric: Metric) -> float | None:
         """None for a failed or interrupted trial, whose last score is from an arbitrary step."""
@@ -83,11 +86,14 @@ class Group:
 
 
 def settings_of(recipe: Recipe) -> dict[str, Any]:
-    return flatten(recipe_settings(recipe))
+    return hide(recipe.private, flatten(recipe_settings(recipe.replace(private=[]))))
 
 
 def trial_of(run: Run) -> Trial:
-    return Trial(run.summary, settings_of(run.recipe), run.metrics)
+    recipe = run.stored_recipe
+    return Trial(
+        run.summary, settings_of(recipe), hide(recipe.private, run.metrics), recipe.private
+    )
 
 
 def apart_from_seed(trial: Trial) -> str:

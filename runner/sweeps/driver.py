@@ -15,14 +15,15 @@ from runner.config.compose import hydra_line, start_hydra, uses_launcher
 from runner.config.groups import Auto, Halving, Tpe
 from runner.config.library import PRIMARY, Library
 from runner.config.overrides import parse_overrides
+from runner.config.saved import BEST, slug
 from runner.config.scores import LOSSES
 from runner.config.yaml_files import recipe_to_yaml
 from runner.console import count, log
 from runner.data.scan import scan_data
 from runner.errors import UserError, first_line
-from runner.runs import storage
+from runner.runs import exports, storage
 from runner.runs.cache import digest_value
-from runner.runs.folder import Run, slug
+from runner.runs.folder import Run
 from runner.sweeps import auto, strategies
 from runner.sweeps.launching import HydraLauncher, Job, Task
 from runner.sweeps.live import live_table
@@ -89,9 +90,11 @@ def _conclude(trials: Trials, folder: Path, notes: list[str]) -> Result:
         report = beside_the_merge.submit(_write_report, ranking, folder, title)
         if winner := ranking.winner:
             run = Run(Path(str(winner.summary.path)))
-            best = run.recipe.replace(merge=recipe.merge)
-            storage.write_text(folder / "best.yaml", recipe_to_yaml(best))
-            if best.merge and not run.model_dir.is_dir():
+            # Under a launcher, only the run knows the hardware that it got.
+            own = next(e.recipe for e in trials.distinct if e.run == run)
+            best = own.replace(merge=recipe.merge, hardware=run.recipe.hardware)
+            storage.write_text(folder / BEST, recipe_to_yaml(best))
+            if exports.damaged(run) or (best.merge and not run.model_dir.is_dir()):
                 request = replace(trials.request, fresh=False, wait=True)
                 winner.summary = trials.run_one(Job(best, request, quiet=True)).summary
         report.result()

@@ -6,24 +6,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
+from hydra.core.override_parser.types import IntervalSweep, Override
 
 from runner.config.compose import Composed, Composer
-from runner.config.groups import MOST_TRIALS
-from runner.config.overrides import parse_override, parse_overrides, spell, typed_value
+from runner.config.overrides import (
+    parse_override,
+    parse_overrides,
+    require_few_enough,
+    spell,
+    sweep_values,
+    typed_value,
+)
 from runner.errors import UserError
 
 RATE, RANK = "train.learning_rate", "adapter.rank"
 Point = tuple[str, ...]
 """One `key=value` for each axis."""
-
-
-def _require_few_enough(trials: float) -> None:
-    if not trials <= MOST_TRIALS:
-        raise UserError(
-            f"A sweep takes at most {MOST_TRIALS:,} trials, and this one has {trials:,.0f}. List "
-            "fewer values, or search an interval with sweep=tpe."
-        )
 
 
 @dataclass(frozen=True)
@@ -40,13 +38,7 @@ class Axis:
             return cls(key, [str(sweep.start), str(sweep.end)], sweep)
         if not override.is_sweep_override():
             return cls(key, [typed_value(override)])
-        if isinstance(sweep, RangeSweep):  # Hydra would list one that is to be shuffled.
-            span = (sweep.stop or 0) - (sweep.start or 0)
-            _require_few_enough(span / sweep.step if sweep.step else math.inf)
-        listed = override.is_choice_sweep() or override.is_range_sweep()
-        if listed and (values := list(dict.fromkeys(override.sweep_string_iterator()))):
-            return cls(key, values)
-        raise UserError(f"{override.input_line}: list the values to sweep, as in {key}=a,b.")
+        return cls(key, sweep_values(override))
 
     def lines(self) -> list[str]:
         return [f"{self.key}={value}" for value in self.values]
@@ -103,5 +95,5 @@ def read_space(arguments: Sequence[str], config_dir: Path | None) -> Space:
         raise UserError(f"{own[0]}: a sweep takes one value of it.")
     is_ours_or_basic = first.hydra.sweeper._target_.endswith((".RecipeSweeper", ".BasicSweeper"))
     if is_ours_or_basic and first.recipe.sweep.kind != "tpe":  # The others only draw from it.
-        _require_few_enough(math.prod(len(axis.values) for axis in axes))
+        require_few_enough(math.prod(len(axis.values) for axis in axes))
     return Space(fixed, axes, first, compose)

@@ -16,7 +16,7 @@ from runner.errors import Diverged, RunnerError, UserError, first_line
 from runner.evaluation.metrics import metric_named
 from runner.evaluation.sets import check_sets
 from runner.resolve import PendingStage, resolve
-from runner.runs import locks
+from runner.runs import locks, records
 from runner.runs.folder import Run
 from runner.runs.identity import SCORING, ResolvedRecipe, why_new
 from runner.runs.request import Request
@@ -35,6 +35,8 @@ _SHAPES_THE_MODEL = (
     "adapter.kind",
     "adapter.targets",
     "adapter.experts",
+    "adapter.modules_to_save",
+    "train.init_from",
     "train.args",
     "train.callbacks",
     "trainer",
@@ -68,15 +70,15 @@ class Entry:
 
     def has_met(self, request: Request) -> bool:
         run = self.run
-        return bool(run and request.is_met_by(run) and not stage.is_due(run, self.recipe))
+        met = run and request.is_met_by(run) and records.are_whole(self.resolved)
+        return bool(run and met and not stage.is_due(run, self.recipe))
 
     def as_trial(self) -> Trial:
         if self.run and self.run.exists:
             trial = trial_of(self.run)
         else:
-            trial = Trial(
-                Summary(name=self.recipe.name, status="failed"), settings_of(self.recipe), []
-            )
+            summary = Summary(name=self.recipe.name, status="failed")
+            trial = Trial(summary, settings_of(self.recipe), [], self.recipe.private)
         if self.error:
             trial.summary.status, trial.summary.error = "failed", self.error
         return trial

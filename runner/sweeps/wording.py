@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from runner.config.private import hide
 from runner.console import printable
 from runner.sweeps.comparison import Group, Trial, is_number
 
@@ -41,7 +42,7 @@ def label(trial: Trial, keys: Sequence[str]) -> str:
         for key, name in short_names(keys).items()
         if trial.settings.get(key) is not None
     ]
-    return ", ".join(pairs) or printable(trial.summary.name)
+    return ", ".join(pairs) or printable(hide(trial.private, trial.summary.name))
 
 
 def score_text(score: float | None) -> str:

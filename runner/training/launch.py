@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 from runner.console import log
 from runner.model import runtime
+from runner.model.adapters import require_magnitudes
 from runner.model.memory import MemoryEstimate
 from runner.model.plan import RunPlan, plan_run, trainable
 from runner.model.traits import CausalLM, switch_off_dropout
@@ -24,6 +25,7 @@ from runner.training.trainer import RecipeTrainer, Stretch
 def _load(plan: RunPlan) -> tuple[RunPlan, CausalLM]:
     runtime.reset_peak_memory(plan.recipe.hardware)
     recipe, model = plan.recipe, plan.build_model()
+    require_magnitudes(model)
     if recipe.train.init_from:
         set_weights(trainable(model), load_file(recipe.train.init_from))
     if reason := (plan := plan.try_side_by_side(model)).padded_because:

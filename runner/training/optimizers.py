@@ -21,6 +21,8 @@ def _groups(model: CausalLM, recipe: Recipe) -> list[dict[str, Any]]:
         # Decay would move the frozen rows of a layer that trains only some.
         decays = name in decayed and not hasattr(parameter, "trained_rows")
         ratio = recipe.vocab.rate_ratio if id(parameter) in of_tokens else 1
+        if ".lora_B." in name or ".lora_embedding_B." in name:
+            ratio *= getattr(recipe.adapter, "loraplus_lr_ratio", 1)
         groups.setdefault((ratio, recipe.optimizer.weight_decay * decays), []).append(parameter)
     return [
         {"params": members, "lr": ratio * recipe.train.learning_rate, "weight_decay": decay}

@@ -16,7 +16,7 @@ from runner.model.tokenizer import token_warnings
 from runner.model.traits import expert_weights, without_adapter_wrapper
 from runner.model.untrained_tokens import untrained_tokens, untrained_tokens_notice
 from runner.runs import checkpoints, hub, storage
-from runner.runs.folder import Run
+from runner.runs.lineage import check_initial_weights
 from runner.runs.pinning import precision_notice
 from runner.training.arguments import check_extra_arguments
 from runner.training.callbacks import callback_makers
@@ -43,12 +43,7 @@ def check_plan(plan: RunPlan) -> None:
             f"output_dir: the run needs about {needed / 2**20:,.0f} MB and {recipe.output_dir} has "
             f"{free / 2**20:,.0f} MB free. Make room, or lower train.keep_checkpoints."
         )
-    if recipe.train.init_from and (origin := Run(Path(recipe.train.init_from).parents[2])).exists:
-        lineage = origin.summary.lineage
-        if lineage and lineage.tokenizer_hash != plan.data.tokenizer_hash:
-            raise UserError(f"train.init_from: {origin.path} has another tokenizer.")
-        if origin.recipe.model.source != recipe.model.source:
-            raise UserError(f"train.init_from: {origin.path} has another base model.")
+    check_initial_weights(plan.resolved, plan.data.tokenizer_hash)
 
 
 def hardware_warnings(plan: RunPlan) -> list[str]:
@@ -68,6 +63,11 @@ def warn_about_plan(plan: RunPlan) -> None:
     train = recipe.train
     if train.best_by != "eval_loss" and not (train.keep_best or train.patience or train.callbacks):
         log.warning("train.best_by alone only marks best_step. train.keep_best=true returns it.")
+    if plan.batches.steps == 1 and train.warmup_ratio:
+        log.warning(
+            "The run has one step, and a warm-up starts at a rate of 0, so nothing will be learnt. "
+            "Type train.warmup_ratio=0, or train for more steps."
+        )
     for warning in token_warnings(recipe, plan.vocabulary):
         log.warning(warning)
     # A user's reward gets all of a row's fields.

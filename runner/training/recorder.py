@@ -18,6 +18,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from transformers import TrainingArguments
 
+from runner.config.saved import RECIPE
 from runner.config.schema import Recipe
 from runner.config.scores import name_of
 from runner.config.yaml_files import recipe_to_yaml
@@ -30,9 +31,10 @@ from runner.model.plan import RunPlan
 from runner.model.traits import CausalLM
 from runner.runs import storage
 from runner.runs.cache import digest_value
-from runner.runs.checkpoints import METRICS_FILE, Checkpoints, read_state
-from runner.runs.folder import ROW_SCORES, Run, RunLog
-from runner.runs.identity import lineage_of, why_new
+from runner.runs.checkpoints import Checkpoints, read_state
+from runner.runs.folder import IDENTITY, METRICS, ROW_SCORES, Run, RunLog
+from runner.runs.identity import why_new
+from runner.runs.lineage import lineage_of
 from runner.runs.request import Request
 from runner.runs.summary import Alert, Counters, Summary, Usage, Verification
 from runner.training.trackers import Tracker, open_tracker
@@ -140,8 +142,8 @@ class Recorder:
             self.stored.get("pausing") and self.stored["steps"] % plan.recipe.train.save_every
         )
         self._only_for_pause = self.resumed_from if is_extra else None
-        storage.write_text(self.run.path / "recipe.yaml", recipe_to_yaml(plan.recipe))
-        storage.write_text(self.run.path / "identity.json", json.dumps(resolved.settings, indent=2))
+        storage.write_text(self.run.path / RECIPE, recipe_to_yaml(plan.recipe))
+        storage.write_text(self.run.path / IDENTITY, json.dumps(resolved.settings, indent=2))
         run_log.write_to(self.run)
         self.summary = _first_summary(plan, self.stored)
         # When the run would have begun, had this process done all of it.
@@ -163,7 +165,7 @@ class Recorder:
             self._tracker.alert(alert)
 
     def record(self, row: dict[str, Any]) -> None:
-        file, alerts = self.run.path / METRICS_FILE, self._recipe.alerts
+        file, alerts = self.run.path / METRICS, self._recipe.alerts
         with storage.explaining(file), file.open("a", encoding="utf-8") as metrics:
             metrics.write(json.dumps(row) + "\n")
         self._tracker.log(row)

@@ -11,18 +11,20 @@ from safetensors.torch import load_file
 
 from runner.config.schema import Hardware, Recipe
 from runner.data.store import Group, StoredRows
+from runner.errors import UserError
 from runner.evaluation.journal import Written
 from runner.model.loading import LoadedModel, load_base, load_trained
 from runner.model.plan import RunPlan, trainable
 from runner.model.traits import CausalLM
-from runner.runs import storage
+from runner.runs import checksums, exports, storage
 from runner.runs.cache import cache_of
+from runner.runs.checkpoints import WEIGHTS
 from runner.runs.folder import Run
 from runner.runs.identity import library_versions
 from runner.training.checkpoints import Weights, save_weights, set_weights
 from runner.training.step import Step
 
-START_WEIGHTS = "reference.safetensors"
+_FOLDER = "reference"
 Sums = dict[int, list[float]]
 """For each pair, by its index: the summed log-probabilities of its sides."""
 # A stopped run keeps each finished block.
@@ -61,8 +63,9 @@ class PairReference:
             library_versions(),
         ]
         if self._step.group.leads and not recipe.starts_as_base:  # `eval` will need them.
-            with storage.atomic_path(plan.resolved.run.path / START_WEIGHTS) as file:
-                save_weights(trainable(model), file)
+            with storage.atomic_folder(plan.resolved.run.path / _FOLDER) as folder:
+                save_weights(trainable(model), folder / WEIGHTS)
+                checksums.seal(folder)
 
     def sums(self, rows: StoredRows, indices: Sequence[int] | None = None) -> Sums:
         indices = range(len(rows)) if indices is None else indices
@@ -117,6 +120,10 @@ def load_reference(run: Run, hardware: Hardware | None) -> LoadedModel:
     """A finished DPO run's."""
     if run.recipe.starts_as_base:
         return load_base(run, hardware)
-    loaded, start = load_trained(run, hardware, merged=False), load_file(run.path / START_WEIGHTS)
+    if fault := checksums.fault_in(folder := run.path / _FOLDER, [WEIGHTS]):
+        raise UserError(f"{folder} is damaged ({fault}), so pairs cannot be scored; see --fresh.")
+    if run.adapter_dir.is_dir() and (fault := exports.fault_in(run, run.adapter_dir)):
+        raise UserError(f"{run.adapter_dir} is damaged ({fault}); `merge` rebuilds it.")
+    loaded, start = load_trained(run, hardware, merged=False), load_file(folder / WEIGHTS)
     set_weights({name: w for name, w in loaded.model.named_parameters() if name in start}, start)
-    return replace(loaded, stamp=[loaded.stamp, START_WEIGHTS])
+    return replace(loaded, stamp=[loaded.stamp, _FOLDER])

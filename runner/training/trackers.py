@@ -1,15 +1,22 @@
 """Mirrors a run's metrics and alerts to trackio, Weights & Biases, TensorBoard or MLflow."""
 
+import importlib
 import io
 import os
+import re
 import shutil
+import sys
+import uuid
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from runner.config.keys import flatten
+from runner.config.private import hide
 from runner.config.schema import Recipe
 from runner.config.yaml_files import recipe_settings
 from runner.errors import UserError, first_line
@@ -36,6 +43,10 @@ class Tracker:
         pass
 
 
+def _shown(recipe: Recipe) -> dict[str, Any]:
+    return hide(recipe.private, recipe_settings(recipe))
+
+
 def _with_table(row: Metrics, table: Any) -> Metrics:
     values = {name: value for name, value in row.items() if name != "step"}
     if samples := values.get("samples"):
@@ -44,16 +55,26 @@ def _with_table(row: Metrics, table: Any) -> Metrics:
     return values
 
 
+def _import_trackio(folder: Path) -> Any:
+    """It takes its folder from the environment, and only as it is imported."""
+    if getattr(sys.modules.get("trackio.utils"), "TRACKIO_DIR", folder) != folder:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "trackio"]:
+            del sys.modules[name]
+    own, os.environ["TRACKIO_DIR"] = os.environ.get("TRACKIO_DIR"), str(folder)
+    try:
+        return importlib.import_module("trackio")
+    finally:
+        if not own:  # The next run would take it for the user's.
+            del os.environ["TRACKIO_DIR"]
+
+
 class _Trackio(Tracker):
     def __init__(self, recipe: Recipe, run: Run, group: str) -> None:
-        # It reads this on import only.
-        os.environ["TRACKIO_DIR"] = str(tracker_folder(run.output_dir))
         # Its default, SQLite's write-ahead log, is unsafe on a cluster's shared file system.
         os.environ.setdefault("TRACKIO_SQLITE_JOURNAL_MODE", "delete")
         # Its record of the code walks all imported modules; the run has its own lineage.
         os.environ.setdefault("TRACKIO_RECORD_PROVENANCE", "0")
-        import trackio
-
+        trackio = _import_trackio(tracker_folder(run.output_dir))
         self._trackio, project, run_id = trackio, recipe.tracker.project, run.id
         # A killed run has logged steps that it will take again, so its record is written anew.
         try:
@@ -67,7 +88,7 @@ class _Trackio(Tracker):
                 project,
                 name=run.path.name,
                 group=group,
-                config=recipe_settings(recipe),
+                config=_shown(recipe),
                 embed=False,
                 auto_log_cpu=False,
                 capture_console=False,
@@ -113,16 +134,24 @@ class _Wandb(Tracker):
     def __init__(self, recipe: Recipe, run: Run, group: str) -> None:
         wandb = _import_wandb()
         self._table = wandb.Table
-        self._run = wandb.init(
+        start = partial(
+            wandb.init,
             project=recipe.tracker.project,
-            id=run.id,
             name=run.path.name,
             group=group,
-            config=recipe_settings(recipe),
+            config=_shown(recipe),
             dir=run.path,
             resume="allow",
             settings=wandb.Settings(silent=True, console="off"),
         )
+        records = " ".join(sorted(each.name for each in run.path.glob("wandb/*run-*")))
+        own, new = re.findall(rf"{run.id}\w*", records), f"{run.id}_{uuid.uuid4().hex[:6]}"
+        # A record that another folder of this run began would take none of the steps that it has.
+        is_repeated = any(run.path.parent.glob(f"*-{run.id}.old_*"))
+        self._run = start(id=own[-1] if own else new if is_repeated else run.id)
+        if self._run.resumed and not own:
+            self._run.finish()
+            self._run = start(id=new)
 
     def log(self, row: Metrics) -> None:
         if row["step"] >= self._run.step:  # It keeps what it has, and takes no earlier step.
@@ -181,7 +210,7 @@ class _Mlflow(_Integration):
         super().__init__(MLflowCallback(), args, model)
         mlflow.set_tags({"id": run.id, "group": group})
         # The arguments do not tell of the adapter or the data.
-        settings = flatten(recipe_settings(recipe), "recipe.")
+        settings = flatten(_shown(recipe), "recipe.")
         mlflow.log_params({key: str(value)[:_LONGEST_PARAMETER] for key, value in settings.items()})
 
     def close(self, status: Status) -> None:

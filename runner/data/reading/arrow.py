@@ -1,4 +1,4 @@
-"""Reads the sources that arrive as Arrow batches: Parquet files and Hub data sets."""
+"""Reads the sources that arrive as Arrow batches: Parquet, Arrow files and Hub data sets."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -23,6 +23,21 @@ def parquet_records(path: Path, names: frozenset[str]) -> Records:
             yield from _batch_records(str(path), columns, batches)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(f"Cannot read {path} as Parquet: {first_line(error)}") from None
+
+
+def arrow_records(path: Path, names: frozenset[str]) -> Records:
+    """A stream, as `save_to_disk` writes it, or a file with a footer."""
+    import pyarrow
+
+    try:
+        with pyarrow.memory_map(str(path)) as file:
+            is_file = file.read_at(6, 0) == b"ARROW1"
+            table = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(file).read_all()
+            used = table.select(_used(table.column_names, names))
+            used.validate(full=True)  # Reading takes its offsets on trust.
+            yield from _batch_records(str(path), table.column_names, used.to_batches(_BATCH_ROWS))
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path} as Arrow: {first_line(error)}") from None
 
 
 def hub_records(source: Source, names: frozenset[str]) -> Records:

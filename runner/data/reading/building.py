@@ -8,11 +8,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from runner.config.folders import data_suffix
 from runner.config.objectives import RowKind
-from runner.config.sources import Source, data_suffix
+from runner.config.sources import Source
+from runner.console import warn_once
 from runner.data.reading import marks
 from runner.data.reading.conversations import history_turns, read_turns, require_answer
-from runner.data.reading.files import Piece, read_files
+from runner.data.reading.files import ARROW_SUFFIXES, Piece, read_files
 from runner.data.reading.formats import (
     ANSWER_FIELDS,
     Keys,
@@ -21,7 +23,7 @@ from runner.data.reading.formats import (
     match_columns,
 )
 from runner.data.reading.pairs import read_pair
-from runner.data.reading.records import Records, RowError, find_column, plain_name
+from runner.data.reading.records import Note, Records, RowError, find_column, plain_name
 from runner.data.reading.tools import read_tools
 from runner.data.reading.values import kind_of, optional_text, required_text, unpacked
 from runner.data.rows import NO_ANSWER, BadRow, Message, Row
@@ -48,7 +50,7 @@ class Layout:
 
 
 def is_arrow(source: Source, path: str) -> bool:
-    return source.on_hub or data_suffix(Path(path)) == ".parquet"
+    return source.on_hub or data_suffix(Path(path)) in ARROW_SUFFIXES
 
 
 def read_rows(
@@ -57,11 +59,12 @@ def read_rows(
     ignore: Sequence[str] = (),
     every_field: bool = False,
     kind: RowKind = "answers",
+    note: Note = warn_once,
 ) -> Iterator[Row | BadRow]:
     """Streams a source's rows. A problem with a whole file raises `UserError`."""
     named = [*(source.columns or {}).values(), *filter(None, [group_by])]
     names = known_names(kind) | set(map(plain_name, named))
-    for path, records in read_files(source, names, every_field):
+    for path, records in read_files(source, names, every_field, note):
         yield from _file_rows(source, path, records, group_by, set(map(plain_name, ignore)), kind)
 
 

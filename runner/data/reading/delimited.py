@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
@@ -12,7 +12,7 @@ from typing import TextIO
 from runner.config.sources import Source
 from runner.data.reading import records
 from runner.data.reading.numerals import is_gap, is_number
-from runner.data.reading.records import Records, bounded_lines, plain_name
+from runner.data.reading.records import Note, Records, bounded_lines, plain_name
 from runner.data.rows import BadRow
 from runner.errors import UserError
 
@@ -125,22 +125,34 @@ def _above_numbers(path: Path, rows: _Sample) -> Header:
 HEADER_LINES = 50
 
 
-def table_records(path: Path, stream: TextIO, source: Source, names: frozenset[str]) -> Records:
+def table_records(
+    path: Path, stream: TextIO, source: Source, names: frozenset[str], note: Note
+) -> Records:
     csv.field_size_limit(2**31 - 1)  # our own limit, on whole rows, applies instead
     if source.delimiter in ('"', "\n", "\r"):
         raise UserError(f"{path}: `delimiter` cannot be {source.delimiter!r}.")
     lines = bounded_lines(path, stream)
     head = list(islice(lines, HEADER_LINES))
-    if not (header := find_header(path, head, source.delimiter, names)):
+    sample = head if source.quoting else [line.replace('"', "'") for line in head]
+    if not (header := find_header(path, sample, source.delimiter, names)):
         return
-    rows = _rows(path, chain(head[header.line_index :], lines), header)
+    rows = _rows(path, chain(head[header.line_index :], lines), header, source.quoting, note)
+    double_spaced = all(map(str.isspace, head[header.line_index + 1 :: 2]))
+    yield from cell_records(rows, header, names, source.format == "series" and not double_spaced)
+
+
+def cell_records(
+    rows: Iterator[tuple[str, list[str] | None]],
+    header: Header,
+    names: frozenset[str],
+    blanks_are_gaps: bool,
+) -> Records:
+    """`rows` start at the header. Only in a lone column can a blank line be an empty cell."""
     place, titles = next(rows) if header.present else ("", ["values"])
     if titles is None:
         raise UserError(f"{place} has a stray quote in the header.")
     columns = _column_names(place, titles, names)
-    # In a lone column of numbers a blank line is an empty cell, unless all lines have one between.
-    double_spaced = all(map(str.isspace, head[header.line_index + 1 :: 2]))
-    keep_blanks = source.format == "series" and len(columns) == 1 and not double_spaced
+    keep_blanks = blanks_are_gaps and len(columns) == 1
     blanks: list[str] = []
     started = False
     for place, cells in rows:
@@ -172,8 +184,35 @@ def _column_names(place: str, titles: list[str], names: frozenset[str]) -> list[
     return list(columns)
 
 
+@dataclass
+class _Joins:
+    """Rows of several lines. If each is as wide as a row, two stray quotes may have joined them."""
+
+    delimiter: str
+    total: int = 0
+    suspect: int = 0
+    first: list[str] = field(default_factory=list)
+
+    def add(self, start: int, lines: list[str], width: int) -> None:
+        self.total += 1
+        # Prose has commas, and seldom a tab.
+        in_cell = self.delimiter == "\t" and sum(line.count("\t") for line in lines) >= width
+        as_wide = {line.count(self.delimiter) + 1 for line in lines if line.strip()} == {width}
+        if in_cell or (as_wide and width > 1):
+            self.suspect += 1
+            self.first += [f"{start} to {start + len(lines) - 1}"] * (self.suspect <= 5)
+
+    def report(self, name: str, note: Note) -> None:
+        if self.suspect * 2 > self.total:
+            note(
+                f"{name}: quotes join lines {', '.join(self.first)}{', ...' * (self.suspect > 5)} "
+                "into one row, though each looks like a row. If the quotes are text, turn quoting "
+                'off: "data.train={path:FILE,quoting:false}".'
+            )
+
+
 def _rows(
-    path: Path, lines: Iterable[str], header: Header
+    path: Path, lines: Iterable[str], header: Header, quoting: bool, note: Note
 ) -> Iterator[tuple[str, list[str] | None]]:
     """Each row's place and cells, or None for a line whose quotes make no sense."""
     name, start = str(path), header.line_index + 1
@@ -189,13 +228,19 @@ def _rows(
             yield line.removesuffix("\x1a")  # old editors end a file with Ctrl-Z
 
     reader = csv.reader(
-        feed(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
+        feed(),
+        delimiter=header.delimiter,
+        skipinitialspace=header.spaced,
+        strict=True,
+        quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
     )
+    joins = _Joins(header.delimiter)
     while True:
         place = f"{name}:{start}"
         try:
             cells: list[str] | None = next(reader)
         except StopIteration:
+            joins.report(name, note)
             return
         except csv.Error as error:
             if len(taken) > 1 or "end of data" in str(error):
@@ -203,6 +248,8 @@ def _rows(
             # Tab-separated files and lone columns are often written without any quoting.
             unquoted = header.delimiter in ("\t", ONE_COLUMN)
             cells = taken[0].removesuffix("\n").split(header.delimiter) if unquoted else None
+        if cells and len(taken) > 1:
+            joins.add(start, taken, len(cells))
         start += len(taken)
         taken.clear()
         yield place, cells
@@ -211,5 +258,6 @@ def _rows(
 def _unclosed_quote(place: str) -> UserError:
     return UserError(
         f"{place} opens a quote that is not closed at the end of a cell. "
-        'Close it, and write a quote inside a quoted cell as "".'
+        'Close it, and write a quote inside a quoted cell as "". '
+        "If no cell is quoted, set the source's `quoting` to false."
     )

@@ -1,33 +1,64 @@
 """A source's files as records: the reader for each type of file, and that for plain text."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import TextIO
 
-from runner.config.sources import DATA_SUFFIXES, Source, data_suffix
+from runner.config.folders import DATA_SUFFIXES, Part, data_suffix
+from runner.config.sources import Source
 from runner.config.text import DAMAGED, open_text
+from runner.console import warn_once
 from runner.data.reading import records
-from runner.data.reading.arrow import hub_records, parquet_records
+from runner.data.reading.arrow import arrow_records, hub_records, parquet_records
 from runner.data.reading.delimited import table_records
 from runner.data.reading.json_files import json_records
-from runner.data.reading.records import Record, Records, bounded_lines, peek, row_too_large
+from runner.data.reading.records import Note, Record, Records, bounded_lines, peek, row_too_large
+from runner.data.reading.workbooks import workbook_records
 from runner.data.rows import BadRow
 from runner.errors import UserError
 
 _PROSE_FORMATS = (None, "auto", "text")
+ARROW_SUFFIXES = (".parquet", ".arrow")
+BINARY_SUFFIXES = (*ARROW_SUFFIXES, ".xlsx")
 
 
 def read_files(
-    source: Source, names: frozenset[str], every_field: bool = False
+    source: Source, names: frozenset[str], every_field: bool = False, note: Note = warn_once
 ) -> Iterator[tuple[str, Records]]:
     """Each file's name and records. `names` are the plain names of the fields worth reading."""
     columns = frozenset() if every_field else names
     if source.on_hub:
         yield source.path, _never_empty(source.path, hub_records(source, columns))
-    for path in [] if source.on_hub else source.files():
-        is_text = data_suffix(path) != ".parquet"
-        found = _file_records(path, source, names) if is_text else parquet_records(path, columns)
-        yield str(path), _never_empty(str(path), found)
+        return
+
+    def read(path: Path) -> Records:
+        if (suffix := data_suffix(path)) in ARROW_SUFFIXES:
+            found = (parquet_records if suffix == ".parquet" else arrow_records)(path, columns)
+        else:
+            reader = workbook_records if suffix == ".xlsx" else _file_records
+            found = reader(path, source, names, note)
+        return _never_empty(str(path), found)
+
+    for part, files in source.listing().parts:
+        if part.start or part.stop:
+            yield from _sliced(part, files, read)
+        else:
+            yield from ((str(path), read(path)) for path in files)
+
+
+def _sliced(
+    part: Part, files: list[Path], read: Callable[[Path], Records]
+) -> Iterator[tuple[str, Records]]:
+    """The rows are counted first, though no further than a plain end needs."""
+    is_plain = part.stop and part.stop.isdigit() and (part.start or "0").isdigit()
+    enough, sizes = int(str(part.stop)) if is_plain else None, list[int]()
+    for path in files:
+        sizes.append(sum(1 for _ in islice(read(path), enough and enough - sum(sizes))))
+    wanted = part.rows(sum(sizes))
+    for path, first, size in zip(files, accumulate([0, *sizes]), sizes, strict=False):
+        if own := range(size)[max(wanted.start - first, 0) : max(wanted.stop - first, 0)]:
+            yield str(path), islice(read(path), own.start, own.stop)
 
 
 def _never_empty(name: str, records: Records) -> Records:
@@ -36,7 +67,7 @@ def _never_empty(name: str, records: Records) -> Records:
     yield from records
 
 
-def _file_records(path: Path, source: Source, names: frozenset[str]) -> Records:
+def _file_records(path: Path, source: Source, names: frozenset[str], note: Note) -> Records:
     suffix = data_suffix(path)
     with open_text(path, source.encoding) as stream:
         starts_like_json = peek(stream, 4096).lstrip().startswith(("{", "["))
@@ -45,11 +76,11 @@ def _file_records(path: Path, source: Source, names: frozenset[str]) -> Records:
         if suffix in (".txt", ".md") and not has_fields:
             yield from text_records(path, stream)
         elif suffix in (".csv", ".tsv") or source.delimiter:
-            yield from table_records(path, stream, source, names)
+            yield from table_records(path, stream, source, names, note)
         elif suffix in (".jsonl", ".ndjson", ".json") or starts_like_json:
-            yield from json_records(path, stream)
+            yield from json_records(path, stream, source, names, note)
         elif has_fields:
-            yield from table_records(path, stream, source, names)
+            yield from table_records(path, stream, source, names, note)
         elif source.format == "text":
             yield from text_records(path, stream)
         else:

@@ -2,13 +2,17 @@
 
 import json
 import re
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from runner.config.sources import data_suffix
+from runner.config.folders import data_suffix
+from runner.config.sources import Source
 from runner.data.reading import records
+from runner.data.reading.json_tables import rows_inside
 from runner.data.reading.records import (
     TOO_DEEP,
+    Note,
     Records,
     RowError,
     bounded_lines,
@@ -36,11 +40,17 @@ def parse_json(text: str) -> Any:
         raise RowError(TOO_DEEP) from None
 
 
-def json_records(path: Path, stream: TextIO) -> Records:
+def json_records(
+    path: Path, stream: TextIO, source: Source, names: frozenset[str], note: Note
+) -> Records:
     head = peek(stream, _CHUNK_CHARACTERS).strip(_PADDING)
-    if _has_value_per_line(head, data_suffix(path)):
-        return _line_records(path, stream)
-    return _Document(path, stream).records()
+    by_line = _has_value_per_line(head, data_suffix(path))
+    found = _line_records(path, stream) if by_line else _Document(path, stream).records()
+    match first := list(islice(found, 2)):
+        case [(_, dict(alone))] if head[:1] == "{":
+            rows = rows_inside(path, alone, source, names, note)
+            first = [(f"{path}:{n}", row) for n, row in enumerate(rows, 1)] if rows else first
+    return chain(first, found)
 
 
 def _has_value_per_line(head: str, suffix: str) -> bool:

@@ -7,12 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from runner.config.sources import Source, data_suffix
+from runner.config.folders import data_suffix
+from runner.config.sources import Source
 from runner.config.text import open_text, read_text
 from runner.console import count, log
 from runner.data.reading.building import Layout, is_arrow, read_prompt
 from runner.data.reading.conversations import require_question
-from runner.data.reading.files import read_files
+from runner.data.reading.files import BINARY_SUFFIXES, read_files
 from runner.data.reading.formats import FORMATS, KNOWN_NAMES, OTHER_NAMES
 from runner.data.reading.records import Record, RowError, find_column, list_names, plain_name
 from runner.data.reading.tools import read_tools
@@ -72,7 +73,7 @@ def read_tool_file(path: Path) -> Tools:
 
 
 def _has_fields(path: Path, names: dict[str, str], own: dict[str, str]) -> bool:
-    if (suffix := data_suffix(path)) in (".jsonl", ".ndjson", ".json", ".parquet"):
+    if (suffix := data_suffix(path)) in (".jsonl", ".ndjson", ".json", *BINARY_SUFFIXES):
         return True
     with open_text(path) as stream:
         is_table = suffix in (".csv", ".tsv")

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TextIO
@@ -17,6 +17,8 @@ TOO_DEEP = f"nests lists and objects more than {MAX_NESTING} deep"
 Record = tuple[str, Any]
 """A place ("path:line") and what lies there, usually a dict of fields."""
 Records = Iterator[Record | BadRow]
+Note = Callable[[str], object]
+"""Takes what the user should know of how a file was read."""
 
 
 class RowError(Exception):
@@ -26,7 +28,7 @@ class RowError(Exception):
 def row_too_large(path: Path, line: int) -> UserError:
     return UserError(
         f"{path}:{line} starts a row of more than {MAX_ROW_CHARACTERS:,} characters, "
-        "which is the limit. Cut it into several rows."
+        "which is the limit. Cut it into several rows, as JSONL has one on each line."
     )
 
 

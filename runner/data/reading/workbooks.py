@@ -1,0 +1,109 @@
+"""Reads a sheet of an Excel workbook as the table that saving it as CSV would give."""
+
+import csv
+import datetime
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from runner.config.sources import Source
+from runner.data.reading.delimited import HEADER_LINES, ONE_COLUMN, cell_records, find_header
+from runner.data.reading.records import Note, Records, list_names
+from runner.errors import UserError, did_you_mean, first_line
+
+# A workbook's texts are held in memory, and an empty cell costs as much time as a full one.
+MAX_UNPACKED_BYTES, MAX_CELLS = 500_000_000, 10_000_000
+
+
+def _text(cell: Any) -> str:
+    from openpyxl.utils.escape import unescape
+
+    value = cell.value
+    if isinstance(value, str):
+        return re.sub(r"\r\n?", "\n", unescape(value))
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    if isinstance(value, int | float):
+        text = f"{value:.15g}" if isinstance(value, float) else str(value)  # Excel keeps 15 digits.
+        # A code such as 007 is a number whose format pads it.
+        return text.zfill(len(cell.number_format)) if set(cell.number_format) == {"0"} else text
+    return "" if value is None else str(value)
+
+
+def _rows(path: Path, sheet: Any) -> Iterator[list[str]]:
+    sheet.reset_dimensions()  # Some programs state a wrong size, which would cut rows off.
+    cells = 0
+    for row in sheet.iter_rows():
+        if (cells := cells + max(len(row), 1)) > MAX_CELLS:
+            raise UserError(f"{path} has more than {MAX_CELLS:,} cells. Save the sheet as CSV.")
+        yield list(map(_text, row))
+
+
+def _choose_sheet(path: Path, book: Any, wanted: str | None, note: Note) -> Any:
+    sheets = {sheet.title: sheet for sheet in book.worksheets}
+    if wanted is not None:
+        if wanted not in sheets:
+            hint = did_you_mean(wanted, sheets)
+            raise UserError(f"{path} has no sheet {wanted!r}, but {list_names(sheets)}.{hint}")
+        return sheets[wanted]
+    filled = [
+        name
+        for name, sheet in sorted(sheets.items(), key=lambda each: each[1].sheet_state != "visible")
+        if any(map(any, islice(_rows(path, sheet), HEADER_LINES)))
+    ]
+    if filled[1:]:
+        note(
+            f"{path}: only the sheet {filled[0]!r} is read, and not {list_names(filled[1:])}. "
+            'A source\'s `subset` names one, as in "data.train={path:FILE,subset:NAME}".'
+        )
+    return sheets[filled[0] if filled else next(iter(sheets))]
+
+
+def _as_line(cells: list[str]) -> str:
+    line = io.StringIO()
+    csv.writer(line, delimiter="\t", lineterminator="\n").writerow(
+        " ".join(cell[:200].split()) for cell in cells
+    )
+    return line.getvalue()
+
+
+def _sheet_records(path: Path, sheet: Any, source: Source, names: frozenset[str]) -> Records:
+    rows = _rows(path, sheet)
+    head = list(islice(rows, HEADER_LINES))
+    width = max(map(len, head), default=0)
+    lines = [_as_line(cells + [""] * (width - len(cells))) for cells in head]
+    if header := find_header(path, lines, "\t" if width > 1 else ONE_COLUMN, names):
+        numbered = islice(enumerate(chain(head, rows), 1), header.line_index, None)
+        placed = ((f"{path}:{n}", cells + [""] * (width - len(cells))) for n, cells in numbered)
+        yield from cell_records(placed, header, names, blanks_are_gaps=source.format == "series")
+
+
+def workbook_records(path: Path, source: Source, names: frozenset[str], note: Note) -> Records:
+    import openpyxl
+
+    try:
+        with path.open("rb") as file:
+            if (
+                sum(each.file_size for each in zipfile.ZipFile(file).infolist())
+                > MAX_UNPACKED_BYTES
+            ):
+                limit = f"{MAX_UNPACKED_BYTES // 10**6} MB"
+                raise UserError(f"{path} unpacks to more than {limit}. Save the sheet as CSV.")
+            with warnings.catch_warnings(action="ignore"):  # Of styles and other parts it lacks.
+                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            sheet = _choose_sheet(path, book, source.subset, note)
+            yield from _sheet_records(path, sheet, source, names)
+    except UserError:
+        raise
+    except Exception as error:  # Zip, XML and the library each raise their own kinds.
+        raise UserError(
+            f"Cannot read {path} as a workbook ({first_line(error)}). If it has a password or is "
+            "of an older kind, save it as a plain .xlsx or as CSV."
+        ) from None

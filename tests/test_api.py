@@ -1,0 +1,117 @@
+"""The Python API gives what the command line gives, from rows in memory."""
+
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pandas as pd
+import pytest
+import tiny
+
+import runner
+from runner.errors import RunFailed, UserError
+
+ROWS = tiny.CONVERSATIONS
+
+
+@pytest.fixture
+def settings(models):
+    return {
+        "model.source": models("llama"),
+        "hardware": "cpu",
+        "tracker": "none",
+        "data.holdout": 0.2,
+        "train": {"batch_size": np.int64(4), "max_steps": 6, "learning_rate": "1e-2"},
+    }
+
+
+def test_rows_in_memory_train_as_their_file_does(train, settings):
+    run = runner.run(None, settings, data=ROWS)
+    tiny.assert_same_weights(run, train("output_dir=other"))
+    frame = pd.DataFrame(ROWS)
+    for rows in (frame, datasets.Dataset.from_list(ROWS), frame.to_dict("list"), iter(ROWS)):
+        assert runner.run(None, settings, data=rows) == run
+    assert f"eval_loss: {run.summary.initial_eval_loss:.4f} -> " in repr(run)
+    assert runner.evaluate(run).scores["eval_loss"] == pytest.approx(run.summary.eval_loss)
+    other = runner.run(None, settings, data=ROWS[:20], eval_data=frame[20:])
+    assert (other.summary.train_examples, other.summary.eval_examples) == (20, 5)
+
+
+def test_a_dicts_texts_stay_text(here, settings):
+    text = 'Say "${oc.env:HOME}", it\'s a,b [1] \\'
+    run = runner.run(None, settings | {"data.system": text, "samples.prompts": [text]}, data=ROWS)
+    assert (run.recipe.data.system, run.recipe.samples.prompts) == (text, [text])
+
+
+def test_evaluate_and_generate_give_what_the_commands_give(train, cli):
+    run = train()
+    found = runner.evaluate(run, data=pd.DataFrame(ROWS), metrics=["token_f1"])
+    command = ["eval", run.id, "data.eval=rows.jsonl", "metrics=[token_f1]"]
+    assert repr(found) == cli(*command).out.rstrip()
+    base, own = cli(*command, "--json").json
+    assert found.scores["token_f1"] == own["token_f1"]
+    assert found.bases[0].scores["eval_loss"] == base["eval_loss"]
+    assert [row["prompt"] for row in found.predictions] == [row["prompt"] for row in ROWS]
+
+    options = {"max_new_tokens": 5, "temperature": 1.0, "seed": 3}
+    flags = ["--max-new-tokens=5", "--temperature=1", "--seed=3", "--json"]
+    expected = [each["text"] for each in cli("generate", run.id, "--file=rows.jsonl", *flags).json]
+    prompts = [row["prompt"] for row in ROWS]
+    for rows in (prompts, ROWS, pd.DataFrame(ROWS), pd.Series(prompts)):
+        assert list(map(str, runner.generate(run.id, rows, **options))) == expected
+    for one in (prompts[0], [{"role": "user", "content": prompts[0]}]):
+        assert runner.generate(run, one, **options).text == expected[0]
+    assert [r.text for r in runner.generate(run, ["", prompts[0]], **options)] == ["", expected[0]]
+
+
+def test_a_sweep_from_a_plain_script(here, settings, sweep):
+    listed = settings | {"adapter.rank": [2, 4], "adapter.targets": ["q_proj"]}
+    listed |= {"model.source": str(settings["model.source"])}
+    listed["train"] = settings["train"] | {"batch_size": 4}
+    Path("script.py").write_text(
+        f"import runner\nfound = runner.sweep(None, {listed!r}, data='rows.jsonl')\n"
+        "print(found)\nprint(found.winner.id, found.report.is_file(), len(found.runs))\n"
+    )
+    shown = subprocess.check_output([sys.executable, "script.py"], text=True)
+    best, _ = sweep("adapter.rank=2,4", "adapter.targets=q_proj").json
+    assert shown.endswith(f"{best['id']} True 2\n")
+    assert shown.count("held-out loss  ") == 1
+
+
+def test_errors_name_their_cause(train, settings):
+    run = train()
+    for call, message in [
+        (lambda: runner.run(None, settings | {"lora_r": 8}, data=ROWS), "adapter.rank"),
+        (lambda: runner.run(None, settings, data=[]), "holds no rows"),
+        (lambda: runner.run(None, settings, data=5), "list of dicts"),
+        (
+            lambda: runner.run(None, settings, data=[*ROWS, {"prompt": "a"}]),
+            "jsonl:26: there is no",
+        ),
+        (lambda: runner.run(None, settings | {"metrics": [lambda: 1]}, data=ROWS), "in a module"),
+        (lambda: runner.run(None, settings | {"sweep": "auto"}, data=ROWS), "runner.sweep"),
+        (lambda: runner.generate(run, "a", temprature=1), "takes no temprature"),
+        (lambda: runner.generate(run, "a", top_p=2), "top-p: expected a number"),
+        (lambda: runner.generate(None, "a"), "Expected a run"),
+        (lambda: runner.evaluate("nothing"), "is no run folder"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            call()
+    with pytest.raises(RunFailed, match="Every trial failed"):
+        runner.sweep(None, settings | {"train.learning_rate": [1e30, 1e31]}, data=ROWS)
+
+
+def test_calls_in_one_process_do_not_disturb_each_other(train):
+    noisy = ["adapter.dropout=0.2", "tracker=trackio"]
+    first = train(*noisy, "output_dir=first")
+    between = train("adapter=none", "hardware.threads=2", "tracker=trackio", "output_dir=between")
+    runner.generate(between, "the", temperature=1)
+    again = train(*noisy, "output_dir=again")
+    tiny.assert_same_weights(first, again)
+    for run in (first, between, again):
+        database = sqlite3.connect(run.output_dir / ".trackio/recipe-runner.db")
+        logged = database.execute("select run_name, step from metrics").fetchall()
+        assert sorted(logged) == [(run.path.name, step) for step in range(7)]
