@@ -18,11 +18,11 @@ define on_gpu
 endef
 
 define all_tests
-	CUDA_VISIBLE_DEVICES= $(1) -m pytest -q -n 2 -m 'not gpu and not families'
+	CUDA_VISIBLE_DEVICES= $(1) -m pytest -q -n 2 -m 'not gpu and not families and not slow'
 	$(call on_gpu,$(1),t4 a100,gpu and not unsloth)
 endef
 
-.PHONY: run test test-families test-gpu test-latest test-oldest test-unsloth gpu-bundle rehearse-gpu-bundle lint docs
+.PHONY: run test test-families test-gpu test-latest test-oldest test-slow test-unsloth gpu-bundle rehearse-gpu-bundle lint docs
 
 run: $(VENV)/.installed
 	$(BIN)/python -m runner recipe=snip_lora
@@ -34,7 +34,10 @@ test: lint
 test-families: $(VENV)/.installed-dev $(VENV)/transformers-4
 	TRANSFORMERS_4="$(abspath $(VENV))/transformers-4" CUDA_VISIBLE_DEVICES= \
 	  $(BIN)/python -m pytest -q -n 2 -m '' tests/test_templates.py tests/test_families.py tests/test_exports.py \
-	  tests/test_generator.py tests/test_damage.py
+	  tests/test_generator.py
+
+test-slow: $(VENV)/.installed-dev
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -n 2 -m slow
 
 test-gpu: $(VENV)/.installed-dev
 	$(call on_gpu,$(BIN)/python,t4 a100,gpu and not unsloth)

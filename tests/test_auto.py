@@ -30,6 +30,7 @@ def gain(trial):
     return trial["initial_eval_loss"] - trial["eval_loss"]
 
 
+@pytest.mark.slow
 def test_it_comes_near_a_grids_best_cell_from_either_side(sweep):
     grid = sweep(*AUTO[1:3], "adapter.rank=4,16", "train.learning_rate=3e-3,1e-2,3e-2,1e-1").json
     rate = open_run(grid[0]["id"]).recipe.train.learning_rate

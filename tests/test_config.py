@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from runner.config.compose import compose
 from runner.config.library import BUNDLED, GROUPS, Library
 from runner.config.reference import json_schema, key_reference
+from runner.config.saved import read_saved_recipe
 from runner.config.schema import Recipe
-from runner.config.yaml_files import read_saved_recipe, read_yaml, recipe_to_yaml
+from runner.config.yaml_files import read_yaml, recipe_to_yaml
 from runner.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("here")

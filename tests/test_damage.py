@@ -85,9 +85,7 @@ PARTS = 4
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.families) for n in (1, 2, 3))]
-)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
 def test_each_file_of_a_run_and_of_the_cache_is_harmed_in_turn(cli, basics, here, seed, part):
     run, rng = runner.run(None, basics + JUDGED), random.Random(f"{seed} {part}")
     shutil.copytree("outputs", "intact")
@@ -187,7 +185,7 @@ def test_init_from_goes_by_content_and_by_the_adapters_settings(own_base, train)
     longer = train("model.source=renamed", f"train.init_from={run.id}", "adapter.dropout=0.1")
     assert longer.summary.initial_eval_loss == pytest.approx(run.summary.eval_loss)
     for setting in ("adapter.alpha=64", "adapter.rslora=true", "adapter.rank=4"):
-        with pytest.raises(UserError, match=f"has {setting.partition('=')[0]}="):
+        with pytest.raises(UserError, match=f": {setting.partition('=')[0]}="):
             train("model.source=renamed", f"train.init_from={run.id}", setting)
     (run.path / "checkpoints/checkpoint-6").rename(run.path / "checkpoints/checkpoint-5")
     with pytest.raises(UserError, match="no final checkpoint"):

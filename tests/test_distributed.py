@@ -131,6 +131,7 @@ def two_nodes(arguments):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
 def test_two_torchrun_nodes_lose_a_rank_and_still_end_identical(train, basics):
     settings = ["adapter.dropout=0.1", "train.max_steps=60", "train.save_every=5"]
     nodes = two_nodes([*basics, *settings])

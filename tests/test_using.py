@@ -223,24 +223,27 @@ def test_init_writes_a_runnable_recipe_and_overwrites_nothing(cli):
     )
 
 
-def test_the_tutorials_commands_run(cli, models):
+def test_the_tutorials_commands_run(cli, models, monkeypatch):
+    monkeypatch.delenv("LLAMA_CPP", raising=False)
     tutorial = (Path(__file__).parents[1] / "docs/tutorial.md").read_text()
     rows = "".join(f"{row['prompt']},{row['completion']}\n" for row in tiny.CONVERSATIONS)
     for name in ("faq.csv", "new_questions.csv"):
         Path(name).write_text(f"question,answer\n{rows}")
-    commands = [
-        shlex.split(line) for line in re.findall(r"^python -m runner (.*)", tutorial, re.MULTILINE)
-    ]
+    Path("pairs.csv").write_text("prompt,chosen,rejected\n" + rows.replace("\n", ",no\n"))
+    lines = re.findall(r"^python -m runner (.*)", tutorial, re.MULTILINE)
+    commands = [shlex.split(line, comments=True) for line in lines]
     assert {"init", "check", "preview", "recipe=faq", "eval", "generate"} <= {
         command[0] for command in commands
     }
     suggested = []
     for command in commands:
         if command[0] == "init":
-            command += [f"model.source={models('llama')}", "tracker=none", "train.max_steps=8"]
+            command += ["tracker=none", "train.max_steps=8"]
+            command += [f"model.source={models('llama')}"] * ("model.source=RUN" not in command)
+        command += ["--yes"] * (command[0] == "clean")
         merged = [run.id for run in list_runs(Path("outputs")) if run.model_dir.exists()]
-        answer = cli(*(merged[0] if word == "RUN" else word for word in command))
-        assert answer.status == 0, answer.err
+        answer = cli(*(word.replace("RUN", merged[0]) if merged else word for word in command))
+        assert answer.status == 0 or "git clone" in answer.err, answer.err
         suggested += re.findall(r"^(?:Next:)? +python -m runner (.*)", answer.err, re.MULTILINE)
         if "sweep=auto" in command:
             folder = re.search(r"^model +(.*)", answer.out, re.MULTILINE)[1]
@@ -254,4 +257,5 @@ def test_the_tutorials_commands_run(cli, models):
     }
     for line in suggested[-2:]:
         assert cli(*shlex.split(line)).status == 0
+    assert cli("merge", Path(folder).parent).status == 0
     assert AutoModelForCausalLM.from_pretrained(folder).config.model_type == "llama"

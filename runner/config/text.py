@@ -9,7 +9,7 @@ import lzma
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -28,12 +28,12 @@ else:
 DAMAGED = "\udfff"
 codecs.register_error("mark_damage", lambda error: (DAMAGED, error.end))
 
-_PACKINGS: dict[bytes, Callable[[Any], Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.open,
-    rb"BZh[1-9]1AY&SY": bz2.open,
-    rb"\xfd7zXZ\0": lzma.open,
-}
+_PACKINGS: list[tuple[bytes, Any]] = [
+    (rb"\x1f\x8b", gzip),
+    (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", zstd),
+    (rb"BZh[1-9]1AY&SY", bz2),
+    (rb"\xfd7zXZ\0", lzma),
+]
 _BLOCK_BYTES, _SAMPLE_LINES = 1 << 20, 200
 # Left to choose among all that it knows, the library misreads short files.
 _WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
@@ -58,8 +58,8 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """A stream without a byte-order mark, with `\\n` line endings and `DAMAGED` for bad bytes."""
     try:
         with path.open("rb") as file:
-            unpack = (how for magic, how in _PACKINGS.items() if re.match(magic, file.peek(10)))
-            raw = next(unpack, lambda plain: plain)(file)
+            packing = next((how for mark, how in _PACKINGS if re.match(mark, file.peek(10))), None)
+            raw = packing.open(file) if packing else file
             if not encoding:
                 name_guess(path, encoding := _guess_encoding(path, raw))
             raw.seek(0)
@@ -72,7 +72,10 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
                     stream.seek(0)
                 yield stream
     except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zstd.ZstdError) as error:
-        raise UserError(f"{path} is a cut-off or damaged archive: {first_line(error)}.") from None
+        kind = getattr(packing, "__name__", "").rpartition(".")[2]
+        raise UserError(
+            f"{path} is a cut-off or damaged {kind} file: {first_line(error)}."
+        ) from None
     except UnicodeError as error:
         raise UserError(f"{path} is not in `encoding` {encoding}: {first_line(error)}.") from None
     except OSError as error:

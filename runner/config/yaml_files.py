@@ -1,8 +1,9 @@
 """Recipes as YAML, read by the rules of YAML 1.2: `3e-4` is a number, `no` and `007` are words."""
 
+import copy
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,11 @@ for _tag, _pattern in SCALARS.items():
 
 
 def parse_yaml(text: str, path: Path) -> dict[str, Any]:
+    return copy.deepcopy(_parsed(text, path))
+
+
+@lru_cache(maxsize=256)  # One command asks for a run's recipe dozens of times.
+def _parsed(text: str, path: Path) -> dict[str, Any]:
     try:
         content = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

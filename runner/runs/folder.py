@@ -109,7 +109,8 @@ class Run:
     def row_scores(self) -> RowScores:
         """Empty for a run of the first release."""
         with suppress(ValueError):
-            return RowScores.model_validate(self.read(ROW_SCORES, bool(self.summary.intervals)))
+            expected = self.exists and bool(self.summary.intervals)
+            return RowScores.model_validate(self.read(ROW_SCORES, expected))
         return RowScores()
 
     def read(self, name: str, expected: bool = False) -> Any:

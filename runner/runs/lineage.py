@@ -102,7 +102,7 @@ def check_initial_weights(resolved: ResolvedRecipe, tokenizer_hash: str) -> None
         each.adapter.model_dump(include=_SHAPES_THE_UPDATE) for each in (origin.recipe, recipe)
     )
     if other := next((key for key in theirs if theirs[key] != ours.get(key)), None):
-        cause = f"adapter.{other}={theirs[other]}, and this recipe has {ours.get(other)}"
+        cause = f"another model or adapter: adapter.{other}={theirs[other]}, not {ours.get(other)}"
     elif then.tokenizer_hash != tokenizer_hash:
         cause = "another tokenizer"
     elif then.base_revision == resolved.settings.get("model.source"):

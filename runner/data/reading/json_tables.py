@@ -57,7 +57,9 @@ def rows_inside(
         return None
     values = list(whole.values())
     if all(isinstance(value, dict) for value in values):
-        return _by_keys(whole, names)
+        rows = _by_keys(whole, names)
+        is_indexed = any(key.isdigit() for each in (whole, *values) for key in each)
+        return rows if is_indexed or rows[1:] else None
     lists = {key: value for key, value in whole.items() if isinstance(value, list) and value}
     if lists.keys() >= {"columns", "data"} and all(type(row) is list for row in lists["data"]):
         if {len(row) for row in lists["data"]} != {len(lists["columns"])}:
