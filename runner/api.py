@@ -61,9 +61,7 @@ def run(
     lines, composed = _command_line(recipe, overrides, rows, trust_code, sweeps=False)
     if composed.recipe.is_sweep:
         command = shlex.join(["python", "-m", "runner", *lines])
-        raise UserError(
-            f"{recipe or 'This'} is a sweep; start it with runner.sweep, or `{command}`."
-        )
+        raise UserError(f"This is a sweep; start it with runner.sweep, or `{command}`.")
     return experiment.run(composed.recipe, Request(fresh=fresh))
 
 

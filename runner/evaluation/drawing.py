@@ -77,9 +77,8 @@ def draw(drafts: list[Draft], logits: Tensor, sampling: Sampling, stops: Sequenc
         totals = logits.softmax(-1).cumsum(-1)
         shares = totals.new_tensor([[1 - draft.random.random()] for draft in drafts])
         # The first token that reaches the share, and has any chance at all.
-        tokens = (
-            ((totals >= shares * totals[:, -1:] * (1 - 1e-6)) & logits.isfinite()).byte().argmax(-1)
-        )
+        reached = totals >= shares * totals[:, -1:] * (1 - 1e-6)
+        tokens = (reached & (logits > -torch.inf)).byte().argmax(-1)
     else:
         tokens = logits.argmax(-1)
     for draft, token in zip(drafts, tokens.tolist(), strict=True):

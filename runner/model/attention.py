@@ -24,6 +24,7 @@ from runner.model.key_value_cache import KeyValueCache
 from runner.model.traits import CausalLM, decoder_of, without_adapter_wrapper
 
 NAME = "side_by_side"
+_FEW_QUERIES = 8
 _UNSUPPORTED = {"s_aux": "has sinks", "position_bias": "has a bias"}
 # Torch 2.11 takes grouped heads unasked and has no such flag; later releases need it.
 _VARLEN_HAS_GQA_FLAG = "enable_gqa" in inspect.signature(varlen_attn).parameters
@@ -68,6 +69,16 @@ def _capped(
     scores = torch.tanh(q @ k.mT * ((scale or q.shape[-1] ** -0.5) / cap)) * cap
     weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32)
     return torch.nn.functional.dropout(weights, dropout_p).to(v.dtype) @ v
+
+
+def _on_cache(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor, scale: float | None
+) -> torch.Tensor:
+    """For the few queries of a decoding step, a CPU takes plain products faster than its kernel."""
+    if not (q.is_cpu and q.dtype == torch.float32 and q.shape[2] <= _FEW_QUERIES):
+        return _sdpa(q, k, v, mask, scale=scale)
+    scores = (q * (scale or q.shape[-1] ** -0.5)) @ k.mT
+    return scores.where(mask, -torch.inf).softmax(-1) @ v
 
 
 def _row_by_row(
@@ -181,10 +192,9 @@ def side_by_side_attention(
             raise Unsupported(f"its attention {trait}")
     q, k, v = (each.transpose(1, 2).squeeze(0) for each in (query, key, value))
     if isinstance(row_layout, KeyValueCache):
-        attend = partial(_capped, cap=softcap, dropout_p=0, enable_gqa=False) if softcap else _sdpa
-        return row_layout.attend(q, k, v, sliding_window, partial(attend, scale=scaling))[
-            None
-        ], None
+        capped = partial(_capped, cap=softcap, dropout_p=0, enable_gqa=False)
+        kernel = partial(capped if softcap else _on_cache, scale=scaling)
+        return row_layout.attend(q, k, v, sliding_window, kernel)[None], None
     row_layout.windows_seen.add(sliding_window)
     if row_layout.spread is not None:
         q, k, v = (each.index_select(0, row_layout.spread) for each in (q, k, v))

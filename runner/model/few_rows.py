@@ -11,11 +11,14 @@ from torch.overrides import TorchFunctionMode
 FEW_ROWS = range(8, 49)
 
 
-def weight_first(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """What `linear` gives."""
+def by_columns(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """What `linear` gives, with a column for each row of `x`."""
     columns = x.reshape(-1, x.shape[-1]).T
-    out = weight @ columns if bias is None else torch.addmm(bias[:, None], weight, columns)
-    return out.T.contiguous().view(*x.shape[:-1], -1)
+    return weight @ columns if bias is None else torch.addmm(bias[:, None], weight, columns)
+
+
+def weight_first(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return by_columns(x, weight, bias).T.contiguous().view(*x.shape[:-1], -1)
 
 
 class WeightsFirst(TorchFunctionMode):

@@ -7,7 +7,7 @@ import torch
 from peft.tuners import lora
 from transformers.pytorch_utils import Conv1D
 
-from runner.model.few_rows import FEW_ROWS, weight_first
+from runner.model.few_rows import FEW_ROWS, by_columns
 
 _LEVELS = 1 << 16
 
@@ -80,8 +80,8 @@ class FusedLora(lora.Linear):
         weight = base.weight if self.fan_in_fan_out else base.weight.T
         a, b = self.lora_A[name].weight, self.lora_B[name].weight
         if len(flat) in FEW_ROWS and not (self.training or torch.is_grad_enabled()):
-            out = weight_first(flat, weight.T, base.bias).addmm_(flat @ a.T, b.T, alpha=scale)
-            return out.view(*x.shape[:-1], -1)
+            out = by_columns(flat, weight.T, base.bias).addmm_(b, a @ flat.T, alpha=scale)
+            return out.T.contiguous().view(*x.shape[:-1], -1)
         return _LoraProduct.apply(flat, weight, base.bias, a, b, scale, mask).view(
             *x.shape[:-1], -1
         )

@@ -61,14 +61,18 @@ class KeyValueCache:
     ) -> Tensor:
         """For the next layer. Tensors are by token, head and feature."""
         keys, values = self._store(k.to(v.dtype), v)
-        queries = v.new_zeros(*self._queries.shape, *q.shape[1:])
-        queries[self._rows, self._offsets] = q.to(v.dtype)
+        if is_full := len(q) == self._queries.numel():  # Each row brings as many tokens.
+            queries = q.to(v.dtype).unflatten(0, self._queries.shape)
+        else:
+            queries = v.new_zeros(*self._queries.shape, *q.shape[1:])
+            queries[self._rows, self._offsets] = q.to(v.dtype)
         # Heads that share their keys count as further queries, so the keys are never repeated.
         group = q.shape[1] // k.shape[1]
         folded = queries.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3)
         output = kernel(folded, keys, values, self._mask(window, group))
         output = output.unflatten(2, (-1, group)).transpose(1, 2)
-        return output[self._rows, self._offsets].flatten(1, 2)
+        output = output.flatten(0, 1) if is_full else output[self._rows, self._offsets]
+        return output.flatten(1, 2)
 
     def _store(self, *new: Tensor) -> list[Tensor]:
         if self._layer == len(self._layers):
