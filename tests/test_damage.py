@@ -252,6 +252,24 @@ def test_a_project_works_after_it_is_moved(here, models, cli, monkeypatch, how):
     assert old.exists() == (how is shutil.copytree)
 
 
+def test_a_moved_project_of_the_first_release_opens_and_resumes(cli, here):
+    shutil.copytree(Path(__file__).parent / "fixtures/moved_project", here, dirs_exist_ok=True)
+    winner, child, paused = map(open_run, ("ra96d487f4aae", "rced1f0692502", "r3832a174cfb2"))
+    assert cli("merge", child.id).status == 0
+    losses = [row["eval_loss"] for row in cli("eval", child.id, "--json").json]
+    assert losses == pytest.approx([winner.summary.eval_loss, child.summary.eval_loss], abs=1e-4)
+    (best,) = Path("outputs").glob("sweeps/*/best.yaml")
+    assert cli(f"recipe={best}", "hardware=cpu", "--json").json["path"] == str(winner.path)
+    rates = ["train.learning_rate=1e-4,1e-3,1e-2,3e-2", "sweep=halving"]
+    trials = cli("-m", f"recipe={best}", *rates, "--json").json
+    assert [(each["steps"], Path(each["path"]).is_relative_to(here)) for each in trials] == [
+        (steps, True) for steps in (12, 1, 1, 1)
+    ]
+    assert runner.run(paused.path).summary.resumed_from == 1
+    tiny.assert_same_weights(paused, runner.run(paused.path, ["output_dir=unbroken"]), 1e-5)
+    assert not Path("/old/project").exists()
+
+
 def test_a_run_copied_out_on_its_own_writes_nothing_around_it(train, cli, here):
     run = train()
     alone = shutil.copytree(run.path, here / "home" / "downloads" / "theirs")
