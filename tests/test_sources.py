@@ -163,7 +163,7 @@ def workbook(**sheets):
 def test_a_workbook_reads_as_its_cells_show(here):
     values = ["two\nlines_x000D_\n", 7, 0.1 + 0.2, 12.0, True, datetime.date(2025, 1, 31), "NA"]
     rows = [["Tickets"], [], [None, "Prompt", "Completion"], *([None, "q", x] for x in values)]
-    book = workbook(first=rows, second=[list(ROWS[0]), ["a", "b"]])
+    book = workbook(cover=[["Exported today"]], first=rows, second=[list(ROWS[0]), ["a", "b"]])
     book["first"]["C5"].number_format = "000"
     book.save("b.xlsx")
     notes = []

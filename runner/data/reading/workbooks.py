@@ -13,7 +13,7 @@ from typing import Any
 
 from runner.config.sources import Source
 from runner.data.reading.delimited import HEADER_LINES, ONE_COLUMN, cell_records, find_header
-from runner.data.reading.records import Note, Records, list_names
+from runner.data.reading.records import Note, Records, list_names, plain_name
 from runner.errors import UserError, did_you_mean, first_line
 
 # A workbook's texts are held in memory, and an empty cell costs as much time as a full one.
@@ -46,18 +46,23 @@ def _rows(path: Path, sheet: Any) -> Iterator[list[str]]:
         yield list(map(_text, row))
 
 
-def _choose_sheet(path: Path, book: Any, wanted: str | None, note: Note) -> Any:
+def _choose_sheet(
+    path: Path, book: Any, wanted: str | None, names: frozenset[str], note: Note
+) -> Any:
     sheets = {sheet.title: sheet for sheet in book.worksheets}
     if wanted is not None:
         if wanted not in sheets:
             hint = did_you_mean(wanted, sheets)
             raise UserError(f"{path} has no sheet {wanted!r}, but {list_names(sheets)}.{hint}")
         return sheets[wanted]
-    filled = [
-        name
-        for name, sheet in sorted(sheets.items(), key=lambda each: each[1].sheet_state != "visible")
-        if any(map(any, islice(_rows(path, sheet), HEADER_LINES)))
-    ]
+    heads = {name: list(islice(_rows(path, sheets[name]), HEADER_LINES)) for name in sheets}
+
+    def rank(name: str) -> tuple[bool, bool]:
+        """A cover page often comes before the table."""
+        has_header = any(plain_name(cell[:200]) in names for row in heads[name] for cell in row)
+        return sheets[name].sheet_state != "visible", not has_header
+
+    filled = sorted((name for name in sheets if any(map(any, heads[name]))), key=rank)
     if filled[1:]:
         note(
             f"{path}: only the sheet {filled[0]!r} is read, and not {list_names(filled[1:])}. "
@@ -98,7 +103,7 @@ def workbook_records(path: Path, source: Source, names: frozenset[str], note: No
                 raise UserError(f"{path} unpacks to more than {limit}. Save the sheet as CSV.")
             with warnings.catch_warnings(action="ignore"):  # Of styles and other parts it lacks.
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            sheet = _choose_sheet(path, book, source.subset, note)
+            sheet = _choose_sheet(path, book, source.subset, names, note)
             yield from _sheet_records(path, sheet, source, names)
     except UserError:
         raise
