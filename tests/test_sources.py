@@ -195,6 +195,16 @@ def test_a_workbook_past_a_limit_or_damaged_is_refused(here, monkeypatch):
         read("b.xlsx")
 
 
+def test_empty_cells_count_towards_the_limit(here):
+    book = workbook(first=[["prompt", "completion"], ["a", "b"]])
+    book["first"]["XFD400"] = "far"
+    book.save("far.xlsx")
+    Path("sparse.json").write_text(json.dumps({f"c{n}": {n: "a"} for n in range(2300)}))
+    for name in ("far.xlsx", "sparse.json"):
+        with pytest.raises(UserError, match="more than 5,000,000 cells"):
+            read(name)
+
+
 def test_an_assumed_encoding_is_named_with_its_key(cli, basics):
     Path("pl.csv").write_text("question,answer\ngdzie jest przesyłka,jutro dotrze\n", "cp1250")
     answer = cli("preview", *basics, "data.train=pl.csv")

@@ -25,17 +25,26 @@ def parquet_records(path: Path, names: frozenset[str]) -> Records:
         raise UserError(f"Cannot read {path} as Parquet: {first_line(error)}") from None
 
 
+def _cut(stored: Iterable[Any], columns: list[str]) -> Iterable[Any]:
+    for batch in stored:
+        used = batch.select(columns)
+        used.validate(full=True)  # Reading takes its offsets on trust.
+        yield from (used.slice(start, _BATCH_ROWS) for start in range(0, len(used), _BATCH_ROWS))
+
+
 def arrow_records(path: Path, names: frozenset[str]) -> Records:
     """A stream, as `save_to_disk` writes it, or a file with a footer."""
     import pyarrow
 
     try:
         with pyarrow.memory_map(str(path)) as file:
-            is_file = file.read_at(6, 0) == b"ARROW1"
-            table = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(file).read_all()
-            used = table.select(_used(table.column_names, names))
-            used.validate(full=True)  # Reading takes its offsets on trust.
-            yield from _batch_records(str(path), table.column_names, used.to_batches(_BATCH_ROWS))
+            if file.read_at(6, 0) == b"ARROW1":
+                reader = pyarrow.ipc.open_file(file)
+                stored = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                stored = reader = pyarrow.ipc.open_stream(file)
+            columns = reader.schema.names
+            yield from _batch_records(str(path), columns, _cut(stored, _used(columns, names)))
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(f"Cannot read {path} as Arrow: {first_line(error)}") from None
 

@@ -116,7 +116,8 @@ def choose_format(
     if not options:
         takes = f"{named} has {list_names(formats[named].all)}" if named else "no format has those"
         raise UserError(f"{path}: data.columns sets the fields {list_names(columns)}, but {takes}.")
-    votes = Counter(fits for keys in samples if (fits := _fitting(options, keys, columns)))
+    fitting = {keys: _fitting(options, keys, columns) for keys in set(samples)}
+    votes = Counter(filter(None, map(fitting.get, samples)))
     if not votes:
         needs = "; ".join(" and ".join(fields.required) for fields in options.values())
         # Told only of `text`, a user with questions and answers would train on the questions.
@@ -143,9 +144,8 @@ def choose_format(
             f"{path} has the fields of several formats: {', '.join([format, *others])}. "
             "Set data.format to the one to train on."
         )
-    problems = [each for keys in samples if (each := _problem(format, keys, columns, kind))]
-    if len(problems) == len(samples):
-        raise UserError(f"{path}: {problems[0]}.")
+    if all(_problem(format, keys, columns, kind) for keys in fitting):
+        raise UserError(f"{path}: {_problem(format, samples[0], columns, kind)}.")
     return format
 
 

@@ -48,8 +48,8 @@ def json_records(
     found = _line_records(path, stream) if by_line else _Document(path, stream).records()
     match first := list(islice(found, 2)):
         case [(_, dict(alone))] if head[:1] == "{":
-            rows = rows_inside(path, alone, source, names, note)
-            first = [(f"{path}:{n}", row) for n, row in enumerate(rows, 1)] if rows else first
+            if rows := rows_inside(path, alone, source, names, note):
+                return ((f"{path}:{n}", row) for n, row in enumerate(rows, 1))
     return chain(first, found)
 
 

@@ -12,6 +12,7 @@ from runner.errors import UserError, did_you_mean
 
 MAX_ROW_CHARACTERS = 50_000_000
 MAX_NESTING = 100
+MAX_CELLS = 5_000_000  # Of a table whose empty cells take no room in its file.
 TOO_DEEP = f"nests lists and objects more than {MAX_NESTING} deep"
 
 Record = tuple[str, Any]
@@ -49,7 +50,7 @@ def bounded_lines(path: Path, stream: TextIO) -> Iterator[str]:
         yield line
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1 << 16)  # More than a sheet has columns.
 def plain_name(name: str) -> str:
     """A field's name without its letter case, spacing and invisible characters."""
     name = unicodedata.normalize("NFKC", name).casefold()

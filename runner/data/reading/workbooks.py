@@ -13,11 +13,25 @@ from typing import Any
 
 from runner.config.sources import Source
 from runner.data.reading.delimited import HEADER_LINES, ONE_COLUMN, cell_records, find_header
-from runner.data.reading.records import Note, Records, list_names, plain_name
+from runner.data.reading.records import MAX_CELLS, Note, Records, list_names, plain_name
 from runner.errors import UserError, did_you_mean, first_line
 
-# A workbook's texts are held in memory, and an empty cell costs as much time as a full one.
-MAX_UNPACKED_BYTES, MAX_CELLS = 500_000_000, 10_000_000
+MAX_UNPACKED_BYTES = 200_000_000  # A workbook's texts are held in memory.
+_CELL_TAG = re.compile(rb"[<:]c[ />]")
+
+
+def _too_many_cells(path: Path) -> UserError:
+    return UserError(f"{path} has more than {MAX_CELLS:,} cells. Save the sheet as CSV.")
+
+
+def _check_size(path: Path, archive: zipfile.ZipFile) -> None:
+    """Before the library parses it, which takes minutes at these sizes."""
+    if sum(each.file_size for each in archive.infolist()) > MAX_UNPACKED_BYTES:
+        limit = f"{MAX_UNPACKED_BYTES // 10**6} MB"
+        raise UserError(f"{path} unpacks to more than {limit}. Save the sheet as CSV.")
+    for name in archive.namelist():
+        if next(islice(_CELL_TAG.finditer(archive.read(name)), MAX_CELLS, None), None):
+            raise _too_many_cells(path)
 
 
 def _text(cell: Any) -> str:
@@ -34,16 +48,16 @@ def _text(cell: Any) -> str:
         text = f"{value:.15g}" if isinstance(value, float) else str(value)  # Excel keeps 15 digits.
         # A code such as 007 is a number whose format pads it.
         return text.zfill(len(cell.number_format)) if set(cell.number_format) == {"0"} else text
-    return "" if value is None else str(value)
+    return str(value)
 
 
 def _rows(path: Path, sheet: Any) -> Iterator[list[str]]:
     sheet.reset_dimensions()  # Some programs state a wrong size, which would cut rows off.
-    cells = 0
-    for row in sheet.iter_rows():
-        if (cells := cells + max(len(row), 1)) > MAX_CELLS:
-            raise UserError(f"{path} has more than {MAX_CELLS:,} cells. Save the sheet as CSV.")
-        yield list(map(_text, row))
+    width = 1
+    for height, row in enumerate(sheet.iter_rows(), 1):
+        if (width := max(width, len(row))) * height > MAX_CELLS:
+            raise _too_many_cells(path)
+        yield ["" if cell.value is None else _text(cell) for cell in row]
 
 
 def _choose_sheet(
@@ -95,12 +109,7 @@ def workbook_records(path: Path, source: Source, names: frozenset[str], note: No
 
     try:
         with path.open("rb") as file:
-            if (
-                sum(each.file_size for each in zipfile.ZipFile(file).infolist())
-                > MAX_UNPACKED_BYTES
-            ):
-                limit = f"{MAX_UNPACKED_BYTES // 10**6} MB"
-                raise UserError(f"{path} unpacks to more than {limit}. Save the sheet as CSV.")
+            _check_size(path, zipfile.ZipFile(file))
             with warnings.catch_warnings(action="ignore"):  # Of styles and other parts it lacks.
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             sheet = _choose_sheet(path, book, source.subset, names, note)
