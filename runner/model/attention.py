@@ -192,7 +192,7 @@ def side_by_side_attention(
             raise Unsupported(f"its attention {trait}")
     q, k, v = (each.transpose(1, 2).squeeze(0) for each in (query, key, value))
     if isinstance(row_layout, KeyValueCache):
-        capped = partial(_capped, cap=softcap, dropout_p=0, enable_gqa=False)
+        capped = partial(_capped, cap=softcap or 0, dropout_p=0, enable_gqa=False)
         kernel = partial(capped if softcap else _on_cache, scale=scaling)
         return row_layout.attend(q, k, v, sliding_window, kernel)[None], None
     row_layout.windows_seen.add(sliding_window)
