@@ -32,11 +32,14 @@ def matrix_rate(device: str, dtype: Any) -> float:
     """Operations a second on large square matrices: the most that any step could get."""
     import torch
 
+    from runner.model import onednn
+
     size, times = (8192 if device == "cuda" else 2048), []
     matrix = torch.randn(size, size, device=device, dtype=dtype)
+    product = onednn.product if device == "cpu" and onednn.is_faster(matrix, matrix) else torch.mm
     for _ in range(9):
         start = time.perf_counter()
-        float((matrix @ matrix)[0, 0])
+        float(product(matrix, matrix)[0, 0])
         times.append(time.perf_counter() - start)
     return 2 * size**3 / median(times)
 

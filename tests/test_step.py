@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from runner.config.schema import Hardware
 from runner.data.store import Example, Group
 from runner.errors import RunFailed
-from runner.model import attention
+from runner.model import attention, onednn
 from runner.model.fused_lora import FusedLora, use_fused_layers
 from runner.model.memory import LOGITS_PER_CHUNK
 from runner.model.padding import padding_reason
@@ -99,6 +99,42 @@ def test_fused_lora_is_pefts_lora(kind):
     model = with_lora(kind, fused=True)
     assert any(isinstance(layer, FusedLora) for layer in model.modules())
     assert_close(ours(model, some_rows(), 60), stock(with_lora(kind, fused=False), some_rows()))
+
+
+@pytest.fixture
+def on_onednn(monkeypatch):
+    """Every product goes there, on any CPU. It gives the list of their weights' shapes."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    product, shapes = onednn.product, []
+    for name in ("ENABLED", "LEAST_ROWS", "LEAST_WEIGHTS"):
+        monkeypatch.setattr(onednn, name, 1)
+    monkeypatch.setattr(onednn, "product", lambda x, w: shapes.append(w.shape) or product(x, w))
+    return shapes
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "phi"])
+@pytest.mark.parametrize("lora", [None, "fused", "plain"])
+def test_onednn_gives_the_stock_gradients_and_leaves_the_stock_layers(on_onednn, kind, lora):
+    def new(fused=False):
+        return with_lora(kind, fused) if lora else tiny.new_model(kind)
+
+    expected, model = stock(new(), some_rows()), new(lora == "fused")
+    kinds = list(map(type, model.modules()))
+    assert not on_onednn
+    for tokens_per_pass in (1, 4096):
+        assert_close(ours(model, some_rows(), tokens_per_pass), expected)
+    assert model.get_output_embeddings().weight.shape in on_onednn
+    assert list(map(type, model.modules())) == kinds
+
+
+def test_onednn_keeps_dropout_also_when_recomputed(on_onednn, monkeypatch):
+    model = with_lora("llama", fused=True, dropout=0.3)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    found = ours(model, some_rows(), 60)
+    monkeypatch.setattr(onednn, "ENABLED", False)
+    assert on_onednn
+    assert_close(found, ours(model, some_rows(), 60))
 
 
 def test_fused_dropout_has_the_right_rate_and_gradient():

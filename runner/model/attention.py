@@ -19,7 +19,7 @@ from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from runner.config.schema import Hardware
-from runner.model import unsloth_backend
+from runner.model import onednn, unsloth_backend
 from runner.model.key_value_cache import KeyValueCache
 from runner.model.traits import CausalLM, decoder_of, without_adapter_wrapper
 
@@ -227,6 +227,8 @@ def prepare(model: CausalLM, hardware: Hardware, padded: bool) -> ExitStack:
         inner = without_adapter_wrapper(model)
         stack.callback(inner.set_attn_implementation, inner.config._attn_implementation)
         inner.set_attn_implementation(NAME)
+        if (hardware.device, hardware.precision) == ("cpu", "fp32"):
+            stack.enter_context(onednn.in_linear_layers(model))
     elif hardware.device != "cpu" and not has_flash_kernel(hardware):
         stack.enter_context(ungrouped_stock_attention())
     # PEFT would copy each adapter's input to float32, only for autocast to copy it back.

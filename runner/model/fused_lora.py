@@ -7,9 +7,11 @@ import torch
 from peft.tuners import lora
 from transformers.pytorch_utils import Conv1D
 
+from runner.model import onednn
 from runner.model.few_rows import FEW_ROWS, by_columns
 
 _LEVELS = 1 << 16
+_PLAIN_LAYERS = {*onednn.REPLACEMENTS, *onednn.REPLACEMENTS.values()}
 
 
 def _keep_mask(like: torch.Tensor, dropout: float) -> torch.Tensor:
@@ -38,16 +40,22 @@ class _LoraProduct(torch.autograd.Function):
     ) -> Any:
         kept = x if mask is None else x * mask
         low = (kept @ a.T).mul_(scale)
-        out = low @ b.T if bias is None else torch.addmm(bias, low, b.T)
         ctx.save_for_backward(kept, low, weight, a, b, mask)
         ctx.scale = scale
+        if onednn.is_faster(x, weight):
+            out = onednn.product(x, weight).addmm_(low, b.T)
+            return out if bias is None else out.add_(bias)
+        out = low @ b.T if bias is None else torch.addmm(bias, low, b.T)
         return out.addmm_(x, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         kept, low, weight, a, b, mask = ctx.saved_tensors
         grad_low, grad_x = (grad @ b).mul_(ctx.scale), None
-        if ctx.needs_input_grad[0]:
+        if ctx.needs_input_grad[0] and onednn.is_faster(grad, weight):
+            grad_x = onednn.product(grad, weight.T)
+            grad_x.addmm_(grad_low, a) if mask is None else grad_x.addcmul_(grad_low @ a, mask)
+        elif ctx.needs_input_grad[0]:
             grad_x = grad_low @ a
             if mask is not None:
                 grad_x.mul_(mask)
@@ -71,7 +79,7 @@ class FusedLora(lora.Linear):
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         base = self.base_layer
         # A subclass of Linear may compute something else.
-        if self.disable_adapters or self.merged or type(base) not in (torch.nn.Linear, Conv1D):
+        if self.disable_adapters or self.merged or type(base) not in _PLAIN_LAYERS:
             return super().forward(x, *args, **kwargs)
         (name,) = self.active_adapters
         flat, scale, mask = x.reshape(-1, x.shape[-1]), self.scaling[name], None
@@ -79,7 +87,8 @@ class FusedLora(lora.Linear):
             mask, scale = _keep_mask(flat, dropout), scale / (1 - dropout)
         weight = base.weight if self.fan_in_fan_out else base.weight.T
         a, b = self.lora_A[name].weight, self.lora_B[name].weight
-        if len(flat) in FEW_ROWS and not (self.training or torch.is_grad_enabled()):
+        is_decoding = len(flat) in FEW_ROWS and not (self.training or torch.is_grad_enabled())
+        if is_decoding and not onednn.is_faster(flat, weight):
             out = by_columns(flat, weight.T, base.bias).addmm_(b, a @ flat.T, alpha=scale)
             return out.T.contiguous().view(*x.shape[:-1], -1)
         return _LoraProduct.apply(flat, weight, base.bias, a, b, scale, mask).view(
