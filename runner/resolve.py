@@ -5,12 +5,12 @@ the first time that it meets a base and its data.
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from runner.config.compose import compose
 from runner.config.inputs import with_absolute_paths
@@ -19,14 +19,17 @@ from runner.config.overrides import quote
 from runner.config.schema import Recipe
 from runner.console import log
 from runner.errors import RunFailed, RunnerError, UserError
+from runner.export.making import merge
 from runner.imports import import_quietly
 from runner.processes import Child
 from runner.runs import exports
 from runner.runs.cache import cache_of
 from runner.runs.corrections import FAULTS, corrections_for
+from runner.runs.folder import Run
 from runner.runs.identity import ResolvedRecipe, settings_for_id
 from runner.runs.pinning import (
     Missing,
+    Unmerged,
     Unreachable,
     find_model,
     initial_weights,
@@ -34,6 +37,7 @@ from runner.runs.pinning import (
     settle_precision,
 )
 
+T = TypeVar("T")
 STAGE_PREFIX = "recipe:"
 _DECIDE_CORRECTIONS = ("model.", "data.", "vocab.", "adapter.kind", "adapter.targets",
                        "adapter.experts", "adapter.dora", "adapter.modules_to_save",
@@ -62,6 +66,21 @@ def _stage_recipe(name: str, child: Recipe, config_dir: Path | None) -> Recipe:
     return recipe.replace("hardware", device=child.hardware.device)
 
 
+def _with_libraries(job: Callable[[], T], recipe: Recipe, apart: bool) -> T:
+    # Unsloth has to be imported before transformers.
+    if apart or recipe.hardware.backend == "unsloth":
+        return Child(job, share_imports=recipe.hardware.device == "cpu").result()
+    return job()
+
+
+def _find_model(place: str, recipe: Recipe, apart: bool) -> tuple[str, str | None]:
+    try:
+        return find_model(place, recipe)
+    except Unmerged as unmerged:  # As after `clean`, or for a trial that did not win.
+        _with_libraries(partial(merge, Run(unmerged.folder)), recipe, apart)
+    return find_model(place, recipe)
+
+
 def _pin_base(
     recipe: Recipe, config_dir: Path | None, stages: dict[str, Recipe], **options: bool
 ) -> Recipe | PendingStage:
@@ -80,7 +99,7 @@ def _pin_base(
                 return PendingStage(recipe, name, stage.recipe)
             place = str(run.path)
         try:
-            source, commit = find_model(place, recipe)
+            source, commit = _find_model(place, recipe, options["apart"])
         except (Missing, Unreachable) as miss:
             misses.append(miss)
             continue
@@ -109,11 +128,7 @@ def _corrections(
 
         for each in (*waiting, recipe):  # A bad row should not wait for torch to be imported.
             scan_data(each)
-        job = partial(_find_corrections, recipe)
-        # Unsloth has to be imported before transformers.
-        if apart or recipe.hardware.backend == "unsloth":
-            return Child(job, share_imports=recipe.hardware.device == "cpu").result()
-        return job()
+        return _with_libraries(partial(_find_corrections, recipe), recipe, apart)
 
     deciding = {key: settings[key] for key in settings if key.startswith(_DECIDE_CORRECTIONS)}
     key = [sorted(FAULTS), deciding, "adapter.dropout" in settings]
@@ -140,7 +155,7 @@ def resolve(
             return pinned
         recipe = pinned
     elif (tokenizer := recipe.model.tokenizer) and tokenizer.source:
-        source, commit = find_model(tokenizer.source, recipe)
+        source, commit = _find_model(tokenizer.source, recipe, apart)
         tokenizer = tokenizer.model_copy(update={"source": source})
         recipe = recipe.replace("model", tokenizer=tokenizer, revision=commit)
     if reference := recipe.train.init_from:

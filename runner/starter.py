@@ -15,13 +15,15 @@ from runner.config.overrides import parse_overrides
 from runner.config.reference import json_schema
 from runner.config.schema import Recipe
 from runner.config.scores import targets_of
-from runner.config.yaml_files import to_yaml
-from runner.console import count, log, printable
+from runner.config.yaml_files import escape, to_yaml
+from runner.console import count, log
 from runner.data.labels import answers_are_labels, label_columns
 from runner.data.reading.formats import OtherKind
 from runner.data.scan import Scan, scan_data
 from runner.errors import UserError
+from runner.evaluation.sets import label_of, stored_choices
 from runner.runs import storage
+from runner.runs.folder import Run, open_run
 
 _ENOUGH_STEPS, _MOST_EPOCHS = 100, 10
 _SCHEMA_FILE = "recipe.schema.json"
@@ -87,7 +89,7 @@ def _scan_or_find_labels(recipe: Recipe) -> tuple[Scan, dict[str, str] | None]:
 def _set_up_classifier(settings: keys.Settings, scan: Scan, columns: dict[str, str] | None) -> None:
     found = "the answers are labels."
     if columns:
-        settings["data"]["columns"] = columns
+        settings["data"]["columns"] = escape(columns)
         found = f"`{columns['completion']}` holds the labels of `{columns['prompt']}`."
         found += " To train on the text alone, type data.format=text." * (
             columns["prompt"].lower() == "text"
@@ -96,6 +98,33 @@ def _set_up_classifier(settings: keys.Settings, scan: Scan, columns: dict[str, s
     settings["data"]["choices"] = "auto"
     if scan.held_out_hash:
         settings |= {"metrics": ["exact_match", "macro_f1"], "sweep": {"metric": "exact_match"}}
+
+
+def _base_run(recipe: Recipe) -> Run | None:
+    """Only warns, and asks no Hub, as a recipe may be written before its base is there."""
+    place = (recipe.model.source or [""])[0]
+    folder = Path(place).expanduser()
+    try:
+        return open_run(folder.parent if folder.name == "model" else place, recipe.output_dir)
+    except UserError:
+        if re.fullmatch(r"\w+", place) and not folder.exists():
+            log.warning(
+                f"model.source: {place} is no run or folder here, so it has to be on the Hub."
+            )
+    return None
+
+
+def _keep_choices(settings: keys.Settings, scan: Scan, base: Run) -> None:
+    """A stage on a classifier stays one if it prefers that classifier's labels."""
+    choices = stored_choices(base)
+    if all(row.messages and label_of(row.messages[-1]) in choices for _, row, _ in scan.rows()):
+        log.info(f"The answers keep to the labels of the base, run {base.id}.")
+        settings["data"]["choices"] = escape(choices)
+        settings |= {"metrics": ["exact_match", "macro_f1"]} if scan.held_out_hash else {}
+    else:
+        log.info(
+            f"The data.choices of run {base.id} are not kept, as these rows have other answers."
+        )
 
 
 def _commented(text: str) -> str:
@@ -125,8 +154,8 @@ def write_recipe(name: str, arguments: Sequence[str], config_dir: Path | None) -
         return write_recipe(name, [*arguments, "objective=dpo"], config_dir)
     rows_read = (row for _, row, _ in scan.rows())
     is_classifier = not extends and scan.kind == "answers" and answers_are_labels(rows_read)
-    if (fields := scan.unused_fields) and not targets_of(recipe.rewards):
-        log.warning(f"Fields that are not used: {printable(', '.join(fields))}. See data.columns.")
+    if scan.unused_fields and not targets_of(recipe.rewards):
+        log.warning(scan.unused_notice + " See data.columns." * ("text" not in scan.formats))
     settings: keys.Settings
     if parent := typed.pop("recipe", None):
         if parent == name or not library.find("recipe", parent):
@@ -136,6 +165,9 @@ def write_recipe(name: str, arguments: Sequence[str], config_dir: Path | None) -
         options, settings = _suggestions(scan, typed, is_classifier)
     if is_classifier:
         _set_up_classifier(settings, scan, columns)
+    base = _base_run(recipe) if "model.source" in values else None
+    if base and base.recipe.data.choices and scan.kind == "pairs" and not extends:
+        _keep_choices(settings, scan, base)
     if "train.max_steps" in values:
         keys.remove(settings, "train.epochs")
     if "data.eval" in values:

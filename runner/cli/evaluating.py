@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from runner.console import count, log
 from runner.data.writing import check_destination, write_rows
 from runner.errors import UserError
 from runner.evaluation.inputs import Case, evaluation_case
-from runner.evaluation.intervals import SIGNIFICANT
+from runner.evaluation.intervals import SIGNIFICANT, too_few
 from runner.evaluation.metrics import interval_text, metric_named
 from runner.runs.folder import open_run
 
@@ -46,15 +46,23 @@ def _comparison(result: "Result", other: "Result") -> Iterator[str]:
         names.setdefault(verdict if p_value < SIGNIFICANT else "cannot be told apart", []).append(
             name
         )
-    yield from (f"{verdict} in {', '.join(each)}" for verdict, each in names.items())
+    few = too_few(result.scored.examples) * (list(names) == ["cannot be told apart"])
+    yield from (f"{verdict} in {', '.join(each)}{few}" for verdict, each in names.items())
     if not names:
         yield "they were scored on different rows or tokens; see data.eval and data.loss_on"
 
 
 def _print_scores(rows: list[dict[str, Any]]) -> None:
     labels = [row["id"] or "base" for row in rows]
+    if labels.count("base") > 1:  # Each stands before the first run that is built on it.
+        labels = [
+            own if own != "base" else f"base of {run}" for own, run in pairwise([*labels, ""])
+        ]
     columns = list(dict.fromkeys(key for row in rows for key in row if key not in _NO_COLUMNS))
-    cells = [[row["id"] or "base", short_path(row["name"]), *map(row.get, columns)] for row in rows]
+    cells = [
+        [label, short_path(row["name"]), *map(row.get, columns)]
+        for label, row in zip(labels, rows, strict=True)
+    ]
     print_rows([["run", "name", *columns], *cells])
     if names := dict.fromkeys(name for row in rows for name in row["intervals"]):
         cells = [

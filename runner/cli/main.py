@@ -43,6 +43,8 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     if "=" not in first and first[0] not in "-~":
         hint = did_you_mean(first, COMMANDS) or f" To train a recipe, type recipe={first}."
+        if first in ("train", "run", "fit", "sweep"):
+            hint = " To train, leave that word out, as in recipe=NAME; -m or sweep=auto sweeps."
         raise UserError(f"{first}: no such command.{hint}")
     from runner.cli.training import train_command
 

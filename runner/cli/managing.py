@@ -76,7 +76,7 @@ def runs_command(arguments: list[str]) -> None:
         print_rows([columns, *(map(row.get, columns) for row in rows)])
         sys.stdout.flush()
         total = size_text(disk_bytes(output_dir.resolve()))
-        log.info(f"{options.output_dir} holds {total} in all; `python -m runner clean` frees some.")
+        log.info(f"{options.output_dir} holds {total} in all; see `clean` and `rm`.")
     else:
         log.info(f"There are no runs in {options.output_dir}.")
 
@@ -122,7 +122,10 @@ def diff_command(arguments: list[str]) -> None:
     from runner.sweeps.difference import difference
     from runner.sweeps.wording import score_text, value_text
 
-    options = Parser("diff").takes_runs("runs", 2).read(arguments)
+    parser = Parser("diff").takes_runs("runs", "+")
+    parser.usage = "%(prog)s RUN RUN [options]"
+    if len((options := parser.read(arguments)).runs) != 2:
+        parser.error("name two runs")
     found = difference(*(open_run(each, options.output_dir) for each in options.runs))
     if options.json:
         print_json(found)
@@ -167,15 +170,18 @@ def export_command(arguments: list[str]) -> None:
     run = open_run(options.run, options.output_dir, options.trust_code)
     folder = gguf.export_gguf(run, options.quantize, options.llama_cpp)
     weights, modelfile = folder / gguf.WEIGHTS, folder / gguf.MODELFILE
-    size = weights.stat().st_size
+    size, grammar = weights.stat().st_size, gguf.write_grammar(run, folder)
     if options.json:
         found = {"id": run.id, "path": str(weights), "modelfile": str(modelfile), "bytes": size}
-        print_json(found | {"quantize": options.quantize})
+        print_json(found | {"quantize": options.quantize, "grammar": grammar and str(grammar)})
         return
     print_rows([(short_path(weights), size_text(size)), (short_path(modelfile), "")])
     sys.stdout.flush()
-    program = "llama-cli" if run.is_chat else "llama-completion"
+    command = ["llama-cli" if run.is_chat else "llama-completion", "-m", short_path(weights)]
+    if grammar:
+        log.info("The grammar keeps llama.cpp to data.choices. Ollama may give other answers.")
+        command += ["--grammar-file", short_path(grammar)]
     log.info(
-        f"Next: {shlex.join([program, '-m', short_path(weights), '--temp', '0'])}\n"
+        f"Next: {shlex.join([*command, '--temp', '0'])}\n"
         f"      {shlex.join(['ollama', 'create', run.id, '-f', short_path(modelfile)])}"
     )

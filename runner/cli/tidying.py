@@ -83,3 +83,8 @@ def clean_command(arguments: list[str]) -> None:
         log.info(
             "The runs work from their adapters. `python -m runner merge RUN` makes model/ again."
         )
+    if not options.json:
+        log.info(
+            "Kept: each run's last checkpoint, and a model/ that others are built on or that "
+            "cannot be made again. `rm` deletes whole runs, such as a sweep's paused trials."
+        )

@@ -36,7 +36,9 @@ def parse_override(argument: str) -> Override:
     key, equals, value = argument.partition("=")
     if not re.fullmatch(r"(\+{0,2}|~)[\w./@-]+", key) or not (equals or key.startswith("~")):
         name = argument if re.fullmatch(r"\w[\w/-]*(\.ya?ml)?", argument) else "snip_lora"
-        raise UserError(f"{argument}: expected key=value, as in recipe={name}.")
+        is_data = os.path.isfile(argument) and not argument.endswith((".yaml", ".yml"))
+        example = f"data.train={argument}" if is_data else f"recipe={name}"
+        raise UserError(f"{argument}: expected key=value, as in {example}.")
     parser = OverridesParser.create()
     as_text = f"{key}={quote(value)}"
     # Hydra's grammar has no room for most paths or nested interpolations, and

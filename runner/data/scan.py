@@ -18,7 +18,7 @@ from runner.config.objectives import RowKind
 from runner.config.schema import Data, Recipe
 from runner.config.sources import Source
 from runner.config.text import name_guess, open_text
-from runner.console import count, warn_once
+from runner.console import count, printable, warn_once
 from runner.data.reading import read_rows
 from runner.data.reading.files import BINARY_SUFFIXES
 from runner.data.reading.records import Note, list_names
@@ -86,6 +86,15 @@ class Scan:
     @property
     def has_conversations(self) -> bool:
         return bool(self.formats.keys() - {"text", "series"})
+
+    @property
+    def unused_notice(self) -> str:
+        """A table of texts and labels reads as plain text, which is seldom what was meant."""
+        notice = f"Fields that are not used: {printable(', '.join(self.unused_fields))}."
+        if "text" not in self.formats:
+            return notice
+        keys = "data.columns.prompt=NAME data.columns.completion=NAME"
+        return f"{notice} The rows are read as plain text; if they have answers, type {keys}."
 
     def rows(self, every_field: bool = False) -> Iterator[tuple[int, Row, bool]]:
         """Each good row again, with the number of its source and whether it is held out."""

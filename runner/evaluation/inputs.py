@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,17 +13,17 @@ from runner.config.objectives import Sft
 from runner.config.schema import Data, Recipe
 from runner.config.scores import FORECAST_ERROR, name_of
 from runner.config.sources import Column, Source
-from runner.console import log, warn_once
+from runner.console import count, log, warn_once
 from runner.data.reading import NumberSeries, read_prompt_rows, read_series
 from runner.data.reading.prompts import PromptRow
 from runner.data.rows import BadRow
-from runner.data.scan import first_notes
+from runner.data.scan import first_notes, scan_data
 from runner.errors import UserError
 from runner.evaluation import sets
 from runner.runs import trust
 from runner.runs.cache import digest_value
 from runner.runs.folder import Run
-from runner.runs.lineage import changed_files
+from runner.runs.lineage import base_run, changed_files
 from runner.runs.summary import Lineage
 
 
@@ -59,6 +60,37 @@ def _sets_at_hand(recipe: Recipe) -> Iterator[tuple[str, list[Source]]]:
             log.warning(f"data.also_eval.{name} is left out. {error}")
 
 
+def _read_as_its_base_did(recipe: Recipe) -> Recipe:
+    """A stage is often scored on the file of the run that it refines, which has other columns."""
+    parent = base_run(recipe)
+    if not (
+        parent and (columns := parent.recipe.data.complete(parent.recipe.data.train[0]).columns)
+    ):
+        return recipe
+    with suppress(UserError):
+        if (scan := sets.main_scan(recipe)) and (scan.has_conversations or not scan.unused_fields):
+            return recipe
+    with suppress(UserError):
+        reading = recipe.replace("data", columns=columns, format="auto")
+        reading = reading if recipe.rewards else reading.replace(objective=Sft())
+        sets.main_scan(reading := reading.replace("sweep", metric="auto"))
+        log.info(f"The rows are read with the data.columns of the base, run {parent.id}.")
+        return reading
+    return recipe
+
+
+def _warn_of_trained_rows(run: Run, found: sets.HeldOutSet) -> None:
+    """As far as the training files are still here and the same."""
+    data = run.recipe.data
+    with suppress(UserError):
+        if any(each.on_hub for each in data.train + (data.eval or [])):
+            return
+        if not changed_files(run, data.train) and (rows := found.overlap(scan_data(run.recipe))):
+            log.warning(
+                f"data.eval: {count(rows, 'row')} with a prompt that {run.id} was trained on."
+            )
+
+
 def evaluation_case(run: Run, overrides: list[str], exact_match: bool, wants_answers: bool) -> Case:
     """The rows to score a run on: `data.eval`, or else those that it held out."""
     typed = [each.lstrip("+~").partition("=")[0] for each in overrides]
@@ -75,8 +107,13 @@ def evaluation_case(run: Run, overrides: list[str], exact_match: bool, wants_ans
         recipe.data.eval or run.summary.eval_examples or (recipe.data.also_eval and not answered)
     ):
         raise UserError(f"{run.path} held nothing out; type data.eval=FILE.")
+    is_new_file = any(key.startswith("data.eval") for key in typed)
+    if is_new_file and not any(key.startswith(("data.columns", "data.format")) for key in typed):
+        recipe = _read_as_its_base_did(recipe)
     scan = sets.main_scan(recipe)
     is_text = scan and not sets.HeldOutSet("", scan).has_answers
+    if scan and is_text and is_new_file and scan.unused_fields and run.is_chat:
+        warn_once(scan.unused_notice)
     if is_text and answered:
         flag = "--exact-match" if exact_match else "--out"
         raise UserError(f"{flag} needs questions and answers; this data is plain text.")
@@ -97,7 +134,9 @@ def evaluation_case(run: Run, overrides: list[str], exact_match: bool, wants_ans
     sets.warn_about_sets(recipe, found := sets.held_out_sets(recipe))
     for note in scan.notes if scan else []:
         warn_once(note)
-    if scan and not any(key.startswith("data.eval") for key in typed):
+    if scan and is_new_file:
+        _warn_of_trained_rows(run, found[0])
+    elif scan:
         moved = any(key.startswith("data.train") for key in typed)
         _require_held_out_rows(run, recipe, found[0], moved)
     trust.require_base(run)

@@ -101,6 +101,11 @@ def covers_the_same(metric: Metric, ours: list[list[float]], theirs: list[list[f
     return metric.kind != LOSS.name or weights[0] == weights[1]
 
 
+def too_few(rows: int) -> str:
+    """Added to a tie where even a gap in every row would be one, as 2 in 2^rows is too likely."""
+    return f" (too few rows: {rows})" if 2 / 2 ** min(rows, 64) >= SIGNIFICANT else ""
+
+
 def p_value(metric: Metric, ours: Sequence[ArrayLike], theirs: Sequence[ArrayLike]) -> float:
     """How often a gap as large comes from swapping each row's two results at random.
 

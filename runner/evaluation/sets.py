@@ -53,7 +53,7 @@ class Question:
         return cls(number, Prompt(asked, row.tools, row.source), answer, row.fields or {})
 
 
-def _label(answer: Message) -> str:
+def label_of(answer: Message) -> str:
     return answer["content"].rpartition("</think>")[2].strip()
 
 
@@ -138,7 +138,7 @@ def choices_of(recipe: Recipe) -> list[str]:
         found = set[str]()
         for _, row, held_out in scan.rows():
             if row.messages and not held_out:
-                found |= {_label(row.messages[row.answers[-1]])} - {""}
+                found |= {label_of(row.messages[row.answers[-1]])} - {""}
             if len(found) > MOST_CHOICES:
                 raise UserError(
                     f"data.choices=auto: there are more than {MOST_CHOICES:,} different answers."
@@ -206,7 +206,7 @@ def _further_set(
         and {*main.scan.unused_fields} <= {*scan.unused_fields}
     )
     if not (metrics_of(recipe.scorers) and found.has_answers and alike) or (
-        choices and not any(_label(each.answer) in choices for each in found.questions)
+        choices and not any(label_of(each.answer) in choices for each in found.questions)
     ):
         return _for_losses(recipe, name) if scan.kind == "prompts" else found
     return replace(found, metrics=metrics_of(recipe.scorers, found.prefix))
@@ -256,7 +256,8 @@ def held_out_sets(recipe: Recipe) -> list[HeldOutSet]:
     if main and (main.metrics or choices) and not main.has_answers:
         raise UserError(
             f"{'metrics' if main.metrics else 'data.choices'}: the held-out rows are plain text, "
-            "with no answers. Name the answers' field with data.columns.completion."
+            "with no answers. Name their fields with data.columns.prompt=NAME "
+            "data.columns.completion=NAME."
         )
     sets = [main] if main else []
     sets += [_further_set(recipe, name, main, choices) for name in recipe.data.also_eval]
@@ -314,8 +315,8 @@ def warn_about_sets(recipe: Recipe, sets: list[HeldOutSet], training: Scan | Non
             kind = " and ".join(each.scan.formats)
             log.info(f"{where}its {kind} rows are not of the task's kind, so they get no metrics.")
         choices = {*each.choices, ""} if each.metrics and each.choices else None
-        if choices and (out := [q for q in each.questions if _label(q.answer) not in choices]):
+        if choices and (out := [q for q in each.questions if label_of(q.answer) not in choices]):
             log.warning(
                 f"{where}{count(len(out), 'held-out answer')} not among data.choices, and so never "
-                f"given, as {_label(out[0].answer)!r:.60} at {out[0].prompt.source}."
+                f"given, as {label_of(out[0].answer)!r:.60} at {out[0].prompt.source}."
             )

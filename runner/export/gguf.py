@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,12 +12,13 @@ from typing import Any
 
 from runner.console import log
 from runner.errors import RunFailed, UserError
+from runner.evaluation.sets import stored_choices
 from runner.export.making import merge
 from runner.imports import import_quietly
 from runner.runs import checksums, storage, trust
 from runner.runs.folder import Run, read_json
 
-WEIGHTS, MODELFILE = "model.gguf", "Modelfile"
+WEIGHTS, MODELFILE, GRAMMAR = "model.gguf", "Modelfile", "choices.gbnf"
 _CONVERTER = "convert_hf_to_gguf.py"
 _BY_CONVERTER = ("f32", "f16", "bf16", "q8_0")
 TYPES = (*_BY_CONVERTER, "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q4_0", "q3_k_m", "q2_k")
@@ -130,6 +132,15 @@ def _write(run: Run, tool: LlamaCpp, kind: str, folder: Path) -> None:
     text = modelfile(WEIGHTS, format, bos, tokenizer.convert_ids_to_tokens(stops))
     (folder / MODELFILE).write_text(text, encoding="utf-8")
     checksums.seal(folder)
+
+
+def write_grammar(run: Run, folder: Path) -> Path | None:
+    """It has no checksum and is made each time, as a finished run's choices can change."""
+    if not (choices := stored_choices(run)):
+        return None
+    escaped = (re.sub(r'["\\\x00-\x1f]', lambda c: f"\\x{ord(c[0]):02x}", each) for each in choices)
+    storage.write_text(folder / GRAMMAR, "root ::= " + " | ".join(f'"{x}"' for x in escaped) + "\n")
+    return folder / GRAMMAR
 
 
 def export_gguf(run: Run, quantize: str | None = None, llama_cpp: str | None = None) -> Path:

@@ -5,7 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from runner.config.private import hide
-from runner.evaluation.intervals import SIGNIFICANT, p_value
+from runner.evaluation.intervals import SIGNIFICANT, p_value, too_few
 from runner.evaluation.metrics import metric_named
 from runner.report import charts, mistakes
 from runner.report.page import latest_samples, render
@@ -25,7 +25,7 @@ def _score_rows(run: Run) -> Iterator[dict[str, Any]]:
         ):
             change = "better" if metric.cost(after) < metric.cost(before) else "worse"
             if p_value(metric, [stored.rows[name]], [stored.initial_rows[name]]) >= SIGNIFICANT:
-                change = "cannot be told apart"
+                change = "cannot be told apart" + too_few(len(stored.rows[name]))
         values = [
             (before, summary.initial_intervals.get(name)),
             (after, summary.intervals.get(name)),
@@ -42,6 +42,7 @@ def run_page(run: Run, ranking: Ranking) -> str:
         plots = [charts.loss_curves(ranking, *own)]
         plots += [charts.loss_curves(ranking, name, metric_named(name).title) for name in curves]
     worst_by, worst = mistakes.worst_rows(run)
+    parent = trial.summary.lineage and trial.summary.lineage.base_run
 
     def name_in(path: str) -> str:
         return PurePath(hide(recipe.private, path)).name
@@ -51,7 +52,7 @@ def run_page(run: Run, ranking: Ranking) -> str:
         [trial],
         title=f"{trial.summary.name}: {run.id}",
         summary=trial.summary,
-        base=recipe.model.source and name_in(recipe.model.source[0]),
+        base=f"run {parent}" if parent else recipe.model.source and name_in(recipe.model.source[0]),
         scores=list(_score_rows(run)),
         plots=[plot for plot in plots if plot],
         confusions=mistakes.confusions(run),

@@ -21,10 +21,16 @@ def _base_folder(recipe: Recipe) -> str | None:
     return recipe.model.source[0] if recipe.model.source and not recipe.model.revision else None
 
 
+def base_run(recipe: Recipe) -> Run | None:
+    """The run whose `model/` is this pinned recipe's base."""
+    folder = _base_folder(recipe)
+    return parent if folder and (parent := Run(Path(folder).parent)).exists else None
+
+
 def lineage_of(resolved: ResolvedRecipe, **known: str | None) -> Lineage:
     recipe = resolved.recipe
     folder, cache, hashes = _base_folder(recipe), cache_of(recipe), {}
-    parent = Run(Path(folder).parent) if folder else None
+    parent = base_run(recipe)
     for source in [*recipe.data.train, *(recipe.data.eval or [])]:
         if source.on_hub:
             hashes[source.path] = str(source.revision)
@@ -34,7 +40,7 @@ def lineage_of(resolved: ResolvedRecipe, **known: str | None) -> Lineage:
         base_model=recipe.model.source[0] if recipe.model.source else None,
         base_revision=resolved.settings.get("model.source"),
         base_files=model_files(folder, cache) if folder else {},
-        base_run=parent.id if parent and parent.exists else None,
+        base_run=parent.id if parent else None,
         init_from=recipe.train.init_from,
         data_hashes=hashes,
         library_versions=library_versions(),

@@ -48,11 +48,17 @@ class Unreachable(RunFailed):
     """The Hub did not answer for this place, so the next one is tried."""
 
 
+class Unmerged(UserError):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(f"model.source: first run `python -m runner merge {folder}`.")
+        self.folder = folder
+
+
 def _model_of(run: Run) -> str:
     if not run.is_finished:
         raise UserError(f"model.source: the run {run.path} is {run.summary.status}; finish it.")
     if not run.model_dir.is_dir():
-        raise UserError(f"model.source: first run `python -m runner merge {run.path}`.")
+        raise Unmerged(run.path)
     if fault := exports.fault_in(run, run.model_dir):
         raise UserError(
             f"model.source: {run.model_dir} is damaged ({fault}). "
@@ -79,7 +85,8 @@ def find_model(place: str, recipe: Recipe) -> tuple[str, str | None]:
     try:
         return place, hub.commit_of(place, recipe.model.revision)
     except RunnerError as error:
-        raise (Missing if isinstance(error, UserError) else Unreachable)(error) from None
+        cause = f"there is no run or folder {place}, and " * ("/" not in place) + str(error)
+        raise (Missing if isinstance(error, UserError) else Unreachable)(cause) from None
 
 
 def _pin_source(source: Source) -> Source:

@@ -226,6 +226,8 @@ class Search:
             for seed, entry in zip(self._seeds, group, strict=True)
             if share and entry not in costs
         }
+        if stand_ins:
+            log.info("A stored run has no score at this step; one at a 1% higher rate stands in.")
         costs |= self._costs(list(stand_ins.values()), share, score)
         return {
             cell: fmean(costs.get(stand_ins.get(entry, entry), math.inf) for entry in group)

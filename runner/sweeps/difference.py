@@ -4,7 +4,7 @@ from pathlib import PurePath
 from typing import Any
 
 from runner.config.objectives import scores_that_differ
-from runner.evaluation.intervals import SIGNIFICANT, covers_the_same, p_value
+from runner.evaluation.intervals import SIGNIFICANT, covers_the_same, p_value, too_few
 from runner.evaluation.metrics import metric_named
 from runner.runs.folder import Run
 from runner.runs.identity import SCORING
@@ -93,7 +93,8 @@ def _score(name: str, runs: list[Run], trials: list[Trial]) -> Json:
     first, second = ([each.row_scores.rows[name]] for each in trials)
     better = min(trials, key=lambda each: metric.cost(each.summary.scores[name])).summary.id
     chance = p_value(metric, first, second)
-    verdict = f"{better} is better" if chance < SIGNIFICANT else "cannot be told apart"
+    tie = "cannot be told apart" + too_few(len(first[0]))
+    verdict = f"{better} is better" if chance < SIGNIFICANT else tie
     return found | {"p_value": chance, "verdict": verdict}
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from runner.config.scores import targets_of
-from runner.console import count, log, printable
+from runner.console import count, log
 from runner.data.prepare import warn_about_rows
 from runner.errors import UserError
 from runner.evaluation.sets import check_sets, warn_about_sets
@@ -71,8 +71,8 @@ def warn_about_plan(plan: RunPlan) -> None:
     for warning in token_warnings(recipe, plan.vocabulary):
         log.warning(warning)
     # A user's reward gets all of a row's fields.
-    if (fields := plan.scan.unused_fields) and not targets_of(recipe.rewards):
-        log.info(f"Fields that are not used: {printable(', '.join(fields))}.")
+    if plan.scan.unused_fields and not targets_of(recipe.rewards):
+        log.info(plan.scan.unused_notice)
     inner = without_adapter_wrapper(plan.skeleton)
     has_experts = recipe.adapter.kind != "none" and expert_weights(inner)
     if has_experts and (cause := find_targets(plan.bare_model(), recipe).experts_frozen_because):
