@@ -1,11 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 TORCH ?= torch==2.13.0
 OLDEST_PYTHON ?= python3.12
 OLDEST_TORCH := torch==2.11.0 torchvision==0.26.0
 BUNDLE := build/gpu-bundle
+
+# The development tools are compiled when first imported, which saves minutes of installing.
+unexport PYTHONDONTWRITEBYTECODE
 
 # $(call on_gpu,PYTHON,CARDS,MARKS): on the real GPU, or else on each of these simulated cards.
 define on_gpu
@@ -17,9 +20,9 @@ define on_gpu
 	done; fi
 endef
 
-define all_tests
+define quick_tests
 	CUDA_VISIBLE_DEVICES= $(1) -m pytest -q -n 2 -m 'not gpu and not families and not slow'
-	$(call on_gpu,$(1),t4 a100,gpu and not unsloth)
+	$(call on_gpu,$(1),t4 a100,gpu and not unsloth and not slow)
 endef
 
 .PHONY: run test test-families test-gpu test-latest test-oldest test-slow test-unsloth gpu-bundle rehearse-gpu-bundle lint docs
@@ -28,7 +31,7 @@ run: $(VENV)/.installed
 	$(BIN)/python -m runner recipe=snip_lora
 
 test: lint
-	$(call all_tests,$(BIN)/python)
+	$(call quick_tests,$(BIN)/python)
 
 # Every chat template of trl and every model family. Transformers 4 reads each export too.
 test-families: $(VENV)/.installed-dev $(VENV)/transformers-4
@@ -36,8 +39,9 @@ test-families: $(VENV)/.installed-dev $(VENV)/transformers-4
 	  $(BIN)/python -m pytest -q -n 2 -m '' tests/test_templates.py tests/test_families.py tests/test_exports.py \
 	  tests/test_generator.py
 
+# The long tests, and the cases that `make test` leaves out of those marked `sampled`.
 test-slow: $(VENV)/.installed-dev
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -n 2 -m slow
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -n 2 -m 'slow and not gpu'
 
 test-gpu: $(VENV)/.installed-dev
 	$(call on_gpu,$(BIN)/python,t4 a100,gpu and not unsloth)
@@ -53,7 +57,7 @@ test-latest:
 	$(PYTHON) -m venv .venv-latest
 	.venv-latest/bin/python -m pip install --quiet -c .constraints-latest.txt --upgrade -e ".[dev]" $(TORCH) transformers trl datasets
 	rm .constraints-latest.txt
-	$(call all_tests,.venv-latest/bin/python)
+	$(call quick_tests,.venv-latest/bin/python)
 
 # The tests beside a torch that was there first, which installing must leave alone.
 test-oldest:
@@ -61,7 +65,7 @@ test-oldest:
 	.venv-oldest/bin/python -m pip install --quiet $(OLDEST_TORCH)
 	.venv-oldest/bin/python -m pip install --quiet -c constraints.txt -e ".[dev]"
 	.venv-oldest/bin/python -m pip freeze | grep -x $(firstword $(OLDEST_TORCH))
-	$(call all_tests,.venv-oldest/bin/python)
+	$(call quick_tests,.venv-oldest/bin/python)
 
 # Without a GPU, Unsloth's kernels run in Triton's interpreter.
 test-unsloth: .venv-unsloth/.installed-unsloth
@@ -85,7 +89,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	@echo "Installing into $(VENV); this takes a few minutes."
 	$(INSTALL) -c constraints.txt $(TORCH) -e .
-	$(BIN)/python -m compileall -q runner hydra_plugins
+	@# On every core, where pip takes one. Some packages ship files for a newer Python, which fail.
+	@$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' $(VENV)/lib runner hydra_plugins || true
 	touch $@
 
 # Put before the environment on the path, these stand in for their newer releases.

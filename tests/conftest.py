@@ -1,7 +1,9 @@
 import importlib.util
 import json
 import os
+import random
 import sys
+from collections import defaultdict
 from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass
 
@@ -25,6 +27,18 @@ from runner.cli.main import main
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test marked `sampled(n)`, all but n cases are slow. The choice is always the same."""
+    cases = defaultdict(list)
+    for item in items:
+        if mark := item.get_closest_marker("sampled"):
+            cases[item.function, mark.args[0]].append(item)
+    for (function, quick), each in cases.items():
+        for item in random.Random(function.__name__).sample(each, len(each))[quick:]:
+            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

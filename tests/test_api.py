@@ -67,6 +67,7 @@ def test_evaluate_and_generate_give_what_the_commands_give(train, cli):
     assert [r.text for r in runner.generate(run, ["", prompts[0]], **options)] == ["", expected[0]]
 
 
+@pytest.mark.slow
 def test_a_sweep_from_a_plain_script(here, settings, sweep):
     listed = settings | {"adapter.rank": [2, 4], "adapter.targets": ["q_proj"]}
     listed |= {"model.source": str(settings["model.source"])}
@@ -81,6 +82,7 @@ def test_a_sweep_from_a_plain_script(here, settings, sweep):
     assert shown.count("held-out loss  ") == 1
 
 
+@pytest.mark.slow
 def test_errors_name_their_cause(train, settings):
     run = train()
     for call, message in [

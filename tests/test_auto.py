@@ -46,6 +46,7 @@ def test_it_comes_near_a_grids_best_cell_from_either_side(sweep):
     assert again.json == answer.json
 
 
+@pytest.mark.slow
 def test_a_budget_that_ran_out_is_named_and_a_larger_one_goes_on(cli, basics, train):
     """The recipe itself has run before, with no score at the probes' step."""
     settings = [*AUTO[1:4], "train.learning_rate=1e-5"]
@@ -59,6 +60,7 @@ def test_a_budget_that_ran_out_is_named_and_a_larger_one_goes_on(cli, basics, tr
     assert gain(longer[0]) > 2 * gain(short.json[0])
 
 
+@pytest.mark.slow
 def test_a_rate_that_diverges_is_no_failure_of_the_sweep(sweep):
     Path("cliff.py").write_text(
         "import transformers\n"
@@ -73,6 +75,7 @@ def test_a_rate_that_diverges_is_no_failure_of_the_sweep(sweep):
     assert "Non-finite" in answer.json[-1]["error"]
 
 
+@pytest.mark.slow
 def test_stored_weights_fix_the_rank_and_a_stored_seed_costs_the_others_nothing(sweep, train):
     settings = [f"train.init_from={train('merge=false').path}", *AUTO[1:3]]
     train(*settings, "seed=1")

@@ -184,6 +184,7 @@ def test_a_callback_sees_what_it_sees_in_a_plain_trainer(train, cli, basics, mod
 
 
 @pytest.mark.parametrize("step", [1, 3, 4, 5, 10, 12])
+@pytest.mark.sampled(2)
 def test_a_callbacks_state_survives_a_stop_at_any_step(train, step):
     settings = [*EVERY, using("mine.Steer")]
     stopped(train, step, *settings)
@@ -205,6 +206,7 @@ def test_a_crash_and_a_pause_are_unseen_too(train, basics):
     ("event", "step"),
     [("on_step_end", 7), ("on_log", 2), ("on_evaluate", 3), ("on_save", 4), ("on_epoch_end", 5)],
 )
+@pytest.mark.sampled(2)
 def test_a_callback_can_stop_the_run_which_then_finishes(train, cli, event, step):
     stop = using(f"mine.Ask,flag:should_training_stop,event:{event},step:{step}")
     run = train(*EVERY, stop, "merge=true")
@@ -254,6 +256,7 @@ def test_a_callback_can_use_the_model_and_leaves_the_training_alone(train):
     assert_unbroken(train(*noisy, using("mine.Generate")), train(*noisy))
 
 
+@pytest.mark.slow
 def test_frozen_layers_stay_frozen_after_a_resume_and_on_two_ranks(train):
     settings = [using("mine.Freeze"), "train.keep_best=true", "optimizer.epsilon=1e-5"]
     unbroken = train(*settings, "output_dir=unbroken")
@@ -320,6 +323,7 @@ def test_an_edit_takes_effect_in_the_same_process(train):
         assert train(using("short.Stop")).summary.steps == step
 
 
+@pytest.mark.slow
 def test_the_console_script_finds_the_module_and_a_finished_run_needs_no_torch(basics):
     script = "import sys; sys.path.pop(0); from runner.cli.main import main; status = main(); "
     script += "print('torch' in sys.modules); sys.exit(status)"

@@ -58,6 +58,7 @@ def assert_reloads(run, base_folder, tolerance=1e-4):
 
 @pytest.mark.parametrize("profile", [*list(PROFILES)[:3], *ON_GPU])
 @pytest.mark.parametrize("adapter", ADAPTERS)
+@pytest.mark.sampled(7)
 def test_the_loss_falls_the_result_reloads_and_the_trainers_agree(train, models, adapter, profile):
     settings = [*ADAPTERS[adapter], *PROFILES[profile], "train.max_steps=4"]
     if adapter in ("none", "lokr") and "4bit" in profile:
@@ -109,6 +110,7 @@ def test_schedules_and_their_floor(train):
 @pytest.mark.parametrize(
     "setting", ["padded=true", "gradient_checkpointing=true", "tokens_per_pass=1"]
 )
+@pytest.mark.sampled(1)
 def test_hardware_settings_leave_the_losses_alone(train, setting):
     seen = {}
 
@@ -181,6 +183,7 @@ def test_a_bf16_checkpoint_is_trained_in_float32_on_a_cpu(train):
     ("kind", "adapter"),
     [("llama", "lora"), ("untied", "dora"), ("phi", "lora"), ("gpt2", "lora"), ("llama", "lokr")],
 )
+@pytest.mark.sampled(3)
 def test_a_new_token_is_trained_at_both_ends_and_can_be_generated(
     train, models, kind, adapter, rows
 ):

@@ -81,11 +81,12 @@ def results(cli, basics, run, rng):
     return found
 
 
-PARTS = 4
+PARTS = 8
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.sampled(1)
 def test_each_file_of_a_run_and_of_the_cache_is_harmed_in_turn(cli, basics, here, seed, part):
     run, rng = runner.run(None, basics + JUDGED), random.Random(f"{seed} {part}")
     shutil.copytree("outputs", "intact")
@@ -220,6 +221,7 @@ def test_a_bad_line_of_metrics_is_a_warning(train, cli, basics):
 
 
 @pytest.mark.parametrize("how", [shutil.move, shutil.copytree])
+@pytest.mark.sampled(1)
 def test_a_project_works_after_it_is_moved(here, models, cli, monkeypatch, how):
     old, new = here / "old", here / "elsewhere" / "new [1]"
     shutil.copytree(models("llama"), old / "base")
@@ -287,6 +289,7 @@ def test_the_same_command_tells_a_run_where_its_files_went(own_base, train, cli)
     assert cli("merge", run.id).status == cli("eval", run.id).status == 0
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_stops_no_run(basics):
     reader, writer = os.pipe()
     os.close(reader)
@@ -296,6 +299,7 @@ def test_a_closed_pipe_stops_no_run(basics):
 
 
 @pytest.mark.parametrize("more", [[], ["-m", "seed=1,2", "sweep.workers=1"]])
+@pytest.mark.sampled(1)
 def test_a_hang_up_saves(basics, more):
     command = [sys.executable, "-m", "runner", *basics, "train.max_steps=100000", *more]
     terminal, own = os.openpty()

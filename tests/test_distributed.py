@@ -35,6 +35,7 @@ def assert_matches(run, reference):
 
 @pytest.mark.parametrize("trainer", ["hf", "sft"])
 @pytest.mark.parametrize("adapter", ["all_linear", "none"])
+@pytest.mark.sampled(2)
 def test_two_processes_match_one(train, trainer, adapter):
     # 20 rows in steps of 19 leave a step with fewer rows than ranks.
     settings = [
@@ -69,6 +70,7 @@ def test_two_gpus_match_one(train):
 
 
 @pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2)])
+@pytest.mark.sampled(1)
 def test_a_checkpoint_moves_between_numbers_of_devices(train, basics, before, after):
     recipe = compose([*basics, *STEADY, *TWO, f"hardware.devices={before}"]).recipe
     assert experiment.run(recipe, Request(pause_at=0.5)).summary.status == "paused"

@@ -80,6 +80,7 @@ def command(*arguments):
     )
 
 
+@pytest.mark.slow
 def test_a_download_shows_progress_and_comes_after_the_warning(server, basics):
     config = json.loads(Path("served/config.json").read_text())
     shutil.copy("served/config.json", "config.json")

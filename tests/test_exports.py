@@ -40,6 +40,7 @@ def greedy(folder, ids, tokens):
         {"suppress_tokens": list(range(2, 300)), "min_new_tokens": 50, "forced_eos_token_id": 309},
     ],
 )
+@pytest.mark.sampled(3)
 def test_the_bases_decoding_settings_are_kept_and_steer_nothing(
     settings, adapter, base, train, cli
 ):

@@ -111,6 +111,7 @@ def test_transformers_4_reads_the_export_alike(family, train):
 
 
 @pytest.mark.parametrize("family", ["phi3_longrope", "llama_dynamic"])
+@pytest.mark.sampled(1)
 def test_scaled_positions_do_not_depend_on_the_cut_into_passes(family, train):
     families.save_family(family, "base")
     cuts = [
@@ -134,6 +135,7 @@ def test_caps_and_scales_hold_side_by_side_and_padded(family, train):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
+@pytest.mark.sampled(1)
 def test_experts_follow_the_mlp_unless_the_key_says_otherwise(family, cli, basics, train):
     families.save_family(family, "base")
 

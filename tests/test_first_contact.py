@@ -58,6 +58,7 @@ LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers"
         ),
     ],
 )
+@pytest.mark.sampled(2)
 def test_the_advised_keys_make_a_run_fit(cli, monkeypatch, gigabytes, settings, advice):
     AutoConfig.for_model("llama", **LLAMA_7B).save_pretrained("large")
     tiny.tokenizer().save_pretrained("large")
@@ -71,6 +72,7 @@ def test_the_advised_keys_make_a_run_fit(cli, monkeypatch, gigabytes, settings, 
     assert cli("check", *recipe, *advice, "--json").json["fits"]
 
 
+@pytest.mark.slow
 def test_a_broken_torchvision_is_explained(basics):
     Path("site/torchvision-0.1.dist-info").mkdir(parents=True)
     Path("site/torchvision-0.1.dist-info/METADATA").write_text("Name: torchvision\nVersion: 0.1\n")
@@ -94,6 +96,7 @@ def test_a_librarys_own_failure_is_not_wrong_input(cli, basics, monkeypatch):
     assert (answer.status, "no kernel image" in answer.err) == (1, True)
 
 
+@pytest.mark.slow
 def test_wandb_without_a_key_stops_before_the_weights_are_read(basics, here):
     kept = {name: value for name, value in os.environ.items() if not name.startswith("WANDB")}
     without_key = {"HOME": str(here), "NETRC": "none", "WANDB_BASE_URL": "http://127.0.0.1:9"}
@@ -109,6 +112,7 @@ def test_wandb_without_a_key_stops_before_the_weights_are_read(basics, here):
     assert (done.returncode, "WANDB_MODE=offline" in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_trackio_keeps_no_write_ahead_log(basics):
     subprocess.run([sys.executable, "-m", "runner", *basics, "tracker=trackio"], check=True)
     with closing(sqlite3.connect("outputs/.trackio/recipe-runner.db")) as database:
@@ -141,6 +145,7 @@ UNSLOTH = ["hardware=unsloth", "hardware.precision=bf16"]
         ([*UNSLOTH, "trainer=sft", "vocab.train=all"], ["unsloth_embeddings", "unsloth_sft_steps"]),
     ],
 )
+@pytest.mark.sampled(4)
 def test_a_correction_counts_only_in_the_ids_that_it_touches(basics, settings, corrections):
     recipe = compose([*basics, *settings, "hardware.device=cuda"]).recipe
     assert resolve(recipe, on_this_machine=False).settings.get("corrections") == corrections

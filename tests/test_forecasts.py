@@ -201,6 +201,7 @@ def test_dates_and_names_reach_the_screen_the_file_and_the_plot(cli, learnt):
         assert (refused.status, cause in refused.err) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_sweep_and_the_best_weights_go_by_the_error(cli):
     settings = ["recipe=timeseries_scratch", f"data.train={write('a.csv')}", *SMALL]
     settings += ["train.max_steps=40", "train.eval_every=20", "sweep.metric=forecast_error"]

@@ -111,6 +111,7 @@ def test_grpo_in_16_bits_learns_and_survives_a_step_without_signal(train):
     assert train(*grpo("flat"), CUDA, "train.max_steps=2").summary.train_loss == 0
 
 
+@pytest.mark.slow
 def test_fp16_with_a_rank_that_has_no_rows(train):
     needs_two_gpus()
     settings = [*FP16, "train.batch_size=1", "train.max_steps=3", "merge=false"]
@@ -183,6 +184,7 @@ def test_a_resumed_run_goes_on_with_its_scaler_and_its_optimizer(train):
     assert tiny.losses(resumed) == pytest.approx(tiny.losses(unbroken), abs=0.01)
 
 
+@pytest.mark.slow
 def test_lokr_phi2_trains_resumes_and_exports(here, models):
     overrides = [f"model.source={models('phi')}", f"hardware.devices={min(2, len(gpus()))}"]
     overrides += ["train.max_steps=4", "train.batch_size=4", "data.max_length=256"]

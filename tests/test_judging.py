@@ -257,6 +257,7 @@ def test_early_stopping_can_go_by_any_score(task):
     assert run.summary.scores["general/eval_loss"] == pytest.approx(min(logged[1:]), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_sweep_picks_by_its_metric_and_names_what_it_cannot_tell_apart(task, cli):
     grid = ["-m", *task, *LEARNS, "data.choices=auto", "train.learning_rate=1e-7,2e-3,3e-3"]
     answer = cli(*grid, "sweep.metric=exact_match", "--json")
@@ -387,6 +388,7 @@ def test_a_failing_best_by_function_leaves_weights_to_start_from(task, cli):
     assert going_on["initial_eval_loss"] == pytest.approx(cli(*task, "--json").json["eval_loss"])
 
 
+@pytest.mark.slow
 def test_trials_that_another_score_paused_are_scored_and_compared(task, cli):
     sweep = ["-m", *task, "sweep=halving", "sweep.rungs=[0.5]", "sweep.try_higher_rate=false"]
     sweep += ["train.learning_rate=1e-7,2e-3", "--json"]

@@ -67,6 +67,7 @@ def stored_tensors(folder):
         ("phi", ["adapter=lora", NEW_TOKENS]),
     ],
 )
+@pytest.mark.sampled(4)
 def test_the_shards_hold_what_pefts_own_merge_saves(train, models, monkeypatch, kind, settings):
     monkeypatch.setattr(streamed_merge, "SHARD_BYTES", 100_000)
     base = models(kind) if kind in tiny.KINDS else converted_model(kind.removesuffix("_mm"))

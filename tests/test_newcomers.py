@@ -124,6 +124,7 @@ def test_modules_are_trained_whole_as_in_peft(train, cli, basics, models, kind, 
         ["hardware.quantization=nf4", "adapter=dora"],
     ],
 )
+@pytest.mark.sampled(2)
 def test_whole_modules_beside_other_settings(train, models, more):
     merged = load_file(train("adapter.modules_to_save=norm", *more).model_dir / "model.safetensors")
     base = load_file(models("llama") / "model.safetensors")

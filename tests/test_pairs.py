@@ -120,6 +120,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.sampled(6)
 def test_each_spelling_gives_the_same_pair_in_any_file(ask, name):
     row, before = SPELLINGS[name]
     pq.write_table(pa.Table.from_pylist([row]), "given.parquet")
@@ -230,6 +231,7 @@ def plain_scores(cli, run, policy, start):
 
 
 @pytest.mark.parametrize("start", ["base", "whole", "stage", "init_from"])
+@pytest.mark.sampled(2)
 def test_dpo_is_scored_against_the_model_that_it_starts_from(train, cli, models, start):
     load = AutoModelForCausalLM.from_pretrained
     first = train() if start in ("stage", "init_from") else None
@@ -265,6 +267,7 @@ def test_the_reference_is_taken_once_for_any_adapter_and_leaves_no_trace(train, 
     [NOISY, ["adapter=none", "train.max_steps=9"], ["objective=orpo", "trainer=sft", *NOISY]],
     ids=["lora", "whole", "orpo"],
 )
+@pytest.mark.sampled(1)
 def test_a_stopped_run_ends_as_an_unbroken_one_even_without_its_cache(train, settings, here):
     stopped(train, 7, *DPO, *settings)
     Path("outputs/.cache").rename("lost")
@@ -287,6 +290,7 @@ def test_two_processes_match_one(train):
     ],
     ids=lambda each: each[0],
 )
+@pytest.mark.sampled(1)
 def test_other_adapters_hardware_and_models_learn_pairs(train, cli, models, settings):
     settings = [each.replace("mixtral", str(models("mixtral"))) for each in settings]
     run = train(*DPO, *settings)
@@ -305,6 +309,7 @@ def test_the_bases_own_dropout_is_off(train):
     assert json.loads((run.model_dir / "config.json").read_text())["resid_pdrop"] == 0.5
 
 
+@pytest.mark.slow
 def test_further_sets_metrics_and_the_report(train, cli, basics, models):
     tiny.write_rows("more.jsonl", PAIRS[:4])
     sets = "data.also_eval={more:more.jsonl,plain:rows.jsonl}"
@@ -325,6 +330,7 @@ def test_further_sets_metrics_and_the_report(train, cli, basics, models):
     assert "preference_accuracy" in Path("page.html").read_text().replace("<wbr>", "")
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_by_loss_only_where_the_losses_mean_the_same(sweep, cli):
     short = ["data.train=pairs.jsonl", "train.max_steps=2", "sweep.workers=1"]
     assert "with held-out loss" in sweep(*short, "objective=dpo", "adapter.rank=2,4").err

@@ -129,6 +129,7 @@ def test_western_text_is_read_as_it_was_saved(tmp_path_factory, words):
         assert read_file(file, text.encode(encoding))[0].text == text
 
 
+@pytest.mark.slow
 def test_a_guess_is_named_with_its_key_also_from_the_cache(cli, basics):
     Path("a.csv").write_bytes("text\nprzesyłka doszła\nnie ma\n".encode("cp1250"))
     command = [sys.executable, "-m", "runner", "preview", *basics, "data.train=a.csv"]

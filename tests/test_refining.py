@@ -33,6 +33,7 @@ def init_stage(cli, base, name="better", chosen=None):
     return cli("init", name, "data.train=pairs.jsonl", f"model.source={base}", *own)
 
 
+@pytest.mark.slow
 def test_a_stage_on_a_cleaned_classifier_is_one_and_reads_its_files(classifier, cli):
     assert cli("clean", "--yes").status == 0
     assert not classifier.model_dir.exists()

@@ -78,6 +78,7 @@ def assert_unbroken(run, reference):
     ],
     ids=["lora", "sft", "8-bit", "prodigy"],
 )
+@pytest.mark.sampled(2)
 def test_a_stop_inside_the_second_epoch_changes_nothing(train, settings):
     assert stopped(train, 7, *settings).summary.status == "interrupted"
     run = train(*settings)
@@ -110,6 +111,7 @@ def flip_a_byte(file):
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_bytes(b""), flip_a_byte])
+@pytest.mark.sampled(1)
 def test_any_damage_to_any_file_falls_back_to_the_checkpoint_before(train, cli, basics, damage):
     settings = [*NOISY, "train.keep_best=true", "merge=false"]
     reference, run = train(*settings, "output_dir=unbroken"), stopped(train, 7, *settings)
@@ -232,6 +234,7 @@ def test_a_failed_backup_is_an_alert_and_no_more(train):
     )
 
 
+@pytest.mark.slow
 def test_trackio_has_one_run_for_each_id_with_each_step_once(train, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TRACKIO_DIR", str(tmp_path_factory.getbasetemp() / "trackio"))
     settings = [
@@ -309,6 +312,7 @@ def test_a_run_of_format_version_1_opens_and_resumes(here, cli):
     assert tiny.losses(run) == pytest.approx(expected["losses"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_killed_at_random_moments(here):
     script = Path(__file__).parents[1] / "benchmarks/kill.py"
     done = subprocess.run([sys.executable, script, "--kills", "6"], capture_output=True, text=True)

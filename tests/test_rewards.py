@@ -50,6 +50,7 @@ def files(here):
 
 
 @pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.sampled(1)
 def test_the_held_out_reward_rises(train, cli, seed):
     run = train(*grpo("spaces"), f"seed={seed}", "train.max_steps=25", "adapter=none")
     before, after = (each["reward"] for each in (run.summary.initial_scores, run.summary.scores))
@@ -95,6 +96,7 @@ def test_a_run_without_a_signal_says_so_and_learns_nothing(train):
     [[*NOISY, "objective.beta=0.1"], ["adapter=none", "trainer=sft", "objective.beta=0.1"]],
     ids=["lora", "whole"],
 )
+@pytest.mark.sampled(1)
 def test_a_stopped_run_ends_as_an_unbroken_one(train, settings):
     settings = [*grpo("reward"), *settings, "train.max_steps=8", "data.holdout=0"]
     stopped(train, 5, *settings)
@@ -112,6 +114,7 @@ def test_two_processes_match_one_even_on_a_repeated_prompt(train):
 @pytest.mark.parametrize(
     ("outcome", "cause"), [("1/0", "raised ZeroDivisionError"), ("None", "returned None")]
 )
+@pytest.mark.sampled(1)
 def test_a_failing_reward_names_the_row_and_the_run_resumes(train, cli, basics, outcome, cause):
     settings = [*grpo("flaky"), "data.holdout=0"]
     Path("broken").write_text(f"7 {outcome}")
@@ -210,6 +213,7 @@ def test_eval_runs_no_strangers_reward(train, cli):
 @pytest.mark.parametrize(
     "kind", [["sweep=halving", "train.learning_rate=1e-5,1e-2"], ["sweep=auto", "sweep.budget=1.5"]]
 )
+@pytest.mark.sampled(1)
 def test_a_sweep_goes_by_the_reward(sweep, kind):
     found = sweep(*grpo("{name:chrf}"), "data.train=rows.jsonl", "train.max_steps=10", *kind).json
     finished = [each["reward"] for each in found if each["status"] == "finished"]

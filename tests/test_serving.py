@@ -34,6 +34,7 @@ def tools_of(messages):
     )
 
 
+@pytest.mark.slow
 def test_qwen3_gives_each_answer_back_and_stops(train, cli, monkeypatch):
     families.save_chat_model(families.TEMPLATES["qwen3"].read_text(), "base")
     tiny.write_rows("chats.jsonl", CHATS)
@@ -74,6 +75,7 @@ def test_qwen3_gives_each_answer_back_and_stops(train, cli, monkeypatch):
         ),
     ],
 )
+@pytest.mark.sampled(1)
 def test_reasoning_is_told_from_the_answer_in_any_form(name, text, train, cli):
     families.save_chat_model(families.TEMPLATES[name].read_text(), "base")
     tiny.write_rows("chats.jsonl", [{"messages": CHATS[0]["messages"][:2]}])
@@ -84,6 +86,7 @@ def test_reasoning_is_told_from_the_answer_in_any_form(name, text, train, cli):
 
 
 @pytest.mark.parametrize("name", ["glm4moe", "deepseekv3"])
+@pytest.mark.sampled(1)
 def test_a_call_matches_whether_or_not_it_can_be_parsed(name, train, cli):
     families.save_chat_model(families.TEMPLATES[name].read_text(), "base")
     tiny.write_rows("chats.jsonl", [{"messages": [user("owl"), calls("barn")]}])

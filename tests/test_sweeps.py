@@ -78,6 +78,7 @@ def test_halving_pauses_the_weak_and_its_winner_is_that_recipe_run_alone(sweep, 
     assert runner.run(trials[-1]["path"]).summary.resumed_from == 3
 
 
+@pytest.mark.slow
 def test_halving_also_finishes_the_leader_at_the_next_higher_rate(sweep):
     def steps_by_rate(*more):
         trials = sweep(
@@ -89,6 +90,7 @@ def test_halving_also_finishes_the_leader_at_the_next_higher_rate(sweep):
     assert steps_by_rate() == {1e-5: 1, 1e-2: 6, 3: 6, 10: 1}
 
 
+@pytest.mark.slow
 def test_a_sweep_paused_at_later_rungs_is_compared_there(sweep):
     """The first release's rungs lay at 15% and 35%."""
     settings = ["sweep=halving", "train.max_steps=20", "merge=false"]
@@ -98,6 +100,7 @@ def test_a_sweep_paused_at_later_rungs_is_compared_there(sweep):
     assert (wider[:2], [each["steps"] for each in wider]) == (stored, [20, 3, 3])
 
 
+@pytest.mark.slow
 def test_tpe_searches_a_range_prunes_and_replays(sweep, monkeypatch):
     import optuna  # The GPU bundle lacks it, and its tests import this file.
 
@@ -122,6 +125,7 @@ def test_tpe_searches_a_range_prunes_and_replays(sweep, monkeypatch):
     assert sweep(*settings).json == trials
 
 
+@pytest.mark.slow
 def test_a_sweep_can_live_in_a_recipe_and_vary_a_group(cli, basics):
     Path("both.yaml").write_text(
         "sweep:\n  over:\n    adapter: [lora, dora]\n    seed: [1, 2, 3]\n"
@@ -176,6 +180,7 @@ def test_cells_are_composed_as_if_alone_though_hydra_sees_each_choice_once(basic
     assert len(calls) == 2
 
 
+@pytest.mark.slow
 def test_a_paused_trial_keeps_one_checkpoint_unless_more_are_asked_for(sweep):
     def kept(trial):
         return [each.name for each in list_checkpoints(Run(Path(trial["path"])))]
@@ -219,6 +224,7 @@ def test_a_trial_that_diverges_or_is_killed_fails_alone(sweep):
     assert [run.summary.status for run in list_runs(Path("outputs"))].count("failed") == 3
 
 
+@pytest.mark.slow
 def test_each_trial_reports_its_own_peak_memory(sweep):
     sweep("adapter.rank=8192,2,3,4,5,6", "sweep.workers=1", "train.max_steps=1", "merge=false")
     peaks = {
@@ -258,6 +264,7 @@ def test_a_trial_finds_the_large_libraries_imported(basics):
     assert not late & {"torch", "transformers", "peft", "bitsandbytes", "trl", "datasets"}
 
 
+@pytest.mark.slow
 def test_a_sweep_killed_halfway_continues_to_the_same_end(sweep, basics):
     command = [
         sys.executable,
@@ -280,6 +287,7 @@ def test_a_sweep_killed_halfway_continues_to_the_same_end(sweep, basics):
     tiny.assert_same_weights(Run(Path(resumed[0]["path"])), Run(Path(unbroken[0]["path"])))
 
 
+@pytest.mark.slow
 def test_halving_through_submitit_picks_the_local_winner(sweep):
     settings = [
         "train.learning_rate=1e-4,1e-2",

@@ -48,6 +48,7 @@ def test_runs_show_their_disk_use(train, cli):
 
 @pytest.mark.parametrize(("typed", "status"), [("", 2), ("n\n", 0), ("\n", 0), ("y\n", 0)])
 @pytest.mark.parametrize("command", ["rm", "clean"])
+@pytest.mark.sampled(3)
 def test_deleting_asks_first(train, cli, monkeypatch, command, typed, status):
     run = train()
     monkeypatch.setattr("sys.stdin", io.StringIO(typed))
@@ -91,6 +92,7 @@ def test_nothing_outside_the_output_folder_is_deleted(train, cli, here):
     assert Path("outputs/.cache/tokens/notes.txt").exists()
 
 
+@pytest.mark.slow
 def test_clean_frees_what_it_says_and_all_of_it_can_be_made_again(train, cli):
     settings = ["train.save_every=2", "train.keep_checkpoints=3", "metrics=[exact_match]"]
     run = train(*settings)

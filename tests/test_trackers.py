@@ -29,6 +29,7 @@ def test_tensorboard(train):
     assert len(tiny.losses(run)) == 6
 
 
+@pytest.mark.slow
 def test_mlflow(train, here, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     run, other = (
@@ -58,6 +59,7 @@ def test_a_missing_extra_is_named(cli, basics, monkeypatch, tracker):
     assert (answer.status, f'pip install ".[{tracker}]"' in answer.err) == (2, True)
 
 
+@pytest.mark.slow
 def test_wandb_keeps_its_record_on_a_resume_and_takes_a_new_one_after_fresh(train):
     def records(run):
         return {file.stem for file in run.path.glob("wandb/offline-run-*/*.wandb")}

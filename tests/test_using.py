@@ -167,6 +167,7 @@ def test_the_bases_first_samples_are_shared_only_where_they_are_the_same(train):
     assert first("owl", "adapter.rank=3") == first("owl", "adapter.rank=3", "output_dir=alone")
 
 
+@pytest.mark.slow
 def test_a_series_is_learnt_and_forecast_on_its_own_scale(cli, models):
     cycle = [100, 110, 130, 120]
     Path("series.csv").write_text(
@@ -223,6 +224,7 @@ def test_init_writes_a_runnable_recipe_and_overwrites_nothing(cli):
     )
 
 
+@pytest.mark.slow
 def test_the_tutorials_commands_run(cli, models, monkeypatch):
     monkeypatch.delenv("LLAMA_CPP", raising=False)
     tutorial = (Path(__file__).parents[1] / "docs/tutorial.md").read_text()

@@ -67,7 +67,7 @@ VARIANTS = [
 @pytest.mark.parametrize(
     ("kind", "shared", "variants"),
     [
-        ("spare_rows", [], VARIANTS),
+        pytest.param("spare_rows", [], VARIANTS, marks=pytest.mark.slow),
         ("gpt2", [], [VARIANTS[0], []]),
         ("llama", ["hardware.quantization=nf4"], [["trainer=sft"], ["seed=1"]]),
     ],
@@ -92,6 +92,7 @@ def test_a_base_is_loaded_once_and_each_run_is_as_if_alone(
 
 
 @pytest.mark.parametrize("path", [[], ["hardware.padded=true"]])
+@pytest.mark.sampled(1)
 def test_the_bases_own_dropout_is_on_where_no_evaluation_comes_first(
     path, warm, train, loads, models
 ):
@@ -139,6 +140,7 @@ def test_a_base_or_data_that_changed_is_read_again(warm, train, models, loads):
     tiny.assert_same_weights(warm("model.source=base"), train("model.source=base", "output_dir=b"))
 
 
+@pytest.mark.slow
 def test_training_every_weight_leaves_no_base_behind(warm, train, loads):
     warm()
     warm("adapter=none")
