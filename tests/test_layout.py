@@ -89,10 +89,11 @@ def test_quick_answers_import_no_model_library(case, basics, train):
     assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & set(HEAVY)
 
 
-def test_text_that_the_screen_cannot_show_is_escaped(here):
+@pytest.mark.parametrize("errors", ["strict", "surrogateescape"])  # The C locale has the second.
+def test_text_that_the_screen_cannot_show_is_escaped(here, errors):
     Path("recipes").mkdir()
     Path("recipes/mine.yaml").write_text("# Café\nseed: 5\n", encoding="utf-8")
-    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii:strict"}
+    ascii_only = os.environ | {"PYTHONIOENCODING": f"ascii:{errors}"}
     shown = subprocess.check_output([sys.executable, "-m", "runner", "recipes"], env=ascii_only)
     assert rb"Caf\xe9" in shown
 

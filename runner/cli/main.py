@@ -54,8 +54,9 @@ def _dispatch(arguments: list[str]) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     # Starting up makes many objects and little garbage.
     gc.set_threshold(100_000)
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")  # A model may write any character.
+    out = sys.stdout
+    if isinstance(out, io.TextIOWrapper) and (out.errors == "strict" or out.encoding != "utf-8"):
+        out.reconfigure(errors="backslashreplace")  # A model may write any character.
     outlive_reader()
     status = 0
     try:
