@@ -8,19 +8,20 @@ import pytest
 import tiny
 
 from runner.config.compose import compose
-from runner.export.gguf import write_grammar
+from runner.export import gguf
+from runner.runs import checksums
 
 LABELS = ["red", 'a "b" \\', "${oc.env:HOME}"]
 TEXTS = [f"the fox {'ran ' * n}home" for n in range(12)]
 ROWS = [{"text": text, "category": LABELS[n % 3]} for n, text in enumerate(TEXTS)]
+COLUMNS = "data.columns={prompt:text,completion:category}"
 
 
 @pytest.fixture
 def classifier(train):
     tiny.write_rows("tickets.jsonl", ROWS)
     tiny.write_rows("test.jsonl", [row | {"text": f"a {row['text']}"} for row in ROWS[:4]])
-    columns = "data.columns={prompt:text,completion:category}"
-    return train("data.train=tickets.jsonl", columns, "data.choices=auto", "metrics=[exact_match]")
+    return train("data.train=tickets.jsonl", COLUMNS, "data.choices=auto", "metrics=[exact_match]")
 
 
 def init_stage(cli, base, name="better", chosen=None):
@@ -73,10 +74,17 @@ def test_labels_that_are_read_as_plain_text_are_named(train, cli, basics):
     assert re.search(advice, cli(*basics, "data.train=tickets.jsonl").err)
 
 
-def test_the_grammar_spells_each_choice(classifier, here):
-    rule = write_grammar(classifier, here).read_text()
+def test_the_grammar_spells_each_choice_and_goes_with_them(classifier, train, cli):
+    (folder := classifier.path / "gguf").mkdir()  # As a converter has left it.
+    for name in (gguf.WEIGHTS, gguf.MODELFILE):
+        (folder / name).write_text(name)
+    checksums.seal(folder)
+    rule = Path(cli("export", classifier.id, "--json").json["grammar"]).read_text()
     spelt = rule.removeprefix("root ::= ").replace("\\x", "\\u00").split(" | ")
     assert list(map(json.loads, spelt)) == sorted(LABELS)
+    assert train("data.train=tickets.jsonl", COLUMNS).id == classifier.id
+    assert cli("export", classifier.id, "--json").json["grammar"] is None
+    assert not (folder / gguf.GRAMMAR).exists()
 
 
 @pytest.mark.parametrize(
@@ -84,7 +92,7 @@ def test_the_grammar_spells_each_choice(classifier, here):
     [
         ("train recipe=snip_lora", "leave that word out"),
         ("init mine rows.jsonl", "data.train=rows.jsonl"),
-        ("diff r123", "name two runs"),
+        ("diff r123", "required: OTHER_RUN"),
         ("generate r123 I lost my card", "needs quotes"),
     ],
 )

@@ -33,6 +33,7 @@ def _read(arguments: list[str]) -> argparse.Namespace:
     parser = Parser("generate").takes_runs("run").takes_trust()
     add = parser.add_argument
     add("prompt", nargs="?", help="without one, and without --file, it is a chat")
+    add("more_words", nargs="*", help=argparse.SUPPRESS)
     add("--file", type=Path, help="a prompt on each line, or rows with prompts or conversations")
     add("--column", help="the field of --file that holds the prompt (as in training)")
     add("--out", type=Path, metavar="FILE", help="write the rows of --file with a `prediction`")
@@ -47,6 +48,8 @@ def _read(arguments: list[str]) -> argparse.Namespace:
     add("--repetition-penalty", type=number(float, 0.01), help="above 1 discourages repeats (1)")
     add("--seed", type=number(int, 0, 2**32), help="seeds the sampling (0)")
     options = parser.read(arguments)
+    if options.more_words:
+        parser.error("a prompt of several words needs quotes")
     if options.file and options.prompt is not None:
         parser.error("give a prompt or --file, not both")
     if (options.out or options.column) and not options.file:

@@ -122,11 +122,10 @@ def diff_command(arguments: list[str]) -> None:
     from runner.sweeps.difference import difference
     from runner.sweeps.wording import score_text, value_text
 
-    parser = Parser("diff").takes_runs("runs", "+")
-    parser.usage = "%(prog)s RUN RUN [options]"
-    if len((options := parser.read(arguments)).runs) != 2:
-        parser.error("name two runs")
-    found = difference(*(open_run(each, options.output_dir) for each in options.runs))
+    parser = Parser("diff").takes_runs("run")
+    parser.add_argument("other", metavar="OTHER_RUN", help="the run to compare it with")
+    options = parser.read(arguments)
+    found = difference(*(open_run(x, options.output_dir) for x in (options.run, options.other)))
     if options.json:
         print_json(found)
         return
@@ -170,7 +169,7 @@ def export_command(arguments: list[str]) -> None:
     run = open_run(options.run, options.output_dir, options.trust_code)
     folder = gguf.export_gguf(run, options.quantize, options.llama_cpp)
     weights, modelfile = folder / gguf.WEIGHTS, folder / gguf.MODELFILE
-    size, grammar = weights.stat().st_size, gguf.write_grammar(run, folder)
+    size, grammar = weights.stat().st_size, next(folder.glob(gguf.GRAMMAR), None)
     if options.json:
         found = {"id": run.id, "path": str(weights), "modelfile": str(modelfile), "bytes": size}
         print_json(found | {"quantize": options.quantize, "grammar": grammar and str(grammar)})

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
@@ -37,8 +36,6 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--json", action="store_true", help="print the result as JSON")
 
     def error(self, message: str) -> NoReturn:
-        if self.prog.endswith("generate") and re.match(r"unrecognized arguments: \w", message):
-            message += ". A prompt of several words needs quotes"
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
     def takes_recipe(self) -> "Parser":

@@ -134,22 +134,15 @@ def _write(run: Run, tool: LlamaCpp, kind: str, folder: Path) -> None:
     checksums.seal(folder)
 
 
-def write_grammar(run: Run, folder: Path) -> Path | None:
-    """It has no checksum and is made each time, as a finished run's choices can change."""
-    if not (choices := stored_choices(run)):
-        return None
+def _write_grammar(choices: list[str], file: Path) -> None:
+    if not choices:
+        file.unlink(missing_ok=True)
+        return
     escaped = (re.sub(r'["\\\x00-\x1f]', lambda c: f"\\x{ord(c[0]):02x}", each) for each in choices)
-    storage.write_text(folder / GRAMMAR, "root ::= " + " | ".join(f'"{x}"' for x in escaped) + "\n")
-    return folder / GRAMMAR
+    storage.write_text(file, "root ::= " + " | ".join(f'"{each}"' for each in escaped) + "\n")
 
 
-def export_gguf(run: Run, quantize: str | None = None, llama_cpp: str | None = None) -> Path:
-    """The folder in the run's own that holds the file and its Modelfile."""
-    run.require_finished()
-    folder = run.path / f"gguf-{quantize}" if quantize else run.path / "gguf"
-    if not checksums.fault_in(folder, [WEIGHTS, MODELFILE]):
-        return folder
-    tool, kind = LlamaCpp.find(llama_cpp), quantize or _UNROUNDED[run.recipe.hardware.precision]
+def _replace(run: Run, tool: LlamaCpp, kind: str, folder: Path) -> None:
     if kind not in _BY_CONVERTER:
         tool.quantizer()
     merge(run)
@@ -161,4 +154,15 @@ def export_gguf(run: Run, quantize: str | None = None, llama_cpp: str | None = N
             if folder.exists():
                 aside = storage.set_aside(folder, "damaged")
                 log.warning(f"{folder} was damaged or edited; it is set aside as {aside.name}.")
+
+
+def export_gguf(run: Run, quantize: str | None = None, llama_cpp: str | None = None) -> Path:
+    """The folder in the run's own that holds the file, its Modelfile and any grammar."""
+    run.require_finished()
+    folder = run.path / f"gguf-{quantize}" if quantize else run.path / "gguf"
+    if checksums.fault_in(folder, [WEIGHTS, MODELFILE]):
+        kind = quantize or _UNROUNDED[run.recipe.hardware.precision]
+        _replace(run, LlamaCpp.find(llama_cpp), kind, folder)
+    # It has no checksum and is made each time, as a finished run's choices can change.
+    _write_grammar(stored_choices(run), folder / GRAMMAR)
     return folder
