@@ -82,7 +82,11 @@ def _find_model(place: str, recipe: Recipe, apart: bool) -> tuple[str, str | Non
 
 
 def _pin_base(
-    recipe: Recipe, config_dir: Path | None, stages: dict[str, Recipe], **options: bool
+    recipe: Recipe,
+    config_dir: Path | None,
+    stages: dict[str, Recipe],
+    on_this_machine: bool,
+    apart: bool,
 ) -> Recipe | PendingStage:
     misses: list[RunnerError] = []
     for place in recipe.model.source or []:
@@ -93,13 +97,13 @@ def _pin_base(
                     f"model.source: stages form a cycle: {' -> '.join([*stages, name])}."
                 )
             earlier = _stage_recipe(name, recipe, config_dir)
-            stage = resolve(earlier, config_dir, stages=stages | {name: recipe}, **options)
+            stage = resolve(earlier, config_dir, on_this_machine, apart, stages | {name: recipe})
             run = None if isinstance(stage, PendingStage) else stage.run
             if not (run and run.is_finished and exports.is_whole(run, run.model_dir)):
                 return PendingStage(recipe, name, stage.recipe)
             place = str(run.path)
         try:
-            source, commit = _find_model(place, recipe, options["apart"])
+            source, commit = _find_model(place, recipe, apart)
         except (Missing, Unreachable) as miss:
             misses.append(miss)
             continue
@@ -150,7 +154,7 @@ def resolve(
     recipe, stages = with_absolute_paths(recipe), stages or {}
     recipe = pin_data(resolve_hardware(recipe) if on_this_machine else recipe)
     if recipe.model.source:
-        pinned = _pin_base(recipe, config_dir, stages, on_this_machine=on_this_machine, apart=apart)
+        pinned = _pin_base(recipe, config_dir, stages, on_this_machine, apart)
         if isinstance(pinned, PendingStage):
             return pinned
         recipe = pinned

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,11 @@ from runner.data.scan import Scan, scan_data
 from runner.errors import UserError
 from runner.evaluation.sets import label_of, stored_choices
 from runner.runs import storage
-from runner.runs.folder import Run, open_run
+from runner.runs.folder import Run
+from runner.runs.pinning import run_at
 
 _ENOUGH_STEPS, _MOST_EPOCHS = 100, 10
+_LABEL_METRICS = ["exact_match", "macro_f1"]
 _SCHEMA_FILE = "recipe.schema.json"
 _COMMENTS = {
     "holdout": "the share of rows kept back to measure the model",
@@ -97,20 +100,17 @@ def _set_up_classifier(settings: keys.Settings, scan: Scan, columns: dict[str, s
     log.info(f"Set up as a classifier, as {found}")
     settings["data"]["choices"] = "auto"
     if scan.held_out_hash:
-        settings |= {"metrics": ["exact_match", "macro_f1"], "sweep": {"metric": "exact_match"}}
+        settings |= {"metrics": _LABEL_METRICS, "sweep": {"metric": "exact_match"}}
 
 
 def _base_run(recipe: Recipe) -> Run | None:
     """Only warns, and asks no Hub, as a recipe may be written before its base is there."""
     place = (recipe.model.source or [""])[0]
-    folder = Path(place).expanduser()
-    try:
-        return open_run(folder.parent if folder.name == "model" else place, recipe.output_dir)
-    except UserError:
-        if re.fullmatch(r"\w+", place) and not folder.exists():
-            log.warning(
-                f"model.source: {place} is no run or folder here, so it has to be on the Hub."
-            )
+    with suppress(UserError):
+        if run := run_at(place, recipe.output_dir):
+            return run
+    if re.fullmatch(r"\w+", place) and not Path(place).exists():
+        log.warning(f"model.source: {place} is no run or folder here, so it has to be on the Hub.")
     return None
 
 
@@ -120,7 +120,7 @@ def _keep_choices(settings: keys.Settings, scan: Scan, base: Run) -> None:
     if all(row.messages and label_of(row.messages[-1]) in choices for _, row, _ in scan.rows()):
         log.info(f"The answers keep to the labels of the base, run {base.id}.")
         settings["data"]["choices"] = escape(choices)
-        settings |= {"metrics": ["exact_match", "macro_f1"]} if scan.held_out_hash else {}
+        settings |= {"metrics": _LABEL_METRICS} if scan.held_out_hash else {}
     else:
         log.info(
             f"The data.choices of run {base.id} are not kept, as these rows have other answers."

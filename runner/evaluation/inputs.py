@@ -17,7 +17,7 @@ from runner.console import count, log, warn_once
 from runner.data.reading import NumberSeries, read_prompt_rows, read_series
 from runner.data.reading.prompts import PromptRow
 from runner.data.rows import BadRow
-from runner.data.scan import first_notes, scan_data
+from runner.data.scan import Scan, first_notes, scan_data
 from runner.errors import UserError
 from runner.evaluation import sets
 from runner.runs import trust
@@ -60,23 +60,32 @@ def _sets_at_hand(recipe: Recipe) -> Iterator[tuple[str, list[Source]]]:
             log.warning(f"data.also_eval.{name} is left out. {error}")
 
 
+def _columns_of(run: Run) -> dict[Column, str]:
+    data = run.recipe.data
+    return data.complete(data.train[0]).columns or {}
+
+
+def _scan_if_readable(recipe: Recipe) -> Scan | None:
+    try:
+        return sets.main_scan(recipe)
+    except UserError:
+        return None
+
+
 def _read_as_its_base_did(recipe: Recipe) -> Recipe:
     """A stage is often scored on the file of the run that it refines, which has other columns."""
     parent = base_run(recipe)
-    if not (
-        parent and (columns := parent.recipe.data.complete(parent.recipe.data.train[0]).columns)
-    ):
+    if not (parent and (columns := _columns_of(parent))):
         return recipe
-    with suppress(UserError):
-        if (scan := sets.main_scan(recipe)) and (scan.has_conversations or not scan.unused_fields):
-            return recipe
-    with suppress(UserError):
-        reading = recipe.replace("data", columns=columns, format="auto")
-        reading = reading if recipe.rewards else reading.replace(objective=Sft())
-        sets.main_scan(reading := reading.replace("sweep", metric="auto"))
-        log.info(f"The rows are read with the data.columns of the base, run {parent.id}.")
-        return reading
-    return recipe
+    own = _scan_if_readable(recipe)
+    if own and (own.has_conversations or not own.unused_fields):
+        return recipe
+    as_base = recipe.replace("data", columns=columns, format="auto").replace("sweep", metric="auto")
+    as_base = as_base if recipe.rewards else as_base.replace(objective=Sft())
+    if not _scan_if_readable(as_base):
+        return recipe
+    log.info(f"The rows are read with the data.columns of the base, run {parent.id}.")
+    return as_base
 
 
 def _warn_of_trained_rows(run: Run, found: sets.HeldOutSet) -> None:
@@ -146,10 +155,9 @@ def evaluation_case(run: Run, overrides: list[str], exact_match: bool, wants_ans
 
 def prompts_for(run: Run, file: Path, column: str | None) -> list[PromptRow]:
     """A file's rows, read with the run's own columns unless `column` names the prompt."""
-    data = run.recipe.data
-    own = data.complete(data.train[0]).columns or {}
-    columns = {"prompt": column} if column else {str(field): name for field, name in own.items()}
-    return read_prompt_rows(file, columns, data.ignore, bool(column))
+    own = {str(field): name for field, name in _columns_of(run).items()}
+    columns = {"prompt": column} if column else own
+    return read_prompt_rows(file, columns, run.recipe.data.ignore, bool(column))
 
 
 def read_all_series(

@@ -67,13 +67,19 @@ def _model_of(run: Run) -> str:
     return str(run.model_dir)
 
 
-def find_model(place: str, recipe: Recipe) -> tuple[str, str | None]:
-    """A folder, or a Hub id with its commit."""
+def run_at(place: str, output_dir: str) -> Run | None:
+    """The run that a place in `model.source` names by its id, its folder or its `model/`."""
     folder = Path(absolute(place))
     if Run(folder).exists or re.fullmatch(r"r[0-9a-f]{3,}", place):
-        return _model_of(open_run(place, recipe.output_dir)), None
-    if folder.name == "model" and (run := Run(folder.parent)).exists:
+        return open_run(place, output_dir)
+    return run if folder.name == "model" and (run := Run(folder.parent)).exists else None
+
+
+def find_model(place: str, recipe: Recipe) -> tuple[str, str | None]:
+    """A folder, or a Hub id with its commit."""
+    if run := run_at(place, recipe.output_dir):
         return _model_of(run), None
+    folder = Path(absolute(place))
     if (folder / "config.json").is_file():
         return str(folder), None
     if (folder / "adapter_config.json").is_file():
