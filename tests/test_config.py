@@ -1,6 +1,7 @@
 """Composing recipes: what wins, and how mistakes are reported."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -89,6 +90,10 @@ def test_recipes_as_windows_saves_them(encoding):
         ("", "sets nothing"),
         ("seed: 1\nseed: 2\n", "mine.yaml:2: seed is set twice"),
         ("train:\n\tepochs: 2\n", "not tabs"),
+        ("```yaml\nseed: 1\n```\n", "code fence"),
+        ("data:\n  system: Note: be brief\n", "single quotes"),
+        ("data:\n  template: {prompt} x\n", "single quotes"),
+        ('data:\n  train: "C:\\data.csv"\n', "backslashes"),
         ("adapter: dora\n", "override /adapter: dora"),
         ("defaults:\n  - adapter: dora\n", "override /adapter: dora"),
         ("defaults:\n  - override /adapter: dorra\n", "Did you mean dora?"),
@@ -103,6 +108,14 @@ def test_recipes_as_windows_saves_them(encoding):
 )
 def test_slips_in_a_recipe_name_their_cause(text, cause):
     assert cause in refusal(mine(text))
+
+
+@pytest.mark.parametrize(
+    "line", ["  epochs:\xa02", "\xa0\xa0epochs: 2", "  epochs: 2\xa0", "  epochs: \u202f2"]
+)
+def test_a_space_from_a_web_page_is_named_with_its_line(line, capsys):
+    refusal(mine(f"name: a\xa0b\ntrain:\n{line}\n"))
+    assert re.search("mine.yaml:3: .*no-break space", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("name", ["a=b.jsonl", "a,b.jsonl", "a b.jsonl", "på.jsonl", "a[1].jsonl"])

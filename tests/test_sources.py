@@ -5,6 +5,8 @@ import datetime
 import gzip
 import json
 import lzma
+import re
+import unicodedata
 import zipfile
 from pathlib import Path
 
@@ -211,6 +213,21 @@ def test_an_assumed_encoding_is_named_with_its_key(cli, basics):
     assert "is read as cp1252" in answer.err
     assert "encoding:cp1250" in answer.err
     assert "przesyłka" in cli("preview", *basics, "data.train={path:pl.csv,encoding:cp1250}").out
+
+
+@pytest.mark.parametrize("word", ["café", "한글", "Tiếng"])
+def test_split_accents_are_kept_and_named(cli, basics, word):
+    def preview(text):
+        rows = [{"prompt": "a", "completion": "b"}, *[{"prompt": "c", "completion": text}] * 2]
+        tiny.write_rows("rows.jsonl", rows)
+        own = [f"data.system='{text}'", f"samples.prompts=['{text}']", f"data.choices=[b,'{text}']"]
+        return cli("preview", *basics, "data.train=rows.jsonl", "data.holdout=0", *own)
+
+    assert "NFD" not in preview(word).err
+    answer = preview(split := unicodedata.normalize("NFD", word))
+    assert split in answer.out
+    places = re.findall(r"([\w.:]+): accents are stored apart", answer.err)
+    assert sorted(places) == ["data.choices", "data.system", "rows.jsonl:2", "samples.prompts"]
 
 
 @pytest.mark.parametrize("separator", ["\t", ","])

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from runner.config.schema import Data, Recipe
 from runner.config.sources import SAMPLE_PREFIX, Source
-from runner.config.text import read_text
+from runner.config.text import read_text, split_accents_note
+from runner.console import warn_once
 from runner.errors import UserError, as_sentence, did_you_mean
 
 TEMPLATE_NAMES = ("auto", "model", "alpaca", "chatml", "plain")
@@ -71,6 +72,20 @@ def listed_tokens(recipe: Recipe) -> list[str]:
         return list(dict.fromkeys(filter(None, lines)))
     tokens = recipe.vocab.tokens
     return list(dict.fromkeys(tokens)) if isinstance(tokens, list) else []
+
+
+def warn_of_split_accents(recipe: Recipe) -> None:
+    """In the texts that the recipe itself gives to the model."""
+    texts = {
+        "data.system": [recipe.data.system or ""],
+        "data.template": [template_setting(recipe.data)],
+        "data.choices": recipe.data.choices or [],
+        "vocab.tokens": listed_tokens(recipe),
+        "samples.prompts": recipe.samples.prompts,
+    }
+    for key, parts in texts.items():
+        if note := split_accents_note(key, " ".join(parts)):
+            warn_once(note)
 
 
 def series_tokens(recipe: Recipe) -> list[str]:

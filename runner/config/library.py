@@ -14,7 +14,7 @@ from runner.config.other_trainers import advice
 from runner.config.saved import is_saved, relocated
 from runner.config.schema import Recipe
 from runner.config.text import read_text
-from runner.config.yaml_files import parse_yaml
+from runner.config.yaml_files import parse_yaml, warn_of_false_spaces
 from runner.errors import UserError, did_you_mean, first_line
 
 _PACKAGE = Path(__file__).parent.parent
@@ -116,6 +116,7 @@ class LibrarySource(ConfigSource):
         file = self._file(config_path)
         assert file is not None
         group, text = config_path.rpartition("/")[0], read_text(file)
+        warn_of_false_spaces(text, file)
         header, content = self._get_header_dict(text), parse_yaml(text, file)
         if group == "recipe":
             header["package"] = "_global_"

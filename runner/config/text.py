@@ -8,6 +8,7 @@ import json
 import lzma
 import re
 import sys
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -111,6 +112,17 @@ def _guess_encoding(path: Path, raw: io.BufferedIOBase) -> str:
     raise UserError(
         f"{path} is binary, or not in UTF-8, UTF-16, UTF-32 or Windows-1252. Save a workbook as "
         ".xlsx and a document as text, or set the source's `encoding`, such as cp1251."
+    )
+
+
+def split_accents_note(place: str, text: str) -> str | None:
+    """The text is kept as it is, since only the user knows which form the model will be sent."""
+    words = [] if unicodedata.is_normalized("NFC", text) else text.replace("\0", " ").split()
+    if not (word := next((x for x in words if len(unicodedata.normalize("NFC", x)) < len(x)), "")):
+        return None
+    return (
+        f"{place}: accents are stored apart from their letters (Unicode NFD), as in {word[:30]}. "
+        "A keyboard gives other tokens for it. Unless that is meant, convert the text to NFC."
     )
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import unicodedata
 from collections.abc import Callable
 from functools import lru_cache, partial
 from pathlib import Path
@@ -12,6 +13,7 @@ import yaml
 from runner.config.schema import Recipe
 from runner.config.sources import Source
 from runner.config.text import read_text
+from runner.console import warn_once
 from runner.errors import UserError
 
 SCALARS = {
@@ -22,6 +24,16 @@ SCALARS = {
     "merge": r"<<",
 }
 MAX_VALUES = 200_000
+_QUOTE_IT = "Check the indentation, and put a text that has `: ` or starts with { in single quotes."
+_REMEDIES = {
+    "'\\t'": "Indent with spaces, not tabs.",
+    "'`'": "Remove the ``` lines of a Markdown code fence.",
+    "escape": "Put a path with backslashes in single quotes.",
+    "mapping values": _QUOTE_IT,
+    "<block end>": _QUOTE_IT,
+}
+# As an indent, after a key or a dash, or at the end of a line.
+_FALSE_SPACE = re.compile(r"(?m)^ *(?:-|[\w.]+:)? *[\xa0\u2000-\u200b\u202f\u3000]|\xa0$")
 
 
 class _Loader(yaml.SafeLoader):
@@ -58,7 +70,7 @@ def _parsed(text: str, path: Path) -> dict[str, Any]:
         content = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        hint = "".join(f" {text}" for mark, text in _REMEDIES.items() if mark in str(error.problem))
         raise UserError(f"{path}:{line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise UserError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from None
@@ -72,6 +84,13 @@ def _parsed(text: str, path: Path) -> dict[str, Any]:
         if isinstance(value, dict | list):
             values.extend(value.values() if isinstance(value, dict) else value)
     return content or {}
+
+
+def warn_of_false_spaces(text: str, path: Path) -> None:
+    """They come with a recipe copied from a web page, and the errors that follow hide them."""
+    if found := _FALSE_SPACE.search(text):
+        line, space = text.count("\n", 0, found.end()) + 1, unicodedata.name(found[0][-1]).lower()
+        warn_once(f"{path}:{line}: YAML reads the {space} here as a letter. Type a plain space.")
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from runner.config.folders import data_suffix
-from runner.config.inputs import with_absolute_paths
+from runner.config.inputs import warn_of_split_accents, with_absolute_paths
 from runner.config.objectives import RowKind
 from runner.config.schema import Data, Recipe
 from runner.config.sources import Source
-from runner.config.text import name_guess, open_text
+from runner.config.text import name_guess, open_text, split_accents_note
 from runner.console import count, printable, warn_once
 from runner.data.reading import read_rows
 from runner.data.reading.files import BINARY_SUFFIXES
@@ -29,7 +29,7 @@ from runner.runs.cache import cache_of
 from runner.runs.identity import describe_data
 from runner.runs.pinning import pin_data
 
-SCAN_VERSION = 5
+SCAN_VERSION = 6
 SHOWN_BAD_ROWS = 5
 _UNDECIDED = 2
 _MOST_FIELDS_NAMED = 200
@@ -132,12 +132,16 @@ def _hash(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
-def row_digest(row: Row) -> int:
+def _content(row: Row) -> str:
     if row.messages is None:
-        return _hash(row.text or "")
+        return row.text or ""
     messages = (message for side in row.sides for message in side.messages or [])
     turns = (f"{m['role']}\0{m['content']}\0{m.get('tool_calls', '')}" for m in messages)
-    return _hash("\0".join(turns))
+    return "\0".join(turns)
+
+
+def row_digest(row: Row) -> int:
+    return _hash(_content(row))
 
 
 def _prompt(row: Row) -> str:
@@ -190,7 +194,7 @@ def _write_scan(data: Data, kind: RowKind, folder: Path) -> None:
     bad, marked_bad, corrections, unanswered = BadRows(data), 0, set[str](), ""
     unused: dict[str, None] = {}
     notes: dict[str, None] = {}
-    numbers = array("I")
+    numbers, accents = array("I"), None
     for number, row, side in _read(data, kind, note=notes.setdefault):
         corrections.update(row.corrections)
         if isinstance(row, BadRow):
@@ -203,7 +207,9 @@ def _write_scan(data: Data, kind: RowKind, folder: Path) -> None:
         if row.is_masked:
             marked_bad += 1
             continue
-        contents.append(row_digest(row))
+        contents.append(_hash(text := _content(row)))
+        if not accents and (accents := split_accents_note(row.source, text)):
+            notes[accents] = None
         prompts.append(_hash(_prompt(row)))
         # Keyed by content, a row keeps its side when the file is reordered, as do its copies.
         # Several pairs often share a prompt, and must not lie on both sides.
@@ -293,4 +299,5 @@ def scan_data(recipe: Recipe) -> Scan:
         name_guess(file, encoding)
     for source in data.local_sources:
         _warn_of_left_out(source)
+    warn_of_split_accents(recipe)
     return Scan(data, kind, folder, **found)
