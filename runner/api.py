@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
+from runner.console import warn_once
 from runner.errors import UserError
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ def _command_line(
     def composed(lines: list[str]) -> "Composed":
         return read_space(lines, None).first if sweeps else compose(lines)
 
+    warn_once.cache_clear()  # Once for each call, not for each notebook.
     lines = [*[f"recipe={quote(str(recipe))}"] * bool(recipe), *as_lines(overrides, sweeps)]
     if given := {key: value for key, value in rows.items() if value is not None}:
         output_dir = composed([*lines, *(f"{key}=rows" for key in given)]).recipe.output_dir
@@ -90,6 +92,7 @@ def sweep(
 def _open(run: "Run | str | Path", output_dir: str | Path, trust_code: bool) -> "Run":
     from runner.runs.folder import Run, open_run
 
+    warn_once.cache_clear()
     if isinstance(run, Run):
         return open_run(run.path, output_dir, trust_code or run.trusted)
     if not isinstance(run, str | Path):

@@ -117,3 +117,12 @@ def test_calls_in_one_process_do_not_disturb_each_other(train):
         database = sqlite3.connect(run.output_dir / ".trackio/recipe-runner.db")
         logged = database.execute("select run_name, step from metrics").fetchall()
         assert sorted(logged) == [(run.path.name, step) for step in range(7)]
+
+
+def test_each_call_gives_its_own_warnings(train, capsys):
+    Path("rows.csv").write_text("question,answer\ncafé,thé\ndéjà,voilà\n", "cp1252")
+    for seed in range(2):
+        run = train("data.train=rows.csv", "data.holdout=0", f"seed={seed}")
+        assert capsys.readouterr().err.count("is read as cp1252") == 1
+        runner.evaluate(run, data=Path("rows.csv"))
+        assert capsys.readouterr().err.count("is read as cp1252") == 1
