@@ -1,4 +1,4 @@
-"""`export --to gguf` without llama.cpp. `benchmarks/gguf_answers.py` has the rest."""
+"""`export --to gguf` without llama.cpp. `benchmarks/served_answers.py` has the rest."""
 
 import json
 import re

@@ -1,9 +1,9 @@
-"""A run's greedy answers from `generate`, against those of its GGUF export in llama.cpp and Ollama.
+"""A run's greedy answers from `generate`, against those of its exports in other programs.
 
-python benchmarks/gguf_answers.py RUN prompts.txt [--quantize q8_0] [--ollama]
+python benchmarks/served_answers.py RUN prompts.txt [--by llama.cpp ollama vllm] [--quantize q8_0]
 
-LLAMA_CPP names llama.cpp's folder, and `llama-server` is on the PATH. Each server builds the prompt
-itself, from the exported template, and listens on this machine alone.
+Each server is on the PATH, and for GGUF, LLAMA_CPP names llama.cpp's folder. A server builds the
+prompt itself, from the exported template, and listens on this machine alone.
 """
 
 import argparse
@@ -57,6 +57,20 @@ def serving(command: list[object], port: int, path: str, **environment: str) -> 
             server.terminate()
 
 
+def completions(port: int, chats: list[Chat]) -> list[str]:
+    greedy = {"temperature": 0, "max_tokens": MAX_NEW_TOKENS}
+    replies = [ask(port, "/v1/chat/completions", greedy | {"messages": each}) for each in chats]
+    return [reply["choices"][0]["message"]["content"] for reply in replies]
+
+
+def by_vllm(folder: Path, chats: list[Chat]) -> list[str]:
+    port, own = free_port(), {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    # By default it rounds a float32 model to 16 bits.
+    command = ["vllm", "serve", folder, "--host", "127.0.0.1", "--port", port, "--dtype", "float32"]
+    with serving([*command, "--enforce-eager"], port, "/version", **own):
+        return completions(port, chats)
+
+
 def by_llama_cpp(folder: Path, chats: list[Chat]) -> list[str]:
     port = free_port()
     # By default its cache rounds keys and values to 16 bits, which can tip a near tie.
@@ -72,10 +86,8 @@ def by_llama_cpp(folder: Path, chats: list[Chat]) -> list[str]:
         2048,
         *exact,
     ]
-    greedy = {"temperature": 0, "max_tokens": MAX_NEW_TOKENS}
     with serving(command, port, "/health"):
-        replies = [ask(port, "/v1/chat/completions", greedy | {"messages": each}) for each in chats]
-    return [reply["choices"][0]["message"]["content"] for reply in replies]
+        return completions(port, chats)
 
 
 def by_ollama(folder: Path, chats: list[Chat]) -> list[str]:
@@ -90,6 +102,9 @@ def by_ollama(folder: Path, chats: list[Chat]) -> list[str]:
     return [reply["message"]["content"] for reply in replies]
 
 
+SERVERS = {"llama.cpp": by_llama_cpp, "ollama": by_ollama, "vllm": by_vllm}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -97,7 +112,7 @@ def main() -> int:
     parser.add_argument("run")
     parser.add_argument("prompts", type=Path, help="one on each line")
     parser.add_argument("--quantize")
-    parser.add_argument("--ollama", action="store_true")
+    parser.add_argument("--by", nargs="+", choices=SERVERS, default=["llama.cpp"])
     options = parser.parse_args()
     run = open_run(options.run)
     turns = [{"role": "user", "content": x} for x in options.prompts.read_text().splitlines()]
@@ -105,11 +120,11 @@ def main() -> int:
     system = [{"role": "system", "content": "Be brief."}]
     earlier = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi!"}]
     chats = [[*system * (n % 4 == 3), *earlier * (n % 5 == 4), x] for n, x in enumerate(turns)]
-    folder = export_gguf(run, options.quantize)
     ours = runner.generate(run, chats, max_new_tokens=MAX_NEW_TOKENS, any_answer=True)
     failed = False
-    for name, server in [("llama.cpp", by_llama_cpp), *[("Ollama", by_ollama)] * options.ollama]:
-        pairs = zip(ours, server(folder, chats), strict=True)
+    for name in options.by:
+        folder = run.model_dir if name == "vllm" else export_gguf(run, options.quantize)
+        pairs = zip(ours, SERVERS[name](folder, chats), strict=True)
         different = [
             (own.text, theirs) for own, theirs in pairs if own.text.strip() != theirs.strip()
         ]
