@@ -89,13 +89,16 @@ def test_quick_answers_import_no_model_library(case, basics, train):
     assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & set(HEAVY)
 
 
-@pytest.mark.parametrize("errors", ["strict", "surrogateescape"])  # The C locale has the second.
-def test_text_that_the_screen_cannot_show_is_escaped(here, errors):
+@pytest.mark.parametrize(
+    ("screen", "expected"),
+    [("cp1252:strict", b"Caf\xe9 \\u732b"), ("ascii:surrogateescape", "Café 猫".encode())],
+)
+def test_output_is_utf8_without_a_locale_and_escaped_in_a_narrow_one(here, screen, expected):
     Path("recipes").mkdir()
-    Path("recipes/mine.yaml").write_text("# Café\nseed: 5\n", encoding="utf-8")
-    ascii_only = os.environ | {"PYTHONIOENCODING": f"ascii:{errors}"}
-    shown = subprocess.check_output([sys.executable, "-m", "runner", "recipes"], env=ascii_only)
-    assert rb"Caf\xe9" in shown
+    Path("recipes/mine.yaml").write_text("# Café 猫\nseed: 5\n", encoding="utf-8")
+    locale = os.environ | {"PYTHONIOENCODING": screen}
+    shown = subprocess.check_output([sys.executable, "-m", "runner", "recipes"], env=locale)
+    assert expected in shown
 
 
 def test_the_wheel_holds_recipes_options_and_samples(here):

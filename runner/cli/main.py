@@ -56,7 +56,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     gc.set_threshold(100_000)
     out = sys.stdout
     if isinstance(out, io.TextIOWrapper) and (out.errors == "strict" or out.encoding != "utf-8"):
-        out.reconfigure(errors="backslashreplace")  # A model may write any character.
+        # A model may write any character, and ASCII only means that no locale is set.
+        encoding = "utf-8" if out.encoding == "ascii" else out.encoding
+        out.reconfigure(encoding=encoding, errors="backslashreplace")
     outlive_reader()
     status = 0
     try:
