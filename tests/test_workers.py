@@ -177,3 +177,18 @@ def test_idle_threads_soon_sleep_unless_the_user_says_otherwise(own, expected):
     script = "import os, runner; print(os.environ.get('GOMP_SPINCOUNT'))"
     shown = subprocess.check_output([sys.executable, "-c", script], env=environment | own)
     assert shown.decode().strip() == expected
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ([], 4),
+        (["adapter=none"], 1),
+        (["adapter.modules_to_save=[norm]"], 1),
+        (["adapter.modules_to_save=[norm]", "hardware.threads=2"], 2),
+    ],
+)
+def test_trials_that_may_train_a_norm_keep_their_threads(basics, monkeypatch, typed, expected):
+    monkeypatch.setattr(workers, "usable_cores", lambda: 4)
+    recipe = compose([*basics, "hardware.threads=null", *typed]).recipe
+    assert workers.default_workers([recipe], bytes_per_trial=1) == expected

@@ -21,7 +21,8 @@ def default_workers(recipes: list[Recipe], bytes_per_trial: int) -> int:
     if hardware.device == "cpu":
         # LayerNorm's gradient depends on the number of threads in its last bits, and a trial
         # has to match its recipe run alone.
-        if not hardware.threads and any(recipe.adapter.kind == "none" for recipe in recipes):
+        may_train_norms = (x.adapter.kind == "none" or x.adapter.modules_to_save for x in recipes)
+        if not hardware.threads and any(may_train_norms):
             return 1
         cores = usable_cores() // ((hardware.threads or 1) * hardware.devices)
         return max(1, min(cores, int(0.7 * memory_bytes("cpu") / max(bytes_per_trial, 1))))
