@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 CHECKSUMS = "SHA256SUMS"
@@ -21,7 +22,10 @@ def files_in(folder: Path) -> list[str]:
 
 
 def seal(folder: Path) -> None:
-    lines = (f"{digest_file(folder / name)}  {name}\n" for name in files_in(folder))
+    with ThreadPoolExecutor() as threads:  # One core hashes more slowly than a disk reads.
+        lines = threads.map(
+            lambda name: f"{digest_file(folder / name)}  {name}\n", files_in(folder)
+        )
     (folder / CHECKSUMS).write_bytes("".join(lines).encode())
 
 
