@@ -216,13 +216,14 @@ def test_orpo_stays_finite_on_an_answer_that_is_certain():
     assert (loss.isfinite(), torch.autograd.grad(loss, values[0])[0].isfinite().all()) == (1, 1)
 
 
-ROWS = st.lists(st.integers(0, 1), min_size=1, max_size=12).map(np.array)
+ROWS = st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=12).map(np.array)
 
 
-@given(st.lists(st.lists(ROWS, min_size=1, max_size=4), min_size=1, max_size=4), st.integers(0, 9))
-def test_a_shared_token_has_the_same_tokens_before_it(groups, opening):
-    rows = [np.append([7] * opening, row) for group in groups for row in group]
-    computed, places = share_prefixes(rows, list(map(len, groups)))
+@given(st.lists(ROWS, min_size=1, max_size=12), st.integers(0, 9))
+def test_each_opening_is_computed_once_and_serves_the_rows_that_have_it(ends, opening):
+    rows = [np.append([7] * opening, row) for row in ends]
+    computed, places = share_prefixes(rows)
     pasts = [tuple(row[: end + 1]) for row in rows for end in range(len(row))]
     kept = [past for past, is_computed in zip(pasts, computed, strict=True) if is_computed]
     assert [kept[place] for place in places] == pasts
+    assert len(kept) == len(set(pasts))

@@ -76,6 +76,26 @@ def test_loss_and_gradients_are_the_stock_models_for_any_cut(kind):
         assert_close(ours(model, rows, tokens_per_pass, padded=bool(reason)), expected)
 
 
+@pytest.mark.parametrize("kind", [x for x in tiny.KINDS if x not in (*PADDED, "spare_rows")])
+@pytest.mark.parametrize("one_mask", [False, True])
+def test_several_openings_are_each_computed_once(kind, one_mask, monkeypatch):
+    model, sizes = tiny.new_model(kind), []
+    rows = [row for pair in zip(some_rows(1), some_rows(2), strict=True) for row in pair]
+    expected = stock(model, rows)
+    monkeypatch.setattr(attention.Layout, "suits_one_mask", one_mask)
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, x: sizes.append(x[0].numel()))
+    assert_close(ours(model, rows, 4096), expected)
+    assert sizes == [2 * (10 + 3 + 20 + 16 + 16 + 6)]
+
+
+@pytest.mark.parametrize(
+    ("opening", "own", "suits"), [(200, 20, True), (24, 120, False), (4000, 5, False)]
+)
+def test_one_mask_is_for_short_passes_that_share_much(opening, own, suits):
+    layout = attention.Layout([opening + own] * 8, gather=torch.arange(opening + 8 * own))
+    assert layout.suits_one_mask == suits
+
+
 def test_whole_blocks_give_the_stock_loss():
     model = tiny.new_model("gpt2")
     rows = [Example(ids, ids) for ids in np.random.RandomState(0).randint(9, 300, (3, 256))]

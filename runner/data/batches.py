@@ -1,6 +1,7 @@
 """Which rows make up a step, and how a step is shared between devices and cut into passes."""
 
 import math
+from bisect import bisect
 from collections.abc import Sequence, Sized
 from itertools import accumulate
 from typing import TypeVar
@@ -11,7 +12,6 @@ from runner.config.schema import Recipe
 from runner.data.store import IGNORED, Example, Group
 
 T = TypeVar("T", bound=Sized)
-_SHORTEST_SHARED_PREFIX = 8
 
 
 def _shuffled(size: int, *seed: int) -> np.ndarray:
@@ -92,30 +92,22 @@ def padded_passes(groups: Sequence[Group], tokens_per_pass: int) -> list[list[Gr
     return passes
 
 
-def _common_length(rows: Sequence[np.ndarray]) -> int:
-    shortest = min(map(len, rows))
-    same = (np.stack([row[:shortest] for row in rows]) == rows[0][:shortest]).all(0)
-    return shortest if same.all() else int(same.argmin())
+def _common_length(row: np.ndarray, other: np.ndarray) -> int:
+    return int(np.append(row[: len(other)] == other[: len(row)], False).argmin())
 
 
-def share_prefixes(rows: list[np.ndarray], groups: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+def share_prefixes(rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """For rows side by side: which tokens are computed, and where among those each token lies.
 
-    What all rows start with is computed once, as is what any two start with within a group.
-    `groups` are the numbers of rows in them.
+    What any two rows start with is computed once.
     """
-    common = _common_length(rows)
-    common *= common >= _SHORTEST_SHARED_PREFIX
-    starts = [
-        n
-        for n, size in zip(accumulate(groups, initial=0), groups, strict=False)
-        for _ in range(size)
-    ]
     computed, places, used = [], list[np.ndarray](), 0
+    in_order: list[tuple[bytes, int]] = []  # A row's longest match is one of its two neighbours.
     for number, row in enumerate(rows):
-        earlier = range(starts[number] if groups else number, number)
-        options = ((_common_length([row, rows[n]]), n) for n in earlier)
-        length, other = max([(common if number else 0, 0), *options])
+        at = bisect(in_order, key := (row.astype(int).tobytes(), number))
+        matches = ((_common_length(row, rows[n]), n) for _, n in in_order[max(at - 1, 0) : at + 1])
+        length, other = max(matches, default=(0, 0))
+        in_order.insert(at, key)
         own = np.arange(used, used := used + len(row) - length)
         places.append(np.concatenate([places[other][:length], own]) if length else own)
         computed.append(np.arange(len(row)) >= length)

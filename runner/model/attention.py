@@ -25,6 +25,9 @@ from runner.model.traits import CausalLM, decoder_of, without_adapter_wrapper
 
 NAME = "side_by_side"
 _FEW_QUERIES = 8
+_MOST_TOKENS_IN_ONE_MASK = 2048
+# By measurement, taking a token out into its own row costs as much as this many scores.
+_SCORES_PER_COPY = 128
 _UNSUPPORTED = {"s_aux": "has sinks", "position_bias": "has a bias"}
 # Torch 2.11 takes grouped heads unasked and has no such flag; later releases need it.
 _VARLEN_HAS_GQA_FLAG = "enable_gqa" in inspect.signature(varlen_attn).parameters
@@ -45,6 +48,7 @@ class Layout:
     gather: Any = None
     """The reverse: where each token of the sequence lies among the whole rows."""
     windows_seen: set[int | None] = field(default_factory=set)
+    _masks: dict[int | None, torch.Tensor] = field(default_factory=dict)
 
     @classmethod
     def of(cls, lengths: list[int], hardware: Hardware, device: torch.device) -> Self:
@@ -52,6 +56,27 @@ class Layout:
         if has_flash_kernel(hardware):
             layout.edges = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)).to(device)
         return layout
+
+    @property
+    def suits_one_mask(self) -> bool:
+        """Whether so much is shared that a CPU scores every pair of tokens faster than each row."""
+        if not self.on_cpu or self.gather is None or len(self.gather) > _MOST_TOKENS_IN_ONE_MASK:
+            return False
+        return len(self.gather) ** 2 < sum(n * (n / 2 + _SCORES_PER_COPY) for n in self.lengths)
+
+    def mask(self, window: int | None, dtype: torch.dtype) -> torch.Tensor:
+        """To add to the scores of the whole sequence. Each layer would convert a boolean one."""
+        if window not in self._masks:
+            seen = torch.zeros(len(self.gather), len(self.gather), dtype=torch.bool)
+            for row in self.spread.split(self.lengths):
+                seen[row[:, None], row] = _causal_mask(len(row), window, seen.device)
+            self._masks[window] = torch.where(seen, 0, -torch.inf).to(dtype)
+        return self._masks[window]
+
+
+def _causal_mask(length: int, window: int | None, device: torch.device) -> torch.Tensor:
+    everything = torch.ones(length, length, dtype=torch.bool, device=device)
+    return everything.tril().triu(1 - (window or length))
 
 
 def _capped(
@@ -98,10 +123,8 @@ def _row_by_row(
     )
     outputs = []
     for (length, rows), piece in zip(runs, pieces, strict=True):
-        mask = None
-        if cap or (window and length > window):
-            mask = torch.ones(length, length, dtype=torch.bool, device=q.device)
-            mask = mask.tril().triu(1 - (window or length))
+        needs_mask = cap or (window and length > window)
+        mask = _causal_mask(length, window, q.device) if needs_mask else None
         batched = (each.unflatten(0, (rows, length)).transpose(1, 2) for each in piece)
         if cap:  # The scores are computed again for the backward pass, not kept for every layer.
             output = checkpoint(_capped, *batched, mask, cap, use_reentrant=False, **options)
@@ -196,6 +219,10 @@ def side_by_side_attention(
         kernel = partial(capped if softcap else _on_cache, scale=scaling)
         return row_layout.attend(q, k, v, sliding_window, kernel)[None], None
     row_layout.windows_seen.add(sliding_window)
+    if row_layout.suits_one_mask and not softcap:
+        mask, grouped = row_layout.mask(sliding_window, v.dtype), q.shape[1] != k.shape[1]
+        output = _sdpa(query, key, value, mask, dropout, scale=scaling, enable_gqa=grouped)
+        return output.transpose(1, 2), None
     if row_layout.spread is not None:
         q, k, v = (each.index_select(0, row_layout.spread) for each in (q, k, v))
     if row_layout.edges is not None and not softcap and _suits_flash_kernel(q, v, dropout):

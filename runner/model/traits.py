@@ -85,6 +85,7 @@ def has_expert_loss(model: CausalLM) -> bool:
 def has_dropout(model: CausalLM) -> bool:
     rates = [layer.p for layer in model.modules() if isinstance(layer, torch.nn.Dropout)]
     settings = model.config.get_text_config().to_dict()
+    settings.pop("summary_first_dropout", None)  # GPT-2's, for a head that we never build.
     return any(rates) or any(rate for name, rate in settings.items() if "dropout" in name)
 
 

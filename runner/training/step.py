@@ -33,6 +33,8 @@ from runner.training.ranks import ProcessGroup
 Backward = Callable[[Tensor], None]
 T = TypeVar("T")
 _EVAL_GROUPS_AT_A_TIME = 256
+# Sharing fewer of a pass's tokens saves less than it costs to copy them out for attention.
+_LEAST_SHARED = 0.02
 
 
 @dataclass
@@ -220,7 +222,7 @@ class Step:
             with torch.no_grad():  # It stays scaled for the longest row until it meets a short one.
                 self._forward([Group((Example(rows[0].input_ids[:2], rows[0].input_ids[:2]),))])
         found = (
-            self._forward_padded(rows, with_loss) if self._padded else self._forward_packed(groups)
+            self._forward_padded(rows, with_loss) if self._padded else self._forward_packed(rows)
         )
         return found, self._tensor(np.concatenate([row.targets for row in rows]))
 
@@ -262,9 +264,8 @@ class Step:
             output = self.model(**inputs, **options)
         return output.loss if with_loss else output.logits[:, :-1][labels[:, 1:] != IGNORED]
 
-    def _forward_packed(self, groups: list[Group]) -> Tensor:
+    def _forward_packed(self, rows: list[Example]) -> Tensor:
         """The hidden states that predict the trained tokens, with the rows side by side."""
-        rows = [row for group in groups for row in group.rows]
         # A row ends with the token that predicts its last label; nothing later matters.
         ends = [int((row.labels != IGNORED).nonzero()[0][-1]) for row in rows]
         lengths = [len(row) for row in rows]
@@ -275,20 +276,21 @@ class Step:
         inputs = [row.input_ids[:end] for row, end in zip(rows, ends, strict=True)]
         shifted = (np.append(row.labels[1:], IGNORED) for row in rows)
         labels = np.concatenate([each[:end] for each, end in zip(shifted, ends, strict=True)])
-        hidden, places = self.hidden_states(inputs, lengths, [len(each.rows) for each in groups])
+        hidden, places = self.hidden_states(inputs, lengths)
         return hidden.index_select(0, self._tensor(places[labels != IGNORED]))
 
     def hidden_states(
-        self, rows: list[np.ndarray], whole_lengths: Sequence[int] = (), groups: Sequence[int] = ()
+        self, rows: list[np.ndarray], whole_lengths: Sequence[int] = ()
     ) -> tuple[Tensor, np.ndarray]:
         """The sequence's last hidden states, and where each token of each row lies in them."""
         lengths = [len(row) for row in rows]
         positions = np.concatenate([np.arange(length) for length in lengths])
-        computed, places = np.ones(len(positions), bool), np.arange(len(positions))
-        if not (self._has_noise and self.model.training):  # Else each token needs its own noise.
-            computed, places = batches.share_prefixes(rows, groups)
+        computed, places = batches.share_prefixes(rows)
         layout = attention.Layout.of(lengths, self._hardware, self._device)
-        if not computed.all():
+        # With noise, each token needs its own.
+        if (self._has_noise and self.model.training) or computed.mean() > 1 - _LEAST_SHARED:
+            computed, places = np.ones_like(computed), np.arange(len(computed))
+        else:
             layout.spread, layout.gather = self._tensor(places), self._tensor(computed.nonzero()[0])
         ids, at = self._tensor(np.concatenate(rows)[computed]), self._tensor(positions[computed])
         with self._forward_context(np.repeat(whole_lengths or lengths, lengths)[computed][None]):
