@@ -13,6 +13,7 @@ from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM, pipeline
 
 import runner
+from runner.cli.output import print_json
 from runner.evaluation.generation import Generator
 from runner.runs.folder import list_runs
 
@@ -68,6 +69,11 @@ def test_a_file_of_prompts_beside_the_base(tuned, cli):
     ).json
     assert {each["prompt"]: each["text"] for each in answers} == FACTS
     assert all(each["base_text"] != each["text"] for each in answers)
+
+
+def test_json_has_null_for_what_is_no_finite_number(capsys):
+    print_json({"scores": [math.nan, -math.inf, 0.1], "text": "NaN"})
+    assert capsys.readouterr().out == '{"scores": [null, null, 0.1], "text": "NaN"}\n'
 
 
 def test_a_chat_remembers_until_told_not_to(tuned, cli, monkeypatch):

@@ -16,7 +16,8 @@ _UNITS = ((10**9, "GB"), (10**6, "MB"), (10**3, "kB"))
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
+    valid = json.loads(json.dumps(value), parse_constant=lambda _: None)  # JSON has no NaN.
+    print(json.dumps(valid, indent=2 if sys.stdout.isatty() else None))
 
 
 def print_rows(rows: Iterable[Iterable[object]]) -> None:
