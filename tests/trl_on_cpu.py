@@ -1,4 +1,4 @@
-"""Lets TRL's DPO and GRPO run without Triton, by a plain stand-in for its kernel."""
+"""Lets TRL's DPO and GRPO run on a CPU, by a plain stand-in for its Triton kernel."""
 
 import torch
 from trl.trainer import utils
@@ -23,5 +23,6 @@ class PlainLogProbs:
 
 
 def install():
-    if getattr(utils, "_ChunkedLogProbFunction", True) is None:  # Later releases need none.
+    # Later releases fall back by themselves. Earlier ones fail with Triton installed, too.
+    if not hasattr(utils, "_use_triton"):
         utils._ChunkedLogProbFunction = PlainLogProbs
