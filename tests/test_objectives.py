@@ -198,6 +198,35 @@ def test_two_ranks_give_trls_loss_and_gradients(theirs):
         assert_close((loss, {n: torch.from_numpy(g) for n, g in each.items()}), theirs(name, True))
 
 
+class SquaredGap(objectives.Objective):
+    """A toy that the step has never heard of."""
+
+    def loss(self, groups, log_probs):
+        first, second = torch.stack([row.mean() for row in log_probs]).view(-1, 2).T
+        return {"loss": (first - second - 1).square().sum()}
+
+
+PAIRS = [Group(tuple(example(prompt, each) for each in own)) for prompt, own in texts(2)]
+
+
+def toy_step(tokens_per_pass=70):
+    ProcessGroup.join(CPU)
+    step = Step(policy := models(False)[0], CPU, tokens_per_pass, objective=SquaredGap())
+    loss = step.gradients(PAIRS, 0, torch.Tensor.backward).loss
+    return loss, {name: each.numpy() for name, each in gradients(policy).items()}
+
+
+def test_a_new_objective_needs_nothing_of_the_step():
+    policy, _ = models(False)
+    rows = (tiny.padded_batch([(x.input_ids, x.labels)]) for pair in PAIRS for x in pair.rows)
+    stock = [-policy(**row).loss for row in rows]
+    (loss := SquaredGap().loss(PAIRS, stock)["loss"] / len(PAIRS)).backward()
+    expected = loss.item(), gradients(policy)
+    on_two = ranks.run_on_each_device(toy_step, CPU.model_copy(update={"devices": 2}))
+    for found, each in [on_two, *map(toy_step, (1, 70, 4096))]:
+        assert_close((found, {name: torch.from_numpy(x) for name, x in each.items()}), expected)
+
+
 @pytest.mark.parametrize(("frozen_head", "times"), [(True, 1), (False, 2)])
 def test_a_pair_computes_its_prompt_once_and_a_frozen_head_once(frozen_head, times):
     (policy, _), seen = models(frozen_head), {"body": 0, "head": 0}
