@@ -3,7 +3,6 @@
 import hashlib
 import re
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 CHECKSUMS = "SHA256SUMS"
@@ -22,10 +21,7 @@ def files_in(folder: Path) -> list[str]:
 
 
 def seal(folder: Path) -> None:
-    with ThreadPoolExecutor() as threads:  # One core hashes more slowly than a disk reads.
-        lines = threads.map(
-            lambda name: f"{digest_file(folder / name)}  {name}\n", files_in(folder)
-        )
+    lines = (f"{digest_file(folder / name)}  {name}\n" for name in files_in(folder))
     (folder / CHECKSUMS).write_bytes("".join(lines).encode())
 
 
