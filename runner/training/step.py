@@ -285,12 +285,13 @@ class Step:
         """The sequence's last hidden states, and where each token of each row lies in them."""
         lengths = [len(row) for row in rows]
         positions = np.concatenate([np.arange(length) for length in lengths])
-        computed, places = batches.share_prefixes(rows)
+        computed, places = np.ones(len(positions), bool), np.arange(len(positions))
+        if not (self._has_noise and self.model.training):  # Else each token needs its own noise.
+            shared = batches.share_prefixes(rows)
+            if shared[0].mean() <= 1 - _LEAST_SHARED:
+                computed, places = shared
         layout = attention.Layout.of(lengths, self._hardware, self._device)
-        # With noise, each token needs its own.
-        if (self._has_noise and self.model.training) or computed.mean() > 1 - _LEAST_SHARED:
-            computed, places = np.ones_like(computed), np.arange(len(computed))
-        else:
+        if not computed.all():
             layout.spread, layout.gather = self._tensor(places), self._tensor(computed.nonzero()[0])
         ids, at = self._tensor(np.concatenate(rows)[computed]), self._tensor(positions[computed])
         with self._forward_context(np.repeat(whole_lengths or lengths, lengths)[computed][None]):
