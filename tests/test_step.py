@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from runner.config.schema import Hardware
 from runner.data.store import Example, Group
 from runner.errors import RunFailed
-from runner.model import attention, onednn
+from runner.model import attention, blocked_attention, onednn
 from runner.model.fused_lora import FusedLora, use_fused_layers
 from runner.model.memory import LOGITS_PER_CHUNK
 from runner.model.padding import padding_reason
@@ -77,23 +77,33 @@ def test_loss_and_gradients_are_the_stock_models_for_any_cut(kind):
 
 
 @pytest.mark.parametrize("kind", [x for x in tiny.KINDS if x not in (*PADDED, "spare_rows")])
-@pytest.mark.parametrize("one_mask", [False, True])
-def test_several_openings_are_each_computed_once(kind, one_mask, monkeypatch):
+@pytest.mark.parametrize("in_blocks", [False, True])
+def test_several_openings_are_each_computed_once(kind, in_blocks, monkeypatch):
     model, sizes = tiny.new_model(kind), []
     rows = [row for pair in zip(some_rows(1), some_rows(2), strict=True) for row in pair]
     expected = stock(model, rows)
-    monkeypatch.setattr(attention.Layout, "suits_one_mask", one_mask)
+    monkeypatch.setattr(attention.Layout, "suits_blocks", lambda *_: in_blocks)
+    monkeypatch.setattr(blocked_attention, "QUERIES_PER_BLOCK", 12)
+    monkeypatch.setattr(blocked_attention, "MOST_KEYS_KEPT", 20)
     model.get_input_embeddings().register_forward_pre_hook(lambda _, x: sizes.append(x[0].numel()))
     assert_close(ours(model, rows, 4096), expected)
     assert sizes == [2 * (10 + 3 + 20 + 16 + 16 + 6)]
 
 
 @pytest.mark.parametrize(
-    ("opening", "own", "suits"), [(200, 20, True), (24, 120, False), (4000, 5, False)]
+    ("length", "shares", "heads", "suits"),
+    [
+        (200, False, 9, True),
+        (200, False, 2, False),
+        (200, True, 2, True),
+        (1500, False, 9, False),
+        (1500, True, 9, True),
+        (4000, True, 9, False),
+    ],
 )
-def test_one_mask_is_for_short_passes_that_share_much(opening, own, suits):
-    layout = attention.Layout([opening + own] * 8, gather=torch.arange(opening + 8 * own))
-    assert layout.suits_one_mask == suits
+def test_blocks_are_for_short_rows_in_a_wide_model_or_with_an_opening(length, shares, heads, suits):
+    layout = attention.Layout([length] * 2, spread=torch.arange(2 * length) if shares else None)
+    assert layout.suits_blocks(torch.empty(1, heads, 64)) == suits
 
 
 def test_whole_blocks_give_the_stock_loss():

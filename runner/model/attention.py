@@ -19,15 +19,13 @@ from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from runner.config.schema import Hardware
-from runner.model import onednn, unsloth_backend
+from runner.model import blocked_attention, onednn, unsloth_backend
 from runner.model.key_value_cache import KeyValueCache
 from runner.model.traits import CausalLM, decoder_of, without_adapter_wrapper
 
 NAME = "side_by_side"
 _FEW_QUERIES = 8
-_MOST_TOKENS_IN_ONE_MASK = 2048
-# By measurement, taking a token out into its own row costs as much as this many scores.
-_SCORES_PER_COPY = 128
+_LONGEST_IN_BLOCKS, _NARROWEST_IN_BLOCKS = 1024, 512
 _UNSUPPORTED = {"s_aux": "has sinks", "position_bias": "has a bias"}
 # Torch 2.11 takes grouped heads unasked and has no such flag; later releases need it.
 _VARLEN_HAS_GQA_FLAG = "enable_gqa" in inspect.signature(varlen_attn).parameters
@@ -48,7 +46,7 @@ class Layout:
     gather: Any = None
     """The reverse: where each token of the sequence lies among the whole rows."""
     windows_seen: set[int | None] = field(default_factory=set)
-    _masks: dict[int | None, torch.Tensor] = field(default_factory=dict)
+    _blocks: dict[int | None, list[blocked_attention.Block]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, lengths: list[int], hardware: Hardware, device: torch.device) -> Self:
@@ -57,21 +55,24 @@ class Layout:
             layout.edges = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)).to(device)
         return layout
 
-    @property
-    def suits_one_mask(self) -> bool:
-        """Whether so much is shared that a CPU scores every pair of tokens faster than each row."""
-        if not self.on_cpu or self.gather is None or len(self.gather) > _MOST_TOKENS_IN_ONE_MASK:
+    def suits_blocks(self, q: torch.Tensor) -> bool:
+        """Whether `blocked_attention` beats torch's kernel, by measurement."""
+        if not self.on_cpu:
             return False
-        return len(self.gather) ** 2 < sum(n * (n / 2 + _SCORES_PER_COPY) for n in self.lengths)
+        if self.spread is not None:
+            return max(self.lengths) <= 2 * _LONGEST_IN_BLOCKS
+        is_wide = q.shape[1:].numel() >= _NARROWEST_IN_BLOCKS
+        return (
+            is_wide
+            and not torch.is_autocast_enabled("cpu")
+            and max(self.lengths) <= _LONGEST_IN_BLOCKS
+        )
 
-    def mask(self, window: int | None, dtype: torch.dtype) -> torch.Tensor:
-        """To add to the scores of the whole sequence. Each layer would convert a boolean one."""
-        if window not in self._masks:
-            seen = torch.zeros(len(self.gather), len(self.gather), dtype=torch.bool)
-            for row in self.spread.split(self.lengths):
-                seen[row[:, None], row] = _causal_mask(len(row), window, seen.device)
-            self._masks[window] = torch.where(seen, 0, -torch.inf).to(dtype)
-        return self._masks[window]
+    def blocks(self, window: int | None) -> list[blocked_attention.Block]:
+        if window not in self._blocks:
+            places = np.arange(sum(self.lengths)) if self.spread is None else self.spread.numpy()
+            self._blocks[window] = blocked_attention.blocks_of(self.lengths, places, window)
+        return self._blocks[window]
 
 
 def _causal_mask(length: int, window: int | None, device: torch.device) -> torch.Tensor:
@@ -219,10 +220,9 @@ def side_by_side_attention(
         kernel = partial(capped if softcap else _on_cache, scale=scaling)
         return row_layout.attend(q, k, v, sliding_window, kernel)[None], None
     row_layout.windows_seen.add(sliding_window)
-    if row_layout.suits_one_mask and not softcap:
-        mask, grouped = row_layout.mask(sliding_window, v.dtype), q.shape[1] != k.shape[1]
-        output = _sdpa(query, key, value, mask, dropout, scale=scaling, enable_gqa=grouped)
-        return output.transpose(1, 2), None
+    if row_layout.suits_blocks(q) and not (softcap or dropout):
+        blocks = row_layout.blocks(sliding_window)
+        return blocked_attention.attend(q, k, v, blocks, scaling)[None], None
     if row_layout.spread is not None:
         q, k, v = (each.index_select(0, row_layout.spread) for each in (q, k, v))
     if row_layout.edges is not None and not softcap and _suits_flash_kernel(q, v, dropout):

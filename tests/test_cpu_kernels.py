@@ -1,0 +1,118 @@
+"""Attention in blocks and the head in slices, against torch's own in float64."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from test_step import CPU, alone, assert_close, ours, some_rows, stock, with_lora
+from torch.nn.functional import scaled_dot_product_attention
+
+from runner.config.schema import Hardware
+from runner.data.batches import share_prefixes
+from runner.model import attention, blocked_attention, sliced_head
+from runner.model.sliced_head import SlicedHead
+from runner.training.step import Step
+
+
+def row_by_row(q, k, v, rows, window):
+    computed, places = share_prefixes(rows)
+    outputs = []
+    for own in torch.from_numpy(places).split([len(row) for row in rows]):
+        seen = torch.ones(len(own), len(own)).tril().triu(1 - (window or len(own))).bool()
+        heads = (each[own].double().transpose(0, 1) for each in (q, k, v))
+        outputs.append(scaled_dot_product_attention(*heads, seen, enable_gqa=True).transpose(0, 1))
+    return torch.cat(outputs)[computed].float()
+
+
+def in_blocks(q, k, v, rows, window):
+    blocks = blocked_attention.blocks_of(list(map(len, rows)), share_prefixes(rows)[1], window)
+    return blocked_attention.attend(q, k, v, blocks, None)
+
+
+def with_gradients(attend, inputs, *more):
+    output = attend(*inputs, *more)
+    return output, torch.autograd.grad(output.square().sum(), inputs)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_blocks_give_each_row_its_own_attention(seed, monkeypatch):
+    rng = np.random.RandomState(seed)
+    monkeypatch.setattr(blocked_attention, "QUERIES_PER_BLOCK", rng.randint(1, 30))
+    monkeypatch.setattr(blocked_attention, "MOST_KEYS_KEPT", rng.randint(30))
+    rows = [rng.randint(2, size=rng.randint(1, 40))]
+    for _ in range(rng.randint(8)):  # Some rows repeat another, or end inside it.
+        opening = rows[rng.randint(len(rows))][: rng.randint(1, 40)]
+        rows.append(np.append(opening, rng.randint(2, size=rng.choice([0, 3, 30]))))
+    tokens, groups = share_prefixes(rows)[0].sum(), rng.choice([1, 3])
+    torch.manual_seed(seed)
+    shapes = (2 * groups, 8), (2, 8), (2, rng.choice([4, 8]))
+    inputs = [torch.randn(tokens, *shape, requires_grad=True) for shape in shapes]
+    more = rows, [None, 1, 7][seed % 3]
+    assert_close(*(with_gradients(each, inputs, *more) for each in (in_blocks, row_by_row)))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_wide_model_takes_blocks_for_rows_that_share_nothing(checkpointing, monkeypatch):
+    monkeypatch.setitem(tiny.KINDS, "wide", ("llama", tiny.KINDS["llama"][1] | {"head_dim": 128}))
+    model, rows = tiny.new_model("wide"), [some_rows(seed)[seed] for seed in range(4)]
+    expected = stock(model, rows)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    monkeypatch.delattr(attention, "_row_by_row")
+    assert_close(ours(model, rows, 4096), expected)
+
+
+def test_blocks_in_bf16_give_the_loss_of_float32():
+    model, rows = tiny.new_model("llama"), some_rows()
+    expected, _ = stock(model, rows)
+    step = Step(model, Hardware(device="cpu", precision="bf16"), 4096)
+    loss = step.gradients(alone(rows), 0, torch.Tensor.backward).loss
+    assert loss == pytest.approx(expected, rel=1e-2)
+
+
+def whole_head(head, states, targets, temperature):
+    states, layer = states.double().requires_grad_(), head.layer
+    logits = states @ layer.weight.double().T + (0 if layer.bias is None else layer.bias)
+    values = (logits * head.scale / temperature).log_softmax(1).gather(1, targets[:, None])[:, 0]
+    return values.float(), torch.autograd.grad(values.sum(), states)[0].float()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_slices_give_the_whole_heads_log_probabilities_and_gradients(seed, monkeypatch):
+    rng = np.random.RandomState(seed)
+    torch.manual_seed(seed)
+    monkeypatch.setattr(sliced_head, "SLICE", [1, 7, 50][seed % 3])
+    size, tokens = rng.randint(51, 200), rng.randint(1, 30)
+    head = SlicedHead(torch.nn.Linear(16, size, bias=seed % 2), rng.choice([1, 0.25]))
+    states, targets = torch.randn(tokens, 16) * rng.choice([1, 100]), torch.randint(size, (tokens,))
+    given = states, targets, rng.choice([1, 0.7])
+    assert_close(head.log_probs(*given, with_gradients=True), whole_head(head, *given))
+    assert torch.equal(head.log_probs(*given)[0], head.log_probs(*given, True)[0])
+
+
+def test_a_token_that_is_learnt_keeps_its_small_gradient(monkeypatch):
+    monkeypatch.setattr(sliced_head, "SLICE", 4)
+    head, targets = SlicedHead(torch.nn.Linear(16, 16, bias=False), 1), torch.arange(16)
+    torch.nn.init.eye_(head.layer.weight)
+    values, gradients = head.log_probs(20 * torch.eye(16), targets, 1, True)
+    assert values.max() <= 0
+    expected = whole_head(head, 20 * torch.eye(16), targets, 1)[1]
+    torch.testing.assert_close(gradients, expected, atol=0, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "phi", "granite"])
+def test_a_step_through_slices_is_the_stock_models(kind, monkeypatch):
+    monkeypatch.setattr(sliced_head, "SLICE", 100)
+    monkeypatch.setattr(Step, "_through_head", lambda *_: pytest.fail("the whole head was taken"))
+    model, rows = with_lora(kind, fused=True), some_rows()
+    loss, gradients = stock(model, rows)
+    assert_close(ours(model, rows, 60), (loss, gradients))
+    measured = Step(model, CPU, 60).log_probs(alone(rows))
+    assert_close(-torch.cat([values for _, (values,) in measured]).mean().item(), loss)
+
+
+@pytest.mark.parametrize("kind", ["untied", "gemma2"])
+def test_a_head_that_is_trained_or_capped_is_taken_whole(kind, monkeypatch):
+    monkeypatch.setattr(sliced_head, "SLICE", 100)
+    model = tiny.new_model(kind) if kind == "untied" else with_lora(kind, fused=True)
+    assert_close(ours(model, some_rows(), 60), stock(model, some_rows()))
