@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+# A benchmark that imports the runner would pass these on to the baselines.
+SET_BY_RUNNER = ("GOMP_SPINCOUNT", "MKL_CBWR")
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,8 @@ class Measured:
 def measure(*command: object, python: str = sys.executable) -> Measured:
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         start = time.perf_counter()
-        environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+        environment = {key: value for key, value in os.environ.items() if key not in SET_BY_RUNNER}
+        environment["HF_HUB_DISABLE_TELEMETRY"] = "1"
         process = subprocess.Popen(
             [python, *map(str, command)], stdout=out, stderr=err, env=environment
         )

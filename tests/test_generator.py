@@ -19,7 +19,6 @@ from runner.evaluation.drawing import Sampling
 from runner.evaluation.generation import Generator
 from runner.evaluation.journal import Journal
 from runner.model import attention
-from runner.model.few_rows import FEW_ROWS
 from runner.model.fused_lora import use_fused_layers
 from runner.model.loading import LoadedModel
 
@@ -66,7 +65,6 @@ def test_fused_lora_answers_as_it_does_one_row_at_a_time(kind, layer):
     for name, weight in base.named_parameters():
         weight.data += 0.1 * torch.randn_like(weight) * name.endswith("bias")
     use_fused_layers(config)
-    assert len(PROMPTS) in FEW_ROWS
     model = get_peft_model(base, config).eval()
     expected = [plainly(model, prompt, 10) for prompt in PROMPTS]
     assert list(generator_for(model).tokens(PROMPTS, Sampling(10, 0))) == expected

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import cached_property
 from itertools import accumulate, chain
 from math import inf
@@ -18,7 +17,6 @@ from runner.errors import RunFailed
 from runner.evaluation.drawing import Draft
 from runner.model import attention, runtime, traits
 from runner.model.base import context_length
-from runner.model.few_rows import FEW_ROWS, WeightsFirst
 from runner.model.key_value_cache import KeyValueCache
 from runner.model.loading import blank_generation_config
 from runner.model.padding import TOLERANCE, padding_reason
@@ -103,7 +101,6 @@ class Decoder:
     def _side_by_side(self, batch: list[Draft], draw: Draw) -> None:
         """What prompts share is computed once, and a row leaves as soon as it ends."""
         cache = KeyValueCache(self._model.device)
-        on_cpu = (self._hardware.device, self._hardware.precision) == ("cpu", "fp32")
         # Each row keeps its last token, whose logits it needs.
         starts = [tuple(draft.tokens[:-1]) for draft in batch]
         distinct = list(dict.fromkeys(starts))
@@ -114,9 +111,7 @@ class Decoder:
             cache.select(list(map(distinct.index, starts)))
             while True:
                 states = self._forward(cache, [draft.tokens for draft in batch], _ANY_LENGTH)
-                with WeightsFirst() if on_cpu and len(batch) in FEW_ROWS else nullcontext():
-                    logits = traits.logits_of(self._model, states)
-                draw(batch, logits)
+                draw(batch, traits.logits_of(self._model, states))
                 runtime.drop_shape_caches(self._hardware)
                 if not (staying := _without_gaps([not draft.done for draft in batch])):
                     return

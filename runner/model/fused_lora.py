@@ -8,7 +8,6 @@ from peft.tuners import lora
 from transformers.pytorch_utils import Conv1D
 
 from runner.model import onednn
-from runner.model.few_rows import FEW_ROWS, by_columns
 
 _LEVELS = 1 << 16
 
@@ -86,10 +85,6 @@ class FusedLora(lora.Linear):
             mask, scale = _keep_mask(flat, dropout), scale / (1 - dropout)
         weight = base.weight if self.fan_in_fan_out else base.weight.T
         a, b = self.lora_A[name].weight, self.lora_B[name].weight
-        is_decoding = len(flat) in FEW_ROWS and not (self.training or torch.is_grad_enabled())
-        if is_decoding and not onednn.is_faster(flat, weight):
-            out = by_columns(flat, weight.T, base.bias).addmm_(b, a @ flat.T, alpha=scale)
-            return out.T.contiguous().view(*x.shape[:-1], -1)
         return _LoraProduct.apply(flat, weight, base.bias, a, b, scale, mask).view(
             *x.shape[:-1], -1
         )
