@@ -97,7 +97,7 @@ def _train(resolved: ResolvedRecipe, request: Request) -> None:
             plan, model = load_model(plan)
             # Nothing was written so far, so wrong input has cost nothing.
             with Recorder(plan, request, run_log) as recorder:
-                if train(plan, model, recorder, request.pause_at):
+                if train(plan, model, recorder, request):
                     verified = export_trained(plan, model, recorder.run)
                     remember_trained_windows(recorder.run, plan.scan)
                     write_cards(recorder.run, recorder.summary)

@@ -13,8 +13,10 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file, save_file
+from test_pairs import DPO, PAIRS
 
 import runner
+from runner import experiment
 from runner.config.compose import compose
 from runner.model import base
 from runner.model.loaded_base import LoadedBase
@@ -22,8 +24,9 @@ from runner.processes import Child
 from runner.resolve import resolve
 from runner.runs.folder import open_run
 from runner.runs.request import Request
-from runner.sweeps import workers
+from runner.sweeps import scheduling, workers
 from runner.sweeps.launching import Job
+from runner.training.step import Step
 from runner.training.trainer import RecipeTrainer
 
 
@@ -102,6 +105,83 @@ def test_the_bases_own_dropout_is_on_where_no_evaluation_comes_first(
     settings = ["model.source=noisy", "train.max_steps=2", *path]
     warm(*settings, "seed=1")
     tiny.assert_same_weights(warm(*settings), train(*settings, "output_dir=alone"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "shared"),
+    [
+        (["train.max_grad_norm=0.01"], 1),
+        (["train.warmup_ratio=0.5", "optimizer.weight_decay=0.1", "adapter.dropout=0.1"], 2),
+        ([*DPO, "train.warmup_ratio=0.5"], 2),
+        ([*VARIANTS[0], "hardware.quantization=nf4"], 1),
+    ],
+)
+@pytest.mark.sampled(2)
+def test_trials_that_differ_only_in_their_rate_share_their_first_steps(
+    settings, shared, warm, train, loads, monkeypatch
+):
+    tiny.write_rows("pairs.jsonl", PAIRS)
+    numbers, real = [], Step.gradients
+    monkeypatch.setattr(Step, "gradients", lambda *a: numbers.append(a[2]) or real(*a))
+    settings = [*settings, "train.max_steps=3"]
+    _, _, last = (warm(*settings, f"train.learning_rate={x}") for x in (1e-3, 0.1, 0.01))
+    assert numbers == [0, 1, 2, *range(shared, 3), *range(shared, 3)]
+    alone = train(*settings, "merge=false", "output_dir=alone")
+    tiny.assert_same_weights(last, alone)
+    assert last.metrics == alone.metrics
+    summary = last.summary
+    assert summary.tokens_per_second * summary.training_seconds < 0.9 * summary.tokens_seen
+
+
+@pytest.mark.parametrize("other", ["seed=1", "adapter.alpha=3", "train.batch_size=3"])
+@pytest.mark.sampled(1)
+def test_a_trial_that_differs_in_more_computes_its_own(other, warm, train, loads):
+    warm("train.max_steps=1")
+    settings = ["train.max_steps=1", other]
+    tiny.assert_same_weights(warm(*settings), train(*settings, "output_dir=alone"))
+
+
+def test_a_worker_stays_with_one_rank_and_then_helps_with_another(basics):
+    recipe = compose(basics).recipe
+    queue = scheduling.Queue(
+        [
+            Job(recipe.replace("adapter", rank=rank).replace("train", learning_rate=x), Request())
+            for rank in (4, 8, 16)
+            for x in (1e-3, 1e-2)
+        ]
+    )
+    assert [queue.take(slot) for slot in (0, 1, 1, 1, 0, 0)] == [0, 2, 3, 4, 1, 5]
+
+
+@pytest.mark.parametrize(
+    ("typed", "steps", "expected"),
+    [
+        ([], [range(3, 33), range(8, 33), range(8, 12)], [{9: 3, 30: 6}, {14: 3}, {}]),
+        ([], [range(3, 33), range(3, 33)], [{}, {}]),
+        ([], [range(3, 33), range(8, 12), None], [{}, {}, {}]),
+        (["hardware.threads=1"], [range(3, 33), range(8, 12)], [{}, {}]),
+    ],
+)
+def test_a_longer_trial_takes_the_cores_of_shorter_ones(
+    typed, steps, expected, basics, monkeypatch
+):
+    monkeypatch.setattr(scheduling, "usable_cores", lambda: 6)
+    jobs = [Job(compose([*basics, *typed]).recipe, Request(), steps=each) for each in steps]
+    planned = [scheduling.taking_freed_cores(job, jobs) for job in jobs]
+    assert [job.request.threads_after for job in planned] == expected
+
+
+def test_a_paused_trial_goes_on_with_more_threads_after_the_step_it_is_told(basics, monkeypatch):
+    threads, real, recipe = [], Step.gradients, compose(basics).recipe
+    monkeypatch.setattr(
+        Step, "gradients", lambda *a: threads.append(torch.get_num_threads()) or real(*a)
+    )
+    request = Request(threads_after={4: 2})
+    assert request.steps_left_in(resolve(recipe).run) is None
+    paused = experiment.run(recipe, Request(pause_at=0.3))
+    assert request.steps_left_in(paused) == range(2, 6)
+    experiment.run(recipe.replace(merge=False), request)
+    assert threads == [1, 1, 1, 1, 2, 2]
 
 
 def trainers_alive():

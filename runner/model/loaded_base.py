@@ -44,9 +44,13 @@ class LoadedBase:
             cls._borrower = None
 
     @classmethod
+    def is_lent(cls) -> bool:
+        return cls._borrower is not None
+
+    @classmethod
     def remembered(cls, key: object, compute: Callable[..., T], *arguments: Any) -> T:
         """While lending: what an earlier run computed under this key. No run may change it."""
-        if not cls._borrower:
+        if not cls.is_lent():
             return compute(*arguments)
         name = repr([compute.__name__, key])
         cls._results[name] = cls._results.pop(name) if name in cls._results else compute(*arguments)

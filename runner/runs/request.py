@@ -1,6 +1,6 @@
 """What one command asks of a run. None of it is part of the recipe, or of the id."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner.runs.folder import Run
@@ -18,6 +18,8 @@ class Request:
     """The sweep's name, under which trackers list the run."""
     wait: bool = False
     """Wait for another process that holds the run, instead of refusing."""
+    threads_after: dict[int, int] = field(default_factory=dict)
+    """By step, the threads that the run may use from then on, as trials beside it end."""
 
     def for_stage(self) -> "Request":
         return Request(config_dir=self.config_dir, wait=True)
@@ -34,6 +36,13 @@ class Request:
         if pause == summary.steps and self.score not in ("auto", *summary.scores):
             return False
         return pause is not None and pause <= summary.steps < planned and summary.status != "failed"
+
+    def steps_left_in(self, run: Run | None) -> range | None:
+        """Those that it asks for. They are not known before a run has started."""
+        if self.fresh or not (run and run.exists and (summary := run.summary).planned_steps):
+            return None
+        planned = summary.planned_steps
+        return range(summary.steps, pause_step(planned, self.pause_at) or planned)
 
 
 def pause_step(planned_steps: int, share: float | None) -> int | None:

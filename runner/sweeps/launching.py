@@ -30,6 +30,8 @@ class Job:
     recipe: Recipe
     request: Request
     quiet: bool = False
+    steps: range | None = None
+    """Those that it will train, if that is known."""
 
     def __call__(self) -> Run:
         screen.setLevel(logging.ERROR if self.quiet else logging.INFO)

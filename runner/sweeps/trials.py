@@ -172,7 +172,8 @@ class Trials:
             request = replace(self.request, fresh=fresh, pause_at=pause_at, wait=True)
             entry.launched = True
             if not entry.error and not entry.has_met(request):
-                jobs[entry] = Job(entry.recipe.replace(merge=False), request, quiet=True)
+                recipe, steps = entry.recipe.replace(merge=False), request.steps_left_in(entry.run)
+                jobs[entry] = Job(recipe, request, quiet=True, steps=steps)
         if order := list(jobs):
             self.launcher.launch(list(jobs.values()), lambda n, outcome: _settle(order[n], outcome))
 

@@ -13,6 +13,7 @@ from runner.errors import Interrupted, RunFailed
 from runner.imports import import_quietly
 from runner.runs.folder import Run
 from runner.sweeps.launching import Job, Report
+from runner.sweeps.scheduling import Queue, share_of_cores, taking_freed_cores
 
 
 def default_workers(recipes: list[Recipe], bytes_per_trial: int) -> int:
@@ -68,7 +69,7 @@ class Workers:
 
     def _start(self, job: Job, slot: int, sharing: int) -> processes.Child:
         hardware, cards = job.recipe.hardware, self._cards(job.recipe.hardware, slot)
-        threads = max(1, usable_cores() // (sharing * hardware.devices)) if sharing > 1 else None
+        threads = share_of_cores(hardware, sharing) if sharing > 1 else None
         work = partial(_work, job, threads)
         if _needs_own_process(job.recipe):
             self.close()  # It may need the memory or the cards that idle workers hold.
@@ -80,16 +81,19 @@ class Workers:
         return processes.Child(work, hardware.device == "cpu", cards)
 
     def launch(self, jobs: list[Job], report: Report) -> None:
-        slots, waiting = min(self.limit, len(jobs)), list(enumerate(jobs))
+        slots, queue = min(self.limit, len(jobs)), Queue(jobs)
+        if len(jobs) == slots:
+            jobs = [taking_freed_cores(job, jobs) for job in jobs]
         running: dict[processes.Child, tuple[int, int]] = {}
         with signals.deferring(running) as request:
-            while running or (waiting and not request.number):
+            while running or (queue.waiting and not request.number):
                 free = set(range(slots)) - {slot for _, slot in running.values()}
-                if free and waiting and not request.number:
-                    number, job = waiting.pop(0)
+                if free and queue.waiting and not request.number:
+                    slot, started = min(free), len(jobs) - len(queue.waiting)
+                    number = queue.take(slot)
                     # The last jobs may be too few for all slots, and share the cores of those too.
-                    sharing = min(slots, len(jobs) - number // slots * slots)
-                    running[worker := self._start(job, min(free), sharing)] = number, min(free)
+                    sharing = min(slots, len(jobs) - started // slots * slots)
+                    running[worker := self._start(jobs[number], slot, sharing)] = number, slot
                     if request.number:  # It came too early to be passed on to this one.
                         worker.signal(signal.SIGTERM)
                     continue

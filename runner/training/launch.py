@@ -12,7 +12,7 @@ from runner.model.memory import MemoryEstimate
 from runner.model.plan import RunPlan, plan_run, trainable
 from runner.model.traits import CausalLM, switch_off_dropout
 from runner.runs.identity import ResolvedRecipe
-from runner.runs.request import pause_step
+from runner.runs.request import Request, pause_step
 from runner.training.arguments import training_arguments
 from runner.training.checkpoints import set_weights
 from runner.training.objectives import objective_of
@@ -85,9 +85,8 @@ def load_model(plan: RunPlan) -> tuple[RunPlan, CausalLM]:
     return _load(plan)
 
 
-def train(plan: RunPlan, model: CausalLM, recorder: Recorder, pause_at: float | None) -> bool:
-    """True if the run is done, and False if it has paused at that share of its steps."""
-    stretch = Stretch(
-        recorder.resumed_from, recorder.stored, pause_step(plan.batches.steps, pause_at)
-    )
+def train(plan: RunPlan, model: CausalLM, recorder: Recorder, request: Request) -> bool:
+    """True if the run is done, and False if it has paused where it was asked to."""
+    pause_at = pause_step(plan.batches.steps, request.pause_at)
+    stretch = Stretch(recorder.resumed_from, recorder.stored, pause_at, request.threads_after)
     return _train(plan, model, ProcessGroup.current().share(stretch), recorder)

@@ -21,7 +21,7 @@ from runner.errors import Diverged, Interrupted
 from runner.evaluation.metrics import MetricFailed
 from runner.model.plan import RunPlan, trainable
 from runner.runs.summary import Counters
-from runner.training import checkpoints
+from runner.training import checkpoints, first_steps
 from runner.training.callbacks import UserCallbacks, hooks
 from runner.training.evaluator import Evaluator
 from runner.training.feeds import Batch, feed_for
@@ -38,6 +38,7 @@ class Stretch:
     stored: dict[str, Any]
     """That checkpoint's `state.json`."""
     pause_at: int | None
+    threads_after: dict[int, int]
 
 
 class Progress(Counters):
@@ -46,6 +47,8 @@ class Progress(Counters):
     done: bool = False
     skipped_steps: int = 0
     """Their rows were passed over, as a callback ended an epoch early."""
+    borrowed_tokens: int = 0
+    """Another trial computed their gradients, so they do not count towards this one's speed."""
     save_due: bool = False
     """A save was asked for, and `on_save` has not fired yet."""
     interval_sums: dict[str, float] = Field(default_factory=dict)
@@ -147,6 +150,8 @@ class RecipeTrainer(Trainer):
 
     def training_step(self, *unused: Any, **more: Any) -> torch.Tensor:
         self._step_began, number = time.monotonic(), self.progress.steps
+        if threads := self._stretch.threads_after.get(number):
+            torch.set_num_threads(threads)
         # Trainer holds the schedule back when fp16's scaler skips a step of some optimizers.
         while self.lr_scheduler.last_epoch < number:
             self.lr_scheduler.step()
@@ -156,9 +161,11 @@ class RecipeTrainer(Trainer):
             if number and not self._callbacks:  # They have already heard that this step begins.
                 self._write_checkpoint()
             raise
-        self._result = result = self._step.gradients(
-            self._batch.groups, number, self.accelerator.backward
-        )
+        groups = self._batch.groups
+        compute = partial(self._step.gradients, groups, number, self.accelerator.backward)
+        result, is_borrowed = first_steps.gradients(self._plan, self._weights, number, compute)
+        self._result = result
+        self.progress.borrowed_tokens += sum(map(len, groups)) * is_borrowed
         scale = self.accelerator.scaler.get_scale() if self.accelerator.scaler else 1
         result.gradient_norm /= scale
         if not math.isfinite(result.loss):
@@ -227,7 +234,8 @@ class RecipeTrainer(Trainer):
         is_flat = self._batch.figures.get("equal_groups") == len(groups)
         progress.steps_without_signal = (progress.steps_without_signal + 1) * is_flat
         progress.training_seconds += time.monotonic() - self._step_began
-        progress.tokens_per_second = progress.tokens_seen / progress.training_seconds
+        computed = progress.tokens_seen - progress.borrowed_tokens
+        progress.tokens_per_second = computed / progress.training_seconds
         progress.tokens_per_pass = self._step.tokens_per_pass
         self._update_state()
         # Samples are drawn even where there is nothing to score.
