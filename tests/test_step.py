@@ -236,3 +236,12 @@ def test_running_out_of_memory_halves_the_pass_and_keeps_the_result():
     room[0] = 5
     with pytest.raises(RunFailed, match="gradient_checkpointing"):
         ours(model, rows, 4096)
+
+
+def test_a_large_vocabulary_rounds_as_in_the_stock_loss():
+    """Torch's softmax drops its smallest terms, so an exact sum would be over 1e-5 away."""
+    model, rows = tiny.new_model("untied"), some_rows()
+    model.resize_token_embeddings(150_000, mean_resizing=False)
+    torch.nn.init.normal_(model.lm_head.weight, std=0.5)
+    model.lm_head.requires_grad_(False)
+    assert ours(model, rows, 4096)[0] == pytest.approx(stock(model, rows)[0], abs=1e-5)

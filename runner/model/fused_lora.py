@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from runner.model import onednn
 
 _LEVELS = 1 << 16
+_PLAIN_LAYERS = {*onednn.REPLACEMENTS, *onednn.REPLACEMENTS.values()}
 
 
 def _keep_mask(like: torch.Tensor, dropout: float) -> torch.Tensor:
@@ -77,7 +78,7 @@ class FusedLora(lora.Linear):
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         base = self.base_layer
         # A subclass of Linear may compute something else.
-        if self.disable_adapters or self.merged or type(base) not in onednn.PLAIN_LAYERS:
+        if self.disable_adapters or self.merged or type(base) not in _PLAIN_LAYERS:
             return super().forward(x, *args, **kwargs)
         (name,) = self.active_adapters
         flat, scale, mask = x.reshape(-1, x.shape[-1]), self.scaling[name], None

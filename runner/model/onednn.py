@@ -74,7 +74,6 @@ class _Conv1D(Conv1D):
 
 # By exact type, as a subclass may compute something else.
 REPLACEMENTS: dict[type, type] = {torch.nn.Linear: _Linear, Conv1D: _Conv1D}
-PLAIN_LAYERS = {*REPLACEMENTS, *REPLACEMENTS.values()}
 
 
 @contextmanager

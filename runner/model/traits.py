@@ -46,19 +46,12 @@ def caps_attention(config: PreTrainedConfig) -> bool:
     return bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
 
 
-def logit_scale(config: PreTrainedConfig) -> float:
-    text = config.get_text_config()
-    return (getattr(text, "logit_scale", None) or 1) / (getattr(text, "logits_scaling", None) or 1)
-
-
-def logit_cap(config: PreTrainedConfig) -> float | None:
-    return getattr(config.get_text_config(), "final_logit_softcapping", None)
-
-
 def after_head(config: PreTrainedConfig, logits: torch.Tensor) -> torch.Tensor:
     """The scale or cap that the model's own forward pass gives its logits."""
-    scale, cap = logit_scale(config), logit_cap(config)
+    text = config.get_text_config()
+    scale = (getattr(text, "logit_scale", None) or 1) / (getattr(text, "logits_scaling", None) or 1)
     logits = logits if scale == 1 else logits * scale
+    cap = getattr(text, "final_logit_softcapping", None)
     return torch.tanh(logits / cap) * cap if cap else logits
 
 

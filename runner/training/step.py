@@ -25,7 +25,6 @@ from runner.errors import RunFailed
 from runner.model import attention, runtime, traits
 from runner.model.memory import LOGITS_PER_CHUNK
 from runner.model.plan import trainable
-from runner.model.sliced_head import SlicedHead
 from runner.model.traits import CausalLM, has_dropout, has_expert_loss, without_adapter_wrapper
 from runner.runs.cache import digest_value
 from runner.training.objectives import CrossEntropy, Objective
@@ -74,7 +73,6 @@ class Step:
         self._has_noise = bool(neftune_alpha) or has_dropout(model)
         vocabulary_size = self._inner.config.get_text_config().vocab_size
         self._chunk = max(1, LOGITS_PER_CHUNK[hardware.device] // vocabulary_size)
-        self._sliced_head = None if padded else SlicedHead.of(self._inner, hardware)
         self._rope_switch = traits.rope_switch(self._inner.config)
         self._prepared: ExitStack | None = None
 
@@ -184,8 +182,7 @@ class Step:
     ) -> dict[int, np.ndarray]:
         """By each row's `id`."""
         rows = [row for group in groups for row in group.rows]
-        head = self._sliced_head.log_probs if self._sliced_head else self._through_head
-        values, _ = head(*self._forward(groups), temperature)
+        values, _ = self._through_head(*self._forward(groups), temperature)
         split = values.cpu().split([len(row.targets) for row in rows])
         return {id(row): each.numpy() for row, each in zip(rows, split, strict=True)}
 
@@ -207,10 +204,7 @@ class Step:
 
         states, targets = self._forward(groups)
         head = partial(self._through_head, states, targets, objective.temperature)
-        if (sliced := self._sliced_head) and sliced.is_frozen and states.requires_grad:
-            log_probs, gradient = sliced.log_probs(states, targets, objective.temperature, True)
-            backward((states * (gradient * slopes_at(log_probs)[:, None])).sum())
-        elif objective.is_linear or self._padded or self._logits(states[:0].detach()).requires_grad:
+        if objective.is_linear or self._padded or self._logits(states[:0].detach()).requires_grad:
             slopes = slopes_at(targets.float() if objective.is_linear else head()[0])
             log_probs, gradients = head(lambda values, part: backward(values @ slopes[part]))
             if states.requires_grad:

@@ -1,16 +1,15 @@
-"""Attention in blocks and the head in slices, against torch's own in float64."""
+"""Attention in blocks, against torch's own in float64 and against the stock model."""
 
 import numpy as np
 import pytest
 import tiny
 import torch
-from test_step import CPU, alone, assert_close, ours, some_rows, stock, with_lora
+from test_step import alone, assert_close, ours, some_rows, stock, with_lora
 from torch.nn.functional import scaled_dot_product_attention
 
 from runner.config.schema import Hardware
 from runner.data.batches import share_prefixes
-from runner.model import attention, blocked_attention, sliced_head
-from runner.model.sliced_head import SlicedHead
+from runner.model import attention, blocked_attention
 from runner.training.step import Step
 
 
@@ -70,54 +69,6 @@ def test_blocks_in_bf16_give_the_loss_of_float32():
     assert loss == pytest.approx(expected, rel=1e-2)
 
 
-def whole_head(head, states, targets, temperature):
-    states, layer = states.double().requires_grad_(), head.layer
-    logits = states @ layer.weight.double().T + (0 if layer.bias is None else layer.bias)
-    values = (logits * head.scale / temperature).log_softmax(1).gather(1, targets[:, None])[:, 0]
-    return values.float(), torch.autograd.grad(values.sum(), states)[0].float()
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_slices_give_the_whole_heads_log_probabilities_and_gradients(seed, monkeypatch):
-    rng = np.random.RandomState(seed)
-    torch.manual_seed(seed)
-    monkeypatch.setattr(sliced_head, "SLICE", [1, 7, 50][seed % 3])
-    size, tokens = rng.randint(51, 200), rng.randint(1, 30)
-    head = SlicedHead(torch.nn.Linear(16, size, bias=seed % 2), rng.choice([1, 0.25]))
-    states, targets = torch.randn(tokens, 16) * rng.choice([1, 100]), torch.randint(size, (tokens,))
-    given = states, targets, rng.choice([1, 0.7])
-    assert_close(head.log_probs(*given, with_gradients=True), whole_head(head, *given))
-    assert torch.equal(head.log_probs(*given)[0], head.log_probs(*given, True)[0])
-
-
-def test_a_token_that_is_learnt_keeps_its_small_gradient(monkeypatch):
-    monkeypatch.setattr(sliced_head, "SLICE", 4)
-    head, targets = SlicedHead(torch.nn.Linear(16, 16, bias=False), 1), torch.arange(16)
-    torch.nn.init.eye_(head.layer.weight)
-    values, gradients = head.log_probs(20 * torch.eye(16), targets, 1, True)
-    assert values.max() <= 0
-    expected = whole_head(head, 20 * torch.eye(16), targets, 1)[1]
-    torch.testing.assert_close(gradients, expected, atol=0, rtol=1e-4)
-
-
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "phi", "granite"])
-def test_a_step_through_slices_is_the_stock_models(kind, monkeypatch):
-    monkeypatch.setattr(sliced_head, "SLICE", 100)
-    monkeypatch.setattr(Step, "_through_head", lambda *_: pytest.fail("the whole head was taken"))
-    model, rows = with_lora(kind, fused=True), some_rows()
-    loss, gradients = stock(model, rows)
-    assert_close(ours(model, rows, 60), (loss, gradients))
-    measured = Step(model, CPU, 60).log_probs(alone(rows))
-    assert_close(-torch.cat([values for _, (values,) in measured]).mean().item(), loss)
-
-
-@pytest.mark.parametrize("kind", ["untied", "gemma2"])
-def test_a_head_that_is_trained_or_capped_is_taken_whole(kind, monkeypatch):
-    monkeypatch.setattr(sliced_head, "SLICE", 100)
-    model = tiny.new_model(kind) if kind == "untied" else with_lora(kind, fused=True)
-    assert_close(ours(model, some_rows(), 60), stock(model, some_rows()))
-
-
 @pytest.mark.slow
 def test_an_adapters_gradients_do_not_depend_on_the_number_of_threads(monkeypatch):
     """With SmolLM2's shapes, as the libraries give small products only one thread."""
@@ -125,7 +76,6 @@ def test_an_adapters_gradients_do_not_depend_on_the_number_of_threads(monkeypatc
     monkeypatch.setitem(
         tiny.KINDS, "wide", ("llama", {**sizes, "num_key_value_heads": 3, "num_hidden_layers": 2})
     )
-    monkeypatch.setattr(sliced_head, "SLICE", 256)
     model, rows = with_lora("wide", fused=True), [*some_rows(1), *some_rows(2), *some_rows(3)]
     before, found = torch.get_num_threads(), []
     try:
