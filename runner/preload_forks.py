@@ -15,7 +15,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # It asks for kernels that no run needs.
 try:
     # PEFT imports bitsandbytes when it builds any LoRA.
-    import_quietly("runner.preload", "bitsandbytes")
+    import_quietly("runner.preload", "bitsandbytes", "trl.trainer.sft_trainer")
 except RunFailed:
     pass  # Each child tries again, and can report it.
 finally:
