@@ -3,6 +3,7 @@
 import os
 
 from runner.api import evaluate, generate, load, run, sweep
+from runner.openmp import spin_count
 
 __all__ = ["evaluate", "generate", "load", "run", "sweep"]
 
@@ -14,6 +15,5 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_VERBOSITY", "error")
 # Else MKL's products depend on the number of threads, and a trial would not match its recipe alone.
 os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")
-# By default an idle thread spins for long, on a core that the one it waits for may need.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    os.environ.setdefault("GOMP_SPINCOUNT", str(spin_count()))

@@ -29,7 +29,7 @@ LAYERS = [
     {"data"},
     {"runs"},
     {"config"},
-    {"processes", "signals", "console", "errors", "imports"},
+    {"processes", "signals", "console", "errors", "imports", "openmp"},
 ]
 HEAVY = ("torch", "transformers", "trl", "peft", "datasets", "tokenizers")
 

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from test_pairs import DPO, PAIRS
 
 import runner
-from runner import experiment
+from runner import experiment, openmp
 from runner.config.compose import compose
 from runner.model import base
 from runner.model.loaded_base import LoadedBase
@@ -250,13 +250,27 @@ def test_what_a_callback_leaves_in_its_process_reaches_no_other_trial(sweep):
 
 @pytest.mark.parametrize(
     ("own", "expected"),
-    [({}, "1000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "active"}, "None")],
+    [
+        ({}, ["1000", "3000"]),
+        ({"GOMP_SPINCOUNT": "7"}, ["7"]),
+        ({"OMP_WAIT_POLICY": "active"}, ["None"]),
+    ],
 )
 def test_idle_threads_soon_sleep_unless_the_user_says_otherwise(own, expected):
     environment = {key: value for key, value in os.environ.items() if key != "GOMP_SPINCOUNT"}
     script = "import os, runner; print(os.environ.get('GOMP_SPINCOUNT'))"
     shown = subprocess.check_output([sys.executable, "-c", script], env=environment | own)
-    assert shown.decode().strip() == expected
+    assert shown.decode().strip() in expected
+
+
+@pytest.mark.parametrize(
+    ("load", "expected"),
+    [("1/120", 3000), ("2/120", 1000), ("11/120", 1000), ("0/0", 1000), (None, 1000)],
+)
+def test_they_sleep_soonest_unless_nothing_else_is_known_to_run(load, expected, tmp_path):
+    if load:
+        (tmp_path / "loadavg").write_text(f"1.01 0.50 0.31 {load} 4211\n")
+    assert openmp.spin_count(tmp_path / "loadavg") == expected
 
 
 @pytest.mark.parametrize(
