@@ -13,10 +13,12 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
 from huggingface_hub import constants
 
 from runner.config.schema import Model
 from runner.errors import RunFailed, UserError
+from runner.model.base import load_weights
 from runner.runs import hub
 
 COMMIT = "a" * 40
@@ -27,6 +29,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         name, server = self.path.rpartition("/")[2], self.server
         file = server.folder / name
+        server.asked.append(self.path)
         refusal = next((how for part, how in server.refusals.items() if part in self.path), None)
         if not refusal and not ("/resolve/" in self.path and file.is_file()):
             refusal = 404, server.missing
@@ -67,7 +70,7 @@ def server(here, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda seconds: None)  # The client waits between its tries.
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.refusals, server.sent = here / "served", {}, []
-        server.missing = "EntryNotFound"
+        server.missing, server.asked = "EntryNotFound", []
         point_at(monkeypatch, server.server_port)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -107,6 +110,16 @@ def test_a_mirror_that_answers_with_a_bare_404(server, cli, basics):
     assert cli(*basics, "model.source=some/model", "--json").json["status"] == "finished"
     answer = cli(*basics, "model.source=some/typo")
     assert (answer.status, "was not found" in answer.err) == (2, True)
+
+
+def test_weights_are_looked_for_only_at_their_commit_and_only_until_they_are_on_disk(server):
+    server.missing = ""  # The client remembers no such answer.
+    load_weights(MODEL, torch.float32)
+    assert all(COMMIT in path for path in server.asked)
+    assert "generation_config.json" in server.sent
+    server.asked.clear()
+    load_weights(MODEL, torch.float32)
+    assert server.asked == []
 
 
 CAUSES = [

@@ -153,12 +153,17 @@ def load_weights(
         # Gemma 3n clamps these small weights in place, which fails on 4 bits.
         options["quantization_config"].llm_int8_skip_modules = ["lm_head", r".*\.altup"]
     auto = AutoModelForCausalLM if text_only else _auto_class(config)
+    # Else each load asks the Hub whether there is an adapter to add, and on the main branch.
+    is_on_disk = hub.has_file(settings, "generation_config.json") and not settings.trust_remote_code
+    lookup = {"revision": settings.revision, "local_files_only": is_on_disk}
     with blaming("model.source", hub_name(settings)):
         model, report = auto.from_pretrained(
             settings.source[0],
             dtype=dtype,
             use_safetensors=None if settings.allow_pickle else True,
             output_loading_info=True,
+            local_files_only=is_on_disk,
+            adapter_kwargs=lookup,
             use_kernels=False,  # They are code from the Hub, which newer releases fetch unasked.
             **_attention_for(config),
             **hub_options(settings),

@@ -72,6 +72,10 @@ def _fetch(source: str, commit: str | None, name: str, shown: bool = False) -> b
         return download(source, name, commit, shown=shown) is not None
 
 
+def has_file(model: Model, name: str) -> bool:
+    return (folder_of((model.source or [])[0], model.revision) / name).is_file()
+
+
 def config_of(model: Model) -> dict[str, Any]:
     """The base's `config.json`. Transformers will say what is wrong with a damaged one."""
     if not model.source:
