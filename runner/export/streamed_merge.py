@@ -20,10 +20,10 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from runner.config.schema import Model, Recipe
 from runner.errors import RunFailed
 from runner.export import files, trained, verification
-from runner.export.verification import Checksums, checksum, probe
+from runner.export.verification import Checksums, checksum, probe, tokenizer_traits
 from runner.model import base, embeddings, loading, runtime
 from runner.runs import storage
-from runner.runs.checksums import seal
+from runner.runs.checksums import seal, sealing
 from runner.runs.folder import Run
 from runner.runs.summary import Verification
 
@@ -283,12 +283,13 @@ def merge_adapter(run: Run) -> Verification:
     with storage.atomic_folder(run.model_dir) as folder:
         if getattr(base.load_config(recipe.model, None), "quantization_config", None):
             expected, actual = _merge_quantized(run, tokenizer, dtype, folder)
+            seal(folder)
         else:
             with storage.scratch_folder(run.model_dir) as scratch:
                 checksums, expected = _write(run, tokenizer, dtype, folder, scratch)
             runtime.release_memory()
-            with storage.scratch_folder(run.model_dir) as scratch:
+            with sealing(folder), storage.scratch_folder(run.model_dir) as scratch:
                 actual = _read_back(recipe, tokenizer, dtype, folder, scratch, checksums)
-        seal(folder)
-        verification.compare_tokenizers("model", tokenizer, loading.load_tokenizer(folder, recipe))
+        saved = loading.load_tokenizer(folder, recipe)
+        verification.compare_tokenizers("model", tokenizer_traits(tokenizer), saved)
         return verification.compare_logits("model", expected, actual, precision)

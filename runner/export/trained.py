@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from runner.config.schema import Recipe
 from runner.errors import RunFailed, UserError
 from runner.export import files, verification
-from runner.export.verification import Checksums, checksum, probe
+from runner.export.verification import Checksums, Traits, checksum, probe, tokenizer_traits
 from runner.model import base, runtime
 from runner.model.loading import attach_adapter, folder_settings, hardware_for, load_tokenizer
 from runner.model.plan import RunPlan, plan_run, trainable
@@ -19,7 +19,7 @@ from runner.model.traits import CausalLM
 from runner.processes import without_unsloth
 from runner.runs import storage
 from runner.runs.checkpoints import final_weights
-from runner.runs.checksums import seal
+from runner.runs.checksums import sealing
 from runner.runs.folder import Run
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.summary import Lineage, Verification
@@ -49,16 +49,18 @@ def _checksums(weights: dict[str, Any], recipe: Recipe) -> Checksums:
 
 
 def _read_back(
-    recipe: Recipe, folder: Path, weights: Checksums, logits: torch.Tensor
+    recipe: Recipe, folder: Path, traits: Traits, weights: Checksums, logits: torch.Tensor
 ) -> Verification:
     hardware, adapted = recipe.hardware, recipe.adapter.kind != "none"
+    name = "adapter" if adapted else "model"
     with runtime.configured(hardware):
         tokenizer = load_tokenizer(folder, recipe)
+        verification.compare_tokenizers(name, traits, tokenizer)
         if adapted:
             model = attach_adapter(base.load_base(recipe, None), folder, len(tokenizer))
         else:
             model = base.load_on_device(folder_settings(folder, recipe), torch.float32, hardware)
-        name, found = "adapter" if adapted else "model", model.state_dict()
+        found = model.state_dict()
         read = _checksums({key: found[key] for key in weights.keys() & found.keys()}, recipe)
         verification.compare_tensors(name, weights, read)
         actual = probe(model, tokenizer, hardware.precision)
@@ -87,11 +89,11 @@ def export_trained(plan: RunPlan, model: CausalLM, run: Run) -> dict[str, Verifi
         del trained
         model.to_empty(device="meta")
         runtime.release_memory()
-        seal(folder)
+        traits = tokenizer_traits(tokenizer)
+        read_back = partial(_read_back, recipe, folder, traits, weights, logits)
         try:
-            verification.compare_tokenizers(target.name, tokenizer, load_tokenizer(folder, recipe))
-            read_back = partial(_read_back, recipe, folder, weights, logits)
-            return {target.name: without_unsloth(read_back)}
+            with sealing(folder):
+                return {target.name: without_unsloth(read_back)}
         except RunFailed as error:
             raise RunFailed(f"{error} The checkpoints are kept.") from error
 

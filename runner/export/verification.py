@@ -18,6 +18,7 @@ _AWKWARD_TEXT = " Ünï 日本語 🦊 DON'T  1234.5\n\n\tx "
 _VALUES_AT_A_TIME = 1 << 22
 
 Checksums = dict[str, int]
+Traits = dict[str, object]
 
 
 @torch.no_grad()
@@ -46,24 +47,22 @@ def compare_logits(
     return Verification(max_difference=largest, relative_difference=relative, tolerance=tolerance)
 
 
-def compare_tokenizers(
-    folder: str, expected: PreTrainedTokenizerFast, actual: PreTrainedTokenizerFast
-) -> None:
-    """By their tokens, by their template, and by what they make of text around added tokens."""
-    added = list(expected.get_added_vocab())
+def tokenizer_traits(tokenizer: PreTrainedTokenizerFast) -> Traits:
+    """Its tokens, its template, and what it makes of text around added tokens."""
+    added = sorted(tokenizer.get_added_vocab(), key=tokenizer.convert_tokens_to_ids)
     texts = [_PROBE_TEXT, _AWKWARD_TEXT, *(f"{t}the {t} fox{t}s" for t in added[:20] + added[-20:])]
+    encoded = tokenizer(texts).input_ids
+    return {
+        "vocabulary": tokenizer.get_vocab(),
+        "ids for the same text": encoded,
+        "text for the same ids": tokenizer.backend_tokenizer.decode_batch(encoded),
+        "chat template": tokenizer.chat_template,
+    }
 
-    def traits(tokenizer: PreTrainedTokenizerFast) -> dict[str, object]:
-        ids = tokenizer(texts).input_ids
-        return {
-            "vocabulary": tokenizer.get_vocab(),
-            "ids for the same text": ids,
-            "text for the same ids": tokenizer.backend_tokenizer.decode_batch(ids),
-            "chat template": tokenizer.chat_template,
-        }
 
-    before, after = traits(expected), traits(actual)
-    if wrong := [name for name in before if before[name] != after[name]]:
+def compare_tokenizers(folder: str, expected: Traits, actual: PreTrainedTokenizerFast) -> None:
+    found = tokenizer_traits(actual)
+    if wrong := [name for name in expected if expected[name] != found[name]]:
         raise RunFailed(
             f"{folder}/ read back from disk has another tokenizer: it differs in {wrong[0]}."
         )

@@ -80,10 +80,10 @@ def reuse_freed_memory() -> None:
 
 @contextmanager
 def returning_freed_memory() -> Iterator[None]:
-    """Makes glibc return freed blocks at once. Keeping them would double a merge's memory."""
+    """Makes glibc keep only small freed blocks. Keeping all would double a merge's memory."""
     if _GLIBC:
-        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
-        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 1 << 20)
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 8 << 20)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
     release_memory()
     try:
         yield

@@ -2,8 +2,12 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
+
+from runner.runs import storage
 
 CHECKSUMS = "SHA256SUMS"
 CARD = "README.md"
@@ -23,6 +27,16 @@ def files_in(folder: Path) -> list[str]:
 def seal(folder: Path) -> None:
     lines = (f"{digest_file(folder / name)}  {name}\n" for name in files_in(folder))
     (folder / CHECKSUMS).write_bytes("".join(lines).encode())
+
+
+@contextmanager
+def sealing(folder: Path) -> Iterator[None]:
+    """Seals a large folder and flushes it to disk, while the caller reads it back."""
+    with ThreadPoolExecutor() as beside:
+        tasks = [beside.submit(task, folder) for task in (seal, storage.flush_all)]
+        yield
+    for task in tasks:
+        task.result()
 
 
 def listed_in(folder: Path) -> dict[str, str]:

@@ -24,6 +24,11 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def flush_all(path: Path) -> None:
+    for written in [*path.rglob("*"), path]:
+        _flush(written)
+
+
 def _scratch_beside(path: Path) -> Path:
     return path.with_name(f"{_UNFINISHED}{path.name}-{uuid.uuid4().hex[:8]}")
 
@@ -57,8 +62,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
         with explaining(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             yield scratch
-            for written in [*scratch.rglob("*"), scratch]:
-                _flush(written)
+            flush_all(scratch)
             if path.is_dir():
                 path.rename(replaced)
             scratch.replace(path)
