@@ -38,6 +38,8 @@ from runner.runs.pinning import (
 )
 
 T = TypeVar("T")
+Apart = Callable[[Callable[[], Any], Recipe], Any]
+"""Runs a job for a recipe in another process, and returns its result."""
 STAGE_PREFIX = "recipe:"
 _DECIDE_CORRECTIONS = ("model.", "data.", "vocab.", "adapter.kind", "adapter.targets",
                        "adapter.experts", "adapter.dora", "adapter.modules_to_save",
@@ -66,14 +68,18 @@ def _stage_recipe(name: str, child: Recipe, config_dir: Path | None) -> Recipe:
     return recipe.replace("hardware", device=child.hardware.device)
 
 
-def _with_libraries(job: Callable[[], T], recipe: Recipe, apart: bool) -> T:
+def in_new_process(job: Callable[[], T], recipe: Recipe) -> T:
+    return Child(job, share_imports=recipe.hardware.device == "cpu").result()
+
+
+def _with_libraries(job: Callable[[], T], recipe: Recipe, apart: Apart | None) -> T:
+    if apart:
+        return apart(job, recipe)
     # Unsloth has to be imported before transformers.
-    if apart or recipe.hardware.backend == "unsloth":
-        return Child(job, share_imports=recipe.hardware.device == "cpu").result()
-    return job()
+    return in_new_process(job, recipe) if recipe.hardware.backend == "unsloth" else job()
 
 
-def _find_model(place: str, recipe: Recipe, apart: bool) -> tuple[str, str | None]:
+def _find_model(place: str, recipe: Recipe, apart: Apart | None) -> tuple[str, str | None]:
     try:
         return find_model(place, recipe)
     except Unmerged as unmerged:  # As after `clean`, or for a trial that did not win.
@@ -86,7 +92,7 @@ def _pin_base(
     config_dir: Path | None,
     stages: dict[str, Recipe],
     on_this_machine: bool,
-    apart: bool,
+    apart: Apart | None,
 ) -> Recipe | PendingStage:
     misses: list[RunnerError] = []
     for place in recipe.model.source or []:
@@ -114,16 +120,16 @@ def _pin_base(
     raise kind(f"model.source: {'; '.join(map(str, misses))}.")
 
 
-def _find_corrections(recipe: Recipe) -> list[str]:
+def _find_corrections(uncorrected: ResolvedRecipe) -> list[str]:
     with redirect_stdout(sys.stderr):
         import_quietly("runner.model.corrections")
         from runner.model.corrections import find_corrections
 
-        return find_corrections(recipe)
+        return find_corrections(uncorrected)
 
 
 def _corrections(
-    recipe: Recipe, settings: dict[str, Any], apart: bool, waiting: Iterable[Recipe]
+    recipe: Recipe, settings: dict[str, Any], apart: Apart | None, waiting: Iterable[Recipe]
 ) -> list[str]:
     """Cached, so that a finished run is handed back without importing torch."""
 
@@ -132,7 +138,8 @@ def _corrections(
 
         for each in (*waiting, recipe):  # A bad row should not wait for torch to be imported.
             scan_data(each)
-        return _with_libraries(partial(_find_corrections, recipe), recipe, apart)
+        job = partial(_find_corrections, ResolvedRecipe(recipe, settings))
+        return _with_libraries(job, recipe, apart)
 
     deciding = {key: settings[key] for key in settings if key.startswith(_DECIDE_CORRECTIONS)}
     key = [sorted(FAULTS), deciding, "adapter.dropout" in settings]
@@ -143,12 +150,12 @@ def resolve(
     recipe: Recipe,
     config_dir: Path | None = None,
     on_this_machine: bool = True,
-    apart: bool = False,
+    apart: Apart | None = None,
     stages: dict[str, Recipe] | None = None,
 ) -> ResolvedRecipe | PendingStage:
     """A job that a launcher will run elsewhere keeps its hardware open until it is there.
 
-    With `apart`, any model library is imported in a child process, and not in this one.
+    With `apart`, any model library is imported in that process, and not in this one.
     `stages` are those that led to this recipe, each with the recipe that is built on it.
     """
     recipe, stages = with_absolute_paths(recipe), stages or {}

@@ -192,7 +192,7 @@ def trainers_alive():
 def test_a_worker_holds_no_trainer_but_the_last(basics):
     def job(seed):
         recipe = resolve(compose([*basics, f"seed={seed}"]).recipe).recipe
-        return partial(workers._work, Job(recipe, Request(pause_at=0.2), quiet=True), 1)
+        return partial(workers._work, Job(recipe, Request(pause_at=0.2), quiet=True), recipe, 1)
 
     worker = Child(job(0), share_imports=True)
     for work in (job(1), job(2), trainers_alive):
@@ -233,6 +233,14 @@ def test_a_worker_takes_trial_after_trial_until_one_fails(sweep):
     by_alpha = {open_run(each["id"]).recipe.adapter.alpha: process_of(each) for each in trials}
     assert by_alpha[8] == by_alpha[16] == by_alpha[1e40] != by_alpha[4]
     assert [each["status"] for each in trials] == ["finished"] * 3 + ["failed"]
+
+
+@pytest.mark.parametrize(("typed", "processes"), [([], 1), (["model.trust_remote_code=true"], 4)])
+def test_the_first_worker_also_does_what_precedes_the_trials(typed, processes, sweep, monkeypatch):
+    started, real = [], Child.__init__
+    monkeypatch.setattr(Child, "__init__", lambda *a, **k: started.append(1) or real(*a, **k))
+    answer = sweep("seed=1,2", "sweep.workers=1", "merge=false", *typed)
+    assert (answer.status, len(started)) == (0, processes)
 
 
 def test_what_a_callback_leaves_in_its_process_reaches_no_other_trial(sweep):

@@ -1,20 +1,21 @@
 """Which corrections apply to a recipe, where that takes its tokenizer, its rows or its layers."""
 
-from runner.config.schema import Recipe
 from runner.data.prepare import tokenize_data
 from runner.data.scan import scan_data
 from runner.data.templates import reads_clock
 from runner.model import base, runtime, traits
+from runner.model.plan import vocabulary_of
 from runner.model.targets import find_targets
-from runner.model.tokenizer import build_vocabulary
 from runner.runs.cache import cache_of
+from runner.runs.identity import ResolvedRecipe
 
 
-def find_corrections(recipe: Recipe) -> list[str]:
+def find_corrections(uncorrected: ResolvedRecipe) -> list[str]:
     """It fills the token cache on the way, so the run that follows does not tokenize again."""
+    recipe = uncorrected.recipe
     with runtime.configured(recipe.hardware.model_copy(update={"device": "cpu"})):
         scan, cache = scan_data(recipe), cache_of(recipe)
-        vocabulary = build_vocabulary(recipe, scan, cache)
+        vocabulary = vocabulary_of(uncorrected, scan)
         tokenizer, adapted = vocabulary.tokenizer, recipe.adapter.kind != "none"
         config = base.load_config(recipe.model, tokenizer)
         bare = base.bare_model(recipe.model, config)

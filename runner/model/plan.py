@@ -100,11 +100,16 @@ def _inputs_key(resolved: ResolvedRecipe) -> list[object]:
     return [*sections, recipe.output_dir, recipe.objective.reads, contents]
 
 
+def vocabulary_of(resolved: ResolvedRecipe, scan: Scan) -> Vocabulary:
+    recipe, key = resolved.recipe, _inputs_key(resolved)
+    return LoadedBase.remembered(key, build_vocabulary, recipe, scan, cache_of(recipe))
+
+
 def plan_run(resolved: ResolvedRecipe) -> RunPlan:
     recipe = resolved.recipe
     scan, cache = scan_data(recipe), cache_of(recipe)
     inputs, remembered = _inputs_key(resolved), LoadedBase.remembered
-    vocabulary = remembered(inputs, build_vocabulary, recipe, scan, cache)
+    vocabulary = vocabulary_of(resolved, scan)
     tokenizer = vocabulary.tokenizer
     config = base.load_config(recipe.model, tokenizer)
     if recipe.adapter.kind == "none" and getattr(config, "quantization_config", None):

@@ -8,14 +8,13 @@ from functools import partial
 from operator import attrgetter
 from pathlib import Path
 
-from runner import processes
 from runner.config.schema import Recipe
 from runner.console import log
 from runner.data.scan import scan_data
 from runner.errors import Diverged, RunnerError, UserError, first_line
 from runner.evaluation.metrics import metric_named
 from runner.evaluation.sets import check_sets
-from runner.resolve import PendingStage, resolve
+from runner.resolve import Apart, PendingStage, in_new_process, resolve
 from runner.runs import locks, records
 from runner.runs.folder import Run
 from runner.runs.identity import SCORING, ResolvedRecipe, why_new
@@ -25,7 +24,7 @@ from runner.scoring import stage
 from runner.sweeps.comparison import Trial, settings_of, trial_of
 from runner.sweeps.launching import HydraLauncher, Job
 from runner.sweeps.space import Point, Space
-from runner.sweeps.workers import Workers, default_workers
+from runner.sweeps.workers import Workers, default_workers, needs_own_process
 
 _SHAPES_THE_MODEL = (
     "model",
@@ -96,8 +95,12 @@ class Trials:
     def _is_local(self) -> bool:
         return isinstance(self.launcher, Workers)
 
+    @property
+    def _apart(self) -> Apart:
+        return self.launcher.ask if isinstance(self.launcher, Workers) else in_new_process
+
     def _resolve(self, recipe: Recipe) -> ResolvedRecipe | PendingStage:
-        resolved = resolve(recipe, self.request.config_dir, self._is_local, apart=True)
+        resolved = resolve(recipe, self.request.config_dir, self._is_local, self._apart)
         scan_data(resolved.recipe)
         check_sets(resolved.recipe, import_functions=False)
         return resolved
@@ -134,19 +137,17 @@ class Trials:
 
     def check_models(self, entries: list[Entry]) -> None:
         """Checks targets, templates and lengths in a child, which also fills the token cache."""
-        distinct = {
-            str([entry.resolved.only(*_SHAPES_THE_MODEL), entry.recipe.metrics]): entry.resolved
-            for entry in entries
-            if entry.recipe.sweep.kind == "auto" or not entry.has_met(self.request)
-        }
-        largest = 0
+        distinct: dict[str, ResolvedRecipe] = {}
+        for entry in entries:
+            if entry.recipe.sweep.kind == "auto" or not entry.has_met(self.request):
+                shape = [entry.resolved.only(*_SHAPES_THE_MODEL), entry.recipe.metrics]
+                distinct.setdefault(str(shape), entry.resolved)
+        largest, recipes = 0, [entry.recipe for entry in entries]
         if distinct:
             job = partial(_check_trials, list(distinct.values()), self._is_local)
-            largest = processes.Child(job, entries[0].recipe.hardware.device == "cpu").result()
+            largest = self._apart(job, max(recipes, key=needs_own_process))
         if isinstance(self.launcher, Workers):
-            recipe = entries[0].recipe
-            recipes = [entry.recipe for entry in entries]
-            self.launcher.limit = recipe.sweep.workers or default_workers(recipes, largest)
+            self.launcher.limit = recipes[0].sweep.workers or default_workers(recipes, largest)
 
     def enter(self, entries: list[Entry]) -> list[Entry]:
         """Points that come to the same run are one trial."""

@@ -2,18 +2,22 @@
 
 import os
 import signal
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, TypeVar
 
 from runner import processes, signals
 from runner.config.machine import gpus, memory_bytes, usable_cores
 from runner.config.schema import Hardware, Recipe
 from runner.config.scores import targets_of
-from runner.errors import Interrupted, RunFailed
+from runner.errors import REPORTED, Interrupted, RunFailed
 from runner.imports import import_quietly
 from runner.runs.folder import Run
 from runner.sweeps.launching import Job, Report
 from runner.sweeps.scheduling import Queue, share_of_cores, taking_freed_cores
+
+T = TypeVar("T")
 
 
 def default_workers(recipes: list[Recipe], bytes_per_trial: int) -> int:
@@ -30,7 +34,7 @@ def default_workers(recipes: list[Recipe], bytes_per_trial: int) -> int:
     return max(1, len(gpus()) // hardware.devices)
 
 
-def _needs_own_process(recipe: Recipe) -> bool:
+def needs_own_process(recipe: Recipe) -> bool:
     """Whether the job runs code that may leave something behind, which would reach the next."""
     hardware, train = recipe.hardware, recipe.train
     own_metrics = targets_of(recipe.scorers)
@@ -38,16 +42,16 @@ def _needs_own_process(recipe: Recipe) -> bool:
     return bool(own_code or train.args or hardware.backend == "unsloth" or hardware.devices > 1)
 
 
-def _work(job: Job, threads: int | None) -> Run:
+def _work(job: Callable[[], T], recipe: Recipe, threads: int | None) -> T:
     os.environ.pop("RUNNER_THREADS", None)
     if threads:
         os.environ["RUNNER_THREADS"] = str(threads)
-    if _needs_own_process(job.recipe):
+    if needs_own_process(recipe):
         return job()
     import_quietly("runner.preload")
     from runner.model.loaded_base import LoadedBase
 
-    with LoadedBase.lent_to(job.recipe):
+    with LoadedBase.lent_to(recipe):
         return job()
 
 
@@ -67,11 +71,13 @@ class Workers:
         own = range(slot * hardware.devices, (slot + 1) * hardware.devices)
         return {"CUDA_VISIBLE_DEVICES": ",".join(cards[each % len(cards)] for each in own)}
 
-    def _start(self, job: Job, slot: int, sharing: int) -> processes.Child:
-        hardware, cards = job.recipe.hardware, self._cards(job.recipe.hardware, slot)
+    def _start(
+        self, job: Callable[[], Any], recipe: Recipe, slot: int, sharing: int
+    ) -> processes.Child:
+        hardware, cards = recipe.hardware, self._cards(recipe.hardware, slot)
         threads = share_of_cores(hardware, sharing) if sharing > 1 else None
-        work = partial(_work, job, threads)
-        if _needs_own_process(job.recipe):
+        work = partial(_work, job, recipe, threads)
+        if needs_own_process(recipe):
             self.close()  # It may need the memory or the cards that idle workers hold.
         if slot in self._idle:
             worker, *started_for = self._idle.pop(slot)
@@ -79,6 +85,22 @@ class Workers:
                 return worker
             worker.join()
         return processes.Child(work, hardware.device == "cpu", cards)
+
+    def _finish(self, worker: processes.Child, recipe: Recipe, slot: int) -> Any:
+        """Waits for the outcome of its job, and keeps the worker if it can take another."""
+        outcome = worker.outcome()
+        if isinstance(outcome, REPORTED) or needs_own_process(recipe):
+            worker.join()
+        else:
+            self._idle[slot] = worker, recipe.hardware, self._cards(recipe.hardware, slot)
+        return outcome
+
+    def ask(self, job: Callable[[], T], recipe: Recipe) -> T:
+        """For what precedes the trials. The first of them finds its imports and its plan there."""
+        outcome = self._finish(self._start(job, recipe, slot=0, sharing=1), recipe, slot=0)
+        if isinstance(outcome, REPORTED):
+            raise outcome
+        return outcome
 
     def launch(self, jobs: list[Job], report: Report) -> None:
         slots, queue = min(self.limit, len(jobs)), Queue(jobs)
@@ -93,21 +115,14 @@ class Workers:
                     number = queue.take(slot)
                     # The last jobs may be too few for all slots, and share the cores of those too.
                     sharing = min(slots, len(jobs) - started // slots * slots)
-                    running[worker := self._start(jobs[number], slot, sharing)] = number, slot
+                    worker = self._start(jobs[number], jobs[number].recipe, slot, sharing)
+                    running[worker] = number, slot
                     if request.number:  # It came too early to be passed on to this one.
                         worker.signal(signal.SIGTERM)
                     continue
                 for worker in processes.ended(running, timeout=1):
-                    (number, slot), outcome = running.pop(worker), worker.outcome()
-                    recipe = jobs[number].recipe
-                    if isinstance(outcome, Run) and not _needs_own_process(recipe):
-                        self._idle[slot] = (
-                            worker,
-                            recipe.hardware,
-                            self._cards(recipe.hardware, slot),
-                        )
-                    else:
-                        worker.join()
+                    number, slot = running.pop(worker)
+                    outcome = self._finish(worker, jobs[number].recipe, slot)
                     if isinstance(outcome, Interrupted):
                         outcome = RunFailed("Its process was stopped by a signal.")
                     if isinstance(outcome, Run) or not request.number:
