@@ -41,7 +41,7 @@ def matrix_rate(device: str, dtype: Any) -> float:
         start = time.perf_counter()
         float(product(matrix, matrix)[0, 0])
         times.append(time.perf_counter() - start)
-    return 2 * size**3 / median(times)
+    return 2 * size**3 / min(times)
 
 
 def write_job(overrides: list[str], folder: Path, random_1b: bool) -> None:
