@@ -137,11 +137,11 @@ class Trials:
 
     def check_models(self, entries: list[Entry]) -> None:
         """Checks targets, templates and lengths in a child, which also fills the token cache."""
-        distinct: dict[str, ResolvedRecipe] = {}
-        for entry in entries:
-            if entry.recipe.sweep.kind == "auto" or not entry.has_met(self.request):
-                shape = [entry.resolved.only(*_SHAPES_THE_MODEL), entry.recipe.metrics]
-                distinct.setdefault(str(shape), entry.resolved)
+        distinct = {
+            str([entry.resolved.only(*_SHAPES_THE_MODEL), entry.recipe.metrics]): entry.resolved
+            for entry in entries
+            if entry.recipe.sweep.kind == "auto" or not entry.has_met(self.request)
+        }
         largest, recipes = 0, [entry.recipe for entry in entries]
         if distinct:
             job = partial(_check_trials, list(distinct.values()), self._is_local)
