@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from test_pairs import DPO, PAIRS
 
 import runner
-from runner import experiment, openmp
+from runner import experiment, inspection, openmp
 from runner.config.compose import compose
 from runner.model import base
 from runner.model.loaded_base import LoadedBase
@@ -24,8 +24,9 @@ from runner.processes import Child
 from runner.resolve import resolve
 from runner.runs.folder import open_run
 from runner.runs.request import Request
-from runner.sweeps import scheduling, workers
+from runner.sweeps import scheduling, trials, workers
 from runner.sweeps.launching import Job
+from runner.sweeps.space import read_space
 from runner.training.step import Step
 from runner.training.trainer import RecipeTrainer
 
@@ -294,3 +295,27 @@ def test_trials_that_may_train_a_norm_keep_their_threads(basics, monkeypatch, ty
     monkeypatch.setattr(workers, "usable_cores", lambda: 4)
     recipe = compose([*basics, "hardware.threads=null", *typed]).recipe
     assert workers.default_workers([recipe], bytes_per_trial=1) == expected
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [
+        ["adapter.rank=2,64,4", "train.batch_size=8,2"],
+        ["adapter.dropout=0.1,0", "adapter.dora=true,false"],
+        ["optimizer=prodigy,adamw", "train.keep_best=true,false"],
+        ["hardware.gradient_checkpointing=false,true"],
+        ["adapter=lokr", "adapter.factor=1,4"],
+    ],
+)
+def test_workers_are_counted_by_the_largest_trial_in_any_order(basics, monkeypatch, axes):
+    seen = []
+    monkeypatch.setattr(trials, "default_workers", lambda _, size: seen.append(size) or 1)
+    monkeypatch.setattr(workers.Workers, "ask", lambda self, job, recipe: job())
+    space = read_space([*(each for each in basics if "batch_size" not in each), *axes], None)
+    sweep = trials.Trials(space, Request(), workers.Workers())
+    entries = sweep.prepare(space.grid())
+    sweep.check_models(entries)
+    sweep.check_models(entries[::-1])
+    needs = [inspection.check_trials([entry.resolved], True) for entry in entries]
+    assert len(set(needs)) == len(entries)
+    assert seen == [max(needs)] * 2

@@ -8,6 +8,7 @@ from functools import partial
 from operator import attrgetter
 from pathlib import Path
 
+from runner.config.groups import Lora
 from runner.config.schema import Recipe
 from runner.console import log
 from runner.data.scan import scan_data
@@ -35,6 +36,10 @@ _SHAPES_THE_MODEL = (
     "adapter.targets",
     "adapter.experts",
     "adapter.modules_to_save",
+    "adapter.dora",
+    "adapter.factor",
+    "optimizer.kind",
+    "train.keep_best",
     "train.init_from",
     "train.args",
     "train.callbacks",
@@ -137,9 +142,9 @@ class Trials:
 
     def check_models(self, entries: list[Entry]) -> None:
         """Checks targets, templates and lengths in a child, which also fills the token cache."""
-        distinct = {
-            str([entry.resolved.only(*_SHAPES_THE_MODEL), entry.recipe.metrics]): entry.resolved
-            for entry in entries
+        distinct = {  # Of each shape, the largest stays.
+            _shape_of(entry.resolved): entry.resolved
+            for entry in sorted(entries, key=lambda each: _size_of(each.recipe))
             if entry.recipe.sweep.kind == "auto" or not entry.has_met(self.request)
         }
         largest, recipes = 0, [entry.recipe for entry in entries]
@@ -177,6 +182,17 @@ class Trials:
                 jobs[entry] = Job(recipe, request, quiet=True, steps=steps)
         if order := list(jobs):
             self.launcher.launch(list(jobs.values()), lambda n, outcome: _settle(order[n], outcome))
+
+
+def _shape_of(trial: ResolvedRecipe) -> str:
+    return str([trial.only(*_SHAPES_THE_MODEL), trial.recipe.metrics, trial.recipe.hardware])
+
+
+def _size_of(recipe: Recipe) -> tuple[float, ...]:
+    """Memory grows with each of these."""
+    adapter = recipe.adapter
+    of_lora = (adapter.rank, adapter.dropout) if isinstance(adapter, Lora) else ()
+    return recipe.train.batch_size, *of_lora
 
 
 def _check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
