@@ -18,6 +18,7 @@ from test_pairs import DPO, PAIRS
 import runner
 from runner import experiment, inspection, openmp
 from runner.config.compose import compose
+from runner.errors import UserError
 from runner.model import base
 from runner.model.loaded_base import LoadedBase
 from runner.processes import Child
@@ -319,3 +320,16 @@ def test_workers_are_counted_by_the_largest_trial_in_any_order(basics, monkeypat
     needs = [inspection.check_trials([entry.resolved], True) for entry in entries]
     assert len(set(needs)) == len(entries)
     assert seen == [max(needs)] * 2
+
+
+@pytest.mark.parametrize(
+    ("typed", "highest"),
+    [("adapter.rank=4", 32), ("adapter.rank=48", 48), ("adapter.rank=2,8", 8)],
+)
+def test_a_search_is_checked_at_the_highest_rank_it_may_try(sweep, monkeypatch, typed, highest):
+    def stop(checked, on_this_machine):
+        raise UserError(f"Checked {[each.recipe.adapter.rank for each in checked]}.")
+
+    monkeypatch.setattr(inspection, "check_trials", stop)
+    monkeypatch.setattr(workers.Workers, "ask", lambda self, job, recipe: job())
+    assert f"Checked [{highest}]." in sweep("sweep=auto", "sweep.max_rank=32", typed).err

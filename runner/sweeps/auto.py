@@ -35,14 +35,24 @@ class Cell(NamedTuple):
         return Cell(self.doublings + doublings, self.rank)
 
 
+def _searched_rank(trials: Trials, start: Entry) -> int:
+    train, adapter = start.recipe.train, start.recipe.adapter
+    is_fixed = train.init_from or any(axis.key == RANK for axis in trials.space.axes)
+    return adapter.rank if isinstance(adapter, Lora) and not is_fixed else 0
+
+
+def at_highest_rank(trials: Trials, settings: Auto, starts: list[Entry]) -> list[Entry]:
+    """The largest trials that the search may come to, for the check of memory."""
+    may_rise = (each for each in starts if 0 < _searched_rank(trials, each) < settings.max_rank)
+    return trials.prepare([(*each.point, f"{RANK}={settings.max_rank}") for each in may_rise])
+
+
 class Search:
     """For one setting of the other keys. Its seeds go together, and count by their mean."""
 
     def __init__(self, trials: Trials, settings: Auto, seeds: list[Entry]) -> None:
         self._trials, self._settings, self._seeds = trials, settings, seeds
-        train, adapter = seeds[0].recipe.train, seeds[0].recipe.adapter
-        is_fixed = train.init_from or any(axis.key == RANK for axis in trials.space.axes)
-        self._rank = adapter.rank if isinstance(adapter, Lora) and not is_fixed else 0
+        train, self._rank = seeds[0].recipe.train, _searched_rank(trials, seeds[0])
         # A rate that is too high shows only once the warm-up has reached it.
         self._share = min(max(_PROBE, train.warmup_ratio + _PAST_WARM_UP), _LONGEST_PROBE)
         self._probe_cost = Fraction(1)

@@ -119,7 +119,8 @@ def _sweep(trials: Trials, task: Task) -> Result | Run:
         return trials.run_one(Job(entries[0].recipe, task.request))
     if settings.kind != "grid":
         _require_one_held_out_set(entries, settings.kind)
-    trials.check_models(entries)
+    larger = auto.at_highest_rank(trials, settings, entries) if isinstance(settings, Auto) else []
+    trials.check_models([*entries, *larger])
     folder = _folder(entries)
     trials.request = replace(task.request, group=folder.name, score=settings.metric)
     at_a_time = launcher.limit if isinstance(launcher, Workers) else settings.workers
