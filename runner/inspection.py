@@ -166,7 +166,8 @@ def check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
         check_initial_weights(plan.resolved, plan.data.tokenizer_hash)
         if on_this_machine:
             check_tracker(plan.recipe)
-            warnings += hardware_warnings(plan)
+            rank = getattr(plan.recipe.adapter, "rank", None)
+            warnings += hardware_warnings(plan, "A trial" + f" of rank {rank}" * bool(rank))
             needs.append(MemoryEstimate(plan).peak_bytes())
     for warning in dict.fromkeys(warnings):
         log.warning(warning)

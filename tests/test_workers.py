@@ -333,3 +333,14 @@ def test_a_search_is_checked_at_the_highest_rank_it_may_try(sweep, monkeypatch, 
     monkeypatch.setattr(inspection, "check_trials", stop)
     monkeypatch.setattr(workers.Workers, "ask", lambda self, job, recipe: job())
     assert f"Checked [{highest}]." in sweep("sweep=auto", "sweep.max_rank=32", typed).err
+
+
+def test_a_search_that_may_not_fit_names_the_rank(sweep, monkeypatch):
+    def stop(*_):
+        raise UserError("Checked.")
+
+    monkeypatch.setattr(inspection.runtime, "device_memory", lambda hardware: 1)
+    monkeypatch.setattr(workers.Workers, "ask", lambda self, job, recipe: job())
+    monkeypatch.setattr(trials, "default_workers", stop)
+    answer = sweep("sweep=auto", "sweep.max_rank=32", "adapter.rank=4")
+    assert "A trial of rank 32 needs about" in " ".join(answer.err.split())

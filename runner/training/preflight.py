@@ -46,11 +46,11 @@ def check_plan(plan: RunPlan) -> None:
     check_initial_weights(plan.resolved, plan.data.tokenizer_hash)
 
 
-def hardware_warnings(plan: RunPlan) -> list[str]:
+def hardware_warnings(plan: RunPlan, subject: str = "This run") -> list[str]:
     """The memory estimate is rough, so a run that seems too large is still tried."""
     available = runtime.device_memory(plan.recipe.hardware)
     too_large = (keys := keys_to_fit(plan, available)) and (
-        f"This run needs about {MemoryEstimate(plan).peak_bytes() / 2**30:,.1f} GB of memory, and "
+        f"{subject} needs about {MemoryEstimate(plan).peak_bytes() / 2**30:,.1f} GB of memory, and "
         f"the device has {available / 2**30:,.1f} GB. To make it fit, use {', '.join(keys)}."
     )
     return [each for each in (precision_notice(plan.recipe), too_large) if each]
