@@ -196,7 +196,7 @@ def test_a_row_cannot_see_its_neighbour():
     model, second = tiny.new_model("llama"), np.arange(20, 30)
     with attention.prepare(model, CPU, padded=False), torch.no_grad():
         step = Step(model, CPU, 99)
-        a, b = (step.hidden_states([np.full(7, token), second])[0][7:] for token in (40, 41))
+        a, b = (step.hidden_states([np.full(7, x), second], np.arange(17) >= 7) for x in (40, 41))
     assert torch.equal(a, b)
 
 

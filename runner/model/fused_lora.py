@@ -1,10 +1,12 @@
 """LoRA for float32 on a CPU: PEFT's weights and results, with fewer passes over memory."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from peft.tuners import lora
+from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from runner.model import onednn
@@ -13,7 +15,7 @@ _LEVELS = 1 << 16
 _PLAIN_LAYERS = {*onednn.REPLACEMENTS, *onednn.REPLACEMENTS.values()}
 
 
-def _keep_mask(like: torch.Tensor, dropout: float) -> torch.Tensor:
+def _keep_mask(like: Tensor, dropout: float) -> Tensor:
     """Torch draws masks one number at a time on a CPU; NumPy fills them in bulk.
 
     Its seed comes from torch's generator, so seeding and gradient checkpointing work as usual.
@@ -23,43 +25,48 @@ def _keep_mask(like: torch.Tensor, dropout: float) -> torch.Tensor:
     return torch.from_numpy((draws >= round(dropout * _LEVELS)).view(np.uint8)).view_as(like)
 
 
-class _LoraProduct(torch.autograd.Function):
-    """x W + bias + scale * (mask * x) A' B', with both terms summed inside the products."""
+def _add_product(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    if onednn.is_faster(x, weight):
+        return total.add_(onednn.product(x, weight))
+    return total.addmm_(x, weight)
+
+
+class _LoraProducts(torch.autograd.Function):
+    """x W + bias + (mask * x) A' B' for each layer, with both terms summed inside the products.
+
+    `a` stacks the layers' scaled A, so that `x` is read once for all of them. Every thin matrix has
+    the rank as its rows: in its strict mode, MKL takes up to twice as long the other way round.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        bias: Any,
-        a: torch.Tensor,
-        b: torch.Tensor,
-        scale: float,
-        mask: Any,
-    ) -> Any:
-        kept = x if mask is None else x * mask
-        low = (kept @ a.T).mul_(scale)
-        ctx.save_for_backward(kept, low, weight, a, b, mask)
-        ctx.scale = scale
-        if onednn.is_faster(x, weight):
-            out = onednn.product(x, weight).addmm_(low, b.T)
-            return out if bias is None else out.add_(bias)
-        out = low @ b.T if bias is None else torch.addmm(bias, low, b.T)
-        return out.addmm_(x, weight)
+        ctx: Any, x: Tensor, mask: Any, frozen: list[tuple[Tensor, Any]], a: Tensor, *bs: Tensor
+    ) -> tuple[Tensor, ...]:
+        kept, bs = x if mask is None else x * mask, tuple(b.T.contiguous() for b in bs)
+        lows, outputs = (a @ kept.T).split([len(b) for b in bs]), []
+        ctx.save_for_backward(kept, mask, a, *lows, *bs)
+        ctx.weights = [weight for weight, _ in frozen]
+        for low, b, (weight, bias) in zip(lows, bs, frozen, strict=True):
+            update = low.T @ b if bias is None else torch.addmm(bias, low.T, b)
+            outputs.append(_add_product(update, x, weight))
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        kept, low, weight, a, b, mask = ctx.saved_tensors
-        grad_low, grad_x = (grad @ b).mul_(ctx.scale), None
-        if ctx.needs_input_grad[0] and onednn.is_faster(grad, weight):
-            grad_x = onednn.product(grad, weight.T)
-            grad_x.addmm_(grad_low, a) if mask is None else grad_x.addcmul_(grad_low @ a, mask)
-        elif ctx.needs_input_grad[0]:
-            grad_x = grad_low @ a
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        kept, mask, a, *thin = ctx.saved_tensors
+        lows, bs = thin[: len(grads)], thin[len(grads) :]
+        grad_lows, grad_bs, grad_x = [], [], None
+        for grad, low, b in zip(grads, lows, bs, strict=True):
+            grad_lows.append(b @ grad.T)
+            grad_bs.append((low @ grad).T)
+        grad_low = torch.cat(grad_lows)
+        if ctx.needs_input_grad[0]:
+            grad_x = grad_low.T @ a
             if mask is not None:
                 grad_x.mul_(mask)
-            grad_x.addmm_(grad, weight.T)
-        return grad_x, None, None, grad_low.T @ kept, (low.T @ grad).T, None, None
+            for grad, weight in zip(grads, ctx.weights, strict=True):
+                _add_product(grad_x, grad, weight.T)
+        return grad_x, None, None, grad_low @ kept, *grad_bs
 
 
 class FusedLora(lora.Linear):
@@ -75,20 +82,39 @@ class FusedLora(lora.Linear):
             base_layer, adapter_name, config, is_target_conv_1d_layer=is_conv, **options
         )
 
-    def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        base = self.base_layer
+    @property
+    def is_fused(self) -> bool:
         # A subclass of Linear may compute something else.
-        if self.disable_adapters or self.merged or type(base) not in _PLAIN_LAYERS:
-            return super().forward(x, *args, **kwargs)
+        return not (self.disable_adapters or self.merged) and type(self.base_layer) in _PLAIN_LAYERS
+
+    @property
+    def active_dropout(self) -> float:
         (name,) = self.active_adapters
-        flat, scale, mask = x.reshape(-1, x.shape[-1]), self.scaling[name], None
-        if self.training and (dropout := getattr(self.lora_dropout[name], "p", 0)):
-            mask, scale = _keep_mask(flat, dropout), scale / (1 - dropout)
-        weight = base.weight if self.fan_in_fan_out else base.weight.T
-        a, b = self.lora_A[name].weight, self.lora_B[name].weight
-        return _LoraProduct.apply(flat, weight, base.bias, a, b, scale, mask).view(
-            *x.shape[:-1], -1
-        )
+        return getattr(self.lora_dropout[name], "p", 0) if self.training else 0
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_fused:
+            return super().forward(x, *args, **kwargs)
+        (output,) = _together(x.reshape(-1, x.shape[-1]), [self], self.active_dropout)
+        return output.view(*x.shape[:-1], -1)
+
+
+def _together(x: Tensor, layers: Sequence[FusedLora], dropout: float = 0) -> Sequence[Tensor]:
+    frozen, scaled, bs = [], [], []
+    for layer in layers:
+        (name,), base = layer.active_adapters, layer.base_layer
+        frozen.append((base.weight if layer.fan_in_fan_out else base.weight.T, base.bias))
+        scaled.append(layer.lora_A[name].weight * (layer.scaling[name] / (1 - dropout)))
+        bs.append(layer.lora_B[name].weight)
+    mask = _keep_mask(x, dropout) if dropout else None
+    return _LoraProducts.apply(x, mask, frozen, torch.cat(scaled), *bs)
+
+
+def project(x: Tensor, *layers: Any) -> Sequence[Tensor]:
+    """What each of the linear layers makes of `x`, which is tokens by values."""
+    if all(isinstance(e, FusedLora) and e.is_fused and not e.active_dropout for e in layers):
+        return _together(x, layers)
+    return [layer(x) for layer in layers]
 
 
 def use_fused_layers(config: lora.LoraConfig) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from runner.config.schema import Hardware
 from runner.errors import first_line
-from runner.model import attention, traits
+from runner.model import attention, fused_layers, traits
 from runner.model.runtime import autocast
 from runner.model.traits import CausalLM, after_head, known_padding_reason
 
@@ -42,8 +42,12 @@ def padding_reason(model: CausalLM, hardware: Hardware, max_length: int) -> str 
     try:
         expected, head_is_known = _stock_logits(model, ids, hardware)
         with attention.prepare(model, hardware, padded=False), autocast(hardware):
-            hidden = attention.hidden_states(model, ids.flatten(), positions, layout)
-            difference = traits.logits_of(model, hidden) - expected.flatten(0, 1)
+            inputs = model, ids.flatten(), positions, layout
+            hidden = [attention.hidden_states(*inputs)]
+            if fused_layers.suit(model, hardware):
+                hidden.append(fused_layers.hidden_states(*inputs, torch.arange(ids.numel())))
+            found = traits.logits_of(model, torch.stack(hidden))
+            difference = (found - expected.flatten(0, 1)).norm(dim=(1, 2)).max()
     except attention.Unsupported as error:
         return str(error)
     except Exception as error:
@@ -56,7 +60,7 @@ def padding_reason(model: CausalLM, hardware: Hardware, max_length: int) -> str 
             window and window < max_length and window not in layout.windows_seen
         ),
         "rows side by side give other logits in this model": not (
-            difference.norm() <= TOLERANCE[hardware.precision] * expected.norm()
+            difference <= TOLERANCE[hardware.precision] * expected.norm()
         ),
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)

@@ -22,7 +22,7 @@ from runner.console import log
 from runner.data import batches
 from runner.data.store import IGNORED, Example, Group
 from runner.errors import RunFailed
-from runner.model import attention, runtime, traits
+from runner.model import attention, fused_layers, runtime, traits
 from runner.model.memory import LOGITS_PER_CHUNK
 from runner.model.plan import trainable
 from runner.model.traits import CausalLM, has_dropout, has_expert_loss, without_adapter_wrapper
@@ -275,17 +275,17 @@ class Step:
         inputs = [row.input_ids[:end] for row, end in zip(rows, ends, strict=True)]
         shifted = (np.append(row.labels[1:], IGNORED) for row in rows)
         labels = np.concatenate([each[:end] for each, end in zip(shifted, ends, strict=True)])
-        hidden, places = self.hidden_states(inputs, lengths)
-        return hidden.index_select(0, self._tensor(places[labels != IGNORED]))
+        return self.hidden_states(inputs, labels != IGNORED, lengths)
 
     def hidden_states(
-        self, rows: list[np.ndarray], whole_lengths: Sequence[int] = ()
-    ) -> tuple[Tensor, np.ndarray]:
-        """The sequence's last hidden states, and where each token of each row lies in them."""
+        self, rows: list[np.ndarray], wanted: np.ndarray, whole_lengths: Sequence[int] = ()
+    ) -> Tensor:
+        """The last hidden states of the rows' tokens at which `wanted` is true."""
         lengths = [len(row) for row in rows]
         positions = np.concatenate([np.arange(length) for length in lengths])
         computed, places = np.ones(len(positions), bool), np.arange(len(positions))
-        if not (self._has_noise and self.model.training):  # Else each token needs its own noise.
+        is_noisy = self._has_noise and self.model.training
+        if not is_noisy:  # Else each token needs its own noise.
             shared = batches.share_prefixes(rows)
             if shared[0].mean() <= 1 - _LEAST_SHARED:
                 computed, places = shared
@@ -293,8 +293,11 @@ class Step:
         if not computed.all():
             layout.spread, layout.gather = self._tensor(places), self._tensor(computed.nonzero()[0])
         ids, at = self._tensor(np.concatenate(rows)[computed]), self._tensor(positions[computed])
+        taken = self._tensor(places[wanted])
+        if not is_noisy and fused_layers.suit(self._inner, self._hardware):
+            return fused_layers.hidden_states(self._inner, ids, at, layout, taken)
         with self._forward_context(np.repeat(whole_lengths or lengths, lengths)[computed][None]):
-            return attention.hidden_states(self._inner, ids, at, layout), places
+            return attention.hidden_states(self._inner, ids, at, layout).index_select(0, taken)
 
     @contextmanager
     def _forward_context(self, row_lengths: np.ndarray) -> Iterator[None]:
