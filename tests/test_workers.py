@@ -155,6 +155,12 @@ def test_a_worker_stays_with_one_rank_and_then_helps_with_another(basics):
     assert [queue.take(slot) for slot in (0, 1, 1, 1, 0, 0)] == [0, 2, 3, 4, 1, 5]
 
 
+def test_the_longest_job_starts_first(basics):
+    recipe, steps = compose(basics).recipe, [range(8, 33), range(30, 33), range(3, 33)]
+    queue = scheduling.Queue([Job(recipe, Request(), steps=each) for each in steps])
+    assert [queue.take(slot) for slot in (0, 1, 1)] == [2, 0, 1]
+
+
 @pytest.mark.parametrize(
     ("typed", "steps", "expected"),
     [

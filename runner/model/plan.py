@@ -43,7 +43,8 @@ class RunPlan:
 
     def try_side_by_side(self, model: CausalLM) -> "RunPlan":
         """The plan with the final decision on padding."""
-        recipe, key = self.recipe, [_inputs_key(self.resolved), self.recipe.adapter]
+        recipe = self.recipe
+        key = [_inputs_key(self.resolved), recipe.adapter.model_dump(exclude={"rank", "alpha"})]
         arguments = model, recipe.hardware, self.data.counts.max_length
         return replace(self, padded_because=LoadedBase.remembered(key, padding_reason, *arguments))
 

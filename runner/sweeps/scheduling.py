@@ -15,8 +15,9 @@ class Queue:
 
     def __init__(self, jobs: list[Job]) -> None:
         recipes = (job.recipe.replace(name="").replace("train", learning_rate=0) for job in jobs)
-        self.waiting = dict(enumerate(map(repr, recipes)))
-        """Each job's kind, by its number."""
+        kinds = enumerate(map(repr, recipes))
+        self.waiting = dict(sorted(kinds, key=lambda each: -len(jobs[each[0]].steps or ())))
+        """Each job's kind, by its number. The longest come first, so that all end sooner."""
         self._last: dict[int, str] = {}
 
     def take(self, slot: int) -> int:
