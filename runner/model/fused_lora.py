@@ -1,7 +1,8 @@
 """LoRA for float32 on a CPU: PEFT's weights and results, with fewer passes over memory."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,42 +32,58 @@ def _add_product(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return total.addmm_(x, weight)
 
 
-class _LoraProducts(torch.autograd.Function):
-    """x W + bias + (mask * x) A' B' for each layer, with both terms summed inside the products.
+class _Frozen(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    scale: float
 
-    `a` stacks the layers' scaled A, so that `x` is read once for all of them. Every thin matrix has
-    the rank as its rows: in its strict mode, MKL takes up to twice as long the other way round.
+
+def _stacked(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(parts)) if len(parts) > 1 else parts[0]
+
+
+def _output(x: Tensor, low: Tensor, b: Tensor, layer: _Frozen) -> Tensor:
+    """`low` is A x', and is scaled in place."""
+    low = low.mul_(layer.scale).T
+    update = low @ b.T if layer.bias is None else torch.addmm(layer.bias, low, b.T)
+    return _add_product(update, x, layer.weight)
+
+
+class _LoraProducts(torch.autograd.Function):
+    """x W + bias + scale * (mask * x) A' B' for each layer, with both terms summed in the products.
+
+    The layers' A make one product, so that `x` is read once. Each thin result has the rank as its
+    rows: in its strict mode, MKL takes up to twice as long the other way round.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, mask: Any, frozen: list[tuple[Tensor, Any]], a: Tensor, *bs: Tensor
+        ctx: Any, x: Tensor, mask: Any, layers: list[_Frozen], *factors: Tensor
     ) -> tuple[Tensor, ...]:
-        kept, bs = x if mask is None else x * mask, tuple(b.T.contiguous() for b in bs)
-        lows, outputs = (a @ kept.T).split([len(b) for b in bs]), []
-        ctx.save_for_backward(kept, mask, a, *lows, *bs)
-        ctx.weights = [weight for weight, _ in frozen]
-        for low, b, (weight, bias) in zip(lows, bs, frozen, strict=True):
-            update = low.T @ b if bias is None else torch.addmm(bias, low.T, b)
-            outputs.append(_add_product(update, x, weight))
-        return tuple(outputs)
+        """`factors` are each layer's A, and then each layer's B."""
+        a, bs = _stacked(factors[: len(layers)]), factors[len(layers) :]
+        kept = x if mask is None else x * mask
+        ctx.layers, ctx.ranks = layers, [b.shape[1] for b in bs]
+        lows = a @ kept.T
+        outputs = tuple(map(partial(_output, x), lows.split(ctx.ranks), bs, layers))
+        ctx.save_for_backward(kept, mask, a, lows, *bs)
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        kept, mask, a, *thin = ctx.saved_tensors
-        lows, bs = thin[: len(grads)], thin[len(grads) :]
+        kept, mask, a, lows, *bs = ctx.saved_tensors
         grad_lows, grad_bs, grad_x = [], [], None
-        for grad, low, b in zip(grads, lows, bs, strict=True):
-            grad_lows.append(b @ grad.T)
+        for grad, low, b, layer in zip(grads, lows.split(ctx.ranks), bs, ctx.layers, strict=True):
+            grad_lows.append((b.T.contiguous() @ grad.T).mul_(layer.scale))
             grad_bs.append((low @ grad).T)
-        grad_low = torch.cat(grad_lows)
+        grad_low = _stacked(grad_lows)
         if ctx.needs_input_grad[0]:
             grad_x = grad_low.T @ a
             if mask is not None:
                 grad_x.mul_(mask)
-            for grad, weight in zip(grads, ctx.weights, strict=True):
-                _add_product(grad_x, grad, weight.T)
-        return grad_x, None, None, grad_low @ kept, *grad_bs
+            for grad, layer in zip(grads, ctx.layers, strict=True):
+                _add_product(grad_x, grad, layer.weight.T)
+        return grad_x, None, None, *(grad_low @ kept).split(ctx.ranks), *grad_bs
 
 
 class FusedLora(lora.Linear):
@@ -89,8 +106,7 @@ class FusedLora(lora.Linear):
 
     @property
     def active_dropout(self) -> float:
-        (name,) = self.active_adapters
-        return getattr(self.lora_dropout[name], "p", 0) if self.training else 0
+        return getattr(self.lora_dropout[self.active_adapters[0]], "p", 0) if self.training else 0
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not self.is_fused:
@@ -100,14 +116,18 @@ class FusedLora(lora.Linear):
 
 
 def _together(x: Tensor, layers: Sequence[FusedLora], dropout: float = 0) -> Sequence[Tensor]:
-    frozen, scaled, bs = [], [], []
+    frozen, downs, ups = [], [], []
     for layer in layers:
         (name,), base = layer.active_adapters, layer.base_layer
-        frozen.append((base.weight if layer.fan_in_fan_out else base.weight.T, base.bias))
-        scaled.append(layer.lora_A[name].weight * (layer.scaling[name] / (1 - dropout)))
-        bs.append(layer.lora_B[name].weight)
+        weight = base.weight if layer.fan_in_fan_out else base.weight.T
+        frozen.append(_Frozen(weight, base.bias, layer.scaling[name] / (1 - dropout)))
+        downs.append(layer.lora_A[name].weight)
+        ups.append(layer.lora_B[name].weight)
+    if len(layers) == 1 and not (dropout or torch.is_grad_enabled()):
+        # Going through autograd would cost a generated token several percent.
+        return [_output(x, downs[0] @ x.T, ups[0], frozen[0])]
     mask = _keep_mask(x, dropout) if dropout else None
-    return _LoraProducts.apply(x, mask, frozen, torch.cat(scaled), *bs)
+    return _LoraProducts.apply(x, mask, frozen, *downs, *ups)
 
 
 def project(x: Tensor, *layers: Any) -> Sequence[Tensor]:
