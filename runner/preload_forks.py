@@ -3,22 +3,33 @@
 import logging
 import os
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from runner.errors import RunFailed
 from runner.imports import import_quietly
 
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    own, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        if own is not None:
+            os.environ[name] = own
+
+
 # The parent passes a hang-up on to its children, and finds them through this server.
 signal.signal(signal.SIGHUP, signal.SIG_IGN)
-# bitsandbytes asks CUDA about its cards on import, and a process that has done so cannot be forked.
-_visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
 logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # It asks for kernels that no run needs.
-try:
-    # PEFT imports bitsandbytes when it builds any LoRA.
-    import_quietly("runner.preload", "bitsandbytes", "trl.trainer.sft_trainer")
-except RunFailed:
-    pass  # Each child tries again, and can report it.
-finally:
-    del os.environ["CUDA_VISIBLE_DEVICES"]
-    if _visible is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = _visible
+# After a failure, each child tries again, and can report it.
+# bitsandbytes asks CUDA about its cards on import, and a process that has done so cannot be forked.
+with suppress(RunFailed), _variable("CUDA_VISIBLE_DEVICES", ""):
+    import_quietly("runner.preload")
+    # PEFT imports bitsandbytes when it builds any LoRA, and that would load torch's compiler. On
+    # a CPU it only compiles the unpacking of odd-sized 4-bit layers, to the same values.
+    with _variable("TORCHDYNAMO_DISABLE", "1"):
+        import_quietly("bitsandbytes")
+    import_quietly("trl.trainer.sft_trainer")

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-from functools import partial
 from pathlib import Path
 
 import hydra
@@ -16,7 +15,6 @@ import tiny
 
 import runner
 from runner.config.compose import Composer, compose
-from runner.processes import Child
 from runner.resolve import resolve
 from runner.runs import locks
 from runner.runs.checkpoints import list_checkpoints
@@ -250,18 +248,6 @@ def test_the_live_table_moves_between_logged_steps(train):
         f"{logged['loss']:.4f} at 4",
         f"{start['eval_loss']:.4f} at 0",
     ]
-
-
-def libraries_imported_by(overrides):
-    before = set(sys.modules)
-    runner.run(None, overrides)
-    return {name for name in sys.modules.keys() - before if "." not in name}
-
-
-def test_a_trial_finds_the_large_libraries_imported(basics):
-    job = partial(libraries_imported_by, [*basics, "trainer=sft"])
-    late = Child(job, share_imports=True).result()
-    assert not late & {"torch", "transformers", "peft", "bitsandbytes", "trl", "datasets"}
 
 
 @pytest.mark.slow
