@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from operator import methodcaller
 
 import torch
@@ -34,10 +35,15 @@ class MemoryEstimate:
     def _width(self) -> int:
         return 4 if self.plan.recipe.hardware.precision == "fp32" else 2
 
+    @cached_property
+    def _trained_sizes(self) -> list[int]:
+        return [weight.numel() for weight in trainable(self.plan.skeleton).values()]
+
     @property
     def _trainable(self) -> int:
-        return sum(weight.numel() for weight in trainable(self.plan.skeleton).values())
+        return sum(self._trained_sizes)
 
+    @cached_property
     def _layers(self) -> list[torch.nn.Module]:
         """The base's linear layers, without the head."""
         skeleton = self.plan.skeleton
@@ -57,10 +63,10 @@ class MemoryEstimate:
         frozen = (sum(weights) - trained) * self._width
         if recipe.hardware.quantization != "none":
             frozen -= int(
-                sum(layer.weight.numel() for layer in self._layers()) * (self._width - 0.57)
+                sum(layer.weight.numel() for layer in self._layers) * (self._width - 0.57)
             )
         state = trained * (8 + _OPTIMIZER_BYTES[recipe.optimizer.kind] + 4 * recipe.train.keep_best)
-        largest = max(weight.numel() for weight in trainable(self.plan.skeleton).values())
+        largest = max(self._trained_sizes)
         logits = min(
             LOGITS_PER_CHUNK[recipe.hardware.device],
             self.plan.skeleton.config.get_text_config().vocab_size * _CPU_MAX_TOKENS,
@@ -79,7 +85,7 @@ class MemoryEstimate:
         """What the forward pass keeps for the backward pass: by measurement, this many times each
         layer's input and output."""
         recipe, config = self.plan.recipe, self.plan.config.get_text_config()
-        shapes = [sum(layer.weight.shape) for layer in self._layers()]
+        shapes = [sum(layer.weight.shape) for layer in self._layers]
         values = sum(shapes) * (1.9 if getattr(recipe.adapter, "dropout", 0) else 1.4)
         if getattr(recipe.adapter, "dora", False):
             values *= 2
