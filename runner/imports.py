@@ -2,11 +2,25 @@
 
 import gc
 import importlib.util
+import os
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from importlib import metadata
 
 from runner.errors import RunFailed, first_line
+
+
+@contextmanager
+def environment_variable(name: str, value: str) -> Iterator[None]:
+    """For a library that reads it on import. Afterwards it is the user's again."""
+    own, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        if own is not None:
+            os.environ[name] = own
 
 
 def _explain(error: Exception) -> RunFailed:

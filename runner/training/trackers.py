@@ -20,6 +20,7 @@ from runner.config.private import hide
 from runner.config.schema import Recipe
 from runner.config.yaml_files import recipe_settings
 from runner.errors import UserError, first_line
+from runner.imports import environment_variable
 from runner.model.traits import CausalLM
 from runner.runs import locks
 from runner.runs.folder import Run, mlflow_database, tracker_folder
@@ -60,12 +61,9 @@ def _import_trackio(folder: Path) -> Any:
     if getattr(sys.modules.get("trackio.utils"), "TRACKIO_DIR", folder) != folder:
         for name in [name for name in sys.modules if name.partition(".")[0] == "trackio"]:
             del sys.modules[name]
-    own, os.environ["TRACKIO_DIR"] = os.environ.get("TRACKIO_DIR"), str(folder)
-    try:
+    # Left set, the next run would take it for the user's.
+    with environment_variable("TRACKIO_DIR", str(folder)):
         return importlib.import_module("trackio")
-    finally:
-        if not own:  # The next run would take it for the user's.
-            del os.environ["TRACKIO_DIR"]
 
 
 class _Trackio(Tracker):
