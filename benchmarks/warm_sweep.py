@@ -50,8 +50,11 @@ def main() -> None:
     for name, results in zip(codes, zip(*rounds, strict=True), strict=True):
         medians = (f"{median(each[key] for each in results):.1f}" for key in results[0])
         print(f"| {name} | {' | '.join(medians)} |")
-    ratios = [before["Seconds"] / now["Seconds"] for before, now in rounds]
-    print(f"{median(ratios):.2f} times as fast ({', '.join(f'{x:.2f}' for x in ratios)}).")
+    pairs = [(before["Seconds"], now["Seconds"]) for before, now in rounds]
+    each_round = ", ".join(
+        f"{before:.1f} / {now:.1f} = {before / now:.2f}" for before, now in pairs
+    )
+    print(f"{median(before / now for before, now in pairs):.2f} times as fast ({each_round}).")
 
 
 if __name__ == "__main__":
