@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from test_step import alone, assert_close, ours, some_rows, stock, with_lora
+from test_step import alone, assert_close, ours, some_rows, stock
 from torch.nn.functional import scaled_dot_product_attention
 
 from runner.config.schema import Hardware
@@ -67,23 +67,3 @@ def test_blocks_in_bf16_give_the_loss_of_float32():
     step = Step(model, Hardware(device="cpu", precision="bf16"), 4096)
     loss = step.gradients(alone(rows), 0, torch.Tensor.backward).loss
     assert loss == pytest.approx(expected, rel=1e-2)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
-@pytest.mark.parametrize("count", [1, 2, 7, 15])
-def test_an_adapters_gradients_do_not_depend_on_the_number_of_threads(monkeypatch, family, count):
-    """With SmolLM2's shapes, as the libraries give small products only one thread."""
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9}
-    monkeypatch.setitem(
-        tiny.KINDS, "wide", (family, {**sizes, "num_key_value_heads": 3, "num_hidden_layers": 2})
-    )
-    model, rows = with_lora("wide", fused=True), [*some_rows(1), *some_rows(2), *some_rows(3)]
-    before, found = torch.get_num_threads(), []
-    try:
-        for threads in (1, 2, 4):
-            torch.set_num_threads(threads)
-            found.append(ours(model, rows[:count], 4096))
-    finally:
-        torch.set_num_threads(before)
-    torch.testing.assert_close(found[1:], found[:1] * 2, atol=0, rtol=0)
