@@ -4,12 +4,14 @@ import logging
 import signal
 from contextlib import suppress
 
+from runner import openmp
 from runner.errors import RunFailed
 from runner.imports import environment_variable, import_quietly
 
 # The parent passes a hang-up on to its children, and finds them through this server.
 signal.signal(signal.SIGHUP, signal.SIG_IGN)
 logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # It asks for kernels that no run needs.
+openmp.prefer_sleep()
 # After a failure, each child tries again, and can report it.
 # bitsandbytes asks CUDA about its cards on import, and a process that has done so cannot be forked.
 with suppress(RunFailed), environment_variable("CUDA_VISIBLE_DEVICES", ""):

@@ -4,8 +4,6 @@ import gc
 import json
 import os
 import shutil
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from test_pairs import DPO, PAIRS
 
 import runner
-from runner import experiment, inspection, openmp
+from runner import experiment, inspection
 from runner.config.compose import compose
 from runner.errors import UserError
 from runner.model import base
@@ -161,35 +159,11 @@ def test_the_longest_job_starts_first(basics):
     assert [queue.take(slot) for slot in (0, 1, 1)] == [2, 0, 1]
 
 
-@pytest.mark.parametrize(
-    ("typed", "steps", "expected"),
-    [
-        ([], [range(3, 33), range(8, 33), range(8, 12)], [{9: 3, 30: 6}, {14: 3}, {}]),
-        ([], [range(3, 33), range(3, 33)], [{}, {}]),
-        ([], [range(3, 33), range(8, 12), None], [{}, {}, {}]),
-        (["hardware.threads=1"], [range(3, 33), range(8, 12)], [{}, {}]),
-    ],
-)
-def test_a_longer_trial_takes_the_cores_of_shorter_ones(
-    typed, steps, expected, basics, monkeypatch
-):
-    monkeypatch.setattr(scheduling, "usable_cores", lambda: 6)
-    jobs = [Job(compose([*basics, *typed]).recipe, Request(), steps=each) for each in steps]
-    planned = [scheduling.taking_freed_cores(job, jobs) for job in jobs]
-    assert [job.request.threads_after for job in planned] == expected
-
-
-def test_a_paused_trial_goes_on_with_more_threads_after_the_step_it_is_told(basics, monkeypatch):
-    threads, real, recipe = [], Step.gradients, compose(basics).recipe
-    monkeypatch.setattr(
-        Step, "gradients", lambda *a: threads.append(torch.get_num_threads()) or real(*a)
-    )
-    request = Request(threads_after={4: 2})
-    assert request.steps_left_in(resolve(recipe).run) is None
+def test_a_paused_trial_says_how_many_steps_it_has_left(basics):
+    recipe = compose(basics).recipe
+    assert Request().steps_left_in(resolve(recipe).run) is None
     paused = experiment.run(recipe, Request(pause_at=0.3))
-    assert request.steps_left_in(paused) == range(2, 6)
-    experiment.run(recipe.replace(merge=False), request)
-    assert threads == [1, 1, 1, 1, 2, 2]
+    assert Request().steps_left_in(paused) == range(2, 6)
 
 
 def trainers_alive():
@@ -262,46 +236,6 @@ def test_what_a_callback_leaves_in_its_process_reaches_no_other_trial(sweep):
     answer = sweep("seed=1,2", "sweep.workers=1", "train.callbacks=[{_target_:leaky.Leaky}]")
     assert answer.status == 0
     assert len(set(map(process_of, answer.json))) == 2
-
-
-@pytest.mark.parametrize(
-    ("own", "expected"),
-    [
-        ({}, ["1000", "3000"]),
-        ({"GOMP_SPINCOUNT": "7"}, ["7"]),
-        ({"OMP_WAIT_POLICY": "active"}, ["None"]),
-    ],
-)
-def test_idle_threads_soon_sleep_unless_the_user_says_otherwise(own, expected):
-    environment = {key: value for key, value in os.environ.items() if key != "GOMP_SPINCOUNT"}
-    script = "import os, runner; print(os.environ.get('GOMP_SPINCOUNT'))"
-    shown = subprocess.check_output([sys.executable, "-c", script], env=environment | own)
-    assert shown.decode().strip() in expected
-
-
-@pytest.mark.parametrize(
-    ("load", "expected"),
-    [("1/120", 3000), ("2/120", 1000), ("11/120", 1000), ("0/0", 1000), (None, 1000)],
-)
-def test_they_sleep_soonest_unless_nothing_else_is_known_to_run(load, expected, tmp_path):
-    if load:
-        (tmp_path / "loadavg").write_text(f"1.01 0.50 0.31 {load} 4211\n")
-    assert openmp.spin_count(tmp_path / "loadavg") == expected
-
-
-@pytest.mark.parametrize(
-    ("typed", "expected"),
-    [
-        ([], 4),
-        (["adapter=none"], 1),
-        (["adapter.modules_to_save=[norm]"], 1),
-        (["adapter.modules_to_save=[norm]", "hardware.threads=2"], 2),
-    ],
-)
-def test_trials_that_may_train_a_norm_keep_their_threads(basics, monkeypatch, typed, expected):
-    monkeypatch.setattr(workers, "usable_cores", lambda: 4)
-    recipe = compose([*basics, "hardware.threads=null", *typed]).recipe
-    assert workers.default_workers([recipe], bytes_per_trial=1) == expected
 
 
 @pytest.mark.parametrize(

@@ -104,6 +104,12 @@ def usable_cores() -> int:
     return cores
 
 
+def threads_per_rank(hardware: Hardware, ranks: int) -> int:
+    # torchrun sets OMP_NUM_THREADS to 1 for all its ranks.
+    asked = os.environ.get("OMP_NUM_THREADS", "") if ranks == 1 else ""
+    return hardware.threads or max(1, int(asked) if asked.isdigit() else usable_cores() // ranks)
+
+
 def memory_bytes(device: str) -> int:
     if device == "cuda":
         return min(gpu.memory for gpu in gpus())

@@ -8,13 +8,11 @@ import numpy as np
 import torch
 from peft.tuners import lora
 from torch import Tensor
-from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
 from runner.model import onednn
 
 _LEVELS = 1 << 16
-_LEAST_RANK, _LEAST_TOKENS_PER_THREAD = 4, 16
 _PLAIN_LAYERS = {*onednn.REPLACEMENTS, *onednn.REPLACEMENTS.values()}
 
 
@@ -32,20 +30,6 @@ def _add_product(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     if onednn.is_faster(x, weight):
         return total.add_(onednn.product(x, weight))
     return total.addmm_(x, weight)
-
-
-def _thin_product(factor: Tensor, x: Tensor) -> Tensor:
-    """`factor @ x.T`, to the same bits on any number of threads.
-
-    On AMD's CPUs, even MKL's strict mode sums in another order where a thread's share is small.
-    Rows of zeros keep each share large enough.
-    """
-    least = _LEAST_RANK, _LEAST_TOKENS_PER_THREAD * torch.get_num_threads()
-    left, right = (
-        pad(each, (0, 0, 0, rows - len(each))) if len(each) < rows else each
-        for each, rows in zip((factor, x), least, strict=True)
-    )
-    return (left @ right.T)[: len(factor), : len(x)].contiguous()
 
 
 class _Frozen(NamedTuple):
@@ -80,7 +64,7 @@ class _LoraProducts(torch.autograd.Function):
         a, bs = _stacked(factors[: len(layers)]), factors[len(layers) :]
         kept = x if mask is None else x * mask
         ctx.layers, ctx.ranks = layers, [b.shape[1] for b in bs]
-        lows = _thin_product(a, kept)
+        lows = a @ kept.T
         outputs = tuple(map(partial(_output, x), lows.split(ctx.ranks), bs, layers))
         ctx.save_for_backward(kept, mask, a, lows, *bs)
         return outputs
@@ -90,7 +74,7 @@ class _LoraProducts(torch.autograd.Function):
         kept, mask, a, lows, *bs = ctx.saved_tensors
         grad_lows, grad_bs, grad_x = [], [], None
         for grad, low, b, layer in zip(grads, lows.split(ctx.ranks), bs, ctx.layers, strict=True):
-            grad_lows.append(_thin_product(b.T.contiguous(), grad).mul_(layer.scale))
+            grad_lows.append((b.T.contiguous() @ grad.T).mul_(layer.scale))
             grad_bs.append((low @ grad).T)
         grad_low = _stacked(grad_lows)
         if ctx.needs_input_grad[0]:
@@ -139,10 +123,9 @@ def _together(x: Tensor, layers: Sequence[FusedLora], dropout: float = 0) -> Seq
         frozen.append(_Frozen(weight, base.bias, layer.scaling[name] / (1 - dropout)))
         downs.append(layer.lora_A[name].weight)
         ups.append(layer.lora_B[name].weight)
-    if not (dropout or torch.is_grad_enabled()):
-        # Autograd and padding would cost a generated token several percent.
-        lows = (_stacked(downs) @ x.T).split([len(each) for each in downs])
-        return list(map(partial(_output, x), lows, ups, frozen))
+    if len(layers) == 1 and not (dropout or torch.is_grad_enabled()):
+        # Going through autograd would cost a generated token several percent.
+        return [_output(x, downs[0] @ x.T, ups[0], frozen[0])]
     mask = _keep_mask(x, dropout) if dropout else None
     return _LoraProducts.apply(x, mask, frozen, *downs, *ups)
 

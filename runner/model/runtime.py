@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from transformers.utils import logging as transformers_logging
 
-from runner.config.machine import memory_bytes, usable_cores
+from runner import openmp
+from runner.config.machine import memory_bytes, threads_per_rank
 from runner.config.schema import Hardware
 from runner.console import log
 
@@ -52,12 +53,9 @@ def autocast(hardware: Hardware) -> Any:
 @contextmanager
 def configured(hardware: Hardware) -> Iterator[None]:
     """Libraries' warnings go to `run.log` instead of the screen."""
-    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    # torchrun sets OMP_NUM_THREADS to 1 for all its ranks; a sweep gives each trial its share.
-    asked = os.environ.get("OMP_NUM_THREADS", "") if sharing == 1 else ""
-    asked = os.environ.get("RUNNER_THREADS", asked)
-    cores = int(asked) if asked.isdigit() else usable_cores() // sharing
-    torch.set_num_threads(hardware.threads or max(1, cores))
+    if flag := os.environ.get(openmp.CROWDED):
+        openmp.sleep_while(Path(flag))
+    torch.set_num_threads(threads_per_rank(hardware, int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     if hardware.device == "cuda":
         torch.cuda.set_device(device_of(hardware))
     # It reaches some CPUs too, where a merge may follow in this process.

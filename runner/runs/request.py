@@ -1,6 +1,6 @@
 """What one command asks of a run. None of it is part of the recipe, or of the id."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from runner.runs.folder import Run
@@ -18,8 +18,6 @@ class Request:
     """The sweep's name, under which trackers list the run."""
     wait: bool = False
     """Wait for another process that holds the run, instead of refusing."""
-    threads_after: dict[int, int] = field(default_factory=dict)
-    """By step, the threads that the run may use from then on, as trials beside it end."""
 
     def for_stage(self) -> "Request":
         return Request(config_dir=self.config_dir, wait=True)

@@ -28,6 +28,7 @@ from runner.sweeps import auto, strategies
 from runner.sweeps.launching import HydraLauncher, Job, Task
 from runner.sweeps.live import live_table
 from runner.sweeps.ranking import Ranking, rank
+from runner.sweeps.scheduling import advice_on_threads
 from runner.sweeps.space import read_space
 from runner.sweeps.trials import Entry, Trials
 from runner.sweeps.workers import Workers
@@ -130,8 +131,11 @@ def _sweep(trials: Trials, task: Task) -> Result | Run:
         size = count(settings.trials, "trial")
     else:
         size = count(len(set(trials.enter(entries))), "trial")
-    side_by_side = f", {at_a_time} at a time" * isinstance(launcher, Workers)
-    log.info(f"Sweep {folder.name}: {size}{side_by_side}.")
+    advice = ""
+    if isinstance(launcher, Workers):
+        size += f", {at_a_time} at a time"
+        advice = advice_on_threads(entries[0].recipe.hardware, launcher.limit)
+    log.info(f"Sweep {folder.name}: {size}.{advice}")
     notes = []
     with live_table(trials):
         if isinstance(settings, Auto):

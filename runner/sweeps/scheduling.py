@@ -1,13 +1,15 @@
-"""Which job a free worker takes, and how the jobs that run together share the cores."""
+"""Which job a free worker takes, and how the jobs that run together share the cores.
 
-from dataclasses import replace
+A job has as many threads as its recipe run alone, and takes turns on the cores with the others.
+Many of torch's kernels round by the number of threads, so fewer would give other weights.
+"""
 
-from runner.config.machine import usable_cores
+from runner.config.machine import threads_per_rank, usable_cores
 from runner.config.schema import Hardware
 from runner.sweeps.launching import Job
 
-# Scoring and saving keep a trial's cores busy for about as long as this many steps.
-_STEPS_TO_CLOSE = 2
+# With more threads than this on a core, switching between them is a large part of a short step.
+_FEW_THREADS = 4
 
 
 class Queue:
@@ -28,19 +30,20 @@ class Queue:
         return number
 
 
-def share_of_cores(hardware: Hardware, sharing: int) -> int:
-    return max(1, usable_cores() // (sharing * hardware.devices))
+def _threads_per_core(hardware: Hardware, slots: int) -> float:
+    return slots * hardware.devices * threads_per_rank(hardware, hardware.devices) / usable_cores()
 
 
-def taking_freed_cores(job: Job, together: list[Job]) -> Job:
-    """By steps and never by the clock, as a result's last bits may depend on the threads."""
-    hardware = job.recipe.hardware
-    ends = [len(each.steps) + _STEPS_TO_CLOSE for each in together if each.steps]
-    if not job.steps or len(ends) < len(together) or hardware.threads or hardware.device != "cpu":
-        return job
-    threads = {
-        job.steps[end]: share_of_cores(hardware, sum(other > end for other in ends))
-        for end in ends
-        if end < len(job.steps)
-    }
-    return replace(job, request=replace(job.request, threads_after=threads))
+def are_crowded(jobs: list[Job], slots: int) -> bool:
+    kinds = {job.recipe.hardware for job in jobs}
+    return slots > 1 and any(_threads_per_core(each, slots) > 1 for each in kinds)
+
+
+def advice_on_threads(hardware: Hardware, slots: int) -> str:
+    if hardware.device != "cpu" or _threads_per_core(hardware, slots) <= _FEW_THREADS:
+        return ""
+    threads = threads_per_rank(hardware, hardware.devices)
+    return (
+        f" Each has {threads} threads, to get the same weights as its recipe run alone. "
+        "A lower hardware.threads can make the sweep faster."
+    )

@@ -2,12 +2,13 @@
 
 import os
 import signal
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from runner import processes, signals
+from runner import openmp, processes, signals
 from runner.config.machine import gpus, memory_bytes, usable_cores
 from runner.config.schema import Hardware, Recipe
 from runner.config.scores import targets_of
@@ -15,20 +16,15 @@ from runner.errors import REPORTED, Interrupted, RunFailed
 from runner.imports import import_quietly
 from runner.runs.folder import Run
 from runner.sweeps.launching import Job, Report
-from runner.sweeps.scheduling import Queue, share_of_cores, taking_freed_cores
+from runner.sweeps.scheduling import Queue, are_crowded
 
 T = TypeVar("T")
 
 
 def default_workers(recipes: list[Recipe], bytes_per_trial: int) -> int:
-    """One thread on each of several trials beats several threads on one."""
+    """Trials side by side fill the gaps in which one of them has work for only one core."""
     hardware = max((recipe.hardware for recipe in recipes), key=lambda each: each.devices)
     if hardware.device == "cpu":
-        # LayerNorm's gradient depends on the number of threads in its last bits, and a trial
-        # has to match its recipe run alone.
-        may_train_norms = (x.adapter.kind == "none" or x.adapter.modules_to_save for x in recipes)
-        if not hardware.threads and any(may_train_norms):
-            return 1
         cores = usable_cores() // ((hardware.threads or 1) * hardware.devices)
         return max(1, min(cores, int(0.7 * memory_bytes("cpu") / max(bytes_per_trial, 1))))
     return max(1, len(gpus()) // hardware.devices)
@@ -42,10 +38,9 @@ def needs_own_process(recipe: Recipe) -> bool:
     return bool(own_code or train.args or hardware.backend == "unsloth" or hardware.devices > 1)
 
 
-def _work(job: Callable[[], T], recipe: Recipe, threads: int | None) -> T:
-    os.environ.pop("RUNNER_THREADS", None)
-    if threads:
-        os.environ["RUNNER_THREADS"] = str(threads)
+def _work(job: Callable[[], T], recipe: Recipe, crowded: str) -> T:
+    os.environ[openmp.CROWDED] = crowded
+    openmp.prefer_sleep()
     if needs_own_process(recipe):
         return job()
     import_quietly("runner.preload")
@@ -72,11 +67,10 @@ class Workers:
         return {"CUDA_VISIBLE_DEVICES": ",".join(cards[each % len(cards)] for each in own)}
 
     def _start(
-        self, job: Callable[[], Any], recipe: Recipe, slot: int, sharing: int
+        self, job: Callable[[], Any], recipe: Recipe, slot: int, crowded: str = ""
     ) -> processes.Child:
         hardware, cards = recipe.hardware, self._cards(recipe.hardware, slot)
-        threads = share_of_cores(hardware, sharing) if sharing > 1 else None
-        work = partial(_work, job, recipe, threads)
+        work = partial(_work, job, recipe, crowded)
         if needs_own_process(recipe):
             self.close()  # It may need the memory or the cards that idle workers hold.
         if slot in self._idle:
@@ -97,29 +91,27 @@ class Workers:
 
     def ask(self, job: Callable[[], T], recipe: Recipe) -> T:
         """For what precedes the trials. The first of them finds its imports and its plan there."""
-        outcome = self._finish(self._start(job, recipe, slot=0, sharing=1), recipe, slot=0)
+        outcome = self._finish(self._start(job, recipe, slot=0), recipe, slot=0)
         if isinstance(outcome, REPORTED):
             raise outcome
         return outcome
 
     def launch(self, jobs: list[Job], report: Report) -> None:
         slots, queue = min(self.limit, len(jobs)), Queue(jobs)
-        if len(jobs) == slots:
-            jobs = [taking_freed_cores(job, jobs) for job in jobs]
         running: dict[processes.Child, tuple[int, int]] = {}
-        with signals.deferring(running) as request:
+        with signals.deferring(running) as request, tempfile.NamedTemporaryFile() as flag:
+            crowded = flag.name if are_crowded(jobs, slots) else ""
             while running or (queue.waiting and not request.number):
                 free = set(range(slots)) - {slot for _, slot in running.values()}
                 if free and queue.waiting and not request.number:
-                    slot, started = min(free), len(jobs) - len(queue.waiting)
-                    number = queue.take(slot)
-                    # The last jobs may be too few for all slots, and share the cores of those too.
-                    sharing = min(slots, len(jobs) - started // slots * slots)
-                    worker = self._start(jobs[number], jobs[number].recipe, slot, sharing)
+                    number = queue.take(slot := min(free))
+                    worker = self._start(jobs[number], jobs[number].recipe, slot, crowded)
                     running[worker] = number, slot
                     if request.number:  # It came too early to be passed on to this one.
                         worker.signal(signal.SIGTERM)
                     continue
+                if len(running) == 1:  # The last job has the cores to itself.
+                    flag.close()
                 for worker in processes.ended(running, timeout=1):
                     number, slot = running.pop(worker)
                     outcome = self._finish(worker, jobs[number].recipe, slot)

@@ -88,5 +88,5 @@ def load_model(plan: RunPlan) -> tuple[RunPlan, CausalLM]:
 def train(plan: RunPlan, model: CausalLM, recorder: Recorder, request: Request) -> bool:
     """True if the run is done, and False if it has paused where it was asked to."""
     pause_at = pause_step(plan.batches.steps, request.pause_at)
-    stretch = Stretch(recorder.resumed_from, recorder.stored, pause_at, request.threads_after)
+    stretch = Stretch(recorder.resumed_from, recorder.stored, pause_at)
     return _train(plan, model, ProcessGroup.current().share(stretch), recorder)

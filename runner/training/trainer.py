@@ -38,7 +38,6 @@ class Stretch:
     stored: dict[str, Any]
     """That checkpoint's `state.json`."""
     pause_at: int | None
-    threads_after: dict[int, int]
 
 
 class Progress(Counters):
@@ -150,8 +149,6 @@ class RecipeTrainer(Trainer):
 
     def training_step(self, *unused: Any, **more: Any) -> torch.Tensor:
         self._step_began, number = time.monotonic(), self.progress.steps
-        if threads := self._stretch.threads_after.get(number):
-            torch.set_num_threads(threads)
         # Trainer holds the schedule back when fp16's scaler skips a step of some optimizers.
         while self.lr_scheduler.last_epoch < number:
             self.lr_scheduler.step()
