@@ -174,7 +174,7 @@ def trainers_alive():
 def test_a_worker_holds_no_trainer_but_the_last(basics):
     def job(seed):
         recipe = resolve(compose([*basics, f"seed={seed}"]).recipe).recipe
-        return partial(workers._work, Job(recipe, Request(pause_at=0.2), quiet=True), recipe, 1)
+        return partial(workers._work, Job(recipe, Request(pause_at=0.2), quiet=True), recipe, "")
 
     worker = Child(job(0), share_imports=True)
     for work in (job(1), job(2), trainers_alive):
