@@ -21,7 +21,7 @@ class Measured:
     output: str
 
 
-def measure(*command: object, python: str = sys.executable) -> Measured:
+def measure(*command: object, python: str = sys.executable, exit_status: int = 0) -> Measured:
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         start = time.perf_counter()
         environment = {key: value for key, value in os.environ.items() if key not in SET_BY_RUNNER}
@@ -33,7 +33,7 @@ def measure(*command: object, python: str = sys.executable) -> Measured:
         seconds = time.perf_counter() - start
         out.seek(0)
         err.seek(0)
-        if status:
+        if os.waitstatus_to_exitcode(status) != exit_status:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{err.read()[-3000:]}")
         kilobytes = usage.ru_maxrss / (1024 if sys.platform == "darwin" else 1)
         return Measured(seconds, kilobytes / 2**20, out.read())

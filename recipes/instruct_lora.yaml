@@ -7,7 +7,6 @@ model:
   source:  # the first that exists
     - ./models/SmolLM2-135M
     - HuggingFaceTB/SmolLM2-135M
-  trust_remote_code: true
 adapter:
   rank: 16
   alpha: 32

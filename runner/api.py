@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from runner.console import warn_once
 from runner.errors import UserError
+from runner.runs.locks import claiming
 
 if TYPE_CHECKING:
     from runner.config.compose import Composed
@@ -29,6 +30,7 @@ def _command_line(
     from runner.config.overrides import quote
     from runner.config.python_values import as_lines
     from runner.data.in_memory import ROWS_FOLDER, save_rows
+    from runner.runs.storage import inside
     from runner.runs.trust import require_for_recipe
     from runner.sweeps.space import read_space
 
@@ -38,10 +40,10 @@ def _command_line(
     warn_once.cache_clear()  # Once for each call, not for each notebook.
     lines = [*[f"recipe={quote(str(recipe))}"] * bool(recipe), *as_lines(overrides, sweeps)]
     if given := {key: value for key, value in rows.items() if value is not None}:
-        output_dir = composed([*lines, *(f"{key}=rows" for key in given)]).recipe.output_dir
-        folder = Path(output_dir, ROWS_FOLDER).expanduser().absolute()
+        require_for_recipe(found := composed([*lines, *(f"{key}=rows" for key in given)]), trust)
+        folder = inside(Path(found.recipe.output_dir).expanduser().absolute(), ROWS_FOLDER)
         lines += as_lines({key: save_rows(key, value, folder) for key, value in given.items()})
-    require_for_recipe(found := composed(lines), trust, trains=True)
+    require_for_recipe(found := composed(lines), trust)
     found.show_notices()
     return lines, found
 
@@ -64,7 +66,7 @@ def run(
     if composed.recipe.is_sweep:
         command = shlex.join(["python", "-m", "runner", *lines])
         raise UserError(f"This is a sweep; start it with runner.sweep, or `{command}`.")
-    return experiment.run(composed.recipe, Request(fresh=fresh))
+    return experiment.run(composed.recipe, Request(fresh=fresh, arguments=lines))
 
 
 def sweep(
@@ -84,22 +86,26 @@ def sweep(
 
     rows = {"data.train": data, "data.eval": eval_data}
     lines, composed = _command_line(recipe, overrides, rows, trust_code, sweeps=True)
-    if not isinstance(result := multirun(lines, Task(Request(fresh=fresh))), Result):
+    request = Request(fresh=fresh, trust_code=trust_code, arguments=["-m", *lines])
+    if not isinstance(result := multirun(lines, Task(request)), Result):
         raise UserError("hydra/sweeper: only the runner's own sweeper gives a winner.")
     return Sweep.of(result, composed.recipe)
 
 
 def _open(run: "Run | str | Path", output_dir: str | Path, trust_code: bool) -> "Run":
-    from runner.runs.folder import Run, open_run
+    from runner.runs.folder import Run
+    from runner.runs.trust import open_with_trust
 
     warn_once.cache_clear()
     if isinstance(run, Run):
-        return open_run(run.path, output_dir, trust_code or run.trusted)
+        opened = open_with_trust(run.path, output_dir, trust_code)
+        return Run(opened.path, opened.trusted or run.trusted)
     if not isinstance(run, str | Path):
         raise UserError(f"Expected a run, its folder or its id, and not {run!r:.60}.")
-    return open_run(run, output_dir, trust_code)
+    return open_with_trust(run, output_dir, trust_code)
 
 
+@claiming()
 def evaluate(
     run: "Run | str | Path | Sequence[Run | str | Path]",
     overrides: Overrides = (),
@@ -135,6 +141,7 @@ def evaluate(
 def generate(run: "Run | str | Path", prompts: str, **options: Any) -> "Reply": ...
 @overload
 def generate(run: "Run | str | Path", prompts: Rows, **options: Any) -> "list[Reply]": ...
+@claiming()
 def generate(run: "Run | str | Path", prompts: Any, **options: Any) -> "Reply | list[Reply]":
     """As `generate`: a reply to a text or a conversation, or a list of them for rows or texts.
 
@@ -153,6 +160,7 @@ def generate(run: "Run | str | Path", prompts: Any, **options: Any) -> "Reply | 
     return replies[0] if is_one else replies
 
 
+@claiming()
 def load(
     run: "Run | str | Path", output_dir: str | Path = "outputs", *, trust_code: bool = False
 ) -> tuple[Any, Any]:

@@ -11,16 +11,18 @@ from functools import partial
 from runner.config.schema import Recipe
 from runner.console import log
 from runner.errors import UserError
-from runner.export.card import write_cards
+from runner.export.card import write_card
 from runner.export.making import merge, repair
 from runner.model.unsloth_import import import_unsloth
 from runner.resolve import PendingStage, resolve
-from runner.runs import exports, locks, records, storage
+from runner.runs import exports, locks, records, storage, trust
 from runner.runs.folder import Run, RunLog
 from runner.runs.identity import ResolvedRecipe
+from runner.runs.lineage import explaining_lost_rows
 from runner.runs.request import Request
 from runner.scoring import stage
 from runner.training import ranks
+from runner.upgrade import check_earlier_run
 
 
 def run(recipe: Recipe, request: Request) -> Run:
@@ -28,16 +30,17 @@ def run(recipe: Recipe, request: Request) -> Run:
     return ranks.on_rank_zero(recipe.hardware, partial(_run, recipe, request))
 
 
+@locks.claiming()
 def _run(recipe: Recipe, request: Request) -> Run:
-    while isinstance(resolved := resolve(recipe, request.config_dir), PendingStage):
-        _check_rows(resolved.recipe)
-        recipe = resolved.based_on(_run(resolved.stage, request.for_stage()).path)
+    resolved = _with_stages_trained(recipe, request)
     recipe = resolved.recipe
+    trust.remember_recipe(recipe)
 
     if request.is_met_by(resolved.run) and _is_usable(resolved):
         log.info(f"Run {resolved.id} is already trained; --fresh trains it again.")
     else:
-        _check_rows(recipe)
+        with explaining_lost_rows(resolved):
+            _check_rows(recipe)
         if ranks.are_missing(recipe.hardware):
             return ranks.run_on_each_device(partial(run, recipe, request), recipe.hardware)
         with locks.hold(resolved.run.output_dir, resolved.id, f"Run {resolved.id}", request.wait):
@@ -51,6 +54,18 @@ def _run(recipe: Recipe, request: Request) -> Run:
     if stage.is_due(resolved.run, recipe):
         stage.score(resolved.run, recipe)
     return resolved.run
+
+
+def _with_stages_trained(recipe: Recipe, request: Request) -> ResolvedRecipe:
+    resolved = resolve(recipe, request.config_dir)
+    is_new = isinstance(resolved, PendingStage) or not resolved.run.exists
+    if is_new and not request.group:  # A sweep has asked for all its trials at once.
+        check_earlier_run(recipe, request)
+    while isinstance(resolved, PendingStage):
+        _check_rows(resolved.recipe)
+        stage_run = _run(resolved.stage, request.for_stage())
+        resolved = resolve(resolved.based_on(stage_run.path), request.config_dir)
+    return resolved.under_todays_revision() if request.fresh else resolved
 
 
 def _is_usable(resolved: ResolvedRecipe) -> bool:
@@ -88,17 +103,20 @@ def _train(resolved: ResolvedRecipe, request: Request) -> None:
         from runner.model import runtime
         from runner.model.plan import plan_run
         from runner.training.launch import load_model, train
-        from runner.training.preflight import prepare_to_train
+        from runner.training.preflight import prepare_to_train, require_same_rows
         from runner.training.recorder import Recorder
 
         with runtime.configured(resolved.recipe.hardware):
-            plan = plan_run(resolved)
-            prepare_to_train(plan)
-            plan, model = load_model(plan)
+            with explaining_lost_rows(resolved):
+                plan = plan_run(resolved)
+                require_same_rows(plan)
+            plan, model = load_model(prepare_to_train(plan))
             # Nothing was written so far, so wrong input has cost nothing.
             with Recorder(plan, request, run_log) as recorder:
                 if train(plan, model, recorder, request):
                     verified = export_trained(plan, model, recorder.run)
                     remember_trained_windows(recorder.run, plan.scan)
-                    write_cards(recorder.run, recorder.summary)
+                    for folder in (recorder.run.path / name for name in verified):
+                        write_card(recorder.run, recorder.summary, folder)
+                        trust.remember_export(folder)
                     recorder.finish(verified)

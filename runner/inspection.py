@@ -18,6 +18,7 @@ from runner.model.adapters import trained_count
 from runner.model.memory import MemoryEstimate, keys_to_fit
 from runner.model.plan import RunPlan, plan_run, trainable
 from runner.model.targets import coverage
+from runner.model.token_rows import with_untrained_rows
 from runner.resolve import PendingStage, resolve
 from runner.runs import hub
 from runner.runs.cache import cache_of
@@ -29,7 +30,6 @@ from runner.training.preflight import (
     check_trainer,
     hardware_warnings,
     warn_about_plan,
-    warn_about_weights,
 )
 from runner.training.trackers import check_tracker
 
@@ -76,6 +76,7 @@ def check(recipe: Recipe, config_dir: Path | None) -> dict[str, Any]:
     data, hardware, model = plan.data, plan.recipe.hardware, plan.recipe.model
     check_plan(plan)
     warn_about_plan(plan)
+    plan, untrained_tokens = with_untrained_rows(plan)
     adapted, not_adapted = coverage(plan.bare_model(), plan.recipe)
     if notice := precision_notice(plan.recipe):
         log.warning(notice)
@@ -124,7 +125,7 @@ def check(recipe: Recipe, config_dir: Path | None) -> dict[str, Any]:
         "trainable_by_target": _parameters_by_target(plan),
         "adapted": adapted,
         "not_adapted": not_adapted,
-        "untrained_tokens": warn_about_weights(plan),
+        "untrained_tokens": untrained_tokens,
         "device": hardware.device,
         "precision": hardware.precision,
         "padded_because": plan.padded_because,
@@ -174,5 +175,5 @@ def check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
     for plan in plans:
         hub.fetch_weights(plan.recipe.model)
     for plan in one_for_each_data:
-        warn_about_weights(plan)
+        with_untrained_rows(plan)
     return max(needs)

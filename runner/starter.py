@@ -53,8 +53,6 @@ def _suggestions(
     options |= typed
     epochs = min(_MOST_EPOCHS, math.ceil(_ENOUGH_STEPS * 8 / sum(formats.values())))
     settings: keys.Settings = {"data": {"holdout": 0.1}, "adapter": {}}
-    if "text" in formats:
-        settings["data"]["too_long"] = "split"
     if options["adapter"] in ("lora", "all_linear", "dora", "vocab_extension"):
         settings["adapter"]["rank"] = 16
     # A label is a few tokens, and a classifier has no style of its base to keep.
@@ -144,6 +142,10 @@ def write_recipe(name: str, arguments: Sequence[str], config_dir: Path | None) -
         o.key_or_group: o.value() for o in overrides if o.key_or_group not in typed
     }
     extends = "recipe" in typed
+    if extends and (typed["recipe"] == name or not library.find("recipe", typed["recipe"])):
+        raise UserError(
+            f"recipe={typed['recipe']}: to extend a recipe, give its name and a new one."
+        )
     recipe = compose(arguments, config_dir).recipe
     try:
         scan, columns = (scan_data(recipe), None) if extends else _scan_or_find_labels(recipe)
@@ -158,8 +160,6 @@ def write_recipe(name: str, arguments: Sequence[str], config_dir: Path | None) -
         log.warning(scan.unused_notice + " See data.columns." * ("text" not in scan.formats))
     settings: keys.Settings
     if parent := typed.pop("recipe", None):
-        if parent == name or not library.find("recipe", parent):
-            raise UserError(f"recipe={parent}: to extend a recipe, give its name and a new one.")
         options, settings = typed, {}
     else:
         options, settings = _suggestions(scan, typed, is_classifier)

@@ -50,6 +50,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs Unsloth; run `make test-unsloth`")
 
 
+@pytest.fixture(autouse=True)
+def trust_record(tmp_path_factory, monkeypatch):
+    """Each test is a new user, who has trusted nothing yet."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder := tmp_path_factory.mktemp("state")))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """`models("llama")` is the folder of a tiny model of that kind."""

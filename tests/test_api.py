@@ -1,5 +1,7 @@
 """The Python API gives what the command line gives, from rows in memory."""
 
+import functools
+import importlib
 import sqlite3
 import subprocess
 import sys
@@ -126,3 +128,51 @@ def test_each_call_gives_its_own_warnings(train, capsys):
         assert capsys.readouterr().err.count("is read as cp1252") == 1
         runner.evaluate(run, data=Path("rows.csv"))
         assert capsys.readouterr().err.count("is read as cp1252") == 1
+
+
+REWARDS = """
+import functools
+
+SCALE = 1
+
+def doubled(function):
+    @functools.wraps(function)
+    def wrapper(answer, row):
+        return 2 * function(answer, row)
+    return wrapper
+
+def size(answer, row, offset=1):
+    return SCALE * offset
+
+@doubled
+def decorated(answer, row):
+    return 3
+"""
+
+
+@pytest.fixture
+def rewards(here, monkeypatch):
+    Path("own_rewards.py").write_text(REWARDS)
+    monkeypatch.syspath_prepend(here)
+    monkeypatch.delitem(sys.modules, "own_rewards", raising=False)
+    return importlib.import_module("own_rewards")
+
+
+def test_a_function_that_is_given_runs_as_it_is_or_is_refused(train, settings, rewards):
+    run, size = train(), rewards.size
+    for _ in range(2):
+        scores = runner.evaluate(run, metrics=[size, rewards.decorated]).scores
+        assert (scores["size"], scores["decorated"]) == (1, 6)
+
+    def assert_refused(function):
+        with pytest.raises(UserError, match=r"is not what own_rewards\.\w+ is in its file"):
+            runner.evaluate(run, metrics=[function])
+        with pytest.raises(UserError, match="is not what"):
+            runner.run(None, settings | {"metrics": [function]}, data=ROWS)
+
+    assert_refused(functools.update_wrapper(functools.partial(size, offset=100), size))
+    assert_refused(rewards.doubled(size))
+    assert_refused(rewards.doubled(rewards.decorated))
+    assert_refused(rewards.decorated.__wrapped__)
+    rewards.SCALE = 5
+    assert_refused(size)

@@ -358,14 +358,9 @@ def test_an_error_in_a_callback_fails_the_run_and_keeps_its_checkpoint(cli, basi
     assert len(list(Path("outputs").glob("run/*/checkpoints/checkpoint-2"))) == 1
 
 
-def test_every_argument_is_refused_or_works_or_names_what_to_use():
+def test_every_argument_works_or_is_refused_with_what_to_use():
     names = [field.name for field in dataclasses.fields(SFTConfig)]
-    notices = {
-        name: trainer_args.refusal(name) or trainer_args.idle_notice(name, False, False)
-        for name in names
-    }
-    working = {name for name in names if not notices[name]}
-    assert working == {
+    assert {name for name in names if trainer_args.has_effect(name, False, False)} == {
         "full_determinism",
         "log_level",
         "log_level_replica",
@@ -373,17 +368,15 @@ def test_every_argument_is_refused_or_works_or_names_what_to_use():
         "debug",
     }
     for name in ("ddp_timeout", "prediction_loss_only", "torch_empty_cache_steps", "pad_token"):
-        assert re.search(r"no effect; use (hardware|train)\.\w+", notices[name])
+        assert re.search(r"no effect .*; use (hardware|train)\.\w+", trainer_args.no_effect(name))
 
 
-def test_an_idle_argument_draws_a_warning_and_changes_nothing(train, cli, basics):
+def test_an_argument_that_would_change_nothing_is_refused(cli, basics):
     idle = ["trainer=sft", "train.args.activation_offloading=true", "train.args.eos_token='<s>'"]
-    answer = cli(*basics, *idle, "--json")
-    assert "activation_offloading has no effect; use hardware.gradient_checkpointing" in answer.err
-    assert "eos_token has no effect; use data.template" in answer.err
-    run = train(*idle)
-    tiny.assert_same_weights(run, train())
-    assert json.loads((run.model_dir / "tokenizer_config.json").read_text())["eos_token"] == "</s>"
+    answer = cli(*basics, *idle)
+    assert (answer.status, Path("outputs").exists()) == (2, False)
+    assert re.search("activation_offloading .*use hardware.gradient_checkpointing", answer.err)
+    assert re.search("eos_token .*use data.template", answer.err)
 
 
 def test_the_other_arguments_have_their_effect(cli, basics, monkeypatch):

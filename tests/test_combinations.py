@@ -144,7 +144,7 @@ def test_lokr_is_one_kronecker_product(train):
             "v_porj. Did you mean v_proj. This model has: down_proj",
         ),
         (["adapter.targets=[lm_head]", "trainer=sft"], "trainer=hf"),
-        (["train.args.ddp_timout=5"], "Did you mean ddp_timeout"),
+        (["train.args.log_levl=info"], "Did you mean log_level"),
         (["hardware=fp16"], "fp16 needs a GPU"),
         (["hardware=unsloth"], "Unsloth needs a CUDA GPU"),
         (["hardware=unsloth", "hardware.devices=2"], "one device only"),

@@ -143,7 +143,8 @@ def test_sources_keep_their_own_formats(check):
     Path("more.csv").write_text("ticket;reply\nfox;owl\nred;blue\n")
     mapped = "{path:more.csv,columns:{prompt:ticket,completion:reply}}"
     sources = f"data.train=[rows.jsonl,{mapped},sample:chats.jsonl]"
-    assert check(sources).json["formats"] == {"prompt_completion": 27, "messages": 48}
+    found = check(sources, "data.too_long=cut").json
+    assert found["formats"] == {"prompt_completion": 27, "messages": 48}
 
 
 RECIPE = compose([]).recipe

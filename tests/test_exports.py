@@ -166,9 +166,7 @@ def test_a_continuation_keeps_its_first_space(base, train, cli):
     assert cli(*asked, "--json").json["text"] == " sees the öld owl"
 
 
-def test_chat_tokens_that_the_base_never_learnt_are_named_and_can_be_trained(
-    models, basics, cli, train
-):
+def test_chat_tokens_that_the_base_never_learnt_are_trained(models, basics, cli, train):
     shutil.copytree(models("untied"), "base")
     model, marks = AutoModelForCausalLM.from_pretrained("base"), ["<|im_start|>", "<|im_end|>"]
     ids = tiny.tokenizer().convert_tokens_to_ids(tiny.MARKS)
@@ -178,10 +176,16 @@ def test_chat_tokens_that_the_base_never_learnt_are_named_and_can_be_trained(
         model.lm_head.weight[ids] = model.lm_head.weight[ids[0]].clone()
     model.save_pretrained("base")
     assert cli("check", *basics, *settings, "--json").json["untrained_tokens"] == marks
-    remedy = 'vocab.tokens=["<|im_start|>","<|im_end|>"]'
-    assert remedy in cli(*basics, *settings).err
-    assert "never learnt" not in cli("check", *basics, *settings, remedy).err
-    run = train(*settings, remedy)
+    frozen = cli(*basics, *settings, "vocab.untrained=freeze", "--json")
+    assert "these rows stay frozen" in frozen.err
+    merged = AutoModelForCausalLM.from_pretrained(Path(frozen.json["path"], "model"))
+    assert torch.equal(merged.lm_head.weight, model.lm_head.weight)
+    by_hand = train(*settings, 'vocab.tokens=["<|im_start|>","<|im_end|>"]')
+    run = train(*settings)
+    tiny.assert_same_weights(run, by_hand)
+    shutil.rmtree(run.adapter_dir)
+    shutil.rmtree(run.model_dir)
+    assert cli("merge", run.id).status == 0
     trained = AutoModelForCausalLM.from_pretrained(run.model_dir).lm_head.weight
     assert (trained != model.lm_head.weight).any(1).nonzero().flatten().tolist() == ids[:2]
     assert AutoTokenizer.from_pretrained(run.model_dir).decode(ids, skip_special_tokens=True) == ""

@@ -173,7 +173,6 @@ def test_a_tower_is_never_trained(settings, train):
     before, after = tensors(base), tensors(run.model_dir)
     same = {name for name in before if torch.equal(before[name], after[name])}
     assert {name for name in before if "language_model" not in name} <= same < before.keys()
-    assert run.corrections == ["multimodal", *["adapter_targets"] * (len(settings) > 1)][::-1]
 
 
 @pytest.mark.parametrize(

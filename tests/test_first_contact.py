@@ -1,4 +1,4 @@
-"""What a new machine is told before anything is lost: memory, libraries, keys and corrections."""
+"""What a new machine is told before anything is lost: memory, libraries and keys."""
 
 import os
 import sqlite3
@@ -13,10 +13,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
-from runner.config.compose import compose
 from runner.config.schema import Hardware
 from runner.model import runtime
-from runner.resolve import resolve
 
 LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
 
@@ -129,28 +127,6 @@ def test_a_mac_has_the_memory_that_its_gpu_may_use_and_drops_its_caches(monkeypa
     assert runtime.is_out_of_memory(RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)"))
 
 
-UNSLOTH = ["hardware=unsloth", "hardware.precision=bf16"]
-
-
-@pytest.mark.parametrize(
-    ("settings", "corrections"),
-    [
-        (["hardware=fp16", "trainer=sft"], None),
-        (["hardware=bf16", "optimizer=adamw_8bit", "hardware.quantization=nf4"], None),
-        (["hardware=fp16", "optimizer=adamw_8bit"], ["fp16_schedule"]),
-        (["hardware=fp16", "optimizer=prodigy"], ["fp16_schedule"]),
-        ([*UNSLOTH, "data.max_length=256"], None),
-        ([*UNSLOTH, "data.max_length=257"], ["unsloth_rope"]),
-        ([*UNSLOTH, "hardware.quantization=nf4"], ["unsloth_nf4"]),
-        ([*UNSLOTH, "trainer=sft", "vocab.train=all"], ["unsloth_embeddings", "unsloth_sft_steps"]),
-    ],
-)
-@pytest.mark.sampled(4)
-def test_a_correction_counts_only_in_the_ids_that_it_touches(basics, settings, corrections):
-    recipe = compose([*basics, *settings, "hardware.device=cuda"]).recipe
-    assert resolve(recipe, on_this_machine=False).settings.get("corrections") == corrections
-
-
 def test_4_bit_layers_pass_gradients_back_on_a_cpu_with_bf16(
     train, cli, basics, models, monkeypatch
 ):
@@ -167,10 +143,3 @@ def test_4_bit_layers_pass_gradients_back_on_a_cpu_with_bf16(
     model.train()(**batch).loss.backward()
     norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters() if p.requires_grad])
     assert tiny.losses(run, "grad_norm") == pytest.approx([norm.item()], rel=1e-4)
-
-
-@pytest.mark.parametrize("has_bf16", [False, True])
-def test_4_bit_runs_keep_their_ids_on_other_cpus(basics, monkeypatch, has_bf16):
-    monkeypatch.setattr("runner.runs.corrections.cpu_has_bf16", lambda: has_bf16)
-    settings = resolve(compose([*basics, "hardware=4bit"]).recipe).settings
-    assert settings.get("corrections") == (["nf4_cpu_gradients"] if has_bf16 else None)

@@ -233,12 +233,11 @@ def test_what_cannot_be_scored_is_said_before_training(cli, basics):
         assert (refused.status, cause in refused.err) == (2, True), refused.err
 
 
-def test_only_a_file_that_is_read_otherwise_than_it_stands_is_a_correction(cli):
+def test_a_file_with_the_newest_row_first_trains_like_one_in_time_order(cli):
     def id_settings(file):
         return runner.run("timeseries_scratch", [*SMALL, f"data.train={file}", "train.max_steps=1"])
 
     plain, turned = id_settings(write("a.csv")), id_settings(write("b.csv", step=-1))
-    assert (plain.corrections, turned.corrections) == ([], ["series_order"])
     assert plain.summary.scores == turned.summary.scores
 
 

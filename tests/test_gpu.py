@@ -198,15 +198,13 @@ def test_lokr_phi2_trains_resumes_and_exports(here, models):
     assert summary.exports.keys() == {"adapter", "model"}
 
 
-def test_a_run_from_before_a_correction_opens_but_is_not_handed_back(here, cli):
+def test_a_16_bit_run_of_an_earlier_release_opens_under_its_id(here, cli):
     shutil.copytree(FIXTURES / "format_1", here, dirs_exist_ok=True, ignore=lambda *_: ["outputs"])
     shutil.copytree(FIXTURES / "before_corrections", here, dirs_exist_ok=True)
     (old,) = list_runs(Path("outputs"))
     stored = (old.path / "summary.json").read_bytes()
-    answer = cli(f"recipe={old.path}", "--json")
-    assert f"{old.path.name} was trained before a correction: in fp16" in answer.err
-    assert (answer.json["id"] != old.id, answer.json["resumed_from"]) == (True, None)
-    assert (old.path / "summary.json").read_bytes() == stored
+    assert cli(f"recipe={old.path}", "--json").json["eval_loss"] == json.loads(stored)["eval_loss"]
+    assert list_runs(Path("outputs")) == [old]
     assert cli("merge", old.id, "--json").json["id"] == json.loads(stored)["id"]
     assert runner.load(old.id)[0].dtype == runtime.DTYPES["fp16"]
 

@@ -9,7 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from runner.config.schema import Data, Hardware
-from runner.data.encoding import Encoder, Fitter
+from runner.data.encoding import Encoder
+from runner.data.fitting import Fitter, LengthLimits
 from runner.data.rows import BadRow, Prompt, Row
 from runner.data.templates import choose_template
 from runner.evaluation.generation import Generator
@@ -169,7 +170,8 @@ def test_tool_calls_are_trained_and_their_results_are_not():
 def fit(row, max_length, **settings):
     tokenizer, encoder = setup("chatml")
     counts = DataCounts(max_length=max_length)
-    fitter = Fitter(Data(train="unused", **settings), counts)
+    data = Data(train="unused", max_length=max_length, **settings)
+    fitter = Fitter(data, LengthLimits(max_length, max_length), counts)
     whole = only(encoder, row)
     return tokenizer, whole, fitter.fit(whole) + fitter.close_block(), counts
 

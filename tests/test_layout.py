@@ -21,7 +21,7 @@ LAYERS = [
     {"inspection"},
     {"experiment"},
     {"scoring"},
-    {"resolve"},
+    {"resolve", "upgrade"},
     {"preload", "preload_forks", "export"},
     {"training"},
     {"evaluation"},
@@ -29,7 +29,7 @@ LAYERS = [
     {"data"},
     {"runs"},
     {"config"},
-    {"processes", "signals", "console", "errors", "imports", "openmp"},
+    {"processes", "signals", "console", "errors", "imports", "openmp", "limits"},
 ]
 HEAVY = ("torch", "transformers", "trl", "peft", "datasets", "tokenizers")
 

@@ -312,7 +312,6 @@ def test_a_run_of_format_version_1_opens_and_resumes(here, cli):
     assert tiny.losses(run) == pytest.approx(expected["losses"], abs=1e-4)
 
 
-@pytest.mark.slow
 def test_killed_at_random_moments(here):
     script = Path(__file__).parents[1] / "benchmarks/kill.py"
     done = subprocess.run([sys.executable, script, "--kills", "6"], capture_output=True, text=True)

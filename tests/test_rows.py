@@ -1,23 +1,20 @@
-"""What rows say about themselves is heeded or refused, and the run's id shows what changed."""
+"""What rows say about themselves is heeded or refused."""
 
 import json
 import shutil
 from pathlib import Path
 
-import families
 import pyarrow
 import pyarrow.parquet
 import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
-from test_templates import TOOLS, calls, result, says, trained_answers, user
+from test_templates import TOOLS, says, trained_answers, user
 
 import runner
-from runner.config.compose import compose
 from runner.config.sources import Source
 from runner.data.reading import read_prompt_rows, read_rows
-from runner.resolve import resolve
 from runner.runs.folder import list_runs
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -193,45 +190,15 @@ def test_text_without_blank_lines_becomes_many_rows_and_loses_nothing(tmp_path_f
 
 
 def test_a_cut_says_how_many_tokens_it_lost(ask):
-    answer = ask("check", [{"text": " fox" * 30}], "data.max_length=10")
+    answer = ask("check", [{"text": " fox" * 30}], "data.max_length=10", "data.too_long=cut")
     assert (answer.json["tokens_lost"], "loses 22 tokens" in answer.err) == (22, True)
 
 
-QWEN3 = f"data.template={families.TEMPLATES['qwen3']}"
-SEARCH = [user("a"), calls("barn"), result("b"), says("c")]
-
-
-@pytest.mark.parametrize(
-    ("rows", "settings", "expected"),
-    [
-        (tiny.TEXTS, [], None),
-        (tiny.CONVERSATIONS, [], None),
-        (retried(weight=1), ["data.template=chatml"], None),
-        ([{"messages": SEARCH, "tools": TOOLS}], ["data.template=chatml"], None),
-        ([{"prompt": "a", "completion": "<think>b</think>c", "id": 1}], [], None),
-        (tiny.TEXTS, ["vocab.tokens=[wolf]"], None),
-        (tiny.TEXTS, ["vocab.tokens=['<|im_end|>']"], "known_tokens"),
-        (tiny.CONVERSATIONS, [QWEN3], "served_prompts"),
-        (tiny.CONVERSATIONS, ["data.template='Q: {prompt} A: {response}'"], "served_prompts"),
-        (retried(train=False), [], "marked_answers"),
-        ([*retried(), *retried(weight=0.5)], ["data.bad_rows=drop"], "marked_answers"),
-        ([{"question": "a", "answer": "b", "context": "c"}], [], "row_fields"),
-        ([retried()[0] | {"tools": [{"name": "seek"}]}], [], "tool_spellings"),
-    ],
-)
-def test_a_correction_joins_the_id_only_where_it_applies(basics, rows, settings, expected):
-    tiny.write_rows("rows.jsonl", rows)
-    resolved = resolve(compose([*basics, "data.holdout=0", *settings]).recipe)
-    assert resolved.settings.get("corrections") == (expected and [expected])
-
-
-def test_a_multimodal_run_from_before_the_correction_opens_and_is_not_handed_back(here, cli):
+def test_a_multimodal_run_that_was_trained_without_its_tower_opens(here, cli):
     shutil.copytree(FIXTURES / "without_tower", here, dirs_exist_ok=True)
     (old,) = list_runs(Path("outputs"))
     assert type(runner.load(old.id)[0].get_base_model()).__name__ == "Qwen3_5ForCausalLM"
     assert cli("merge", old.id, "--json").json["id"] == old.id
     scores = cli("eval", old.id, "--json").json[1]
     assert scores["eval_loss"] == pytest.approx(old.summary.eval_loss, abs=1e-4)
-    answer = cli(f"recipe={old.path}", "--json")
-    assert f"{old.path.name} was trained before a correction: " in answer.err
-    assert answer.json["id"] != old.id
+    assert cli(f"recipe={old.path}", "--json").json["id"] == old.id

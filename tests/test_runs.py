@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import sys
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 import runner
 from runner.config.compose import compose
 from runner.config.keys import known_fields
+from runner.config.schema import TRAINING_REVISION
 from runner.data.batches import Batches
 from runner.errors import UserError
 from runner.resolve import resolve
@@ -36,17 +38,23 @@ def id_of(*overrides):
     return resolve(recipe).id
 
 
-def test_known_ids_never_change(here):
+def test_known_ids_change_only_with_the_revision(here):
     Path("rows.jsonl").write_text('{"text": "one"}\n')
-    assert id_of() == "r500648b7db5a"
+    assert id_of() == "rcfe65b5a6fee"
     assert id_of("data.train=sample:stories.jsonl") == "r46b7ba18173b"
 
 
-def test_defaults_never_change():
+def test_a_default_changes_only_with_a_revision_and_a_migration():
     """Ids leave out keys at their default, so a new default would change what old ids mean."""
     pinned = json.loads((Path(__file__).parent / "fixtures/defaults.json").read_text())
     now = {key: field.default for key, field in known_fields()}
-    assert {key: now[key] for key in pinned} == pinned
+    changed = {key: now[key] for key in pinned if now[key] != pinned[key]}
+    assert (TRAINING_REVISION, changed) == (
+        2,
+        {"data.too_long": "auto", "data.reasoning": "inline"},
+    )
+    earlier = compose(["training_revision=1"]).recipe
+    assert all(attrgetter(key)(earlier) == pinned[key] for key in changed)
 
 
 def test_the_id_follows_what_decides_results(here):

@@ -82,7 +82,7 @@ def test_what_a_folder_leaves_out_is_named_and_changes_its_id(cli, basics):
     assert "4 files left out" in answer.err
     assert "'test.jsonl' (of the split test)" in answer.err
     assert "'LICENSE.txt'" in answer.err
-    assert "folder_files" in Path(answer.json["path"], "identity.json").read_text()
+    assert answer.json["id"] != plain
     assert len(cli("check", *basics, "data.train=d", "--json").json["files_left_out"]) == 4
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -250,7 +251,6 @@ def test_the_live_table_moves_between_logged_steps(train):
     ]
 
 
-@pytest.mark.slow
 def test_a_sweep_killed_halfway_continues_to_the_same_end(sweep, basics):
     command = [
         sys.executable,
@@ -336,3 +336,28 @@ def test_gpu_jobs_ask_for_cores_and_memory(here, overrides, cores, gigabytes):
     launcher = composed.hydra.launcher
     ask_for_resources(launcher, composed.recipe.hardware)
     assert (launcher.cpus_per_task, launcher.mem_gb) == (cores, gigabytes)
+
+
+@pytest.mark.parametrize("folder", ["recipes", "outputs/sweeps/kept"])
+@pytest.mark.sampled(1)
+def test_best_yaml_trains_in_a_clone_under_the_same_id(cli, here, models, monkeypatch, folder):
+    first, clone = here / "first", here / "elsewhere" / "clone"
+    shutil.copytree(models("llama"), first / "base")
+    (first / "recipes").mkdir()
+    shutil.move("rows.jsonl", first)
+    monkeypatch.chdir(first)
+    shared = "data: {train: rows.jsonl}\ntrain: {max_steps: 2}\ntracker: {kind: none}\n"
+    Path("recipes/stage.yaml").write_text(shared + "model: {source: base}\n")
+    Path("recipes/mine.yaml").write_text(shared + "model: {source: 'recipe:stage'}\n")
+    winner = cli("-m", "recipe=mine", "adapter.rank=2,4", "--json").json[0]
+    (best,) = first.glob("outputs/sweeps/*/best.yaml")
+    assert str(here) not in best.read_text()
+
+    shutil.copytree(first, clone, ignore=shutil.ignore_patterns("outputs"))
+    (clone / folder).mkdir(parents=True, exist_ok=True)
+    shutil.copy(best, clone / folder)
+    monkeypatch.chdir(clone)
+    found = cli(f"recipe={folder}/best.yaml", "--json").json
+    assert (found["id"], Path(found["path"]).is_relative_to(clone)) == (winner["id"], True)
+    monkeypatch.chdir(here)
+    assert cli(f"recipe={best}", "--json").json["path"] == winner["path"]

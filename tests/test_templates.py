@@ -196,7 +196,6 @@ def test_the_date_is_fixed_and_saved_with_the_model(train):
         prompt = tokenizer.apply_chat_template([user("Q")], tokenize=False)
         assert f"Today Date: {shown}\n" in prompt
         assert str(datetime.now().year) not in prompt
-        assert "template_date" in run.corrections
 
 
 def simple(answer, prompt=""):

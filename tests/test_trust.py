@@ -9,6 +9,8 @@ import pytest
 import yaml
 
 import runner
+from runner.config.compose import compose
+from runner.config.library import Library
 from runner.errors import UserError
 from runner.runs.checksums import seal
 
@@ -125,3 +127,171 @@ def test_no_value_from_the_environment_is_in_a_card_or_a_report(sweep, cli, monk
         assert "battery" not in file.read_text(), file
         assert "[private " in file.read_text()
     assert "SECRET" not in os.environ
+
+
+@pytest.mark.parametrize("tracker", ["trackio", "tensorboard", "mlflow"])
+@pytest.mark.sampled(1)
+def test_a_value_from_the_environment_is_only_where_the_run_needs_it(
+    sweep, cli, models, monkeypatch, tracker
+):
+    monkeypatch.setenv("SECRET", "battery")
+    monkeypatch.setenv("SYSTEM", "stapler")
+    shutil.copytree(models("llama"), "battery/base")
+    shutil.move("rows.jsonl", "battery")
+    trials = sweep(
+        *("name=${oc.env:SECRET}", "samples.prompts=['a ${oc.env:SECRET}']", f"tracker={tracker}"),
+        *("data.train=${oc.env:SECRET}/rows.jsonl", "model.source=${oc.env:SECRET}/base"),
+        *("data.system=${oc.env:SYSTEM}", "metrics=[exact_match]", "backup.dir=outputs/backups"),
+        *("train.max_steps=1", "seed=1,2"),
+    ).json
+
+    def holding(secret):
+        files = (file for file in Path("outputs").rglob("*") if ".cache" not in file.parts)
+        return {
+            file.name
+            for file in files
+            if secret in str(file) or (file.is_file() and secret.encode() in file.read_bytes())
+        }
+
+    assert holding("battery") == {"recipe.yaml"}
+    assert holding("stapler") == {"recipe.yaml", "chat_template.jinja"}
+    (best,) = Path("outputs").glob("sweeps/*/best.yaml")
+    assert cli(f"recipe={best}", "--json").json["id"] == trials[0]["id"]
+    assert len(cli("runs", "battery", "--json").json) == 2
+
+
+@pytest.fixture
+def another_user(monkeypatch, tmp_path_factory):
+    """From this call on, commands are typed by someone who has trusted nothing."""
+    return lambda: monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("other")))
+
+
+def asks(answer):
+    return answer.status == 2 and "--trust-code" in answer.err
+
+
+@pytest.mark.parametrize("layout", ["beside", "linked", "no records"])
+def test_a_runs_metric_needs_a_yes_wherever_its_module_lies(train, cli, mark, another_user, layout):
+    Path("theirs.py").write_text(MARKS + "def size(answer, row):\n    return len(answer)\n")
+    run = train("metrics=[{_target_: theirs.size}]", "merge=false")
+    assert cli("eval", run.id).status == 0
+    another_user()
+    mark.unlink()
+    commands = [[f"recipe={run.path}"], ["check", f"recipe={run.path}/recipe.yaml"]]
+    if layout == "no records":
+        (run.path / "summary.json").unlink()
+        (run.path / "identity.json").unlink()
+    else:
+        commands.append(["eval", run.id])
+    if layout == "linked":
+        Path("outputs").symlink_to(Path("outputs").rename("disk"))
+    assert all(asks(cli(*command)) for command in commands)
+    assert not mark.exists()
+
+    assert cli(*commands[0], "--trust-code").status == 0
+    assert all(cli(*command).status == 0 for command in commands)
+    Path("theirs.py").write_text(MARKS + "def size(answer, row):\n    return 1\n")
+    assert all(asks(cli(*command)) for command in commands)
+
+
+def test_a_run_without_code_needs_no_yes_and_a_linked_outputs_works(train, cli, another_user):
+    Path("disk").mkdir()
+    Path("outputs").symlink_to("disk")
+    run = train("metrics=[exact_match]", "backup.dir=${output_dir}/backups", "merge=false")
+    another_user()
+    for command in (["eval", run.id], ["merge", run.path], [f"recipe={run.path}", "seed=1"]):
+        assert cli(*command).status == 0
+    assert len(list(Path("disk/run").iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"output_dir": "VICTIM"},
+        {"output_dir": "../VICTIM"},
+        {"backup": {"dir": "VICTIM"}},
+        {"data": {"system": "${oc.env:SECRET}"}},
+        {"data": {"system": "\\${seed}${${name}:SECRET}"}, "name": "oc.env"},
+        {"model": {"source": "recipe:snip_pretrain"}},
+        {"sweep": {"over": {"backup.dir": ["VICTIM"]}}},
+    ],
+)
+def test_a_runs_own_folders_and_variables_need_a_yes(train, cli, here, monkeypatch, edit):
+    monkeypatch.setenv("SECRET", SECRET)
+    (victim := here / "victim").mkdir()
+    theirs = shutil.copytree(train("merge=false").path, here / "downloads" / "new" / "theirs")
+    stored = yaml.safe_load((theirs / "recipe.yaml").read_text())
+    for key, value in json.loads(json.dumps(edit).replace("VICTIM", str(victim))).items():
+        stored[key] = stored.get(key, {}) | value if isinstance(value, dict) else value
+    (theirs / "recipe.yaml").write_text(yaml.safe_dump(stored))
+    # `check` starts no sweep, so it has no need to ask for that.
+    for command in ([], ["-m", "seed=1,2"], *([] if "sweep" in edit else [["check"]])):
+        assert asks(cli(*command, f"recipe={theirs}"))
+    assert not any(victim.iterdir())
+
+
+def test_a_typed_key_or_a_yes_lets_a_run_write_elsewhere(train, cli, another_user):
+    run = train("merge=false", "backup.dir=backups")
+    another_user()
+    assert asks(cli(f"recipe={run.path}", "seed=1"))
+    assert cli(f"recipe={run.path}", "seed=1", "backup.dir=mine").status == 0
+    assert cli(f"recipe={run.path}", "seed=2", "--trust-code").status == 0
+    assert cli(f"recipe={run.path}", "seed=3").status == 0
+    assert [len(list(Path(name).iterdir())) for name in ("mine", "backups")] == [1, 3]
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        *("RUN/run.log", "RUN/.step", "RUN/metrics.jsonl", ".locks/ID.owner", ".locks/ID.lock"),
+        *(".locks/clean.owner", ".trackio/recipe-runner.db", "RUN/model/README.md"),
+        *(".locks/", ".cache/", ".cache/answers/", "RUN/checkpoints/", "RUN/adapter/"),
+        *("reports/", ".trackio/", "sweeps/"),
+    ],
+)
+@pytest.mark.sampled(6)
+def test_nothing_is_written_through_a_link(train, cli, here, link):
+    run = train("metrics=[exact_match]", "merge=false")
+    path = Path("outputs", link.replace("RUN", f"run/{run.path.name}").replace("ID", run.id))
+    (outside := here / "outside").mkdir()
+    if link.endswith("/") and path.exists():
+        target = path.rename(outside / "target")
+    elif link.endswith("/"):
+        (target := outside / "target").mkdir()
+    else:
+        (target := outside / "target").write_text("mine")
+        path.unlink(missing_ok=True)
+    path.parent.mkdir(exist_ok=True)
+    path.symlink_to(target)
+
+    def state():
+        return {x: x.is_file() and x.read_bytes() for x in outside.rglob("*")}
+
+    before, recipe = state(), f"recipe={run.path}"
+    for command in (["merge"], ["generate", "the"], ["eval"], ["report"]):
+        assert cli(command[0], run.id, *command[1:]).status in (0, 2)
+    cli(recipe, "metrics=[chrf]")
+    (run.path / "summary.json").unlink()
+    cli(recipe, "tracker=trackio")
+    if link == "sweeps/":
+        assert "is a link" in cli("-m", recipe, "seed=1,2").err
+    assert state() == before
+
+
+def test_an_id_cannot_lead_out_of_the_folder(train, cli, here):
+    run = train("merge=false")
+    summary = json.loads((file := run.path / "summary.json").read_text())
+    file.write_text(json.dumps(summary | {"id": "../../mine"}))
+    Path("mine.owner").write_text("mine")
+    for command in (["merge", run.path], ["generate", run.path, "the"]):
+        assert "summary.json is damaged" in cli(*command).err
+    assert (Path("mine.owner").read_text(), Path("mine.lock").exists()) == ("mine", False)
+
+
+def test_no_shipped_recipe_or_option_allows_code():
+    library = Library()
+    choices = [[f"recipe={name}"] for name in library.options("recipe")]
+    choices += [[f"model={name}", "adapter=none"] for name in library.options("model")]
+    for choice in choices:
+        model = compose(choice).recipe.model
+        assert (model.trust_remote_code, model.allow_pickle) == (False, False), choice

@@ -267,3 +267,20 @@ def test_the_tutorials_commands_run(cli, models, monkeypatch):
         assert cli(*shlex.split(line)).status == 0
     assert cli("merge", Path(folder).parent).status == 0
     assert AutoModelForCausalLM.from_pretrained(folder).config.model_type == "llama"
+
+
+@pytest.mark.parametrize(
+    "settings", [["adapter=all_linear"], ["adapter=none"], ["adapter=all_linear", "merge=false"]]
+)
+@pytest.mark.sampled(1)
+def test_eval_gives_a_bf16_run_the_figures_of_its_summary(train, cli, settings):
+    run = train("hardware.precision=bf16", "metrics=[chrf]", "data.holdout=0.5", *settings)
+    stored = run.summary.scores
+    for command in (["merge", run.id], ["clean", "--yes"]):
+        assert cli(*command).status == 0
+        found = cli("eval", run.id, "--json").json[-1]
+        assert {name: found[name] for name in stored} == pytest.approx(stored, abs=1e-7)
+    in_fp32 = cli("eval", run.id, "hardware.precision=fp32", "--json").json[-1]
+    assert in_fp32 == cli("eval", run.id, "hardware=cpu", "--json").json[-1]
+    assert 1e-6 < abs(in_fp32["eval_loss"] - stored["eval_loss"]) < 0.05
+    assert "applies only to training" in cli("eval", run.id, "hardware.devices=2").err

@@ -217,7 +217,7 @@ def test_a_worker_takes_trial_after_trial_until_one_fails(sweep):
     assert [each["status"] for each in trials] == ["finished"] * 3 + ["failed"]
 
 
-@pytest.mark.parametrize(("typed", "processes"), [([], 1), (["model.trust_remote_code=true"], 4)])
+@pytest.mark.parametrize(("typed", "processes"), [([], 1), (["model.trust_remote_code=true"], 3)])
 def test_the_first_worker_also_does_what_precedes_the_trials(typed, processes, sweep, monkeypatch):
     started, real = [], Child.__init__
     monkeypatch.setattr(Child, "__init__", lambda *a, **k: started.append(1) or real(*a, **k))

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from itertools import chain, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,8 @@ from runner.errors import UserError
 from runner.evaluation.inputs import Case, evaluation_case
 from runner.evaluation.intervals import SIGNIFICANT, too_few
 from runner.evaluation.metrics import interval_text, metric_named
-from runner.runs.folder import open_run
+from runner.runs.destinations import files_read_by
+from runner.runs.trust import open_with_trust
 
 if TYPE_CHECKING:
     from runner.scoring.comparing import Result
@@ -26,13 +27,6 @@ _NO_COLUMNS = ("kind", "id", "name", "intervals", "p_values")
 def _input_files(case: Case) -> list[Path]:
     data = case.recipe.data
     return [file for each in data.eval or data.train if not each.on_hub for file in each.files()]
-
-
-def _all_files(case: Case) -> list[Path]:
-    """The training files need not be here any more."""
-    data = case.recipe.data
-    others = (Path(each.path) for each in chain(data.train, *data.also_eval.values()))
-    return [*_input_files(case), *filter(Path.is_file, others)]
 
 
 def _comparison(result: "Result", other: "Result") -> Iterator[str]:
@@ -86,7 +80,8 @@ def _write_predictions(path: Path, results: list["Result"]) -> None:
 def eval_command(arguments: list[str]) -> None:
     parser = Parser("eval").takes_runs("runs", "+").takes_trust()
     parser.usage = (
-        "%(prog)s RUN... [data.eval=FILE] [metrics=[NAME,...]] [data.KEY=VALUE ...] [options]"
+        "%(prog)s RUN... [data.eval=FILE] [metrics=[NAME,...]] [data.KEY=VALUE ...] "
+        "[hardware.KEY=VALUE ...] [options]"
     )
     add = parser.add_argument
     add("--exact-match", action="store_true", help="add exact_match to the metrics")
@@ -100,13 +95,15 @@ def eval_command(arguments: list[str]) -> None:
     if file := next(filter(os.path.isfile, options.runs), None):
         raise UserError(f"{file} is a file. To score runs on it, type data.eval={file}.")
     named = (each for each in options.runs if each not in overrides)
-    runs = [open_run(each, options.output_dir, options.trust_code) for each in named]
+    runs = [open_with_trust(each, options.output_dir, options.trust_code) for each in named]
     if not runs:
         parser.error("name at least one RUN")
     flags = options.exact_match, bool(options.out)
     cases = [evaluation_case(run, overrides, *flags) for run in dict.fromkeys(runs)]
     if options.out:
-        check_destination(options.out, (file for case in cases for file in _all_files(case)))
+        check_destination(
+            options.out, runs, (x for case in cases for x in files_read_by(case.recipe))
+        )
         if (
             len({tuple(each.prompt.source for each in case.sets[0].questions) for case in cases})
             > 1

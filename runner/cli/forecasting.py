@@ -23,7 +23,9 @@ from runner.evaluation import backtests
 from runner.evaluation.inputs import read_all_series
 from runner.evaluation.intervals import scores_of
 from runner.export.making import make_loadable
-from runner.runs.folder import Run, open_run
+from runner.runs.destinations import require_free
+from runner.runs.folder import Run
+from runner.runs.trust import open_with_trust
 
 Json = dict[str, Any]
 _LEAST_COVERAGE = 0.7
@@ -146,14 +148,17 @@ def _print(results: list[Json], as_table: bool) -> None:
 
 def forecast_command(arguments: list[str]) -> None:
     options = _read_forecast(arguments)
-    run = open_run(options.run, options.output_dir, options.trust_code)
+    run = open_with_trust(options.run, options.output_dir, options.trust_code)
     if not (data := run.recipe.data).has_series:
         raise UserError(f"{run.path} was not trained on a series.")
     settings, source = data.series, Source(path=options.file)
     options.horizon = options.horizon or settings.horizon
     series = read_all_series(options.file, options.column, options.names, data)
+    inputs = [] if source.on_hub else source.files()
     if options.out:
-        check_destination(options.out, [] if source.on_hub else source.files())
+        check_destination(options.out, [run], inputs)
+    if options.plot:
+        require_free("--plot", options.plot, [run], inputs)
     for each in series:
         with as_sentence(_title(each)):
             SeriesCodec.scale(each.values[-settings.history :])

@@ -13,14 +13,16 @@ from runner.console import count, log, printable
 from runner.data.reading import read_tool_file
 from runner.data.reading.records import RowError
 from runner.data.reading.tools import read_tools
-from runner.data.rows import Prompt, Row
+from runner.data.rows import Prompt
 from runner.data.writing import check_destination, write_rows
 from runner.errors import UserError, as_sentence
 from runner.evaluation.inputs import prompts_for
 from runner.evaluation.journal import Journal
 from runner.evaluation.sets import stored_choices
 from runner.export.making import make_loadable
-from runner.runs.folder import Run, open_run
+from runner.runs import storage
+from runner.runs.folder import Run
+from runner.runs.trust import open_with_trust
 
 if TYPE_CHECKING:
     from runner.evaluation.drawing import Sampling
@@ -54,7 +56,8 @@ def _read(arguments: list[str]) -> argparse.Namespace:
         parser.error("give a prompt or --file, not both")
     if (options.out or options.column) and not options.file:
         parser.error("--out and --column need --file")
-    options.tools = options.tools and read_tool_file(options.tools)
+    options.tool_file = options.tools
+    options.tools = options.tool_file and read_tool_file(options.tool_file)
     return options
 
 
@@ -67,7 +70,7 @@ def read_options(given: dict[str, Any]) -> argparse.Namespace:
     options = _read(["RUN", *(flag for flag in flags if not flag.endswith("=None"))])
     vars(options).update({key: given[key] for key in given if key not in _SAMPLING})
     with as_sentence("tools", RowError):
-        options.tools = read_tools(Row("", "tools"), options.tools, "it", from_arrow=False)
+        options.tools = read_tools(options.tools, "it", from_arrow=False)
     return options
 
 
@@ -118,9 +121,9 @@ def _print_side_by_side(answer: dict[str, Any]) -> None:
 def _answer_file(run: Run, options: argparse.Namespace, choices: list[str]) -> None:
     out, rows = options.out, prompts_for(run, options.file, options.column)
     prompts = [prompt.given(options.system, options.tools) for _, prompt in rows if prompt]
-    kept = out and out.absolute().with_name(f".{out.name}.partial")
+    kept = out and storage.inside(out.absolute().parent, f".{out.name}.partial")
     if out:
-        check_destination(out, [options.file])
+        check_destination(out, [run], filter(None, [options.file, options.tool_file]))
     sampling = _sampling(options)
 
     from runner.evaluation.generation import Generator
@@ -198,7 +201,7 @@ def _talk(run: Run, options: argparse.Namespace, choices: list[str]) -> None:
 
 def generate_command(arguments: list[str]) -> None:
     options = _read(arguments)
-    run = open_run(options.run, options.output_dir, options.trust_code)
+    run = open_with_trust(options.run, options.output_dir, options.trust_code)
     make_loadable(run)
     choices = [] if options.any_answer else stored_choices(run)
     (_answer_file if options.file else _talk)(run, options, choices)

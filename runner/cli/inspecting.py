@@ -30,7 +30,7 @@ def _recipe(options: argparse.Namespace, anywhere: bool = False) -> tuple[Recipe
         recipe = recipe.replace(hardware=Hardware(device="cpu")).replace("tracker", kind="none")
     scan_data(resolved := resolve(recipe, options.config_dir).recipe)
     check_sets(resolved, import_functions=False)
-    return recipe, trust.code_of(replace(composed, recipe=resolved))
+    return recipe, [each.description for each in trust.code_of(replace(composed, recipe=resolved))]
 
 
 def _listed(counts: dict[str, int]) -> str:

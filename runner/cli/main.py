@@ -23,7 +23,7 @@ USAGE = "\n".join(
         "\n  --fresh            move the run's old folder aside and train again",
         "  --json             print the result as JSON; every command takes it",
         "  --cfg job          print the composed recipe; Hydra's other flags work too",
-        "  --trust-code       allow the code that a run's own recipe names",
+        "  --trust-code       allow the code that a stored run names; it is remembered",
         "  --config-dir DIR   also look there for recipes and options",
         "\nThe same command again continues an unfinished run, and returns a finished one.",
         "`python -m runner COMMAND --help` explains a command; `recipes --keys` every key.",
@@ -36,7 +36,10 @@ def _dispatch(arguments: list[str]) -> int:
     first = arguments[0] if arguments else "--help"
     if first in COMMANDS:
         module = importlib.import_module(f"runner.cli.{COMMANDS[first][0]}")
-        with signals.raising("Interrupted."):  # Only training has anything to continue.
+        from runner.runs.locks import claiming
+
+        # Only training has anything to continue.
+        with signals.raising("Interrupted."), claiming():
             return getattr(module, f"{first}_command")(arguments[1:]) or 0
     if first == "help" or {"--help", "-h"} & {first, *arguments}:
         print(USAGE)

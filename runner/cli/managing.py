@@ -7,6 +7,7 @@ from typing import Any
 
 from runner.cli.output import print_json, print_prose, print_rows, short_path, size_text
 from runner.cli.parsing import Parser
+from runner.config.private import hide
 from runner.config.scores import name_of
 from runner.console import log, printable
 from runner.errors import UserError
@@ -14,9 +15,11 @@ from runner.evaluation.metrics import LOSS, LOSS_METRICS, metric_named
 from runner.export.making import merge, repair
 from runner.runs import storage
 from runner.runs.checksums import CHECKSUMS
+from runner.runs.destinations import require_free
 from runner.runs.folder import Run, open_run, run_folders
 from runner.runs.summary import Summary
 from runner.runs.tidying import disk_bytes
+from runner.runs.trust import open_with_trust
 
 _COLUMNS = ("id", "name", "status", "steps", *LOSS_METRICS, "elapsed_seconds")
 _SORT_KEYS = (
@@ -27,6 +30,10 @@ _SORT_KEYS = (
     "peak_memory_mb",
     "disk_bytes",
 )
+
+
+def _is_named(summary: Summary, name: str) -> bool:
+    return summary.name in (name, hide(Run(Path(str(summary.path))).private, name))
 
 
 def runs_command(arguments: list[str]) -> None:
@@ -48,7 +55,7 @@ def runs_command(arguments: list[str]) -> None:
     rows: list[dict[str, Any]] = [
         each.as_json() | {"disk_bytes": disk_bytes(Path(str(each.path)))}
         for each in summaries
-        if options.name in (None, each.name)
+        if options.name is None or _is_named(each, options.name)
     ]
     scores = {name: row["path"] for row in rows for name in row["scores"]}
     if (key := options.sort) and key not in (known := dict.fromkeys([*_SORT_KEYS, *scores])):
@@ -81,6 +88,16 @@ def runs_command(arguments: list[str]) -> None:
         log.info(f"There are no runs in {options.output_dir}.")
 
 
+def _check_report_destination(path: Path, runs: list[Run]) -> None:
+    if path.is_dir():
+        raise UserError(f"--out: {path} is a folder; name a file.")
+    require_free("--out", path, runs)
+    if path.is_file() and path.suffix.lower() not in (".html", ".htm"):
+        with path.open("rb") as file:
+            if not file.read(20).lower().startswith(b"<!doctype html"):
+                raise UserError(f"--out {path}: that file exists, and is no page. Name another.")
+
+
 def report_command(arguments: list[str]) -> None:
     from runner.report.page import report_page
     from runner.report.run_page import run_page
@@ -103,9 +120,8 @@ def report_command(arguments: list[str]) -> None:
     metric = own[0] if own and options.metric == "auto" and not runs[1:] else options.metric
     ranking = rank([trial_of(run) for run in runs], metric)
     name = f"report-{digest_value(sorted(run.id for run in runs))[:12]}.html"
-    path = options.out or runs[0].output_dir / "reports" / name
-    if path.is_dir():
-        raise UserError(f"--out: {path} is a folder; name a file.")
+    path = options.out or storage.inside(runs[0].output_dir, "reports") / name
+    _check_report_destination(path, runs)
     title = ", ".join(dict.fromkeys(trial.summary.name for trial in ranking.trials))
     storage.write_text(
         path, report_page(ranking, title) if runs[1:] else run_page(runs[0], ranking)
@@ -143,7 +159,7 @@ def diff_command(arguments: list[str]) -> None:
 
 def merge_command(arguments: list[str]) -> None:
     options = Parser("merge").takes_runs("run").takes_trust().read(arguments)
-    run = open_run(options.run, options.output_dir, options.trust_code)
+    run = open_with_trust(options.run, options.output_dir, options.trust_code)
     run.require_finished()
     is_new = run.model_dir in repair(run, reread=True) or merge(run)
     difference, place = run.summary.exports["model"].max_difference, short_path(run.model_dir)
@@ -166,7 +182,7 @@ def export_command(arguments: list[str]) -> None:
     add("--quantize", type=str.lower, choices=gguf.TYPES, metavar="TYPE", help="%(choices)s")
     add("--llama-cpp", metavar="DIR", help="llama.cpp's folder ($LLAMA_CPP, or else on the PATH)")
     options = parser.read(arguments)
-    run = open_run(options.run, options.output_dir, options.trust_code)
+    run = open_with_trust(options.run, options.output_dir, options.trust_code)
     folder = gguf.export_gguf(run, options.quantize, options.llama_cpp)
     weights, modelfile = folder / gguf.WEIGHTS, folder / gguf.MODELFILE
     size, grammar = weights.stat().st_size, next(folder.glob(gguf.GRAMMAR), None)

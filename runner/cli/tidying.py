@@ -11,8 +11,9 @@ from runner.cli.output import print_json, print_rows, short_path, size_text
 from runner.cli.parsing import Parser
 from runner.console import count, log, printable
 from runner.errors import UserError
+from runner.export.card import is_edited
 from runner.runs import locks, tidying
-from runner.runs.folder import Run, find_run
+from runner.runs.folder import Run, find_run, run_folders
 from runner.runs.tidying import Item
 
 Planner = Callable[[list[Run], Path], list[Item]]
@@ -56,11 +57,12 @@ def _delete(options: argparse.Namespace, planner: Planner) -> list[Item]:
     try:
         if items and not options.dry_run:
             question = f"Delete {count(len(_rows(items)), 'item')}, to free {size}?"
-            confirmed = options.yes or _is_confirmed(question)
-            if confirmed and not options.yes:  # A run may have started while we waited.
-                items = [item for item in plan() if item.path in {each.path for each in items}]
-            tidying.delete(items if confirmed else [], output_dir)
-            deletes = confirmed
+            if options.yes or _is_confirmed(question):
+                with locks.deleting(output_dir):  # A command may have started meanwhile.
+                    agreed = {item.path for item in items}
+                    items = [item for item in plan() if item.path in agreed]
+                    tidying.delete(items, output_dir)
+                deletes = True
     finally:
         if options.json:
             listed = [{"path": str(e.path), "kind": e.kind, "bytes": e.bytes} for e in items]
@@ -77,9 +79,13 @@ def rm_command(arguments: list[str]) -> None:
 
 def clean_command(arguments: list[str]) -> None:
     options = _read(Parser("clean").takes_runs("runs", "*"), arguments)
-    if locks.any_held(Path(options.output_dir).expanduser()):
-        log.info("A run is under way, so its folder and the cache are left alone.")
-    if any(item.kind == "merged model" for item in _delete(options, tidying.plan_cleaning)):
+    output_dir = Path(options.output_dir).expanduser()
+    for run, user in tidying.users_of(run_folders(output_dir, set_aside=True), output_dir).items():
+        log.info(f"{short_path(run.path)} is kept, as it is in use by {user}.")
+    if cache_user := locks.any_user(output_dir):
+        log.info(f"The cache is kept, as it is in use by {cache_user}.")
+    planner = partial(tidying.plan_cleaning, has_edited_card=is_edited)
+    if any(item.kind == "merged model" for item in _delete(options, planner)):
         log.info(
             "The runs work from their adapters. `python -m runner merge RUN` makes model/ again."
         )

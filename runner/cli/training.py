@@ -136,14 +136,16 @@ def train_command(arguments: list[str]) -> int:
         from runner.cli.hydra_flags import show
 
         return show(options)
-    request = Request(fresh=options.fresh, config_dir=options.config_dir)
+    request = Request(
+        options.fresh, options.config_dir, trust_code=options.trust_code, arguments=arguments
+    )
     if options.multirun:
         from runner.sweeps.space import read_space
 
         composed = read_space(options.overrides, options.config_dir).first
     else:
         composed = compose(options.overrides, options.config_dir)
-    trust.require_for_recipe(composed, options.trust_code, trains=True)
+    trust.require_for_recipe(composed, options.trust_code)
     if is_leader():
         composed.show_notices()
     is_sweep, recipe = options.multirun or _wants_sweep(composed), composed.recipe

@@ -20,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from runner.config import keys, problems
+from runner.config import keys, migrations, problems
 from runner.config.groups import KINDS
 from runner.config.keys import Settings
 from runner.config.library import GROUPS, PRIMARY, Library, LibrarySource, LoadedFile
@@ -30,6 +30,7 @@ from runner.config.schema import Recipe
 from runner.config.yaml_files import escape, recipe_settings
 from runner.console import log
 from runner.errors import UserError, first_line
+from runner.limits import LIMITS, runs_away
 
 # Setting the first key clears those of the others that came from an earlier layer.
 RIVALS = {
@@ -40,6 +41,8 @@ RIVALS = {
     "model.tokenizer.source": ["model.tokenizer.vocab_size"],
     "model.tokenizer.vocab_size": ["model.tokenizer.source"],
 }
+# So few cannot multiply to much, however they refer to one another.
+_FEW_INTERPOLATIONS = 12
 
 
 class Level(IntEnum):
@@ -125,6 +128,11 @@ class Composed:
     hydra: DictConfig
     notices: list[str]
     files: list[LoadedFile]
+    library: Library
+    typed: Settings
+    """The command line's overrides, by their keys or groups."""
+    written: Settings
+    """The recipe's settings before they were interpolated."""
 
     def show_notices(self) -> None:
         for notice in self.notices:
@@ -139,11 +147,17 @@ class _SearchPath(SearchPathPlugin):
             search_path.append("recipe-runner", f"recipes://{self.library.config_dir or '-'}")
 
 
+def _multiply(left: Any, right: Any) -> Any:
+    if not all(isinstance(each, int | float) for each in (left, right)):
+        raise ValueError("mul takes two numbers")
+    return left * right
+
+
 def start_hydra(library: Library) -> Any:
     """Point Hydra at the library, and return its context."""
     for plugin in (LibrarySource, _SearchPath):
         Plugins.instance().register(plugin)
-    OmegaConf.register_new_resolver("mul", lambda left, right: left * right, replace=True)
+    OmegaConf.register_new_resolver("mul", _multiply, replace=True)
     GlobalHydra.instance().clear()
     _SearchPath.library = library
     try:
@@ -246,7 +260,13 @@ def _interpolated(settings: keys.Settings) -> keys.Settings:
             and keys.get(complete, key) is None
         ):
             keys.put(complete, key, known.default)
-    values: Any = OmegaConf.to_container(OmegaConf.create(complete), resolve=True)
+    resolve = partial(OmegaConf.to_container, OmegaConf.create(complete), resolve=True)
+    if str(settings).count("${") > _FEW_INTERPOLATIONS and runs_away(resolve):
+        raise UserError(
+            f"The recipe's interpolations take more than {LIMITS} to resolve. Each `${{key}}` is "
+            "expanded anew wherever it stands, so keys that repeat one another multiply."
+        )
+    values: Any = resolve()
     for key, value in keys.flatten(settings).items():
         if "${" in str(value) and keys.get(settings, key) is not None:
             keys.put(resolved, key, keys.get(values, key))
@@ -266,7 +286,7 @@ def _validate(stack: Layers, found: list[tuple[str, str]]) -> Recipe:
     except ValidationError as error:
         found += problems.describe(error)
     if not found:
-        return recipe.with_implied_metrics()
+        return migrations.with_earlier_defaults(recipe).with_implied_metrics()
     lines = []
     for key, message in found:
         origin = stack.origin(key)
@@ -305,7 +325,10 @@ class Composer:
         stack = _stack(config, copy.deepcopy(files), choices)
         stack.add_typed([each for each in overrides if each not in choices])
         found = [("train.learning_rate", text) for text in self._rate_problems(stack, choices)]
-        return Composed(_validate(stack, found), config.hydra, stack.notices, files)
+        recipe, typed = _validate(stack, found), {x.key_or_group: x.value() for x in overrides}
+        return Composed(
+            recipe, config.hydra, stack.notices, files, self._library, typed, stack.settings
+        )
 
 
 def compose(arguments: Sequence[str], config_dir: Path | None = None) -> Composed:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from runner.errors import UserError
 
-_FIRST_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".md")
-DATA_SUFFIXES = (*_FIRST_SUFFIXES, ".xlsx", ".arrow")
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".md", ".xlsx",
+                 ".arrow")  # fmt: skip
 _PACKED = re.compile(r"\.(gz|zst|bz2|xz)$")
 _PROSE = (".txt", ".md", "")
 _ABOUT_THE_DATA = re.compile(r"(licen[cs]e|copying)(-\w+)?|notice|citation|changelog")
@@ -25,12 +25,6 @@ _SLICE = re.compile(r"(\w+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 def data_suffix(path: Path) -> str:
     """The suffix that tells a file's type, looking past one such as `.gz`."""
     return Path(_PACKED.sub("", path.name.lower())).suffix
-
-
-def was_read_at_first(file: Path) -> bool:
-    """Whether the first release took this file of a folder for data."""
-    suffix = Path(file.name.lower().removesuffix(".gz")).suffix
-    return suffix in _FIRST_SUFFIXES and file.stem.lower() != "readme"
 
 
 @dataclass(frozen=True)

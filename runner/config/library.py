@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config.other_trainers import advice
-from runner.config.saved import is_saved, relocated
+from runner.config.saved import brought_up_to_date
 from runner.config.schema import Recipe
 from runner.config.text import read_text
 from runner.config.yaml_files import parse_yaml, warn_of_false_spaces
@@ -120,12 +120,13 @@ class LibrarySource(ConfigSource):
         header, content = self._get_header_dict(text), parse_yaml(text, file)
         if group == "recipe":
             header["package"] = "_global_"
-            content = _tidy_recipe(content, file)
-            content = relocated(content, file) if is_saved(file) else content
+            content = brought_up_to_date(_tidy_recipe(content, file), file)
         at_top = header["package"] == "_global_" or not group
         self.loaded.append(LoadedFile(group, file, content if at_top else {group: content}))
         try:
             config = OmegaConf.create(content)
+        except RecursionError:
+            raise UserError(f"{file}: its interpolations are nested too deeply.") from None
         except OmegaConfBaseException as error:
             hint = "Write a literal ${ as \\${."
             raise UserError(f"{file}: {error.full_key}: {first_line(error)}. {hint}") from None

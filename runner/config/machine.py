@@ -73,14 +73,6 @@ def _has_mps() -> bool:
     return sys.platform == "darwin" and platform.machine() == "arm64"
 
 
-def cpu_has_bf16() -> bool:
-    """Where the system does not say, any CPU but a Mac's may have it."""
-    try:
-        return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-    except OSError:
-        return sys.platform != "darwin"
-
-
 def _container_limit(name: str) -> list[int]:
     try:
         return [int(part) for part in Path("/sys/fs/cgroup", name).read_text().split()]

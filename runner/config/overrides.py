@@ -12,6 +12,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString, Rang
 from hydra.errors import HydraException
 
 from runner.config.groups import MOST_TRIALS
+from runner.config.yaml_files import MAX_DEPTH, TOO_DEEP, require_within_limits
 from runner.errors import UserError
 
 
@@ -39,6 +40,8 @@ def parse_override(argument: str) -> Override:
         is_data = os.path.isfile(argument) and not argument.endswith((".yaml", ".yml"))
         example = f"data.train={argument}" if is_data else f"recipe={name}"
         raise UserError(f"{argument}: expected key=value, as in {example}.")
+    if key.count(".") > MAX_DEPTH:
+        raise UserError(f"{key[:40]}...: the key {TOO_DEEP}.")
     parser = OverridesParser.create()
     as_text = f"{key}={quote(value)}"
     # Hydra's grammar has no room for most paths or nested interpolations, and
@@ -48,10 +51,13 @@ def parse_override(argument: str) -> Override:
         return parser.parse_overrides([as_text])[0]
     try:
         parsed = parser.parse_overrides([argument])[0]
+    except RecursionError:
+        raise UserError(f"{key}: its value {TOO_DEEP}.") from None
     except HydraException:
         if re.match(r"""[\[{'"]|\w+\(""", value) or "," in value:
             raise UserError(f"{argument}: cannot be parsed. {quoting_hint(key, value)}") from None
         return parser.parse_overrides([as_text])[0]
+    require_within_limits(parsed.value(), key)
     if parsed.is_range_sweep() and re.search(r"\bsort\s*\(", value):
         listed = re.sub(r"\brange\s*\([^()]*\)", _as_choice, value)
         return parse_override(f"{key}={listed}")

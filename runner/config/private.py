@@ -39,3 +39,8 @@ def hide(private: Iterable[str], value: Any) -> Any:
     return (
         map_texts(lambda text: re.sub("|".join(patterns), tag, text), value) if patterns else value
     )
+
+
+def public_name(recipe: Recipe) -> str:
+    """The recipe's name as folders, summaries and trackers show it."""
+    return hide(recipe.private, recipe.name)

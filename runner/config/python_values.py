@@ -7,13 +7,34 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.config import keys
+from runner.config.fingerprint import behaves_alike
 from runner.config.library import GROUPS
 from runner.config.overrides import spell
+from runner.config.user_code import import_target
 from runner.config.yaml_files import escape
-from runner.errors import UserError
+from runner.errors import UserError, as_sentence
 
 # Each may list several things that make one value, and a plain list sweeps it all the same.
 _SWEPT_BY_A_LIST = ("model.source",)
+
+
+def _target_of(key: str, value: Any) -> str:
+    """A run imports its code by name, so that name has to give this very object."""
+    name = f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', '<>')}"
+    if "<" in name or name.startswith("__main__."):
+        raise UserError(
+            f"{key}: code counts in a run's id by its file, so save {value!r:.60} in a module "
+            "in the working folder, and import it from there."
+        )
+    with as_sentence(f"{key}: {name}"):
+        imported = import_target(name)
+    if not behaves_alike(value, imported):
+        raise UserError(
+            f"{key}: {value!r:.60} is not what {name} is in its file, and a run takes its code "
+            "from there. It was wrapped or changed, or the file was edited since. Define it with "
+            "`def` in a module in the working folder, and import that anew."
+        )
+    return name
 
 
 def _plain(key: str, value: Any) -> Any:
@@ -23,13 +44,7 @@ def _plain(key: str, value: Any) -> Any:
     if isinstance(value, list | tuple | range):
         return [_plain(key, item) for item in value]
     if callable(value):
-        name = f"{value.__module__}.{getattr(value, '__qualname__', '<>')}"
-        if "<" in name or name.startswith("__main__."):
-            raise UserError(
-                f"{key}: code counts in a run's id by its file, so save {value!r:.60} in a module "
-                "in the working folder, and import it from there."
-            )
-        return {"_target_": name}
+        return {"_target_": _target_of(key, value)}
     if not isinstance(value, str | int | float | os.PathLike | None):
         raise UserError(f"{key}: {value!r:.60} is no text, number, list or dict.")
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -1,4 +1,4 @@
-"""Every key of a recipe. A default here is part of the run id, so it can never change."""
+"""Every key of a recipe. To change a default, raise `TRAINING_REVISION` and add a migration."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -20,8 +20,11 @@ from runner.config.scores import (
 )
 from runner.config.section import Count, OneOrMore, Section, Switch, Word
 from runner.config.sources import Column, Format, Series, Source
-from runner.config.trainer_args import refusal
+from runner.config.trainer_args import has_effect, no_effect, refusal
 
+TRAINING_REVISION = 2
+"""Part of every run's id. It rises whenever a fix or a default changes what a recipe trains."""
+STAGE_PREFIX = "recipe:"
 Sources = Annotated[list[Source], Field(min_length=1), OneOrMore]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
@@ -89,16 +92,16 @@ class Data(Section):
     """Variables for the chat template, such as `{enable_thinking: false}` or `{date: 2025-01-31}`. They are saved with the model."""
     system: Word | None = Field(None, min_length=1)
     """A system prompt for conversations that have none. It is saved with the model."""
-    reasoning: Literal["auto", "inline", "drop"] = "auto"
-    """`auto` trains reasoning in the template's own form, if it has one. `inline` otherwise puts it before the answer, in `<think>` tags."""
+    reasoning: Literal["auto", "inline", "drop"] = "inline"
+    """Reasoning is trained in the template's own form. If it has none, `inline` puts it before the answer in `<think>` tags, and `auto` leaves it out. `drop` never trains it."""
     max_length: Annotated[Count, Field(ge=2)] | None = None
-    """The longest row, in tokens. By default the model's context, up to 2,048."""
+    """The longest row, in tokens. By default a conversation may fill the model's context, and so may a row of text up to 2,048."""
     blocks: Switch = False
     """Join text rows and cut them into blocks of `max_length`."""
     loss_on: Literal["responses", "last", "all"] = "responses"
     """What is trained of a conversation: every answer, the last one, or all its text. Plain text is always trained whole."""
-    too_long: Literal["cut", "split", "drop", "stop"] = "cut"
-    """What happens to a longer row. `split` continues text in further rows, and cuts conversations."""
+    too_long: Literal["auto", "cut", "split", "drop", "stop"] = "auto"
+    """What happens to a longer row. `auto` and `split` continue text in further rows. Under `auto`, a conversation is cut only to a `max_length` that you set, and otherwise stops the run."""
     bad_rows: Literal["stop", "drop"] = "stop"
     """What happens to a row that cannot be read."""
     series: Series = Series.model_construct()
@@ -204,7 +207,7 @@ class Train(Section):
     init_from: Word | None = None
     """Start from the weights of this run or checkpoint."""
     args: dict[str, Any] = {}
-    """Other fields of `TrainingArguments`."""
+    """Other fields of `TrainingArguments`. One that would have no effect is refused."""
     callbacks: Annotated[list[dict[str, Any]], OneOrMore] = []
     """`TrainerCallback`s, each as `{_target_: module.Class, argument: value}`. Their code counts in the id."""
 
@@ -234,6 +237,8 @@ class Vocab(Section):
     """Tokens to add, or to train if they exist: a list, a file with one on each line, or `series`, which series data implies."""
     train: Literal["new", "all"] = "new"
     """With an adapter: train only the new tokens' rows, or all of the embeddings and the head."""
+    untrained: Literal["train", "freeze"] = "train"
+    """With an adapter: whether to train the rows of chat tokens that the base never learnt."""
     init: Literal["spelling", "values"] = "spelling"
     """A new token starts near the tokens that spelt it. With `values`, those of a series start on a smooth curve, so that near values are alike."""
     rate_ratio: float = Field(1.0, gt=0)
@@ -262,6 +267,8 @@ class Samples(Section):
 
 
 class Recipe(Section):
+    training_revision: int = Field(TRAINING_REVISION, ge=1, le=TRAINING_REVISION)
+    """An earlier revision applies its own defaults, and continues or hands back the runs that it stored."""
     name: Word = Field("run", min_length=1)
     """Groups runs in `output_dir`. By default, the recipe's file name."""
     seed: Seed = 42
@@ -271,7 +278,7 @@ class Recipe(Section):
     merge: Switch = True
     """Merge the adapter into `model/`. In a sweep, only the winner's."""
     private: Annotated[list[Annotated[Word, Field(min_length=1)]], OneOrMore] = []
-    """Texts to keep out of model cards and reports. Whatever `${oc.env:NAME}` gives is added."""
+    """Texts to keep out of cards, reports, summaries, logs and trackers. Whatever `${oc.env:NAME}` gives is added."""
     model: Model
     data: Data
     metrics: Metrics = []
@@ -347,7 +354,15 @@ class Recipe(Section):
         for key, name in (("train.best_by", self.best_by), ("sweep.metric", self.sweep.metric)):
             reason = unknown_score(name, own, self.data.also_eval)
             rules.append((bool(reason) and (key, name) != ("sweep.metric", "auto"), key, reason))
+        for name in train.args:
+            rules.append((not self.can_use_argument(name), f"train.args.{name}", no_effect(name)))
         return [(key, reason) for broken, key, reason in rules if broken]
+
+    def can_use_argument(self, name: str) -> bool:
+        """Whether this field of `TrainingArguments` would have an effect on the run."""
+        # Unsloth's loader switches on its own checkpointing.
+        checkpointing = self.hardware.gradient_checkpointing and self.hardware.backend != "unsloth"
+        return has_effect(name, checkpointing, bool(self.train.callbacks))
 
     def with_implied_metrics(self) -> Self:
         """A built-in metric that picks the best weights or trial need not be listed too."""

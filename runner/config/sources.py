@@ -13,7 +13,6 @@ from runner.config.folders import (
     data_suffix,
     list_folder,
     list_named,
-    was_read_at_first,
 )
 from runner.config.section import Section, Switch, Word
 from runner.errors import UserError, did_you_mean
@@ -83,20 +82,6 @@ class Source(Section):
     def files(self) -> list[Path]:
         """The local files, in a fixed order."""
         return self.listing().files
-
-    def is_newly_read(self, file: Path) -> bool:
-        return self._local_path.is_dir() and not was_read_at_first(file)
-
-    @property
-    def differs_from_first_release(self) -> bool:
-        """That read each file of a known type in a folder, and knew no splits on disk."""
-        listing = self.listing()
-        return (
-            any(part.start or part.stop for part, _ in listing.parts)
-            or len(listing.parts) > 1
-            or any(map(was_read_at_first, listing.left_out))
-            or any(map(self.is_newly_read, listing.files))
-        )
 
 
 class Series(Section):

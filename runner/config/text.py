@@ -83,6 +83,12 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
         raise UserError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from None
 
 
+def starts_with_mark(path: Path) -> bool:
+    """Whether the file starts with a byte-order mark."""
+    with path.open("rb") as file:
+        return file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+
 def _guess_encoding(path: Path, raw: io.BufferedIOBase) -> str:
     sample = raw.read(8192)
     # A byte-order mark, or the NULs of a first letter, leave one choice.

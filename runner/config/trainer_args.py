@@ -1,6 +1,8 @@
-"""What each field of `TrainingArguments` does under `train.args`: work, nothing, or be refused."""
+"""The fields of `TrainingArguments` that `train.args` takes, and why the others are refused."""
 
 from fnmatch import fnmatch
+
+from runner.errors import did_you_mean
 
 OWNED = {
     "output_dir": "output_dir",
@@ -42,11 +44,9 @@ UNSUPPORTED = {
     "dataloader_* dataset_* remove_unused_columns": "the runner loads rows itself",
     "push_to_hub hub_*": "upload the run's model/ or adapter/ folder instead",
 }
-# These reach code that runs. Any other that is not refused draws a warning.
+# These reach code that runs.
 _EFFECTIVE = ("full_determinism", "log_level", "log_level_replica", "log_on_each_node", "debug")
 _LOGGED_TO_CALLBACKS = ("include_num_input_tokens_seen", "skip_memory_metrics")
-# SFTTrainer would act on these too late: on a step that is not run, or after rows are tokenized.
-WITHHELD = ("activation_offloading", "chat_template_path", "eos_token", "pad_token")
 _INSTEAD = {
     "chat_template_path eos_token": "use data.template",
     "pad_token pad_to_multiple_of": "use hardware.padded; padding is never attended to or trained",
@@ -79,10 +79,17 @@ def refusal(name: str) -> str | None:
     return reason and f"{name}: {reason}"
 
 
-def idle_notice(name: str, checkpointing: bool, callbacks: bool) -> str | None:
-    """For a field that would change nothing. Old recipes have some, so it is no error."""
-    also = _LOGGED_TO_CALLBACKS * callbacks + ("gradient_checkpointing_kwargs",) * checkpointing
-    if name in _EFFECTIVE + also:
-        return None
-    advice = look_up(name, _INSTEAD) or "use a key of the runner; `recipes --keys` lists them"
-    return f"train.args.{name} has no effect; {advice}."
+def has_effect(name: str, checkpointing: bool, callbacks: bool) -> bool:
+    if name in _LOGGED_TO_CALLBACKS:
+        return callbacks
+    if name == "gradient_checkpointing_kwargs":
+        return checkpointing
+    return name in _EFFECTIVE
+
+
+def no_effect(name: str) -> str:
+    """The message for a field that would change nothing, or that does not exist."""
+    if advice := look_up(name, _INSTEAD):
+        return f"has no effect here, so leave it out; {advice}"
+    hint = did_you_mean(name, _EFFECTIVE) or " `recipes --keys` lists the runner's own keys."
+    return f"has no effect here, so leave it out.{hint}"

@@ -23,7 +23,8 @@ SCALARS = {
     "float": r"[-+]?(([0-9][0-9_]*\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
     "merge": r"<<",
 }
-MAX_VALUES = 200_000
+MAX_VALUES, MAX_DEPTH = 200_000, 40
+TOO_DEEP = f"nests lists and mappings more than {MAX_DEPTH} deep"
 _QUOTE_IT = "Check the indentation, and put a text that has `: ` or starts with { in single quotes."
 _REMEDIES = {
     "'\\t'": "Indent with spaces, not tabs.",
@@ -72,18 +73,27 @@ def _parsed(text: str, path: Path) -> dict[str, Any]:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "".join(f" {text}" for mark, text in _REMEDIES.items() if mark in str(error.problem))
         raise UserError(f"{path}:{line}: {error.problem}.{hint}") from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+    except RecursionError:
+        raise UserError(f"{path}: {TOO_DEEP}.") from None
+    except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict | None):
         raise UserError(f"{path}: expected lines of `key: value`, with a space after the colon.")
-    # Aliases can repeat a value without end; count before anything copies them.
-    values: list[Any] = [content]
-    for value in values:
-        if len(values) > MAX_VALUES:
-            raise UserError(f"{path}: holds more than {MAX_VALUES:,} values.")
-        if isinstance(value, dict | list):
-            values.extend(value.values() if isinstance(value, dict) else value)
+    require_within_limits(content, str(path))
     return content or {}
+
+
+def require_within_limits(content: Any, place: str) -> None:
+    """Aliases can repeat a value without end, so this counts before anything copies them."""
+    values: list[tuple[Any, int]] = [(content, 0)]
+    for value, depth in values:
+        if len(values) > MAX_VALUES:
+            raise UserError(f"{place}: holds more than {MAX_VALUES:,} values.")
+        if depth > MAX_DEPTH:
+            raise UserError(f"{place}: {TOO_DEEP}.")
+        if isinstance(value, dict | list):
+            items = value.values() if isinstance(value, dict) else value
+            values.extend((item, depth + 1) for item in items)
 
 
 def warn_of_false_spaces(text: str, path: Path) -> None:
@@ -125,6 +135,13 @@ def map_texts(change: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, list):
         return [map_texts(change, item) for item in value]
     return change(value) if isinstance(value, str) else value
+
+
+def texts_in(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return [text for item in items for text in texts_in(item)]
+    return [value] if isinstance(value, str) else []
 
 
 def escape(value: Any) -> Any:

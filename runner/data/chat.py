@@ -23,8 +23,6 @@ _WINDOW = 16
 class Rendered:
     texts: list[tuple[str, list[Span]]] = field(default_factory=list)
     """Each with the characters of its answers."""
-    verbatim: bool = True
-    """There is one text, the template's own, and its answers are the turns' contents."""
     left_out: Counter[str] = field(default_factory=Counter)
     too_long: int = 0
     """Answers that were not rendered, as an earlier prompt already filled a row."""
@@ -62,7 +60,7 @@ class _Conversation:
         ]
         self._opening = self._resume = self._answers[0]
         """The turns between these two lie outside the window."""
-        self._rendered = Rendered(verbatim=self._spelt == messages)
+        self._rendered = Rendered()
 
     def render(self, turns: list[int], fits: Callable[[str], bool]) -> Rendered:
         rendered, text, seen, full_since = self._rendered, None, "", None
@@ -78,7 +76,6 @@ class _Conversation:
             if not (answer := self._answer(turn)):
                 continue
             self._require_shown(text.turn + 1 if text else 0, turn, answer.prompt)
-            rendered.verbatim &= answer.verbatim
             rendered.left_out.update(answer.left_out)
             if text and full_since is None and (joint := self._joint(text.answer, seen, answer)):
                 text.go_on(*joint, turn, answer)
@@ -91,7 +88,6 @@ class _Conversation:
         if not text:
             raise Unrenderable("it has no answer that follows a prompt")
         self._close(text)
-        rendered.verbatim &= len(rendered.texts) == 1
         return rendered
 
     def _is(self, turn: int, role: str) -> bool:
@@ -114,7 +110,6 @@ class _Conversation:
             if turn > self._question:
                 raise
         self._rendered.left_out["greetings"] += 1
-        self._rendered.verbatim = False
         return None
 
     def _in_whole(self, turn: int, in_window: Answer) -> Answer:

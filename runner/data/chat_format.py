@@ -37,8 +37,6 @@ class Answer:
     """What the model is to write after the prompt, up to the token at which it stops."""
     tail: str
     """What the template writes after that."""
-    verbatim: bool
-    """The template writes this very prompt, then the turn's content, then its usual end."""
     left_out: tuple[str, ...] = ()
 
 
@@ -71,9 +69,8 @@ class ChatFormat:
         through_eos = ANSWER + "".join(tail.partition(self._eos)[:2])
         ends_in_eos = self._eos in found and through_eos in self._history
         self._stop = self._eos if ends_in_eos else next(iter(found), None)
-        self._stops_at_first_tag = not found or self._stop == found[0]
         end = tail.index(self._stop) + len(self._stop) if self._stop else len(tail.rstrip())
-        self._tail, self.end_mark = tail[end:], tail[:end] + ("" if self._stop else self._eos)
+        self._tail = tail[end:]
 
     @property
     def stop_tokens(self) -> list[str]:
@@ -145,8 +142,7 @@ class ChatFormat:
                 raise Unrenderable("the chat template cuts an answer at the `</think>` in its text")
             else:
                 self.template.require_shown([*before, form], len(before), tools)
-        verbatim = unanswered is None and self._is_verbatim(message, text)
-        return Answer(prompt, text, tail, verbatim, tuple(left_out))
+        return Answer(prompt, text, tail, tuple(left_out))
 
     def require_calls_shown(self, calls: list[dict[str, Any]], text: str) -> None:
         if not self.template.shows_calls or calls[0]["function"]["name"] not in text:
@@ -203,15 +199,6 @@ class ChatFormat:
         else:
             return (written if self._stop else written.removesuffix(self._tail)) + self._eos, ""
         return written[:end], written[end:]
-
-    def _is_verbatim(self, message: Message, text: str) -> bool:
-        usual = self.lead in ("", " ") and self._stops_at_first_tag
-        if not usual or not text.endswith(self.end_mark):
-            return False
-        if "tool_calls" in message:
-            return not self.lead and text.startswith(message["content"]) and bool(self._stop)
-        body = text[len(self.lead) : -len(self.end_mark)]
-        return body in message["content"] and body.strip() == message["content"].strip()
 
     @staticmethod
     def _bare(message: Message, content: str) -> Message:

@@ -1,4 +1,4 @@
-"""Where rows become token ids: which are trained, and how a row is fitted to `max_length`."""
+"""Where rows become token ids, and which of these are trained."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -17,8 +17,6 @@ from runner.data.chat_format import ChatFormat
 from runner.data.rendering import Unrenderable
 from runner.data.rows import BadRow, Row
 from runner.data.templates import first_ids
-from runner.errors import UserError
-from runner.runs.summary import DataCounts
 
 # No token joins this character to the text after it.
 _SEPARATOR = "\ue000"
@@ -45,8 +43,6 @@ class Encoded:
 class EncodedRow:
     examples: list[Encoded]
     spells_special_token: bool
-    verbatim: bool = True
-    """One example, the template's own text, in which the turns' contents are trained."""
     left_out: Counter[str] = field(default_factory=Counter)
     too_long: int = 0
 
@@ -116,7 +112,7 @@ class Encoder:
     def _label(self, row: Row, rendered: Rendered, encodings: Iterator[Encoding]) -> EncodedRow:
         texts = [message["content"] for message in row.messages or []] or [row.text]
         spelt = bool(self._special.pattern) and any(map(self._special.search, texts))
-        result = EncodedRow([], spelt, rendered.verbatim, rendered.left_out, rendered.too_long)
+        result = EncodedRow([], spelt, rendered.left_out, rendered.too_long)
         for (text, spans), encoding in zip(rendered.texts, encodings, strict=False):
             if spans:
                 self._add_answers(result, row.source, text, spans, encoding)
@@ -137,13 +133,10 @@ class Encoder:
         together, apart, has_room = [], [], True
         for start, end in spans:
             first, last = _tokens_touching(encoding, (start, end))
-            begins, ends = encoding.token_to_chars(first)
+            begins, _ = encoding.token_to_chars(first)
             if begins >= start and not self._joins_white_space(text, start):
                 together.append((first, last))
-                if self._format and self._format.lead:  # Such as a space that is a token alone.
-                    result.verbatim &= ends > start + len(self._format.lead)
                 continue
-            result.verbatim = False
             if not has_room:
                 result.too_long += 1
                 continue
@@ -192,67 +185,3 @@ def _tokens_touching(encoding: Encoding, span: Span) -> Span:
     tokens, characters = range(len(encoding)), encoding.token_to_chars
     first = bisect_right(tokens, span[0], key=lambda token: characters(token)[1])
     return first, bisect_left(tokens, span[1], first, key=lambda token: characters(token)[0])
-
-
-def _text(source: str, ids: list[int]) -> list[Encoded]:
-    # A single token has nothing after it to predict.
-    return [Encoded(source, ids, [(0, len(ids))])] if len(ids) > 1 else []
-
-
-def _cut(row: Encoded, limit: int) -> Encoded:
-    trained = [(start, min(end, limit)) for start, end in row.trained if start < limit]
-    rejected = row.rejected and _cut(row.rejected, limit)
-    return Encoded(row.source, row.ids[:limit], trained, rejected=rejected)
-
-
-class Fitter:
-    def __init__(self, data: Data, counts: DataCounts) -> None:
-        self._data, self._counts, self._limit = data, counts, counts.max_length
-        self._open_block: list[int] = []
-        self._block_source = ""
-
-    def fit(self, row: Encoded) -> list[Encoded]:
-        ids, limit, policy = row.ids, self._limit, self._data.too_long
-        if row.is_text and self._data.blocks:
-            return list(self._join(row))
-        # A prompt alone needs room for an answer.
-        if (longest := max(len(side.ids) for side in row.sides)) + (not row.trained) <= limit:
-            return self._unless_equal(row)
-        if policy == "stop":
-            raise UserError(
-                f"{row.source}: {longest:,} tokens, and data.max_length is {limit:,}. "
-                "Raise it, or type data.too_long=cut or drop."
-            )
-        if policy == "split" and row.is_text:
-            self._counts.rows_split += 1
-            # Pieces overlap by one token, so that every token is predicted once.
-            pieces = (ids[start : start + limit] for start in range(0, len(ids), limit - 1))
-            return [part for piece in pieces for part in _text(row.source, piece)]
-        # Only the end is cut: the template stays intact, and a cut answer gets no end mark.
-        cut = _cut(row, limit)
-        if policy == "drop" or not all(side.trained for side in cut.sides):
-            self._counts.rows_dropped_too_long += 1
-            return []
-        if kept := self._unless_equal(cut):
-            self._counts.rows_cut += 1
-            self._counts.tokens_lost += sum(len(side.ids[limit:]) for side in row.sides)
-        return kept
-
-    def _unless_equal(self, row: Encoded) -> list[Encoded]:
-        if row.rejected and row.rejected.ids == row.ids:
-            self._counts.pairs_equal += 1
-            return []
-        return [row]
-
-    def _join(self, row: Encoded) -> Iterator[Encoded]:
-        source = self._block_source if self._open_block else row.source
-        ids = self._open_block + row.ids
-        whole = len(ids) - len(ids) % self._limit
-        for start in range(0, whole, self._limit):
-            yield from _text(source, ids[start : start + self._limit])
-            source = row.source
-        self._open_block, self._block_source = ids[whole:], source
-
-    def close_block(self) -> list[Encoded]:
-        rest, self._open_block = self._open_block, []
-        return _text(self._block_source, rest)

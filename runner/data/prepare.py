@@ -4,7 +4,8 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from transformers import PreTrainedTokenizerFast
 
 from runner.config.schema import Data
 from runner.console import count, log
-from runner.data.encoding import EncodedRow, Encoder, Fitter
+from runner.data.encoding import EncodedRow, Encoder
+from runner.data.fitting import Fitter, LengthLimits
 from runner.data.rows import BadRow, Row
 from runner.data.scan import BadRows, Scan, load_findings, save_findings
 from runner.data.store import RowWriter, StoredRows
@@ -21,7 +23,7 @@ from runner.runs.cache import Cache, digest_value
 from runner.runs.identity import describe_data
 from runner.runs.summary import DataCounts
 
-TOKENS_VERSION = 4
+TOKENS_VERSION = 5
 _CHARACTERS_PER_CHUNK = 500_000
 Placed = tuple[int, Row, bool]
 
@@ -36,10 +38,15 @@ class TokenizedData:
     trained_tokens: int
     counts: DataCounts
     first_bad_rows: list[str]
-    verbatim: bool
-    """Each conversation is the template's own text, with just its answers' contents trained."""
     tokenizer_hash: str
     moved: dict[str, str]
+    limits: LengthLimits
+
+    @property
+    def row_capacity(self) -> int:
+        """The length to prepare a model for. Its whole context may be far more than is needed."""
+        longest = max(int(rows.lengths().max(initial=0)) for rows in (self.train, self.eval))
+        return max(longest, self.limits.text)
 
 
 def _chunks(rows: Iterator[Placed]) -> Iterator[list[Placed]]:
@@ -64,18 +71,24 @@ def _encoded(scan: Scan, encoder: Encoder) -> Iterator[tuple[Placed, EncodedRow 
         running: deque[Any] = deque()
         for chunk in _chunks(scan.rows()):
             running.append(pool.submit(encode, chunk))
-            if len(running) > 2:
+            # A chunk that ends in a very long row takes too much memory to run beside another.
+            has_long_row = chunk and sum(map(len, chunk[-1][1].texts)) > _CHARACTERS_PER_CHUNK
+            while len(running) > (0 if has_long_row else 2):
                 yield from running.popleft().result()
         for job in running:
             yield from job.result()
 
 
 def _write_tokens(
-    scan: Scan, tokenizer: PreTrainedTokenizerFast, counts: DataCounts, folder: Path
+    scan: Scan,
+    tokenizer: PreTrainedTokenizerFast,
+    limits: LengthLimits,
+    counts: DataCounts,
+    folder: Path,
 ) -> None:
     data, bad = scan.data, BadRows(scan.data)
     writers = [RowWriter(folder / f"{side}.arrow", scan.kind) for side in ("train", "eval")]
-    fitters = [Fitter(data, counts), Fitter(data, counts)]
+    fitters = [Fitter(data, limits, counts), Fitter(data, limits, counts)]
     sizes, current = [0] * len(data.train), 0
 
     def end_source() -> None:
@@ -84,20 +97,16 @@ def _write_tokens(
         if current < len(sizes):
             sizes[current] = writers[0].rows - sum(sizes)
 
-    encoder = Encoder(tokenizer, data, counts.max_length, scan.has_conversations)
-    verbatim, left_out = True, Counter[str]()
-    for (number, read, held_out), row in _encoded(scan, encoder):
+    encoder = Encoder(tokenizer, data, limits.conversation, scan.has_conversations)
+    left_out = Counter[str]()
+    for (number, _, held_out), row in _encoded(scan, encoder):
         if number != current:
             end_source()
             current = number
         writers[held_out].rows_read += 1
         if isinstance(row, BadRow):
             bad.add(row)
-            verbatim = False
             continue
-        # Which rows with calls a template takes has changed, and so which are dropped.
-        in_doubt = not bad.fatal and any("tool_calls" in turn for turn in read.messages or [])
-        verbatim &= row.verbatim and not in_doubt
         left_out.update(row.left_out)
         counts.rows_with_special_tokens += row.spells_special_token
         counts.conversations_split += len(row.examples) > 1
@@ -124,7 +133,6 @@ def _write_tokens(
         )
     found = {
         "source_sizes": sizes,
-        "verbatim": verbatim,
         "trained_tokens": writers[0].trained_tokens,
         "counts": counts.model_dump(exclude={"template"}),
         "first_bad_rows": [*scan.first_bad_rows, *bad.first],
@@ -136,27 +144,33 @@ def tokenize_data(
     scan: Scan,
     tokenizer: PreTrainedTokenizerFast,
     template: str | None,
-    max_length: int,
+    limits: LengthLimits,
     cache: Cache,
 ) -> TokenizedData:
     """`tokenizer` already carries the chat template that `template` names."""
     counts = DataCounts(
         formats=scan.formats,
-        max_length=max_length,
+        max_length=limits.conversation if scan.has_conversations else limits.text,
         rows_read=sum(scan.formats.values()) + scan.bad_rows + scan.marked_bad,
         rows_marked_bad=scan.marked_bad,
         unused_fields=scan.unused_fields,
         rows_dropped_bad=scan.bad_rows,
     )
     tokenizer_hash = digest_value(tokenizer.backend_tokenizer.to_str())
-    key = [TOKENS_VERSION, describe_data(scan.data, cache), max_length, tokenizer_hash]
+    key = [TOKENS_VERSION, describe_data(scan.data, cache), astuple(limits), tokenizer_hash]
     key += [tokenizer.chat_template, tokenizer.special_tokens_map, scan.kind]
-    folder = cache.folder("tokens", key, lambda new: _write_tokens(scan, tokenizer, counts, new))
+    folder = cache.folder("tokens", key, partial(_write_tokens, scan, tokenizer, limits, counts))
     found, moved = load_findings(folder, scan.data)
     found["counts"] = DataCounts(template=template, **found["counts"])
     train, held_out = StoredRows(folder / "train.arrow"), StoredRows(folder / "eval.arrow")
     return TokenizedData(
-        folder.name, train, held_out, tokenizer_hash=tokenizer_hash, moved=moved, **found
+        folder.name,
+        train,
+        held_out,
+        tokenizer_hash=tokenizer_hash,
+        moved=moved,
+        limits=limits,
+        **found,
     )
 
 

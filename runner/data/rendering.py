@@ -3,19 +3,30 @@
 import json
 import os
 import re
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from runner.data.rows import Message, Tools
+from runner.data.rows import MAX_ROW_BYTES, Message, Tools
+from runner.errors import UserError
+from runner.limits import LIMITS, runs_away
 
 # Markers for probing a template. They are plain letters, which no filter of a template escapes.
 ANSWER, THOUGHT, ANCHOR, TOOL = (f"qzx{name}xzq" for name in ("answer", "idea", "end", "tool"))
 QUESTION: Message = {"role": "user", "content": "Hello"}
 HINT = "; data.template=chatml does"
+_TEMPLATE_ERRORS = (
+    TemplateError,
+    TypeError,
+    ValueError,
+    LookupError,
+    ArithmeticError,
+    RecursionError,
+)
 
 
 class Unrenderable(Exception):
@@ -46,6 +57,31 @@ def _offering(name: str) -> Tools:
     return [{"type": "function", "function": function}]
 
 
+def _render_samples(source: str, variables: dict[str, Any]) -> None:
+    """Conversations of each kind, with enough text to show a cost that grows too fast."""
+    question = QUESTION | {"content": "Hello " * 200}
+    chat = [question, says("Hello " * 200)] * 6
+    with_call = [question, call := calling(1), _result(call, "done"), says(ANSWER)]
+    system = {"role": "system", "content": "Hello"}
+    for messages in (chat[:1], chat[:2], chat, [system, *chat], with_call):
+        for prompts, tools in ((False, None), (True, _offering(TOOL))):
+            with suppress(*_TEMPLATE_ERRORS):
+                options = {"chat_template": source, "add_generation_prompt": prompts, **variables}
+                text = render_jinja_template([messages], tools=tools, **options)[0][0]
+                if len(text) > MAX_ROW_BYTES:
+                    raise MemoryError
+
+
+@lru_cache(maxsize=64)
+def _require_bounded(source: str, variables: tuple[tuple[str, Any], ...]) -> None:
+    """Jinja's sandbox keeps a template from files, but not from looping for hours."""
+    if runs_away(partial(_render_samples, source, dict(variables))):
+        raise UserError(
+            f"data.template: on a few short conversations, the chat template takes more than "
+            f"{LIMITS}, or writes more than a row may hold. Look at its loops."
+        )
+
+
 class Template:
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         self.source: str = tokenizer.get_chat_template()
@@ -53,6 +89,8 @@ class Template:
         self._variables = dict(tokenizer.special_tokens_map)
         self.probe_tools = _offering("other") if self._tool_template != self.source else None
         """Some models have a second template, which is used only when there are tools."""
+        for source in {self.source, self._tool_template}:
+            _require_bounded(source, tuple(self._variables.items()))
         exchange = [QUESTION, says(ANSWER)]
         self.takes_parts = False
         """Templates of some multimodal models take content only as a list of parts."""
@@ -76,7 +114,7 @@ class Template:
                 add_generation_prompt=prompts,
                 **self._variables,
             )[0][0]
-        except (TemplateError, TypeError, ValueError, LookupError) as error:
+        except _TEMPLATE_ERRORS as error:
             raise Unrenderable(f"the chat template fails: {error}") from None
 
     def probe(self, messages: list[Message], tools: Tools = None, **options: Any) -> str:

@@ -1,5 +1,6 @@
 """The one row type that every format becomes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,6 +9,13 @@ Tools = list[dict[str, Any]] | None
 REASONING = "reasoning_content"
 """The key of a turn's reasoning, however the file or the template spells it."""
 NO_ANSWER = {"role": "assistant", "content": ""}
+MAX_ROW_BYTES = 5_000_000
+"""Of a row's text in UTF-8. A tokenizer needs some hundred times that much memory for it."""
+
+
+def exceeds_row_limit(texts: Iterable[str]) -> bool:
+    sizes = (len(text if text.isascii() else text.encode(errors="replace")) for text in texts)
+    return sum(sizes) > MAX_ROW_BYTES
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +50,6 @@ class Row:
     masked_turns: tuple[int, ...] = ()
     """Answers that the data marks as not to be trained."""
     unused_fields: tuple[str, ...] = ()
-    corrections: frozenset[str] = frozenset()
-    """Those that apply to this row, by their names in `runs.corrections`."""
     fields: dict[str, Any] | None = field(default=None, compare=False)
     """The record as its file has it."""
     window: Window | None = field(default=None, compare=False)
@@ -55,6 +61,14 @@ class Row:
     @property
     def sides(self) -> "list[Row]":
         return [self, self.rejected] if self.rejected else [self]
+
+    @property
+    def texts(self) -> list[str]:
+        """All that a template may write of it, apart from the template's own words."""
+        if self.messages is None:
+            return [self.text or ""]
+        turns = (turn for side in self.sides for turn in side.messages or [])
+        return [str(value) for turn in turns for value in turn.values()] + [str(self.tools or "")]
 
     @property
     def answers(self) -> list[int]:
@@ -76,7 +90,6 @@ class Row:
 class BadRow:
     source: str
     reason: str
-    corrections: tuple[str, ...] = ()
     first_cell: str = ""
     """Of a table's row that is too wide, as a note under the table may be."""
 

@@ -29,7 +29,7 @@ from runner.runs.cache import cache_of
 from runner.runs.identity import describe_data
 from runner.runs.pinning import pin_data
 
-SCAN_VERSION = 6
+SCAN_VERSION = 7
 SHOWN_BAD_ROWS = 5
 _UNDECIDED = 2
 _MOST_FIELDS_NAMED = 200
@@ -78,7 +78,6 @@ class Scan:
     held_out_hash: str | None
     marked_bad: int
     unused_fields: list[str]
-    corrections: list[str]
     notes: list[str]
     first_unanswered: str
     """The place of a row that has only a prompt."""
@@ -191,12 +190,11 @@ def first_notes(notes: list[str]) -> list[str]:
 def _write_scan(data: Data, kind: RowKind, folder: Path) -> None:
     contents, prompts, keys, sides = array("Q"), array("Q"), array("Q"), bytearray()
     formats: Counter[str] = Counter()
-    bad, marked_bad, corrections, unanswered = BadRows(data), 0, set[str](), ""
+    bad, marked_bad, unanswered = BadRows(data), 0, ""
     unused: dict[str, None] = {}
     notes: dict[str, None] = {}
     numbers, accents = array("I"), None
     for number, row, side in _read(data, kind, note=notes.setdefault):
-        corrections.update(row.corrections)
         if isinstance(row, BadRow):
             bad.add(row)
             continue
@@ -239,7 +237,6 @@ def _write_scan(data: Data, kind: RowKind, folder: Path) -> None:
         "marked_bad": marked_bad,
         "first_unanswered": unanswered,
         "unused_fields": list(unused),
-        "corrections": sorted(corrections),
         "notes": first_notes(list(notes)),
         "bad_rows": bad.total,
         "first_bad_rows": bad.first,

@@ -103,13 +103,13 @@ def _windows(
 ) -> Iterator[tuple[Row | BadRow, bool]]:
     settings, values = codec.settings, np.array(series.values)
     history, width = settings.history, settings.history + settings.horizon
-    corrections, notes = ("series_order",) * series.is_rearranged, tuple(series.notes)
+    notes = tuple(series.notes)
     if len(values) < width:
         reason = (
             f"the series {f'{series.name!r:.40} ' * bool(series.name)}has {len(values):,} values, "
             f"and a window needs {width:,}; lower data.series.history or data.series.horizon"
         )
-        yield BadRow(series.source, reason, corrections), False
+        yield BadRow(series.source, reason), False
         return
     known = np.concatenate([[0], (~np.isnan(values)).cumsum()])
     starts = [*zip(trained, repeat(False)), *zip(held_out, repeat(True))]
@@ -121,10 +121,10 @@ def _windows(
         try:
             text = codec.text_of(values[start : start + width])
         except UserError as error:
-            yield BadRow(place, f"the window from value {start + 1:,}: {error}", corrections), side
+            yield BadRow(place, f"the window from value {start + 1:,}: {error}"), side
             continue
         row = Row(place, "series", text, notes=notes)
-        row.window, row.corrections = Window(values, start + history), frozenset(corrections)
+        row.window = Window(values, start + history)
         yield row, side
 
 

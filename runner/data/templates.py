@@ -129,10 +129,6 @@ def _with_settings(template: str, data: Data, system: Any) -> str:
     return "\n".join([*lines, _SETTINGS_END, template]) if lines else template
 
 
-def reads_clock(tokenizer: PreTrainedTokenizerFast) -> bool:
-    return _FIXED_CLOCK in str(tokenizer.chat_template)
-
-
 def without_settings(template: str) -> str:
     return template.rpartition(_SETTINGS_END + "\n")[2].replace(_FIXED_CLOCK, CLOCK)
 

@@ -3,20 +3,20 @@
 import base64
 import csv
 import json
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.config.text import starts_with_mark
 from runner.console import log
+from runner.data.reading.formulas import escape_formula
 from runner.data.reading.values import is_null
 from runner.errors import UserError
 from runner.runs import storage
+from runner.runs.destinations import require_free
+from runner.runs.folder import Run
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet")
-_FORMULA = re.compile(r"\s*[=+@-]\s*\S")
-# A spreadsheet reads these as numbers, or as the rules that people draw with dashes.
-_HARMLESS = re.compile(r"\s*([+-][\d.,]*\d\.?([eE][+-]?\d+)?\s?%?|-+)\s*")
 Fields = dict[str, Any]
 
 
@@ -33,17 +33,13 @@ def table_cell(value: Any) -> str:
     if isinstance(value, list | dict | bool):
         return _json(value)
     text = "" if is_null(value) else _text(value)
-    runs = isinstance(value, str) and _FORMULA.match(text) and not _HARMLESS.fullmatch(text)
-    return "'" + text if runs else text
+    return escape_formula(text) if isinstance(value, str) else text
 
 
-def check_destination(path: Path, inputs: Iterable[Path]) -> None:
+def check_destination(path: Path, runs: Iterable[Run], inputs: Iterable[Path]) -> None:
     if path.is_dir() or path.suffix.lower() not in SUFFIXES:
         raise UserError(f"--out {path}: name a file that ends in one of {', '.join(SUFFIXES)}.")
-    if path.exists() and any(map(path.samefile, inputs)):
-        raise UserError(f"--out {path}: that is an input file. Name another.")
-    if not next(each for each in path.absolute().parents if each.exists()).is_dir():
-        raise UserError(f"--out {path}: a part of that path is a file, not a folder.")
+    require_free("--out", path, runs, inputs)
 
 
 def _write_parquet(
@@ -92,7 +88,10 @@ def write_rows(
         if suffix == ".parquet":
             _write_parquet(scratch, rows, names, inputs)
             return
-        with scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        # Excel takes a table for UTF-8 only by its byte-order mark, so the input's is kept.
+        is_marked = suffix in (".csv", ".tsv") and any(map(starts_with_mark, inputs))
+        encoding = "utf-8-sig" if is_marked else "utf-8"
+        with scratch.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
             if suffix == ".jsonl":
                 file.writelines(_json(row) + "\n" for row in rows)
             elif suffix == ".json":

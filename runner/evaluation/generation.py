@@ -11,7 +11,7 @@ from runner.config.schema import Data
 from runner.data.chat_format import ChatFormat
 from runner.data.encoding import Encoder
 from runner.data.rendering import QUESTION, Unrenderable, says
-from runner.data.rows import BadRow, Message, Prompt, Row, Tools
+from runner.data.rows import MAX_ROW_BYTES, BadRow, Message, Prompt, Row, Tools, exceeds_row_limit
 from runner.data.templates import first_ids
 from runner.errors import UserError
 from runner.evaluation.decoding import Decoder
@@ -50,7 +50,9 @@ class Generator:
 
     def encode(self, prompt: Prompt) -> list[int]:
         tokenizer = self.tokenizer
-        ids = tokenizer(self._text(prompt), add_special_tokens=False).input_ids
+        if exceeds_row_limit([text := self._text(prompt)]):
+            raise UserError(f"The prompt has more than {MAX_ROW_BYTES // 10**6} MB of text.")
+        ids = tokenizer(text, add_special_tokens=False).input_ids
         if not self.chat:  # With no prompt, a text starts where another has ended.
             ids = first_ids(tokenizer) + ids or [tokenizer.eos_token_id]
         choice = max(map(len, self._choice_of), default=1)

@@ -1,14 +1,16 @@
 """The data for `eval`, `generate` and `forecast`, read before any model library is imported."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from runner.config.compose import with_overrides
+from runner.config.compose import compose, with_overrides
 from runner.config.objectives import Sft
 from runner.config.schema import Data, Recipe
 from runner.config.scores import FORECAST_ERROR, name_of
@@ -26,6 +28,9 @@ from runner.runs.folder import Run
 from runner.runs.lineage import base_run, changed_files
 from runner.runs.summary import Lineage
 
+_HARDWARE_KEYS = ("device", "precision", "quantization", "matmul_precision", "threads",
+                  "tokens_per_pass", "padded")  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Case:
@@ -33,18 +38,29 @@ class Case:
     recipe: Recipe
     """The run's, with what was typed."""
     sets: list[sets.HeldOutSet]
+    hardware: dict[str, Any]
+    """The keys under `hardware` that were typed."""
 
 
-def _require_held_out_rows(run: Run, recipe: Recipe, found: sets.HeldOutSet, moved: bool) -> None:
+def _require_held_out_rows(
+    run: Run, recipe: Recipe, found: sets.HeldOutSet, typed: list[str]
+) -> None:
     """Split anew, an edited file would give rows that the run was trained on."""
     rows = hashlib.sha256(np.sort(found.scan.digests(found.is_split_off)[:, 0]).data).hexdigest()
     stored = (run.summary.lineage or Lineage()).held_out_hash
     if stored in (rows, digest_value([rows, run.recipe.data.loss_on])):
         return
+    moved = any(key.startswith("data.train") for key in typed)
+    has_data_keys = any(key.startswith("data.") for key in typed)
     if not moved and (changed := changed_files(run, recipe.data.eval or recipe.data.train)):
         raise UserError(
             f"{changed[0]} has changed since run {run.id} was trained, so the rows that it held "
             "out are not known. Put it back, or type data.eval=FILE. summary.json has the scores."
+        )
+    if not (recipe.data.eval or has_data_keys):
+        raise UserError(
+            f"This release reads the data of run {run.id} otherwise, so the rows that it held out "
+            "are not known. Type data.eval=FILE. summary.json has the scores."
         )
     doubt = "" if recipe.data.eval else ", and it may have been trained on some"
     log.warning(f"These are not the very rows that run {run.id} held out{doubt}.")
@@ -100,12 +116,32 @@ def _warn_of_trained_rows(run: Run, found: sets.HeldOutSet) -> None:
             )
 
 
+def _chosen_hardware(overrides: list[str]) -> dict[str, Any]:
+    """What a profile such as `hardware=cpu` and keys under `hardware` set."""
+    if not overrides:
+        return {}
+    composed = compose(overrides)
+    chosen = {key.removeprefix("hardware.") for key in composed.typed}
+    if "hardware" in chosen:
+        chosen |= composed.written["hardware"].keys() & _HARDWARE_KEYS
+    if others := sorted(chosen - {"hardware", *_HARDWARE_KEYS}):
+        raise UserError(
+            f"hardware.{others[0]} applies only to training. "
+            f"eval takes {', '.join(_HARDWARE_KEYS)}."
+        )
+    return composed.recipe.hardware.model_dump(include=chosen)
+
+
 def evaluation_case(run: Run, overrides: list[str], exact_match: bool, wants_answers: bool) -> Case:
     """The rows to score a run on: `data.eval`, or else those that it held out."""
+    of_hardware = [each for each in overrides if re.match(r"\+*hardware[.=]", each)]
+    overrides = [each for each in overrides if each not in of_hardware]
+    hardware = _chosen_hardware(of_hardware)
     typed = [each.lstrip("+~").partition("=")[0] for each in overrides]
     if others := [key for key in typed if not key.startswith("data.") and key != "metrics"]:
         raise UserError(
-            f"{others[0]}: eval takes only metrics and keys under data, as data.eval=FILE."
+            f"{others[0]}: eval takes only metrics and keys under data and hardware, "
+            "as data.eval=FILE."
         )
     unsteered = {"best_by": "eval_loss", "keep_best": False, "patience": None}
     recipe = with_overrides(run.recipe.replace("train", **unsteered), overrides)
@@ -146,11 +182,10 @@ def evaluation_case(run: Run, overrides: list[str], exact_match: bool, wants_ans
     if scan and is_new_file:
         _warn_of_trained_rows(run, found[0])
     elif scan:
-        moved = any(key.startswith("data.train") for key in typed)
-        _require_held_out_rows(run, recipe, found[0], moved)
+        _require_held_out_rows(run, recipe, found[0], typed)
     trust.require_base(run)
     sets.import_metrics(recipe)
-    return Case(run, recipe, found)
+    return Case(run, recipe, found, hardware)
 
 
 def prompts_for(run: Run, file: Path, column: str | None) -> list[PromptRow]:

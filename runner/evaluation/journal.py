@@ -65,6 +65,7 @@ class Journal:
                 name = digest_value([self.model, job])[:24]
                 stack.enter_context(locks.hold(self.folder, name, "these answers", wait=True))
                 with storage.explaining(self.folder):
-                    file = stack.enter_context((self.folder / name).open("a+", errors="replace"))
+                    path = storage.without_link(self.folder / name)
+                    file = stack.enter_context(path.open("a+", errors="replace"))
                 file.seek(0)
             yield Written(self.title, total, file)

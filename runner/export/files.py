@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
+from runner.config.private import hide
 from runner.config.schema import Model
 from runner.model import base
 from runner.model.loading import blank_generation_config
@@ -52,6 +53,13 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerFast, folder: Path, origin: Pat
     for name in ("tokenizer.model", *hub.PROCESSOR_FILES):
         if origin and (origin / name).is_file() and not (folder / name).exists():
             shutil.copyfile(origin / name, folder / name)
+
+
+def hide_base_in_adapter(folder: Path, private: list[str]) -> None:
+    """PEFT notes where the base lies. An adapter is made to be shared, and loads without that."""
+    if private and (file := folder / "adapter_config.json").exists():
+        settings, key = _read(file), "base_model_name_or_path"
+        _write(file, settings | {key: hide(private, settings.get(key))})
 
 
 def origin_of(settings: Model) -> Path | None:

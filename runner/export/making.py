@@ -5,17 +5,18 @@ only if there is such work.
 """
 
 import shlex
+import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from runner.console import log
 from runner.errors import RunFailed, RunnerError, UserError, described
-from runner.export.card import write_cards
+from runner.export.card import is_edited, write_card
 from runner.imports import import_quietly
 from runner.processes import without_unsloth
 from runner.runs import checkpoints, exports, hub, storage, trust
-from runner.runs.checksums import CHECKSUMS
+from runner.runs.checksums import CARD, CHECKSUMS
 from runner.runs.folder import Run
 from runner.runs.lineage import changed_files
 from runner.runs.summary import Verification
@@ -73,6 +74,16 @@ def _fault(run: Run, folder: Path, reread: bool) -> str | None:
     return exports.fault_in(run, folder, reread) or unnoted
 
 
+def _restore_users_files(run: Run, aside: Path, folder: Path) -> None:
+    """Copies an edited card and added files from a damaged export to the one that replaces it."""
+    for name in exports.added_files(aside):
+        if not (folder / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(aside / name, folder / name, follow_symlinks=False)
+    if is_edited(run, aside):
+        shutil.copyfile(aside / CARD, folder / CARD)
+
+
 def _make(run: Run, folder: Path, reread: bool = False) -> bool:
     """False if `folder` is there and whole. A damaged one is set aside once it can be replaced."""
     if not (fault := _fault(run, folder, reread)):
@@ -90,6 +101,7 @@ def _make(run: Run, folder: Path, reread: bool = False) -> bool:
         if not _fault(run, folder, reread):  # The process that we waited for has made it.
             return True
         storage.clear_leftovers(run.path)
+        aside = None
         if is_damaged and folder.is_dir():
             aside = storage.set_aside(folder, "damaged")
             log.warning(f"{folder} is damaged ({fault}); set aside as {aside.name}.{keep}")
@@ -101,7 +113,10 @@ def _make(run: Run, folder: Path, reread: bool = False) -> bool:
         except Exception as error:
             log.debug("The export stopped", exc_info=True)
             raise _failure(run, folder, error) from error
-        write_cards(run, summary)
+        write_card(run, summary, folder)
+        trust.remember_export(folder)
+        if aside and not aside.is_symlink():
+            _restore_users_files(run, aside, folder)
         run.save_summary(summary)
     return True
 

@@ -24,7 +24,7 @@ from runner.export.verification import Checksums, checksum, probe, tokenizer_tra
 from runner.model import base, embeddings, loading, runtime
 from runner.runs import storage
 from runner.runs.checksums import seal, sealing
-from runner.runs.folder import Run
+from runner.runs.folder import Run, read_json
 from runner.runs.summary import Verification
 
 
@@ -140,7 +140,8 @@ class _Merger:
         self._lazy, model, recipe = lazy, lazy.model, run.recipe
         ends = model.get_input_embeddings(), model.get_output_embeddings()
         self.embedding, self.head = (f"{embeddings.name_of(model, end)}.weight" for end in ends)
-        if recipe.adds_tokens:
+        settings = read_json(run.adapter_dir / "adapter_config.json")
+        if recipe.adds_tokens or settings.get("trainable_token_indices"):
             for table in (*ends, *embeddings.side_tables(model).values()):
                 lazy.keep(table)
         embeddings.grow(model, len(tokenizer))

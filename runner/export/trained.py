@@ -15,9 +15,10 @@ from runner.export.verification import Checksums, Traits, checksum, probe, token
 from runner.model import base, runtime
 from runner.model.loading import attach_adapter, folder_settings, hardware_for, load_tokenizer
 from runner.model.plan import RunPlan, plan_run, trainable
+from runner.model.token_rows import with_untrained_rows
 from runner.model.traits import CausalLM
 from runner.processes import without_unsloth
-from runner.runs import storage
+from runner.runs import hub, storage
 from runner.runs.checkpoints import final_weights
 from runner.runs.checksums import sealing
 from runner.runs.folder import Run
@@ -37,6 +38,7 @@ def save(
     **options: Any,
 ) -> None:
     files.save_weights(model, folder, **options)
+    files.hide_base_in_adapter(folder, recipe.private)
     if (folder / "config.json").exists():
         files.save_config(model, folder, recipe.model)
     files.save_tokenizer(tokenizer, folder, files.origin_of(recipe.model))
@@ -102,7 +104,8 @@ def export_checkpoint(run: Run) -> Verification:
     """A finished run's export once more, on this machine. Nothing is trained."""
     recipe = run.recipe.replace(hardware=hardware_for(run.recipe))
     with runtime.configured(recipe.hardware):
-        plan = plan_run(ResolvedRecipe(recipe, run.identity or {}))
+        hub.fetch_weights(recipe.model)
+        plan, _ = with_untrained_rows(plan_run(ResolvedRecipe(recipe, run.identity or {})))
         if plan.data.tokenizer_hash != (run.summary.lineage or Lineage()).tokenizer_hash:
             raise UserError("Its recipe now gives another tokenizer than it was trained with.")
         model = plan.build_model()

@@ -20,13 +20,16 @@ from transformers import (
 )
 
 from runner.config.schema import Hardware, Model, Recipe
+from runner.data.fitting import LengthLimits
 from runner.errors import RunFailed, RunnerError, UserError, did_you_mean, first_line
 from runner.model.loaded_base import LoadedBase
 from runner.model.runtime import DTYPES, device_of, is_out_of_memory
 from runner.model.traits import caps_attention, is_multimodal
 from runner.runs import hub
 
-DEFAULT_MAX_LENGTH = 2048
+_TEXT_ROW_TOKENS = 2048
+# For a model that states no context, such as a recurrent one.
+_UNLIMITED_CONTEXT = 1 << 20
 
 
 def hub_options(settings: Model) -> dict[str, Any]:
@@ -107,13 +110,14 @@ def context_length(config: PreTrainedConfig) -> int | None:
     return length if length and length > 0 else None
 
 
-def max_length_for(recipe: Recipe, config: PreTrainedConfig) -> int:
+def length_limits(recipe: Recipe, config: PreTrainedConfig) -> LengthLimits:
     context, asked = context_length(config), recipe.data.max_length
     # Rotary positions go on past the context; a table of positions ends there.
     has_table = not getattr(config.get_text_config(), "rope_parameters", None)
     if asked and context and asked > context and has_table:
         raise UserError(f"data.max_length: this model takes at most {context:,} tokens.")
-    return asked or min(context or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
+    longest = asked or context or _UNLIMITED_CONTEXT
+    return LengthLimits(text=asked or min(longest, _TEXT_ROW_TOKENS), conversation=longest)
 
 
 def _auto_class(config: PreTrainedConfig) -> Any:

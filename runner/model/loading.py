@@ -9,6 +9,7 @@ from typing import Any
 from peft import PeftModel
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
+from runner.config import migrations
 from runner.config.machine import resolve_hardware
 from runner.config.schema import Hardware, Model, Recipe
 from runner.console import log
@@ -49,10 +50,10 @@ def attach_adapter(model: CausalLM, folder: Path, vocabulary_size: int) -> Causa
 
 
 def lacks_tower(run: Run) -> bool:
-    """Before the correction, a multimodal base was loaded as a plain language model."""
+    """Whether the run's weights are for a multimodal base's language model alone."""
     if run.identity is None and "text_config" in hub.config_of(run.recipe.model):
         raise UserError(f"Without its identity.json, it is not known how to load {run.path}.")
-    return "multimodal" not in run.corrections
+    return migrations.lacks_vision_tower(run.identity or {})
 
 
 @contextmanager
@@ -66,14 +67,27 @@ def blank_generation_config(model: CausalLM) -> Iterator[None]:
         inner.generation_config = own
 
 
-def hardware_for(recipe: Recipe) -> Hardware:
-    """The run's own precision and bits where possible, so that it fits the card that trained it."""
-    trained = recipe.hardware
-    precision = "fp32" if trained.precision == "fp32" else "auto"
-    wanted = Hardware(precision=precision, quantization=trained.quantization)  # type: ignore[arg-type]
-    here = resolve_hardware(recipe.replace(hardware=wanted).replace("tracker", kind="none"))
-    if trained.precision == "fp16" and here.hardware.device != "cpu":
-        return here.replace("hardware", precision="fp16").hardware
+def hardware_for(recipe: Recipe, chosen: dict[str, Any] | None = None) -> Hardware:
+    """The run's own precision and bits where possible, so that it answers as it was scored.
+
+    `chosen` are keys under `hardware` that the user has typed.
+    """
+
+    def settled(**settings: Any) -> Recipe:
+        wanted = Hardware.model_validate({"quantization": trained.quantization} | settings | typed)
+        return resolve_hardware(recipe.replace(hardware=wanted).replace("tracker", kind="none"))
+
+    trained, typed = recipe.hardware, chosen or {}
+    here = settled()
+    device = here.hardware.device
+    possible = {
+        "fp32": True,
+        "fp16": device != "cpu",
+        # A CPU runs bf16 slowly, so it does that only for a run that was trained on one.
+        "bf16": device == trained.device != "cuda",
+    }
+    if possible.get(trained.precision):
+        here = settled(precision=trained.precision)
     return settle_precision(here).hardware
 
 
@@ -105,9 +119,12 @@ def _takes_merged(run: Run) -> bool:
 
 
 def load_trained(run: Run, hardware: Hardware | None = None, merged: bool = True) -> LoadedModel:
+    """Not `merged`, its weights are as in training: an adapter on its base, or all in float32."""
     (hardware, tokenizer, chat), recipe = _prepare(run, hardware), run.recipe
-    dtype = runtime.DTYPES[hardware.precision]
-    merged = _takes_merged(run) and (merged or recipe.adapter.kind == "none")
+    is_whole_model = recipe.adapter.kind == "none"
+    in_float32 = is_whole_model and not merged
+    dtype = runtime.DTYPES["fp32" if in_float32 else hardware.precision]
+    merged = _takes_merged(run) and (merged or is_whole_model)
     if not merged:
         trust.require_base(run, run.adapter_dir)
     settings = folder_settings(run.model_dir, recipe) if merged else recipe.model

@@ -133,8 +133,10 @@ class MemoryEstimate:
             rows = [range(lengths[index]) for index in batches.rows(step)] * samples
             for part in packed_passes(share_of(rows, 0, ranks), limit):
                 largest = max(largest, sum(map(len, part)))
+        # On a CPU, attention holds a float32 mask for half of all pairs of a row's tokens.
+        masks = 2 * int(lengths.max()) ** 2 if recipe.hardware.device == "cpu" else 0
         sharing = recipe.hardware.devices if recipe.hardware.device == "cpu" else 1
-        return sharing * (self.fixed_bytes() + largest * self.bytes_per_token())
+        return sharing * (self.fixed_bytes() + largest * self.bytes_per_token() + masks)
 
     def disk_bytes(self, existing_checkpoints: int = 0) -> int:
         """Checkpoints, with one more while it is written, and the exports."""

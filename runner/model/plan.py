@@ -37,6 +37,14 @@ class RunPlan:
     def recipe(self) -> Recipe:
         return self.resolved.recipe
 
+    def training_rows_of(self, tokens: list[str]) -> "RunPlan":
+        """The plan with the rows of these tokens, which the base already has, trained too."""
+        known = self.vocabulary
+        ids = [*known.trained_tokens, *known.tokenizer.convert_tokens_to_ids(tokens)]
+        vocabulary = replace(known, trained_tokens=ids)
+        skeleton, _ = build_skeleton(self.recipe, self.config, vocabulary)
+        return replace(self, vocabulary=vocabulary, skeleton=skeleton)
+
     @property
     def trainable_parameters(self) -> int:
         return sum(map(adapters.trained_count, trainable(self.skeleton).values()))
@@ -45,7 +53,7 @@ class RunPlan:
         """The plan with the final decision on padding."""
         recipe = self.recipe
         key = [_inputs_key(self.resolved), recipe.adapter.model_dump(exclude={"rank", "alpha"})]
-        arguments = model, recipe.hardware, self.data.counts.max_length
+        arguments = model, recipe.hardware, self.data.row_capacity
         return replace(self, padded_because=LoadedBase.remembered(key, padding_reason, *arguments))
 
     def bare_model(self) -> PreTrainedModel:
@@ -55,7 +63,7 @@ class RunPlan:
         recipe, vocabulary = self.recipe, self.vocabulary
         torch.manual_seed(recipe.seed)
         if recipe.hardware.backend == "unsloth":
-            max_length = self.data.counts.max_length
+            max_length = self.data.row_capacity
             return unsloth_backend.build_model(recipe, self.config, max_length, self._prepare)
         model = base.load_base(recipe, self.config)
         self._prepare(model)
@@ -117,10 +125,8 @@ def plan_run(resolved: ResolvedRecipe) -> RunPlan:
         raise UserError("adapter: this base is stored quantized. Type adapter=all_linear.")
     shapes = [inputs, recipe.adapter]
     skeleton, base_parameters = remembered(shapes, build_skeleton, recipe, config, vocabulary)
-    max_length = base.max_length_for(recipe, config)
-    data = remembered(
-        inputs, tokenize_data, scan, tokenizer, vocabulary.template, max_length, cache
-    )
+    limits = base.length_limits(recipe, config)
+    data = remembered(inputs, tokenize_data, scan, tokenizer, vocabulary.template, limits, cache)
     steers = recipe.train.keep_best or recipe.train.patience
     if steers and not len(data.eval) and "/" not in recipe.train.best_by:
         raise UserError("train.keep_best and train.patience need held-out rows; there are none.")

@@ -17,7 +17,7 @@ from runner.errors import RunFailed, UserError
 from runner.runs import checksums, locks, storage
 from runner.runs.checksums import digest_file
 
-KINDS = ("digests", "scan", "tokens", "tokenizer", "corrections", "choices", "reference",
+KINDS = ("digests", "scan", "tokens", "tokenizer", "choices", "reference",
          "baseline", "stand-in", "answers")  # fmt: skip
 _ENTRY = re.compile(r"(\.unfinished-)?[0-9a-f]{24}(-[0-9a-f]{8})?")
 _WORTH_REMEMBERING = 4 << 20
@@ -63,8 +63,11 @@ class Cache:
                 storage.write_text(memo, f"{digest} {digest_value(digest)}")
         return digest
 
+    def folder_of(self, kind: str) -> Path:
+        return storage.inside(self.output_dir, ".cache", kind)
+
     def _path(self, kind: str, key: Any) -> Path:
-        return self.output_dir / ".cache" / kind / digest_value(key)[:24]
+        return self.folder_of(kind) / digest_value(key)[:24]
 
     def entries(self) -> list[Path]:
         """Only what has our own kind of name, as `output_dir` may be a home folder."""

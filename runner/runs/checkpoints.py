@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from runner.config.migrations import migrate_checkpoint_state
 from runner.console import log
 from runner.errors import UserError, first_line
 from runner.runs import checksums, storage
@@ -66,7 +67,7 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
     ]:
         log.warning(f"Resuming under other library versions: {', '.join(changed)}.")
     log.info(f"Resuming from step {state['steps']}.")
-    return state
+    return migrate_checkpoint_state(state)
 
 
 class Checkpoints:
@@ -74,8 +75,9 @@ class Checkpoints:
 
     def __init__(self, resolved: ResolvedRecipe) -> None:
         self._run, self._recipe = resolved.run, resolved.recipe
-        self._folder, backups = self._run.path / "checkpoints", resolved.recipe.backup.dir
-        self._backups = Path(backups, resolved.id) if backups else None
+        self._folder = storage.inside(self._run.path, "checkpoints")
+        backups = resolved.recipe.backup.dir
+        self._backups = storage.inside(Path(backups), resolved.id) if backups else None
         self._background = ThreadPoolExecutor(max_workers=1)
         self._jobs: dict[str, Future[None]] = {}
 

@@ -5,6 +5,7 @@ import logging
 import logging.handlers
 import operator
 import os
+import re
 import shlex
 import sys
 import time
@@ -14,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from runner.config.private import hide, public_name
 from runner.config.saved import RECIPE, output_dir_around, read_saved_recipe, slug
 from runner.config.schema import Recipe
 from runner.console import count, log, warn_once
@@ -27,6 +29,8 @@ ROW_SCORES, PREDICTIONS, CHOICES = "row_scores.json", "predictions.json", "choic
 TRAINED_WINDOWS = "trained_windows.json"
 _RESTORE = "The command that trained the run writes it again."
 SUMMARY, IDENTITY, METRICS = "summary.json", "identity.json", "metrics.jsonl"
+LOG = "run.log"
+_ID = re.compile(r"[\w-]+")
 _STEP, _FOLDERS = ".step", "*/*-r" + "[0-9a-f]" * (ID_LENGTH - 1)
 
 
@@ -54,7 +58,7 @@ def read_metrics(file: Path) -> tuple[list[dict[str, Any]], list[int]]:
 class Run:
     path: Path
     trusted: bool = field(default=False, compare=False)
-    """Whether the user has allowed the code that its recipe names."""
+    """Whether the user has allowed its model to run code, where its recipe asks for that."""
 
     def __repr__(self) -> str:
         try:
@@ -120,11 +124,6 @@ class Run:
         return found
 
     @property
-    def corrections(self) -> list[str]:
-        """Those that were in force when it was trained."""
-        return (self.identity or {}).get("corrections", [])
-
-    @property
     def exists(self) -> bool:
         return (self.path / SUMMARY).exists()
 
@@ -150,6 +149,8 @@ class Run:
             if stored["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{self.path} was written by a newer release; upgrade to open it.")
             summary = Summary.model_validate(stored)
+            if not _ID.fullmatch(str(summary.id)):  # Files are named for it.
+                raise ValueError(summary.id)
         except (OSError, ValueError, KeyError, TypeError):
             raise UserError(f"{file} is damaged. Delete it and run the recipe again.") from None
         summary.path = str(self.path)
@@ -174,10 +175,25 @@ class Run:
     def show_step(self, step: int | None) -> None:
         """Only a sweep's live table reads it, so a failed write is ignored. None clears it."""
         with suppress(OSError):
-            (self.path / _STEP).write_text(str(step)) if step else (self.path / _STEP).unlink()
+            if step:
+                storage.without_link(self.path / _STEP).write_text(str(step))
+            else:
+                (self.path / _STEP).unlink()
+
+    @property
+    def private(self) -> list[str]:
+        """The texts to keep out of its records."""
+        try:
+            return self.stored_recipe.private
+        except UserError:
+            return []
+
+    def claim(self) -> None:
+        """Keeps `rm` and `clean` from it, until the command ends."""
+        locks.claim(self.output_dir, self.path.name)
 
     def save_summary(self, summary: Summary) -> None:
-        text = json.dumps(summary.as_json(), indent=2)
+        text = json.dumps(summary.without(self.private).as_json(), indent=2)
         storage.write_text(self.path / SUMMARY, text + "\n")
 
     @contextmanager
@@ -187,6 +203,16 @@ class Run:
             run_log.write_to(self)
             with redirect_stdout(sys.stderr):  # Whatever a library prints is no result.
                 yield
+
+
+class _PrivateFormatter(logging.Formatter):
+    def __init__(self, private: list[str]) -> None:
+        super().__init__()
+        self._private = private
+
+    def format(self, record: logging.LogRecord) -> str:
+        message = hide(self._private, super().format(record))
+        return f"{self.formatTime(record)} {record.levelname} {message}"
 
 
 class RunLog(logging.handlers.MemoryHandler):
@@ -201,8 +227,9 @@ class RunLog(logging.handlers.MemoryHandler):
         return self
 
     def write_to(self, run: Run) -> None:
-        file = logging.FileHandler(run.path / "run.log", encoding="utf-8", errors="replace")
-        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        path = storage.without_link(run.path / LOG)
+        file = logging.FileHandler(path, encoding="utf-8", errors="replace")
+        file.setFormatter(_PrivateFormatter(run.private))
         self.setTarget(file)
         self.flush()
 
@@ -226,7 +253,8 @@ def run_for(recipe: Recipe, run_id: str) -> Run:
     """The folder that has this id, under whatever name, or else the one to create."""
     output_dir = Path(recipe.output_dir)
     found = sorted(output_dir.glob(f"*/*-{run_id}"))
-    path = found[0] if found else output_dir / slug(recipe.name) / f"{_label(recipe)}-{run_id}"
+    names = slug(public_name(recipe)), f"{_label(recipe)}-{run_id}"
+    path = found[0] if found else storage.inside(output_dir, *names)
     return Run(path, trusted=recipe.model.trust_remote_code or recipe.model.allow_pickle)
 
 
@@ -260,12 +288,12 @@ def find_run(reference: str | Path, output_dir: str | Path) -> Run:
     return matches[0]
 
 
-def open_run(
-    reference: str | Path, output_dir: str | Path = "outputs", trusted: bool = False
-) -> Run:
-    if not (run := find_run(reference, output_dir)).exists:
+def open_run(reference: str | Path, output_dir: str | Path = "outputs") -> Run:
+    run = find_run(reference, output_dir)
+    run.claim()
+    if not run.exists:
         raise UserError(f"{run.path / SUMMARY} is missing. {_RESTORE}")
-    return Run(run.path, trusted)
+    return run
 
 
 def _runs_named(name: str, output_dir: Path) -> str:
@@ -277,8 +305,10 @@ def _runs_named(name: str, output_dir: Path) -> str:
 
 
 def tracker_folder(output_dir: Path) -> Path:
-    return Path(os.environ.get("TRACKIO_DIR") or output_dir / ".trackio")
+    return Path(os.environ.get("TRACKIO_DIR") or storage.inside(output_dir, ".trackio"))
 
 
 def mlflow_database(output_dir: Path) -> str:
-    return "sqlite:///" + str(output_dir / "mlflow.db").replace("%", "%25").replace("?", "%3F")
+    return "sqlite:///" + str(storage.inside(output_dir, "mlflow.db")).replace("%", "%25").replace(
+        "?", "%3F"
+    )

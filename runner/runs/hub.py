@@ -19,7 +19,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "chat_template.jinja", "special_tokens_map
                     "tokenizer_config.json")  # fmt: skip
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json",
                    "video_preprocessor_config.json")  # fmt: skip
-_SAFE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+SAFE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 NO_SAFETENSORS = "it has no safetensors. To load .bin weights, type model.allow_pickle=true"
 
@@ -111,7 +111,7 @@ def _shards(file: Path) -> list[str]:
 
 
 def _weight_names(model: Model) -> tuple[str, ...]:
-    return _SAFE_WEIGHTS + _PICKLED_WEIGHTS * model.allow_pickle
+    return SAFE_WEIGHTS + _PICKLED_WEIGHTS * model.allow_pickle
 
 
 def has_weights(model: Model) -> bool:

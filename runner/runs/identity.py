@@ -1,22 +1,23 @@
 """A run's id: the hash of all that decides its results, and of nothing else."""
 
 import functools
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from runner.config import keys
+from runner.config import keys, migrations
 from runner.config.folders import data_suffix
 from runner.config.inputs import listed_tokens, series_tokens, template_setting
-from runner.config.schema import Data, Recipe
+from runner.config.private import hide
+from runner.config.schema import TRAINING_REVISION, Data, Recipe
 from runner.config.scores import name_of, targets_of
 from runner.config.sources import Source
 from runner.config.user_code import own_files
 from runner.errors import as_sentence
 from runner.runs.cache import Cache, cache_of, digest_value
-from runner.runs.corrections import FAULTS
 from runner.runs.folder import ID_LENGTH, IDENTITY, Run, list_runs, read_json, run_for
 
 ID_VERSION = 1
@@ -50,8 +51,24 @@ class ResolvedRecipe:
         return "r" + digest_value([ID_VERSION, self.settings])[: ID_LENGTH - 1]
 
     @property
+    def public_settings(self) -> dict[str, Any]:
+        """The settings as `identity.json` has them, without private texts."""
+        return hide(self.recipe.private, self.settings)
+
+    @property
+    def is_of_earlier_revision(self) -> bool:
+        """Whether it stands for a run that an earlier revision stored."""
+        return self.recipe.training_revision < TRAINING_REVISION
+
+    @property
     def run(self) -> Run:
         return run_for(self.recipe, self.id)
+
+    def under_todays_revision(self) -> "ResolvedRecipe":
+        """The same recipe as a new run. Today's code starts no run under an earlier id."""
+        if not self.is_of_earlier_revision:
+            return self
+        return identify(self.recipe.replace(training_revision=TRAINING_REVISION))
 
     def only(self, *prefixes: str) -> dict[str, Any]:
         return {key: value for key, value in self.settings.items() if key.startswith(prefixes)}
@@ -126,6 +143,7 @@ def settings_for_id(recipe: Recipe) -> dict[str, Any]:
         keys.remove(described, key)
     described["data"] = describe_data(recipe.data, cache)
     settings = {key: value for key, value in keys.flatten(described).items() if value != {}}
+    settings[migrations.REVISION] = recipe.training_revision
     if model.source:
         settings["model.source"] = _describe_model(model.source[0], model.revision, cache)
     elif model.tokenizer and (source := model.tokenizer.source):
@@ -144,28 +162,39 @@ def settings_for_id(recipe: Recipe) -> dict[str, Any]:
     return settings
 
 
-def why_new(resolved: ResolvedRecipe, corrections_only: bool = False) -> str | None:
-    """One line on a stored run that differs from this one only by a correction or a key or two."""
-    ours, close = resolved.settings, []
-    if resolved.run.path.exists() or (corrections_only and "corrections" not in ours):
+def runs_of_revision(output_dir: Path, revision: int) -> Iterator[tuple[Run, dict[str, Any]]]:
+    """Each with its identity. One that has lost its identity may be of any revision."""
+    for run in list_runs(output_dir):
+        if not isinstance(identity := read_json(run.path / IDENTITY), dict):
+            yield run, {}
+        elif migrations.revision_of(identity) == revision:
+            yield run, identity
+
+
+def identify(recipe: Recipe) -> ResolvedRecipe:
+    """Gives a pinned recipe its id.
+
+    A recipe of an earlier revision takes the id of the run that this revision stored for it. If
+    there is none, today's code will train it, so it gets an id of today's revision.
+    """
+    settings = settings_for_id(recipe)
+    if recipe.training_revision < TRAINING_REVISION:
+        for run, stored in runs_of_revision(Path(recipe.output_dir), recipe.training_revision):
+            earlier = migrations.as_earlier_identity(recipe, settings, stored, run.path)
+            if run.path.name.endswith((resolved := ResolvedRecipe(recipe, earlier)).id):
+                return resolved
+    today = {migrations.REVISION: TRAINING_REVISION}
+    return ResolvedRecipe(recipe.replace(**today), settings | today)
+
+
+def why_new(resolved: ResolvedRecipe) -> str | None:
+    """One line on a stored run that differs from this one only in a key or two."""
+    if resolved.run.path.exists():
         return None
-    for run in list_runs(resolved.run.output_dir):
-        if not isinstance(theirs := read_json(run.path / IDENTITY), dict):
-            continue
+    ours, close = resolved.public_settings, []
+    for run, theirs in runs_of_revision(resolved.run.output_dir, TRAINING_REVISION):
         differing = sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
-        new = [
-            name
-            for name in ours.get("corrections", [])
-            if name not in theirs.get("corrections", [])
-        ]
-        # That correction changes which files count in the id.
-        apart = ("corrections", *("data.train", "data.eval") * ("folder_files" in new))
-        if new and all(key in apart for key in differing):
-            return (
-                f"This is a new run, as {run.path.name} was trained before a correction: "
-                f"{'; '.join(FAULTS[name] for name in new)}. That run stays as it is."
-            )
-        if 0 < len(differing) <= 2 and not corrections_only:
+        if 0 < len(differing) <= 2:
             line = f"it differs from {run.path.name} only in {' and '.join(differing)}"
             close.append((len(differing), -run.path.stat().st_mtime, f"This is a new run: {line}."))
     return min(close)[2] if close else None

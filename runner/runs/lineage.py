@@ -2,11 +2,15 @@
 
 import os
 import re
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from runner.config.schema import Recipe
 from runner.config.sources import Source
 from runner.errors import UserError
+from runner.runs import checkpoints
 from runner.runs.cache import cache_of, digest_value
 from runner.runs.folder import Run
 from runner.runs.identity import ResolvedRecipe, library_versions, model_files
@@ -25,6 +29,12 @@ def base_run(recipe: Recipe) -> Run | None:
     """The run whose `model/` is this pinned recipe's base."""
     folder = _base_folder(recipe)
     return parent if folder and (parent := Run(Path(folder).parent)).exists else None
+
+
+def initial_run(recipe: Recipe) -> Run | None:
+    """The run that holds the weights of this pinned recipe's `train.init_from`."""
+    around = Path(recipe.train.init_from).parents[:3] if recipe.train.init_from else ()
+    return next((run for run in map(Run, around) if run.exists), None)
 
 
 def lineage_of(resolved: ResolvedRecipe, **known: str | None) -> Lineage:
@@ -82,9 +92,7 @@ def require_same_base(run: Run) -> None:
 def changed_files(run: Run, sources: list[Source]) -> list[Path]:
     """Those of the sources' files that the run did not read as they are now."""
     read = set((run.summary.lineage or Lineage()).data_hashes.values())
-    # The first release passed over some types of file in a folder.
-    local = (each for each in sources if not each.on_hub)
-    files = [file for each in local for file in each.files() if not each.is_newly_read(file)]
+    files = [file for each in sources if not each.on_hub for file in each.files()]
     return [file for file in files if run.cache.file_digest(file) not in read]
 
 
@@ -97,11 +105,27 @@ def has_lost_inputs(run: Run) -> bool:
         return True
 
 
+@contextmanager
+def explaining_lost_rows(resolved: ResolvedRecipe) -> Iterator[None]:
+    """An earlier revision's run cannot be resumed if today's code does not make the same rows."""
+    try:
+        yield
+    except UserError as error:
+        if not resolved.is_of_earlier_revision:
+            raise
+        run, saved = resolved.run, checkpoints.list_checkpoints(resolved.run)
+        weights = shlex.quote(str(saved[-1])) if saved else "CHECKPOINT"
+        raise UserError(
+            f"Run {run.id} is of an earlier release, and cannot be resumed: {error}\n"
+            f"To start a new run from its weights, add train.init_from={weights}. "
+            "To start from the base, add --fresh."
+        ) from error
+
+
 def check_initial_weights(resolved: ResolvedRecipe, tokenizer_hash: str) -> None:
     """Weights of the same shapes would load, and mean something else."""
     recipe = resolved.recipe
-    around = Path(recipe.train.init_from).parents[:3] if recipe.train.init_from else ()
-    if not (origin := next((run for run in map(Run, around) if run.exists), None)):
+    if not (origin := initial_run(recipe)):
         return
     then, folder = origin.summary.lineage or Lineage(), _base_folder(recipe)
     theirs, ours = (

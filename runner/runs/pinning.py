@@ -72,7 +72,8 @@ def run_at(place: str, output_dir: str) -> Run | None:
     folder = Path(absolute(place))
     if Run(folder).exists or re.fullmatch(r"r[0-9a-f]{3,}", place):
         return open_run(place, output_dir)
-    return run if folder.name == "model" and (run := Run(folder.parent)).exists else None
+    is_a_runs_model = folder.name == "model" and Run(folder.parent).exists
+    return open_run(folder.parent) if is_a_runs_model else None
 
 
 def find_model(place: str, recipe: Recipe) -> tuple[str, str | None]:

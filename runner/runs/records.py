@@ -24,8 +24,8 @@ def _needs_recipe(run: Run) -> bool:
 def _lost(resolved: ResolvedRecipe) -> Iterator[tuple[str, str]]:
     """Each such file's name, and what it should hold."""
     run, summary = resolved.run, resolved.run.summary
-    if read_json(run.path / IDENTITY) != resolved.settings:
-        yield IDENTITY, json.dumps(resolved.settings, indent=2)
+    if read_json(run.path / IDENTITY) not in (resolved.public_settings, resolved.settings):
+        yield IDENTITY, json.dumps(resolved.public_settings, indent=2)
     if _needs_recipe(run):  # This recipe has the same id, so it names the same bytes.
         yield RECIPE, recipe_to_yaml(resolved.recipe)
     rows, _ = read_metrics(run.path / METRICS)

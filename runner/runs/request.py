@@ -1,5 +1,6 @@
 """What one command asks of a run. None of it is part of the recipe, or of the id."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,9 +19,24 @@ class Request:
     """The sweep's name, under which trackers list the run."""
     wait: bool = False
     """Wait for another process that holds the run, instead of refusing."""
+    trust_code: bool = False
+    arguments: Sequence[str] = ()
+    """The command line, for a message that offers variants of it."""
+    for_fresh_run: bool = False
+    """This is a stage of a run that `--fresh` was typed for."""
+
+    @property
+    def starts_anew(self) -> bool:
+        """Whether the user has chosen not to continue what an earlier revision left unfinished."""
+        return self.fresh or self.for_fresh_run
 
     def for_stage(self) -> "Request":
-        return Request(config_dir=self.config_dir, wait=True)
+        return Request(
+            config_dir=self.config_dir,
+            wait=True,
+            arguments=self.arguments,
+            for_fresh_run=self.starts_anew,
+        )
 
     def is_met_by(self, run: Run) -> bool:
         """Whether the run has already been trained as far as is asked."""

@@ -5,13 +5,31 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from runner.errors import RunFailed, RunnerError, first_line
+from runner.errors import RunFailed, RunnerError, UserError, first_line
 
 _UNFINISHED = ".unfinished-"
+
+
+def inside(folder: Path, *names: str) -> Path:
+    """A path to write at, below a folder that may be anyone's, and so may hold links."""
+    for name in names:
+        if (folder := folder / name).is_symlink():
+            raise UserError(
+                f"{folder} is a link, and nothing is written through one. Remove it. To keep runs "
+                "on another disk, set output_dir, or make the output folder itself a link."
+            )
+    return folder
+
+
+def without_link(file: Path) -> Path:
+    """For a file of our own that is written in place: removes a link that has taken its name."""
+    if file.is_symlink():
+        file.unlink(missing_ok=True)
+    return file
 
 
 def _flush(path: Path) -> None:
@@ -34,7 +52,7 @@ def _scratch_beside(path: Path) -> Path:
 
 
 def _delete(path: Path) -> None:
-    if path.is_dir():
+    if without_link(path).is_dir():
         shutil.rmtree(path, ignore_errors=True)
     elif path.exists():
         path.unlink()
@@ -77,6 +95,11 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     with atomic_path(path) as scratch:
         scratch.mkdir()
         yield scratch
+        # safetensors lets only the owner read its files. The new folder shows what the umask says.
+        mode = scratch.stat().st_mode & 0o666
+        for file in scratch.rglob("*.safetensors"):
+            with suppress(PermissionError):  # Some mounted file systems have no modes.
+                file.chmod(mode)
 
 
 def scratch_folder(beside: Path) -> TemporaryDirectory[str]:

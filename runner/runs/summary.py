@@ -4,6 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
+from runner.config.private import hide
+
 FORMAT_VERSION = 1
 Status = Literal["running", "finished", "interrupted", "paused", "failed"]
 _OWN_FIELDS = ("eval_loss", "eval_bits_per_byte")
@@ -88,7 +90,7 @@ class Scores(_Record):
     scores: dict[str, float] = {}
     initial_scores: dict[str, float] = {}
     best_step: int | None = None
-    # Copies from the two above. The first release had only these, and scripts rely on them.
+    # Copies from the two above. Runs of commit 30ad813 have only these.
     initial_eval_loss: float | None = None
     initial_eval_bits_per_byte: float | None = None
     eval_loss: float | None = None
@@ -154,6 +156,17 @@ class Summary(Usage, Scores, Counters):
 
     def updated(self, changes: dict[str, Any]) -> Self:
         return self.model_validate(self.model_dump() | changes)
+
+    def without(self, private: list[str]) -> Self:
+        """With these texts hidden wherever a name, a path or a message may hold them."""
+        shown = self.model_dump(include={"name", "path", "error"})
+        changes = hide(private, shown)
+        changes["alerts"] = [x.model_dump() | {"text": hide(private, x.text)} for x in self.alerts]
+        if lineage := self.lineage:
+            places = hide(private, lineage.model_dump(include={"base_model", "init_from"}))
+            files = {hide(private, file): digest for file, digest in lineage.data_hashes.items()}
+            changes["lineage"] = lineage.model_copy(update=places | {"data_hashes": files})
+        return self.updated(changes)
 
     def as_json(self) -> dict[str, Any]:
         first = ("format_version", "id", "name", "path", "status")

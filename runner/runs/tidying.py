@@ -1,8 +1,8 @@
 """What `rm` and `clean` may delete. Nothing outside the output folder is ever touched."""
 
 import os
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,9 @@ from runner.runs import checkpoints, exports, hub, locks, storage
 from runner.runs.cache import Cache
 from runner.runs.folder import ID_LENGTH, Run, run_folders
 from runner.runs.lineage import base_change
+
+CardTest = Callable[[Run, Path], bool]
+"""Whether the user has edited the model card of one of a run's exports."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,15 @@ def _id_of(run: Run) -> str:
     return run.path.name.partition(".old_")[0][-ID_LENGTH:]
 
 
-def _is_busy(run: Run, output_dir: Path) -> bool:
-    return ".old_" not in run.path.name and locks.is_held(output_dir, _id_of(run))
+def users_of(runs: list[Run], output_dir: Path) -> dict[Run, str]:
+    """Those of the runs that are training or in use, each with the process."""
+    claimed = locks.claimed_runs(output_dir)
+    return {
+        run: claimed.get(run.path.name, "another process")
+        for run in runs
+        if run.path.name in claimed
+        or (".old_" not in run.path.name and locks.is_held(output_dir, _id_of(run)))
+    }
 
 
 def _is_inside(path: Path, output_dir: Path) -> bool:
@@ -67,14 +77,15 @@ def plan_removal(runs: list[Run], output_dir: Path) -> list[Item]:
     inside = {run.path.resolve() for run in every if _is_inside(run.path, output_dir)}
     chosen = {run.path.resolve(): run for run in runs}
     staying = {run: _inputs(run, every) for run in every if run.path.resolve() not in chosen}
+    users = users_of(runs, output_dir)
     for path, run in chosen.items():
         if path not in inside:
             raise UserError(
                 f"{run.path} is no run in {output_dir}, and nothing outside that is deleted. "
                 "--output-dir names another."
             )
-        if _is_busy(run, output_dir):
-            raise UserError(f"Run {_id_of(run)} is training or in use. Stop it first.")
+        if user := users.get(run):
+            raise UserError(f"Run {_id_of(run)} is training or in use, by {user}. Stop that first.")
         if built := [each for each in staying if any(_overlap(path, x) for x in staying[each])]:
             names = (each.path if ".old_" in each.path.name else _id_of(each) for each in built)
             raise UserError(
@@ -100,7 +111,7 @@ def _can_merge_again(run: Run) -> bool:
     return False
 
 
-def _spare_in(run: Run) -> Iterator[tuple[Path, str]]:
+def _spare_in(run: Run, has_edited_card: CardTest) -> Iterator[tuple[Path, str]]:
     saved = checkpoints.list_checkpoints(run)
     while saved[1:] and checkpoints.fault_in(saved[-1]):  # A resume would fall back on these.
         saved.pop()
@@ -111,23 +122,26 @@ def _spare_in(run: Run) -> Iterator[tuple[Path, str]]:
     for folder in (run.adapter_dir, run.model_dir):
         with suppress(UserError):
             if (aside := list(run.path.glob(f"{folder.name}.damaged_*"))) and run.is_finished:
-                replaced = exports.is_whole(run, folder)
-                yield from ((path, "damaged copy") for path in aside if replaced)
-    if run.model_dir.is_dir() and run.adapter_dir.is_dir() and _can_merge_again(run):
+                for path in aside if exports.is_whole(run, folder) else []:
+                    if not (exports.added_files(path) or has_edited_card(run, path)):
+                        yield path, "damaged copy"
+    is_merged = run.model_dir.is_dir() and run.adapter_dir.is_dir()
+    if is_merged and _can_merge_again(run) and not has_edited_card(run, run.model_dir):
         yield run.model_dir, "merged model"
 
 
-def plan_cleaning(runs: list[Run], output_dir: Path) -> list[Item]:
+def plan_cleaning(runs: list[Run], output_dir: Path, has_edited_card: CardTest) -> list[Item]:
     """Of these runs, or else of all and the cache."""
     every = run_folders(output_dir, set_aside=True)
     needed = [path for run in every for path in _inputs(run, every)]
+    users = users_of(runs or every, output_dir)
     found: list[tuple[Path, str, str | None]] = [
         (path, kind, _id_of(run))
         for run in runs or every
-        if _is_inside(run.path, output_dir) and not _is_busy(run, output_dir)
-        for path, kind in _spare_in(run)
+        if _is_inside(run.path, output_dir) and run not in users
+        for path, kind in _spare_in(run, has_edited_card)
     ]
-    if not runs and not locks.any_held(output_dir):  # A run reads its tokens as it goes.
+    if not runs and not locks.any_user(output_dir):  # A run reads its tokens as it goes.
         found += [(path, "cache", None) for path in Cache(output_dir.absolute()).entries()]
     return [
         Item(path, kind, disk_bytes(path), lock)
@@ -137,11 +151,10 @@ def plan_cleaning(runs: list[Run], output_dir: Path) -> list[Item]:
 
 
 def delete(items: list[Item], output_dir: Path) -> None:
+    """For items that were planned inside the same `locks.deleting` block."""
     for item in items:
-        with (
-            storage.explaining(item.path),
-            locks.hold(output_dir, item.lock or "clean", f"Run {item.lock}", wait=not item.lock),
-        ):
+        run_lock = item.lock and locks.hold(output_dir, item.lock, f"Run {item.lock}", wait=False)
+        with storage.explaining(item.path), run_lock or nullcontext():
             if item.path.exists():
                 storage.remove(item.path)
         if item.kind == "run":

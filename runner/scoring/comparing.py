@@ -7,10 +7,12 @@ from typing import Any
 
 import runner.preload  # noqa: F401
 from runner.config.objectives import scores_that_differ
+from runner.config.schema import Hardware
 from runner.evaluation.inputs import Case
 from runner.evaluation.intervals import covers_the_same, intervals_of, p_value, scores_of
 from runner.evaluation.metrics import LOSS, metric_named
-from runner.export.making import make_loadable
+from runner.export.making import make_loadable, merge
+from runner.model.loading import hardware_for
 from runner.scoring.models import Job, Scored
 
 
@@ -69,18 +71,29 @@ class Result:
                 found[name] = p_value(metric, [rows], [theirs])
 
 
+def _hardware_of(case: Case) -> Hardware:
+    """In 16 bits, the micro-batches and the threads move a score, so they are those of training."""
+    trained, here = case.run.recipe.hardware, hardware_for(case.run.recipe, case.hardware)
+    if here.precision == "fp32" or here.device != trained.device:
+        return here
+    as_trained = trained.model_dump(include={"threads", "padded"})
+    as_trained["tokens_per_pass"] = case.run.summary.tokens_per_pass
+    return hardware_for(case.run.recipe, as_trained | case.hardware)
+
+
 def evaluate(cases: list[Case], wants_predictions: bool) -> Iterator[tuple[Result, list[Result]]]:
     """Each result, with those that it is compared with. A base that runs share is scored once."""
     bases: dict[str, Result] = {}
     first: list[Result] = []
     for case in cases:
         make_loadable(case.run)
-        job, recipe = (
-            Job(case.run, case.recipe, case.sets, wants_predictions=wants_predictions),
-            case.recipe,
-        )
+        recipe, hardware = case.recipe, _hardware_of(case)
+        if hardware.precision != "fp32" and recipe.merge and recipe.scorers:
+            merge(case.run)  # Its stored scores are of model/, which `clean` may have removed.
+        job = Job(case.run, recipe, case.sets, hardware, wants_predictions=wants_predictions)
         key = str(case.run.summary.lineage and case.run.summary.lineage.base_revision)
         key += recipe.model_dump_json(include={"model", "data", "metrics", "objective"})
+        key += hardware.model_dump_json()
         if recipe.model.source and key not in bases:
             bases[key] = Result(case, True, job.score(of_base=True))
             yield bases[key], []

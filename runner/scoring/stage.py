@@ -9,6 +9,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from runner.config.private import hide
 from runner.config.saved import RECIPE
 from runner.config.schema import Recipe
 from runner.config.scores import FORECAST_ERROR, OF_LOG_PROBS, name_of
@@ -16,7 +17,7 @@ from runner.config.yaml_files import recipe_to_yaml
 from runner.console import log
 from runner.errors import RunFailed, UserError, described
 from runner.evaluation.metrics import LOSS
-from runner.export.card import write_cards
+from runner.export.card import updating_cards
 from runner.imports import import_quietly
 from runner.processes import without_unsloth
 from runner.runs import storage
@@ -90,7 +91,7 @@ def _score(run: Run, recipe: Recipe) -> tuple[Rows, Rows, list[dict[str, Any]]]:
     answers = [
         {
             "row": place,
-            "source": each.source,
+            "source": hide(recipe.private, each.source),
             "prompt": each.prompt,
             "reference": each.reference,
             "prediction": each.answer,
@@ -132,9 +133,9 @@ def _store(run: Run, recipe: Recipe) -> None:
     _write_or_remove(run.path / CHOICES, sets.choices_of(recipe))
     of_data = {key.removeprefix("data."): settings[key] for key in settings if key != "metrics"}
     saved = run.stored_recipe.replace("data", **of_data).replace(metrics=recipe.metrics)
-    storage.write_text(run.path / RECIPE, recipe_to_yaml(saved))
-    write_cards(run, summary)
-    run.save_summary(summary)
+    with updating_cards(run):
+        storage.write_text(run.path / RECIPE, recipe_to_yaml(saved))
+        run.save_summary(summary)
 
 
 def score(run: Run, recipe: Recipe) -> None:

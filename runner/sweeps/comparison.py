@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from runner.config.keys import flatten
+from runner.config.migrations import REVISION
 from runner.config.private import hide
 from runner.config.schema import Recipe
 from runner.config.yaml_files import recipe_settings
@@ -49,7 +50,8 @@ class Trial:
     @property
     def deciding_settings(self) -> dict[str, Any]:
         """The settings, without those that change no result."""
-        inert = {*BOOKKEEPING, "hardware.threads"} - {*steering_intervals(self.settings)}
+        # Migrations spell out an earlier revision's defaults, so the other keys show what differs.
+        inert = {*BOOKKEEPING, "hardware.threads", REVISION} - {*steering_intervals(self.settings)}
         prefixes = tuple(f"{key}." for key in inert)
         return {
             key: value

@@ -3,6 +3,7 @@
 from pathlib import PurePath
 from typing import Any
 
+from runner.config.migrations import REVISION, revision_of
 from runner.config.objectives import scores_that_differ
 from runner.evaluation.intervals import SIGNIFICANT, covers_the_same, p_value, too_few
 from runner.evaluation.metrics import metric_named
@@ -37,7 +38,8 @@ def _settings(runs: list[Run], trials: list[Trial]) -> dict[str, list[Any]]:
         elif not any(f"{k}.".startswith(f"{key}.") for k in found):
             found[key] = [first.get(key), f"{second.get(key)}, with other contents"]
     own_code = {k: [x and x[:12] for x in pair] for k, pair in in_id.items() if "code of " in k}
-    return found | own_code | {key: in_id[key] for key in in_id.keys() & {"corrections"}}
+    revisions = _pairs(*({REVISION: revision_of(each or {})} for each in hashed))
+    return found | own_code | revisions
 
 
 def _data(trial: Trial, other: Trial) -> Json:

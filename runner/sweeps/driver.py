@@ -15,14 +15,14 @@ from runner.config.compose import hydra_line, start_hydra, uses_launcher
 from runner.config.groups import Auto, Halving, Tpe
 from runner.config.library import PRIMARY, Library
 from runner.config.overrides import parse_overrides
-from runner.config.saved import BEST, slug
+from runner.config.portable import portable_settings
+from runner.config.saved import BEST
 from runner.config.scores import LOSSES
-from runner.config.yaml_files import recipe_to_yaml
+from runner.config.yaml_files import to_yaml
 from runner.console import count, log
 from runner.data.scan import scan_data
 from runner.errors import UserError, first_line
-from runner.runs import exports, storage
-from runner.runs.cache import digest_value
+from runner.runs import exports, locks, storage, trust
 from runner.runs.folder import Run
 from runner.sweeps import auto, strategies
 from runner.sweeps.launching import HydraLauncher, Job, Task
@@ -66,14 +66,6 @@ def _require_one_held_out_set(entries: list[Entry], kind: str) -> None:
         )
 
 
-def _folder(entries: list[Entry]) -> Path:
-    recipe = entries[0].recipe
-    settings = recipe.sweep.model_dump(exclude={"workers", "over"})
-    ids = sorted(entry.resolved.id for entry in entries)
-    name = f"{slug(recipe.name)}-{recipe.sweep.kind}-s{digest_value([ids, settings])[:12]}"
-    return Path(recipe.output_dir, "sweeps", name)
-
-
 def _write_report(ranking: Ranking, folder: Path, title: str) -> None:
     from runner.report.page import report_page
     from runner.report.tables import leaderboard_csv
@@ -92,9 +84,11 @@ def _conclude(trials: Trials, folder: Path, notes: list[str]) -> Result:
         if winner := ranking.winner:
             run = Run(Path(str(winner.summary.path)))
             # Under a launcher, only the run knows the hardware that it got.
-            own = next(e.recipe for e in trials.distinct if e.run == run)
-            best = own.replace(merge=recipe.merge, hardware=run.recipe.hardware)
-            storage.write_text(folder / BEST, recipe_to_yaml(best))
+            entry = next(each for each in trials.distinct if each.run == run)
+            best = entry.recipe.replace(merge=recipe.merge, hardware=run.recipe.hardware)
+            composed = trials.space.compose([*trials.space.fixed, *entry.point])
+            storage.write_text(folder / BEST, to_yaml(portable_settings(best, composed)))
+            trust.remember_best_recipe(folder / BEST, composed)
             if exports.damaged(run) or (best.merge and not run.model_dir.is_dir()):
                 request = replace(trials.request, fresh=False, wait=True)
                 winner.summary = trials.run_one(Job(best, request, quiet=True)).summary
@@ -105,6 +99,7 @@ def _conclude(trials: Trials, folder: Path, notes: list[str]) -> Result:
     return Result(ranking, folder, any(failed))
 
 
+@locks.claiming()
 def drive(arguments: list[str], task: Task, context: Any, config: Any) -> Result | Run:
     space = read_space(arguments, task.request.config_dir)
     if uses_launcher(config.hydra):
@@ -122,7 +117,7 @@ def _sweep(trials: Trials, task: Task) -> Result | Run:
         _require_one_held_out_set(entries, settings.kind)
     larger = auto.at_highest_rank(trials, settings, entries) if isinstance(settings, Auto) else []
     trials.check_models([*entries, *larger])
-    folder = _folder(entries)
+    folder = trials.folder
     trials.request = replace(task.request, group=folder.name, score=settings.metric)
     at_a_time = launcher.limit if isinstance(launcher, Workers) else settings.workers
     if isinstance(settings, Auto):

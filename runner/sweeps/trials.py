@@ -9,6 +9,8 @@ from operator import attrgetter
 from pathlib import Path
 
 from runner.config.groups import Lora
+from runner.config.private import public_name
+from runner.config.saved import slug
 from runner.config.schema import Recipe
 from runner.console import log
 from runner.data.scan import scan_data
@@ -16,9 +18,10 @@ from runner.errors import Diverged, RunnerError, UserError, first_line
 from runner.evaluation.metrics import metric_named
 from runner.evaluation.sets import check_sets
 from runner.resolve import Apart, PendingStage, in_new_process, resolve
-from runner.runs import locks, records
+from runner.runs import locks, records, storage, trust
+from runner.runs.cache import digest_value
 from runner.runs.folder import Run
-from runner.runs.identity import SCORING, ResolvedRecipe, why_new
+from runner.runs.identity import SCORING, ResolvedRecipe
 from runner.runs.request import Request
 from runner.runs.summary import Summary
 from runner.scoring import stage
@@ -26,6 +29,7 @@ from runner.sweeps.comparison import Trial, settings_of, trial_of
 from runner.sweeps.launching import HydraLauncher, Job
 from runner.sweeps.space import Point, Space
 from runner.sweeps.workers import Workers, default_workers, needs_own_process
+from runner.upgrade import check_earlier_sweep
 
 _SHAPES_THE_MODEL = (
     "model",
@@ -81,7 +85,7 @@ class Entry:
         if self.run and self.run.exists:
             trial = trial_of(self.run)
         else:
-            summary = Summary(name=self.recipe.name, status="failed")
+            summary = Summary(name=public_name(self.recipe), status="failed")
             trial = Trial(summary, settings_of(self.recipe), [], self.recipe.private)
         if self.error:
             trial.summary.status, trial.summary.error = "failed", self.error
@@ -95,6 +99,12 @@ class Trials:
     launcher: Workers | HydraLauncher
     entries: dict[Point, Entry] = field(default_factory=dict)
     _stages: dict[str, Run] = field(default_factory=dict)
+    _first_trials: list[ResolvedRecipe] = field(default_factory=list)
+
+    @property
+    def folder(self) -> Path:
+        """It is named for the trials that were prepared first, and exists once any has started."""
+        return _folder_for(self._first_trials)
 
     @property
     def _is_local(self) -> bool:
@@ -116,10 +126,9 @@ class Trials:
             if (key := resolved.stage.model_dump_json()) not in self._stages:
                 self._stages[key] = self.run_one(Job(resolved.stage, self.request.for_stage()))
             resolved = self._resolve(resolved.based_on(self._stages[key].path))
-        entry = Entry(point, resolved, resolved.run if self._is_local else None)
-        if why := why_new(resolved, corrections_only=True):
-            log.info(f"{entry.label}: {why}")
-        return entry
+        if self.request.fresh:
+            resolved = resolved.under_todays_revision()
+        return Entry(point, resolved, resolved.run if self._is_local else None)
 
     def run_one(self, job: Job) -> Run:
         outcomes: list[Run | RunnerError] = []
@@ -130,15 +139,28 @@ class Trials:
 
     def prepare(self, points: list[Point]) -> list[Entry]:
         """Reports the mistakes of all points together, before any stage is trained."""
-        found, problems = {}, dict[str, str]()
+        recipes, found, problems = [], {}, dict[str, str]()
         for point in (point for point in points if point not in self.entries):
             try:
-                found[point] = self._resolve(self.space.compose([*self.space.fixed, *point]).recipe)
+                composed = self.space.compose([*self.space.fixed, *point])
+                trust.require_for_recipe(composed, self.request.trust_code)
+                found[point] = self._resolve(composed.recipe)
+                recipes.append(composed.recipe)
             except UserError as error:
                 problems.setdefault(str(error), " ".join(point))
         if problems:
             raise UserError("\n".join(f"{where}: {problem}" for problem, where in problems.items()))
-        return [self.entries.get(point) or self._entry(point, found[point]) for point in points]
+        if not self._has_begun(list(found.values())):
+            check_earlier_sweep(recipes, self.request, self._is_local, self._apart)
+        entries = [self.entries.get(point) or self._entry(point, found[point]) for point in points]
+        self._first_trials = self._first_trials or [entry.resolved for entry in entries]
+        return entries
+
+    def _has_begun(self, trials: list[ResolvedRecipe | PendingStage]) -> bool:
+        if self._first_trials:
+            return self.folder.is_dir()
+        resolved = [each for each in trials if isinstance(each, ResolvedRecipe)]
+        return len(resolved) == len(trials) and _folder_for(resolved).is_dir()
 
     def check_models(self, entries: list[Entry]) -> None:
         """Checks targets, templates and lengths in a child, which also fills the token cache."""
@@ -172,6 +194,8 @@ class Trials:
 
     def advance(self, entries: list[Entry], pause_at: float | None) -> None:
         """Trains each trial to a share of its own steps, or to its end if `pause_at` is None."""
+        with storage.explaining(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
         jobs: dict[Entry, Job] = {}
         for entry in dict.fromkeys(entries):
             fresh = self.request.fresh and not entry.launched
@@ -182,6 +206,13 @@ class Trials:
                 jobs[entry] = Job(recipe, request, quiet=True, steps=steps)
         if order := list(jobs):
             self.launcher.launch(list(jobs.values()), lambda n, outcome: _settle(order[n], outcome))
+
+
+def _folder_for(trials: list[ResolvedRecipe]) -> Path:
+    recipe, ids = trials[0].recipe, sorted(trial.id for trial in trials)
+    digest = digest_value([ids, recipe.sweep.model_dump(exclude={"workers", "over"})])
+    name = f"{slug(public_name(recipe))}-{recipe.sweep.kind}-s{digest[:12]}"
+    return storage.inside(Path(recipe.output_dir), "sweeps", name)
 
 
 def _shape_of(trial: ResolvedRecipe) -> str:
@@ -204,6 +235,7 @@ def _check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
 def _settle(entry: Entry, outcome: Run | RunnerError) -> None:
     if isinstance(outcome, Run):
         entry.run, summary = outcome, outcome.summary
+        outcome.claim()
         shown = [
             n
             for n in summary.scores

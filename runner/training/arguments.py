@@ -1,15 +1,11 @@
 """The `TrainingArguments` of a run. Callbacks and trackers read them, so they are kept true."""
 
-import dataclasses
 import math
 from typing import Any
 
 from transformers import TrainingArguments
 
 from runner.config.schema import Recipe
-from runner.config.trainer_args import WITHHELD, idle_notice
-from runner.console import log
-from runner.errors import UserError, did_you_mean
 from runner.evaluation.metrics import metric_named
 from runner.model.base import blaming
 from runner.model.plan import RunPlan
@@ -22,17 +18,6 @@ def _arguments_class(recipe: Recipe) -> Any:
     from trl import SFTConfig
 
     return SFTConfig
-
-
-def check_extra_arguments(recipe: Recipe) -> None:
-    # Unsloth's loader switches on its own checkpointing.
-    checkpointing = recipe.hardware.gradient_checkpointing and recipe.hardware.backend != "unsloth"
-    for name in recipe.train.args:
-        known = [field.name for field in dataclasses.fields(_arguments_class(recipe))]
-        if name not in known:
-            raise UserError(f"train.args.{name}: unknown key.{did_you_mean(name, known)}")
-        if notice := idle_notice(name, checkpointing, bool(recipe.train.callbacks)):
-            log.warning(notice)
 
 
 def training_arguments(plan: RunPlan, resumed: bool) -> TrainingArguments:
@@ -79,9 +64,8 @@ def training_arguments(plan: RunPlan, resumed: bool) -> TrainingArguments:
     if recipe.trainer.kind == "sft":
         ours |= {"dataset_kwargs": {"skip_prepare_dataset": True}, "max_length": None}
         ours |= {"packing": False, "padding_free": False}
-    extra = {name: value for name, value in train.args.items() if name not in WITHHELD}
     with blaming("train.args"):
-        arguments = _arguments_class(recipe)(**(ours | extra))
+        arguments = _arguments_class(recipe)(**(ours | train.args))
     # Seeing several GPUs, Trainer would use DataParallel, and it has no setting against that.
     arguments._n_gpu = min(arguments.n_gpu, 1)
     return arguments

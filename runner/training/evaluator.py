@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import Field
 from torch import Tensor
 
+from runner.config.private import hide
 from runner.config.scores import REWARD
 from runner.data.prepare import TokenizedData
 from runner.data.rows import Prompt
@@ -80,7 +81,7 @@ class Evaluator:
             state.row_scores.initial_rows, state.initial_scores = rows, state.scores
         row: dict[str, Any] = dict(state.scores)
         if recipe.samples.prompts and self._step.group.leads:
-            asked = [recipe.samples.model_dump(), recipe.seed, recipe.data.choices, "by row"]
+            asked = [recipe.samples.model_dump(), recipe.seed, recipe.data.choices, recipe.private]
             row["samples"] = self._cached(number, asked, self._samples)
         return row
 
@@ -130,7 +131,10 @@ class Evaluator:
             or self._step.group.size > 1
         ):
             return compute()
-        base = [plan.resolved.only("model.", "hardware.", "corrections"), recipe.hardware.device]
+        base = [
+            plan.resolved.only("model.", "hardware.", "training_revision"),
+            recipe.hardware.device,
+        ]
         key = [*base, plan.data.key, recipe.adapter.kind == "none", asked]
         return cache_of(recipe).value("baseline", key, compute)
 
@@ -183,4 +187,5 @@ class Evaluator:
         generator = Generator(self._loaded, sets.choices_of(recipe))
         sampling = Sampling(recipe.samples.max_new_tokens, seed=recipe.seed)
         replies = generator.answers(list(map(Prompt.of, prompts)), sampling)
-        return [{"prompt": p, "text": r.text} for p, r in zip(prompts, replies, strict=True)]
+        samples = [{"prompt": p, "text": r.text} for p, r in zip(prompts, replies, strict=True)]
+        return hide(recipe.private, samples)

@@ -17,7 +17,7 @@ from runner.data.prepare import TokenizedData, tokenize_data, warn_about_rows
 from runner.data.store import Group, StoredRows
 from runner.data.templates import set_template
 from runner.evaluation.sets import HeldOutSet
-from runner.model.base import max_length_for
+from runner.model.base import length_limits
 from runner.model.loading import LoadedModel
 from runner.runs.cache import cache_of
 from runner.runs.summary import Rows
@@ -30,11 +30,11 @@ def tokenized(
     loaded: LoadedModel, recipe: Recipe, held_out: HeldOutSet, warn: bool = False
 ) -> tuple[LoadedModel, TokenizedData]:
     """The set's tokens, and the model with the template that they were made with."""
-    scan, limit = held_out.scan, max_length_for(recipe, loaded.model.config)
+    scan, limits = held_out.scan, length_limits(recipe, loaded.model.config)
     if scan.has_conversations and not loaded.chat:  # The model's own tokenizer is to stay as it is.
         loaded = replace(loaded, tokenizer=copy.deepcopy(loaded.tokenizer), chat=True)
         set_template(loaded.tokenizer, recipe.data)
-    data = tokenize_data(scan, loaded.tokenizer, None, limit, cache_of(recipe))
+    data = tokenize_data(scan, loaded.tokenizer, None, limits, cache_of(recipe))
     if warn:
         warn_about_rows(data, scan, loaded.tokenizer)
     return loaded, data

@@ -10,7 +10,9 @@ from runner.model import runtime
 from runner.model.adapters import require_magnitudes
 from runner.model.memory import MemoryEstimate
 from runner.model.plan import RunPlan, plan_run, trainable
+from runner.model.token_rows import with_untrained_rows
 from runner.model.traits import CausalLM, switch_off_dropout
+from runner.runs import hub
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.request import Request, pause_step
 from runner.training.arguments import training_arguments
@@ -76,7 +78,9 @@ def _train(plan: RunPlan, model: CausalLM, stretch: Stretch, recorder: Recorder 
 
 def _follow(resolved: ResolvedRecipe) -> None:
     with runtime.configured(resolved.recipe.hardware):
-        _train(*_load(plan_run(resolved)), ProcessGroup.current().share(), None)
+        hub.fetch_weights(resolved.recipe.model)
+        plan, _ = with_untrained_rows(plan_run(resolved))
+        _train(*_load(plan), ProcessGroup.current().share(), None)
 
 
 def load_model(plan: RunPlan) -> tuple[RunPlan, CausalLM]:

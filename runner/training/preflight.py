@@ -12,20 +12,18 @@ from runner.model.loading import LoadedModel
 from runner.model.memory import MemoryEstimate, keys_to_fit
 from runner.model.plan import RunPlan
 from runner.model.targets import find_targets
+from runner.model.token_rows import with_untrained_rows
 from runner.model.tokenizer import token_warnings
 from runner.model.traits import expert_weights, without_adapter_wrapper
-from runner.model.untrained_tokens import untrained_tokens, untrained_tokens_notice
 from runner.runs import checkpoints, hub, storage
 from runner.runs.lineage import check_initial_weights
 from runner.runs.pinning import precision_notice
-from runner.training.arguments import check_extra_arguments
 from runner.training.callbacks import callback_makers
 from runner.training.held_out import tokenized
 from runner.training.trackers import check_tracker
 
 
 def check_trainer(plan: RunPlan) -> None:
-    check_extra_arguments(plan.recipe)
     callback_makers(plan)
     tokenizer, is_chat = plan.vocabulary.tokenizer, bool(plan.vocabulary.template)
     shapes = LoadedModel(plan.skeleton, tokenizer, plan.recipe.hardware, is_chat)
@@ -44,6 +42,37 @@ def check_plan(plan: RunPlan) -> None:
             f"{free / 2**20:,.0f} MB free. Make room, or lower train.keep_checkpoints."
         )
     check_initial_weights(plan.resolved, plan.data.tokenizer_hash)
+
+
+def _tokens_in_steps(plan: RunPlan, steps: int) -> tuple[int, int]:
+    """How many tokens the first steps see, and how many of those they train."""
+    seen = trained = 0
+    for step in range(steps):
+        for group in plan.data.train.groups(plan.batches.rows(step)):
+            seen, trained = seen + len(group), trained + group.trained_tokens
+    return seen, trained
+
+
+def require_same_rows(plan: RunPlan) -> None:
+    """Compares an earlier revision's run with the plan that today's code makes for it."""
+    if not plan.resolved.is_of_earlier_revision:
+        return
+    run, recipe = plan.resolved.run, plan.recipe
+    then = run.summary
+    figures: dict[str, tuple[object, object]] = {
+        "training examples": (then.train_examples, len(plan.data.train)),
+        "held-out examples": (then.eval_examples, len(plan.data.eval)),
+        "trained parameters": (then.trainable_parameters, plan.trainable_parameters),
+        "model parameters": (then.base_parameters, plan.base_parameters),
+    }
+    # GRPO counts the tokens of its samples, and a callback may have made the run skip rows.
+    if not (recipe.rewards or recipe.train.callbacks):
+        seen, trained = _tokens_in_steps(plan, then.steps)
+        figures["tokens in its steps so far"] = then.tokens_seen, seen
+        figures["trained tokens in its steps so far"] = then.trained_tokens, trained
+    for name, (stored, planned) in figures.items():
+        if stored != planned:
+            raise UserError(f"it had {stored} {name}, and its recipe now gives {planned}.")
 
 
 def hardware_warnings(plan: RunPlan, subject: str = "This run") -> list[str]:
@@ -79,13 +108,7 @@ def warn_about_plan(plan: RunPlan) -> None:
         log.warning(f"The experts stay frozen, as {cause}. adapter.experts=false accepts that.")
 
 
-def warn_about_weights(plan: RunPlan) -> list[str]:
-    if tokens := untrained_tokens(plan):
-        log.warning(untrained_tokens_notice(tokens))
-    return tokens
-
-
-def prepare_to_train(plan: RunPlan) -> None:
+def prepare_to_train(plan: RunPlan) -> RunPlan:
     """Checks the plan and says what will be trained. The download is last, as it may take long."""
     recipe, counts = plan.recipe, plan.data.counts
     check_plan(plan)
@@ -100,4 +123,4 @@ def prepare_to_train(plan: RunPlan) -> None:
     for warning in hardware_warnings(plan):
         log.warning(warning)
     hub.fetch_weights(recipe.model)
-    warn_about_weights(plan)
+    return with_untrained_rows(plan)[0]

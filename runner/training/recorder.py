@@ -18,6 +18,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from transformers import TrainingArguments
 
+from runner.config.private import hide, public_name
 from runner.config.saved import RECIPE
 from runner.config.schema import Recipe
 from runner.config.scores import name_of
@@ -101,7 +102,7 @@ def _first_summary(plan: RunPlan, stored: dict[str, Any]) -> Summary:
     return Summary(
         **stored,
         id=plan.resolved.id,
-        name=recipe.name,
+        name=public_name(recipe),
         path=str(plan.resolved.run.path),
         status="running",
         planned_steps=plan.batches.steps,
@@ -143,7 +144,7 @@ class Recorder:
         )
         self._only_for_pause = self.resumed_from if is_extra else None
         storage.write_text(self.run.path / RECIPE, recipe_to_yaml(plan.recipe))
-        storage.write_text(self.run.path / IDENTITY, json.dumps(resolved.settings, indent=2))
+        storage.write_text(self.run.path / IDENTITY, json.dumps(resolved.public_settings, indent=2))
         run_log.write_to(self.run)
         self.summary = _first_summary(plan, self.stored)
         # When the run would have begun, had this process done all of it.
@@ -240,6 +241,7 @@ class Recorder:
             ) from error
 
     def _alert(self, alert: Alert) -> None:
+        alert.text = hide(self._recipe.private, alert.text)
         self.summary.alerts.append(alert)
         self._tracker.alert(alert)
         log.warning(f"{alert.title} at step {alert.step}: {alert.text}")

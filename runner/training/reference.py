@@ -31,8 +31,8 @@ Sums = dict[int, list[float]]
 _PAIRS_IN_A_BLOCK = 256
 # The cut moves the last digits, so runs that share the sums must not cut in their own ways.
 _TOKENS_PER_PASS = {"cpu": 1024, "mps": 1024, "cuda": 4096}
-_DECIDE_THE_START = ("model.", "hardware.", "corrections", "adapter.", "vocab.", "seed", "data.",
-                     "train.init_from")  # fmt: skip
+_DECIDE_THE_START = ("model.", "hardware.", "training_revision", "adapter.", "vocab.", "seed",
+                     "data.", "train.init_from")  # fmt: skip
 
 
 def sums_of(step: Step, pairs: Iterable[Group]) -> list[list[float]]:
@@ -56,7 +56,7 @@ class PairReference:
         recipe, hardware, padded = plan.recipe, plan.recipe.hardware, bool(plan.padded_because)
         self._step = Step(model, hardware, _TOKENS_PER_PASS[hardware.device], padded)
         self._recipe, self._cache = recipe, cache_of(recipe)
-        start = plan.resolved.only("model.", "hardware.", "corrections")
+        start = plan.resolved.only("model.", "hardware.", "training_revision")
         self._key = [
             start if recipe.starts_as_base else plan.resolved.only(*_DECIDE_THE_START),
             [hardware.device, padded, self._step.group.size, recipe.adapter.kind == "none"],

@@ -1,5 +1,6 @@
 """Mirrors a run's metrics and alerts to trackio, Weights & Biases, TensorBoard or MLflow."""
 
+import copy
 import importlib
 import io
 import os
@@ -11,18 +12,19 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from runner.config.keys import flatten
-from runner.config.private import hide
+from runner.config.private import hide, public_name
 from runner.config.schema import Recipe
 from runner.config.yaml_files import recipe_settings
 from runner.errors import UserError, first_line
 from runner.imports import environment_variable
 from runner.model.traits import CausalLM
-from runner.runs import locks
+from runner.runs import locks, storage
 from runner.runs.folder import Run, mlflow_database, tracker_folder
 from runner.runs.summary import Alert, Status
 
@@ -66,13 +68,22 @@ def _import_trackio(folder: Path) -> Any:
         return importlib.import_module("trackio")
 
 
+def _refuse_links_in(folder: Path) -> None:
+    """Trackio would write through any of them."""
+    for path in folder.rglob("*"):
+        storage.inside(path.parent, path.name)
+
+
 class _Trackio(Tracker):
     def __init__(self, recipe: Recipe, run: Run, group: str) -> None:
         # Its default, SQLite's write-ahead log, is unsafe on a cluster's shared file system.
         os.environ.setdefault("TRACKIO_SQLITE_JOURNAL_MODE", "delete")
         # Its record of the code walks all imported modules; the run has its own lineage.
         os.environ.setdefault("TRACKIO_RECORD_PROVENANCE", "0")
-        trackio = _import_trackio(tracker_folder(run.output_dir))
+        folder = tracker_folder(run.output_dir)
+        if "TRACKIO_DIR" not in os.environ:
+            _refuse_links_in(folder)
+        trackio = _import_trackio(folder)
         self._trackio, project, run_id = trackio, recipe.tracker.project, run.id
         # A killed run has logged steps that it will take again, so its record is written anew.
         try:
@@ -131,6 +142,7 @@ def check_tracker(recipe: Recipe) -> None:
 class _Wandb(Tracker):
     def __init__(self, recipe: Recipe, run: Run, group: str) -> None:
         wandb = _import_wandb()
+        storage.inside(run.path, "wandb")
         self._table = wandb.Table
         start = partial(
             wandb.init,
@@ -181,7 +193,7 @@ def _tensorboard(run: Run, args: TrainingArguments, model: CausalLM) -> Tracker:
     from transformers.integrations import TensorBoardCallback
 
     callback = TensorBoardCallback()
-    callback.logging_dir = str(run.path / "tensorboard")
+    callback.logging_dir = str(storage.inside(run.path, "tensorboard"))
     shutil.rmtree(callback.logging_dir, ignore_errors=True)
     return _Integration(callback, args, model)
 
@@ -218,10 +230,23 @@ class _Mlflow(_Integration):
         self._mlflow.set_tracking_uri(self._server)
 
 
+def _without_private_paths(
+    recipe: Recipe, args: TrainingArguments, model: CausalLM
+) -> tuple[TrainingArguments, Any]:
+    """Transformers' callbacks log the arguments and the model's config, which name two folders."""
+    if not recipe.private:
+        return args, model
+    args, config = copy.copy(args), copy.deepcopy(model.config)
+    args.output_dir = hide(recipe.private, args.output_dir)
+    config.name_or_path = hide(recipe.private, config.name_or_path)
+    return args, SimpleNamespace(config=config)
+
+
 def open_tracker(
     recipe: Recipe, run: Run, group: str | None, args: TrainingArguments, model: CausalLM
 ) -> Tracker:
-    group = group or recipe.name
+    group = group or public_name(recipe)
+    args, model = _without_private_paths(recipe, args, model)
     openers: dict[str, Callable[[], Tracker]] = {
         "trackio": lambda: _Trackio(recipe, run, group),
         "wandb": lambda: _Wandb(recipe, run, group),

@@ -77,10 +77,7 @@ class RecipeTrainer(Trainer):
         self, plan: RunPlan, step: Step, stretch: Stretch, recorder: Recorder | None, **parts: Any
     ) -> None:
         self._plan, self._step, self._stretch, self._recorder = plan, step, stretch, recorder
-        self.progress = Progress.model_validate(
-            # The first release summed only the loss.
-            {"interval_sums": {"loss": stretch.stored.get("interval_loss_sum", 0)}} | stretch.stored
-        )
+        self.progress = Progress.model_validate(stretch.stored)
         self.progress.save_due &= bool(plan.recipe.train.callbacks)
         self._feed = feed_for(plan, step)
         self._evaluator = Evaluator(plan, step, stretch.stored, self._feed.reference)

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.sources import Source
+from runner.data.reading.arrow_sizes import BATCH_ROWS, STREAMED, SizeBudget, parquet_batches
 from runner.data.reading.marks import ROW_MARKS
 from runner.data.reading.records import Records, plain_name
 from runner.errors import UserError, first_line
-
-_BATCH_ROWS = 512
 
 
 def parquet_records(path: Path, names: frozenset[str]) -> Records:
@@ -17,9 +16,9 @@ def parquet_records(path: Path, names: frozenset[str]) -> Records:
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        with pyarrow.parquet.ParquetFile(path, **STREAMED) as file:
             columns = file.schema_arrow.names
-            batches = file.iter_batches(_BATCH_ROWS, columns=_used(columns, names))
+            batches = parquet_batches(path, file, _used(columns, names))
             yield from _batch_records(str(path), columns, batches)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(f"Cannot read {path} as Parquet: {first_line(error)}") from None
@@ -29,7 +28,7 @@ def _cut(stored: Iterable[Any], columns: list[str]) -> Iterable[Any]:
     for batch in stored:
         used = batch.select(columns)
         used.validate(full=True)  # Reading takes its offsets on trust.
-        yield from (used.slice(start, _BATCH_ROWS) for start in range(0, len(used), _BATCH_ROWS))
+        yield from (used.slice(start, BATCH_ROWS) for start in range(0, len(used), BATCH_ROWS))
 
 
 def arrow_records(path: Path, names: frozenset[str]) -> Records:
@@ -44,7 +43,8 @@ def arrow_records(path: Path, names: frozenset[str]) -> Records:
             else:
                 stored = reader = pyarrow.ipc.open_stream(file)
             columns = reader.schema.names
-            yield from _batch_records(str(path), columns, _cut(stored, _used(columns, names)))
+            batches = SizeBudget(path).spend_on(_cut(stored, _used(columns, names)))
+            yield from _batch_records(str(path), columns, batches)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(f"Cannot read {path} as Arrow: {first_line(error)}") from None
 
@@ -68,7 +68,7 @@ def hub_records(source: Source, names: frozenset[str]) -> Records:
             "Check the source's `path`, `subset`, `split` and `revision`."
         ) from None
     used = data.select_columns(_used(data.column_names, names)).with_format("arrow")
-    yield from _batch_records(source.path, data.column_names, used.iter(_BATCH_ROWS))
+    yield from _batch_records(source.path, data.column_names, used.iter(BATCH_ROWS))
 
 
 def _used(columns: list[str], names: frozenset[str]) -> list[str]:

@@ -14,7 +14,7 @@ from runner.config.sources import Source
 from runner.console import warn_once
 from runner.data.reading import marks
 from runner.data.reading.conversations import history_turns, read_turns, require_answer
-from runner.data.reading.files import ARROW_SUFFIXES, Piece, read_files
+from runner.data.reading.files import ARROW_SUFFIXES, read_files
 from runner.data.reading.formats import (
     ANSWER_FIELDS,
     Keys,
@@ -23,10 +23,17 @@ from runner.data.reading.formats import (
     match_columns,
 )
 from runner.data.reading.pairs import read_pair
-from runner.data.reading.records import Note, Records, RowError, find_column, plain_name
+from runner.data.reading.records import (
+    ROW_TOO_LONG,
+    Note,
+    Records,
+    RowError,
+    find_column,
+    plain_name,
+)
 from runner.data.reading.tools import read_tools
 from runner.data.reading.values import kind_of, optional_text, required_text, unpacked
-from runner.data.rows import NO_ANSWER, BadRow, Message, Row
+from runner.data.rows import NO_ANSWER, BadRow, Message, Row, exceeds_row_limit
 from runner.errors import UserError, did_you_mean
 
 SAMPLE_ROWS = 50
@@ -114,11 +121,12 @@ def _file_rows(
                 samples = list(map(visible, _sample_keys(head) or [tuple(fields)]))
                 format = _format_of(path, samples, named, columns, kind, bool(ignored))
             layout = layout_for(tuple(fields))
-            yield build(_blank_row(place, fields, layout), fields, layout)
+            row = build(_blank_row(place, fields, layout), fields, layout)
+            if exceeds_row_limit(row.texts):
+                raise RowError(ROW_TOO_LONG)
+            yield row
         except RowError as error:
-            yield BadRow(
-                place, str(error), ("marked_answers",) * isinstance(error, marks.MarkError)
-            )
+            yield BadRow(place, str(error))
 
 
 def _format_of(
@@ -150,20 +158,14 @@ def _blank_row(place: str, fields: dict[str, Any], layout: Layout) -> Row:
 
 def _row(row: Row, fields: dict[str, Any], layout: Layout) -> Row:
     if layout.format == "text":
-        value, what = layout.field(fields, "text")
-        if type(value) is Piece:
-            value, row.corrections = str(value), frozenset(["long_paragraphs"])
-        row.text = required_text(value, what)
+        row.text = required_text(*layout.field(fields, "text"))
         return row
     what = read_prompt(row, fields, layout)
     if layout.format in ("alpaca", "prompt_completion"):
         what = _read_answer(row, fields, layout)
-    require_answer(messages := row.messages or [], what)
+    require_answer(row.messages or [], what)
     for key in layout.marks:
         _apply_mark(row, key, fields[key])
-    prompt = messages[: row.prompt_turns]
-    if row.masked_turns or any(message["role"] == "assistant" for message in prompt):
-        row.corrections |= {"marked_answers"}
     return row
 
 
@@ -195,15 +197,10 @@ def _prompt_alone(row: Row, fields: dict[str, Any], layout: Layout) -> Row:
 def read_prompt(row: Row, fields: dict[str, Any], layout: Layout) -> str:
     """Gives `row` its tools, and all turns that no answer field holds. Returns the field's name."""
     if "tools" in layout.columns:
-        row.tools = read_tools(row, *layout.field(fields, "tools"), layout.from_arrow)
-        if row.tools and (
-            layout.format == "alpaca" or plain_name(layout.columns["tools"]) != "tools"
-        ):
-            row.corrections |= {"row_fields"}
+        row.tools = read_tools(*layout.field(fields, "tools"), layout.from_arrow)
     if (key := layout.columns.get("history")) is not None:
         if earlier := history_turns(fields[key]):
             read_turns(row, earlier, f"`{key}`", layout.from_arrow)
-            row.corrections |= {"row_fields"}
         elif earlier is None:
             row.unused_fields += (key,)
     main = {"alpaca": "instruction", "prompt_completion": "prompt", "sharegpt": "conversations"}
@@ -212,7 +209,7 @@ def read_prompt(row: Row, fields: dict[str, Any], layout: Layout) -> str:
         row.messages = messages = []
     elif layout.format in ("messages", "sharegpt"):
         messages = read_turns(row, value, what, layout.from_arrow)
-    elif layout.format == "prompt_completion" and (turns := _as_turns(row, value)) is not None:
+    elif layout.format == "prompt_completion" and (turns := _as_turns(value)) is not None:
         messages = read_turns(row, turns, what, layout.from_arrow and turns is value)
         row.prompt_turns = len(messages)
         if (key := layout.columns.get("context")) is not None:
@@ -226,13 +223,12 @@ def read_prompt(row: Row, fields: dict[str, Any], layout: Layout) -> str:
     return what
 
 
-def _as_turns(row: Row, value: Any) -> list[Any] | None:
+def _as_turns(value: Any) -> list[Any] | None:
     """TRL's conversational form, which in a table's cell is JSON."""
     if type(value) is str and value.startswith("[{"):
         with suppress(RowError):
             turns = unpacked(value, "")
             if all(type(turn) is dict and "role" in turn for turn in turns):
-                row.corrections |= {"row_fields"}
                 return turns
     return value if type(value) is list else None
 
@@ -245,9 +241,7 @@ def _context(row: Row, fields: dict[str, Any], layout: Layout) -> str:
     if any(isinstance(passage, list | dict) for passage in passages):
         row.unused_fields += (layout.columns["context"],)
         return ""
-    if (text := "\n\n".join(optional_text(passage, what) for passage in passages)).strip():
-        row.corrections |= {"row_fields"}
-    return text
+    return "\n\n".join(optional_text(passage, what) for passage in passages)
 
 
 def _add_system(row: Row, messages: list[Message], value: Any, what: str) -> None:
@@ -263,14 +257,14 @@ def _add_system(row: Row, messages: list[Message], value: Any, what: str) -> Non
 def _read_answer(row: Row, fields: dict[str, Any], layout: Layout) -> str:
     value, what = layout.field(fields, "output" if layout.format == "alpaca" else "completion")
     messages = row.messages or []
-    turns = _as_turns(row, value) if row.prompt_turns else None
+    turns = _as_turns(value) if row.prompt_turns else None
     if (
         not row.prompt_turns
         and value
         and type(value) is list
         and all(type(t) is dict for t in value)
     ):
-        turns, row.corrections = value, row.corrections | {"row_fields"}
+        turns = value
         # Data with pairs repeats the prompt inside each side.
         if messages[-1] in read_turns(Row("", ""), turns, what):
             messages.pop()
@@ -291,4 +285,4 @@ def _apply_mark(row: Row, key: str, value: Any) -> None:
             row.masked_turns += () if good else tuple(row.answers)
     elif not marks.is_blank(value):
         cause = "only text is trained" if name in marks.MEDIA else "pairs need objective=dpo"
-        raise marks.MarkError(f"it has `{key}`, and {cause}; data.ignore={key} leaves that out")
+        raise RowError(f"it has `{key}`, and {cause}; data.ignore={key} leaves that out")

@@ -44,7 +44,7 @@ def read_turns(row: Row, turns: Any, what: str, from_arrow: bool = False) -> lis
         try:
             message, trained = _message(row, turn, from_arrow)
         except RowError as error:
-            raise type(error)(f"turn {number}: {error}") from None
+            raise RowError(f"turn {number}: {error}") from None
         role = message["role"]
         if role == "system":
             if message["content"].strip():
@@ -53,7 +53,7 @@ def read_turns(row: Row, turns: Any, what: str, from_arrow: bool = False) -> lis
         if role == previous == "assistant" and not message["content"]:
             # ShareGPT writes an answer and the calls that go with it as separate turns.
             if trained == (masked[-1:] == [len(messages) - 1]):
-                raise marks.MarkError(f"turn {number} and the one before must be trained alike")
+                raise RowError(f"turn {number} and the one before must be trained alike")
             messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
             if thoughts := [
                 each[REASONING] for each in (messages[-1], message) if REASONING in each
@@ -127,10 +127,8 @@ def _message(row: Row, turn: Any, from_arrow: bool) -> tuple[Message, bool]:
     thoughts = [optional_text(turn.get(key), f"`{key}`") for key in _REASONING_KEYS]
     if role == "assistant" and isinstance(content, list):
         thoughts.append("".join(_text_of(part) for part in content if _is_reasoning(part)))
-        if thoughts[-1]:
-            row.corrections |= {"row_fields"}
         content = [part for part in content if not _is_reasoning(part)]
-    message: Message = {"role": role, "content": _content(row, content, role, bool(calls))}
+    message: Message = {"role": role, "content": _content(content, role, bool(calls))}
     if calls:
         message["tool_calls"] = calls
     if reasoning := next(filter(str.strip, thoughts), None):
@@ -142,20 +140,20 @@ def _message(row: Row, turn: Any, from_arrow: bool) -> tuple[Message, bool]:
     trained = marks.is_trained(turn, parts, len(message["content"]))
     # A weight of 1 changes nothing, and some data sets have it on every turn.
     if trained and role != "assistant" and turn.get("weight") is None:
-        raise marks.MarkError(f"a {role} turn cannot be marked to train, only an answer")
+        raise RowError(f"a {role} turn cannot be marked to train, only an answer")
     return message, trained is not False or role != "assistant"
 
 
 def _note_unknown_keys(row: Row, turn: dict[str, Any]) -> None:
     for key in turn:
         if key in marks.MEDIA and not marks.is_blank(turn[key]):
-            raise marks.MarkError(f"it has `{key}`, and only text is trained")
+            raise RowError(f"it has `{key}`, and only text is trained")
         name = f"{key} (of a turn)"
         if key not in _KNOWN_KEYS and not is_null(turn[key]) and name not in row.unused_fields[:99]:
             row.unused_fields = (*row.unused_fields[:98], name)
 
 
-def _content(row: Row, content: Any, role: str, has_calls: bool) -> str:
+def _content(content: Any, role: str, has_calls: bool) -> str:
     what = f"the {role}'s content"
     if role == "tool" and isinstance(content, dict | list) and not _are_text_parts(content):
         check_structure(content, what)
@@ -163,8 +161,6 @@ def _content(row: Row, content: Any, role: str, has_calls: bool) -> str:
     if isinstance(content, list):
         if not _are_text_parts(content) and content:
             raise RowError(f"{what} has a part that is not text, and only text is trained")
-        if any(part.get("text") is None and _text_of(part) for part in content):
-            row.corrections |= {"row_fields"}
         content = "".join(map(_text_of, content))
     may_be_empty = has_calls or role == "system" or (role == "tool" and content is not None)
     return optional_text(content, what) if may_be_empty else required_text(content, what)

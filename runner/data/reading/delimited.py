@@ -11,6 +11,7 @@ from typing import TextIO
 
 from runner.config.sources import Source
 from runner.data.reading import records
+from runner.data.reading.formulas import is_our_table, unescape_formula
 from runner.data.reading.numerals import is_gap, is_number
 from runner.data.reading.records import Note, Records, bounded_lines, plain_name
 from runner.data.rows import BadRow
@@ -151,6 +152,9 @@ def cell_records(
     place, titles = next(rows) if header.present else ("", ["values"])
     if titles is None:
         raise UserError(f"{place} has a stray quote in the header.")
+    if is_our_table(titles):
+        titles = list(map(unescape_formula, titles))
+        rows = ((place, cells and list(map(unescape_formula, cells))) for place, cells in rows)
     columns = _column_names(place, titles, names)
     keep_blanks = blanks_are_gaps and len(columns) == 1
     blanks: list[str] = []

@@ -91,28 +91,24 @@ def _file_records(path: Path, source: Source, names: frozenset[str], note: Note)
 
 
 ROW_CHARACTERS = 4000
-# About the 2,048 tokens that a row may have by default. A longer paragraph becomes several rows.
+# About 2,048 tokens of English. A longer paragraph becomes several rows.
 PARAGRAPH_CHARACTERS = 8000
 _BREAKS = ("\n", ". ", "。", " ")
 
 
-class Piece(str):
-    """Text of which a paragraph was too long to stay in one row."""
-
-
 def text_records(path: Path, stream: TextIO) -> Records:
     """Rows that, joined, are the file: the blank lines at a cut stay with the row before."""
-    start, row, cut = 1, "", False
+    start, row = 1, ""
     for line, paragraph in _paragraphs(path, stream):
         too_long = len(row) + len(paragraph) > ROW_CHARACTERS
         if too_long and row.strip() and not paragraph.isspace():
-            yield _record(path, start, Piece(row) if cut else row)
+            yield _record(path, start, row)
             start, row = line, ""
-        row, cut = row + paragraph, cut or type(paragraph) is Piece
+        row += paragraph
         if len(row) > records.MAX_ROW_CHARACTERS:
             raise row_too_large(path, start)
     if row.strip():
-        yield _record(path, start, Piece(row) if cut else row)
+        yield _record(path, start, row)
 
 
 def _record(path: Path, line: int, text: str) -> Record:
@@ -135,7 +131,7 @@ def _paragraphs(path: Path, stream: TextIO) -> Iterator[tuple[int, str]]:
         if size > PARAGRAPH_CHARACTERS and not blank:
             *pieces, rest = _pieces("".join(lines))
             for piece in pieces:
-                yield start, Piece(piece)
+                yield start, piece
                 start += piece.count("\n")
             lines, size = [rest], len(rest)
     yield start, "".join(lines)

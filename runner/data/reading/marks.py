@@ -20,10 +20,6 @@ MEDIA = ("image", "images", "video", "videos", "audio", "audios", "image_url", "
 ROW_MARKS = frozenset([*VERDICTS, *REJECTED, *MEDIA])
 
 
-class MarkError(RowError):
-    """A mark that cannot be honoured."""
-
-
 _WORDS = {"true": True, "false": False}
 _NUMBERS = {"1": True, "1.0": True, "0": False, "0.0": False}
 
@@ -43,12 +39,12 @@ def verdict(name: str, value: Any) -> bool | None:
 
 def _switches(holder: dict[str, Any]) -> set[bool]:
     if not is_blank(holder.get("mask")):
-        raise MarkError("`mask` may mean either; write `train: true` or `train: false`")
+        raise RowError("`mask` may mean either; write `train: true` or `train: false`")
     found = set()
     for name in _SWITCHES.keys() & holder.keys():
         if not is_blank(value := holder[name]):
             if (truth := _truth(value, _WORDS | _NUMBERS)) is None:
-                raise MarkError(f"`{name}` is {str(value)[:20]}; only 0, 1, true and false work")
+                raise RowError(f"`{name}` is {str(value)[:20]}; only 0, 1, true and false work")
             found.add(truth == _SWITCHES[name])
     return found
 
@@ -61,7 +57,7 @@ def _by_ranges(ranges: Any, name: str, length: int) -> set[bool]:
         for begin, end in on:
             covered = max(covered, end + 1) if begin <= covered else covered
     except (LookupError, TypeError):
-        raise MarkError(f"`{name}` is no list of begin_offset, end_offset and train") from None
+        raise RowError(f"`{name}` is no list of begin_offset, end_offset and train") from None
     return {bool(on), covered >= length}
 
 
@@ -74,5 +70,5 @@ def is_trained(turn: dict[str, Any], parts: list[dict[str, Any]], length: int) -
         if ranges := unpacked(turn.get(name), f"`{name}`"):
             found |= _by_ranges(ranges, name, length)
     if len(found) > 1:
-        raise MarkError("its flags train only a part of it; a turn is trained whole or not at all")
+        raise RowError("its flags train only a part of it; a turn is trained whole or not at all")
     return found.pop() if found else None

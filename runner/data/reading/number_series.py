@@ -204,9 +204,8 @@ def _column_series(
         groups.setdefault(_name(entry.fields, key), []).append(entry)
     for number, (name, group) in enumerate(groups.items()):
         series = in_time_order(group, spellings, [column, key])
-        series.name, series.is_rearranged = name, series.is_rearranged or len(groups) > 1
+        series.name = name
         if footer and not number:
             first = footer[0].source if isinstance(footer[0], BadRow) else footer[0][0]
             series.notes.append(f"{first}: a footer of {count(len(footer), 'row')} is left out.")
-            series.is_rearranged = True
         yield series

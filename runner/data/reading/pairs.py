@@ -91,7 +91,7 @@ def _side(asked: Row, turns: list[Any], what: str, from_arrow: bool) -> Row:
             side.messages, side.prompt_turns = [*before], len(before)
         messages = read_turns(side, turns, what, from_arrow)
     except RowError as error:
-        raise type(error)(f"{what}, {error}") from None
+        raise RowError(f"{what}, {error}") from None
     require_answer(messages, what)
     return side
 

@@ -69,7 +69,7 @@ def read_prompt_rows(
 def read_tool_file(path: Path) -> Tools:
     text = read_text(path)
     with as_sentence(f"--tools {path}", RowError):
-        return read_tools(Row(str(path), "tools"), text, "it", from_arrow=False)
+        return read_tools(text, "it", from_arrow=False)
 
 
 def _has_fields(path: Path, names: dict[str, str], own: dict[str, str]) -> bool:

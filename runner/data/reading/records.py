@@ -7,13 +7,17 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TextIO
 
-from runner.data.rows import BadRow
+from runner.data.rows import MAX_ROW_BYTES, BadRow
 from runner.errors import UserError, did_you_mean
 
 MAX_ROW_CHARACTERS = 50_000_000
 MAX_NESTING = 100
 MAX_CELLS = 5_000_000  # Of a table whose empty cells take no room in its file.
 TOO_DEEP = f"nests lists and objects more than {MAX_NESTING} deep"
+ROW_TOO_LONG = (
+    f"the row has more than {MAX_ROW_BYTES // 10**6} MB of text, which is the limit; cut it into "
+    "several rows, or save plain text as a .txt file, which may have any length"
+)
 
 Record = tuple[str, Any]
 """A place ("path:line") and what lies there, usually a dict of fields."""

@@ -32,14 +32,11 @@ class NumberSeries:
     date_at: Callable[[int], str] | None = None
     """The date of a value, by its index. It goes on past the last one."""
     notes: list[str] = field(default_factory=list)
-    is_rearranged: bool = False
-    """It is not the file's column as it stands."""
 
 
 def _series(entries: Sequence[Entry], original: Sequence[Entry], *notes: str) -> NumberSeries:
     values, places = [each.value for each in entries], [each.place for each in entries]
-    moved = places != [each.place for each in original]
-    return NumberSeries(original[0].place, values, "", places, None, list(notes), moved)
+    return NumberSeries(original[0].place, values, "", places, None, list(notes))
 
 
 def _turns(times: Sequence[Any]) -> tuple[int, int]:

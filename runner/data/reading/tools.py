@@ -40,7 +40,7 @@ def _parameters(tool: dict[str, Any]) -> dict[str, Any] | None:
     return found if isinstance(found, dict) else None
 
 
-def read_tools(row: Row, value: Any, what: str, from_arrow: bool) -> Tools:
+def read_tools(value: Any, what: str, from_arrow: bool) -> Tools:
     """Arrow gives each object the keys of all others in its column, as nulls. Those are dropped."""
     if (given := unpacked(value, what)) is None:
         return None
@@ -51,8 +51,6 @@ def read_tools(row: Row, value: Any, what: str, from_arrow: bool) -> Tools:
     check_structure(given, what)
     filled = from_arrow and isinstance(value, list) and not any(type(each) is str for each in value)
     tools = [_tool(tool) for tool in (_without_nulls(given) if filled else given)]
-    if tools != given:
-        row.corrections |= {"tool_spellings"}
     return tools or None
 
 
@@ -69,8 +67,6 @@ def read_calls(row: Row, value: Any, from_arrow: bool) -> list[dict[str, Any]]:
         name = required_text(function.get("name"), "the tool call's name")
         call_id = optional_text(call.get("id"), "the tool call's id")
         key = next((key for key in _ARGUMENTS if function.get(key) is not None), "arguments")
-        if key != "arguments":
-            row.corrections |= {"tool_spellings"}
         arguments = _arguments(row, name, function.get(key), from_arrow)
         calls.append(
             ({"id": call_id} if call_id else {})
@@ -91,6 +87,4 @@ def _arguments(row: Row, name: str, value: Any, from_arrow: bool) -> dict[str, A
     for tool in row.tools or [] if None in own.values() else []:
         if (known := _parameters(tool)) is not None and tool["function"].get("name") == name:
             own = {key: item for key, item in own.items() if item is not None or key in known}
-    if own != value:
-        row.corrections |= {"tool_spellings"}
     return own

@@ -1,0 +1,120 @@
+"""Reads what earlier releases stored as today's code expects it. All migrations live here.
+
+Revision 1 is everything up to commit fcf1800. Its recipes and ids name no revision.
+"""
+
+import json
+from contextlib import suppress
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from runner.config import keys
+from runner.config.keys import Settings
+from runner.config.schema import TRAINING_REVISION, Recipe
+from runner.config.trainer_args import has_effect
+
+REVISION = "training_revision"
+EARLIER_REVISIONS = range(TRAINING_REVISION - 1, 0, -1)
+"""Newest first."""
+# The values under which today's code does what revision 1 did by default.
+_FIRST_DEFAULTS = {"data.too_long": "cut", "data.reasoning": "auto", "vocab.untrained": "freeze"}
+# Without `data.max_length`, revision 1 allowed a row the model's context, up to this many tokens.
+_FIRST_MAX_LENGTH = 2048
+# Revision 1 counted these in its ids, and a recipe for the same run need not set them today. The
+# first is a list of bug fixes, the second was set by a shipped recipe, and the third is still
+# open while a job waits for a cluster's node.
+_TAKEN_FROM_STORED_IDENTITY = ("corrections", "model.trust_remote_code", "hardware.precision")
+
+
+def _reached_first_max_length(run_folder: Path) -> bool:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        summary = json.loads((run_folder / "summary.json").read_bytes())
+        return summary["data"]["max_length"] == _FIRST_MAX_LENGTH
+    return False
+
+
+def migrate_saved_recipe(settings: Settings, file: Path) -> Settings:
+    """The settings of a run's `recipe.yaml` or a sweep's `best.yaml`, marked with their revision.
+
+    `with_earlier_defaults` fills in the keys that the file lacks, once it is validated.
+    """
+    if REVISION in settings:
+        return settings
+    settings = {REVISION: 1, **settings}
+    if keys.get(settings, "data.max_length") is None and _reached_first_max_length(file.parent):
+        keys.put(settings, "data.max_length", _FIRST_MAX_LENGTH)
+    # Revision 1 accepted fields of `TrainingArguments` that did nothing.
+    if isinstance(arguments := keys.get(settings, "train.args"), dict):
+        checkpointing = keys.get(settings, "hardware.gradient_checkpointing") is True
+        checkpointing &= keys.get(settings, "hardware.backend") != "unsloth"
+        callbacks = bool(keys.get(settings, "train.callbacks"))
+        for name in list(arguments):
+            if not has_effect(name, checkpointing, callbacks):
+                del arguments[name]
+    return settings
+
+
+def with_earlier_defaults(recipe: Recipe) -> Recipe:
+    """Gives each key that the recipe leaves unset the default of its `training_revision`."""
+    if recipe.training_revision > 1:
+        return recipe
+    for key, value in _FIRST_DEFAULTS.items():
+        section, name = key.split(".")
+        if name not in getattr(recipe, section).model_fields_set:
+            recipe = recipe.replace(section, **{name: value})
+    return recipe
+
+
+def with_earlier_max_length(recipe: Recipe, model_config: dict[str, Any]) -> Recipe:
+    """The default of `data.max_length` depends on the base, whose `config.json` is given."""
+    if recipe.training_revision > 1 or recipe.data.max_length:
+        return recipe
+    config = model_config.get("text_config") or model_config
+    context = config.get("max_position_embeddings") or config.get("n_positions")
+    # A base that states no context has no limit, but a new model takes its family's default.
+    is_long = context >= _FIRST_MAX_LENGTH if context else bool(recipe.model.source)
+    return recipe.replace("data", max_length=_FIRST_MAX_LENGTH) if is_long else recipe
+
+
+def revision_of(identity: Settings) -> int:
+    return identity.get(REVISION, 1)
+
+
+def as_earlier_identity(
+    recipe: Recipe, identity: Settings, stored: Settings, run_folder: Path
+) -> Settings:
+    """What the recipe's own revision would have hashed, in place of today's `identity`.
+
+    `stored` is the identity of a run that may be this recipe's, and `run_folder` is its folder.
+    """
+    if recipe.training_revision > 1:
+        return identity
+    earlier = {
+        key: value
+        for key, value in stored.items()
+        if key in _TAKEN_FROM_STORED_IDENTITY or _is_idle_argument(key, recipe)
+    }
+    earlier |= {key: value for key, value in identity.items() if key != REVISION}
+    for key, default in _FIRST_DEFAULTS.items():
+        earlier[key] = attrgetter(key)(recipe)
+        if earlier[key] == default:
+            del earlier[key]
+    was_filled_in = "data.max_length" not in stored and recipe.data.max_length == _FIRST_MAX_LENGTH
+    if was_filled_in and _reached_first_max_length(run_folder):
+        del earlier["data.max_length"]
+    return earlier
+
+
+def _is_idle_argument(key: str, recipe: Recipe) -> bool:
+    return key.startswith("train.args.") and not recipe.can_use_argument(key.split(".")[2])
+
+
+def lacks_vision_tower(identity: Settings) -> bool:
+    """Commit 30ad813 loaded a multimodal base as a plain language model, without its tower."""
+    return revision_of(identity) == 1 and "multimodal" not in identity.get("corrections", [])
+
+
+def migrate_checkpoint_state(state: Settings) -> Settings:
+    """Commit 30ad813 summed only the loss between two logged steps."""
+    return {"interval_sums": {"loss": state.get("interval_loss_sum", 0)}} | state

@@ -1,0 +1,53 @@
+"""A sweep's `best.yaml`, which is made to be committed: it works in a clone and holds no secret."""
+
+import os
+from pathlib import Path
+
+from runner.config import keys
+from runner.config.compose import Composed
+from runner.config.inputs import absolute
+from runner.config.keys import Settings
+from runner.config.private import hide
+from runner.config.saved import PATHS
+from runner.config.schema import STAGE_PREFIX, Recipe
+from runner.config.yaml_files import escape, map_texts, recipe_settings, texts_in
+
+
+def _with_relative_paths(settings: Settings, as_composed: Settings) -> None:
+    """A path stays absolute only if the user wrote it so, and it leaves the working folder."""
+    path_keys = ("output_dir", *PATHS)
+    written = texts_in([keys.get(as_composed, key) for key in path_keys])
+    folders = [os.getcwd(), *(absolute(x) for x in written if x.startswith(os.pardir + os.sep))]
+
+    def relative(text: str) -> str:
+        if not any(map(Path(text).is_relative_to, folders)):
+            return text
+        path = os.path.relpath(text)
+        # Without a dot in front, a missing folder would be looked up on the Hub.
+        return path if path.startswith(os.pardir + os.sep) else os.path.join(os.curdir, path)
+
+    for key in path_keys:
+        if value := keys.get(settings, key):
+            keys.put(settings, key, map_texts(relative, value))
+
+
+def _with_variables(settings: Settings, written: Settings, private: list[str]) -> None:
+    """A value from the environment is spelt as the recipe spelt it, and read from there again."""
+    for key, spelling in keys.flatten(written).items():
+        # A source that has only a path is saved as that path.
+        value = keys.get(settings, key) or keys.get(settings, key.removesuffix(".path"))
+        if "${" in str(spelling) and hide(private, value) != value:
+            keys.put(settings, key, spelling)
+    settings["private"] = written.get("private", [])
+
+
+def portable_settings(recipe: Recipe, composed: Composed) -> Settings:
+    """`recipe` is what `composed` was resolved to."""
+    settings = recipe_settings(recipe)
+    stages = [x for x in composed.recipe.model.source or [] if x.startswith(STAGE_PREFIX)]
+    if stages:  # A clone lacks the stage's run, so it trains the stage again.
+        settings["model"]["source"] = [*(recipe.model.source or []), *stages]
+    settings = escape(settings)
+    _with_variables(settings, composed.written, escape(recipe.private))
+    _with_relative_paths(settings, recipe_settings(composed.recipe))
+    return settings
