@@ -1,4 +1,4 @@
-"""A finished run as a GGUF file, made by llama.cpp's own programs and then read back."""
+"""A finished run as a GGUF file, made by llama.cpp's own programs, corrected and read back."""
 
 import json
 import os
@@ -23,13 +23,20 @@ _CONVERTER = "convert_hf_to_gguf.py"
 _BY_CONVERTER = ("f32", "f16", "bf16", "q8_0")
 TYPES = (*_BY_CONVERTER, "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q4_0", "q3_k_m", "q2_k")
 _UNROUNDED = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
+# Raise the number when a fix changes what an export holds, so that older ones are made again.
+_REVISION_LINE = "# Written by Recipe Runner, GGUF export revision 2."
+# llama.cpp's defaults for a request that names none. `generate` decodes a chat in this way.
+_GREEDY = {"general.sampling.temp": 0.0, "general.sampling.penalty_repeat": 1.0}
 _GET_IT = (
     "To get it:\n  git clone --depth 1 https://github.com/ggml-org/llama.cpp\n"
     "Nothing needs building. Then add `--llama-cpp llama.cpp`, or set LLAMA_CPP to that folder."
 )
+_UNKNOWN_TOKENIZER = (
+    "it knows a fixed list of tokenizers, and not this one, with or without its added tokens; "
+    "a newer llama.cpp may, if it is the tokenizer of a published model"
+)
 _CAUSES = {
-    "pre-tokenizer was not recognized": "it knows a fixed list of tokenizers, and not this one; "
-    "one that was trained from scratch is never among them",
+    "pre-tokenizer was not recognized": _UNKNOWN_TOKENIZER,
     "is not supported": "it does not know this architecture; a newer llama.cpp may",
 }
 
@@ -72,49 +79,48 @@ class LlamaCpp:
             raise RunFailed(f"llama.cpp's {what} failed: {cause}. The run's run.log has it all.")
         return done.stdout
 
-    def script(self, name: str, *arguments: object) -> str:
-        return self.call(name, sys.executable, "-m", f"gguf.scripts.{name}", *arguments)
-
     def metadata(self, file: Path) -> dict[str, Any]:
-        fields = json.loads(self.script("gguf_dump", file, "--json", "--no-tensors"))["metadata"]
+        dump = ["-m", "gguf.scripts.gguf_dump", file, "--json", "--json-array", "--no-tensors"]
+        fields = json.loads(self.call("gguf_dump", sys.executable, *dump))["metadata"]
         return {key: field.get("value") for key, field in fields.items()}
 
-
-def _stage(model: Path, folder: Path) -> None:
-    """`model/` as the converter wants it, without a copy of its weights."""
-    for file in model.iterdir():
-        if file.name != "config.json":
-            (folder / file.name).symlink_to(file.resolve())
-    config = read_json(model / "config.json")
-    context = {"n_ctx": config["n_positions"]} if "n_positions" in config else {}
-    (folder / "config.json").write_text(json.dumps(context | config))
+    def rewrite(self, source: Path, target: Path, changes: dict[str, Any]) -> None:
+        """Copies `source` to `target` with these entries in its metadata."""
+        file = source.with_name("changes.json")
+        file.write_text(json.dumps(changes), encoding="utf-8")
+        script = Path(__file__).with_name("gguf_rewrite.py")
+        self.call("gguf package", sys.executable, "-P", script, source, target, file)
 
 
-def _convert(run: Run, tool: LlamaCpp, kind: str, stops: list[int], file: Path) -> dict[str, Any]:
-    """Returns the metadata that the finished file has."""
+def _convert(run: Run, tool: LlamaCpp, kind: str, attempts: list[set[int]], scratch: Path) -> Path:
+    """The file that llama.cpp makes. Each attempt hides some added tokens from the converter."""
+    from runner.export.gguf_staging import stage
+
     first = kind if kind in _BY_CONVERTER else _UNROUNDED[run.recipe.hardware.precision]
-    with storage.scratch_folder(run.model_dir) as scratch:
-        (staged := Path(scratch, "model").absolute()).mkdir()
-        _stage(run.model_dir, staged)
-        made, options = staged.with_name("1.gguf"), ["--outtype", first, f"--model-name={run.id}"]
-        tool.call("converter", sys.executable, tool.converter, staged, "--outfile", made, *options)
-        if first != kind:
-            tool.call("quantizer", tool.quantizer(), made, made := made.with_name("2.gguf"), kind)
-        found = tool.metadata(made)
-        # The converter takes only the tokenizer's EOS, and an answer may end in another token.
-        more = [token for token in stops if token != found.get("tokenizer.ggml.eos_token_id")]
-        if not more:
-            made.rename(file)
-            return found
-        roles = zip(("eot", "eom"), more, strict=False)
-        changes = [part for role, token in roles for part in ("--special-token-by-id", role, token)]
-        tool.script("gguf_new_metadata", made, file, "--force", *changes)
-    return tool.metadata(file)
+    converted, quantized = scratch / "converted.gguf", scratch / "quantized.gguf"
+    options = ["--outfile", converted, "--outtype", first, f"--model-name={run.id}"]
+    for number, hidden in enumerate(attempts, start=1):
+        staged = scratch / f"model-{number}"
+        stage(run.model_dir, staged, hidden)
+        try:
+            tool.call("converter", sys.executable, tool.converter, staged, *options)
+            break
+        except RunFailed as error:
+            if _UNKNOWN_TOKENIZER not in str(error) or number == len(attempts):
+                raise
+    if first == kind:
+        return converted
+    tool.call("quantizer", tool.quantizer(), converted, quantized, kind)
+    converted.unlink()
+    return quantized
 
 
 def _write(run: Run, tool: LlamaCpp, kind: str, folder: Path) -> None:
     import_quietly("runner.preload")
     from runner.data.chat_format import ChatFormat
+    from runner.export.gguf_staging import tokens_to_hide
+    from runner.export.gguf_template import template_metadata
+    from runner.export.gguf_vocabulary import vocabulary_metadata
     from runner.export.modelfile import modelfile
     from runner.model.loading import load_tokenizer
 
@@ -122,15 +128,20 @@ def _write(run: Run, tool: LlamaCpp, kind: str, folder: Path) -> None:
     format = ChatFormat(tokenizer) if run.is_chat else None
     listed = read_json(run.model_dir / "generation_config.json").get("eos_token_id")
     stops = listed if isinstance(listed, list) else [tokenizer.eos_token_id]
-    found = _convert(run, tool, kind, stops, (folder / WEIGHTS).absolute())
-    ends = {found.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")}
-    if stops[0] not in ends:
-        raise RunFailed(f"{WEIGHTS}, read back, does not stop where the run's answers end.")
-    if format and found.get("tokenizer.chat_template") != format.template.source:
-        raise RunFailed(f"{WEIGHTS}, read back, has another chat template than the run.")
-    bos = (tokenizer.bos_token or "") * bool(found.get("tokenizer.ggml.add_bos_token"))
+    file = (folder / WEIGHTS).absolute()
+    with storage.scratch_folder(run.model_dir) as scratch:
+        made = _convert(run, tool, kind, tokens_to_hide(tokenizer), Path(scratch).absolute())
+        found = tool.metadata(made)
+        changes = vocabulary_metadata(found, tokenizer, format, stops)
+        if format:
+            changes |= template_metadata(found, tokenizer) | _GREEDY
+        tool.rewrite(made, file, changes)
+    written = tool.metadata(file)
+    if wrong := [key for key, value in changes.items() if written.get(key) != value]:
+        raise RunFailed(f"{WEIGHTS}, read back, differs from the run in {', '.join(wrong)}.")
+    bos = tokenizer.bos_token if written["tokenizer.ggml.add_bos_token"] else ""
     text = modelfile(WEIGHTS, format, bos, tokenizer.convert_ids_to_tokens(stops))
-    (folder / MODELFILE).write_text(text, encoding="utf-8")
+    (folder / MODELFILE).write_text(f"{text}{_REVISION_LINE}\n", encoding="utf-8")
     checksums.seal(folder)
 
 
@@ -142,7 +153,7 @@ def _write_grammar(choices: list[str], file: Path) -> None:
     storage.write_text(file, "root ::= " + " | ".join(f'"{each}"' for each in escaped) + "\n")
 
 
-def _replace(run: Run, tool: LlamaCpp, kind: str, folder: Path) -> None:
+def _replace(run: Run, tool: LlamaCpp, kind: str, folder: Path, outdated: bool) -> None:
     if kind not in _BY_CONVERTER:
         tool.quantizer()
     merge(run)
@@ -151,18 +162,34 @@ def _replace(run: Run, tool: LlamaCpp, kind: str, folder: Path) -> None:
         log.info(f"Converting model/ to GGUF, as {kind}.")
         with storage.atomic_folder(folder) as scratch:
             _write(run, tool, kind, scratch)
-            if folder.exists():
+            if outdated:
+                aside = storage.set_aside(folder, "outdated")
+                log.info(f"The earlier export is set aside as {aside.name}, and can be deleted.")
+            elif folder.exists():
                 aside = storage.set_aside(folder, "damaged")
                 log.warning(f"{folder} was damaged or edited; it is set aside as {aside.name}.")
+
+
+def _is_outdated(folder: Path) -> bool:
+    """Whether the Modelfile is one of ours that does not end by naming the present revision."""
+    text = (folder / MODELFILE).read_text(encoding="utf-8")
+    return text.startswith("FROM ") and not text.endswith(f"{_REVISION_LINE}\n")
 
 
 def export_gguf(run: Run, quantize: str | None = None, llama_cpp: str | None = None) -> Path:
     """The folder in the run's own that holds the file, its Modelfile and any grammar."""
     run.require_finished()
     folder = run.path / f"gguf-{quantize}" if quantize else run.path / "gguf"
-    if checksums.fault_in(folder, [WEIGHTS, MODELFILE]):
+    fault = checksums.fault_in(folder, [WEIGHTS, MODELFILE])
+    outdated = not fault and _is_outdated(folder)
+    if outdated:
+        log.warning(
+            f"{folder} is from an earlier release, whose files could drop tokens from answers or "
+            "give another prompt than the trained one. It has to be converted again."
+        )
+    if fault or outdated:
         kind = quantize or _UNROUNDED[run.recipe.hardware.precision]
-        _replace(run, LlamaCpp.find(llama_cpp), kind, folder)
+        _replace(run, LlamaCpp.find(llama_cpp), kind, folder, outdated)
     # It has no checksum and is made each time, as a finished run's choices can change.
     _write_grammar(stored_choices(run), folder / GRAMMAR)
     return folder

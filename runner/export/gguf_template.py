@@ -1,0 +1,55 @@
+"""The chat template of a GGUF file, which gives the trained prompt whatever a server defines."""
+
+import json
+import re
+from typing import Any
+
+from transformers import PreTrainedTokenizerFast
+
+_TEMPLATE_KEY = "tokenizer.chat_template"
+# llama.cpp gives these to a template without being asked, and Ollama does so through llama.cpp.
+_SERVER_VARIABLES = (
+    "enable_thinking",
+    "date_string",
+    "datetime",
+    "reasoning_effort",
+    "reasoning_strength",
+    "preserve_reasoning",
+    "preserve_thinking",
+    "clear_thinking",
+    "drop_thinking",
+    "truncate_history_thinking",
+)
+_UNDEFINED = "undefined_in_training"
+
+
+def served_template(template: str, special_tokens: dict[str, Any]) -> str:
+    """The template, after lines that restore the variables that transformers rendered it with.
+
+    A server's own variables are made undefined again. The run's `data.template_args`, those of an
+    earlier stage and the template's own defaults then apply, just as they did in training.
+    """
+    values = dict.fromkeys([*_SERVER_VARIABLES, "bos_token"], _UNDEFINED)
+    for name, token in special_tokens.items():
+        if name in ("bos_token", "eos_token"):  # A server defines only these two special tokens.
+            values.pop(name, None)
+        else:
+            values[name] = json.dumps(token, ensure_ascii=False)
+    words = set(re.findall(r"\w+", template))
+    lines = [f"{{%- set {name} = {value} %}}" for name, value in values.items() if name in words]
+    # Jinja drops the line break after a tag, so the template's own text stays as it is.
+    return "\n".join([*lines, template])
+
+
+def template_metadata(found: dict[str, Any], tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
+    """The entries for the run's template, and for any named ones, such as that for tools."""
+    templates = tokenizer.chat_template
+    if not isinstance(templates, dict):
+        templates = {"default": templates}
+    entries: dict[str, Any] = {}
+    for name, template in templates.items():
+        suffix = "" if name == "default" else "." + re.sub(r"[^A-Za-z0-9]", "_", name)
+        entries[_TEMPLATE_KEY + suffix] = served_template(template, tokenizer.special_tokens_map)
+    if names := found.get("tokenizer.chat_templates"):
+        entries["tokenizer.chat_templates"] = names
+    return entries
