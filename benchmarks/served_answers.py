@@ -1,9 +1,10 @@
-"""A run's greedy answers from `generate`, against those of its exports in other programs.
+"""A run's prompts and greedy answers from `generate`, against those of its served exports.
 
 python benchmarks/served_answers.py RUN prompts.txt [--by llama.cpp ollama vllm] [--quantize q8_0]
 
 Each server is on the PATH, and for GGUF, LLAMA_CPP names llama.cpp's folder. A server builds the
-prompt itself, from the exported template, and listens on this machine alone.
+prompt itself, from the exported template, and listens on this machine alone. llama.cpp shows its
+prompt and the token ids, Ollama its prompt and how many tokens that has, and vLLM only answers.
 """
 
 import argparse
@@ -17,16 +18,29 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import runner
+from runner.data.chat_format import ChatFormat
 from runner.export.gguf import MODELFILE, WEIGHTS, export_gguf
-from runner.runs.folder import open_run
+from runner.model.loading import load_tokenizer
+from runner.runs.folder import Run, open_run
 
 MAX_NEW_TOKENS = 48
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 Chat = list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Served:
+    """Each list has an entry for each chat, and is None where a server does not show it."""
+
+    answers: list[str]
+    prompts: list[str] | None = None
+    token_ids: list[list[int]] | None = None
+    token_counts: list[int] | None = None
 
 
 def free_port() -> int:
@@ -57,21 +71,32 @@ def serving(command: list[object], port: int, path: str, **environment: str) -> 
             server.terminate()
 
 
-def completions(port: int, chats: list[Chat]) -> list[str]:
-    greedy = {"temperature": 0, "max_tokens": MAX_NEW_TOKENS}
-    replies = [ask(port, "/v1/chat/completions", greedy | {"messages": each}) for each in chats]
-    return [reply["choices"][0]["message"]["content"] for reply in replies]
+def completions(port: int, chats: list[Chat], **options: Any) -> list[str]:
+    options["max_tokens"] = MAX_NEW_TOKENS
+    replies = [ask(port, "/v1/chat/completions", options | {"messages": each}) for each in chats]
+    return [reply["choices"][0]["message"]["content"].strip() for reply in replies]
 
 
-def by_vllm(folder: Path, chats: list[Chat]) -> list[str]:
+def by_generate(run: Run, chats: list[Chat]) -> Served:
+    replies = runner.generate(run, chats, max_new_tokens=MAX_NEW_TOKENS, any_answer=True)
+    tokenizer = load_tokenizer(run.model_dir, run.recipe)
+    prompts = list(map(ChatFormat(tokenizer).prompt, chats))
+    ids = tokenizer(prompts, add_special_tokens=False).input_ids
+    # A GGUF server leaves this BOS out of the text, and adds it as a token.
+    if tokenizer("a").input_ids[0] == tokenizer.bos_token_id:
+        prompts = [prompt.removeprefix(tokenizer.bos_token) for prompt in prompts]
+    return Served([reply.text.strip() for reply in replies], prompts, ids, list(map(len, ids)))
+
+
+def by_vllm(folder: Path, chats: list[Chat]) -> Served:
     port, own = free_port(), {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     # By default it rounds a float32 model to 16 bits.
     command = ["vllm", "serve", folder, "--host", "127.0.0.1", "--port", port, "--dtype", "float32"]
     with serving([*command, "--enforce-eager"], port, "/version", **own):
-        return completions(port, chats)
+        return Served(completions(port, chats, temperature=0))
 
 
-def by_llama_cpp(folder: Path, chats: list[Chat]) -> list[str]:
+def by_llama_cpp(folder: Path, chats: list[Chat]) -> Served:
     port = free_port()
     # By default its cache rounds keys and values to 16 bits, which can tip a near tie.
     exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
@@ -87,10 +112,13 @@ def by_llama_cpp(folder: Path, chats: list[Chat]) -> list[str]:
         *exact,
     ]
     with serving(command, port, "/health"):
-        return completions(port, chats)
+        prompts = [ask(port, "/apply-template", {"messages": each})["prompt"] for each in chats]
+        requests = [{"content": prompt, "add_special": True} for prompt in prompts]
+        ids = [ask(port, "/tokenize", request)["tokens"] for request in requests]
+        return Served(completions(port, chats), prompts, ids)
 
 
-def by_ollama(folder: Path, chats: list[Chat]) -> list[str]:
+def by_ollama(folder: Path, chats: list[Chat]) -> Served:
     port = free_port()
     asked = {"model": "run", "stream": False, "options": {"num_predict": MAX_NEW_TOKENS}}
     with tempfile.TemporaryDirectory() as home:
@@ -99,10 +127,45 @@ def by_ollama(folder: Path, chats: list[Chat]) -> list[str]:
             create = ["ollama", "create", "run", "-f", str(folder / MODELFILE)]
             subprocess.run(create, env=os.environ | own, check=True, capture_output=True)
             replies = [ask(port, "/api/chat", asked | {"messages": each}) for each in chats]
-    return [reply["message"]["content"] for reply in replies]
+            asked["_debug_render_only"] = True
+            rendered = [ask(port, "/api/chat", asked | {"messages": each}) for each in chats]
+    return Served(
+        answers=[reply["message"]["content"].strip() for reply in replies],
+        prompts=[each["_debug_info"]["rendered_template"] for each in rendered],
+        token_counts=[reply["prompt_eval_count"] for reply in replies],
+    )
 
 
 SERVERS = {"llama.cpp": by_llama_cpp, "ollama": by_ollama, "vllm": by_vllm}
+
+
+def agree(name: str, ours: Served, theirs: Served) -> bool:
+    """Prints how much of what the server shows is the same, and each difference."""
+    same = True
+    for field in fields(Served):
+        if (served := getattr(theirs, field.name)) is None:
+            continue
+        pairs = zip(getattr(ours, field.name), served, strict=True)
+        different = [(own, other) for own, other in pairs if own != other]
+        what = field.name.replace("_", " ")
+        print(f"{name}: the same {what} in {len(served) - len(different)} of {len(served)} chats.")
+        for own, other in different:
+            print(f"  {own!r}\n  {other!r}\n")
+        same = same and not different
+    return same
+
+
+def chats_from(questions: list[str]) -> list[Chat]:
+    """Every fourth has a system prompt, and every fifth an earlier exchange."""
+    chats = []
+    for number, question in enumerate(questions, start=1):
+        chat = []
+        if number % 4 == 0:
+            chat.append({"role": "system", "content": "Be brief."})
+        if number % 5 == 0:
+            chat += [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi!"}]
+        chats.append([*chat, {"role": "user", "content": question}])
+    return chats
 
 
 def main() -> int:
@@ -115,23 +178,12 @@ def main() -> int:
     parser.add_argument("--by", nargs="+", choices=SERVERS, default=["llama.cpp"])
     options = parser.parse_args()
     run = open_run(options.run)
-    turns = [{"role": "user", "content": x} for x in options.prompts.read_text().splitlines()]
-    # Every fourth has a system prompt, and every fifth an earlier exchange.
-    system = [{"role": "system", "content": "Be brief."}]
-    earlier = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi!"}]
-    chats = [[*system * (n % 4 == 3), *earlier * (n % 5 == 4), x] for n, x in enumerate(turns)]
-    ours = runner.generate(run, chats, max_new_tokens=MAX_NEW_TOKENS, any_answer=True)
-    failed = False
+    chats = chats_from(options.prompts.read_text(encoding="utf-8").splitlines())
+    ours, failed = by_generate(run, chats), False
     for name in options.by:
         folder = run.model_dir if name == "vllm" else export_gguf(run, options.quantize)
-        pairs = zip(ours, SERVERS[name](folder, chats), strict=True)
-        different = [
-            (own.text, theirs) for own, theirs in pairs if own.text.strip() != theirs.strip()
-        ]
-        print(f"{name}: {len(chats) - len(different)} of {len(chats)} answers are the same.")
-        for own, theirs in different:
-            print(f"  {own!r}\n  {theirs!r}\n")
-        failed |= bool(different)
+        if not agree(name, ours, SERVERS[name](folder, chats)):
+            failed = True
     return int(failed)
 
 
