@@ -202,6 +202,18 @@ def test_an_export_of_the_first_release_is_made_again(train, export, cli, monkey
     assert cli("export", run.id).status == 0  # The new one is handed back without a converter.
 
 
+def test_a_converter_that_loses_the_rope_base_is_refused(train, export, cli):
+    families.save_family("llama", "base", tiny.tokenizer(adds_bos=True), **families.rope("default"))
+    run = train("model.source=base")
+    answer = cli("export", run.id, "--llama-cpp=.")
+    assert (answer.status, "rope_theta" in answer.err) == (1, True)
+    newer = _CONVERTER.replace(
+        "writer.add_tensor", "writer.add_rope_freq_base(1e5)\nwriter.add_tensor"
+    )
+    Path("convert_hf_to_gguf.py").write_text(newer)
+    assert export(run)["llama.rope.freq_base"] == 1e5
+
+
 def test_a_token_at_which_llama_cpp_always_stops_is_named(train, export, cli):
     run = train(listing("<|call|>"))
     assert "spelt <|call|>" in cli("export", run.id, "--llama-cpp=.").err

@@ -27,6 +27,7 @@ _UNROUNDED = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
 _REVISION_LINE = "# Written by Recipe Runner, GGUF export revision 2."
 # llama.cpp's defaults for a request that names none. `generate` decodes a chat in this way.
 _GREEDY = {"general.sampling.temp": 0.0, "general.sampling.penalty_repeat": 1.0}
+_DEFAULT_ROPE_BASE = 10_000
 _GET_IT = (
     "To get it:\n  git clone --depth 1 https://github.com/ggml-org/llama.cpp\n"
     "Nothing needs building. Then add `--llama-cpp llama.cpp`, or set LLAMA_CPP to that folder."
@@ -115,6 +116,17 @@ def _convert(run: Run, tool: LlamaCpp, kind: str, attempts: list[set[int]], scra
     return quantized
 
 
+def _require_rope_base(model: Path, found: dict[str, Any]) -> None:
+    """A converter from before transformers 5 loses this setting without a word."""
+    config = read_json(model / "config.json")
+    base = (config.get("text_config") or config).get("rope_theta") or _DEFAULT_ROPE_BASE
+    if base != _DEFAULT_ROPE_BASE and not any(key.endswith(".rope.freq_base") for key in found):
+        raise RunFailed(
+            "llama.cpp's converter left out the model's rope_theta, which would change its "
+            "answers. Converters from before transformers 5 do that, so use a newer llama.cpp."
+        )
+
+
 def _write(run: Run, tool: LlamaCpp, kind: str, folder: Path) -> None:
     import_quietly("runner.preload")
     from runner.data.chat_format import ChatFormat
@@ -132,6 +144,7 @@ def _write(run: Run, tool: LlamaCpp, kind: str, folder: Path) -> None:
     with storage.scratch_folder(run.model_dir) as scratch:
         made = _convert(run, tool, kind, tokens_to_hide(tokenizer), Path(scratch).absolute())
         found = tool.metadata(made)
+        _require_rope_base(run.model_dir, found)
         changes = vocabulary_metadata(found, tokenizer, format, stops)
         if format:
             changes |= template_metadata(found, tokenizer) | _GREEDY
