@@ -44,8 +44,11 @@ def runs_away(job: Callable[[], object]) -> bool:
     if not hasattr(os, "fork"):
         return False
     memory_in_use = psutil.Process().memory_info().vms
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        child = os.fork()
+    try:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            child = os.fork()
+    except OSError:  # The system allows no further process, which says nothing of the job.
+        return False
     if not child:
         status = 0
         try:

@@ -7,16 +7,19 @@ command, since only the user knows whether to continue it or to start anew.
 import csv
 import shlex
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from runner.config import migrations
 from runner.config.inputs import absolute
 from runner.config.schema import TRAINING_REVISION, Recipe
+from runner.config.yaml_files import recipe_settings
 from runner.console import log
 from runner.errors import UserError
 from runner.resolve import Apart, PendingStage, resolve
 from runner.runs.folder import Run
 from runner.runs.identity import runs_of_revision
+from runner.runs.lineage import cannot_resume
 from runner.runs.request import Request
 
 _MOST_NAMED = 5
@@ -36,6 +39,17 @@ def _earlier_run(
     return None
 
 
+def _run_with_other_inputs(recipe: Recipe) -> Run | None:
+    """The run that saved this very recipe, though the recipe no longer gives that run's id."""
+    if recipe.training_revision == TRAINING_REVISION:
+        return None
+    for run, _ in runs_of_revision(Path(absolute(recipe.output_dir)), recipe.training_revision):
+        with suppress(UserError):
+            if recipe_settings(run.stored_recipe) == recipe_settings(recipe):
+                return run
+    return None
+
+
 def _ask_to_choose(subject: str, run: Run, request: Request) -> UserError:
     command = shlex.join(["python", "-m", "runner", *request.arguments])
     return UserError(
@@ -47,6 +61,10 @@ def _ask_to_choose(subject: str, run: Run, request: Request) -> UserError:
 
 def check_earlier_run(recipe: Recipe, request: Request) -> None:
     """For a recipe that has no run of today's revision yet."""
+    if run := _run_with_other_inputs(recipe):
+        if not (run.is_finished or request.starts_anew):
+            raise cannot_resume(run, "its data or its base is no longer read as it was.")
+        log.info(f"This is a new run: the data or the base of {run.path} is no longer the same.")
     if not (run := _earlier_run(recipe, request)):
         return
     if not (run.is_finished or request.starts_anew):

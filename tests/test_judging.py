@@ -257,7 +257,6 @@ def test_early_stopping_can_go_by_any_score(task):
     assert run.summary.scores["general/eval_loss"] == pytest.approx(min(logged[1:]), abs=1e-5)
 
 
-@pytest.mark.slow
 def test_a_sweep_picks_by_its_metric_and_names_what_it_cannot_tell_apart(task, cli):
     grid = ["-m", *task, *LEARNS, "data.choices=auto", "train.learning_rate=1e-7,2e-3,3e-3"]
     answer = cli(*grid, "sweep.metric=exact_match", "--json")

@@ -160,6 +160,12 @@ def test_a_run_whose_rows_cannot_be_made_again_is_not_resumed(project, cli):
     assert cli(f"recipe={run.path}", remedy, "--json").json["status"] == "finished"
 
 
+def test_a_run_whose_data_is_no_longer_the_same_is_not_restarted_unasked(project, cli):
+    Path("chats.jsonl").write_text("".join(Path("chats.jsonl").read_text().splitlines(True)[1:]))
+    before, answer = stored_ids(), cli(f"recipe={open_run(CHATS).path}")
+    assert (answer.status, "train.init_from=" in answer.err, stored_ids()) == (2, True, before)
+
+
 def test_an_argument_that_did_nothing_is_dropped_from_a_stored_recipe(project):
     run = open_run(IDLE)
     assert "torch_empty_cache_steps" in (run.path / "recipe.yaml").read_text()

@@ -192,7 +192,7 @@ def _is_outdated(folder: Path) -> bool:
 def export_gguf(run: Run, quantize: str | None = None, llama_cpp: str | None = None) -> Path:
     """The folder in the run's own that holds the file, its Modelfile and any grammar."""
     run.require_finished()
-    folder = run.path / f"gguf-{quantize}" if quantize else run.path / "gguf"
+    folder = storage.inside(run.path, f"gguf-{quantize}" if quantize else "gguf")
     fault = checksums.fault_in(folder, [WEIGHTS, MODELFILE])
     outdated = not fault and _is_outdated(folder)
     if outdated:

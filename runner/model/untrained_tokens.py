@@ -1,6 +1,5 @@
 """Finds chat tokens that a base model has rows for, but never learnt."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -89,11 +88,3 @@ def untrained_tokens(plan: RunPlan) -> list[str]:
     if in_head & written:
         found |= in_head
     return tokenizer.convert_ids_to_tokens(sorted(found))
-
-
-def untrained_tokens_notice(tokens: list[str]) -> str:
-    return (
-        f"The base never learnt {', '.join(tokens)}: their rows are zero or like others, so an "
-        "adapter cannot learn to write them or stop at them. To train those rows, type "
-        f"'vocab.tokens={json.dumps(tokens, ensure_ascii=False, separators=(',', ':'))}'."
-    )

@@ -105,6 +105,16 @@ def has_lost_inputs(run: Run) -> bool:
         return True
 
 
+def cannot_resume(run: Run, cause: str) -> UserError:
+    saved = checkpoints.list_checkpoints(run)
+    weights = shlex.quote(str(saved[-1])) if saved else "CHECKPOINT"
+    return UserError(
+        f"Run {run.id} is of an earlier release, and cannot be resumed: {cause}\n"
+        f"To start a new run from its weights, add train.init_from={weights}. "
+        "To start from the base, add --fresh."
+    )
+
+
 @contextmanager
 def explaining_lost_rows(resolved: ResolvedRecipe) -> Iterator[None]:
     """An earlier revision's run cannot be resumed if today's code does not make the same rows."""
@@ -113,13 +123,7 @@ def explaining_lost_rows(resolved: ResolvedRecipe) -> Iterator[None]:
     except UserError as error:
         if not resolved.is_of_earlier_revision:
             raise
-        run, saved = resolved.run, checkpoints.list_checkpoints(resolved.run)
-        weights = shlex.quote(str(saved[-1])) if saved else "CHECKPOINT"
-        raise UserError(
-            f"Run {run.id} is of an earlier release, and cannot be resumed: {error}\n"
-            f"To start a new run from its weights, add train.init_from={weights}. "
-            "To start from the base, add --fresh."
-        ) from error
+        raise cannot_resume(resolved.run, str(error)) from error
 
 
 def check_initial_weights(resolved: ResolvedRecipe, tokenizer_hash: str) -> None:

@@ -117,6 +117,13 @@ def _remove_claim(file: Path) -> None:
             file.with_suffix(suffix).unlink()
 
 
+def remove_stale_claims(output_dir: Path) -> None:
+    """Those of killed commands. For the holder of `deleting`."""
+    for file in output_dir.glob(f".locks/{_CLAIM}*.lock"):
+        if not is_held(output_dir, file.stem):
+            _remove_claim(file)
+
+
 _current: ContextVar[_Claims | None] = ContextVar("claims", default=None)
 
 

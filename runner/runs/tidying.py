@@ -152,6 +152,7 @@ def plan_cleaning(runs: list[Run], output_dir: Path, has_edited_card: CardTest) 
 
 def delete(items: list[Item], output_dir: Path) -> None:
     """For items that were planned inside the same `locks.deleting` block."""
+    locks.remove_stale_claims(output_dir)
     for item in items:
         run_lock = item.lock and locks.hold(output_dir, item.lock, f"Run {item.lock}", wait=False)
         with storage.explaining(item.path), run_lock or nullcontext():
