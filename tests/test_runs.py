@@ -41,12 +41,14 @@ def id_of(*overrides):
 def test_known_ids_change_only_with_the_revision(here):
     Path("rows.jsonl").write_text('{"text": "one"}\n')
     assert id_of() == "rcfe65b5a6fee"
-    assert id_of("data.train=sample:stories.jsonl") == "r46b7ba18173b"
+    assert id_of("data.train=sample:stories.jsonl") == "r2bee75745df2"
 
 
 def test_a_default_changes_only_with_a_revision_and_a_migration():
     """Ids leave out keys at their default, so a new default would change what old ids mean."""
-    pinned = json.loads((Path(__file__).parent / "fixtures/defaults.json").read_text())
+    pinned = {}
+    for file in (Path(__file__).parent / "fixtures").glob("**/defaults.json"):
+        pinned |= json.loads(file.read_text())
     now = {key: field.default for key, field in known_fields()}
     changed = {key: now[key] for key in pinned if now[key] != pinned[key]}
     assert (TRAINING_REVISION, changed) == (
