@@ -239,7 +239,8 @@ def test_any_cell_that_we_write_reads_back_as_it_was(tmp_path_factory, suffix, t
     assert [list(row.fields.values()) for row in rows] == [[text] * 3 for text in texts]
 
 
-def test_an_apostrophe_in_a_table_that_we_did_not_write_is_text(here):
-    Path("own.csv").write_text("prompt,completion\nred,'- milk\n")
-    (row,) = read_rows(Source(path="own.csv"))
-    assert row.messages[-1]["content"] == "'- milk"
+@pytest.mark.parametrize(("title", "answer"), [("note", "'- milk"), (" Prediction", "- milk")])
+def test_an_apostrophe_is_text_unless_the_table_has_our_column(here, title, answer):
+    Path("rows.csv").write_text(f"prompt,completion,{title}\nred,'- milk,x\n")
+    (row,) = read_rows(Source(path="rows.csv"))
+    assert row.messages[-1]["content"] == answer

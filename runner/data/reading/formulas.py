@@ -2,6 +2,8 @@
 
 import re
 
+from runner.data.reading.records import plain_name
+
 # A text that already has apostrophes before a formula gets one more, so that none is ambiguous.
 _FORMULA = re.compile(r"'*\s*[=+@-]\s*\S")
 # A spreadsheet reads these as numbers, or as the rules that people draw with dashes.
@@ -23,4 +25,4 @@ def unescape_formula(cell: str) -> str:
 
 def is_our_table(titles: list[str]) -> bool:
     """Whether it has a column that `--out` adds. In any other table, an apostrophe is text."""
-    return any(map(_ADDED_COLUMN.fullmatch, titles))
+    return any(_ADDED_COLUMN.fullmatch(plain_name(title)) for title in titles)
