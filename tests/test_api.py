@@ -133,7 +133,29 @@ def test_each_call_gives_its_own_warnings(train, capsys):
 REWARDS = """
 import functools
 
-SCALE = 1
+import time
+import own_helper
+
+SCALE, CONFIG, WORDS, CALLS, START = 1, {"target": 5}, ["fox"], 0, time.perf_counter()
+
+def remembered(function):
+    seen = {}
+    @functools.wraps(function)
+    def wrapper(answer, row):
+        return seen.setdefault(answer, function(answer, row))
+    return wrapper
+
+@remembered
+def counted(answer, row):
+    global CALLS
+    CALLS += 1
+    return 7
+
+def configured(answer, row):
+    return CONFIG["target"] + own_helper.OFFSET + sum(x in WORDS for x in ["fox", "owl"])
+
+def timed(answer, row):
+    return float(START > 0)
 
 def doubled(function):
     @functools.wraps(function)
@@ -153,8 +175,10 @@ def decorated(answer, row):
 @pytest.fixture
 def rewards(here, monkeypatch):
     Path("own_rewards.py").write_text(REWARDS)
+    Path("own_helper.py").write_text("OFFSET = 10")
     monkeypatch.syspath_prepend(here)
-    monkeypatch.delitem(sys.modules, "own_rewards", raising=False)
+    for name in ("own_rewards", "own_helper"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
     return importlib.import_module("own_rewards")
 
 
@@ -176,3 +200,31 @@ def test_a_function_that_is_given_runs_as_it_is_or_is_refused(train, settings, r
     assert_refused(rewards.decorated.__wrapped__)
     rewards.SCALE = 5
     assert_refused(size)
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        lambda module: module.CONFIG.update(target=100),
+        lambda module: module.WORDS.append("owl"),
+        lambda module: setattr(module.own_helper, "OFFSET", 100),
+    ],
+)
+def test_a_function_whose_settings_were_patched_is_refused(train, rewards, patch):
+    run = train()
+    assert runner.evaluate(run, metrics=[rewards.configured]).scores["configured"] == 16
+    # The module that an import now gives is the one that the runner has used.
+    for module in (importlib.import_module("own_rewards"), rewards):
+        patch(module)
+        with pytest.raises(UserError, match="is not what"):
+            runner.evaluate(run, metrics=[module.configured])
+
+
+def test_a_function_with_a_cache_or_a_counter_can_be_given_again(train, rewards):
+    run = train()
+    for _ in range(2):
+        assert runner.evaluate(run, metrics=[rewards.counted]).scores["counted"] == 7
+        rewards.counted("tried by hand", {})
+    with pytest.raises(UserError, match=r"give \{'_target_': 'own_rewards.timed'\}"):
+        runner.evaluate(run, metrics=[rewards.timed])
+    assert runner.evaluate(run, metrics=[{"_target_": "own_rewards.timed"}]).scores["timed"] == 1

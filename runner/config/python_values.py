@@ -10,7 +10,7 @@ from runner.config import keys
 from runner.config.fingerprint import behaves_alike
 from runner.config.library import GROUPS
 from runner.config.overrides import spell
-from runner.config.user_code import import_target
+from runner.config.user_code import forget_imports, import_target
 from runner.config.yaml_files import escape
 from runner.errors import UserError, as_sentence
 
@@ -32,7 +32,8 @@ def _target_of(key: str, value: Any) -> str:
         raise UserError(
             f"{key}: {value!r:.60} is not what {name} is in its file, and a run takes its code "
             "from there. It was wrapped or changed, or the file was edited since. Define it with "
-            "`def` in a module in the working folder, and import that anew."
+            "`def` in a module in the working folder, and import that anew. To run it as the file "
+            f"has it, give {{'_target_': '{name}'}}."
         )
     return name
 
@@ -69,6 +70,7 @@ def as_lines(overrides: Sequence[str] | Mapping[str, Any], sweeps: bool = False)
         if wrong := [each for each in overrides or () if not isinstance(each, str)]:
             raise UserError(f"overrides: expected texts as in 'key=value', not {wrong[0]!r:.60}.")
         return list(overrides or ())
+    forget_imports()
     kinds = {key: str(field.annotation) for key, field in keys.known_fields()}
     flat = keys.flatten({key: _plain(key, value) for key, value in overrides.items()})
     lines, over = [], {}

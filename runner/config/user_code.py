@@ -60,6 +60,11 @@ def own_files(target: str) -> dict[str, Path]:
     return found
 
 
+def forget_imports() -> None:
+    """The user's modules are imported anew at their next use, whatever was done to them since."""
+    _imported.clear()
+
+
 def import_target(target: str) -> Any:
     """From the files as they are now, which is how the run's id counts them."""
     module_name, _, name = target.rpartition(".")
