@@ -16,6 +16,7 @@ from runner.export.making import merge, repair
 from runner.model.unsloth_import import import_unsloth
 from runner.resolve import PendingStage, resolve
 from runner.runs import exports, locks, records, storage, trust
+from runner.runs.checkpoints import has_begun
 from runner.runs.folder import Run, RunLog
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.lineage import explaining_lost_rows
@@ -58,7 +59,7 @@ def _run(recipe: Recipe, request: Request) -> Run:
 
 def _with_stages_trained(recipe: Recipe, request: Request) -> ResolvedRecipe:
     resolved = resolve(recipe, request.config_dir)
-    is_new = isinstance(resolved, PendingStage) or not resolved.run.exists
+    is_new = isinstance(resolved, PendingStage) or not has_begun(resolved)
     if is_new and not request.group:  # A sweep has asked for all its trials at once.
         check_earlier_run(recipe, request)
     while isinstance(resolved, PendingStage):

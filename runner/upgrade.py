@@ -18,7 +18,7 @@ from runner.console import log
 from runner.errors import UserError
 from runner.resolve import Apart, PendingStage, resolve
 from runner.runs.folder import Run
-from runner.runs.identity import runs_of_revision
+from runner.runs.identity import ResolvedRecipe, ids_only_in_backups, runs_of_revision
 from runner.runs.lineage import cannot_resume
 from runner.runs.request import Request
 
@@ -27,15 +27,17 @@ _MOST_NAMED = 5
 
 def _earlier_run(
     recipe: Recipe, request: Request, on_this_machine: bool = True, apart: Apart | None = None
-) -> Run | None:
+) -> ResolvedRecipe | None:
+    """Its run may have only its backups left."""
     if recipe.training_revision != TRAINING_REVISION:  # The user has chosen a revision.
         return None
+    output_dir = Path(absolute(recipe.output_dir))
     for revision in migrations.EARLIER_REVISIONS:
-        if any(runs_of_revision(Path(absolute(recipe.output_dir)), revision)):
+        if any(runs_of_revision(output_dir, revision)) or ids_only_in_backups(recipe):
             earlier = migrations.with_earlier_defaults(recipe.replace(training_revision=revision))
             resolved = resolve(earlier, request.config_dir, on_this_machine, apart)
             if not isinstance(resolved, PendingStage) and resolved.is_of_earlier_revision:
-                return resolved.run
+                return resolved
     return None
 
 
@@ -50,11 +52,16 @@ def _run_with_other_inputs(recipe: Recipe) -> Run | None:
     return None
 
 
-def _ask_to_choose(subject: str, run: Run, request: Request) -> UserError:
+def _place(earlier: ResolvedRecipe) -> Path:
+    backups = Path(earlier.recipe.backup.dir or "", earlier.id)
+    return earlier.run.path if earlier.run.exists else backups
+
+
+def _ask_to_choose(subject: str, earlier: ResolvedRecipe, request: Request) -> UserError:
     command = shlex.join(["python", "-m", "runner", *request.arguments])
     return UserError(
         f"{subject}, and this release has other defaults. To continue it:\n"
-        f"  {command} {migrations.REVISION}={run.stored_recipe.training_revision}\n"
+        f"  {command} {migrations.REVISION}={earlier.recipe.training_revision}\n"
         f"To start anew, and leave it as it is:\n  {command} --fresh"
     )
 
@@ -65,11 +72,12 @@ def check_earlier_run(recipe: Recipe, request: Request) -> None:
         if not (run.is_finished or request.starts_anew):
             raise cannot_resume(run, "its data or its base is no longer read as it was.")
         log.info(f"This is a new run: the data or the base of {run.path} is no longer the same.")
-    if not (run := _earlier_run(recipe, request)):
+    if not (earlier := _earlier_run(recipe, request)):
         return
-    if not (run.is_finished or request.starts_anew):
-        raise _ask_to_choose(f"An earlier release left {run.path} unfinished", run, request)
-    log.info(f"This is a new run: an earlier release trained {run.path}, which stays as it is.")
+    place = _place(earlier)
+    if not (earlier.run.is_finished or request.starts_anew):
+        raise _ask_to_choose(f"An earlier release left {place} unfinished", earlier, request)
+    log.info(f"This is a new run: an earlier release trained {place}, which stays as it is.")
 
 
 def _ranked_ids(output_dir: Path) -> set[str]:
@@ -86,19 +94,19 @@ def check_earlier_sweep(
 ) -> None:
     """For trials of a sweep that has not begun under today's revision."""
     found = {
-        run: recipe
+        earlier.id: earlier
         for recipe in trials
-        if (run := _earlier_run(recipe, request, on_this_machine, apart))
+        if (earlier := _earlier_run(recipe, request, on_this_machine, apart))
     }
     if not found:
         return
-    ranked = _ranked_ids(next(iter(found)).output_dir)
-    for run, recipe in found.items():
+    ranked = _ranked_ids(Path(next(iter(found.values())).recipe.output_dir))
+    for earlier in found.values():
         # A sweep merges none of its trials until the end, which tells them from single runs.
-        was_trial = recipe.merge and not run.stored_recipe.merge
-        if run.id not in ranked and (was_trial or not run.is_finished) and not request.starts_anew:
-            subject = f"An earlier release left this sweep unfinished, with the trial {run.path}"
-            raise _ask_to_choose(subject, run, request)
-    ids = [run.id for run in found]
+        was_single_run = earlier.run.is_finished and earlier.run.stored_recipe.merge
+        if not (earlier.id in ranked or was_single_run or request.starts_anew):
+            subject = f"An earlier release left this sweep unfinished, with {_place(earlier)}"
+            raise _ask_to_choose(subject, earlier, request)
+    ids = list(found)
     named = ", ".join(ids if len(ids) <= _MOST_NAMED else [*ids[:_MOST_NAMED], "..."])
     log.info(f"These are new trials: those of an earlier release stay as they are ({named}).")

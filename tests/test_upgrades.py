@@ -89,6 +89,24 @@ def test_the_recipe_file_of_an_unfinished_run_asks_what_to_do(project, cli):
     assert_weights_of("chats", open_run(CHATS))
 
 
+def test_a_run_of_which_only_backups_are_left_is_not_restarted_unasked(project, cli):
+    run = open_run(CHATS)
+    Path("backups", CHATS).mkdir(parents=True)
+    shutil.make_archive(
+        f"backups/{CHATS}/checkpoint-3", "gztar", run.path / "checkpoints", "checkpoint-3"
+    )
+    shutil.rmtree("outputs")
+    to_continue, to_start_anew = offered(cli("recipe=chats", "backup.dir=backups", "--json"))
+    continued = cli(*to_continue).json
+    assert (continued["id"], continued["resumed_from"]) == (CHATS, 3)
+    assert_weights_of("chats", open_run(CHATS))
+
+    anew = cli(*to_start_anew).json["id"]
+    shutil.rmtree("outputs")
+    restored = cli("recipe=chats", "backup.dir=backups", "--json").json
+    assert (restored["id"], restored["resumed_from"]) == (anew, 6)
+
+
 def test_a_recipe_file_that_was_finished_gets_a_new_run_and_names_the_old(project, cli):
     old = open_run(SCORED)
     stored = (old.path / "summary.json").read_bytes()

@@ -4,7 +4,9 @@ Revision 1 is everything up to commit fcf1800. Its recipes and ids name no revis
 """
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import combinations, product
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,12 @@ _FIRST_MAX_LENGTH = 2048
 # first is a list of bug fixes, the second was set by a shipped recipe, and the third is still
 # open while a job waits for a cluster's node.
 _TAKEN_FROM_STORED_IDENTITY = ("corrections", "model.trust_remote_code", "hardware.precision")
+# The bug fixes that an id of revision 1 could list. Hardly any recipe met more than one or two.
+_CORRECTIONS = """adapter_targets attention_cap folder_files fp16_schedule known_tokens
+    long_paragraphs long_rope marked_answers multimodal nf4_cpu_gradients row_fields series_order
+    served_prompts template_date tool_spellings unsloth_embeddings unsloth_nf4 unsloth_rope
+    unsloth_sft_steps""".split()  # noqa: SIM905
+_MOST_CORRECTIONS = 3
 
 
 def _reached_first_max_length(run_folder: Path) -> bool:
@@ -81,6 +89,15 @@ def revision_of(identity: Settings) -> int:
     return identity.get(REVISION, 1)
 
 
+def _with_first_defaults_left_out(recipe: Recipe, identity: Settings) -> Settings:
+    earlier = {key: value for key, value in identity.items() if key != REVISION}
+    for key, default in _FIRST_DEFAULTS.items():
+        earlier[key] = attrgetter(key)(recipe)
+        if earlier[key] == default:
+            del earlier[key]
+    return earlier
+
+
 def as_earlier_identity(
     recipe: Recipe, identity: Settings, stored: Settings, run_folder: Path
 ) -> Settings:
@@ -88,22 +105,28 @@ def as_earlier_identity(
 
     `stored` is the identity of a run that may be this recipe's, and `run_folder` is its folder.
     """
-    if recipe.training_revision > 1:
-        return identity
     earlier = {
         key: value
         for key, value in stored.items()
         if key in _TAKEN_FROM_STORED_IDENTITY or _is_idle_argument(key, recipe)
     }
-    earlier |= {key: value for key, value in identity.items() if key != REVISION}
-    for key, default in _FIRST_DEFAULTS.items():
-        earlier[key] = attrgetter(key)(recipe)
-        if earlier[key] == default:
-            del earlier[key]
+    earlier |= _with_first_defaults_left_out(recipe, identity)
     was_filled_in = "data.max_length" not in stored and recipe.data.max_length == _FIRST_MAX_LENGTH
     if was_filled_in and _reached_first_max_length(run_folder):
         del earlier["data.max_length"]
     return earlier
+
+
+def possible_earlier_identities(recipe: Recipe, identity: Settings) -> Iterator[Settings]:
+    """For a run of which only backups are left. They have its id, and not its identity."""
+    known = [_with_first_defaults_left_out(recipe, identity)]
+    if recipe.data.max_length == _FIRST_MAX_LENGTH:
+        known.append({key: x for key, x in known[0].items() if key != "data.max_length"})
+    known += [each | {"model.trust_remote_code": True} for each in known]
+    yield from known
+    for count in range(1, _MOST_CORRECTIONS + 1):
+        for earlier, names in product(known, combinations(_CORRECTIONS, count)):
+            yield earlier | {"corrections": list(names)}
 
 
 def _is_idle_argument(key: str, recipe: Recipe) -> bool:

@@ -7,7 +7,7 @@ import tarfile
 import zlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,6 +25,7 @@ OPTIMIZER = "optimizer.pt"
 STATE = "state.json"
 FILES = (WEIGHTS, BEST_WEIGHTS, OPTIMIZER, STATE, METRICS, checksums.CHECKSUMS)
 _BACKUP = ".tar.gz"
+_UNREADABLE = (tarfile.TarError, EOFError, zlib.error)
 
 
 def by_step(folder: Path, suffix: str = "") -> list[Path]:
@@ -70,11 +71,29 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
     return migrate_checkpoint_state(state)
 
 
+def _backups_of(resolved: ResolvedRecipe) -> list[Path]:
+    folder = resolved.recipe.backup.dir
+    return by_step(Path(folder, resolved.id), _BACKUP) if folder else []
+
+
+def has_begun(resolved: ResolvedRecipe) -> bool:
+    return resolved.run.exists or bool(_backups_of(resolved))
+
+
+def backed_up_state(resolved: ResolvedRecipe) -> dict[str, Any]:
+    """That of the run's newest backup that can be read. Nothing is unpacked."""
+    for archive in reversed(_backups_of(resolved)):
+        with suppress(*_UNREADABLE, KeyError, ValueError), tarfile.open(archive, "r:gz") as tar:
+            if state := tar.extractfile(f"{archive.name.removesuffix(_BACKUP)}/{STATE}"):
+                return json.load(state)
+    return {}
+
+
 class Checkpoints:
     """Writes, backs up and finds a run's checkpoints. The caller must hold the run's lock."""
 
     def __init__(self, resolved: ResolvedRecipe) -> None:
-        self._run, self._recipe = resolved.run, resolved.recipe
+        self._resolved, self._run, self._recipe = resolved, resolved.run, resolved.recipe
         self._folder = storage.inside(self._run.path, "checkpoints")
         backups = resolved.recipe.backup.dir
         self._backups = storage.inside(Path(backups), resolved.id) if backups else None
@@ -152,11 +171,11 @@ class Checkpoints:
             old.unlink()
 
     def _restore_backup(self) -> Path | None:
-        for archive in reversed(by_step(self._backups, _BACKUP) if self._backups else []):
+        for archive in reversed(_backups_of(self._resolved)):
             checkpoint = self._folder / archive.name.removesuffix(_BACKUP)
             try:
                 _unpack(archive, checkpoint)
-            except (tarfile.TarError, EOFError, zlib.error) as error:
+            except _UNREADABLE as error:
                 log.warning(f"The backup {archive} is unusable: {first_line(error)}.")
             else:
                 log.info(f"Restored {checkpoint.name} from {archive}.")

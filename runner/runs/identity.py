@@ -10,7 +10,7 @@ from typing import Any
 
 from runner.config import keys, migrations
 from runner.config.folders import data_suffix
-from runner.config.inputs import listed_tokens, series_tokens, template_setting
+from runner.config.inputs import absolute, listed_tokens, series_tokens, template_setting
 from runner.config.private import hide
 from runner.config.schema import TRAINING_REVISION, Data, Recipe
 from runner.config.scores import name_of, targets_of
@@ -171,6 +171,15 @@ def runs_of_revision(output_dir: Path, revision: int) -> Iterator[tuple[Run, dic
             yield run, identity
 
 
+def ids_only_in_backups(recipe: Recipe) -> set[str]:
+    """Of the runs in its `backup.dir` whose folders are gone."""
+    if not recipe.backup.dir:
+        return set()
+    archives = Path(absolute(recipe.backup.dir)).glob(f"{'?' * ID_LENGTH}/checkpoint-*")
+    stored = {run.path.name[-ID_LENGTH:] for run in list_runs(Path(absolute(recipe.output_dir)))}
+    return {archive.parent.name for archive in archives} - stored
+
+
 def identify(recipe: Recipe) -> ResolvedRecipe:
     """Gives a pinned recipe its id.
 
@@ -183,6 +192,10 @@ def identify(recipe: Recipe) -> ResolvedRecipe:
             earlier = migrations.as_earlier_identity(recipe, settings, stored, run.path)
             if run.path.name.endswith((resolved := ResolvedRecipe(recipe, earlier)).id):
                 return resolved
+        if backed_up := ids_only_in_backups(recipe):
+            for earlier in migrations.possible_earlier_identities(recipe, settings):
+                if (resolved := ResolvedRecipe(recipe, earlier)).id in backed_up:
+                    return resolved
     today = {migrations.REVISION: TRAINING_REVISION}
     return ResolvedRecipe(recipe.replace(**today), settings | today)
 

@@ -12,7 +12,7 @@ from runner.config.sources import Source
 from runner.errors import UserError
 from runner.runs import checkpoints
 from runner.runs.cache import cache_of, digest_value
-from runner.runs.folder import Run
+from runner.runs.folder import ID_LENGTH, Run
 from runner.runs.identity import ResolvedRecipe, library_versions, model_files
 from runner.runs.summary import Lineage
 
@@ -108,8 +108,9 @@ def has_lost_inputs(run: Run) -> bool:
 def cannot_resume(run: Run, cause: str) -> UserError:
     saved = checkpoints.list_checkpoints(run)
     weights = shlex.quote(str(saved[-1])) if saved else "CHECKPOINT"
+    run_id = run.path.name[-ID_LENGTH:]  # A run that is known by its backups has no summary.
     return UserError(
-        f"Run {run.id} is of an earlier release, and cannot be resumed: {cause}\n"
+        f"Run {run_id} is of an earlier release, and cannot be resumed: {cause}\n"
         f"To start a new run from its weights, add train.init_from={weights}. "
         "To start from the base, add --fresh."
     )

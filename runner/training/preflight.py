@@ -58,21 +58,22 @@ def require_same_rows(plan: RunPlan) -> None:
     if not plan.resolved.is_of_earlier_revision:
         return
     run, recipe = plan.resolved.run, plan.recipe
-    then = run.summary
-    figures: dict[str, tuple[object, object]] = {
-        "training examples": (then.train_examples, len(plan.data.train)),
-        "held-out examples": (then.eval_examples, len(plan.data.eval)),
-        "trained parameters": (then.trainable_parameters, plan.trainable_parameters),
-        "model parameters": (then.base_parameters, plan.base_parameters),
+    # A backup has the counters of its steps, and none of the other figures.
+    then = run.summary.model_dump() if run.exists else checkpoints.backed_up_state(plan.resolved)
+    figures = {
+        "train_examples": ("training examples", len(plan.data.train)),
+        "eval_examples": ("held-out examples", len(plan.data.eval)),
+        "trainable_parameters": ("trained parameters", plan.trainable_parameters),
+        "base_parameters": ("model parameters", plan.base_parameters),
     }
     # GRPO counts the tokens of its samples, and a callback may have made the run skip rows.
     if not (recipe.rewards or recipe.train.callbacks):
-        seen, trained = _tokens_in_steps(plan, then.steps)
-        figures["tokens in its steps so far"] = then.tokens_seen, seen
-        figures["trained tokens in its steps so far"] = then.trained_tokens, trained
-    for name, (stored, planned) in figures.items():
-        if stored != planned:
-            raise UserError(f"it had {stored} {name}, and its recipe now gives {planned}.")
+        seen, trained = _tokens_in_steps(plan, then.get("steps", 0))
+        figures["tokens_seen"] = "tokens in its steps so far", seen
+        figures["trained_tokens"] = "trained tokens in its steps so far", trained
+    for key, (name, planned) in figures.items():
+        if then.get(key, planned) != planned:
+            raise UserError(f"it had {then[key]} {name}, and its recipe now gives {planned}.")
 
 
 def hardware_warnings(plan: RunPlan, subject: str = "This run") -> list[str]:
