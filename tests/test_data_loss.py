@@ -244,3 +244,12 @@ def test_an_apostrophe_is_text_unless_the_table_has_our_column(here, title, answ
     Path("rows.csv").write_text(f"prompt,completion,{title}\nred,'- milk,x\n")
     (row,) = read_rows(Source(path="rows.csv"))
     assert row.messages[-1]["content"] == answer
+
+
+def test_a_window_of_a_series_stays_whole_or_stops_the_run(basics, cli):
+    Path("series.csv").write_text("value\n" + "\n".join(str(x % 17) for x in range(400)))
+    series = ["data.train={path: series.csv, format: series}", "data.series.history=8"]
+    counts = cli("check", *basics, *series, "data.series.horizon=2", "--json").json
+    assert (counts["rows_split"], counts["rows_cut"]) == (0, 0)
+    answer = cli("check", *basics, *series, "data.max_length=12")
+    assert (answer.status, "Lower data.series.history" in answer.err) == (2, True)

@@ -101,7 +101,7 @@ class Data(Section):
     loss_on: Literal["responses", "last", "all"] = "responses"
     """What is trained of a conversation: every answer, the last one, or all its text. Plain text is always trained whole."""
     too_long: Literal["auto", "cut", "split", "drop", "stop"] = "auto"
-    """What happens to a longer row. `auto` and `split` continue text in further rows. Under `auto`, a conversation is cut only to a `max_length` that you set, and otherwise stops the run."""
+    """What happens to a longer row. `auto` and `split` continue text in further rows. Under `auto`, a conversation is cut only to a `max_length` that you set, and otherwise stops the run, as a window of a series always does."""
     bad_rows: Literal["stop", "drop"] = "stop"
     """What happens to a row that cannot be read."""
     series: Series = Series.model_construct()

@@ -33,6 +33,8 @@ class Encoded:
     """Its row's, among those on its side of the split."""
     rejected: "Encoded | None" = None
     """The other side of a pair."""
+    is_window: bool = False
+    """Whether it is a text that spells a window of a series."""
 
     @property
     def sides(self) -> "list[Encoded]":
@@ -123,7 +125,8 @@ class Encoder:
                 bos = self._series_bos if row.format == "series" else self._bos
                 ids = bos * (ids[:1] != bos) + ids + (self._eos if ids[-1:] != self._eos else [])
             trained = [] if row.format == "prompts" else [(0, len(ids))]
-            result.examples.append(Encoded(row.source, ids, trained, row.messages is None))
+            is_text, is_window = row.messages is None, row.format == "series"
+            result.examples.append(Encoded(row.source, ids, trained, is_text, is_window=is_window))
         return result
 
     def _add_answers(

@@ -37,7 +37,8 @@ class Fitter:
     def fit(self, row: Encoded) -> list[Encoded]:
         if row.is_text and self._data.blocks:
             return list(self._join(row))
-        limit = self._limits.text if row.is_text else self._limits.conversation
+        is_prose = row.is_text and not row.is_window
+        limit = self._limits.text if is_prose else self._limits.conversation
         longest = max(len(side.ids) for side in row.sides)
         room_for_answer = 0 if row.trained else 1
         if longest + room_for_answer <= limit:
@@ -64,11 +65,18 @@ class Fitter:
         """By default, no token is lost unless the user has set a limit that cuts it."""
         if self._data.too_long != "auto":
             return self._data.too_long
+        if row.is_window:  # Cut, it would lose its horizon, and split, its history.
+            return "stop"
         if row.is_text:
             return "split"
         return "cut" if self._data.max_length else "stop"
 
     def _too_long(self, row: Encoded, length: int, limit: int) -> UserError:
+        if row.is_window:
+            return UserError(
+                f"{row.source}: a window has {length:,} tokens, and the limit is {limit:,}. Lower "
+                "data.series.history, raise data.max_length, or type data.too_long=cut or drop."
+            )
         if row.is_text or self._data.max_length:
             return UserError(
                 f"{row.source}: {length:,} tokens, and data.max_length is {limit:,}. "
