@@ -180,6 +180,8 @@ def test_chat_tokens_that_the_base_never_learnt_are_trained(models, basics, cli,
     assert "these rows stay frozen" in frozen.err
     merged = AutoModelForCausalLM.from_pretrained(Path(frozen.json["path"], "model"))
     assert torch.equal(merged.lm_head.weight, model.lm_head.weight)
+    going_on = train(*settings, f"train.init_from={frozen.json['path']}").summary
+    assert going_on.initial_eval_loss == pytest.approx(frozen.json["eval_loss"])
     by_hand = train(*settings, 'vocab.tokens=["<|im_start|>","<|im_end|>"]')
     run = train(*settings)
     tiny.assert_same_weights(run, by_hand)

@@ -22,6 +22,17 @@ def set_weights(own: Weights, saved: Weights) -> None:
         weight.copy_(saved[name])
 
 
+def set_initial_weights(own: Weights, saved: Weights) -> None:
+    """For `train.init_from`. Token rows that the earlier run left frozen start as the base's."""
+    rows = {name: weight for name, weight in own.items() if "trainable_tokens_delta" in name}
+    if any(saved.get(name, weight).shape != weight.shape for name, weight in rows.items()):
+        raise UserError(
+            "train.init_from: its run trained the rows of other tokens. Set vocab.tokens and "
+            "vocab.untrained as that run had them; for an earlier release, vocab.untrained=freeze."
+        )
+    set_weights(own, rows | saved)
+
+
 def save_weights(weights: Weights, file: Path) -> None:
     save_file({name: each.detach().contiguous() for name, each in weights.items()}, file)
 

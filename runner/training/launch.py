@@ -16,7 +16,7 @@ from runner.runs import hub
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.request import Request, pause_step
 from runner.training.arguments import training_arguments
-from runner.training.checkpoints import set_weights
+from runner.training.checkpoints import set_initial_weights
 from runner.training.objectives import objective_of
 from runner.training.ranks import ProcessGroup
 from runner.training.recorder import Recorder
@@ -29,7 +29,7 @@ def _load(plan: RunPlan) -> tuple[RunPlan, CausalLM]:
     recipe, model = plan.recipe, plan.build_model()
     require_magnitudes(model)
     if recipe.train.init_from:
-        set_weights(trainable(model), load_file(recipe.train.init_from))
+        set_initial_weights(trainable(model), load_file(recipe.train.init_from))
     if reason := (plan := plan.try_side_by_side(model)).padded_because:
         log.info(f"Padding rows, as {reason}.")
     return plan, model
