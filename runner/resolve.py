@@ -54,12 +54,13 @@ class PendingStage:
 
 
 def _stage_recipe(name: str, child: Recipe, config_dir: Path | None) -> Recipe:
-    """A stage inherits the output folder, the device and an earlier revision, and nothing else."""
+    """A stage inherits the output folder, the device, an earlier revision and the texts to hide."""
     lines = [f"recipe={quote(name)}"]
     if child.training_revision < TRAINING_REVISION:
         lines.append(f"{migrations.REVISION}={child.training_revision}")
     recipe = compose(lines, config_dir).recipe
-    recipe = recipe.replace(output_dir=child.output_dir, merge=True)
+    private = list(dict.fromkeys([*recipe.private, *child.private]))
+    recipe = recipe.replace(output_dir=child.output_dir, merge=True, private=private)
     return recipe.replace("hardware", device=child.hardware.device)
 
 

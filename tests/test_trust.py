@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tiny
 import yaml
 
 import runner
@@ -160,6 +161,31 @@ def test_a_value_from_the_environment_is_only_where_the_run_needs_it(
     assert len(cli("runs", "battery", "--json").json) == 2
 
 
+def test_a_stage_and_best_yaml_hide_a_folder_from_the_environment(sweep, cli, models, monkeypatch):
+    monkeypatch.setenv("SCRATCH", "battery")
+    monkeypatch.setenv("TASK", "1")
+    Path("recipes").mkdir()
+    stage = {"model": {"source": models("llama")}, "data": {"train": "rows.jsonl"}}
+    stage |= {"train": {"max_steps": 1}, "tracker": {"kind": "none"}}
+    Path("recipes/stage.yaml").write_text(json.dumps(stage, default=str))
+    own = ["model.source=recipe:stage", "output_dir=${oc.env:SCRATCH}", "train.max_steps=1"]
+    winner = sweep(*own, "name=task_${oc.env:TASK}", "seed=1,2").json[0]
+    (best,) = Path("battery").glob("sweeps/*/best.yaml")
+    for file in (best, *Path("battery").glob("*/*/summary.json")):
+        assert "battery" not in file.read_text()
+    assert cli(f"recipe={best}", "--json").json["id"] == winner["id"]
+    assert "step 1/1" in Path(winner["path"], "run.log").read_text()
+
+
+def test_a_recipe_beside_the_users_own_log_is_their_own_word(cli, models):
+    lines = ["defaults: [override /tracker: none]", f"model: {{source: {models('llama')}}}"]
+    tiny.write_rows("own.jsonl", tiny.CONVERSATIONS)
+    Path("recipe.yaml").write_text("\n".join([*lines, "data: {train: own.jsonl}"]))
+    for name in ("run.log", "metrics.jsonl"):
+        Path(name).touch()
+    assert cli("check", "recipe=recipe.yaml").status == 0
+
+
 @pytest.fixture
 def another_user(monkeypatch, tmp_path_factory):
     """From this call on, commands are typed by someone who has trusted nothing."""
@@ -210,6 +236,7 @@ def test_a_run_without_code_needs_no_yes_and_a_linked_outputs_works(train, cli, 
         {"output_dir": "VICTIM"},
         {"output_dir": "../VICTIM"},
         {"backup": {"dir": "VICTIM"}},
+        {"backup": {"dir": "VICTIM/../downloads/other"}, "name": "new"},
         {"data": {"system": "${oc.env:SECRET}"}},
         {"data": {"system": "\\${seed}${${name}:SECRET}"}, "name": "oc.env"},
         {"model": {"source": "recipe:snip_pretrain"}},
@@ -228,6 +255,14 @@ def test_a_runs_own_folders_and_variables_need_a_yes(train, cli, here, monkeypat
     for command in ([], ["-m", "seed=1,2"], *([] if "sweep" in edit else [["check"]])):
         assert asks(cli(*command, f"recipe={theirs}"))
     assert not any(victim.iterdir())
+
+
+def test_a_finished_run_is_not_written_to_through_a_link(train, cli, basics):
+    run = train("merge=false")
+    Path("outputs/run").rename("elsewhere")
+    Path("outputs/run").symlink_to("../elsewhere")
+    assert "is a link" in cli(*basics).err
+    assert not run.model_dir.exists()
 
 
 def test_a_typed_key_or_a_yes_lets_a_run_write_elsewhere(train, cli, another_user):

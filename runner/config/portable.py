@@ -46,7 +46,8 @@ def portable_settings(recipe: Recipe, composed: Composed) -> Settings:
     settings = recipe_settings(recipe)
     stages = [x for x in composed.recipe.model.source or [] if x.startswith(STAGE_PREFIX)]
     if stages:  # A clone lacks the stage's run, so it trains the stage again.
-        settings["model"]["source"] = [*(recipe.model.source or []), *stages]
+        runs = [path for path in recipe.model.source or [] if hide(recipe.private, path) == path]
+        settings["model"]["source"] = [*runs, *stages]
     settings = escape(settings)
     _with_variables(settings, composed.written, escape(recipe.private))
     _with_relative_paths(settings, recipe_settings(composed.recipe))

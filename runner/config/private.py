@@ -11,7 +11,7 @@ from runner.config.schema import Recipe
 from runner.config.yaml_files import map_texts
 
 # A shorter value, such as `8`, is a part of many a word by chance.
-_SHORTEST_INSIDE_A_WORD = 4
+SHORTEST_INSIDE_A_WORD = 4
 
 
 def with_private_values(recipe: Recipe, settings: dict[str, Any]) -> Recipe:
@@ -29,7 +29,7 @@ def with_private_values(recipe: Recipe, settings: dict[str, Any]) -> Recipe:
 def hide(private: Iterable[str], value: Any) -> Any:
     """Each such text gets a short tag of its own, so that runs can still be told apart."""
     patterns = [
-        re.escape(text) if len(text) >= _SHORTEST_INSIDE_A_WORD else rf"\b{re.escape(text)}\b"
+        re.escape(text) if len(text) >= SHORTEST_INSIDE_A_WORD else rf"\b{re.escape(text)}\b"
         for text in sorted(private, key=len, reverse=True)
     ]
 

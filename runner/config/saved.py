@@ -20,7 +20,7 @@ PATHS = ("model.source", "model.tokenizer.source", "data.train", "data.eval", "d
           "data.template", "vocab.tokens", "train.init_from", "backup.dir")  # fmt: skip
 _LAST_KEY = "samples.max_new_tokens"
 _BESIDE = {RECIPE: ("summary.json", "identity.json"), BEST: ("leaderboard.csv", "report.html")}
-_RESULTS = ("metrics.jsonl", "run.log", "*/SHA256SUMS", "checkpoints/*/state.json")
+_RESULTS = ("adapter/SHA256SUMS", "model/SHA256SUMS", "checkpoints/checkpoint-*/SHA256SUMS")
 
 
 def slug(text: str) -> str:

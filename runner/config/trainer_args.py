@@ -92,4 +92,4 @@ def no_effect(name: str) -> str:
     if advice := look_up(name, _INSTEAD):
         return f"has no effect here, so leave it out; {advice}"
     hint = did_you_mean(name, _EFFECTIVE) or " `recipes --keys` lists the runner's own keys."
-    return f"has no effect here, so leave it out.{hint}"
+    return f"is unknown or has no effect here, so leave it out.{hint}"

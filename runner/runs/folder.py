@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from runner.config.private import hide, public_name
+from runner.config.private import SHORTEST_INSIDE_A_WORD, hide, public_name
 from runner.config.saved import RECIPE, output_dir_around, read_saved_recipe, slug
 from runner.config.schema import Recipe
 from runner.console import count, log, warn_once
@@ -208,7 +208,8 @@ class Run:
 class _PrivateFormatter(logging.Formatter):
     def __init__(self, private: list[str]) -> None:
         super().__init__()
-        self._private = private
+        # Hiding a value such as `1` would hide steps and losses, and keep no secret.
+        self._private = [text for text in private if len(text) >= SHORTEST_INSIDE_A_WORD]
 
     def format(self, record: logging.LogRecord) -> str:
         message = hide(self._private, super().format(record))
@@ -254,7 +255,7 @@ def run_for(recipe: Recipe, run_id: str) -> Run:
     output_dir = Path(recipe.output_dir)
     found = sorted(output_dir.glob(f"*/*-{run_id}"))
     names = slug(public_name(recipe)), f"{_label(recipe)}-{run_id}"
-    path = found[0] if found else storage.inside(output_dir, *names)
+    path = storage.inside(output_dir, *(found[0].parts[-2:] if found else names))
     return Run(path, trusted=recipe.model.trust_remote_code or recipe.model.allow_pickle)
 
 

@@ -126,7 +126,9 @@ def _of_stages(recipe: Recipe, library: Library) -> Iterator[Permission]:
 def _writes_nearby(key: str, composed: Composed, file: Path) -> bool:
     """Whether the key's folder lies in an output folder that the user has chosen."""
     recipe = composed.recipe
-    chosen = [Path("outputs"), output_dir_of(file, recipe.name, recipe.private)]
+    chosen: list[Path | None] = [Path("outputs")]
+    if key == "output_dir":  # The run's own name decides what counts as the folder around it.
+        chosen.append(output_dir_of(file, recipe.name, recipe.private))
     if "output_dir" in composed.typed:
         chosen.append(Path(absolute(recipe.output_dir)))
     path = recipe.output_dir if key == "output_dir" else recipe.backup.dir
