@@ -145,11 +145,18 @@ def remembered(function):
         return seen.setdefault(answer, function(answer, row))
     return wrapper
 
+MODEL = None
+
+def load():
+    global MODEL
+    MODEL = MODEL or range(7)
+
 @remembered
 def counted(answer, row):
     global CALLS
     CALLS += 1
-    return 7
+    load()
+    return len(MODEL)
 
 def configured(answer, row):
     return CONFIG["target"] + own_helper.OFFSET + sum(x in WORDS for x in ["fox", "owl"])

@@ -24,9 +24,9 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _is_setting(value: Any) -> bool:
-    """A module's other objects, such as a loaded model, change as they are used."""
+    """A module's other objects, such as a model that is None until it is loaded, change in use."""
     kinds = (*_SCALARS, *_CONTAINERS, *_CODE, SimpleNamespace)
-    return isinstance(value, kinds) or dataclasses.is_dataclass(value)
+    return value is not None and (isinstance(value, kinds) or dataclasses.is_dataclass(value))
 
 
 def _variables(function: FunctionType) -> dict[str, Any]:
