@@ -38,7 +38,7 @@ def _try(job: Callable[[], object], memory_in_use: int) -> int:
 
 
 def runs_away(job: Callable[[], object]) -> bool:
-    """Whether the job passes `LIMITS`. Its other errors are left for the real call to raise."""
+    """Whether the job exceeds `LIMITS`. Its other errors are left for the real call to raise."""
     import psutil
 
     if not hasattr(os, "fork"):

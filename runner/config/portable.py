@@ -13,7 +13,7 @@ from runner.config.schema import STAGE_PREFIX, Recipe
 from runner.config.yaml_files import escape, map_texts, recipe_settings, texts_in
 
 
-def _with_relative_paths(settings: Settings, as_composed: Settings) -> None:
+def _make_paths_relative(settings: Settings, as_composed: Settings) -> None:
     """A path stays absolute only if the user wrote it so, and it leaves the working folder."""
     path_keys = ("output_dir", *PATHS)
     written = texts_in([keys.get(as_composed, key) for key in path_keys])
@@ -31,7 +31,7 @@ def _with_relative_paths(settings: Settings, as_composed: Settings) -> None:
             keys.put(settings, key, map_texts(relative, value))
 
 
-def _with_variables(settings: Settings, written: Settings, private: list[str]) -> None:
+def _restore_variables(settings: Settings, written: Settings, private: list[str]) -> None:
     """A value from the environment is spelt as the recipe spelt it, and read from there again."""
     for key, spelling in keys.flatten(written).items():
         # A source that has only a path is saved as that path.
@@ -49,6 +49,6 @@ def portable_settings(recipe: Recipe, composed: Composed) -> Settings:
         runs = [path for path in recipe.model.source or [] if hide(recipe.private, path) == path]
         settings["model"]["source"] = [*runs, *stages]
     settings = escape(settings)
-    _with_variables(settings, composed.written, escape(recipe.private))
-    _with_relative_paths(settings, recipe_settings(composed.recipe))
+    _restore_variables(settings, composed.written, escape(recipe.private))
+    _make_paths_relative(settings, recipe_settings(composed.recipe))
     return settings

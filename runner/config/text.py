@@ -83,8 +83,7 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
         raise UserError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from None
 
 
-def starts_with_mark(path: Path) -> bool:
-    """Whether the file starts with a byte-order mark."""
+def has_byte_order_mark(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.config.text import starts_with_mark
+from runner.config.text import has_byte_order_mark
 from runner.console import log
 from runner.data.reading.formulas import escape_formula
 from runner.data.reading.values import is_null
@@ -89,7 +89,7 @@ def write_rows(
             _write_parquet(scratch, rows, names, inputs)
             return
         # Excel takes a table for UTF-8 only by its byte-order mark, so the input's is kept.
-        is_marked = suffix in (".csv", ".tsv") and any(map(starts_with_mark, inputs))
+        is_marked = suffix in (".csv", ".tsv") and any(map(has_byte_order_mark, inputs))
         encoding = "utf-8-sig" if is_marked else "utf-8"
         with scratch.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
             if suffix == ".jsonl":

@@ -43,7 +43,8 @@ def _with_stages(runs: Iterable[Run]) -> list[Run]:
     """The runs, and all that they are built on or were started from."""
     found = list(runs)
     for run in found:
-        earlier = base_run(run.stored_recipe), initial_run(run.stored_recipe)
+        recipe = run.stored_recipe
+        earlier = base_run(recipe), initial_run(recipe)
         found += [each for each in earlier if each and each not in found]
     return found
 

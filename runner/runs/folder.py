@@ -310,6 +310,5 @@ def tracker_folder(output_dir: Path) -> Path:
 
 
 def mlflow_database(output_dir: Path) -> str:
-    return "sqlite:///" + str(storage.inside(output_dir, "mlflow.db")).replace("%", "%25").replace(
-        "?", "%3F"
-    )
+    path = str(storage.inside(output_dir, "mlflow.db"))
+    return "sqlite:///" + path.replace("%", "%25").replace("?", "%3F")

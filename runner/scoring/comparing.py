@@ -73,12 +73,13 @@ class Result:
 
 def _hardware_of(case: Case) -> Hardware:
     """In 16 bits, the micro-batches and the threads move a score, so they are those of training."""
-    trained, here = case.run.recipe.hardware, hardware_for(case.run.recipe, case.hardware)
+    recipe = case.run.recipe
+    trained, here = recipe.hardware, hardware_for(recipe, case.hardware)
     if here.precision == "fp32" or here.device != trained.device:
         return here
     as_trained = trained.model_dump(include={"threads", "padded"})
     as_trained["tokens_per_pass"] = case.run.summary.tokens_per_pass
-    return hardware_for(case.run.recipe, as_trained | case.hardware)
+    return hardware_for(recipe, as_trained | case.hardware)
 
 
 def evaluate(cases: list[Case], wants_predictions: bool) -> Iterator[tuple[Result, list[Result]]]:

@@ -36,7 +36,7 @@ class NumberSeries:
 
 def _series(entries: Sequence[Entry], original: Sequence[Entry], *notes: str) -> NumberSeries:
     values, places = [each.value for each in entries], [each.place for each in entries]
-    return NumberSeries(original[0].place, values, "", places, None, list(notes))
+    return NumberSeries(original[0].place, values, "", places, notes=list(notes))
 
 
 def _turns(times: Sequence[Any]) -> tuple[int, int]:
