@@ -158,8 +158,15 @@ def counted(answer, row):
     load()
     return len(MODEL)
 
+class Settings:
+    def __init__(self):
+        self.offset = own_helper.OFFSET
+
+SETTINGS = Settings()
+
 def configured(answer, row):
-    return CONFIG["target"] + own_helper.OFFSET + sum(x in WORDS for x in ["fox", "owl"])
+    shift = SETTINGS.offset - 10
+    return shift + CONFIG["target"] + own_helper.OFFSET + sum(x in WORDS for x in ["fox", "owl"])
 
 def timed(answer, row):
     return float(START > 0)
@@ -214,6 +221,7 @@ def test_a_function_that_is_given_runs_as_it_is_or_is_refused(train, settings, r
     [
         lambda module: module.CONFIG.update(target=100),
         lambda module: module.WORDS.append("owl"),
+        lambda module: setattr(module.SETTINGS, "offset", 100),
         lambda module: setattr(module.own_helper, "OFFSET", 100),
     ],
 )

@@ -1,5 +1,6 @@
 """Tells whether a caller's function or class is the one that importing its name gives."""
 
+import argparse
 import dataclasses
 import dis
 import functools
@@ -8,6 +9,8 @@ import re
 from collections.abc import Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
+
+from runner.config.user_code import is_own_module
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, re.Pattern)
 _CONTAINERS = (list, tuple, dict, set, frozenset)
@@ -24,9 +27,10 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _is_setting(value: Any) -> bool:
-    """A module's other objects, such as a model that is None until it is loaded, change in use."""
-    kinds = (*_SCALARS, *_CONTAINERS, *_CODE, SimpleNamespace)
-    return value is not None and (isinstance(value, kinds) or dataclasses.is_dataclass(value))
+    """A library's objects, such as a model that is None until it is loaded, change in use."""
+    kinds = (*_SCALARS, *_CONTAINERS, *_CODE, SimpleNamespace, argparse.Namespace)
+    is_record = dataclasses.is_dataclass(value) or is_own_module(type(value).__module__)
+    return value is not None and (is_record or isinstance(value, kinds))
 
 
 def _variables(function: FunctionType) -> dict[str, Any]:

@@ -60,6 +60,12 @@ def own_files(target: str) -> dict[str, Path]:
     return found
 
 
+def is_own_module(name: str) -> bool:
+    """Whether it is one of the user's files that a target has led to, and not a library's."""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return file is not None and Path(file) in _imported
+
+
 def forget_imports() -> None:
     """The user's modules are imported anew at their next use, whatever was done to them since."""
     _imported.clear()
