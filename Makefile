@@ -36,8 +36,8 @@ test: lint
 # Every chat template of trl and every model family. Transformers 4 reads each export too.
 test-families: $(VENV)/.installed-dev $(VENV)/transformers-4
 	TRANSFORMERS_4="$(abspath $(VENV))/transformers-4" CUDA_VISIBLE_DEVICES= \
-	  $(BIN)/python -m pytest -q -n 2 -m '' tests/test_templates.py tests/test_families.py tests/test_exports.py \
-	  tests/test_generator.py
+	  $(BIN)/python -m pytest -q -n 2 -m '' tests/data/test_templates.py tests/model/test_families.py tests/export/test_exported_tokenizers.py \
+	  tests/generation/test_generator.py
 
 # The long tests, and the cases that `make test` leaves out of those marked `sampled`.
 test-slow: $(VENV)/.installed-dev

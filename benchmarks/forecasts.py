@@ -14,8 +14,8 @@ from statistics import fmean
 from measuring import measure
 
 from runner.config.sources import Source
-from runner.data.reading import read_series
 from runner.runs.folder import Run
+from runner.series.reader import read_series
 
 
 def scores_of(recipe: str, file: str, seed: int, overrides: list[str]) -> dict:

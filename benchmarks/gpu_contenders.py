@@ -13,7 +13,7 @@ LORA = {"r": 16, "lora_alpha": 32, "target_modules": TARGETS}
 WARM_UP_STEPS = 2
 # Unsloth must come before transformers.
 IMPORTS = {
-    "Recipe Runner": ["runner.preload"],
+    "Recipe Runner": ["runner.system.preload"],
     "Unsloth": ["unsloth", "trl.trainer.sft_trainer"],
     "TRL": ["trl.trainer.sft_trainer"],
     "padded Trainer": ["transformers.trainer", "peft"],

@@ -18,9 +18,9 @@ from functools import partial
 from pathlib import Path
 
 import runner
-from runner.console import screen
-from runner.processes import Child, Died, ended
 from runner.runs.folder import Run, list_runs
+from runner.system.console import screen
+from runner.system.processes import Child, Died, ended
 
 SHARED = ["data.train=sample:instructions.jsonl", "hardware=cpu", "hardware.threads=1"]
 SHARED += ["train.max_steps=12", "train.batch_size=4", "train.save_every=2", "train.eval_every=5"]

@@ -33,7 +33,7 @@ Result = dict[str, Any]
 
 def ours(overrides: list[str]) -> Result:
     import runner
-    from runner.training.reference import PairReference
+    from runner.scoring.reference import PairReference
 
     take_sums, seconds = PairReference.sums, []
 
@@ -95,11 +95,12 @@ def write_job(overrides: list[str], file: Path) -> None:
 def theirs(job: dict[str, Any], micro_batch: int, precompute: bool) -> Result:
     sys.path.append(str(ROOT / "tests"))
     import trl
-    import trl_on_cpu
     from baselines import Stopwatch, build_model
     from datasets import Dataset
     from sacrebleu import sentence_chrf
     from transformers import AutoTokenizer
+
+    from support import trl_on_cpu
 
     class OnTokens(trl.DPOTrainer):
         def _prepare_dataset(self, dataset: Any, *unused: Any) -> Any:
@@ -157,7 +158,7 @@ def print_table(results: dict[str, list[Result]]) -> None:
 
 
 def main() -> None:
-    from runner.processes import Child
+    from runner.system.processes import Child
 
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter

@@ -37,7 +37,7 @@ def bare_tokenizer_seconds(file: Path) -> float:
 
 def preparation_seconds(file: Path) -> float:
     """All that `check` does with the data, without the import of the libraries."""
-    import runner.preload  # noqa: F401
+    import runner.system.preload  # noqa: F401
     from runner import inspection
     from runner.config.compose import compose
 

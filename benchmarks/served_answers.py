@@ -25,7 +25,7 @@ from typing import Any
 import runner
 from runner.data.chat_format import ChatFormat
 from runner.export.gguf import MODELFILE, WEIGHTS, export_gguf
-from runner.model.loading import load_tokenizer
+from runner.model.loader import load_tokenizer
 from runner.runs.folder import Run, open_run
 
 MAX_NEW_TOKENS = 48

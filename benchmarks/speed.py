@@ -17,7 +17,7 @@ from typing import Any
 
 from measuring import measure
 
-from runner.processes import Child
+from runner.system.processes import Child
 
 REFERENCE = ["model=smollm2_instruct", "adapter=all_linear", "train.batch_size=8", "train.epochs=1"]
 QUIET = ["data.holdout=0", "merge=false", "tracker=none", "train.log_every=1", "samples.prompts=[]"]
@@ -32,7 +32,7 @@ def matrix_rate(device: str, dtype: Any) -> float:
     """Operations a second on large square matrices: the most that any step could get."""
     import torch
 
-    from runner.model import onednn
+    from runner.model.cpu import onednn
 
     size, times = (8192 if device == "cuda" else 2048), []
     matrix = torch.randn(size, size, device=device, dtype=dtype)

@@ -16,7 +16,7 @@ from statistics import median
 from measuring import measure
 from speed import BASELINES, write_job
 
-from runner.processes import Child
+from runner.system.processes import Child
 
 RANKS, RATES = [2, 4, 8, 16], [5e-4, 2e-3, 8e-3, 3.2e-2]
 RECIPE = ["recipe=snip_lora", "train.max_steps=50"]

@@ -3,7 +3,7 @@
 import os
 
 from runner.api import evaluate, generate, load, run, sweep
-from runner.openmp import spin_count
+from runner.system.openmp import spin_count
 
 __all__ = ["evaluate", "generate", "load", "run", "sweep"]
 

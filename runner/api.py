@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-from runner.console import warn_once
 from runner.errors import UserError
 from runner.runs.locks import claiming
+from runner.system.console import warn_once
 
 if TYPE_CHECKING:
     from runner.config.compose import Composed
-    from runner.evaluation.replies import Reply
+    from runner.generation.replies import Reply
     from runner.results import Evaluation, Sweep
     from runner.runs.folder import Run
 
@@ -29,7 +29,7 @@ def _command_line(
     from runner.config.compose import compose
     from runner.config.overrides import quote
     from runner.config.python_values import as_lines
-    from runner.data.in_memory import ROWS_FOLDER, save_rows
+    from runner.data.files.in_memory import ROWS_FOLDER, save_rows
     from runner.runs.storage import inside
     from runner.runs.trust import require_for_recipe
     from runner.sweeps.space import read_space
@@ -82,7 +82,7 @@ def sweep(
     from runner.results import Sweep
     from runner.runs.request import Request
     from runner.sweeps.driver import Result, multirun
-    from runner.sweeps.launching import Task
+    from runner.sweeps.launchers import Task
 
     rows = {"data.train": data, "data.eval": eval_data}
     lines, composed = _command_line(recipe, overrides, rows, trust_code, sweeps=True)
@@ -119,9 +119,9 @@ def evaluate(
 ) -> "Evaluation":
     """As `eval`: scores runs and their base on `data`, or else on the rows that they held out."""
     from runner.config.python_values import as_lines
-    from runner.data.in_memory import save_rows
-    from runner.evaluation.inputs import evaluation_case
+    from runner.data.files.in_memory import save_rows
     from runner.results import Evaluation
+    from runner.scoring.eval_request import eval_request_for
 
     if data is not None and eval_data is not None:
         raise UserError("data and eval_data both name the rows to score; give one.")
@@ -133,7 +133,7 @@ def evaluate(
             typed["data.eval"] = save_rows("data", rows, Path(folder))
         lines = [*as_lines(overrides), *as_lines(typed)]
         return Evaluation.of(
-            [evaluation_case(each, lines, False, predictions) for each in runs], predictions
+            [eval_request_for(each, lines, False, predictions) for each in runs], predictions
         )
 
 
@@ -148,8 +148,8 @@ def generate(run: "Run | str | Path", prompts: Any, **options: Any) -> "Reply | 
     The options are its flags, as in `max_new_tokens=32`, and `output_dir` and `trust_code`.
     """
     from runner.cli.generating import read_options, replies_to
-    from runner.data.in_memory import is_conversation, save_rows
-    from runner.evaluation.inputs import prompts_for
+    from runner.data.files.in_memory import is_conversation, save_rows
+    from runner.scoring.eval_request import prompts_for
 
     opened = _open(run, options.pop("output_dir", "outputs"), options.pop("trust_code", False))
     read, is_one = read_options(options), isinstance(prompts, str) or is_conversation(prompts)
@@ -165,9 +165,9 @@ def load(
     run: "Run | str | Path", output_dir: str | Path = "outputs", *, trust_code: bool = False
 ) -> tuple[Any, Any]:
     """The model and tokenizer of a run, its folder, or a prefix of its id."""
-    import runner.preload  # noqa: F401
-    from runner.export.making import make_loadable
-    from runner.model.loading import load_trained
+    import runner.system.preload  # noqa: F401
+    from runner.export.rebuild import make_loadable
+    from runner.model.loader import load_trained
 
     make_loadable(opened := _open(run, output_dir, trust_code))
     loaded = load_trained(opened)

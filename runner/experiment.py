@@ -8,21 +8,21 @@ import sys
 from contextlib import redirect_stdout
 from functools import partial
 
+from runner import final_scores
 from runner.config.schema import Recipe
-from runner.console import log
+from runner.engine import ranks
 from runner.errors import UserError
 from runner.export.card import write_card
-from runner.export.making import merge, repair
+from runner.export.rebuild import merge, repair
 from runner.model.unsloth_import import import_unsloth
 from runner.resolve import PendingStage, resolve
-from runner.runs import exports, locks, records, storage, trust
+from runner.runs import exports, locks, recovery, storage, trust
 from runner.runs.checkpoints import has_begun
 from runner.runs.folder import Run, RunLog
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.lineage import explaining_lost_rows
 from runner.runs.request import Request
-from runner.scoring import stage
-from runner.training import ranks
+from runner.system.console import log
 from runner.upgrade import check_earlier_run
 
 
@@ -52,8 +52,8 @@ def _run(recipe: Recipe, request: Request) -> Run:
     # The run is finished first, so that a failed merge or metric loses nothing.
     if recipe.merge and resolved.run.is_finished:
         merge(resolved.run)
-    if stage.is_due(resolved.run, recipe):
-        stage.score(resolved.run, recipe)
+    if final_scores.is_due(resolved.run, recipe):
+        final_scores.score(resolved.run, recipe)
     return resolved.run
 
 
@@ -72,7 +72,7 @@ def _with_stages_trained(recipe: Recipe, request: Request) -> ResolvedRecipe:
 def _is_usable(resolved: ResolvedRecipe) -> bool:
     """Repairs a finished run. What is past repair is set aside, and trained again."""
     if (run := resolved.run).is_finished:
-        records.restore(resolved)
+        recovery.restore(resolved)
         try:
             repair(run)
         except UserError as error:
@@ -86,7 +86,7 @@ def _is_usable(resolved: ResolvedRecipe) -> bool:
 def _check_rows(recipe: Recipe) -> None:
     """A bad row should wait neither for a stage to train nor for torch to be imported."""
     from runner.data.scan import scan_data
-    from runner.evaluation.sets import check_sets
+    from runner.scoring.sets import check_sets
 
     scan_data(recipe)
     # A metric's module may import transformers, and Unsloth has to come first.
@@ -98,11 +98,11 @@ def _train(resolved: ResolvedRecipe, request: Request) -> None:
     with redirect_stdout(sys.stderr), RunLog() as run_log:
         if resolved.recipe.hardware.backend == "unsloth":
             import_unsloth()
-        import runner.preload  # noqa: F401
-        from runner.evaluation.backtests import remember_trained_windows
+        import runner.system.preload  # noqa: F401
         from runner.export.trained import export_trained
         from runner.model import runtime
         from runner.model.plan import plan_run
+        from runner.series.backtests import remember_trained_windows
         from runner.training.launch import load_model, train
         from runner.training.preflight import prepare_to_train, require_same_rows
         from runner.training.recorder import Recorder

@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
-import runner.preload  # noqa: F401
+import runner.system.preload  # noqa: F401
 from runner.config.schema import Recipe
 from runner.config.scores import name_of
-from runner.console import log
 from runner.data.scan import rename
-from runner.evaluation import sets
 from runner.model import runtime
 from runner.model.adapters import trained_count
 from runner.model.memory import MemoryEstimate, keys_to_fit
@@ -25,6 +23,8 @@ from runner.runs.cache import cache_of
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.lineage import check_initial_weights
 from runner.runs.pinning import precision_notice
+from runner.scoring import sets
+from runner.system.console import log
 from runner.training.preflight import (
     check_plan,
     check_trainer,

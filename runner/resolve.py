@@ -12,14 +12,12 @@ from typing import Any, TypeVar
 
 from runner.config import migrations
 from runner.config.compose import compose
-from runner.config.inputs import with_absolute_paths
+from runner.config.input_files import with_absolute_paths
 from runner.config.machine import resolve_hardware
 from runner.config.overrides import quote
 from runner.config.schema import STAGE_PREFIX, TRAINING_REVISION, Recipe
-from runner.console import log
 from runner.errors import RunFailed, RunnerError, UserError
-from runner.export.making import merge
-from runner.processes import Child
+from runner.export.rebuild import merge
 from runner.runs import exports, hub, locks, trust
 from runner.runs.identity import ResolvedRecipe, identify
 from runner.runs.lineage import initial_run
@@ -32,9 +30,11 @@ from runner.runs.pinning import (
     pin_data,
     settle_precision,
 )
+from runner.system.console import log
+from runner.system.processes import Child
 
 T = TypeVar("T")
-Apart = Callable[[Callable[[], Any], Recipe], Any]
+RunInSubprocess = Callable[[Callable[[], Any], Recipe], Any]
 """Runs a job for a recipe in another process, and returns its result."""
 
 
@@ -68,14 +68,16 @@ def in_new_process(job: Callable[[], T], recipe: Recipe) -> T:
     return Child(job, share_imports=recipe.hardware.device == "cpu").result()
 
 
-def _with_libraries(job: Callable[[], T], recipe: Recipe, apart: Apart | None) -> T:
+def _with_libraries(job: Callable[[], T], recipe: Recipe, apart: RunInSubprocess | None) -> T:
     if apart:
         return apart(job, recipe)
     # Unsloth has to be imported before transformers.
     return in_new_process(job, recipe) if recipe.hardware.backend == "unsloth" else job()
 
 
-def _find_model(place: str, recipe: Recipe, apart: Apart | None) -> tuple[str, str | None]:
+def _find_model(
+    place: str, recipe: Recipe, apart: RunInSubprocess | None
+) -> tuple[str, str | None]:
     try:
         return find_model(place, recipe)
     except Unmerged as unmerged:  # As after `clean`, or for a trial that did not win.
@@ -89,7 +91,7 @@ def _pin_base(
     config_dir: Path | None,
     stages: Sequence[str],
     on_this_machine: bool,
-    apart: Apart | None,
+    apart: RunInSubprocess | None,
 ) -> Recipe | PendingStage:
     misses: list[RunnerError] = []
     for place in recipe.model.source or []:
@@ -121,7 +123,7 @@ def resolve(
     recipe: Recipe,
     config_dir: Path | None = None,
     on_this_machine: bool = True,
-    apart: Apart | None = None,
+    apart: RunInSubprocess | None = None,
     stages: Sequence[str] = (),
 ) -> ResolvedRecipe | PendingStage:
     """A job that a launcher will run elsewhere keeps its hardware open until it is there.

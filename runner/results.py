@@ -8,9 +8,9 @@ from typing import Any
 
 from runner.config.schema import Recipe
 from runner.errors import RunFailed
-from runner.evaluation.inputs import Case
 from runner.runs.folder import Run, run_for
 from runner.runs.summary import Summary
+from runner.scoring.eval_request import EvalRequest
 from runner.sweeps.driver import Result
 
 
@@ -92,9 +92,9 @@ class Evaluation:
         return self._text
 
     @classmethod
-    def of(cls, cases: list[Case], wants_predictions: bool) -> "Evaluation":
+    def of(cls, cases: list[EvalRequest], wants_predictions: bool) -> "Evaluation":
         from runner.cli.evaluating import print_results
-        from runner.scoring.comparing import evaluate
+        from runner.evaluation import evaluate
 
         results = list(evaluate(cases, wants_predictions))
         rows, found = [result.as_json() for result, _ in results], []

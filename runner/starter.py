@@ -10,22 +10,22 @@ from typing import Any
 
 from runner.config import keys
 from runner.config.compose import compose, is_choice
-from runner.config.inputs import with_absolute_paths
+from runner.config.input_files import with_absolute_paths
 from runner.config.library import Library
 from runner.config.overrides import parse_overrides
-from runner.config.reference import json_schema
 from runner.config.schema import Recipe
+from runner.config.schema_docs import json_schema
 from runner.config.scores import targets_of
 from runner.config.yaml_files import escape, to_yaml
-from runner.console import count, log
-from runner.data.labels import answers_are_labels, label_columns
-from runner.data.reading.formats import OtherKind
+from runner.data.class_labels import answers_are_labels, label_columns
+from runner.data.rows.formats import OtherKind
 from runner.data.scan import Scan, scan_data
 from runner.errors import UserError
-from runner.evaluation.sets import label_of, stored_choices
 from runner.runs import storage
 from runner.runs.folder import Run
 from runner.runs.pinning import run_at
+from runner.scoring.sets import label_of, stored_choices
+from runner.system.console import count, log
 
 _ENOUGH_STEPS, _MOST_EPOCHS = 100, 10
 _LABEL_METRICS = ["exact_match", "macro_f1"]

@@ -11,22 +11,25 @@ from contextlib import suppress
 from pathlib import Path
 
 from runner.config import migrations
-from runner.config.inputs import absolute
+from runner.config.input_files import absolute
 from runner.config.schema import TRAINING_REVISION, Recipe
 from runner.config.yaml_files import recipe_settings
-from runner.console import log
 from runner.errors import UserError
-from runner.resolve import Apart, PendingStage, resolve
+from runner.resolve import PendingStage, RunInSubprocess, resolve
 from runner.runs.folder import Run
 from runner.runs.identity import ResolvedRecipe, ids_only_in_backups, runs_of_revision
 from runner.runs.lineage import cannot_resume
 from runner.runs.request import Request
+from runner.system.console import log
 
 _MOST_NAMED = 5
 
 
 def _earlier_run(
-    recipe: Recipe, request: Request, on_this_machine: bool = True, apart: Apart | None = None
+    recipe: Recipe,
+    request: Request,
+    on_this_machine: bool = True,
+    apart: RunInSubprocess | None = None,
 ) -> ResolvedRecipe | None:
     """Its run may have only its backups left."""
     if recipe.training_revision != TRAINING_REVISION:  # The user has chosen a revision.
@@ -90,7 +93,7 @@ def _ranked_ids(output_dir: Path) -> set[str]:
 
 
 def check_earlier_sweep(
-    trials: Iterable[Recipe], request: Request, on_this_machine: bool, apart: Apart
+    trials: Iterable[Recipe], request: Request, on_this_machine: bool, apart: RunInSubprocess
 ) -> None:
     """For trials of a sweep that has not begun under today's revision."""
     found = {

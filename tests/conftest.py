@@ -18,12 +18,13 @@ os.environ.pop("TRACKIO_DIR", None)
 with suppress(ImportError), redirect_stderr(sys.__stderr__):
     importlib.import_module("absl.logging")
 
-import tiny
 from hypothesis import settings
 
 import runner
-import runner.preload
+import runner.system.preload
 from runner.cli.main import main
+
+from support import tiny
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

@@ -12,24 +12,23 @@ import pytest
 
 from runner.cli.parsing import COMMANDS
 
-ROOT = Path(__file__).parents[1]
+from support.paths import ROOT
+
 # A module may import from its own line and from those below.
 LAYERS = [
     {"__init__", "__main__", "api", "results"},
     {"cli"},
     {"sweeps", "report", "starter"},
-    {"inspection"},
+    {"inspection", "evaluation"},
     {"experiment"},
-    {"scoring"},
+    {"final_scores"},
     {"resolve", "upgrade"},
-    {"preload", "preload_forks", "export"},
+    {"export"},
     {"training"},
-    {"evaluation"},
-    {"model"},
-    {"data"},
+    {"scoring", "engine", "generation", "model", "series", "data"},
     {"runs"},
     {"config"},
-    {"processes", "signals", "console", "errors", "imports", "openmp", "limits"},
+    {"system", "errors"},
 ]
 HEAVY = ("torch", "transformers", "trl", "peft", "datasets", "tokenizers")
 
@@ -114,8 +113,8 @@ def test_the_wheel_holds_recipes_options_and_samples(here):
     script = """
 import sys
 sys.path.insert(0, "site")
-from runner.config import compose, inputs, library
-recipe = inputs.with_absolute_paths(compose.compose(["recipe=mine"]).recipe)
+from runner.config import compose, input_files, library
+recipe = input_files.with_absolute_paths(compose.compose(["recipe=mine"]).recipe)
 print(recipe.seed, recipe.adapter.rank, library.BUNDLED.name, recipe.data.train[0].files()[0])
 """
     shown = subprocess.check_output([sys.executable, "-c", script], text=True)

@@ -66,7 +66,7 @@ def main() -> int:
         tested = True
         if not options.no_tests:
             # The other files import libraries that the bundle does not carry.
-            files = [f for f in BUNDLE.glob("tests/test_*.py") if b"mark.gpu" in f.read_bytes()]
+            files = [f for f in BUNDLE.glob("tests/**/test_*.py") if b"mark.gpu" in f.read_bytes()]
             command = [sys.executable, "-m", "pytest", "-m", "gpu", "-v", "--tb=short", *files]
             command += ["-p", "no:cacheprovider", f"-n{min(8, len(os.sched_getaffinity(0)))}"]
             tests = subprocess.Popen(command, cwd=BUNDLE, stdout=log, stderr=log, **shared)

@@ -2,48 +2,29 @@
 
 import os
 import re
-from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.cli.output import print_json, print_prose, print_rows, short_path
 from runner.cli.parsing import Parser
-from runner.console import count, log
-from runner.data.writing import check_destination, write_rows
+from runner.data.files.writer import check_destination, write_rows
 from runner.errors import UserError
-from runner.evaluation.inputs import Case, evaluation_case
-from runner.evaluation.intervals import SIGNIFICANT, too_few
-from runner.evaluation.metrics import interval_text, metric_named
 from runner.runs.destinations import files_read_by
 from runner.runs.trust import open_with_trust
+from runner.scoring.eval_request import EvalRequest, eval_request_for
+from runner.scoring.metrics import interval_text
+from runner.system.console import count, log
 
 if TYPE_CHECKING:
-    from runner.scoring.comparing import Result
+    from runner.evaluation import Result
 
 _NO_COLUMNS = ("kind", "id", "name", "intervals", "p_values")
 
 
-def _input_files(case: Case) -> list[Path]:
+def _input_files(case: EvalRequest) -> list[Path]:
     data = case.recipe.data
     return [file for each in data.eval or data.train if not each.on_hub for file in each.files()]
-
-
-def _comparison(result: "Result", other: "Result") -> Iterator[str]:
-    if result.differs_only_in_seed(other):
-        yield "they differ only in their seed, so the gap between them is noise"
-        return
-    ours, theirs, names = result.as_json(), other.as_json(), dict[str, list[str]]()
-    for name, p_value in result.p_values[other.label].items():
-        better = metric_named(name, result.case.recipe.scorers).cost(ours[name] - theirs[name]) < 0
-        verdict = "better" if better else "worse"
-        names.setdefault(verdict if p_value < SIGNIFICANT else "cannot be told apart", []).append(
-            name
-        )
-    few = too_few(result.scored.examples) * (list(names) == ["cannot be told apart"])
-    yield from (f"{verdict} in {', '.join(each)}{few}" for verdict, each in names.items())
-    if not names:
-        yield "they were scored on different rows or tokens; see data.eval and data.loss_on"
 
 
 def _print_scores(rows: list[dict[str, Any]]) -> None:
@@ -99,7 +80,7 @@ def eval_command(arguments: list[str]) -> None:
     if not runs:
         parser.error("name at least one RUN")
     flags = options.exact_match, bool(options.out)
-    cases = [evaluation_case(run, overrides, *flags) for run in dict.fromkeys(runs)]
+    cases = [eval_request_for(run, overrides, *flags) for run in dict.fromkeys(runs)]
     if options.out:
         check_destination(
             options.out, runs, (x for case in cases for x in files_read_by(case.recipe))
@@ -110,7 +91,7 @@ def eval_command(arguments: list[str]) -> None:
         ):
             raise UserError("--out: these runs held out different rows. Type data.eval=FILE.")
 
-    from runner.scoring.comparing import evaluate
+    from runner.evaluation import evaluate
 
     results = list(evaluate(cases, bool(options.out)))
     if options.out:
@@ -121,7 +102,7 @@ def eval_command(arguments: list[str]) -> None:
 def print_results(results: list[tuple["Result", list["Result"]]]) -> None:
     _print_scores([result.as_json() for result, _ in results])
     if lines := [
-        f"{result.label} against {other.label}: {'; '.join(_comparison(result, other))}."
+        f"{result.label} against {other.label}: {'; '.join(result.verdicts_against(other))}."
         for result, others in results
         for other in others
     ]:

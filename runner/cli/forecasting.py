@@ -13,19 +13,19 @@ from runner.cli.output import print_json, print_rows, short_path
 from runner.cli.parsing import Parser, number
 from runner.config.scores import FORECAST_ERROR
 from runner.config.sources import Source
-from runner.console import count, log
-from runner.data.reading import NumberSeries
-from runner.data.rows import Window
-from runner.data.series import SeriesCodec
-from runner.data.writing import check_destination, write_rows
+from runner.data.files.writer import check_destination, write_rows
+from runner.data.rows.row import Window
 from runner.errors import UserError, as_sentence
-from runner.evaluation import backtests
-from runner.evaluation.inputs import read_all_series
-from runner.evaluation.intervals import scores_of
-from runner.export.making import make_loadable
+from runner.export.rebuild import make_loadable
 from runner.runs.destinations import require_free
 from runner.runs.folder import Run
 from runner.runs.trust import open_with_trust
+from runner.scoring.eval_request import read_all_series
+from runner.scoring.intervals import scores_of
+from runner.series import backtests
+from runner.series.codec import SeriesCodec
+from runner.series.timeline import NumberSeries
+from runner.system.console import count, log
 
 Json = dict[str, Any]
 _LEAST_COVERAGE = 0.7
@@ -166,10 +166,10 @@ def forecast_command(arguments: list[str]) -> None:
     trained = _count_trained(run, tested) if tested else []
     _warn_of_weak_scores(run.summary.scores)
 
-    import runner.preload  # noqa: F401
-    from runner.evaluation.forecasting import Forecaster
+    import runner.system.preload  # noqa: F401
     from runner.model import runtime
-    from runner.model.loading import load_trained
+    from runner.model.loader import load_trained
+    from runner.series.forecaster import Forecaster
 
     make_loadable(run)
     loaded = load_trained(run)
@@ -187,6 +187,6 @@ def forecast_command(arguments: list[str]) -> None:
         write_rows(options.out, rows := _table(results), {}, [])
         log.info(f"Wrote {count(len(rows), 'row')} to {short_path(options.out)}.")
     if options.plot:
-        from runner.report.forecast_plot import plot
+        from runner.series.forecast_plot import plot
 
         plot(options.plot, series, future, settings.history)

@@ -9,24 +9,24 @@ from typing import TYPE_CHECKING, Any
 
 from runner.cli.output import print_json, short_path
 from runner.cli.parsing import Parser, number
-from runner.console import count, log, printable
-from runner.data.reading import read_tool_file
-from runner.data.reading.records import RowError
-from runner.data.reading.tools import read_tools
-from runner.data.rows import Prompt
-from runner.data.writing import check_destination, write_rows
+from runner.data.files.records import RowError
+from runner.data.files.writer import check_destination, write_rows
+from runner.data.rows.prompts import read_tool_file
+from runner.data.rows.row import Prompt
+from runner.data.rows.tools import read_tools
 from runner.errors import UserError, as_sentence
-from runner.evaluation.inputs import prompts_for
-from runner.evaluation.journal import Journal
-from runner.evaluation.sets import stored_choices
-from runner.export.making import make_loadable
+from runner.export.rebuild import make_loadable
+from runner.generation.answer_cache import Journal
 from runner.runs import storage
 from runner.runs.folder import Run
 from runner.runs.trust import open_with_trust
+from runner.scoring.eval_request import prompts_for
+from runner.scoring.sets import stored_choices
+from runner.system.console import count, log, printable
 
 if TYPE_CHECKING:
-    from runner.evaluation.drawing import Sampling
-    from runner.evaluation.replies import Reply
+    from runner.generation.replies import Reply
+    from runner.generation.sampling import Sampling
 
 _SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed")
 
@@ -81,9 +81,9 @@ def replies_to(
     make_loadable(run)
     sampling, choices = _sampling(options), [] if options.any_answer else stored_choices(run)
 
-    from runner.evaluation.generation import Generator
-    from runner.evaluation.replies import Reply
-    from runner.model.loading import load_trained
+    from runner.generation.generator import Generator
+    from runner.generation.replies import Reply
+    from runner.model.loader import load_trained
 
     asked = [prompt.given(options.system, options.tools) for prompt in prompts if prompt]
     replies = iter(list(Generator(load_trained(run), choices).answers(asked, sampling)))
@@ -91,8 +91,8 @@ def replies_to(
 
 
 def _sampling(options: argparse.Namespace) -> "Sampling":
-    import runner.preload  # noqa: F401
-    from runner.evaluation.drawing import Sampling
+    import runner.system.preload  # noqa: F401
+    from runner.generation.sampling import Sampling
 
     return Sampling(**{key: x for key in _SAMPLING if (x := vars(options)[key]) is not None})
 
@@ -126,8 +126,8 @@ def _answer_file(run: Run, options: argparse.Namespace, choices: list[str]) -> N
         check_destination(out, [run], filter(None, [options.file, options.tool_file]))
     sampling = _sampling(options)
 
-    from runner.evaluation.generation import Generator
-    from runner.model.loading import load_base, load_trained
+    from runner.generation.generator import Generator
+    from runner.model.loader import load_base, load_trained
 
     def replies(load: Any, title: str) -> Iterator["Reply"]:
         loaded = load(run)
@@ -173,8 +173,8 @@ def _talk(run: Run, options: argparse.Namespace, choices: list[str]) -> None:
     """Answers the one prompt, or else each line that is typed."""
     sampling, is_chat = _sampling(options), options.prompt is None
 
-    from runner.evaluation.generation import Conversation, Generator
-    from runner.model.loading import load_base, load_trained
+    from runner.generation.generator import Conversation, Generator
+    from runner.model.loader import load_base, load_trained
 
     def talk_with(load: Any) -> Conversation:
         return Conversation(Generator(load(run), choices), sampling, options.system, options.tools)

@@ -12,12 +12,12 @@ from runner.cli.output import print_json, print_rows, short_path, suggest
 from runner.cli.parsing import Parser, number
 from runner.config.compose import compose
 from runner.config.schema import Hardware, Recipe
-from runner.console import log, printable
-from runner.data.reading.records import list_names
+from runner.data.files.records import list_names
 from runner.data.scan import scan_data
-from runner.evaluation.sets import check_sets
 from runner.resolve import resolve
 from runner.runs import trust
+from runner.scoring.sets import check_sets
+from runner.system.console import log, printable
 
 
 def _recipe(options: argparse.Namespace, anywhere: bool = False) -> tuple[Recipe, list[str]]:

@@ -2,10 +2,10 @@
 
 from runner.cli.output import print_json, print_rows, suggest
 from runner.cli.parsing import Parser
-from runner.config import reference
+from runner.config import schema_docs
 from runner.config.library import GROUPS, Library, description
-from runner.console import log
 from runner.starter import write_recipe
+from runner.system.console import log
 
 
 def recipes_command(arguments: list[str]) -> None:
@@ -16,9 +16,9 @@ def recipes_command(arguments: list[str]) -> None:
     )
     options = parser.read(arguments)
     if options.schema or (options.keys and options.json):
-        print_json(reference.json_schema())
+        print_json(schema_docs.json_schema())
     elif options.keys:
-        print(reference.key_reference(), end="")
+        print(schema_docs.key_reference(), end="")
     else:
         library = Library(options.config_dir)
         found = {

@@ -7,10 +7,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from runner import signals
 from runner.cli.parsing import COMMANDS
-from runner.console import outlive_reader, printable
 from runner.errors import REPORTED, UserError, did_you_mean
+from runner.system import signals
+from runner.system.console import outlive_reader, printable
 
 USAGE = "\n".join(
     [

@@ -9,17 +9,17 @@ from runner.cli.output import print_json, print_prose, print_rows, short_path, s
 from runner.cli.parsing import Parser
 from runner.config.private import hide
 from runner.config.scores import name_of
-from runner.console import log, printable
 from runner.errors import UserError
-from runner.evaluation.metrics import LOSS, LOSS_METRICS, metric_named
-from runner.export.making import merge, repair
+from runner.export.rebuild import merge, repair
 from runner.runs import storage
 from runner.runs.checksums import CHECKSUMS
+from runner.runs.cleanup import disk_bytes
 from runner.runs.destinations import require_free
 from runner.runs.folder import Run, open_run, run_folders
 from runner.runs.summary import Summary
-from runner.runs.tidying import disk_bytes
 from runner.runs.trust import open_with_trust
+from runner.scoring.metrics import LOSS, LOSS_METRICS, metric_named
+from runner.system.console import log, printable
 
 _COLUMNS = ("id", "name", "status", "steps", *LOSS_METRICS, "elapsed_seconds")
 _SORT_KEYS = (
@@ -102,8 +102,8 @@ def report_command(arguments: list[str]) -> None:
     from runner.report.page import report_page
     from runner.report.run_page import run_page
     from runner.runs.cache import digest_value
-    from runner.sweeps.comparison import trial_of
     from runner.sweeps.ranking import rank
+    from runner.sweeps.trial_results import trial_of
 
     parser = Parser("report").takes_runs("runs", "+")
     parser.add_argument(
@@ -136,7 +136,7 @@ def report_command(arguments: list[str]) -> None:
 
 def diff_command(arguments: list[str]) -> None:
     from runner.sweeps.difference import difference
-    from runner.sweeps.wording import score_text, value_text
+    from runner.sweeps.formatting import score_text, value_text
 
     parser = Parser("diff").takes_runs("run")
     parser.add_argument("other", metavar="OTHER_RUN", help="the run to compare it with")

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from runner.console import log, printable
+from runner.system.console import log, printable
 
 _UNITS = ((10**9, "GB"), (10**6, "MB"), (10**3, "kB"))
 

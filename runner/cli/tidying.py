@@ -9,12 +9,12 @@ from pathlib import Path
 
 from runner.cli.output import print_json, print_rows, short_path, size_text
 from runner.cli.parsing import Parser
-from runner.console import count, log, printable
 from runner.errors import UserError
 from runner.export.card import is_edited
-from runner.runs import locks, tidying
+from runner.runs import cleanup, locks
+from runner.runs.cleanup import Item
 from runner.runs.folder import Run, find_run, run_folders
-from runner.runs.tidying import Item
+from runner.system.console import count, log, printable
 
 Planner = Callable[[list[Run], Path], list[Item]]
 
@@ -61,7 +61,7 @@ def _delete(options: argparse.Namespace, planner: Planner) -> list[Item]:
                 with locks.deleting(output_dir):  # A command may have started meanwhile.
                     agreed = {item.path for item in items}
                     items = [item for item in plan() if item.path in agreed]
-                    tidying.delete(items, output_dir)
+                    cleanup.delete(items, output_dir)
                 deletes = True
     finally:
         if options.json:
@@ -74,17 +74,17 @@ def _delete(options: argparse.Namespace, planner: Planner) -> list[Item]:
 
 
 def rm_command(arguments: list[str]) -> None:
-    _delete(_read(Parser("rm").takes_runs("runs", "+"), arguments), tidying.plan_removal)
+    _delete(_read(Parser("rm").takes_runs("runs", "+"), arguments), cleanup.plan_removal)
 
 
 def clean_command(arguments: list[str]) -> None:
     options = _read(Parser("clean").takes_runs("runs", "*"), arguments)
     output_dir = Path(options.output_dir).expanduser()
-    for run, user in tidying.users_of(run_folders(output_dir, set_aside=True), output_dir).items():
+    for run, user in cleanup.users_of(run_folders(output_dir, set_aside=True), output_dir).items():
         log.info(f"{short_path(run.path)} is kept, as it is in use by {user}.")
     if cache_user := locks.any_user(output_dir):
         log.info(f"The cache is kept, as it is in use by {cache_user}.")
-    planner = partial(tidying.plan_cleaning, has_edited_card=is_edited)
+    planner = partial(cleanup.plan_cleaning, has_edited_card=is_edited)
     if any(item.kind == "merged model" for item in _delete(options, planner)):
         log.info(
             "The runs work from their adapters. `python -m runner merge RUN` makes model/ again."

@@ -13,13 +13,13 @@ from runner.cli.output import print_json, print_prose, print_rows, short_path, s
 from runner.cli.parsing import Parser
 from runner.config.compose import Composed, compose, uses_launcher
 from runner.config.schema import Recipe
-from runner.console import log, printable
+from runner.engine.ranks import is_leader, launched_size
 from runner.errors import UserError
-from runner.evaluation.metrics import score_lines
 from runner.runs import trust
 from runner.runs.folder import Run, mlflow_database, tracker_folder
 from runner.runs.request import Request
-from runner.training.ranks import is_leader, launched_size
+from runner.scoring.metrics import score_lines
+from runner.system.console import log, printable
 
 if TYPE_CHECKING:
     from runner.sweeps.driver import Result
@@ -153,7 +153,7 @@ def train_command(arguments: list[str]) -> int:
         raise UserError("Start a sweep without torchrun, and type hardware.devices for its trials.")
     if is_sweep or uses_launcher(composed.hydra):
         from runner.sweeps.driver import Result, multirun
-        from runner.sweeps.launching import Task
+        from runner.sweeps.launchers import Task
 
         result = multirun(options.overrides, Task(request, is_single_run=not is_sweep))
         if isinstance(result, Result):

@@ -28,9 +28,9 @@ from runner.config.overrides import is_for_hydra, parse_override, single_values
 from runner.config.private import with_private_values
 from runner.config.schema import Recipe
 from runner.config.yaml_files import escape, recipe_settings
-from runner.console import log
 from runner.errors import UserError, first_line
-from runner.limits import LIMITS, runs_away
+from runner.system.console import log
+from runner.system.limits import LIMITS, runs_away
 
 # Setting the first key clears those of the others that came from an earlier layer.
 RIVALS = {

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, field_validator
 
-from runner.config.objectives import Objective
+from runner.config.objective_settings import Objective
 from runner.config.section import Count, OneOrMore, Section, Switch, Word
 
 MOST_TRIALS = 10_000

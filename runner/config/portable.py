@@ -5,7 +5,7 @@ from pathlib import Path
 
 from runner.config import keys
 from runner.config.compose import Composed
-from runner.config.inputs import absolute
+from runner.config.input_files import absolute
 from runner.config.keys import Settings
 from runner.config.private import hide
 from runner.config.saved import PATHS

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from runner.config import groups
-from runner.config.objectives import Grpo, Objective, Sft
+from runner.config.objective_settings import Grpo, Objective, Sft
 from runner.config.scores import (
     LOSSES,
     PREFERENCE_ACCURACY,

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Collection, Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -26,6 +26,22 @@ Entry = str | dict[str, Any]
 _NAME = r"\w[\w-]*"
 _ENTRY_KEYS = {"_target_": str, "name": str, "lower_is_better": bool}
 _HOW = "write your own as {_target_: module.function}"
+
+
+class ScoreName(NamedTuple):
+    """The two parts of a score's name, which users write as `general/eval_loss`."""
+
+    held_out_set: str
+    """A name from `data.also_eval`. It is empty for the run's own held-out rows."""
+    metric: str
+
+    @classmethod
+    def parse(cls, text: str) -> "ScoreName":
+        held_out_set, _, metric = text.rpartition("/")
+        return cls(held_out_set, metric)
+
+    def __str__(self) -> str:
+        return f"{self.held_out_set}/{self.metric}" if self.held_out_set else self.metric
 
 
 def name_of(entry: Entry) -> str:

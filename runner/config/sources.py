@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from runner.config.folders import (
+from runner.config.data_folders import (
     DATA_SUFFIXES,
     Listing,
     data_suffix,

@@ -16,8 +16,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from runner.console import warn_once
 from runner.errors import UserError, first_line
+from runner.system.console import warn_once
 
 if sys.version_info >= (3, 14):
     from compression import zstd

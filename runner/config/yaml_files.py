@@ -13,8 +13,8 @@ import yaml
 from runner.config.schema import Recipe
 from runner.config.sources import Source
 from runner.config.text import read_text
-from runner.console import warn_once
 from runner.errors import UserError
+from runner.system.console import warn_once
 
 SCALARS = {
     "null": r"~|null|Null|NULL|",

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from runner.data.chat_format import Answer, ChatFormat
-from runner.data.rendering import Unrenderable
-from runner.data.rows import Message, Row
+from runner.data.renderer import Unrenderable
+from runner.data.rows.row import Message, Row
 
 Span = tuple[int, int]
 # Rendering every prompt of a long conversation would take the square of its length. So only the

@@ -13,7 +13,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
-from runner.data.rendering import (
+from runner.data.renderer import (
     ANSWER,
     HINT,
     QUESTION,
@@ -24,7 +24,7 @@ from runner.data.rendering import (
     calling,
     says,
 )
-from runner.data.rows import REASONING, Message, Tools
+from runner.data.rows.row import REASONING, Message, Tools
 from runner.errors import UserError, as_sentence
 
 _INLINE = re.compile(r"\s*(<think>)?(.*?)</think>\s*", re.DOTALL)

@@ -12,22 +12,22 @@ from typing import Any
 
 import numpy as np
 
-from runner.config.folders import data_suffix
-from runner.config.inputs import warn_of_split_accents, with_absolute_paths
-from runner.config.objectives import RowKind
+from runner.config.data_folders import data_suffix
+from runner.config.input_files import warn_of_split_accents, with_absolute_paths
+from runner.config.objective_settings import RowKind
 from runner.config.schema import Data, Recipe
 from runner.config.sources import Source
 from runner.config.text import name_guess, open_text, split_accents_note
-from runner.console import count, printable, warn_once
-from runner.data.reading import read_rows
-from runner.data.reading.files import BINARY_SUFFIXES
-from runner.data.reading.records import Note, list_names
-from runner.data.rows import NO_ANSWER, BadRow, Row
-from runner.data.series import series_rows
+from runner.data.files.readers import BINARY_SUFFIXES
+from runner.data.files.records import Note, list_names
+from runner.data.rows.builder import read_rows
+from runner.data.rows.row import NO_ANSWER, BadRow, Row
 from runner.errors import UserError
 from runner.runs.cache import cache_of
 from runner.runs.identity import describe_data
 from runner.runs.pinning import pin_data
+from runner.series.codec import series_rows
+from runner.system.console import count, printable, warn_once
 
 SCAN_VERSION = 7
 SHOWN_BAD_ROWS = 5

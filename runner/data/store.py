@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from runner.config.objectives import RowKind
-from runner.data.encoding import Encoded
+from runner.config.objective_settings import RowKind
+from runner.data.encoder import Encoded
 
 IGNORED = -100
 _TOKENS_PER_BATCH = 1 << 20

@@ -7,9 +7,9 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
-from runner.config.inputs import template_setting
+from runner.config.input_files import template_setting
 from runner.config.schema import Data
-from runner.data.rendering import Template, Unrenderable
+from runner.data.renderer import Template, Unrenderable
 from runner.errors import UserError, as_sentence, did_you_mean
 
 DEFAULT_TEMPLATE = "alpaca"

@@ -10,12 +10,12 @@ from typing import Any
 from runner.config.private import hide
 from runner.config.saved import RECIPE
 from runner.config.yaml_files import escape, read_yaml, to_yaml, unescape
-from runner.console import log
-from runner.evaluation.metrics import score_lines
 from runner.runs import storage
 from runner.runs.checksums import CARD
 from runner.runs.folder import Run
 from runner.runs.summary import Lineage, Summary
+from runner.scoring.metrics import score_lines
+from runner.system.console import log
 
 _SECRET_KEY = re.compile(r"(^|_)(token|secret|password|api_key)$")
 _SECRET_VALUE = re.compile(r"\b(hf_|sk-)[\w-]{16,}|(?<=://)[^/\s]+@")

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner.console import log
 from runner.errors import RunFailed, UserError
-from runner.evaluation.sets import stored_choices
-from runner.export.making import merge
-from runner.imports import import_quietly
+from runner.export.rebuild import merge
 from runner.runs import checksums, storage, trust
 from runner.runs.folder import Run, read_json
+from runner.scoring.sets import stored_choices
+from runner.system.console import log
+from runner.system.imports import import_quietly
 
 WEIGHTS, MODELFILE, GRAMMAR = "model.gguf", "Modelfile", "choices.gbnf"
 _CONVERTER = "convert_hf_to_gguf.py"
@@ -128,13 +128,13 @@ def _require_rope_base(model: Path, found: dict[str, Any]) -> None:
 
 
 def _write(run: Run, tool: LlamaCpp, kind: str, folder: Path) -> None:
-    import_quietly("runner.preload")
+    import_quietly("runner.system.preload")
     from runner.data.chat_format import ChatFormat
     from runner.export.gguf_staging import tokens_to_hide
     from runner.export.gguf_template import template_metadata
     from runner.export.gguf_vocabulary import vocabulary_metadata
     from runner.export.modelfile import modelfile
-    from runner.model.loading import load_tokenizer
+    from runner.model.loader import load_tokenizer
 
     tokenizer = load_tokenizer(run.model_dir, run.recipe)
     format = ChatFormat(tokenizer) if run.is_chat else None

@@ -10,11 +10,11 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
-from runner.console import log
 from runner.data.chat_format import ChatFormat
-from runner.data.rendering import QUESTION
+from runner.data.renderer import QUESTION
 from runner.data.templates import adds_bos
 from runner.errors import RunFailed
+from runner.system.console import log
 
 _SPACE = "▁"
 """How SentencePiece spells a space."""

@@ -4,10 +4,10 @@ import json
 import re
 from typing import NamedTuple
 
-from runner.console import log
 from runner.data.chat_format import ChatFormat
-from runner.data.rendering import Unrenderable
+from runner.data.renderer import Unrenderable
 from runner.errors import RunFailed
+from runner.system.console import log
 
 _SYSTEM, _ASKED, _SAID = "qzxsystemxzq", "qzxaskedxzq", "qzxsaidxzq"
 _ROLES = {_SYSTEM: "system", _ASKED: "user", _SAID: "assistant"}

@@ -19,9 +19,9 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from runner.config.schema import Model, Recipe
 from runner.errors import RunFailed
-from runner.export import files, trained, verification
+from runner.export import companion_files, trained, verification
 from runner.export.verification import Checksums, checksum, probe, tokenizer_traits
-from runner.model import base, embeddings, loading, runtime
+from runner.model import base, embeddings, loader, runtime
 from runner.runs import storage
 from runner.runs.checksums import seal, sealing
 from runner.runs.folder import Run, read_json
@@ -146,7 +146,7 @@ class _Merger:
                 lazy.keep(table)
         embeddings.grow(model, len(tokenizer))
         self.shapes = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
-        adapted = loading.attach_adapter(model, run.adapter_dir, len(tokenizer))
+        adapted = loader.attach_adapter(model, run.adapter_dir, len(tokenizer))
         self._layers = dict(_adapted_layers(model))
         self._calls: dict[Any, Call] = {}
         for layer in self._layers.values():
@@ -224,7 +224,7 @@ def _write(
     run: Run, tokenizer: PreTrainedTokenizerFast, dtype: torch.dtype, folder: Path, scratch: str
 ) -> tuple[Checksums, Any]:
     """Returns what the folder must give when it is read: each tensor, and the logits."""
-    lazy = LazyModel(run.recipe.model, dtype, scratch, loading.lacks_tower(run))
+    lazy = LazyModel(run.recipe.model, dtype, scratch, loader.lacks_tower(run))
     merger, model = _Merger(lazy, run, tokenizer), lazy.model
     checksums: Checksums = {}
     parts: list[Path] = []
@@ -233,13 +233,13 @@ def _write(
         totals["total_parameters"] += sum(tensor.numel() for tensor in shard.values())
         totals["total_size"] += sum(tensor.nbytes for tensor in shard.values())
         # Transformers gives the tensors the names and shapes of the base's own checkpoint.
-        files.save_weights(model, folder, state_dict=dict(shard))
+        companion_files.save_weights(model, folder, state_dict=dict(shard))
         parts.append((folder / SAFE_WEIGHTS_NAME).rename(folder / f"part-{len(parts)}"))
     _name_shards(parts, folder, totals)
     for config in (model.config, model.config.get_text_config()):
         config.tie_word_embeddings = checksums[merger.head] == checksums[merger.embedding]
-    files.save_config(model, folder, run.recipe.model)
-    files.save_tokenizer(tokenizer, folder, files.origin_of(run.recipe.model))
+    companion_files.save_config(model, folder, run.recipe.model)
+    companion_files.save_tokenizer(tokenizer, folder, companion_files.origin_of(run.recipe.model))
     return checksums, merger.logits
 
 
@@ -251,7 +251,7 @@ def _read_back(
     scratch: str,
     expected: Checksums,
 ) -> Any:
-    lazy = LazyModel(loading.folder_settings(folder, recipe), dtype, scratch, text_only=False)
+    lazy = LazyModel(loader.folder_settings(folder, recipe), dtype, scratch, text_only=False)
     tensors = lazy.model.state_dict(keep_vars=True)
     found = {name: checksum(lazy.read(tensor)) for name, tensor in tensors.items()}
     verification.compare_tensors("model", expected, found)
@@ -264,15 +264,15 @@ def _merge_quantized(
 ) -> tuple[Any, Any]:
     """Transformers reads a checkpoint that is stored quantized only as a whole."""
     recipe, precision = run.recipe, run.recipe.hardware.precision
-    model = base.load_weights(recipe.model, dtype, loading.lacks_tower(run))
+    model = base.load_weights(recipe.model, dtype, loader.lacks_tower(run))
     if getattr(model, "is_quantized", False):  # Rounding to 4 bits again would lose the update.
         model = model.dequantize(dtype)
-    model = loading.attach_adapter(model, run.adapter_dir, len(tokenizer))
+    model = loader.attach_adapter(model, run.adapter_dir, len(tokenizer))
     expected = probe(model, tokenizer, precision)
     trained.save(model.merge_and_unload(), tokenizer, folder, recipe, save_original_format=False)
     del model
     runtime.release_memory()
-    model = base.load_weights(loading.folder_settings(folder, recipe), dtype)
+    model = base.load_weights(loader.folder_settings(folder, recipe), dtype)
     return expected, probe(model, tokenizer, precision)
 
 
@@ -280,7 +280,7 @@ def _merge_quantized(
 def merge_adapter(run: Run) -> Verification:
     """On the CPU, into the base's own 16- or 32-bit weights, also after training in 4 bits."""
     recipe, precision = run.recipe, run.recipe.hardware.precision
-    dtype, tokenizer = runtime.DTYPES[precision], loading.load_tokenizer(run.adapter_dir, recipe)
+    dtype, tokenizer = runtime.DTYPES[precision], loader.load_tokenizer(run.adapter_dir, recipe)
     with storage.atomic_folder(run.model_dir) as folder:
         if getattr(base.load_config(recipe.model, None), "quantization_config", None):
             expected, actual = _merge_quantized(run, tokenizer, dtype, folder)
@@ -291,6 +291,6 @@ def merge_adapter(run: Run) -> Verification:
             runtime.release_memory()
             with sealing(folder), storage.scratch_folder(run.model_dir) as scratch:
                 actual = _read_back(recipe, tokenizer, dtype, folder, scratch, checksums)
-        saved = loading.load_tokenizer(folder, recipe)
+        saved = loader.load_tokenizer(folder, recipe)
         verification.compare_tokenizers("model", tokenizer_traits(tokenizer), saved)
         return verification.compare_logits("model", expected, actual, precision)

@@ -9,22 +9,22 @@ from safetensors.torch import load_file
 from transformers import PreTrainedTokenizerFast
 
 from runner.config.schema import Recipe
+from runner.engine.weights import set_weights
 from runner.errors import RunFailed, UserError
-from runner.export import files, verification
+from runner.export import companion_files, verification
 from runner.export.verification import Checksums, Traits, checksum, probe, tokenizer_traits
 from runner.model import base, runtime
-from runner.model.loading import attach_adapter, folder_settings, hardware_for, load_tokenizer
+from runner.model.loader import attach_adapter, folder_settings, hardware_for, load_tokenizer
 from runner.model.plan import RunPlan, plan_run, trainable
 from runner.model.token_rows import with_untrained_rows
 from runner.model.traits import CausalLM
-from runner.processes import without_unsloth
 from runner.runs import hub, storage
 from runner.runs.checkpoints import final_weights
 from runner.runs.checksums import sealing
 from runner.runs.folder import Run
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.summary import Lineage, Verification
-from runner.training.checkpoints import set_weights
+from runner.system.processes import without_unsloth
 
 # A shard passes through the host's memory whole.
 _SHARD_SIZE = "2GB"
@@ -37,11 +37,11 @@ def save(
     recipe: Recipe,
     **options: Any,
 ) -> None:
-    files.save_weights(model, folder, **options)
-    files.hide_base_in_adapter(folder, recipe.private)
+    companion_files.save_weights(model, folder, **options)
+    companion_files.hide_base_in_adapter(folder, recipe.private)
     if (folder / "config.json").exists():
-        files.save_config(model, folder, recipe.model)
-    files.save_tokenizer(tokenizer, folder, files.origin_of(recipe.model))
+        companion_files.save_config(model, folder, recipe.model)
+    companion_files.save_tokenizer(tokenizer, folder, companion_files.origin_of(recipe.model))
 
 
 def _checksums(weights: dict[str, Any], recipe: Recipe) -> Checksums:

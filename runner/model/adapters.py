@@ -9,9 +9,9 @@ from transformers.pytorch_utils import Conv1D
 from runner.config.groups import Lokr, Lora
 from runner.config.schema import Recipe
 from runner.errors import UserError
-from runner.model.base import blaming
+from runner.model.base import as_config_error
+from runner.model.cpu.fused_lora import use_fused_layers
 from runner.model.embeddings import is_tied, name_of
-from runner.model.fused_lora import use_fused_layers
 from runner.model.targets import find_targets, whole_modules
 from runner.model.traits import CausalLM, language_modules
 
@@ -100,7 +100,7 @@ def add_adapter(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> Causal
                 parameter.requires_grad = False  # Text never reaches it.
         return model
     config = _peft_config(model, recipe, token_ids)
-    with blaming("adapter"):
+    with as_config_error("adapter"):
         model = get_peft_model(model, config)
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     # PEFT trains single rows only beside LoRA. Beside LoKr, whole layers are masked.

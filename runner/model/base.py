@@ -20,7 +20,7 @@ from transformers import (
 )
 
 from runner.config.schema import Hardware, Model, Recipe
-from runner.data.fitting import LengthLimits
+from runner.data.length_limits import LengthLimits
 from runner.errors import RunFailed, RunnerError, UserError, did_you_mean, first_line
 from runner.model.loaded_base import LoadedBase
 from runner.model.runtime import DTYPES, device_of, is_out_of_memory
@@ -37,7 +37,7 @@ def hub_options(settings: Model) -> dict[str, Any]:
 
 
 @contextmanager
-def blaming(key: str, repo_id: str | None = None) -> Iterator[None]:
+def as_config_error(key: str, repo_id: str | None = None) -> Iterator[None]:
     """Turns a library's error into a short one that names the setting `key`."""
     try:
         yield
@@ -89,13 +89,13 @@ def _new_config(architecture: dict[str, Any]) -> PreTrainedConfig:
         raise UserError(f"model.architecture.{name}: unknown key.{did_you_mean(name, known)}")
     if "vocab_size" in fields:
         raise UserError("model.architecture.vocab_size: set model.tokenizer.vocab_size instead.")
-    with blaming("model.architecture"):
+    with as_config_error("model.architecture"):
         return AutoConfig.for_model(model_type, **fields)
 
 
 def load_config(settings: Model, tokenizer: PreTrainedTokenizerFast) -> PreTrainedConfig:
     if settings.source:
-        with blaming("model.source", hub_name(settings)):
+        with as_config_error("model.source", hub_name(settings)):
             return AutoConfig.from_pretrained(settings.source[0], **hub_options(settings))
     config = _new_config(settings.architecture or {})
     config.vocab_size = len(tokenizer)
@@ -131,7 +131,7 @@ def _attention_for(config: PreTrainedConfig) -> dict[str, str]:
 
 
 def new_model(settings: Model, config: PreTrainedConfig) -> PreTrainedModel:
-    with blaming("model"):
+    with as_config_error("model"):
         return _auto_class(config).from_config(
             copy.deepcopy(config),
             dtype=torch.float32,
@@ -160,7 +160,7 @@ def load_weights(
     # Else each load asks the Hub whether there is an adapter to add, and on the main branch.
     is_on_disk = hub.has_file(settings, "generation_config.json") and not settings.trust_remote_code
     lookup = {"revision": settings.revision, "local_files_only": is_on_disk}
-    with blaming("model.source", hub_name(settings)):
+    with as_config_error("model.source", hub_name(settings)):
         model, report = auto.from_pretrained(
             settings.source[0],
             dtype=dtype,

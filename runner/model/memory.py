@@ -10,7 +10,7 @@ from peft.tuners.lora import ParamWrapper
 from transformers.pytorch_utils import Conv1D
 
 from runner.config.groups import Lora
-from runner.config.objectives import Grpo
+from runner.config.objective_settings import Grpo
 from runner.config.schema import Recipe
 from runner.data.batches import packed_passes, share_of
 from runner.model.plan import RunPlan, build_skeleton, trainable

@@ -7,7 +7,8 @@ import torch
 
 from runner.config.schema import Hardware
 from runner.errors import first_line
-from runner.model import attention, fused_layers, traits
+from runner.model import packing, traits
+from runner.model.cpu import fused_layers
 from runner.model.runtime import autocast
 from runner.model.traits import CausalLM, after_head, known_padding_reason
 
@@ -37,18 +38,18 @@ def padding_reason(model: CausalLM, hardware: Hardware, max_length: int) -> str 
     config = model.eval().config.get_text_config()
     rows = np.random.RandomState(0).randint(config.vocab_size, size=(2, min(6, max_length)))
     ids = torch.tensor(rows).to(model.device)
-    layout = attention.Layout.of([rows.shape[1]] * 2, hardware, model.device)
+    layout = packing.Layout.of([rows.shape[1]] * 2, hardware, model.device)
     positions = torch.arange(rows.shape[1], device=model.device).repeat(2)
     try:
         expected, head_is_known = _stock_logits(model, ids, hardware)
-        with attention.prepare(model, hardware, padded=False), autocast(hardware):
+        with packing.prepare(model, hardware, padded=False), autocast(hardware):
             inputs = model, ids.flatten(), positions, layout
-            hidden = [attention.hidden_states(*inputs)]
-            if fused_layers.suit(model, hardware):
+            hidden = [packing.hidden_states(*inputs)]
+            if fused_layers.supports(model, hardware):
                 hidden.append(fused_layers.hidden_states(*inputs, torch.arange(ids.numel())))
             found = traits.logits_of(model, torch.stack(hidden))
             difference = (found - expected.flatten(0, 1)).norm(dim=(1, 2)).max()
-    except attention.Unsupported as error:
+    except packing.Unsupported as error:
         return str(error)
     except Exception as error:
         return f"the model fails on rows side by side ({first_line(error)})"

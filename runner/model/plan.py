@@ -7,8 +7,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from runner.config.schema import Recipe
 from runner.data.batches import Batches
-from runner.data.prepare import TokenizedData, tokenize_data
 from runner.data.scan import Scan, scan_data
+from runner.data.tokenization import TokenizedData, tokenize_data
 from runner.errors import UserError
 from runner.model import adapters, base, embeddings, unsloth_backend
 from runner.model.loaded_base import LoadedBase

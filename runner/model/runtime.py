@@ -15,10 +15,9 @@ from typing import Any
 import torch
 from transformers.utils import logging as transformers_logging
 
-from runner import openmp
 from runner.config.machine import memory_bytes, threads_per_rank
 from runner.config.schema import Hardware
-from runner.console import log
+from runner.system.console import log
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -53,8 +52,6 @@ def autocast(hardware: Hardware) -> Any:
 @contextmanager
 def configured(hardware: Hardware) -> Iterator[None]:
     """Libraries' warnings go to `run.log` instead of the screen."""
-    if flag := os.environ.get(openmp.CROWDED):
-        openmp.sleep_while(Path(flag))
     torch.set_num_threads(threads_per_rank(hardware, int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     if hardware.device == "cuda":
         torch.cuda.set_device(device_of(hardware))

@@ -1,9 +1,9 @@
 """Trains the rows of chat tokens that the base never learnt, as no adapter could learn to stop."""
 
-from runner.console import log
 from runner.errors import UserError
 from runner.model.plan import RunPlan
 from runner.model.untrained_tokens import untrained_tokens
+from runner.system.console import log
 
 
 def _adapts_embeddings(plan: RunPlan) -> bool:

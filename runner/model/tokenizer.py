@@ -8,13 +8,13 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerFast
 
-from runner.config.inputs import listed_tokens, series_tokens
+from runner.config.input_files import listed_tokens, series_tokens
 from runner.config.schema import Model, Recipe
 from runner.data.chat_format import ChatFormat
 from runner.data.scan import Scan
 from runner.data.templates import set_template
 from runner.errors import UserError
-from runner.model.base import blaming, hub_options
+from runner.model.base import as_config_error, hub_options
 from runner.runs import hub
 from runner.runs.cache import Cache
 
@@ -73,13 +73,13 @@ def _base_tokenizer(recipe: Recipe, scan: Scan, cache: Cache) -> PreTrainedToken
 def _processor_template(source: str, commit: str | None) -> str | None:
     """Some multimodal models keep their chat template only with their processor."""
     file = hub.folder_of(source, commit) / "chat_template.json"
-    with blaming("model.source"):
+    with as_config_error("model.source"):
         return json.loads(file.read_bytes())["chat_template"] if file.is_file() else None
 
 
 def load_pretrained(source: str, model: Model) -> PreTrainedTokenizerFast:
     hub.fetch_tokenizer(source, model.revision)
-    with blaming("model.source", source if model.revision else None):
+    with as_config_error("model.source", source if model.revision else None):
         tokenizer = AutoTokenizer.from_pretrained(source, **hub_options(model))
     if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer("a").input_ids:
         raise UserError(f"model.source: {source} has no tokenizer.json that gives offsets.")

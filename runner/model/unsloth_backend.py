@@ -114,7 +114,7 @@ def build_model(
     from unsloth import FastLanguageModel
 
     cache = Path(recipe.output_dir, ".cache")
-    with tempfile.TemporaryDirectory(dir=cache) as folder, base.blaming("Unsloth"):
+    with tempfile.TemporaryDirectory(dir=cache) as folder, base.as_config_error("Unsloth"):
         _stand_in_for_base(recipe, Path(folder))
         model = _load_base(recipe, config, max_length, Path(folder))
         prepare(model)

@@ -19,10 +19,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from runner.console import count
-from runner.sweeps import wording
-from runner.sweeps.comparison import Group, Trial, canonical, is_number
+from runner.sweeps import formatting
 from runner.sweeps.ranking import Ranking
+from runner.sweeps.trial_results import Group, Trial, canonical, is_number
+from runner.system.console import count
 
 INK, MUTED, FAINT = "#1c2430", "#5d6877", "#b9c0ca"
 _STYLE = {
@@ -246,7 +246,7 @@ def heat_map(ranking: Ranking) -> Chart | None:
 def _draw_cell(
     axes: Axes, column: int, row: int, group: Group, shade: float, with_text: bool
 ) -> None:
-    score, remark, ink = wording.score_text(group.mean), "", MUTED
+    score, remark, ink = formatting.score_text(group.mean), "", MUTED
     if not group.place:
         failed = group.status == "failed"
         look: dict[str, Any] = {"facecolor": "#fbe4e1" if failed else "#f1f3f6"}
@@ -270,10 +270,10 @@ def _name_axis(axis: Axis, key: str, values: list[Any], most: int) -> None:
     ticks = range(0, len(values), math.ceil(len(values) / most) or 1)
     width = 14 if most == _MOST_ROWS else max(9, 44 // len(ticks))
     axis.set_ticks(
-        ticks, [wording.shortened(wording.value_text(values[at]), width) for at in ticks]
+        ticks, [formatting.shortened(formatting.value_text(values[at]), width) for at in ticks]
     )
     axis.set_tick_params(length=0)
-    axis.set_label_text(wording.shortened(wording.value_text(key), 40))
+    axis.set_label_text(formatting.shortened(formatting.value_text(key), 40))
 
 
 def _caption(ranking: Ranking, keys: list[str], shown: list[Group]) -> Iterator[str]:

@@ -7,10 +7,10 @@ from typing import Any
 
 from runner.config.scores import OF_LOG_PROBS
 from runner.errors import RunnerError
-from runner.evaluation import sets
-from runner.evaluation.intervals import row_scores
-from runner.evaluation.metrics import LOSS, Metric, metric_named
 from runner.runs.folder import PREDICTIONS, Run
+from runner.scoring import sets
+from runner.scoring.intervals import row_scores
+from runner.scoring.metrics import LOSS, Metric, metric_named
 
 WORST_ROWS, MOST_PAIRS = 25, 15
 _MOST_LABELS_IN_A_MATRIX = 12

@@ -8,12 +8,12 @@ import jinja2
 from markupsafe import Markup, escape
 
 from runner.config.private import hide
-from runner.console import count, printable
-from runner.evaluation.metrics import BITS_PER_BYTE, LOSS, interval_text, metric_named
 from runner.report import charts
-from runner.sweeps import wording
-from runner.sweeps.comparison import Trial
+from runner.scoring.metrics import BITS_PER_BYTE, LOSS, interval_text, metric_named
+from runner.sweeps import formatting
 from runner.sweeps.ranking import Ranking
+from runner.sweeps.trial_results import Trial
+from runner.system.console import count, printable
 
 
 def _overview(ranking: Ranking) -> str:
@@ -23,7 +23,7 @@ def _overview(ranking: Ranking) -> str:
     if steps := sum(summary.steps for summary in summaries):
         parts.append(count(steps, "step"))
     if seconds := sum(summary.elapsed_seconds for summary in summaries):
-        parts.append(f"{wording.duration(seconds)} of run time")
+        parts.append(f"{formatting.duration(seconds)} of run time")
     return " · ".join([count(len(summaries), "run"), *filter(None, parts)])
 
 
@@ -43,14 +43,14 @@ def render(template: str, trials: list[Trial], **values: Any) -> str:
     )
     environment.filters |= {
         "colour": charts.colour_of,
-        "duration": wording.duration,
-        "grouped": lambda number: wording.ABSENT if number is None else f"{number:,}",
+        "duration": formatting.duration,
+        "grouped": lambda number: formatting.ABSENT if number is None else f"{number:,}",
         "interval": interval_text,
         # A narrow screen breaks a label after an underscore, and not in a word.
         "breakable": lambda text: escape(text).replace("_", Markup("_<wbr>")),
-        "mean": wording.mean_text,
-        "score": wording.score_text,
-        "setting": wording.value_text,
+        "mean": formatting.mean_text,
+        "score": formatting.score_text,
+        "setting": formatting.value_text,
     }
     page = environment.get_template(template).render(values)
     # A model can write control characters, and a path can hold bytes that are not UTF-8.
@@ -86,7 +86,7 @@ def report_page(ranking: Ranking, title: str) -> str:
         ranking=ranking,
         overview=_overview(ranking),
         quality=quality,
-        columns=wording.short_names(ranking.label_keys),
+        columns=formatting.short_names(ranking.label_keys),
         named=len({trial.summary.name for trial in trials}) > 1 or not ranking.label_keys,
         seeded="seed" in ranking.differing,
         statuses={trial.summary.status for trial in trials},

@@ -5,11 +5,11 @@ from pathlib import PurePath
 from typing import Any
 
 from runner.config.private import hide
-from runner.evaluation.intervals import SIGNIFICANT, p_value, too_few
-from runner.evaluation.metrics import metric_named
 from runner.report import charts, mistakes
 from runner.report.page import latest_samples, render
 from runner.runs.folder import Run
+from runner.scoring.intervals import SIGNIFICANT, p_value, too_few
+from runner.scoring.metrics import metric_named
 from runner.sweeps.ranking import Ranking
 
 

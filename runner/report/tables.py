@@ -10,12 +10,12 @@ from rich.table import Table
 from rich.text import Text
 
 from runner.config.private import hide
-from runner.console import printable
-from runner.data.writing import table_cell
-from runner.evaluation.metrics import LOSS_METRICS, interval_text
-from runner.sweeps import wording
-from runner.sweeps.comparison import is_number
+from runner.data.files.writer import table_cell
+from runner.scoring.metrics import LOSS_METRICS, interval_text
+from runner.sweeps import formatting
 from runner.sweeps.ranking import Ranking
+from runner.sweeps.trial_results import is_number
+from runner.system.console import printable
 
 _MOST_SETTING_COLUMNS = 3
 _STATUS_STYLES = {"paused": "dim", "running": "cyan", "interrupted": "yellow", "failed": "red"}
@@ -37,7 +37,7 @@ def ranking_table(ranking: Ranking) -> Table:
     )
     table.add_column("#", justify="right", no_wrap=True)
     table.add_column("run", no_wrap=True)
-    for name in wording.short_names(keys).values() if in_columns else ["recipe"]:
+    for name in formatting.short_names(keys).values() if in_columns else ["recipe"]:
         table.add_column(Text(name), overflow="fold")
     has_intervals = any(ranking.metric.name in each.summary.intervals for each in ranking.trials)
     for name in (ranking.metric.title, *["95% interval"] * has_intervals, "steps", "time"):
@@ -45,13 +45,15 @@ def ranking_table(ranking: Ranking) -> Table:
     table.add_column("status", no_wrap=True)
     for group in ranking.groups:
         best, summaries = group.best, [trial.summary for trial in group.trials]
-        values = [wording.shortened(wording.value_text(best.settings.get(key)), 40) for key in keys]
+        values = [
+            formatting.shortened(formatting.value_text(best.settings.get(key)), 40) for key in keys
+        ]
         cells = [
             str(group.place or "")
             + "~" * any(tied and each is group for each, tied in ranking.ties),
-            "\n".join(printable(summary.id or wording.ABSENT) for summary in summaries),
+            "\n".join(printable(summary.id or formatting.ABSENT) for summary in summaries),
             *(values if in_columns else [ranking.label(best)]),
-            wording.mean_text(group),
+            formatting.mean_text(group),
             *[
                 "\n".join(
                     interval_text(each.intervals.get(ranking.metric.name)) for each in summaries
@@ -59,7 +61,7 @@ def ranking_table(ranking: Ranking) -> Table:
             ]
             * has_intervals,
             "\n".join(str(summary.steps) for summary in summaries),
-            "\n".join(wording.duration(summary.elapsed_seconds) for summary in summaries),
+            "\n".join(formatting.duration(summary.elapsed_seconds) for summary in summaries),
             group.status,
         ]
         style = "bold green" if best is ranking.winner else _STATUS_STYLES.get(group.status)

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.schema import Recipe
-from runner.console import log
 from runner.errors import RunFailed, UserError
 from runner.runs import checksums, locks, storage
 from runner.runs.checksums import digest_file
+from runner.system.console import log
 
 KINDS = ("digests", "scan", "tokens", "tokenizer", "choices", "reference",
          "baseline", "stand-in", "answers")  # fmt: skip

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from runner.config.migrations import migrate_checkpoint_state
-from runner.console import log
 from runner.errors import UserError, first_line
 from runner.runs import checksums, storage
 from runner.runs.folder import METRICS, Run
 from runner.runs.identity import ResolvedRecipe, library_versions
 from runner.runs.summary import FORMAT_VERSION
+from runner.system.console import log
 
 WEIGHTS = "weights.safetensors"
 BEST_WEIGHTS = "best_weights.safetensors"

@@ -9,8 +9,8 @@ from huggingface_hub import constants, errors, hf_hub_download
 from huggingface_hub.utils import httpx
 from tqdm import tqdm
 
-from runner.console import log, screen
 from runner.errors import RunFailed, RunnerError, UserError, first_line
+from runner.system.console import log, screen
 
 _SECONDS_BETWEEN_LINES = 15
 _AGAIN = "Run the same command later; finished files are kept"

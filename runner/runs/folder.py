@@ -18,11 +18,11 @@ from typing import Any
 from runner.config.private import SHORTEST_INSIDE_A_WORD, hide, public_name
 from runner.config.saved import RECIPE, output_dir_around, read_saved_recipe, slug
 from runner.config.schema import Recipe
-from runner.console import count, log, warn_once
 from runner.errors import UserError
 from runner.runs import locks, storage
 from runner.runs.cache import Cache
 from runner.runs.summary import FORMAT_VERSION, RowScores, Summary
+from runner.system.console import count, log, warn_once
 
 ID_LENGTH = 13
 ROW_SCORES, PREDICTIONS, CHOICES = "row_scores.json", "predictions.json", "choices.json"

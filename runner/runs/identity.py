@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.config import keys, migrations
-from runner.config.folders import data_suffix
-from runner.config.inputs import absolute, listed_tokens, series_tokens, template_setting
+from runner.config.data_folders import data_suffix
+from runner.config.input_files import absolute, listed_tokens, series_tokens, template_setting
 from runner.config.private import hide
 from runner.config.schema import TRAINING_REVISION, Data, Recipe
 from runner.config.scores import name_of, targets_of

@@ -13,9 +13,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runner.console import log
 from runner.errors import RunFailed, RunnerError
 from runner.runs import storage
+from runner.system.console import log
 
 _DELETING, _CLAIM = "clean", "using-"
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from runner.config.inputs import absolute
+from runner.config.input_files import absolute
 from runner.config.machine import gpus
 from runner.config.schema import Recipe
 from runner.config.sources import Source

@@ -82,6 +82,8 @@ class Counters(_Record):
     """Inside optimizer steps: no loading, evaluating or saving."""
     tokens_per_second: float | None = None
     tokens_per_pass: int | None = None
+    threads: int | None = None
+    """The CPU threads of each process. In a sweep, this is the trial's share of the cores."""
 
 
 class Scores(_Record):

@@ -13,7 +13,7 @@ from typing import Any
 
 from runner.config import keys
 from runner.config.compose import Composed
-from runner.config.inputs import absolute
+from runner.config.input_files import absolute
 from runner.config.library import Library
 from runner.config.saved import FOR_HYDRA, RECIPE, may_be_stored, output_dir_of
 from runner.config.schema import STAGE_PREFIX, Recipe

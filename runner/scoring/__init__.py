@@ -1,1 +1,1 @@
-"""Scores finished runs and their bases: as a run's last stage, and for `eval`."""
+"""Metrics, held-out sets, the scorer, and the comparison of scores."""

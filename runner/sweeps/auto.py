@@ -11,12 +11,12 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from runner.config.groups import Auto, Lora
-from runner.console import log
-from runner.evaluation.metrics import metric_named
 from runner.runs.request import pause_step
+from runner.scoring.metrics import metric_named
 from runner.sweeps.space import RANK, RATE
 from runner.sweeps.strategies import by_setting, scores_at
 from runner.sweeps.trials import Entry, Trials
+from runner.system.console import log
 
 _PROBE, _PAST_WARM_UP, _LONGEST_PROBE = 0.1, 0.05, 0.25
 _WIDEST_STRIDE, _MOST_DOUBLINGS, _RANK_FACTOR = 4, 16, 4

@@ -4,13 +4,13 @@ from pathlib import PurePath
 from typing import Any
 
 from runner.config.migrations import REVISION, revision_of
-from runner.config.objectives import scores_that_differ
-from runner.evaluation.intervals import SIGNIFICANT, covers_the_same, p_value, too_few
-from runner.evaluation.metrics import metric_named
+from runner.config.objective_settings import scores_that_differ
 from runner.runs.folder import Run
 from runner.runs.identity import SCORING
 from runner.runs.summary import Lineage
-from runner.sweeps.comparison import Trial, apart_from_seed, canonical, trial_of
+from runner.scoring.intervals import SIGNIFICANT, covers_the_same, p_value, too_few
+from runner.scoring.metrics import metric_named
+from runner.sweeps.trial_results import Trial, apart_from_seed, canonical, trial_of
 
 Json = dict[str, Any]
 _BY_CONTENT = ("data.train", "data.eval", "model.source", "data.template", "vocab.tokens",

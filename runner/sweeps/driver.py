@@ -19,19 +19,19 @@ from runner.config.portable import portable_settings
 from runner.config.saved import BEST
 from runner.config.scores import LOSSES
 from runner.config.yaml_files import to_yaml
-from runner.console import count, log
 from runner.data.scan import scan_data
 from runner.errors import UserError, first_line
 from runner.runs import exports, locks, storage, trust
 from runner.runs.folder import Run
 from runner.sweeps import auto, strategies
-from runner.sweeps.launching import HydraLauncher, Job, Task
+from runner.sweeps.launchers import HydraLauncher, Job, Task
 from runner.sweeps.live import live_table
 from runner.sweeps.ranking import Ranking, rank
 from runner.sweeps.scheduling import advice_on_threads
 from runner.sweeps.space import read_space
 from runner.sweeps.trials import Entry, Trials
 from runner.sweeps.workers import Workers
+from runner.system.console import count, log
 
 _TPE_JOBS_ON_A_CLUSTER = 4
 

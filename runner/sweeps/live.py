@@ -9,11 +9,11 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from runner.console import printable
 from runner.errors import RunnerError
-from runner.evaluation.metrics import metric_named
+from runner.scoring.metrics import metric_named
+from runner.sweeps.formatting import short_names
 from runner.sweeps.trials import Entry, Trials
-from runner.sweeps.wording import short_names
+from runner.system.console import printable
 
 
 def _latest(metrics: list[dict[str, Any]], name: str, step: int) -> str:

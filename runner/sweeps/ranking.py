@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from runner.config.objectives import scores_that_differ
+from runner.config.objective_settings import scores_that_differ
 from runner.config.scores import REWARD, name_of
-from runner.console import count
 from runner.errors import UserError
-from runner.evaluation.intervals import SIGNIFICANT, p_value
-from runner.evaluation.metrics import (
+from runner.runs.summary import Lineage
+from runner.scoring.intervals import SIGNIFICANT, p_value
+from runner.scoring.metrics import (
     ACCURACY,
     BITS_PER_BYTE,
     LOSS,
@@ -22,9 +22,8 @@ from runner.evaluation.metrics import (
     interval_text,
     metric_named,
 )
-from runner.runs.summary import Lineage
-from runner.sweeps import wording
-from runner.sweeps.comparison import (
+from runner.sweeps import formatting
+from runner.sweeps.trial_results import (
     Group,
     Trial,
     apart_from_seed,
@@ -32,6 +31,7 @@ from runner.sweeps.comparison import (
     is_number,
     telling_keys,
 )
+from runner.system.console import count
 
 _FEW_EXAMPLES, _MOST_NAMED = 10, 8
 STATUS_ORDER = ("finished", "paused", "running", "interrupted", "failed")
@@ -68,7 +68,7 @@ class Ranking:
         return list(dict.fromkeys(typed + telling_keys(self.trials, typed + others)))
 
     def label(self, trial: Trial) -> str:
-        return wording.label(trial, self.label_keys)
+        return formatting.label(trial, self.label_keys)
 
     @cached_property
     def rivals(self) -> list[Group]:
@@ -110,13 +110,13 @@ class Ranking:
         best, seeds = group.best, len(group.trials)
         opening = "Best: " if len(self.groups) > 1 else ""
         text = f"{opening}{self.label(best)} ({best.summary.id}), with "
-        text += f"{self.metric.title} {wording.mean_text(group)}"
+        text += f"{self.metric.title} {formatting.mean_text(group)}"
         if seeds > 1:
             text += f" over {seeds} seeds"
         elif interval := best.summary.intervals.get(self.metric.name):
             text += f" (95%: {interval_text(interval)})"
         if is_number(initial := best.summary.initial_scores.get(self.metric.name)):
-            text += f", from {wording.score_text(initial)} before training"
+            text += f", from {formatting.score_text(initial)} before training"
         if tied := [self.label(group.best) for group, is_tied in self.ties if is_tied]:
             more = f"; and {len(tied) - _MOST_NAMED} more" * (len(tied) > _MOST_NAMED)
             text += f". It cannot be told apart from {'; '.join(tied[:_MOST_NAMED])}{more}"
@@ -263,7 +263,7 @@ def _edge_notes(ranking: Ranking) -> Iterator[str]:
         if key != "seed" and len(tried) >= 3 and value in (min(tried), max(tried)):
             end = "smallest" if value == min(tried) else "largest"
             yield (
-                f"The winner lies on the edge of the grid: {key}={wording.value_text(value)} "
+                f"The winner lies on the edge of the grid: {key}={formatting.value_text(value)} "
                 f"is the {end} value tried."
             )
 

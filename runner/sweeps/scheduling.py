@@ -6,7 +6,7 @@ Many of torch's kernels round by the number of threads, so fewer would give othe
 
 from runner.config.machine import threads_per_rank, usable_cores
 from runner.config.schema import Hardware
-from runner.sweeps.launching import Job
+from runner.sweeps.launchers import Job
 
 # With more threads than this on a core, switching between them is a large part of a short step.
 _FEW_THREADS = 4

@@ -7,12 +7,12 @@ from statistics import fmean
 from typing import Any
 
 from runner.config.groups import Halving, Tpe
-from runner.console import count, log
-from runner.evaluation.metrics import metric_named
 from runner.runs.request import pause_step
+from runner.scoring.metrics import metric_named
 from runner.sweeps.ranking import choose_metric
 from runner.sweeps.space import RATE, Axis, Point
 from runner.sweeps.trials import Entry, Trials
+from runner.system.console import count, log
 
 
 def scores_at(

@@ -8,27 +8,27 @@ from functools import partial
 from operator import attrgetter
 from pathlib import Path
 
+from runner import final_scores
 from runner.config.groups import Lora
 from runner.config.private import public_name
 from runner.config.saved import slug
 from runner.config.schema import Recipe
-from runner.console import log
 from runner.data.scan import scan_data
 from runner.errors import Diverged, RunnerError, UserError, first_line
-from runner.evaluation.metrics import metric_named
-from runner.evaluation.sets import check_sets
-from runner.resolve import Apart, PendingStage, in_new_process, resolve
-from runner.runs import locks, records, storage, trust
+from runner.resolve import PendingStage, RunInSubprocess, in_new_process, resolve
+from runner.runs import locks, recovery, storage, trust
 from runner.runs.cache import digest_value
 from runner.runs.folder import Run
 from runner.runs.identity import SCORING, ResolvedRecipe
 from runner.runs.request import Request
 from runner.runs.summary import Summary
-from runner.scoring import stage
-from runner.sweeps.comparison import Trial, settings_of, trial_of
-from runner.sweeps.launching import HydraLauncher, Job
+from runner.scoring.metrics import metric_named
+from runner.scoring.sets import check_sets
+from runner.sweeps.launchers import HydraLauncher, Job
 from runner.sweeps.space import Point, Space
+from runner.sweeps.trial_results import Trial, settings_of, trial_of
 from runner.sweeps.workers import Workers, default_workers, needs_own_process
+from runner.system.console import log
 from runner.upgrade import check_earlier_sweep
 
 _SHAPES_THE_MODEL = (
@@ -78,8 +78,8 @@ class Entry:
 
     def has_met(self, request: Request) -> bool:
         run = self.run
-        met = run and request.is_met_by(run) and records.are_whole(self.resolved)
-        return bool(run and met and not stage.is_due(run, self.recipe))
+        met = run and request.is_met_by(run) and recovery.are_whole(self.resolved)
+        return bool(run and met and not final_scores.is_due(run, self.recipe))
 
     def as_trial(self) -> Trial:
         if self.run and self.run.exists:
@@ -111,7 +111,7 @@ class Trials:
         return isinstance(self.launcher, Workers)
 
     @property
-    def _apart(self) -> Apart:
+    def _apart(self) -> RunInSubprocess:
         return self.launcher.ask if isinstance(self.launcher, Workers) else in_new_process
 
     def _resolve(self, recipe: Recipe) -> ResolvedRecipe | PendingStage:

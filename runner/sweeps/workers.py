@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from runner import openmp, processes, signals
 from runner.config.machine import gpus, memory_bytes, usable_cores
 from runner.config.schema import Hardware, Recipe
 from runner.config.scores import targets_of
 from runner.errors import REPORTED, Interrupted, RunFailed
-from runner.imports import import_quietly
 from runner.runs.folder import Run
-from runner.sweeps.launching import Job, Report
+from runner.sweeps.launchers import Job, Report
 from runner.sweeps.scheduling import Queue, are_crowded
+from runner.system import processes, signals
+from runner.system.imports import import_quietly
 
 T = TypeVar("T")
 
@@ -39,11 +39,9 @@ def needs_own_process(recipe: Recipe) -> bool:
 
 
 def _work(job: Callable[[], T], recipe: Recipe, crowded: str) -> T:
-    os.environ[openmp.CROWDED] = crowded
-    openmp.prefer_sleep()
     if needs_own_process(recipe):
         return job()
-    import_quietly("runner.preload")
+    import_quietly("runner.system.preload")
     from runner.model.loaded_base import LoadedBase
 
     with LoadedBase.lent_to(recipe):

@@ -6,10 +6,10 @@ from typing import Any
 from transformers import TrainingArguments
 
 from runner.config.schema import Recipe
-from runner.evaluation.metrics import metric_named
-from runner.model.base import blaming
+from runner.engine.ranks import ProcessGroup
+from runner.model.base import as_config_error
 from runner.model.plan import RunPlan
-from runner.training.ranks import ProcessGroup
+from runner.scoring.metrics import metric_named
 
 
 def _arguments_class(recipe: Recipe) -> Any:
@@ -64,7 +64,7 @@ def training_arguments(plan: RunPlan, resumed: bool) -> TrainingArguments:
     if recipe.trainer.kind == "sft":
         ours |= {"dataset_kwargs": {"skip_prepare_dataset": True}, "max_length": None}
         ours |= {"packing": False, "padding_free": False}
-    with blaming("train.args"):
+    with as_config_error("train.args"):
         arguments = _arguments_class(recipe)(**(ours | train.args))
     # Seeing several GPUs, Trainer would use DataParallel, and it has no setting against that.
     arguments._n_gpu = min(arguments.n_gpu, 1)

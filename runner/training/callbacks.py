@@ -17,14 +17,14 @@ from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, set_se
 from transformers.trainer_callback import ExportableState
 
 from runner.config.user_code import import_target
-from runner.console import log
 from runner.data.batches import pad
 from runner.data.store import Example
+from runner.engine.core import Step
 from runner.errors import UserError, first_line
 from runner.model.plan import RunPlan, trainable
 from runner.runs import storage
 from runner.runs.cache import digest_value
-from runner.training.step import Step
+from runner.system.console import log
 
 if TYPE_CHECKING:
     from runner.training.trainer import RecipeTrainer

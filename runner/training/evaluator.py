@@ -10,24 +10,24 @@ from torch import Tensor
 
 from runner.config.private import hide
 from runner.config.scores import REWARD
-from runner.data.prepare import TokenizedData
-from runner.data.rows import Prompt
+from runner.data.rows.row import Prompt
+from runner.data.tokenization import TokenizedData
+from runner.engine.core import Step
 from runner.errors import Diverged
-from runner.evaluation import sets
-from runner.evaluation.answering import predict, score_predictions
-from runner.evaluation.drawing import Sampling
-from runner.evaluation.forecasting import score_forecasts
-from runner.evaluation.generation import Generator
-from runner.evaluation.intervals import scores_of
-from runner.evaluation.journal import Journal
-from runner.evaluation.metrics import LOSS, metric_named
-from runner.model.loading import LoadedModel
+from runner.generation.answer_cache import Journal
+from runner.generation.generator import Generator
+from runner.generation.sampling import Sampling
+from runner.model.loader import LoadedModel
 from runner.model.plan import RunPlan, trainable
 from runner.runs.cache import cache_of
 from runner.runs.summary import Rows, RowScores, Scores
-from runner.training.held_out import examples_of, loss_rows, measure, tokenized
-from runner.training.reference import PairReference, Sums
-from runner.training.step import Step
+from runner.scoring import sets
+from runner.scoring.intervals import scores_of
+from runner.scoring.losses import examples_of, loss_rows, measure, tokenized
+from runner.scoring.metrics import LOSS, metric_named
+from runner.scoring.predictions import predict, score_predictions
+from runner.scoring.reference import PairReference, Sums
+from runner.series.forecaster import score_forecasts
 
 
 class EvaluatorState(Scores):

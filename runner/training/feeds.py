@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 from transformers import set_seed
 
-from runner.config.objectives import Grpo
+from runner.config.objective_settings import Grpo
 from runner.config.scores import REWARD
 from runner.data.store import IGNORED, Example, Group
-from runner.evaluation.answering import prediction_of, reward_of
-from runner.evaluation.drawing import Sampling
-from runner.evaluation.generation import Generator
-from runner.evaluation.metrics import metrics_of
-from runner.evaluation.sets import Question
-from runner.model.loading import LoadedModel
+from runner.engine.core import Step
+from runner.engine.objectives import advantages_of
+from runner.generation.generator import Generator
+from runner.generation.sampling import Sampling
+from runner.model.loader import LoadedModel
 from runner.model.plan import RunPlan
 from runner.runs.cache import digest_value
-from runner.training.objectives import advantages_of
-from runner.training.reference import PairReference, TokenReference, with_references
-from runner.training.step import Step
+from runner.scoring.metrics import metrics_of
+from runner.scoring.predictions import prediction_of, reward_of
+from runner.scoring.reference import PairReference, TokenReference, with_references
+from runner.scoring.sets import Question
 
 
 @dataclass

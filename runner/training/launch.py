@@ -5,7 +5,10 @@ from typing import Any
 
 from safetensors.torch import load_file
 
-from runner.console import log
+from runner.engine.core import Step
+from runner.engine.objectives import objective_of
+from runner.engine.ranks import ProcessGroup
+from runner.engine.weights import set_initial_weights
 from runner.model import runtime
 from runner.model.adapters import require_magnitudes
 from runner.model.memory import MemoryEstimate
@@ -15,13 +18,10 @@ from runner.model.traits import CausalLM, switch_off_dropout
 from runner.runs import hub
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.request import Request, pause_step
+from runner.system.console import log
 from runner.training.arguments import training_arguments
-from runner.training.checkpoints import set_initial_weights
-from runner.training.objectives import objective_of
-from runner.training.ranks import ProcessGroup
 from runner.training.recorder import Recorder
-from runner.training.step import Step
-from runner.training.trainer import RecipeTrainer, Stretch
+from runner.training.trainer import RecipeTrainer, ResumePoint
 
 
 def _load(plan: RunPlan) -> tuple[RunPlan, CausalLM]:
@@ -59,7 +59,7 @@ def _sft_trainer(plan: RunPlan, step: Step, *own: Any, **parts: Any) -> RecipeTr
     return trainer
 
 
-def _train(plan: RunPlan, model: CausalLM, stretch: Stretch, recorder: Recorder | None) -> bool:
+def _train(plan: RunPlan, model: CausalLM, stretch: ResumePoint, recorder: Recorder | None) -> bool:
     recipe, group = plan.recipe, ProcessGroup.current()
     limit = MemoryEstimate(plan).tokens_per_pass()
     if not recipe.hardware.tokens_per_pass:  # It may have been halved before the checkpoint.
@@ -92,5 +92,5 @@ def load_model(plan: RunPlan) -> tuple[RunPlan, CausalLM]:
 def train(plan: RunPlan, model: CausalLM, recorder: Recorder, request: Request) -> bool:
     """True if the run is done, and False if it has paused where it was asked to."""
     pause_at = pause_step(plan.batches.steps, request.pause_at)
-    stretch = Stretch(recorder.resumed_from, recorder.stored, pause_at)
+    stretch = ResumePoint(recorder.resumed_from, recorder.stored, pause_at)
     return _train(plan, model, ProcessGroup.current().share(stretch), recorder)

@@ -3,12 +3,10 @@
 from pathlib import Path
 
 from runner.config.scores import targets_of
-from runner.console import count, log
-from runner.data.prepare import warn_about_rows
+from runner.data.tokenization import warn_about_rows
 from runner.errors import UserError
-from runner.evaluation.sets import check_sets, warn_about_sets
 from runner.model import runtime
-from runner.model.loading import LoadedModel
+from runner.model.loader import LoadedModel
 from runner.model.memory import MemoryEstimate, keys_to_fit
 from runner.model.plan import RunPlan
 from runner.model.targets import find_targets
@@ -18,8 +16,10 @@ from runner.model.traits import expert_weights, without_adapter_wrapper
 from runner.runs import checkpoints, hub, storage
 from runner.runs.lineage import check_initial_weights
 from runner.runs.pinning import precision_notice
+from runner.scoring.losses import tokenized
+from runner.scoring.sets import check_sets, warn_about_sets
+from runner.system.console import count, log
 from runner.training.callbacks import callback_makers
-from runner.training.held_out import tokenized
 from runner.training.trackers import check_tracker
 
 

@@ -23,10 +23,7 @@ from runner.config.saved import RECIPE
 from runner.config.schema import Recipe
 from runner.config.scores import name_of
 from runner.config.yaml_files import recipe_to_yaml
-from runner.console import count, log, screen
 from runner.errors import Diverged, RunFailed, RunnerError, first_line
-from runner.evaluation.intervals import intervals_of
-from runner.evaluation.metrics import metric_named
 from runner.model import runtime
 from runner.model.plan import RunPlan
 from runner.model.traits import CausalLM
@@ -38,6 +35,9 @@ from runner.runs.identity import why_new
 from runner.runs.lineage import lineage_of
 from runner.runs.request import Request
 from runner.runs.summary import Alert, Counters, Summary, Usage, Verification
+from runner.scoring.intervals import intervals_of
+from runner.scoring.metrics import metric_named
+from runner.system.console import count, log, screen
 from runner.training.trackers import Tracker, open_tracker
 
 

@@ -22,11 +22,11 @@ from runner.config.private import hide, public_name
 from runner.config.schema import Recipe
 from runner.config.yaml_files import recipe_settings
 from runner.errors import UserError, first_line
-from runner.imports import environment_variable
 from runner.model.traits import CausalLM
 from runner.runs import locks, storage
 from runner.runs.folder import Run, mlflow_database, tracker_folder
 from runner.runs.summary import Alert, Status
+from runner.system.imports import environment_variable
 
 Metrics = dict[str, Any]
 _LONGEST_PARAMETER = 500

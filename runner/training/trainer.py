@@ -16,22 +16,22 @@ import torch
 from pydantic import Field
 from transformers import PrinterCallback, Trainer, TrainerControl
 
-from runner import signals
+from runner.engine import weights
+from runner.engine.core import Step, StepResult
 from runner.errors import Diverged, Interrupted
-from runner.evaluation.metrics import MetricFailed
 from runner.model.plan import RunPlan, trainable
 from runner.runs.summary import Counters
-from runner.training import checkpoints, first_steps
+from runner.scoring.metrics import MetricFailed
+from runner.system import signals
 from runner.training.callbacks import UserCallbacks, hooks
 from runner.training.evaluator import Evaluator
 from runner.training.feeds import Batch, feed_for
 from runner.training.optimizers import build_optimizer, build_schedule, current_rates
 from runner.training.recorder import Recorder
-from runner.training.step import Step, StepResult
 
 
 @dataclass(frozen=True)
-class Stretch:
+class ResumePoint:
     """The part of a run that one process trains."""
 
     checkpoint: Path | None
@@ -46,8 +46,6 @@ class Progress(Counters):
     done: bool = False
     skipped_steps: int = 0
     """Their rows were passed over, as a callback ended an epoch early."""
-    borrowed_tokens: int = 0
-    """Another trial computed their gradients, so they do not count towards this one's speed."""
     save_due: bool = False
     """A save was asked for, and `on_save` has not fired yet."""
     interval_sums: dict[str, float] = Field(default_factory=dict)
@@ -74,7 +72,12 @@ class RecipeTrainer(Trainer):
     lr_scheduler: Any
 
     def __init__(
-        self, plan: RunPlan, step: Step, stretch: Stretch, recorder: Recorder | None, **parts: Any
+        self,
+        plan: RunPlan,
+        step: Step,
+        stretch: ResumePoint,
+        recorder: Recorder | None,
+        **parts: Any,
     ) -> None:
         self._plan, self._step, self._stretch, self._recorder = plan, step, stretch, recorder
         self.progress = Progress.model_validate(stretch.stored)
@@ -126,7 +129,7 @@ class RecipeTrainer(Trainer):
                 raise
             # Fixing a function that steers the run changes the id, and then no checkpoint helps.
             file = self._recorder.run.path / "weights_at_failure.safetensors"
-            checkpoints.save_weights(self._weights, file)
+            weights.save_weights(self._weights, file)
             raise MetricFailed(
                 f"{error} The same command resumes from the last checkpoint. Changed code starts a "
                 f"new run; for that, the weights so far are kept: train.init_from={file}"
@@ -156,10 +159,7 @@ class RecipeTrainer(Trainer):
                 self._write_checkpoint()
             raise
         groups = self._batch.groups
-        compute = partial(self._step.gradients, groups, number, self.accelerator.backward)
-        result, is_borrowed = first_steps.gradients(self._plan, self._weights, number, compute)
-        self._result = result
-        self.progress.borrowed_tokens += sum(map(len, groups)) * is_borrowed
+        self._result = result = self._step.gradients(groups, number, self.accelerator.backward)
         scale = self.accelerator.scaler.get_scale() if self.accelerator.scaler else 1
         result.gradient_norm /= scale
         if not math.isfinite(result.loss):
@@ -228,9 +228,9 @@ class RecipeTrainer(Trainer):
         is_flat = self._batch.figures.get("equal_groups") == len(groups)
         progress.steps_without_signal = (progress.steps_without_signal + 1) * is_flat
         progress.training_seconds += time.monotonic() - self._step_began
-        computed = progress.tokens_seen - progress.borrowed_tokens
-        progress.tokens_per_second = computed / progress.training_seconds
+        progress.tokens_per_second = progress.tokens_seen / progress.training_seconds
         progress.tokens_per_pass = self._step.tokens_per_pass
+        progress.threads = torch.get_num_threads()
         self._update_state()
         # Samples are drawn even where there is nothing to score.
         self.control.should_evaluate |= progress.steps % self._plan.recipe.train.eval_every == 0
@@ -359,16 +359,16 @@ class RecipeTrainer(Trainer):
     def _write_on_rank_zero(self) -> None:
         assert self._recorder
         best, parts = self._evaluator.best_weights, self._stateful_parts()
-        tensors = partial(checkpoints.save_tensors, weights=self._weights, best=best, parts=parts)
+        tensors = partial(weights.save_tensors, weights=self._weights, best=best, parts=parts)
         pausing = self.progress.steps == self._stretch.pause_at and not self.progress.done
         self._recorder.save_checkpoint(self._state_dict() | {"pausing": pausing}, tensors)
 
     def restore(self) -> None:
         if folder := self._stretch.checkpoint:
-            best = checkpoints.load_tensors(folder, self._weights, self._stateful_parts())
+            best = weights.load_tensors(folder, self._weights, self._stateful_parts())
             self._evaluator.best_weights = best
         self._update_state()
 
     def _take_best(self) -> None:
         if best := self._evaluator.best_weights:
-            checkpoints.set_weights(self._weights, best)
+            weights.set_weights(self._weights, best)

@@ -1,0 +1,92 @@
+"""The files that a recipe names."""
+
+import os
+from pathlib import Path
+
+from runner.config.schema import Data, Recipe
+from runner.config.sources import SAMPLE_PREFIX, Source
+from runner.config.text import read_text, split_accents_note
+from runner.errors import UserError, as_sentence, did_you_mean
+from runner.system.console import warn_once
+
+TEMPLATE_NAMES = ("auto", "model", "alpaca", "chatml", "plain")
+
+
+def absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _is_template_file(data: Data) -> bool:
+    return data.template not in TEMPLATE_NAMES and "{" not in data.template
+
+
+def _token_file(recipe: Recipe) -> str | None:
+    tokens = recipe.vocab.tokens
+    return tokens if isinstance(tokens, str) and tokens != "series" else None
+
+
+def _located(sources: list[Source], key: str) -> list[Source]:
+    located = []
+    for source in sources:
+        if not source.on_hub:
+            if not source.path.startswith(SAMPLE_PREFIX):
+                source = source.model_copy(update={"path": absolute(source.path)})
+            with as_sentence(key):
+                source.files()
+        located.append(source)
+    return located
+
+
+def with_absolute_paths(recipe: Recipe) -> Recipe:
+    """The recipe with absolute paths. A file that does not exist is an error."""
+    data = recipe.data
+    recipe = recipe.replace(output_dir=absolute(recipe.output_dir)).replace(
+        "data",
+        train=_located(data.train, "data.train"),
+        eval=data.eval and _located(data.eval, "data.eval"),
+        also_eval={n: _located(each, f"data.also_eval.{n}") for n, each in data.also_eval.items()},
+    )
+    if _is_template_file(data):
+        if not os.path.isfile(absolute(data.template)):
+            hint = did_you_mean(data.template.lower(), TEMPLATE_NAMES)
+            raise UserError(f"data.template: {data.template} is no template name or file.{hint}")
+        recipe = recipe.replace("data", template=absolute(data.template))
+    if file := _token_file(recipe):
+        if not os.path.isfile(absolute(file)):
+            raise UserError(f"vocab.tokens: no file {file}. For one token, write [{file}].")
+        recipe = recipe.replace("vocab", tokens=absolute(file))
+    if recipe.backup.dir:
+        recipe = recipe.replace("backup", dir=absolute(recipe.backup.dir))
+    return recipe
+
+
+def template_setting(data: Data) -> str:
+    """A template's name, or its text."""
+    return read_text(Path(data.template)) if _is_template_file(data) else data.template
+
+
+def listed_tokens(recipe: Recipe) -> list[str]:
+    """The tokens to add, other than a series' own."""
+    if file := _token_file(recipe):
+        lines = [line.strip() for line in read_text(Path(file)).split("\n")]
+        return list(dict.fromkeys(filter(None, lines)))
+    tokens = recipe.vocab.tokens
+    return list(dict.fromkeys(tokens)) if isinstance(tokens, list) else []
+
+
+def warn_of_split_accents(recipe: Recipe) -> None:
+    """In the texts that the recipe itself gives to the model."""
+    texts = {
+        "data.system": [recipe.data.system or ""],
+        "data.template": [template_setting(recipe.data)],
+        "data.choices": recipe.data.choices or [],
+        "vocab.tokens": listed_tokens(recipe),
+        "samples.prompts": recipe.samples.prompts,
+    }
+    for key, parts in texts.items():
+        if note := split_accents_note(key, " ".join(parts)):
+            warn_once(note)
+
+
+def series_tokens(recipe: Recipe) -> list[str]:
+    return recipe.data.series.tokens() if recipe.adds_series_tokens else []

@@ -1,0 +1,1 @@
+"""Turns the bytes of users' files into records, and writes records back."""

@@ -1,0 +1,1 @@
+"""Turns records of any format into the one row type."""

@@ -1,0 +1,228 @@
+"""From scanned rows to tokens on disk, once for each content, tokenizer and set of options."""
+
+import re
+from collections import Counter, deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizerFast
+
+from runner.config.schema import Data
+from runner.data.encoder import EncodedRow, Encoder
+from runner.data.length_limits import Fitter, LengthLimits
+from runner.data.rows.row import BadRow, Row
+from runner.data.scan import BadRows, Scan, load_findings, save_findings
+from runner.data.store import RowWriter, StoredRows
+from runner.errors import UserError
+from runner.runs.cache import Cache, digest_value
+from runner.runs.identity import describe_data
+from runner.runs.summary import DataCounts
+from runner.system.console import count, log
+
+TOKENS_VERSION = 5
+_CHARACTERS_PER_CHUNK = 500_000
+Placed = tuple[int, Row, bool]
+
+
+@dataclass(frozen=True)
+class TokenizedData:
+    key: str
+    train: StoredRows
+    eval: StoredRows
+    source_sizes: list[int]
+    """Training rows from each source, which lie in that order."""
+    trained_tokens: int
+    counts: DataCounts
+    first_bad_rows: list[str]
+    tokenizer_hash: str
+    moved: dict[str, str]
+    limits: LengthLimits
+
+    @property
+    def row_capacity(self) -> int:
+        """The length to prepare a model for. Its whole context may be far more than is needed."""
+        longest = max(int(rows.lengths().max(initial=0)) for rows in (self.train, self.eval))
+        return max(longest, self.limits.text)
+
+
+def _chunks(rows: Iterator[Placed]) -> Iterator[list[Placed]]:
+    chunk, size = [], 0
+    for placed in rows:
+        row = placed[1]
+        chunk.append(placed)
+        size += 50 + len(row.text or "") + sum(len(turn["content"]) for turn in row.messages or [])
+        if size >= _CHARACTERS_PER_CHUNK:
+            yield chunk
+            chunk, size = [], 0
+    yield chunk
+
+
+def _encoded(scan: Scan, encoder: Encoder) -> Iterator[tuple[Placed, EncodedRow | BadRow]]:
+    """In order. The tokenizer works on one chunk while Python reads and renders the next."""
+
+    def encode(chunk: list[Placed]) -> list[tuple[Placed, EncodedRow | BadRow]]:
+        return list(zip(chunk, encoder.encode([row for _, row, _ in chunk]), strict=True))
+
+    with ThreadPoolExecutor(max_workers=2) as pool:
+        running: deque[Any] = deque()
+        for chunk in _chunks(scan.rows()):
+            running.append(pool.submit(encode, chunk))
+            # A chunk that ends in a very long row takes too much memory to run beside another.
+            has_long_row = chunk and sum(map(len, chunk[-1][1].texts)) > _CHARACTERS_PER_CHUNK
+            while len(running) > (0 if has_long_row else 2):
+                yield from running.popleft().result()
+        for job in running:
+            yield from job.result()
+
+
+def _write_tokens(
+    scan: Scan,
+    tokenizer: PreTrainedTokenizerFast,
+    limits: LengthLimits,
+    counts: DataCounts,
+    folder: Path,
+) -> None:
+    data, bad = scan.data, BadRows(scan.data)
+    writers = [RowWriter(folder / f"{side}.arrow", scan.kind) for side in ("train", "eval")]
+    fitters = [Fitter(data, limits, counts), Fitter(data, limits, counts)]
+    sizes, current = [0] * len(data.train), 0
+
+    def end_source() -> None:
+        for writer, fitter in zip(writers, fitters, strict=True):
+            writer.add(fitter.close_block())
+        if current < len(sizes):
+            sizes[current] = writers[0].rows - sum(sizes)
+
+    encoder = Encoder(tokenizer, data, limits.conversation, scan.has_conversations)
+    left_out = Counter[str]()
+    for (number, _, held_out), row in _encoded(scan, encoder):
+        if number != current:
+            end_source()
+            current = number
+        writers[held_out].rows_read += 1
+        if isinstance(row, BadRow):
+            bad.add(row)
+            continue
+        left_out.update(row.left_out)
+        counts.rows_with_special_tokens += row.spells_special_token
+        counts.conversations_split += len(row.examples) > 1
+        counts.rows_dropped_too_long += row.too_long
+        for example in row.examples:
+            writers[held_out].add(fitters[held_out].fit(example))
+    end_source()
+    for writer in writers:
+        writer.close()
+    bad.stop_if_fatal()
+    counts.rows_dropped_bad += bad.total
+    counts.parts_left_out = dict(+left_out)
+    empty = [source.path for source, size in zip(data.train, sizes, strict=True) if not size]
+    if (
+        not writers[0].rows
+        or (empty and data.train[0].weight)
+        or (data.eval and not writers[1].rows)
+    ):
+        equal = f"{counts.pairs_equal:,} had equal sides, " * bool(counts.pairs_equal)
+        raise UserError(
+            f"No row is left of {empty[0] if empty else 'data.eval'}: {bad.total:,} were bad, "
+            f"{equal}and "
+            f"{counts.rows_dropped_too_long:,} too long for data.max_length={counts.max_length}."
+        )
+    found = {
+        "source_sizes": sizes,
+        "trained_tokens": writers[0].trained_tokens,
+        "counts": counts.model_dump(exclude={"template"}),
+        "first_bad_rows": [*scan.first_bad_rows, *bad.first],
+    }
+    save_findings(folder, data, found)
+
+
+def tokenize_data(
+    scan: Scan,
+    tokenizer: PreTrainedTokenizerFast,
+    template: str | None,
+    limits: LengthLimits,
+    cache: Cache,
+) -> TokenizedData:
+    """`tokenizer` already carries the chat template that `template` names."""
+    counts = DataCounts(
+        formats=scan.formats,
+        max_length=limits.conversation if scan.has_conversations else limits.text,
+        rows_read=sum(scan.formats.values()) + scan.bad_rows + scan.marked_bad,
+        rows_marked_bad=scan.marked_bad,
+        unused_fields=scan.unused_fields,
+        rows_dropped_bad=scan.bad_rows,
+    )
+    tokenizer_hash = digest_value(tokenizer.backend_tokenizer.to_str())
+    key = [TOKENS_VERSION, describe_data(scan.data, cache), astuple(limits), tokenizer_hash]
+    key += [tokenizer.chat_template, tokenizer.special_tokens_map, scan.kind]
+    folder = cache.folder("tokens", key, partial(_write_tokens, scan, tokenizer, limits, counts))
+    found, moved = load_findings(folder, scan.data)
+    found["counts"] = DataCounts(template=template, **found["counts"])
+    train, held_out = StoredRows(folder / "train.arrow"), StoredRows(folder / "eval.arrow")
+    return TokenizedData(
+        folder.name,
+        train,
+        held_out,
+        tokenizer_hash=tokenizer_hash,
+        moved=moved,
+        limits=limits,
+        **found,
+    )
+
+
+_LEFT_OUT = {
+    "reasoning": "The reasoning of {answers} is not trained, as this template and its prompt have "
+    "no place for it. Type {remedy}, or data.reasoning=drop.",
+    "text_beside_calls": "The template leaves out the text beside the tool calls of {answers}.",
+    "tools": "The template leaves out the tools of {rows}; data.template=chatml shows them.",
+    "greetings": "No prompt can come before {answers} at a conversation's start: context only.",
+}
+
+
+def _reasoning_remedy(data: Data, template: str) -> str:
+    if data.loss_on == "all":
+        return "data.loss_on=responses"
+    switch = re.search(r"(?<![\w.'\"])thinking is (not )?(un)?defined", template)
+    name = "enable_thinking" if "enable_thinking" in template else switch and "thinking"
+    if name and data.template_args.get(name) is not True:
+        return f"data.template_args.{name}=true"
+    return "data.template=chatml" if data.reasoning == "inline" else "data.reasoning=inline"
+
+
+def warn_about_rows(
+    prepared: TokenizedData, scan: Scan, tokenizer: PreTrainedTokenizerFast
+) -> None:
+    """Warns of what was cut, left out or is suspect, each time that the data is used."""
+    counts, data = prepared.counts, scan.data
+    limit = f"data.max_length={counts.max_length}"
+    for number, text in (
+        (counts.rows_cut, f"cut to {limit}. That loses {count(counts.tokens_lost, 'token')}."),
+        (counts.rows_dropped_too_long, f"dropped as too long for {limit}."),
+        (counts.rows_dropped_bad, "\n  ".join(["dropped as bad:", *prepared.first_bad_rows])),
+        (counts.rows_marked_bad, "left out, as marked bad or not to be trained."),
+        (counts.pairs_equal, f"left out, as the pair's sides are equal within {limit}."),
+        (counts.rows_with_special_tokens, "with a special token spelt out, read as that token."),
+        (scan.overlap, "both trained on and held out."),
+        (scan.prompt_overlap - scan.overlap, "held out, with a prompt that is trained on too."),
+    ):
+        if number:
+            log.warning(f"{count(number, 'row')} {text}")
+    for note in scan.notes:
+        log.warning(note)
+    remedy = _reasoning_remedy(data, str(tokenizer.chat_template))
+    for part, number in counts.parts_left_out.items():
+        amounts = {"answers": count(number, "answer"), "rows": count(number, "row")}
+        log.warning(_LEFT_OUT[part].format(remedy=remedy, **amounts))
+    if number := counts.conversations_split:
+        log.info(
+            f"{count(number, 'conversation')} split into several examples, so that each answer "
+            "follows the prompt that it will be served with."
+        )
+    if data.holdout and not scan.held_out_hash:
+        log.warning("There are too few distinct rows to hold any out; nothing will be evaluated.")
+    elif scan.held_out_hash and not len(prepared.eval):
+        log.warning("Every held-out row was dropped, so training has nothing to evaluate.")

@@ -1,0 +1,1 @@
+"""The engine, which is the only caller of the model in training and scoring."""

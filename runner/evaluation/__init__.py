@@ -1,1 +1,0 @@
-"""Generation, metrics and forecasts, for training and for the commands alike."""

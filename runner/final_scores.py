@@ -1,0 +1,152 @@
+"""A run's last stage: its `metrics` and further sets, scored on the result and on the base.
+
+It comes after the run is finished, so a metric that fails or changes costs no training.
+"""
+
+import json
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from runner.config.private import hide
+from runner.config.saved import RECIPE
+from runner.config.schema import Recipe
+from runner.config.scores import FORECAST_ERROR, OF_LOG_PROBS, name_of
+from runner.config.yaml_files import recipe_to_yaml
+from runner.errors import RunFailed, UserError, described
+from runner.export.card import updating_cards
+from runner.runs import storage
+from runner.runs.cache import cache_of, digest_value
+from runner.runs.folder import CHOICES, PREDICTIONS, ROW_SCORES, Run, read_json
+from runner.runs.identity import SCORING, code_digests, describe_source
+from runner.runs.summary import Rows
+from runner.scoring.metrics import LOSS
+from runner.system.console import log
+from runner.system.imports import import_quietly
+from runner.system.processes import without_unsloth
+
+
+def _settings(recipe: Recipe) -> dict[str, Any]:
+    return {key: attrgetter(key)(recipe) for key in SCORING}
+
+
+def _digest(recipe: Recipe) -> str | None:
+    """Of all that decides the further scores, if any are asked for."""
+    if not any((settings := _settings(recipe)).values()) and not recipe.rewards:
+        return None
+    cache = cache_of(recipe)
+    settings["data.also_eval"] = {
+        name: [describe_source(source, cache) for source in sources]
+        for name, sources in recipe.data.also_eval.items()
+    }
+    return digest_value(settings | code_digests("metrics", recipe.metrics, cache))
+
+
+def _has_lost_files(run: Run, recipe: Recipe) -> bool:
+    scores = run.summary.scores
+    answered = {*map(name_of, recipe.scorers)} & scores.keys() - {FORECAST_ERROR}
+    wanted = {PREDICTIONS: answered, CHOICES: recipe.data.choices}
+    if any(needed and not read_json(run.path / name) for name, needed in wanted.items()):
+        return True
+    further = scores.keys() - {*OF_LOG_PROBS}
+    return bool(further - (read_json(run.path / ROW_SCORES) or {}).get("rows", {}).keys())
+
+
+def is_due(run: Run, recipe: Recipe) -> bool:
+    if not run.is_finished:
+        return False
+    changed = _settings(run.recipe) != _settings(recipe)
+    return changed or run.summary.scored_with != _digest(recipe) or _has_lost_files(run, recipe)
+
+
+def _score(run: Run, recipe: Recipe) -> tuple[Rows, Rows, list[dict[str, Any]]]:
+    """The rows of the result and of the base, and their answers side by side."""
+    if not (recipe.scorers or recipe.data.also_eval):
+        return {}, {}, []
+    import_quietly("runner.scoring.finished_runs")
+    from runner.model.loaded_base import LoadedBase
+    from runner.scoring.finished_runs import Job, Scored
+    from runner.scoring.sets import held_out_sets
+
+    stored, hardware = run.row_scores, recipe.replace("hardware", backend="transformers").hardware
+    has_losses = LOSS.name in stored.rows and LOSS.name in stored.initial_rows
+    job = Job(run, recipe, held_out_sets(recipe), hardware, has_losses)
+    if not job.sets:
+        return {}, {}, []
+    result = job.score(of_base=False)
+    inputs: list[object] = [
+        run.summary.lineage,
+        recipe.model,
+        recipe.data,
+        hardware,
+        has_losses,
+        _digest(recipe),
+    ]
+    inputs += [
+        recipe.objective,
+        code_digests("objective.rewards", recipe.rewards, cache_of(recipe)),
+    ]
+    base = LoadedBase.remembered(inputs, job.score, True) if recipe.model.source else Scored()
+    answers = [
+        {
+            "row": place,
+            "source": hide(recipe.private, each.source),
+            "prompt": each.prompt,
+            "reference": each.reference,
+            "prediction": each.answer,
+            "base_prediction": base.by_place[place].answer if base.by_place else None,
+        }
+        for place, each in result.by_place.items()
+    ]
+    return result.rows, base.rows, answers
+
+
+def _losses(scores: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in scores.items() if name in OF_LOG_PROBS}
+
+
+def _write_or_remove(path: Path, value: Any) -> None:
+    storage.write_text(path, json.dumps(value)) if value else path.unlink(missing_ok=True)
+
+
+def _store(run: Run, recipe: Recipe) -> None:
+    from runner.scoring import sets
+    from runner.scoring.intervals import intervals_of, scores_of
+
+    held_out, settings, entries = sets.check_sets(recipe), _settings(recipe), recipe.scorers
+    if _settings(run.recipe) != settings:  # Else training has warned.
+        sets.warn_about_sets(recipe, held_out)
+    rows, initial, answers = without_unsloth(partial(_score, run, recipe))
+    stored, summary = run.row_scores, run.summary
+    stored.rows = rows = _losses(stored.rows) | rows
+    stored.initial_rows = initial = _losses(stored.initial_rows) | initial
+    stored.sets |= {each.name: each.digest for each in held_out}
+    # The losses stay those that training took.
+    summary.scores = scores_of(rows, entries) | _losses(summary.scores)
+    summary.initial_scores = scores_of(initial, entries) | _losses(summary.initial_scores)
+    summary.intervals = intervals_of(rows, entries)
+    summary.initial_intervals = intervals_of(initial, entries)
+    summary.scored_with = _digest(recipe)
+    _write_or_remove(run.path / ROW_SCORES, stored.model_dump())
+    _write_or_remove(run.path / PREDICTIONS, answers)
+    _write_or_remove(run.path / CHOICES, sets.choices_of(recipe))
+    of_data = {key.removeprefix("data."): settings[key] for key in settings if key != "metrics"}
+    saved = run.stored_recipe.replace("data", **of_data).replace(metrics=recipe.metrics)
+    with updating_cards(run):
+        storage.write_text(run.path / RECIPE, recipe_to_yaml(saved))
+        run.save_summary(summary)
+
+
+def score(run: Run, recipe: Recipe) -> None:
+    with run.writing():
+        if not is_due(run, recipe):  # The process that we waited for has done it.
+            return
+        try:
+            _store(run, recipe)
+        except Exception as error:
+            log.debug("The scoring stopped", exc_info=True)
+            raise (UserError if isinstance(error, UserError) else RunFailed)(
+                f"{described(error)}\nThe run {run.id} is trained and kept, and the same command "
+                f"scores it again. Details: {run.path / 'run.log'}"
+            ) from error

@@ -1,0 +1,1 @@
+"""Generates text for many prompts at once."""

@@ -1,0 +1,1 @@
+"""Numeric series: reading them, turning them into tokens, and forecasting them."""

@@ -1,0 +1,64 @@
+"""Settings and figures as short text, the same in the terminal and on the page."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from runner.config.private import hide
+from runner.sweeps.trial_results import Group, Trial, is_number
+from runner.system.console import printable
+
+ABSENT = "–"
+
+
+def value_text(value: Any) -> str:
+    if value is None:
+        return ABSENT
+    if isinstance(value, float):
+        return f"{value:.4g}" if abs(value) < 1000 else f"{value:g}"
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return printable(text)
+
+
+def shortened(text: str, width: int) -> str:
+    """Keeps the end, which is where paths and model names differ."""
+    line = " ".join(text.split())
+    return line if len(line) <= width else "…" + line[1 - width :]
+
+
+def short_names(keys: Sequence[str]) -> dict[str, str]:
+    """Each key's last part, where that alone says which key it is."""
+    ends = [key.rpartition(".")[2] for key in keys]
+    vague = {"kind", "source", "train", "eval", "path"}
+    return {
+        key: printable(key if end in vague or ends.count(end) > 1 else end)
+        for key, end in zip(keys, ends, strict=True)
+    }
+
+
+def label(trial: Trial, keys: Sequence[str]) -> str:
+    pairs = [
+        f"{name}={shortened(value_text(trial.settings[key]), 40)}"
+        for key, name in short_names(keys).items()
+        if trial.settings.get(key) is not None
+    ]
+    return ", ".join(pairs) or printable(hide(trial.private, trial.summary.name))
+
+
+def score_text(score: float | None) -> str:
+    if not is_number(score):
+        return ABSENT
+    return f"{score:.4f}" if abs(score) < 1000 else f"{score:.3g}"
+
+
+def mean_text(group: Group) -> str:
+    spread = "" if group.spread is None else f" ± {score_text(group.spread)}"
+    return score_text(group.mean) + spread
+
+
+def duration(seconds: float) -> str:
+    if not seconds:
+        return ABSENT
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

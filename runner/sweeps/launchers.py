@@ -1,0 +1,169 @@
+"""Jobs, each a stretch of one trial's training, and how a Hydra launcher runs them."""
+
+import base64
+import json
+import logging
+import os
+import re
+import signal
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+
+from runner import experiment
+from runner.config.compose import compose
+from runner.config.overrides import quote
+from runner.config.schema import Hardware, Recipe
+from runner.errors import Interrupted, RunFailed, RunnerError, first_line
+from runner.runs.folder import Run
+from runner.runs.request import Request
+from runner.scoring.metrics import metric_named
+from runner.system import signals
+from runner.system.console import count, log, screen
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    request: Request
+    quiet: bool = False
+    steps: range | None = None
+    """Those that it will train, if that is known."""
+
+    def __call__(self) -> Run:
+        screen.setLevel(logging.ERROR if self.quiet else logging.INFO)
+        return experiment.run(self.recipe, self.request)
+
+    def as_override(self) -> str:
+        """The whole recipe travels with the job: editing its file cannot reach a queued trial."""
+        text = json.dumps([self.recipe.model_dump(), asdict(self.request)], default=str)
+        return f"++job=j{base64.b32encode(text.encode()).decode().rstrip('=')}"
+
+    @classmethod
+    def from_value(cls, value: str) -> "Job":
+        recipe, request = json.loads(base64.b32decode(value[1:] + "=" * (-len(value[1:]) % 8)))
+        request["config_dir"] = request["config_dir"] and Path(request["config_dir"])
+        return cls(Recipe.model_validate(recipe), Request(**request))
+
+
+def _run_under_submitit(job: Job) -> Run:
+    import submitit
+
+    if int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+        job = replace(job, request=replace(job.request, fresh=False))
+    if submitit.JobEnvironment().num_tasks > 1:
+        submitit.helpers.TorchDistributedEnvironment().export(
+            set_cuda_visible_devices=False, overwrite=True
+        )
+    try:
+        return job()
+    except Interrupted as stop:
+        if stop.signal_number == signals.TIME_LIMIT:
+            signal.raise_signal(stop.signal_number)  # Saved; submitit's handler now requeues.
+        # Leave no result, so that a job that Slurm requeues is still waited for.
+        os._exit(stop.exit_status)
+
+
+@dataclass(frozen=True)
+class Task:
+    """The function that Hydra's launchers call."""
+
+    request: Request
+    is_single_run: bool = False
+
+    def __call__(self, config: Any) -> Any:
+        run_job = _run_under_submitit if "SUBMITIT_EXECUTOR" in os.environ else Job.__call__
+        if "job" in config:
+            try:
+                return run_job(Job.from_value(config.job))
+            except RunnerError as error:
+                return error
+        # Another sweeper has chosen these overrides, and wants a number to minimise.
+        recipe = compose(list(HydraConfig.get().overrides.task), self.request.config_dir).recipe
+        name = recipe.objective.scores[0] if recipe.sweep.metric == "auto" else recipe.sweep.metric
+        metric = metric_named(name, recipe.scorers)
+        score = run_job(Job(recipe, self.request)).summary.scores.get(metric.name)
+        return score and metric.cost(score)
+
+
+Report = Callable[[int, Run | RunnerError], None]
+"""Takes a job's number and its outcome."""
+_REQUEUES = 100
+# Slurm's default, one core and its share of memory, would starve a GPU and kill the merge.
+_CORES_PER_GPU, _GB_PER_GPU = 4, 32
+_GPU_KEYS = ("gres", "gpus_per_task", "gpus_per_node")
+# Slurm refuses a job that asks for one resource in two ways.
+_EXCLUDED_BY = {
+    "gpus_per_node": ("gres", "gpus_per_task"),
+    "cpus_per_task": ("cpus_per_gpu",),
+    "mem_gb": ("mem_per_gpu", "mem_per_cpu"),
+}
+
+
+def ask_for_resources(launcher: Any, hardware: Hardware) -> None:
+    """Fill in from the hardware profile what the user has left at submitit's default."""
+    own_ranks = hardware.nodes == 1  # On one node, the runner starts the processes itself.
+    on_gpu = hardware.device == "cuda" or any(map(launcher.get, _GPU_KEYS))
+    cores = hardware.threads or (_CORES_PER_GPU if on_gpu else 1)
+    wanted = {
+        "nodes": hardware.nodes,
+        "tasks_per_node": 1 if own_ranks else hardware.devices,
+        "cpus_per_task": cores * (hardware.devices if own_ranks else 1),
+        "gpus_per_node": hardware.devices if hardware.device == "cuda" else None,
+        "mem_gb": _GB_PER_GPU * hardware.devices if on_gpu else None,
+        "max_num_timeout": _REQUEUES,
+    }
+    for key, value in wanted.items():
+        default = {"nodes": 1, "tasks_per_node": 1, "max_num_timeout": 0}.get(key)
+        is_excluded = any(map(launcher.get, _EXCLUDED_BY.get(key, ())))
+        if key in launcher and launcher[key] == default and not is_excluded:
+            launcher[key] = value
+
+
+@dataclass
+class HydraLauncher:
+    task: Task
+    context: Any
+    config: Any
+    launched: int = 0
+
+    def _launch(self, jobs: list[Job]) -> list[Run | RunnerError]:
+        config = self.config.copy()
+        if "submitit" in config.hydra.launcher._target_:
+            ask_for_resources(config.hydra.launcher, jobs[0].recipe.hardware)
+        launcher = Plugins.instance().instantiate_launcher(
+            hydra_context=self.context, task_function=self.task, config=config
+        )
+        # The job's own Hydra settings, such as callbacks, may come from the recipe.
+        recipe = [
+            line for line in config.hydra.overrides.task if re.fullmatch("recipe=[^,]*", line)
+        ]
+        shared = [*recipe, f"++output_dir={quote(jobs[0].recipe.output_dir)}"]
+        first, self.launched = self.launched, self.launched + len(jobs)
+        results = launcher.launch([[*shared, job.as_override()] for job in jobs], first)
+        return [result.return_value for result in results]
+
+    def launch(self, jobs: list[Job], report: Report) -> None:
+        # A launch asks for one set of resources.
+        by_hardware: dict[Hardware, list[int]] = {}
+        for number, job in enumerate(jobs):
+            by_hardware.setdefault(job.recipe.hardware, []).append(number)
+        for numbers in by_hardware.values():
+            log.info(f"Launching {count(len(numbers), 'job')}; logs: {self.config.hydra.sweep.dir}")
+            outcomes = self._launch_despite_deaths([jobs[number] for number in numbers])
+            for number, outcome in zip(numbers, outcomes, strict=True):
+                report(number, outcome)
+
+    def _launch_despite_deaths(self, jobs: list[Job]) -> list[Run | RunnerError]:
+        try:
+            return self._launch(jobs)
+        except Exception as error:
+            if len(jobs) == 1:
+                return [RunFailed(f"The launcher failed: {first_line(error)}")]
+        # The launcher does not say whose job died. Asked one by one, finished jobs answer at once.
+        again = [replace(job, request=replace(job.request, fresh=False)) for job in jobs]
+        return [self._launch_despite_deaths([job])[0] for job in again]

@@ -1,0 +1,1 @@
+"""Processes, signals, threads, messages and lazy imports."""

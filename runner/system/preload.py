@@ -1,0 +1,5 @@
+"""Imports all that training needs."""
+
+from runner.system.imports import import_quietly
+
+import_quietly("runner.training.launch", "runner.export.trained", "runner.training.preflight")

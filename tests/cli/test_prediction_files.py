@@ -1,0 +1,210 @@
+"""Files of predictions, and `init` on a table of labels."""
+
+import csv
+import datetime
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import runner
+from runner.config.compose import compose
+from runner.data.files.writer import table_cell
+from runner.generation import generator
+
+from support import tiny
+from support.tickets import table, write_tickets
+
+ROWS = [
+    {"id": "007", "text": 'the "old",\nfox', "category": "red", "n": 2**60 + 1, "more": {"a": [1]}},
+    {
+        "id": "-5",
+        "text": "=owl()",
+        "category": "blue",
+        "n": 1.5,
+        "more": None,
+        "prediction": "mine",
+    },
+]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, models):
+    folder = tmp_path_factory.mktemp("tickets")
+    write_tickets(folder / "train.csv", 12)
+    settings = [
+        f"model.source={models('llama')}",
+        f"data.train={folder}/train.csv",
+        f"output_dir={folder}/out",
+    ]
+    settings += ["data.columns={prompt:text,completion:category}", "data.choices=[red,blue,'=1+1']"]
+    return runner.run(None, [*settings, "train.max_steps=1", "tracker=none", "hardware=cpu"])
+
+
+@pytest.fixture(params=["eval", "generate"])
+def write(request, run, cli):
+    flag = "data.eval=" if request.param == "eval" else "--file="
+    return lambda file, out: cli(request.param, run.path, f"{flag}{file}", f"--out={out}")
+
+
+@pytest.mark.parametrize(
+    ("value", "cell"),
+    [
+        *(
+            (text, text)
+            for text in ["007", "-5", "+1.5e3", "-1,5", "-3 %", "-", "---", "a=b", "'x", " "]
+        ),
+        *(
+            (text, f"'{text}")
+            for text in ["=1+1", "+49 30 1", "-a", "- item", "@SUM(A1)", "\t=1", "-1+2"]
+        ),
+        (-5, "-5"),
+        (None, ""),
+        (True, "true"),
+        ({"é": [1]}, '{"é": [1]}'),
+    ],
+)
+def test_only_a_formula_is_escaped(value, cell):
+    assert table_cell(value) == cell
+
+
+def test_json_rows_come_back_as_they_were(write):
+    tiny.write_rows("in.jsonl", ROWS)
+    assert "the new one is `prediction_2`" in write("in.jsonl", "out.jsonl").err
+    found = [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
+    assert {row.pop("prediction_2") for row in found} <= {"red", "blue", "=1+1"}
+    assert found == ROWS
+    write("in.jsonl", "new/out.csv")
+    first, second = table("new/out.csv")
+    assert list(first.values())[:6] == [
+        "007",
+        ROWS[0]["text"],
+        "red",
+        str(2**60 + 1),
+        '{"a": [1]}',
+        "",
+    ]
+    assert list(second.values())[:6] == ["-5", "'=owl()", "blue", "1.5", "", "mine"]
+    write("in.jsonl", "out.parquet")
+    assert pq.read_table("out.parquet")["n"].to_pylist() == [str(2**60 + 1), "1.5"]
+
+
+def test_parquet_keeps_every_column_and_its_type(write):
+    day, small = [datetime.date(2020, 1, 2), None], pa.array([1, None], pa.int8())
+    given = pa.table({"text": ["fox", "owl"], "category": ["red", "blue"], "day": day, "n": small})
+    pq.write_table(given, "in.parquet")
+    assert write("in.parquet", "out.parquet").status == 0
+    assert pq.read_table("out.parquet").drop_columns("prediction") == given
+
+
+@pytest.mark.parametrize(
+    ("out", "cause"),
+    [
+        ("in.csv", "an input file"),
+        ("out.xlsx", "ends in one of"),
+        ("in.csv/out.csv", "not a folder"),
+    ],
+)
+def test_a_bad_destination_is_refused_first(write, out, cause):
+    write_tickets("in.csv", 3)
+    answer = write("in.csv", out)
+    assert (answer.status, cause in answer.err, len(table("in.csv")[0])) == (2, True, 3)
+
+
+def test_rows_without_a_prompt_keep_their_place(run, cli):
+    Path("in.csv").write_text("Nr;Frage\n01;fox\n02;\n03;owl\n")
+    cli("generate", run.path, "--file=in.csv", "--column=frage", "--out=out.tsv", "--compare")
+    rows = list(csv.reader(Path("out.tsv").read_text().splitlines(), delimiter="\t"))
+    assert rows[0] == ["Nr", "Frage", "prediction", "base_prediction"]
+    assert [(row[0], bool(row[2]), bool(row[3])) for row in rows[1:]] == [
+        ("01", True, True),
+        ("02", False, False),
+        ("03", True, True),
+    ]
+    assert (
+        "no field 'ask' among 'Nr', 'Frage'"
+        in cli("generate", run.path, "--file=in.csv", "--column=ask").err
+    )
+
+
+def test_a_table_saved_as_text_is_read_by_the_runs_columns(run, cli):
+    Path("in.txt").write_text("text\tcategory\nfox\tred\n", encoding="utf-16")
+    assert [row["prompt"] for row in cli("generate", run.path, "--file=in.txt", "--json").json] == [
+        "fox"
+    ]
+
+
+def test_a_stopped_job_goes_on(run, cli, monkeypatch):
+    write_tickets("in.csv", 9)
+    command = [
+        "generate",
+        run.path,
+        "--file=in.csv",
+        "--any-answer",
+        "--temperature=1",
+        "--max-new-tokens=4",
+    ]
+    cli(*command, "--out=whole.csv")
+    monkeypatch.setattr(generator, "_ROWS_AT_A_TIME", 4)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            generator.Generator, "reply", lambda *_: (_ for _ in ()).throw(OSError("cut"))
+        )
+        assert (cli(*command, "--out=out.csv").status, Path("out.csv").exists()) == (1, False)
+    assert "9 rows; 4 are kept" in cli(*command, "--out=out.csv").err
+    assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()
+    assert not list(Path().glob(".*partial"))
+
+
+def rows_with(**columns):
+    return [{name: make(n) for name, make in columns.items()} for n in range(30)]
+
+
+def words(n):
+    return f"Ticket number {n} about something"
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"),
+    [
+        (rows_with(text=words, category=lambda n: "ab"[n % 2]), ("text", "category")),
+        (rows_with(id=str, Review=words, Stars=lambda n: n % 5), ("Review", "Stars")),
+        (
+            rows_with(text=words, label=lambda n: n % 2, label_text=lambda n: "ab"[n % 2]),
+            ("text", "label_text"),
+        ),
+        (
+            rows_with(sentence=words, label=lambda n: n % 2 > 0, user_id=lambda n: n % 3),
+            ("sentence", "label"),
+        ),
+        (rows_with(question=words, answer=lambda n: ["yes", "no"][n % 2]), ()),
+        (rows_with(text=words, source=lambda n: "ab"[n % 2]), None),
+        (rows_with(text=words, category=str), None),
+        (rows_with(question=words, answer=lambda n: f"<think>So.</think>{n % 2}"), None),
+        (rows_with(question=words, answer=words, category=lambda n: "ab"[n % 2]), None),
+    ],
+)
+def test_init_recognises_labels(cli, rows, columns):
+    tiny.write_rows("data.jsonl", rows)
+    assert cli("init", "mine", "data.train=data.jsonl").status == 0
+    recipe = compose(["recipe=mine"]).recipe
+    assert tuple(recipe.data.columns.values()) == (columns or ())
+    expected = (
+        (None, [], "auto")
+        if columns is None
+        else ("auto", ["exact_match", "macro_f1"], "exact_match")
+    )
+    assert (recipe.data.choices, recipe.metrics, recipe.sweep.metric) == expected
+
+
+def test_init_asks_which_of_two_columns_is_the_label(cli):
+    tiny.write_rows(
+        "data.jsonl",
+        rows_with(text=words, topic=lambda n: "ab"[n % 2], sentiment=lambda n: "xyz"[n % 3]),
+    )
+    assert (
+        "'topic', 'sentiment' could be the label" in cli("init", "a", "data.train=data.jsonl").err
+    )
+    assert "choices" not in cli("init", "b", "data.train=data.jsonl", "data.format=text").out

@@ -1,0 +1,221 @@
+"""What differs on a GPU. Without one, `make test` runs these on a simulated T4 and A100."""
+
+import importlib.util
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import runner
+from runner import experiment
+from runner.config.compose import compose
+from runner.config.machine import gpus
+from runner.config.schema import Hardware
+from runner.engine.core import Step
+from runner.model import packing, runtime
+from runner.runs.folder import list_runs
+from runner.runs.request import Request
+
+from support import tiny
+from support.gradients import alone, gradients, some_rows
+from support.interruptions import during_step, stopped
+from support.paths import FIXTURES
+from support.preference_rows import DPO, PAIRS
+from support.reward_rows import CODE, PROMPTS, grpo
+
+pytestmark = pytest.mark.gpu
+CUDA = "hardware.device=cuda"
+FP16 = [CUDA, "hardware.precision=fp16"]
+
+
+def needs_two_gpus():
+    if len(gpus()) < 2:
+        pytest.skip("needs two GPUs")
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_grouped_heads_need_no_quadratic_kernel(kind, precision, padded):
+    hardware = Hardware(device="cuda", precision=precision)
+    # Rows of one length need no mask, and transformers then leaves the heads grouped.
+    model, rows = tiny.new_model(kind), some_rows()[2:4] if padded else some_rows()
+    loss = model(**tiny.padded_batch([(row.input_ids, row.labels) for row in rows])).loss
+    loss.backward()
+    expected = gradients(model)
+    linear = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    step = Step(model.cuda(), hardware, 4096, padded)
+    with sdpa_kernel(linear):
+        result = step.gradients(alone(rows), 0, torch.Tensor.backward)
+    step.release()
+    tolerance = {"fp32": 1e-4, "fp16": 1e-2}[precision]
+    assert result.loss == pytest.approx(loss.item(), abs=tolerance)
+    found = {name: gradient.cpu() for name, gradient in gradients(model).items()}
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+
+
+def test_flash_attention_is_used_where_the_card_has_it(train, monkeypatch):
+    calls, real = [], packing.varlen_attn
+    monkeypatch.setattr(packing, "varlen_attn", lambda *a, **k: calls.append(1) or real(*a, **k))
+    assert train(CUDA, "train.max_steps=1", "merge=false").summary.padded_because is None
+    assert bool(calls) == gpus()[0].has_bf16
+
+
+def test_an_adapters_input_is_not_copied_to_float32(train):
+    seen = set()
+
+    def watch(stepper):
+        for name, layer in stepper.model.named_modules():
+            if name.endswith("down_proj.lora_A.default"):
+                layer.register_forward_pre_hook(
+                    lambda own, inputs: seen.add((own.training, inputs[0].dtype))
+                )
+
+    with during_step(1, watch):
+        train(*FP16, "adapter=all_linear", "vocab.tokens=[wolf]", "train.max_steps=1")
+    assert {dtype for training, dtype in seen if training} == {torch.float16}
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "peak"), [("adamw", 0.01), ("adamw_8bit", 0.01), ("prodigy", 1)]
+)
+def test_an_overflow_does_not_hold_the_schedule_back(train, optimizer, peak):
+    def overflow_once(stepper):
+        weight = next(each for each in stepper.model.parameters() if each.requires_grad)
+        factors = [torch.inf]
+        weight.register_hook(lambda gradient: gradient * (factors.pop() if factors else 1))
+
+    with during_step(2, overflow_once):
+        run = train(*FP16, f"optimizer={optimizer}", f"train.learning_rate={peak}", "merge=false")
+    assert len(tiny.losses(run, "grad_norm")) < 6
+    rates = tiny.losses(run, "learning_rate")
+    assert rates == pytest.approx([peak * (1 - step / 6) for step in range(6)])
+
+
+def test_dpo_in_16_bits_follows_float32(train):
+    tiny.write_rows("pairs.jsonl", PAIRS)
+    settings = [*DPO, CUDA, "train.learning_rate=2e-3", "merge=false"]
+    expected = tiny.losses(train(*settings, "hardware.precision=fp32"))
+    assert expected[-1] < 0.65
+    assert tiny.losses(train(*settings)) == pytest.approx(expected, abs=0.03)
+
+
+def test_grpo_in_16_bits_learns_and_survives_a_step_without_signal(train):
+    Path("own.py").write_text(CODE)
+    tiny.write_rows("prompts.jsonl", PROMPTS)
+    run = train(*grpo("spaces"), CUDA, "adapter=none", "train.max_steps=25", "data.holdout=0")
+    rewards = tiny.losses(run, "train_reward")
+    assert rewards[-1] > rewards[0] + 2
+    assert train(*grpo("flat"), CUDA, "train.max_steps=2").summary.train_loss == 0
+
+
+@pytest.mark.slow
+def test_fp16_with_a_rank_that_has_no_rows(train):
+    needs_two_gpus()
+    settings = [*FP16, "train.batch_size=1", "train.max_steps=3", "merge=false"]
+    two = train(*settings, "hardware.devices=2", "output_dir=two")
+    assert tiny.losses(two) == pytest.approx(tiny.losses(train(*settings)), abs=0.02)
+
+
+def test_auto_avoids_fp16_for_a_family_that_overflows(cli, basics, models):
+    def checked(kind, *more):
+        return cli("check", *basics, CUDA, f"model.source={models(kind)}", *more, "--json")
+
+    if gpus()[0].has_bf16:
+        assert {checked(kind).json["precision"] for kind in ("llama", "gemma3")} == {"bf16"}
+    else:
+        assert checked("llama").json["id"] == checked("llama", *FP16).json["id"]
+        trained = cli(*basics, CUDA, f"model.source={models('gemma3')}", "--json")
+        assert "overflows in fp16" in trained.err
+        assert trained.json["id"] == checked("gemma3", "hardware.precision=fp32").json["id"]
+    assert "overflows in fp16. Type hardware.precision=auto" in checked("gemma3", *FP16).err
+
+
+def test_an_overflowing_model_is_not_blamed_on_the_rate(cli, basics):
+    model = tiny.new_model("llama")
+    model.model.layers[0].mlp.down_proj.weight.data *= 1e6
+    model.save_pretrained("large")
+    tiny.tokenizer().save_pretrained("large")
+    answer = cli(*basics, *FP16, "model.source=large")
+    assert (answer.status, "hardware.precision=bf16 or fp32" in answer.err) == (1, True)
+    assert "learning_rate" not in answer.err
+
+
+@pytest.mark.parametrize("quantization", ["none", "nf4"])
+def test_a_run_is_loaded_straight_to_the_card_as_it_was_trained(
+    train, cli, monkeypatch, quantization
+):
+    from transformers import AutoModelForCausalLM
+
+    loads, real = [], AutoModelForCausalLM.from_pretrained
+
+    def from_pretrained(source, **options):
+        place = str(options["device_map"][""])
+        loads.append((place, options["dtype"], "quantization_config" in options))
+        return real(source, **options)
+
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", from_pretrained)
+    run = train(*FP16, f"hardware.quantization={quantization}")
+    assert cli("generate", run.id, "fox", "--compare", "--max-new-tokens=3", "--json").json[
+        "base_text"
+    ]
+    scores = cli("eval", run.id, "--json").json[1]
+    assert scores["eval_loss"] == pytest.approx(run.summary.eval_loss, abs=0.01)
+    merging = ("disk", torch.float16, False)
+    assert set(loads) == {("cuda:0", torch.float16, quantization == "nf4"), merging}
+
+
+def test_a_model_that_does_not_load_gets_a_short_error(cli, basics, monkeypatch):
+    def out_of_memory(*unused, **more):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+
+    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", out_of_memory)
+    answer = cli(*basics, CUDA)
+    assert (answer.status, "hardware.quantization=nf4" in answer.err) == (1, True)
+
+
+def test_a_resumed_run_goes_on_with_its_scaler_and_its_optimizer(train):
+    settings = [*FP16, "optimizer=adamw_8bit", "train.save_every=2", "merge=false"]
+    stopped(train, 3, *settings)
+    resumed, unbroken = train(*settings), train(*settings, "output_dir=unbroken")
+    assert resumed.summary.resumed_from == 3
+    assert tiny.losses(resumed) == pytest.approx(tiny.losses(unbroken), abs=0.01)
+
+
+@pytest.mark.slow
+def test_lokr_phi2_trains_resumes_and_exports(here, models):
+    overrides = [f"model.source={models('phi')}", f"hardware.devices={min(2, len(gpus()))}"]
+    overrides += ["train.max_steps=4", "train.batch_size=4", "data.max_length=256"]
+    overrides += ["data.train=rows.jsonl"]
+    recipe = compose(["recipe=lokr_phi2", *overrides]).recipe
+    if not importlib.util.find_spec("wandb"):
+        recipe = recipe.replace("tracker", kind="none")
+    assert experiment.run(recipe, Request(pause_at=0.5)).summary.status == "paused"
+    summary = experiment.run(recipe, Request()).summary
+    assert (summary.status, summary.resumed_from, summary.steps) == ("finished", 2, 4)
+    assert summary.exports.keys() == {"adapter", "model"}
+
+
+def test_a_16_bit_run_of_an_earlier_release_opens_under_its_id(here, cli):
+    shutil.copytree(FIXTURES / "format_1", here, dirs_exist_ok=True, ignore=lambda *_: ["outputs"])
+    shutil.copytree(FIXTURES / "before_corrections", here, dirs_exist_ok=True)
+    (old,) = list_runs(Path("outputs"))
+    stored = (old.path / "summary.json").read_bytes()
+    assert cli(f"recipe={old.path}", "--json").json["eval_loss"] == json.loads(stored)["eval_loss"]
+    assert list_runs(Path("outputs")) == [old]
+    assert cli("merge", old.id, "--json").json["id"] == json.loads(stored)["id"]
+    assert runner.load(old.id)[0].dtype == runtime.DTYPES["fp16"]
+
+
+def test_answers_are_scored_in_16_bits_while_training_and_after(train, cli):
+    settings = ["metrics=[exact_match,token_f1]", "data.choices=[the fox,the owl]"]
+    run = train(CUDA, *settings, "train.best_by=token_f1", "train.keep_best=true")
+    assert run.summary.scores["token_f1"] == pytest.approx(
+        tiny.losses(run, "token_f1")[-1], abs=0.1
+    )
+    cli("eval", run.id, "--out=said.jsonl")
+    said = {json.loads(line)["prediction"] for line in Path("said.jsonl").read_text().splitlines()}
+    assert said <= {"the fox", "the owl"}

@@ -1,0 +1,140 @@
+"""Several processes on one run, all on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+
+import runner
+from runner import experiment
+from runner.config.compose import compose
+from runner.errors import RunFailed
+from runner.runs.folder import list_runs
+from runner.runs.request import Request
+
+from support import tiny
+from support.ranks import STEADY, TWO, assert_matches
+from support.waiting import wait_for
+
+# Adam would blow up the rounding of gradients that are nearly zero.
+
+
+@pytest.mark.parametrize("trainer", ["hf", "sft"])
+@pytest.mark.parametrize("adapter", ["all_linear", "none"])
+@pytest.mark.sampled(2)
+def test_two_processes_match_one(train, trainer, adapter):
+    # 20 rows in steps of 19 leave a step with fewer rows than ranks.
+    settings = [
+        *STEADY,
+        f"trainer={trainer}",
+        f"adapter={adapter}",
+        "train.batch_size=19",
+        "train.max_steps=4",
+    ]
+    Path("ranks.py").write_text(
+        "from transformers import TrainerCallback\nclass Note(TrainerCallback):\n"
+        "    def on_step_end(self, args, *unused, **more):\n"
+        "        open(f'rank-{args.process_index}-of-{args.world_size}', 'w').close()\n"
+    )
+    noted = ["train.callbacks={_target_:ranks.Note}"] * (adapter == "none")
+    two = train(*settings, *noted, *TWO)
+    assert {path.name for path in Path().glob("rank-*")} == {
+        "rank-0-of-2",
+        "rank-1-of-2",
+    } or not noted
+    assert_matches(two, train(*settings, *noted))
+
+
+@pytest.mark.gpu
+def test_two_gpus_match_one(train):
+    import torch
+
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    settings = [*STEADY, "hardware.device=cuda", "hardware.precision=fp32"]
+    assert_matches(train(*settings, *TWO), train(*settings))
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2)])
+@pytest.mark.sampled(1)
+def test_a_checkpoint_moves_between_numbers_of_devices(train, basics, before, after):
+    recipe = compose([*basics, *STEADY, *TWO, f"hardware.devices={before}"]).recipe
+    assert experiment.run(recipe, Request(pause_at=0.5)).summary.status == "paused"
+    run = train(*STEADY, *TWO, f"hardware.devices={after}")
+    assert run.summary.resumed_from == 3
+    assert_matches(run, train(*STEADY, "train.eval_every=3"))
+
+
+def test_lokr_prodigy_runs_on_two(here, models):
+    run = runner.run(
+        "lokr_prodigy",
+        [
+            f"model.source={models('llama')}",
+            "train.max_steps=3",
+            "hardware=cpu",
+            "tracker=none",
+            "data.max_length=256",
+            *TWO,
+        ],
+    )
+    assert (run.summary.status, len(tiny.losses(run, "effective_learning_rate"))) == ("finished", 3)
+
+
+def test_a_dead_rank_ends_the_job_with_its_error(train):
+    def kill_rank_one():
+        wait_for(lambda: list(Path("two").glob("*/*/checkpoints/checkpoint-*")))
+        leader = psutil.Process(
+            int(next(Path("two/.locks").glob("r*.owner")).read_text().split()[1])
+        )
+        (other,) = (each for each in leader.parent().children() if each != leader)
+        other.kill()
+
+    killer = threading.Thread(target=kill_rank_one)
+    killer.start()
+    with pytest.raises(RunFailed, match=r"Rank 1: .*SIGKILL"):
+        train(*TWO, "train.max_steps=20000", "train.save_every=2")
+    killer.join()
+
+
+def two_nodes(arguments):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--local-addr=127.0.0.1",
+    ]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    return [
+        subprocess.Popen(
+            [*torchrun, f"--node-rank={node}", "-m", "runner", *arguments],
+            env=environment,
+            stdout=subprocess.PIPE,
+        )
+        for node in (0, 1)
+    ]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
+def test_two_torchrun_nodes_lose_a_rank_and_still_end_identical(train, basics):
+    settings = ["adapter.dropout=0.1", "train.max_steps=60", "train.save_every=5"]
+    nodes = two_nodes([*basics, *settings])
+    wait_for(lambda: list(Path("outputs").glob("*/*/checkpoints/checkpoint-*")))
+    psutil.Process(nodes[1].pid).children()[0].send_signal(signal.SIGKILL)
+    assert [node.wait(60) for node in nodes] == [1, 1]
+    nodes = two_nodes([*basics, *settings])
+    assert [bool(node.communicate(timeout=240)[0]) for node in nodes] == [True, False]
+    assert [node.returncode for node in nodes] == [0, 0]
+    (run,) = list_runs(Path("outputs"))
+    assert 0 < run.summary.resumed_from < 60
+    tiny.assert_same_weights(run, train(*settings, *TWO))

@@ -1,0 +1,259 @@
+"""Run ids, run folders, stages, and results against plain transformers and PEFT."""
+
+import json
+import math
+import os
+import shutil
+import sys
+from operator import attrgetter
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+import runner
+from runner.config.compose import compose
+from runner.config.keys import known_fields
+from runner.config.schema import TRAINING_REVISION
+from runner.data.batches import Batches
+from runner.errors import UserError
+from runner.resolve import resolve
+from runner.runs.cache import Cache
+from runner.runs.folder import open_run
+
+from support import tiny
+from support.paths import FIXTURES
+
+STAGE = """
+defaults: [snip_pretrain]
+model: {architecture: {n_embd: 16, n_layer: 1}, tokenizer: {vocab_size: 280}}
+data: {train: texts.jsonl, max_length: 16}
+train: {max_steps: 3}
+tracker: {kind: none}
+"""
+
+
+def id_of(*overrides):
+    recipe = compose(["recipe=snip_pretrain", "data.train=rows.jsonl", *overrides]).recipe
+    return resolve(recipe).id
+
+
+def test_known_ids_change_only_with_the_revision(here):
+    Path("rows.jsonl").write_text('{"text": "one"}\n')
+    assert id_of() == "rcfe65b5a6fee"
+    assert id_of("data.train=sample:stories.jsonl") == "r2bee75745df2"
+
+
+def test_a_default_changes_only_with_a_revision_and_a_migration():
+    """Ids leave out keys at their default, so a new default would change what old ids mean."""
+    pinned = {}
+    for file in FIXTURES.glob("**/defaults.json"):
+        pinned |= json.loads(file.read_text())
+    now = {key: field.default for key, field in known_fields()}
+    changed = {key: now[key] for key in pinned if now[key] != pinned[key]}
+    assert (TRAINING_REVISION, changed) == (
+        2,
+        {"data.too_long": "auto", "data.reasoning": "inline"},
+    )
+    earlier = compose(["training_revision=1"]).recipe
+    assert all(attrgetter(key)(earlier) == pinned[key] for key in changed)
+
+
+def test_the_id_follows_what_decides_results(here):
+    shutil.copy("rows.jsonl", "copy.jsonl")
+    plain = id_of()
+    assert plain == id_of(
+        *(
+            "name=other",
+            "output_dir=elsewhere",
+            "data.train=copy.jsonl",
+            "tracker=none",
+            "merge=false",
+        ),
+        *("train.log_every=3", "train.eval_every=3", "train.save_every=3", "sweep=halving"),
+        *("hardware.tokens_per_pass=64", "hardware.devices=2", "train.learning_rate=0.0008"),
+    )
+    changes = [
+        "seed=1",
+        "train.batch_size=3",
+        "hardware.precision=bf16",
+        "data.split_seed=1",
+        "train.keep_best=true",
+    ]
+    ids = [plain, *map(id_of, changes), id_of("train.keep_best=true", "train.eval_every=3")]
+    tiny.write_rows("rows.jsonl", tiny.TEXTS)
+    assert len({*ids, id_of()}) == len(ids) + 1
+
+
+def test_a_large_files_digest_is_remembered_but_never_stale(here, monkeypatch):
+    monkeypatch.setattr("runner.runs.cache._SETTLED_NS", 0)
+    file, cache = here / "large", Cache(here)
+    file.write_bytes(bytes(5 << 20))
+    first, stat = cache.file_digest(file), file.stat()
+    assert [memo.read_text().split()[0] for memo in here.glob(".cache/digests/*")] == [first]
+    while file.stat().st_ctime_ns == stat.st_ctime_ns:
+        file.write_bytes(b"x" + bytes((5 << 20) - 1))
+        os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert cache.file_digest(file) != first
+
+
+def test_a_hub_model_counts_by_the_commit_in_the_local_cache(here, monkeypatch, cli, models):
+    repository = here / "hub/models--some--model"
+    shutil.copytree(models("llama"), repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    monkeypatch.setenv("HF_HUB_CACHE", str(here / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(here / "hub"))
+    answer = cli(
+        "model.source=[./missing,some/model]",
+        "data.train=rows.jsonl",
+        "tracker=none",
+        "hardware=cpu",
+        "--json",
+    )
+    assert answer.json["lineage"]["base_revision"] == "a" * 40
+    assert "there is no folder ./missing" in answer.err
+    assert "base_model: some/model" in Path(answer.json["path"], "adapter/README.md").read_text()
+
+
+def test_the_same_command_returns_the_finished_run(cli, basics):
+    first = cli(*basics, "--json").json
+    run = open_run(first["id"][:5])
+    names = {
+        "adapter",
+        "model",
+        "checkpoints",
+        "summary.json",
+        "metrics.jsonl",
+        "recipe.yaml",
+        "run.log",
+    }
+    assert names <= {path.name for path in run.path.iterdir()}
+    assert cli(*basics, "name=other", "--json").json == first
+    assert cli(f"recipe={run.path}/recipe.yaml", "--json").json == first
+    assert "Held-out loss" in cli(*basics).out
+    changed = cli(*basics, "seed=1", "--json")
+    assert f"differs from {run.path.name} only in seed" in changed.err
+    by_loss = sorted([first, changed.json], key=lambda summary: summary["eval_loss"])
+    listed = cli("runs", "--sort", "eval_loss", "--json").json
+    assert [{key: row[key] for key in first} for row in listed] == by_loss
+
+
+def test_fresh_moves_the_old_run_aside_and_repeats_to_the_bit(train):
+    first = tiny.weights(train("adapter.dropout=0.2"))
+    again = train("adapter.dropout=0.2", fresh=True)
+    torch.testing.assert_close(tiny.weights(again), first, atol=0, rtol=0)
+    assert len(list(again.path.parent.glob("*.old_*/summary.json"))) == 1
+    with pytest.raises(UserError, match="No row is left"):
+        train("adapter.dropout=0.2", "data.max_length=4", fresh=True)
+    assert len(list(again.path.parent.iterdir())) == 2
+
+
+def test_a_stage_is_trained_once_and_counts_by_its_weights(cli):
+    tiny.write_rows("texts.jsonl", tiny.TEXTS)
+    Path("recipes").mkdir()
+    Path("recipes/parent.yaml").write_text(STAGE)
+    child = ["recipe=snip_lora", "data.train=texts.jsonl", "train.max_steps=2", "tracker=none"]
+    first = cli(*child, "model.source=recipe:parent", "--json").json
+    parent = open_run(first["lineage"]["base_run"])
+    assert parent.summary.steps == 3
+    again = cli(*child, "model.source=recipe:parent", "--fresh")
+    assert "Training parent" not in again.err
+    assert "The Fox and the" in again.out
+    assert cli(*child, f"model.source={parent.path}", "--json").json["id"] == first["id"]
+    Path("recipes/parent.yaml").write_text("model: {source: 'recipe:parent'}")
+    assert "cycle: parent -> parent" in cli("recipe=parent").err
+
+
+@pytest.mark.parametrize(("adapter", "schedule"), [("none", "cosine"), ("all_linear", "linear")])
+def test_losses_are_those_of_a_plain_trainer_on_the_same_batches(
+    train, cli, basics, models, adapter, schedule
+):
+    settings = [
+        f"adapter={adapter}",
+        f"train.schedule={schedule}",
+        "train.warmup_ratio=0.25",
+        "train.max_steps=8",
+    ]
+    settings += [
+        "optimizer.weight_decay=0.1",
+        "hardware.tokens_per_pass=70",
+        "train.learning_rate=3e-3",
+    ]
+    run = train(*settings)
+    rows, held_out = (
+        [
+            (row["input_ids"], row["labels"])
+            for row in cli("preview", *basics, "--rows=all", "--json", *side).json
+        ]
+        for side in ([], ["--held-out"])
+    )
+    plan = Batches(run.recipe, [len(rows)])
+    order = [rows[index] for step in range(8) for index in plan.rows(step)]
+
+    model = AutoModelForCausalLM.from_pretrained(models("llama"))
+    assert run.summary.initial_eval_loss == pytest.approx(
+        model(**tiny.padded_batch(held_out)).loss.item(), abs=1e-5
+    )
+    if adapter != "none":
+        torch.manual_seed(42)
+        model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+    arguments = TrainingArguments(
+        "plain", per_device_train_batch_size=4, max_steps=8, learning_rate=3e-3, warmup_steps=2,
+        lr_scheduler_type=schedule, weight_decay=0.1, logging_steps=1, save_strategy="no",
+        train_sampling_strategy="sequential", remove_unused_columns=False, use_cpu=True,
+    )  # fmt: skip
+    trainer = Trainer(model, arguments, tiny.padded_batch, order)
+    trainer.train()
+
+    for name in ("loss", "grad_norm", "learning_rate"):
+        assert tiny.losses(run, name) == pytest.approx(
+            [row[name] for row in trainer.state.log_history[:8]], rel=2e-4
+        )
+    summary, final = run.summary, model.eval()(**tiny.padded_batch(held_out)).loss.item()
+    assert summary.eval_loss == pytest.approx(final, abs=1e-4)
+    assert summary.tokens_seen == sum(len(ids) for ids, _ in order)
+    assert summary.trained_tokens == sum(label >= 0 for _, labels in order for label in labels)
+    answers = [[label for label in labels if label >= 0] for _, labels in held_out]
+    text = "".join(tiny.tokenizer().batch_decode(answers, skip_special_tokens=True))
+    bits = final * sum(map(len, answers)) / math.log(2)
+    assert summary.eval_bits_per_byte == pytest.approx(bits / len(text.encode()), abs=1e-4)
+
+
+def test_merging_later(train, cli, models):
+    run = train("merge=false")
+    assert not run.model_dir.exists()
+    ids = torch.arange(20, 40)[None]
+    unmerged = runner.load(run)[0](ids).logits
+    assert cli("merge", run.id, "--json").json["exports"]["model"]["max_difference"] < 1e-4
+    adapted = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(models("llama")), run.adapter_dir
+    )
+    for logits in (unmerged, AutoModelForCausalLM.from_pretrained(run.model_dir)(ids).logits):
+        torch.testing.assert_close(logits, adapted(ids).logits, atol=1e-4, rtol=0)
+    assert "### Response" in AutoTokenizer.from_pretrained(run.model_dir).chat_template
+
+
+def test_pickles_and_remote_code_need_the_recipes_word(cli, basics, models):
+    shutil.copytree(models("llama"), "pickled", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(tiny.new_model("llama").state_dict(), "pickled/pytorch_model.bin")
+    assert "model.allow_pickle=true" in cli(*basics, "model.source=pickled").err
+    assert cli(*basics, "model.source=pickled", "model.allow_pickle=true").status == 0
+
+    shutil.copytree(models("llama"), "remote")
+    Path("remote/own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+        "class OwnModel(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    config = json.loads(Path("remote/config.json").read_text())
+    Path("remote/config.json").write_text(
+        json.dumps(config | {"model_type": "own", "auto_map": classes})
+    )
+    assert "model.trust_remote_code=true" in cli(*basics, "model.source=remote").err
+    assert not any(name.endswith(".own") for name in sys.modules)
+    trusted = cli(*basics, "model.source=remote", "model.trust_remote_code=true", "--json")
+    assert "brings its own code" in trusted.json["padded_because"]

@@ -1,0 +1,16 @@
+"""Runs on two ranks, and their comparison with a run in one process."""
+
+import pytest
+
+from support import tiny
+
+TWO = ["hardware.devices=2", "output_dir=two"]
+STEADY = ["optimizer.epsilon=1e-5", "train.learning_rate=3e-3", "hardware.tokens_per_pass=50"]
+
+
+def assert_matches(run, reference):
+    assert run.id == reference.id
+    for name in ("loss", "eval_loss", "grad_norm"):
+        assert tiny.losses(run, name) == pytest.approx(tiny.losses(reference, name), abs=2e-5)
+    assert run.summary.tokens_seen == reference.summary.tokens_seen
+    tiny.assert_same_weights(run, reference, tolerance=2e-5)
