@@ -25,7 +25,7 @@ def sweep(overrides: list[str], folder: Path) -> list[dict[str, Any]]:
 
 
 def winner(trials: list[dict[str, Any]]) -> tuple[float, float, str]:
-    """Its gain, its rate, and its settings with its loss as text."""
+    """Returns a trial's gain over its base, its learning rate, and a description of it."""
     best, recipe = trials[0], Run(Path(trials[0]["path"])).recipe
     rate, loss = recipe.train.learning_rate, best["eval_loss"]
     return best["initial_eval_loss"] - loss, rate, f"{recipe.adapter.rank}, {rate:g}: {loss:.4f}"

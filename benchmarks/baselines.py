@@ -13,7 +13,7 @@ Job = dict[str, Any]
 
 
 class Stopwatch(TrainerCallback):
-    """Time inside optimizer steps, as the runner counts its own."""
+    """Measures the time inside optimizer steps, as the runner does for its own steps."""
 
     def __init__(self) -> None:
         self.seconds, self.losses = 0.0, []
@@ -60,7 +60,7 @@ def padded_trainer(job: Job, watch: Stopwatch) -> None:
 
 
 def trl(job: Job, watch: Stopwatch) -> None:
-    """At its best: one row at a time on a CPU, so that nothing is padded."""
+    """Trains with TRL at its fastest on a CPU: one row at a time, so that nothing is padded."""
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
@@ -75,7 +75,7 @@ def trl(job: Job, watch: Stopwatch) -> None:
 
 
 def llama_factory(job: Job, watch: Stopwatch) -> None:
-    """At its best: neat packing to 512 tokens, two packs a step. It makes its own batches."""
+    """Trains with LLaMA-Factory at its fastest: two packs of 512 tokens a step."""
     from llamafactory.train.tuner import run_exp
 
     folder = Path(job["arguments"]["output_dir"])

@@ -3,8 +3,8 @@
     python benchmarks/compare_commits.py 30ad813          # against the working tree
     python benchmarks/compare_commits.py HEAD~1 HEAD --tolerance 1e-6
 
-A refactoring should give no difference at all. Only the documented API is used, so any two
-commits will do.
+A refactoring should give no difference at all. The tolerance applies to figures and weights alike.
+Only the documented API is used, so any two commits will do that have all the cases' keys.
 """
 
 import argparse
@@ -34,6 +34,13 @@ ADAPTERS = {
     "vocab_extension": ["adapter=vocab_extension", "vocab.tokens=[wolf]"],
 }
 NOISY = ["adapter=all_linear", "adapter.dropout=0.1", "train.neftune_alpha=5"]
+PAIRS = ["data.train=sample:preferences.jsonl", "data.holdout=0.2"]
+ANSWERED = ["metrics=[chrf]", "data.max_new_tokens=6"]
+GRPO = ["objective=grpo", "objective.rewards=[chrf]", "objective.samples=3"]
+GRPO += ["objective.max_new_tokens=6", "data.max_new_tokens=6"]
+SERIES = ["data.train=sample:series.csv", "data.format=series", "data.holdout=0.2"]
+SERIES += ["adapter=vocab_extension", "vocab.tokens=series", "metrics=[forecast_error]"]
+SERIES += ["data.series.bins=50", "data.series.history=8", "data.series.horizon=4"]
 CASES = {
     **{
         f"{name}, {trainer}": [*settings, f"trainer={trainer}"]
@@ -51,11 +58,20 @@ CASES = {
     "resumed, sft": [*NOISY, "trainer=sft"],
     "two ranks, hf": [*NOISY, "hardware.devices=2", "trainer=hf"],
     "two ranks, sft, resumed": ["adapter=none", "hardware.devices=2", "trainer=sft"],
+    "DPO": [*PAIRS, "objective=dpo", *ANSWERED],
+    "DPO, full tuning, two ranks": [*PAIRS, "objective=dpo", "adapter=none", "hardware.devices=2"],
+    "ORPO": [*PAIRS, "objective=orpo"],
+    "SimPO": [*PAIRS, "objective=simpo"],
+    "GRPO": GRPO,
+    "GRPO with a KL term, two ranks": [*GRPO, "objective.beta=0.1", "hardware.devices=2"],
+    "best by a metric": [*ANSWERED, "train.best_by=chrf", "train.keep_best=true"],
+    "a further set": [*ANSWERED, "data.also_eval.chats=sample:chats.jsonl"],
+    "forecasts": SERIES,
 }
 
 
 def train_all(folder: Path) -> None:
-    """Runs with one commit's code on the path."""
+    """Trains and evaluates every case. It runs in a process with one commit's code on the path."""
     import runner
 
     for name, settings in CASES.items():
@@ -65,10 +81,11 @@ def train_all(folder: Path) -> None:
             for later in [*run.path.glob("checkpoints/*-[67]"), run.adapter_dir, run.model_dir]:
                 shutil.rmtree(later, ignore_errors=True)
             assert runner.run(None, overrides).summary.resumed_from == 3
+        (run.path / "eval.json").write_text(json.dumps(runner.evaluate(run).scores))
 
 
 def train_at(commit: str | None, folder: Path) -> list[Path]:
-    """Each case's run folder. Without a commit, the working tree trains."""
+    """Returns each case's run folder, as trained by this commit, or else by the working tree."""
     folder.mkdir()
     code = code_at(commit, folder) if commit else ROOT
     done = subprocess.run(
@@ -89,6 +106,9 @@ def results_of(run: Path) -> tuple[dict[str, object], dict[str, object]]:
     summary = json.loads((run / "summary.json").read_text())
     names = ("id", "steps", "tokens_seen", "trained_tokens", "train_loss", "eval_loss", "best_step")
     figures = {name: summary[name] for name in names}
+    figures |= {f"final {name}": value for name, value in summary["scores"].items()}
+    evaluated = json.loads((run / "eval.json").read_text())
+    figures |= {f"{name} from eval": value for name, value in evaluated.items()}
     for row in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()):
         figures |= {f"{name} at step {row['step']}": value for name, value in row.items()}
     weights = {
@@ -100,7 +120,7 @@ def results_of(run: Path) -> tuple[dict[str, object], dict[str, object]]:
 
 
 def largest_difference(before: dict, after: dict) -> float:
-    """Infinite where a name is missing, or a value that is no number differs."""
+    """Returns the largest gap, which is infinite for a missing name or for unequal text."""
 
     def difference(left: object, right: object) -> float:
         if hasattr(left, "shape") and left.shape == getattr(right, "shape", None):
@@ -117,6 +137,9 @@ def main() -> int:
     parser.add_argument("before", nargs="?", default="HEAD")
     parser.add_argument("after", nargs="?", help="the working tree by default")
     parser.add_argument("--tolerance", type=float, default=0)
+    parser.add_argument(
+        "--added", nargs="+", default=[], metavar="NAME", help="figures that only `after` logs"
+    )
     parser.add_argument("--train-in", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.train_in:
@@ -128,7 +151,12 @@ def main() -> int:
         after = train_at(options.after, Path(scratch, "after"))
         print("| Case | Metrics differ by | Weights differ by |\n|---|---|---|")
         for name, *pair in zip(CASES, before, after, strict=True):
-            figures, weights = map(largest_difference, *map(results_of, pair))
+            (old_figures, old_weights), (new_figures, new_weights) = map(results_of, pair)
+            for key in new_figures.keys() - old_figures.keys():
+                if key.split()[0] in options.added:
+                    del new_figures[key]
+            figures = largest_difference(old_figures, new_figures)
+            weights = largest_difference(old_weights, new_weights)
             print(f"| {name} | {figures:.2g} | {weights:.2g} |")
             worst = max(worst, figures, weights)
     print(f"\nThe largest difference is {worst:.2g}." if worst else "\nAll are equal, bit for bit.")

@@ -88,7 +88,7 @@ def table(results: list[dict[str, Any]]) -> str:
             own = ours.get((each["shape"], each["weights"]), {}).get("tokens_per_second")
             error = f"{each['estimate_bytes'] / each['peak_bytes'] - 1:+.0%}"
             cells = [f"{speed:,.0f}", f"{own / speed:.2f} times" if own else ""]
-            cells += [f"{each['peak_bytes'] / 2**30:.1f}", error * (each["name"] == OURS)]
+            cells += [f"{each['peak_bytes'] / 2**30:.1f}", error if each["name"] == OURS else ""]
             cells += [f"{each['first_loss']:.3f}"]
         lines.append(f"| {' | '.join([each['shape'], each['weights'], each['name'], *cells])} |")
     return "\n".join(lines) + "\n"

@@ -83,7 +83,7 @@ def build_trainer(name: str, job: Job, model: Any, tokenizer: Any, rows_per_pass
 
 
 def baseline(name: str, job: Job) -> Job:
-    """At its best: with as many rows in a pass as fit."""
+    """Trains a baseline with the largest micro-batches that fit."""
     import torch
 
     model, tokenizer = load(name, job)
@@ -104,7 +104,7 @@ def baseline(name: str, job: Job) -> Job:
 
 
 def timed(name: str, job: Job) -> Job:
-    """Every contender by the same clock: from the end of one optimizer step to that of another."""
+    """Times any contender alike, from the end of one optimizer step to the end of a later one."""
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 

@@ -52,7 +52,7 @@ def train(overrides: list[str], output_dir: Path) -> Run:
 
 
 def phase_of(output_dir: Path) -> str:
-    """What the process is doing, as far as its files tell."""
+    """Returns the phase that the training process is in, as far as its files tell."""
     folders = [path.parent for path in output_dir.glob("*/*/metrics.jsonl")]
     if not folders or not (folders[0] / "metrics.jsonl").stat().st_size:
         return "preparation"

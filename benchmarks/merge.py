@@ -25,7 +25,7 @@ DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
 
 
 def private_peak(*command: object) -> tuple[int, float]:
-    """Bytes and seconds. Mapped files do not count, as the system drops their pages at will."""
+    """Returns peak private memory and seconds. Mapped files do not count, being evictable."""
     start, peak = time.perf_counter(), 0
     process = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.DEVNULL)
     while process.poll() is None:

@@ -33,16 +33,16 @@ Result = dict[str, Any]
 
 def ours(overrides: list[str]) -> Result:
     import runner
-    from runner.scoring.reference import PairReference
+    from runner.scoring.reference import ReferenceModel
 
-    take_sums, seconds = PairReference.sums, []
+    take_sums, seconds = ReferenceModel.sums, []
 
     def timed(*arguments: Any) -> Any:
         start, sums = time.perf_counter(), take_sums(*arguments)
         seconds.append(time.perf_counter() - start)
         return sums
 
-    PairReference.sums = timed
+    ReferenceModel.sums = timed
     with tempfile.TemporaryDirectory() as folder:  # So that no reference is cached.
         run = runner.run(None, [*overrides, f"output_dir={folder}"])
         return {
@@ -54,7 +54,7 @@ def ours(overrides: list[str]) -> Result:
 
 
 def write_job(overrides: list[str], file: Path) -> None:
-    """The runner's rows in its order, and its settings under TRL's names."""
+    """Prepares the runner's rows in its own order, and its settings under TRL's names."""
     from runner import inspection
     from runner.config.compose import compose
     from runner.model.targets import find_targets
@@ -180,7 +180,7 @@ def main() -> None:
             for size in options.micro_batch:
                 found = run("TRL", str(job), size, options.precompute, python=options.trl)
                 results.setdefault(f"TRL, micro-batches of {size}", []).append(found)
-            print(f"\nMedians of {number} round{'s' * (number > 1)}:")
+            print(f"\nMedians of {number} round{'s' if number > 1 else ''}:")
             print_table(results)
 
 

@@ -22,7 +22,7 @@ _TOKENIZER = Path(__file__).parents[1] / "tests/fixtures/format_1/base"
 
 
 def write_llama(folder: Path, shape: str) -> int:
-    """In bf16, a shard at a time. Returns the number of parameters."""
+    """Writes a random Llama in bf16, a shard at a time, and returns its number of parameters."""
     tokens = AutoTokenizer.from_pretrained(_TOKENIZER)
     config = LlamaConfig(
         **dict(zip(_FIELDS, SHAPES[shape], strict=True)),

@@ -156,7 +156,7 @@ def agree(name: str, ours: Served, theirs: Served) -> bool:
 
 
 def chats_from(questions: list[str]) -> list[Chat]:
-    """Every fourth has a system prompt, and every fifth an earlier exchange."""
+    """Builds chats, of which every fourth has a system prompt and every fifth an earlier turn."""
     chats = []
     for number, question in enumerate(questions, start=1):
         chat = []

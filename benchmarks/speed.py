@@ -29,7 +29,7 @@ ONE_BILLION = {
 
 
 def matrix_rate(device: str, dtype: Any) -> float:
-    """Operations a second on large square matrices: the most that any step could get."""
+    """Returns the FLOPS of large square matrix products, which no step can exceed."""
     import torch
 
     from runner.model.cpu import onednn
@@ -92,9 +92,9 @@ def write_job(overrides: list[str], folder: Path, random_1b: bool) -> None:
     }
     # Forward, and backward to the inputs; a trained weight costs a third product.
     head = model.get_output_embeddings().weight.numel()
-    body = model.num_parameters(exclude_embeddings=True) - head * (
-        not model.config.tie_word_embeddings
-    )
+    body = model.num_parameters(exclude_embeddings=True)
+    if not model.config.tie_word_embeddings:
+        body -= head
     work = sum(len(row) * body + len(row.targets) * head for row in rows) * (4 if lora else 6)
     job = {
         **{"model": str(folder / "base"), "data": str(recipe.data.train[0].files()[0])},
@@ -172,7 +172,7 @@ def main() -> None:
             for name, python in names.items():
                 results[name].append(run_baseline(name, folder, python))
                 print(f"{name}: {results[name][-1]}", file=sys.stderr)
-            print(f"\nMedians of {number} round{'s' * (number > 1)}:")
+            print(f"\nMedians of {number} round{'s' if number > 1 else ''}:")
             print_table(results, json.loads((folder / "job.json").read_text()))
 
 

@@ -23,7 +23,7 @@ RECIPE = ["recipe=snip_lora", "train.max_steps=50"]
 
 
 def loop_seconds(overrides: list[str], folder: Path) -> float:
-    """The script gets its rows ready-made, and neither evaluates nor saves."""
+    """Times a plain Trainer script for each cell. It gets tokenized rows, and saves nothing."""
     Child(partial(write_job, overrides, folder, False), share_imports=False).result()
     job, seconds = json.loads((folder / "job.json").read_text()), 0.0
     for rank, rate in itertools.product(RANKS, RATES):

@@ -26,14 +26,16 @@ def environment(site: Path, rehearse: bool) -> dict[str, str]:
     for wheel in BUNDLE.glob("wheels/*.whl"):
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(site / "packages")
-    paths = [BUNDLE, site / "packages", *[BUNDLE / "tests/simulation"] * rehearse]
+    paths = [BUNDLE, site / "packages"]
+    if rehearse:
+        paths.append(BUNDLE / "tests/simulation")
     own = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONUNBUFFERED": "1"}
     own |= {"TMPDIR": str(site), "XDG_CACHE_HOME": str(site), "PIP_NO_INDEX": "1"}
     return os.environ | own | ({"SIMULATED_GPU": "t4", "SIMULATED_GPUS": "1"} if rehearse else {})
 
 
 def passes(process: subprocess.Popen[Any], deadline: float) -> bool:
-    """Whatever the process has started ends with it."""
+    """Runs a command, and ends any process that the command leaves behind."""
     try:
         return process.wait(deadline - time.time()) == 0
     except subprocess.TimeoutExpired:
