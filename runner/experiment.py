@@ -1,4 +1,4 @@
-"""One run, from its recipe to its model: resolve, plan, train, export, finish, merge, score.
+"""Takes one run from its recipe to its model: resolve, plan, train, export, merge and score.
 
 Torch is imported only once there is work to do, so a finished run and a mistake answer at once.
 With several processes, rank 0 alone runs this file, and the others join it only to train.
@@ -10,7 +10,7 @@ from functools import partial
 
 from runner import final_scores
 from runner.config.schema import Recipe
-from runner.engine import ranks
+from runner.engine import rank_launcher, ranks
 from runner.errors import UserError
 from runner.export.card import write_card
 from runner.export.rebuild import merge, repair
@@ -27,7 +27,7 @@ from runner.upgrade import check_earlier_run
 
 
 def run(recipe: Recipe, request: Request) -> Run:
-    """Trains the recipe, continues its unfinished run, or hands back its finished one."""
+    """Trains the recipe, continues its unfinished run, or returns its finished one."""
     return ranks.on_rank_zero(recipe.hardware, partial(_run, recipe, request))
 
 
@@ -42,14 +42,14 @@ def _run(recipe: Recipe, request: Request) -> Run:
     else:
         with explaining_lost_rows(resolved):
             _check_rows(recipe)
-        if ranks.are_missing(recipe.hardware):
-            return ranks.run_on_each_device(partial(run, recipe, request), recipe.hardware)
+        if rank_launcher.must_start_ranks(recipe.hardware):
+            return rank_launcher.run_on_each_device(partial(run, recipe, request), recipe.hardware)
         with locks.hold(resolved.run.output_dir, resolved.id, f"Run {resolved.id}", request.wait):
             # The process that we waited for may have done the work.
             if not request.is_met_by(resolved.run):
                 _train(resolved, request)
 
-    # The run is finished first, so that a failed merge or metric loses nothing.
+    # The run is already marked as finished, so a failed merge or metric loses no training.
     if recipe.merge and resolved.run.is_finished:
         merge(resolved.run)
     if final_scores.is_due(resolved.run, recipe):
@@ -58,9 +58,10 @@ def _run(recipe: Recipe, request: Request) -> Run:
 
 
 def _with_stages_trained(recipe: Recipe, request: Request) -> ResolvedRecipe:
+    """Resolves the recipe, after training any earlier stages that its base model comes from."""
     resolved = resolve(recipe, request.config_dir)
     is_new = isinstance(resolved, PendingStage) or not has_begun(resolved)
-    if is_new and not request.group:  # A sweep has asked for all its trials at once.
+    if is_new and not request.group:  # A sweep has made this check for all its trials.
         check_earlier_run(recipe, request)
     while isinstance(resolved, PendingStage):
         _check_rows(resolved.recipe)
@@ -70,8 +71,9 @@ def _with_stages_trained(recipe: Recipe, request: Request) -> ResolvedRecipe:
 
 
 def _is_usable(resolved: ResolvedRecipe) -> bool:
-    """Repairs a finished run. What is past repair is set aside, and trained again."""
-    if (run := resolved.run).is_finished:
+    """Repairs a finished run. Returns False if it is beyond repair and must be trained again."""
+    run = resolved.run
+    if run.is_finished:
         recovery.restore(resolved)
         try:
             repair(run)
@@ -84,7 +86,7 @@ def _is_usable(resolved: ResolvedRecipe) -> bool:
 
 
 def _check_rows(recipe: Recipe) -> None:
-    """A bad row should wait neither for a stage to train nor for torch to be imported."""
+    """Reads the data early, so that a bad row is reported before torch loads or a stage trains."""
     from runner.data.scan import scan_data
     from runner.scoring.sets import check_sets
 
@@ -94,7 +96,7 @@ def _check_rows(recipe: Recipe) -> None:
 
 
 def _train(resolved: ResolvedRecipe, request: Request) -> None:
-    # Results go to stdout; whatever a library prints is not one.
+    # Stdout is for results, so whatever a library prints goes to stderr.
     with redirect_stdout(sys.stderr), RunLog() as run_log:
         if resolved.recipe.hardware.backend == "unsloth":
             import_unsloth()

@@ -1,6 +1,6 @@
-"""A run's last stage: its `metrics` and further sets, scored on the result and on the base.
+"""Scores a finished run and its base on the recipe's `metrics` and `data.also_eval`.
 
-It comes after the run is finished, so a metric that fails or changes costs no training.
+The run is already marked as finished, so a metric that fails or changes costs no training.
 """
 
 import json
@@ -32,8 +32,9 @@ def _settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def _digest(recipe: Recipe) -> str | None:
-    """Of all that decides the further scores, if any are asked for."""
-    if not any((settings := _settings(recipe)).values()) and not recipe.rewards:
+    """Returns a digest of the settings, data and code behind the final scores, if any."""
+    settings = _settings(recipe)
+    if not any(settings.values()) and not recipe.rewards:
         return None
     cache = cache_of(recipe)
     settings["data.also_eval"] = {
@@ -45,7 +46,7 @@ def _digest(recipe: Recipe) -> str | None:
 
 def _has_lost_files(run: Run, recipe: Recipe) -> bool:
     scores = run.summary.scores
-    answered = {*map(name_of, recipe.scorers)} & scores.keys() - {FORECAST_ERROR}
+    answered = {*map(name_of, recipe.scorers)} & (scores.keys() - {FORECAST_ERROR})
     wanted = {PREDICTIONS: answered, CHOICES: recipe.data.choices}
     if any(needed and not read_json(run.path / name) for name, needed in wanted.items()):
         return True
@@ -54,6 +55,7 @@ def _has_lost_files(run: Run, recipe: Recipe) -> bool:
 
 
 def is_due(run: Run, recipe: Recipe) -> bool:
+    """Returns whether the run's final scores are missing, damaged or from other settings."""
     if not run.is_finished:
         return False
     changed = _settings(run.recipe) != _settings(recipe)
@@ -61,7 +63,7 @@ def is_due(run: Run, recipe: Recipe) -> bool:
 
 
 def _score(run: Run, recipe: Recipe) -> tuple[Rows, Rows, list[dict[str, Any]]]:
-    """The rows of the result and of the base, and their answers side by side."""
+    """Returns the row scores of the trained model and of its base, and the answers of both."""
     if not (recipe.scorers or recipe.data.also_eval):
         return {}, {}, []
     import_quietly("runner.scoring.finished_runs")
@@ -69,21 +71,21 @@ def _score(run: Run, recipe: Recipe) -> tuple[Rows, Rows, list[dict[str, Any]]]:
     from runner.scoring.finished_runs import Job, Scored
     from runner.scoring.sets import held_out_sets
 
-    stored, hardware = run.row_scores, recipe.replace("hardware", backend="transformers").hardware
+    stored = run.row_scores
+    hardware = recipe.replace("hardware", backend="transformers").hardware
     has_losses = LOSS.name in stored.rows and LOSS.name in stored.initial_rows
     job = Job(run, recipe, held_out_sets(recipe), hardware, has_losses)
     if not job.sets:
         return {}, {}, []
     result = job.score(of_base=False)
-    inputs: list[object] = [
+    # A sweep's worker scores the base once for all trials that agree in these.
+    inputs = [
         run.summary.lineage,
         recipe.model,
         recipe.data,
         hardware,
         has_losses,
         _digest(recipe),
-    ]
-    inputs += [
         recipe.objective,
         code_digests("objective.rewards", recipe.rewards, cache_of(recipe)),
     ]
@@ -91,13 +93,13 @@ def _score(run: Run, recipe: Recipe) -> tuple[Rows, Rows, list[dict[str, Any]]]:
     answers = [
         {
             "row": place,
-            "source": hide(recipe.private, each.source),
-            "prompt": each.prompt,
-            "reference": each.reference,
-            "prediction": each.answer,
+            "source": hide(recipe.private, prediction.source),
+            "prompt": prediction.prompt,
+            "reference": prediction.reference,
+            "prediction": prediction.answer,
             "base_prediction": base.by_place[place].answer if base.by_place else None,
         }
-        for place, each in result.by_place.items()
+        for place, prediction in result.by_place.items()
     ]
     return result.rows, base.rows, answers
 
@@ -107,22 +109,28 @@ def _losses(scores: dict[str, Any]) -> dict[str, Any]:
 
 
 def _write_or_remove(path: Path, value: Any) -> None:
-    storage.write_text(path, json.dumps(value)) if value else path.unlink(missing_ok=True)
+    if value:
+        storage.write_text(path, json.dumps(value))
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _store(run: Run, recipe: Recipe) -> None:
     from runner.scoring import sets
     from runner.scoring.intervals import intervals_of, scores_of
 
-    held_out, settings, entries = sets.check_sets(recipe), _settings(recipe), recipe.scorers
-    if _settings(run.recipe) != settings:  # Else training has warned.
+    held_out = sets.check_sets(recipe)
+    settings = _settings(recipe)
+    entries = recipe.scorers
+    if _settings(run.recipe) != settings:  # Otherwise training has given the warnings.
         sets.warn_about_sets(recipe, held_out)
     rows, initial, answers = without_unsloth(partial(_score, run, recipe))
-    stored, summary = run.row_scores, run.summary
+    stored = run.row_scores
+    summary = run.summary
     stored.rows = rows = _losses(stored.rows) | rows
     stored.initial_rows = initial = _losses(stored.initial_rows) | initial
     stored.sets |= {each.name: each.digest for each in held_out}
-    # The losses stay those that training took.
+    # The losses that training measured are kept as they are.
     summary.scores = scores_of(rows, entries) | _losses(summary.scores)
     summary.initial_scores = scores_of(initial, entries) | _losses(summary.initial_scores)
     summary.intervals = intervals_of(rows, entries)
@@ -139,6 +147,7 @@ def _store(run: Run, recipe: Recipe) -> None:
 
 
 def score(run: Run, recipe: Recipe) -> None:
+    """Scores the finished run, and updates its summary, row scores, predictions and model cards."""
     with run.writing():
         if not is_due(run, recipe):  # The process that we waited for has done it.
             return

@@ -1,8 +1,8 @@
-"""Which rows make up a step, and how a step is shared between devices and cut into passes."""
+"""Chooses each step's rows, and divides them between ranks and into micro-batches."""
 
 import math
 from bisect import bisect
-from collections.abc import Sequence, Sized
+from collections.abc import Container, Sequence, Sized
 from itertools import accumulate
 from typing import TypeVar
 
@@ -20,7 +20,7 @@ def _shuffled(size: int, *seed: int) -> np.ndarray:
 
 
 class Batches:
-    """The rows of a step depend on the seed and the step alone."""
+    """The order of the training rows. A step's rows depend only on the seed and the step."""
 
     def __init__(self, recipe: Recipe, source_sizes: list[int]) -> None:
         self._seed, self._batch_size = recipe.seed, recipe.train.batch_size
@@ -32,17 +32,19 @@ class Batches:
         self.steps_per_epoch = math.ceil(sum(self._quotas) / self._batch_size)
         by_epochs = math.ceil(round((recipe.train.epochs or 1) * self.steps_per_epoch, 6))
         self.steps = recipe.train.max_steps or max(1, by_epochs)
-        self._epoch, self._order = -1, np.zeros(0, int)
+        self._epoch = -1
+        self._order = np.zeros(0, int)
 
     def rows(self, step: int) -> list[int]:
-        """`step` counts from 0. An epoch's last step takes the rows that are left."""
+        """Returns the row indices of a step, counted from 0. An epoch's last step may be short."""
         epoch, position = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
             self._epoch, self._order = epoch, self._epoch_order(epoch)
         return self._order[position * self._batch_size :][: self._batch_size].tolist()
 
     def _epoch_order(self, epoch: int) -> np.ndarray:
-        drawn, starts = [], accumulate(self._sizes, initial=0)
+        drawn = []
+        starts = accumulate(self._sizes, initial=0)
         for start, size, quota in zip(starts, self._sizes, self._quotas, strict=False):
             if size:
                 # A source gives all its rows before it repeats one, across epochs too.
@@ -55,7 +57,7 @@ class Batches:
 
 
 def _balance(groups: Sequence[T], parts: int) -> list[list[T]]:
-    """Longest first, each into the emptiest part."""
+    """Divides the groups into parts of similar size, by adding the longest to the emptiest."""
     bins: list[list[T]] = [[] for _ in range(parts)]
     loads = [0] * parts
     for group in sorted(groups, key=len, reverse=True):
@@ -66,59 +68,83 @@ def _balance(groups: Sequence[T], parts: int) -> list[list[T]]:
 
 
 def share_of(groups: Sequence[T], rank: int, ranks: int) -> list[T]:
+    """Returns the groups that one rank computes. The ranks get similar numbers of tokens."""
     return _balance(groups, ranks)[rank]
 
 
 def packed_passes(groups: Sequence[T], tokens_per_pass: int) -> list[list[T]]:
-    """As few as fit, and of even size: a small pass uses the processor poorly."""
+    """Returns the fewest micro-batches within the limit, evenly sized, as small ones are slow."""
     parts = math.ceil(sum(min(len(group), tokens_per_pass) for group in groups) / tokens_per_pass)
     while True:
-        passes = _balance(groups, parts)
-        if all(len(part) == 1 or sum(map(len, part)) <= tokens_per_pass for part in passes):
-            return passes
+        micro_batches = _balance(groups, parts)
+        if all(len(part) == 1 or sum(map(len, part)) <= tokens_per_pass for part in micro_batches):
+            return micro_batches
         parts += 1
 
 
 def padded_passes(groups: Sequence[Group], tokens_per_pass: int) -> list[list[Group]]:
-    """Rows of like length together; padding counts against the limit."""
-    passes: list[list[Group]] = []
+    """Returns micro-batches of rows of similar length. Padding counts towards the token limit."""
+    micro_batches: list[list[Group]] = []
     for group in sorted(groups, key=lambda each: max(map(len, each.rows)), reverse=True):
-        lengths = [
-            len(row) for each in [*(passes[-1] if passes else []), group] for row in each.rows
-        ]
-        if not passes or len(lengths) * max(lengths) > tokens_per_pass:
-            passes.append([])
-        passes[-1].append(group)
-    return passes
+        members = [*micro_batches[-1], group] if micro_batches else [group]
+        lengths = [len(row) for member in members for row in member.rows]
+        if not micro_batches or len(lengths) * max(lengths) > tokens_per_pass:
+            micro_batches.append([])
+        micro_batches[-1].append(group)
+    return micro_batches
 
 
 def _common_length(row: np.ndarray, other: np.ndarray) -> int:
     return int(np.append(row[: len(other)] == other[: len(row)], False).argmin())
 
 
-def share_prefixes(rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """For rows side by side: which tokens are computed, and where among those each token lies.
+def share_prefixes(
+    rows: list[np.ndarray], unshared: Container[int] = ()
+) -> tuple[np.ndarray, np.ndarray]:
+    """Finds the prefixes that packed rows have in common, so that each is computed only once.
 
-    What any two rows start with is computed once.
+    The two results have an entry for every token of every row: whether the token is computed, and
+    its place among the computed tokens. Rows whose numbers are in `unshared` share nothing.
     """
-    computed, places, used = [], list[np.ndarray](), 0
-    in_order: list[tuple[bytes, int]] = []  # A row's longest match is one of its two neighbours.
+    computed = []
+    places: list[np.ndarray] = []
+    used = 0
+    # In sorted order, the row with the longest common prefix is one of a row's two neighbours.
+    sorted_rows: list[tuple[bytes, int]] = []
     for number, row in enumerate(rows):
-        at = bisect(in_order, key := (row.astype(int).tobytes(), number))
-        matches = ((_common_length(row, rows[n]), n) for _, n in in_order[max(at - 1, 0) : at + 1])
-        length, other = max(matches, default=(0, 0))
-        in_order.insert(at, key)
-        own = np.arange(used, used := used + len(row) - length)
-        places.append(np.concatenate([places[other][:length], own]) if length else own)
-        computed.append(np.arange(len(row)) >= length)
+        shared, other = 0, 0
+        if number not in unshared:
+            key = row.astype(int).tobytes(), number
+            at = bisect(sorted_rows, key)
+            neighbours = sorted_rows[max(at - 1, 0) : at + 1]
+            matches = [(_common_length(row, rows[index]), index) for _, index in neighbours]
+            shared, other = max(matches, default=(0, 0))
+            sorted_rows.insert(at, key)
+        new_places = np.arange(used, used + len(row) - shared)
+        used += len(new_places)
+        places.append(
+            np.concatenate([places[other][:shared], new_places]) if shared else new_places
+        )
+        computed.append(np.arange(len(row)) >= shared)
     return np.concatenate(computed), np.concatenate(places)
 
 
+def further_inputs(rows: Sequence[Example]) -> dict[str, np.ndarray]:
+    """Concatenates the examples' further model inputs, such as `pixel_values`, by their names."""
+    names = dict.fromkeys(name for row in rows for name in row.inputs)
+    return {
+        name: np.concatenate([row.inputs[name] for row in rows if name in row.inputs])
+        for name in names
+    }
+
+
 def pad(rows: Sequence[Example]) -> dict[str, np.ndarray]:
-    """The inputs of a stock forward pass."""
+    """Returns the examples as a batch padded on the right, as plain transformers takes it."""
     lengths = np.array([[len(row)] for row in rows])
     mask = np.arange(lengths.max()) < lengths
-    ids, labels = np.zeros(mask.shape, int), np.full(mask.shape, IGNORED)
+    ids = np.zeros(mask.shape, int)
     ids[mask] = np.concatenate([row.input_ids for row in rows])
+    labels = np.full(mask.shape, IGNORED)
     labels[mask] = np.concatenate([row.labels for row in rows])
-    return {"input_ids": ids, "attention_mask": mask.astype(int), "labels": labels}
+    batch = {"input_ids": ids, "attention_mask": mask.astype(int), "labels": labels}
+    return batch | further_inputs(rows)

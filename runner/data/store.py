@@ -1,7 +1,8 @@
-"""Tokenized rows in a memory-mapped Arrow file."""
+"""Tokenized examples, and the memory-mapped Arrow file that stores them."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,35 +16,42 @@ from runner.data.encoder import Encoded
 IGNORED = -100
 _TOKENS_PER_BATCH = 1 << 20
 _SIDES = (("input_ids", "trained"), ("rejected_ids", "rejected_trained"))
-"""The columns of a row's tokens and of its trained ranges. Only pairs have the second two."""
+"""The columns of a row's tokens and trained ranges. Only pairs have the second, rejected side."""
 
 
 @dataclass(frozen=True, slots=True)
 class Example:
+    """One sequence as the model receives it, with the labels of the tokens to train."""
+
     input_ids: np.ndarray
     labels: np.ndarray
-    """Unshifted: the token itself where it is trained, and -100 elsewhere."""
+    """The token's id at each trained position and -100 elsewhere, not shifted by one."""
     reference: np.ndarray | None = None
-    """The starting model's log-probabilities of the targets, or their sum alone."""
+    """The reference model's log-probability of each trained token, or only the sum of these."""
     advantage: float = 0
-    """How much better a sampled answer is than the others to its prompt."""
+    """In GRPO, how much better this sampled answer is than the others to the same prompt."""
+    inputs: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Further arguments for the model's `forward`, such as `pixel_values`.
+
+    The arrays of a micro-batch's examples are concatenated along their first dimension.
+    """
 
     def __len__(self) -> int:
         return len(self.input_ids)
 
     @property
     def targets(self) -> np.ndarray:
-        """The tokens that the loss is taken on. Nothing predicts a row's first token."""
+        """The ids of the trained tokens. The first token is left out, as nothing predicts it."""
         return self.labels[1:][self.labels[1:] != IGNORED]
 
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """Rows that an objective needs together, such as a pair. No rank splits them."""
+    """Examples that an objective needs together, such as a DPO pair. They stay on one rank."""
 
     rows: tuple[Example, ...]
     divisible: bool = False
-    """The loss is a sum over its rows, so they may go into several passes."""
+    """Whether the loss is a plain sum over the rows, which may then span several micro-batches."""
 
     def __len__(self) -> int:
         return sum(map(len, self.rows))
@@ -53,16 +61,19 @@ class Group:
         return sum(len(row.targets) for row in self.rows)
 
     def parts(self, tokens: int) -> "list[Group]":
-        """Of even size, and within that many tokens as far as it may be split."""
+        """Splits a divisible group into even parts of at most `tokens` tokens, or of one row."""
         if not self.divisible or len(self) <= tokens:
             return [self]
-        count = -(-len(self.rows) // max(1, tokens // max(map(len, self.rows))))
+        rows_per_part = max(1, tokens // max(map(len, self.rows)))
+        count = math.ceil(len(self.rows) / rows_per_part)
         return [Group(self.rows[start::count], True) for start in range(count)]
 
 
 class RowWriter:
+    """Writes tokenized examples to an Arrow file, in batches of about a million tokens."""
+
     def __init__(self, path: Path, kind: RowKind) -> None:
-        self._sides = _SIDES[: 1 + (kind == "pairs")]
+        self._sides = _SIDES if kind == "pairs" else _SIDES[:1]
         lists = {name: pa.list_(pa.int32()) for side in self._sides for name in side}
         self._schema = pa.schema({"source": pa.string(), **lists, "row": pa.int64()})
         self._file = pa.ipc.new_file(str(path), self._schema)
@@ -70,7 +81,7 @@ class RowWriter:
         self._waiting_tokens = 0
         self.rows = self.trained_tokens = 0
         self.rows_read = 0
-        """A row that was read may give several examples, or none."""
+        """The number of input rows so far. One input row may give several examples, or none."""
 
     def add(self, rows: list[Encoded]) -> None:
         for row in rows:
@@ -84,7 +95,8 @@ class RowWriter:
             self._flush()
 
     def _flush(self) -> None:
-        if rows := self._waiting:
+        rows = self._waiting
+        if rows:
             columns: dict[str, list[Any]] = {
                 "source": [row.source for row in rows],
                 "row": [row.number for row in rows],
@@ -102,9 +114,11 @@ class RowWriter:
 
 
 class StoredRows:
+    """Reads the examples of a file that `RowWriter` wrote, without loading it into memory."""
+
     def __init__(self, path: Path) -> None:
         self.key = [path.parent.name, path.name]
-        """Tells these rows from any others, as their folder is named for its content."""
+        """A cache key for these examples. Their folder is named by a digest of its content."""
         self.table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
         self._sides = [side for side in _SIDES if side[0] in self.table.column_names]
 
@@ -112,7 +126,7 @@ class StoredRows:
         return len(self.table)
 
     def __getitem__(self, index: int) -> Example:
-        """Of a pair, the chosen side."""
+        """Returns the example at this index. For a preference pair, that is the chosen side."""
         return self._example(index, _SIDES[0])
 
     def _example(self, index: int, side: tuple[str, str]) -> Example:
@@ -124,7 +138,7 @@ class StoredRows:
         return Example(input_ids, labels)
 
     def groups(self, indices: Iterable[int] | None = None) -> Iterator[Group]:
-        """All, by default. Each is one row, or a pair's chosen and rejected sides."""
+        """Yields a group for each index, or for every row: one example, or both sides of a pair."""
         for index in range(len(self)) if indices is None else indices:
             yield Group(tuple(self._example(index, side) for side in self._sides))
 
@@ -132,11 +146,11 @@ class StoredRows:
         return self.table["source"][index].as_py()
 
     def row_numbers(self) -> np.ndarray:
-        """Which of the rows that were read each example comes from."""
+        """Returns, for each example, the number of the input row that it was made from."""
         return np.array(self.table["row"].to_pylist(), int)
 
     def lengths(self) -> np.ndarray:
-        """By row and side."""
+        """Returns the lengths in tokens, as an array of shape (examples, sides)."""
         columns = (self.table[ids].chunks for ids, _ in self._sides)
         parts = ([np.diff(ids.offsets.to_numpy()) for ids in chunks] for chunks in columns)
         return np.stack([np.concatenate([np.zeros(0, int), *each]) for each in parts], 1)

@@ -1,5 +1,6 @@
-"""What is minimised. An objective sees log-probabilities, and no passes, chunks or ranks."""
+"""The training objectives. Each sees only log-probabilities, and no micro-batches or ranks."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,36 +17,43 @@ from runner.data.store import Group
 
 
 class Objective(ABC):
-    """A step's loss is the sum of its groups' losses, over the sum of their weights."""
+    """Turns log-probabilities into the loss and the logged figures.
 
+    A step's loss is the sum of its groups' losses, divided by the sum of the groups' weights.
+    A subclass's constructor receives the recipe's `objective` keys that its parameters name.
+    """
+
+    needs_reference = False
+    """Whether `loss` reads `Example.reference`, the log-probabilities of the starting model."""
     figures: tuple[str, ...] = ()
-    """What `loss` returns beside the loss. Each is averaged like it, and logged."""
+    """The names of the other sums that `loss` returns, which are averaged and logged like it."""
     is_linear = False
-    """The loss's slopes do not depend on the log-probabilities, so they are known beforehand."""
+    """Whether the loss is linear in the log-probabilities, which saves one run of the head."""
     temperature = 1.0
-    """The logits are divided by this."""
+    """The number that the logits are divided by before the softmax."""
 
     def weight(self, group: Group) -> float:
+        """Returns what the group adds to the divisor of the step's loss."""
         return 1
 
     def is_idle(self, group: Group) -> bool:
-        """Whether it adds only its weight, so that the model need not see it."""
+        """Returns whether the group adds no loss or gradient, so that the model can skip it."""
         return False
 
     def for_step(self, groups: Sequence[Group]) -> Self:
-        """The objective for any part of these groups, if it depends on them all."""
+        """Returns the objective for one step. Override it if the loss depends on the whole step."""
         return self
 
     @abstractmethod
     def loss(self, groups: Sequence[Group], log_probs: Sequence[Tensor]) -> dict[str, Tensor]:
-        """`"loss"` and the `figures`, each summed over `groups`, which may be any part of a step.
+        """Returns `"loss"` and the `figures`, each summed over `groups`, which are a micro-batch.
 
         `log_probs` has a tensor for each row of each group, with a value for each trained token.
         """
 
 
 class CrossEntropy(Objective):
-    """Supervised training: every trained token counts the same."""
+    """The loss of supervised training, in which every trained token has the same weight."""
 
     is_linear = True
 
@@ -58,15 +66,17 @@ class CrossEntropy(Objective):
 
 @dataclass
 class Preference(Objective):
-    """Each group is a chosen and a rejected answer, and the first should get the higher reward."""
+    """The base class of losses that rank a pair's chosen answer above its rejected one."""
 
     beta: float
     figures = ("train_accuracy", "margin")
 
     @abstractmethod
-    def implicit_reward(self, log_probs: Tensor, reference: np.ndarray | None) -> Tensor: ...
+    def implicit_reward(self, log_probs: Tensor, reference: np.ndarray | None) -> Tensor:
+        """Returns the score of one answer, from the log-probabilities of its tokens."""
 
     def pair_losses(self, margins: Tensor, chosen: Sequence[Tensor]) -> Tensor:
+        """Returns each pair's loss, from `beta` times the gap between its two answers' rewards."""
         return -logsigmoid(margins)
 
     def loss(self, groups: Sequence[Group], log_probs: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -81,7 +91,9 @@ class Preference(Objective):
 
 
 class Dpo(Preference):
-    """Rafailov et al., 2023."""
+    """Direct preference optimization (Rafailov et al., 2023)."""
+
+    needs_reference = True
 
     def implicit_reward(self, log_probs: Tensor, reference: np.ndarray | None) -> Tensor:
         assert reference is not None
@@ -90,7 +102,7 @@ class Dpo(Preference):
 
 @dataclass
 class Simpo(Preference):
-    """Meng et al., 2024."""
+    """Simple preference optimization (Meng et al., 2024), which needs no reference model."""
 
     gamma: float
 
@@ -103,32 +115,41 @@ class Simpo(Preference):
 
 @dataclass
 class Orpo(Preference):
-    """Hong et al., 2024. Its cross-entropy is the mean over all of a step's chosen tokens."""
+    """Odds ratio preference optimization (Hong et al., 2024).
+
+    Its cross-entropy term is the mean over the tokens of all chosen answers in a step.
+    """
 
     tokens_per_answer: float = 1
 
     def for_step(self, groups: Sequence[Group]) -> Self:
-        return replace(self, tokens_per_answer=fmean(len(each.rows[0].targets) for each in groups))
+        return replace(self, tokens_per_answer=fmean(len(pair.rows[0].targets) for pair in groups))
 
     def implicit_reward(self, log_probs: Tensor, reference: np.ndarray | None) -> Tensor:
         mean = log_probs.mean().clamp(max=-1e-7)  # A certain answer would have infinite odds.
         return mean - (-mean.expm1()).log()
 
     def pair_losses(self, margins: Tensor, chosen: Sequence[Tensor]) -> Tensor:
-        cross_entropy = -torch.stack([each.sum() for each in chosen]) / self.tokens_per_answer
+        cross_entropy = -torch.stack([answer.sum() for answer in chosen]) / self.tokens_per_answer
         return cross_entropy - self.beta * logsigmoid(margins / self.beta)
 
 
+@dataclass
 class Grpo(Objective):
-    """Shao et al., 2024, with every answer token of a step counting the same, as in DAPO.
+    """Group relative policy optimization (Shao et al., 2024), with DAPO's mean over all tokens.
 
-    Samples are used once, by the model that drew them. So the ratio of its probabilities to the
-    sampler's is 1, is never clipped, and only carries the gradient.
+    Samples are used once, by the model that generated them. So the ratio of the policy's
+    probabilities to the sampler's is 1, is never clipped, and only carries the gradient.
     """
 
-    def __init__(self, beta: float, temperature: float) -> None:
-        self.beta, self.temperature = beta, temperature
-        self.is_linear, self.figures = not beta, ("kl",) * bool(beta)
+    beta: float
+    temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        has_kl_term = self.beta > 0
+        self.needs_reference = has_kl_term
+        self.is_linear = not has_kl_term
+        self.figures = ("kl",) if has_kl_term else ()
 
     def weight(self, group: Group) -> float:
         return group.trained_tokens
@@ -137,7 +158,8 @@ class Grpo(Objective):
         return not self.beta and not any(row.advantage for row in group.rows)
 
     def loss(self, groups: Sequence[Group], log_probs: Sequence[Tensor]) -> dict[str, Tensor]:
-        rows, values = [row for group in groups for row in group.rows], torch.cat(log_probs)
+        rows = [row for group in groups for row in group.rows]
+        values = torch.cat(log_probs)
         advantages = np.repeat([row.advantage for row in rows], list(map(len, log_probs)))
         ratios = (values - values.detach()).exp()
         loss = -(values.new_tensor(advantages) * ratios).sum()
@@ -149,11 +171,22 @@ class Grpo(Objective):
 
 
 def advantages_of(rewards: np.ndarray) -> np.ndarray:
-    """The rewards of one prompt's samples, standardised. Equal ones give exactly 0."""
-    return (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4) * (np.ptp(rewards) > 0)
+    """Standardises the rewards of one prompt's samples. Equal rewards give exactly 0."""
+    if np.ptp(rewards) == 0:
+        return np.zeros(len(rewards))
+    return (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4)
+
+
+OBJECTIVES: dict[str, type[Objective]] = {
+    "sft": CrossEntropy,
+    "dpo": Dpo,
+    "orpo": Orpo,
+    "simpo": Simpo,
+    "grpo": Grpo,
+}
 
 
 def objective_of(recipe: Recipe) -> Objective:
-    kinds = {"sft": CrossEntropy, "dpo": Dpo, "orpo": Orpo, "simpo": Simpo, "grpo": Grpo}
-    settings = recipe.objective.model_dump(include={"beta", "gamma", "temperature"})
-    return kinds[recipe.objective.kind](**settings)
+    objective_class = OBJECTIVES[recipe.objective.kind]
+    names = set(inspect.signature(objective_class).parameters)
+    return objective_class(**recipe.objective.model_dump(include=names))

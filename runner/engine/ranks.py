@@ -1,12 +1,11 @@
-"""Several processes on one run: starting them, joining them in a group, and who does what.
+"""The communication between the ranks of one run.
 
-A lone process is a group of one, and imports no torch for it.
+A single process is a group of one rank, and imports no torch for it.
 """
 
 import datetime
 import logging
 import os
-import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -16,8 +15,7 @@ from typing import Any, ClassVar, TypeVar
 
 from runner.config.machine import gpus
 from runner.config.schema import Hardware
-from runner.errors import REPORTED, Interrupted, RunFailed, RunnerError, UserError
-from runner.system import processes, signals
+from runner.errors import REPORTED, UserError
 from runner.system.console import screen
 
 T = TypeVar("T")
@@ -27,7 +25,7 @@ _VALUES_IN_A_BUCKET = 1 << 24
 
 
 def launched_size() -> int:
-    """How many processes torchrun, accelerate or the runner itself has started."""
+    """Returns how many processes torchrun, accelerate or the runner itself has started."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -37,10 +35,12 @@ def is_leader() -> bool:
 
 @dataclass
 class ProcessGroup:
+    """The ranks of a run. Every rank must call its methods in the same order."""
+
     rank: int = 0
     size: int = 1
     listening: bool = True
-    """Whether the other ranks wait for a message from rank 0, rather than for gradients."""
+    """Whether the other ranks are waiting for a broadcast from rank 0, rather than training."""
     _joined: ClassVar["ProcessGroup | None"] = None
 
     @classmethod
@@ -49,6 +49,7 @@ class ProcessGroup:
 
     @classmethod
     def join(cls, hardware: Hardware) -> "ProcessGroup":
+        """Connects this process to the other ranks that its launcher has started, if any."""
         if launched_size() == 1:
             return cls()
         for engine in ("FSDP", "DEEPSPEED"):
@@ -67,11 +68,11 @@ class ProcessGroup:
         return cls._joined
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.rank == 0
 
-    def share(self, message: Any = None) -> Any:
-        """Rank 0's message, on every rank. If it is an error, every rank raises it."""
+    def broadcast(self, message: Any = None) -> Any:
+        """Returns rank 0's message on every rank. If it is an error, all ranks raise it."""
         box = [message]
         if self.size > 1:
             import torch
@@ -81,22 +82,23 @@ class ProcessGroup:
             raise box[0]
         return box[0]
 
-    def lead(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work; all get its result, or its error."""
+    def run_on_leader(self, work: Callable[[], T]) -> T:
+        """Runs `work` on rank 0 alone. Every rank returns its result, or raises its error."""
         try:
-            outcome: object = work() if self.leads else None
+            outcome: object = work() if self.is_leader else None
         except REPORTED as error:
             outcome = error
-        return self.share(outcome)
+        return self.broadcast(outcome)
 
     @contextmanager
-    def in_step(self) -> Iterator[None]:
-        """All ranks train inside. After an error here, they can no longer be told anything."""
+    def training(self) -> Iterator[None]:
+        """Marks the time in which all ranks train. An error raised inside is not broadcast."""
         self.listening = False
         yield
         self.listening = True
 
-    def add_up(self, *numbers: float) -> list[float]:
+    def sum(self, *numbers: float) -> list[float]:
+        """Returns each of the numbers summed over all ranks."""
         if self.size == 1:
             return list(numbers)
         import torch
@@ -105,17 +107,35 @@ class ProcessGroup:
         torch.distributed.all_reduce(totals)
         return totals.tolist()
 
-    def gather(self, own: dict[Any, T]) -> dict[Any, T]:
-        """The items of all ranks, on every rank."""
-        parts = [own] * self.size
+    def gather(self, local: dict[Any, T]) -> dict[Any, T]:
+        """Returns the union of all ranks' dictionaries, on every rank."""
+        parts = [local] * self.size
         if self.size > 1:
             import torch
 
-            torch.distributed.all_gather_object(parts, own)
+            torch.distributed.all_gather_object(parts, local)
         return {key: value for part in parts for key, value in part.items()}
 
-    def add_up_gradients(self, parameters: list[Any]) -> None:
-        """Once a step, so that ranks may make any number of passes, or none."""
+    def run_and_gather(self, work: Callable[[], dict[Any, T]]) -> dict[Any, T]:
+        """Runs `work` on every rank and gathers the results. An error on one is raised on all."""
+        outcome: Any
+        try:
+            outcome = work()
+        except REPORTED as error:
+            outcome = error
+        results: dict[Any, T] = {}
+        for outcome_of_rank in self.gather({self.rank: outcome}).values():
+            if isinstance(outcome_of_rank, REPORTED):
+                raise outcome_of_rank
+            results |= outcome_of_rank
+        return results
+
+    def sum_gradients(self, parameters: list[Any]) -> None:
+        """Sums the gradients over all ranks.
+
+        This happens once a step, because DDP's hooks would hang when the ranks run unequal numbers
+        of micro-batches.
+        """
         if self.size == 1:
             return
         import torch
@@ -128,91 +148,24 @@ class ProcessGroup:
             bucket = [parameter.grad for parameter in members]
             flat = torch.cat([gradient.flatten() for gradient in bucket])
             torch.distributed.all_reduce(flat)
-            for gradient, total in zip(
-                bucket, flat.split([g.numel() for g in bucket]), strict=True
-            ):
+            totals = flat.split([gradient.numel() for gradient in bucket])
+            for gradient, total in zip(bucket, totals, strict=True):
                 gradient.copy_(total.view_as(gradient))
 
 
 def on_rank_zero(hardware: Hardware, work: Callable[[], T]) -> T:
-    """Rank 0 does the work. The others run each job that it sends, until its outcome comes."""
+    """Runs `work` on rank 0, while the other ranks run each job that it broadcasts to them."""
     group = ProcessGroup.join(hardware)
-    if not group.leads:
+    if not group.is_leader:
         screen.setLevel(logging.ERROR)
         with redirect_stdout(sys.stderr):
-            while callable(message := group.share()):
+            while callable(message := group.broadcast()):
                 message()
         return message
     try:
-        return group.share(work())
+        return group.broadcast(work())
     except REPORTED as error:
         with suppress(RuntimeError):  # The others may have ended with the same error.
             if group.listening:
-                group.share(error)
+                group.broadcast(error)
         raise
-
-
-def are_missing(hardware: Hardware) -> bool:
-    """Whether the recipe asks for several processes, and no launcher has started them."""
-    return hardware.devices * hardware.nodes > 1 and launched_size() == 1
-
-
-def _environment(rank: int, size: int, port: int) -> dict[str, str]:
-    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    return (loopback if "GLOO_SOCKET_IFNAME" not in os.environ else {}) | {
-        **dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
-        **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(size)),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-    }
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-def _root_cause(errors: dict[int, RunnerError]) -> RunnerError:
-    """When one rank fails, the others fail too, on their broken connections."""
-
-    def blame(rank: int) -> tuple[bool, bool]:
-        error = errors[rank]
-        return not isinstance(error, processes.Died), "gloo" in str(error).lower()
-
-    error = errors[rank := min(errors, key=blame)]
-    return error if isinstance(error, UserError) else RunFailed(f"Rank {rank}: {error}")
-
-
-def run_on_each_device(job: Callable[[], T], hardware: Hardware) -> T:
-    """The leader's result. The first failure ends all ranks."""
-    if hardware.nodes > 1:
-        raise UserError(
-            "hardware.nodes: start the job with torchrun, or hydra/launcher=submitit_slurm."
-        )
-    size, port = hardware.devices, _free_port()
-    ranks: list[processes.Child] = []
-    outcomes: dict[int, Any] = {}
-    errors: dict[int, RunnerError] = {}
-    try:
-        for rank in range(size):
-            ranks.append(
-                processes.Child(job, hardware.device == "cpu", _environment(rank, size, port))
-            )
-        with signals.deferring(ranks) as request:
-            while len(outcomes) < size:
-                waiting = [child for rank, child in enumerate(ranks) if rank not in outcomes]
-                ended = processes.ended(waiting, timeout=3)
-                if errors and not ended:
-                    break
-                outcomes |= {ranks.index(child): child.outcome() for child in ended}
-                errors = {
-                    rank: each for rank, each in outcomes.items() if isinstance(each, RunnerError)
-                }
-    finally:
-        for rank, child in enumerate(ranks):
-            child.join(patience=5 if rank in outcomes else 0)
-    if stops := [each for each in outcomes.values() if isinstance(each, Interrupted)]:
-        raise Interrupted(str(stops[0]), request.number or stops[0].signal_number)
-    if errors:
-        raise _root_cause(errors)
-    return outcomes[0]

@@ -1,38 +1,30 @@
-"""A job's answers so far: noted on disk, so that a stopped job goes on, and counted aloud."""
+"""Saves generated answers to disk as they finish, so that an interrupted job can continue."""
 
 import json
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TextIO
 
+from runner.generation.row_progress import RowProgress
 from runner.runs import locks, storage
 from runner.runs.cache import digest_value
-from runner.system.console import count, log
-
-_SECONDS_BETWEEN_REPORTS = 10
 
 
-class AnswerCache:
-    """The tokens of each row that has its answer."""
+class JobAnswers:
+    """The answers that one generation job has finished, including those of an earlier attempt."""
 
-    def __init__(
-        self, title: str, total: int, file: TextIO | None = None, task: str = "answering"
-    ) -> None:
+    def __init__(self, title: str, total: int, file: TextIO | None) -> None:
         self.rows: dict[int, list[int]] = {}
-        self._title, self._total, self._file = title, total, file
+        """The generated token ids of each finished prompt, by the prompt's index."""
+        self._file = file
         for line in file or []:
-            with suppress(ValueError, TypeError):  # A kill may have cut it short.
+            with suppress(ValueError, TypeError):  # A killed process may have left half a line.
                 rows, checksum = json.loads(line)
-                self.rows |= dict(rows) if checksum == digest_value(rows) else {}
-        self._kept, self._began = len(self.rows), time.monotonic()
-        self._reported = self._began
-        if title and self._kept < total:
-            kept = f"; {self._kept:,} are kept from before" * bool(self._kept)
-            log.info(f"{title}: {task} {count(total, 'row')}{kept}.")
+                if checksum == digest_value(rows):
+                    self.rows |= dict(rows)
+        self._progress = RowProgress(title, "answering", total, cached=len(self.rows))
 
     def add(self, rows: dict[int, list[int]]) -> None:
         if not rows:
@@ -41,24 +33,23 @@ class AnswerCache:
         if self._file:
             pairs = list(rows.items())
             print("\n" + json.dumps([pairs, digest_value(pairs)]), file=self._file, flush=True)
-        now, done = time.monotonic(), len(self.rows)
-        if self._title and now - self._reported > _SECONDS_BETWEEN_REPORTS and done < self._total:
-            seconds = (now - self._began) / (done - self._kept) * (self._total - done)
-            left, self._reported = timedelta(seconds=round(seconds)), now
-            log.info(f"{self._title}: {done:,}/{self._total:,} rows, {left} left")
+        self._progress.advance(len(rows))
 
 
 @dataclass(frozen=True)
 class Journal:
+    """Says where one model's generated answers are saved, and how progress is labelled."""
+
     title: str = ""
-    """Without one, nothing is said."""
+    """The label of the progress messages. If it is empty, no progress is logged."""
     folder: Path | None = None
-    """Without one, nothing is kept."""
+    """The folder that the answers are saved in. If it is None, they are not saved."""
     model: Any = None
-    """Tells this model from any that would answer otherwise."""
+    """A cache key that differs between any two models that could answer differently."""
 
     @contextmanager
-    def open(self, job: Any, total: int) -> Iterator[AnswerCache]:
+    def open(self, job: Any, total: int) -> Iterator[JobAnswers]:
+        """Locks and reads the saved answers of the job whose prompts and settings are `job`."""
         with ExitStack() as stack:
             file = None
             if self.folder:
@@ -68,4 +59,4 @@ class Journal:
                     path = storage.without_link(self.folder / name)
                     file = stack.enter_context(path.open("a+", errors="replace"))
                 file.seek(0)
-            yield AnswerCache(self.title, total, file)
+            yield JobAnswers(self.title, total, file)

@@ -1,4 +1,4 @@
-"""Runs a model on many drafts at once, until each has ended."""
+"""Generates tokens for many prompts at once, in batches that fit in memory."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -22,7 +22,10 @@ from runner.model.loader import blank_generation_config
 from runner.model.padding import TOLERANCE, padding_reason
 from runner.model.traits import CausalLM
 
-Draw = Callable[[list[Draft], Tensor], None]
+SampleTokens = Callable[[list[Draft], Tensor], None]
+"""A function that adds the next token to each draft, given a row of logits for each."""
+Decode = Callable[[list[Draft], SampleTokens], Iterator[list[Draft]]]
+"""A function that generates until the drafts have ended: `Decoder.run` or `Engine.decode`."""
 _MOST_ROWS = {"cpu": 128, "mps": 64, "cuda": 512}
 _TOKENS_PER_PASS = {"cpu": 1024, "mps": 1024, "cuda": 8192}
 _CACHE_BYTES_ON_HOST = 1 << 30
@@ -30,21 +33,24 @@ _ANY_LENGTH = 1 << 30
 
 
 class Decoder:
+    """The decoding loop of one process. It packs rows if the model allows, or pads them."""
+
     def __init__(self, model: CausalLM, hardware: Hardware) -> None:
-        self._model, self._hardware = model, hardware
+        self._model = model
+        self._hardware = hardware
         self._most_rows = _MOST_ROWS[hardware.device]
         self._tokens_per_pass = _TOKENS_PER_PASS[hardware.device]
         self._switch = traits.rope_switch(model.config) or inf
 
-    def run(self, drafts: list[Draft], draw: Draw) -> Iterator[list[Draft]]:
-        """Yields the drafts, a finished batch at a time."""
+    def run(self, drafts: list[Draft], sample: SampleTokens) -> Iterator[list[Draft]]:
+        """Generates tokens until every draft has ended, and yields each batch as it finishes."""
         self._model.eval()
         yield [draft for draft in drafts if draft.done]
-        # Prompts of like length go together, and the samples of one prompt side by side.
+        # Sorting puts prompts of similar length, and the samples of one prompt, in one batch.
         left = sorted(drafts, key=lambda draft: (len(draft.prompt), draft.prompt))
         while left := [draft for draft in left if not draft.done]:
             batch = self._next_batch(left)
-            if not self._decode(batch, draw):
+            if not self._decode(batch, sample):
                 runtime.release_memory()
                 if len(batch) == 1 and self._tokens_per_pass <= 64:
                     raise RunFailed(
@@ -55,12 +61,15 @@ class Decoder:
             yield [draft for draft in batch if draft.done]
 
     @torch.no_grad()
-    def _decode(self, batch: list[Draft], draw: Draw) -> bool:
-        """False if memory ran out. The drafts keep what they have written."""
-        own = self._has_own_attention and _reach(batch) <= self._switch
+    def _decode(self, batch: list[Draft], sample: SampleTokens) -> bool:
+        """Finishes a batch, or returns False if memory runs out. The drafts keep their tokens."""
+        packed = self._can_pack and _reach(batch) <= self._switch
         try:
             with runtime.autocast(self._hardware):
-                (self._side_by_side if own else self._stock)(batch, draw)
+                if packed:
+                    self._decode_packed(batch, sample)
+                else:
+                    self._decode_padded(batch, sample)
         except RuntimeError as error:
             if not runtime.is_out_of_memory(error):
                 raise
@@ -68,16 +77,21 @@ class Decoder:
         return True
 
     @cached_property
-    def _has_own_attention(self) -> bool:
+    def _can_pack(self) -> bool:
         return not padding_reason(self._model, self._hardware, _ANY_LENGTH)
 
     def _next_batch(self, left: list[Draft]) -> list[Draft]:
-        # A row past the switch changes the others' positions, and a padded row runs on to the end.
-        context = inf if self._has_own_attention else context_length(self._model.config) or inf
-        room, size = self._cache_tokens(), 1
+        """Returns as many of the next drafts as can be generated together.
+
+        A row past RoPE's switch would rescale the positions of the others, and a padded row goes on
+        growing until its whole batch has ended, so it must not outgrow the context.
+        """
+        context = inf if self._can_pack else context_length(self._model.config) or inf
+        room = self._cache_tokens()
+        size = 1
         for draft in left[1 : self._most_rows]:
             reach = _reach(left[: size + 1])
-            uneven = len(draft.tokens) != len(left[0].tokens) and not self._has_own_attention
+            uneven = len(draft.tokens) != len(left[0].tokens) and not self._can_pack
             if reach * (size + 1) > room or reach > min(self._switch, context):
                 break
             if uneven and not self._ignores_padding:
@@ -86,65 +100,88 @@ class Decoder:
         return left[:size]
 
     def _cache_tokens(self) -> float:
-        """How many tokens' keys and values a batch may hold. It is rough, for any architecture."""
-        config, on_cuda = self._model.config.get_text_config(), self._hardware.device == "cuda"
+        """Estimates how many tokens' keys and values fit in the memory that a batch may use."""
+        config = self._model.config.get_text_config()
         heads = getattr(config, "num_attention_heads", None) or 1
         shared = (getattr(config, "num_key_value_heads", None) or heads) / heads
         width = runtime.DTYPES[self._hardware.precision].itemsize * shared
         size = (
             2 * width * getattr(config, "hidden_size", 1) * getattr(config, "num_hidden_layers", 1)
         )
-        if not on_cuda:
+        if self._hardware.device != "cuda":
             return _CACHE_BYTES_ON_HOST / size
         return 0.3 * (runtime.device_memory(self._hardware) - torch.cuda.memory_allocated()) / size
 
-    def _side_by_side(self, batch: list[Draft], draw: Draw) -> None:
-        """What prompts share is computed once, and a row leaves as soon as it ends."""
-        cache = KeyValueCache(self._model.device)
-        # Each row keeps its last token, whose logits it needs.
+    def _decode_packed(self, batch: list[Draft], sample: SampleTokens) -> None:
+        """Generates with packed rows. Shared prefixes are computed once, and ended rows leave."""
+        cache = packing.empty_cache(self._hardware, self._model.device)
+        # Each row's last token is left out of the prefill, because its logits are needed.
         starts = [tuple(draft.tokens[:-1]) for draft in batch]
         distinct = list(dict.fromkeys(starts))
         with packing.prepare(self._model, self._hardware, padded=False):
-            self._fill(cache, [list(os.path.commonprefix(starts))] if batch[1:] else [[]])
+            if len(batch) > 1:
+                self._prefill(cache, [list(os.path.commonprefix(starts))])
             cache.select([0] * len(distinct))
-            self._fill(cache, list(map(list, distinct)))
+            self._prefill(cache, list(map(list, distinct)))
             cache.select(list(map(distinct.index, starts)))
             while True:
-                states = self._forward(cache, [draft.tokens for draft in batch], _ANY_LENGTH)
-                draw(batch, traits.logits_of(self._model, states))
+                sample(batch, self._next_logits(cache, [draft.tokens for draft in batch]))
                 runtime.drop_shape_caches(self._hardware)
-                if not (staying := _without_gaps([not draft.done for draft in batch])):
+                staying = _without_gaps([not draft.done for draft in batch])
+                if not staying:
                     return
                 if len(staying) < len(batch):
                     cache.select(staying)
                     batch = [batch[row] for row in staying]
 
-    def _fill(self, cache: KeyValueCache, rows: list[list[int]]) -> None:
-        while behind := int((cache.lengths < list(map(len, rows))).sum()):
-            self._forward(cache, rows, max(1, self._tokens_per_pass // behind))
+    def _prefill(self, cache: KeyValueCache, rows: list[list[int]]) -> None:
+        """Adds the tokens that the cache lacks of each row, in micro-batches of limited size."""
+        while unfinished := int((cache.lengths < list(map(len, rows))).sum()):
+            tokens_per_row = max(1, self._tokens_per_pass // unfinished)
+            ids, counts = self._uncached_tokens(cache, rows, tokens_per_row)
+            packing.next_token_logits(self._model, ids, cache.begin_pass(counts), cache, [0])
 
-    def _forward(self, cache: KeyValueCache, rows: list[list[int]], most: int) -> Tensor:
-        """Takes in up to `most` new tokens of each row, and returns the states of the last ones."""
-        new = [row[at : at + most] for row, at in zip(rows, cache.lengths.tolist(), strict=True)]
-        counts, ids = list(map(len, new)), torch.tensor([*chain(*new)], device=self._model.device)
-        states = packing.hidden_states(self._model, ids, cache.begin_pass(counts), cache)
-        return states[[end - 1 for end in accumulate(counts)]]
+    def _next_logits(self, cache: KeyValueCache, rows: list[list[int]]) -> Tensor:
+        """Adds the rest of each row to the cache, and returns the logits of its next token."""
+        ids, counts = self._uncached_tokens(cache, rows, _ANY_LENGTH)
+        last_tokens = [end - 1 for end in accumulate(counts)]
+        positions = cache.begin_pass(counts)
+        return packing.next_token_logits(self._model, ids, positions, cache, last_tokens)
 
-    def _stock(self, batch: list[Draft], draw: Draw) -> None:
-        """The model's own `generate` on rows padded at the left, told which tokens to take."""
+    def _uncached_tokens(
+        self, cache: KeyValueCache, rows: list[list[int]], most: int
+    ) -> tuple[Tensor, list[int]]:
+        """Returns up to `most` uncached tokens of each row, packed, and how many each row gave."""
+        starts = cache.lengths.tolist()
+        new = [row[start : start + most] for row, start in zip(rows, starts, strict=True)]
+        return torch.tensor([*chain(*new)], device=self._model.device), list(map(len, new))
+
+    def _decode_padded(self, batch: list[Draft], sample: SampleTokens) -> None:
+        """Generates with transformers' `generate` on left-padded rows, but with our sampling."""
         rows = [draft.tokens for draft in batch]
         lengths = np.array([[len(row)] for row in rows])
-        mask = np.arange(width := lengths.max()) >= width - lengths
-        ids, device = np.zeros(mask.shape, int), self._model.device
+        width = lengths.max()
+        mask = np.arange(width) >= width - lengths
+        ids = np.zeros(mask.shape, int)
         ids[mask] = np.concatenate(rows)
+        device = self._model.device
 
         def steer(so_far: Tensor, logits: Tensor) -> Tensor:
+            """Samples the next tokens, and returns logits that make `generate` take them."""
             places = (lengths[:, 0] + so_far.shape[1] - width).tolist()
-            due = [n for n, d in enumerate(batch) if not d.done and len(d.tokens) == places[n]]
+            # A draft is ahead of its place when `data.choices` has settled several tokens at once.
+            due = [
+                row
+                for row, draft in enumerate(batch)
+                if not draft.done and len(draft.tokens) == places[row]
+            ]
             if due:
-                draw([batch[n] for n in due], logits[due].float())
-            taken = [[0 if d.done else d.tokens[at]] for d, at in zip(batch, places, strict=True)]
-            return torch.zeros_like(logits).scatter_(1, torch.tensor(taken, device=device), 1)
+                sample([batch[row] for row in due], logits[due].float())
+            tokens = [
+                [0 if draft.done else draft.tokens[place]]
+                for draft, place in zip(batch, places, strict=True)
+            ]
+            return torch.zeros_like(logits).scatter_(1, torch.tensor(tokens, device=device), 1)
 
         def are_done(*unused: Any, **more: Any) -> Tensor:
             return torch.full([len(batch)], all(draft.done for draft in batch), device=device)
@@ -161,7 +198,7 @@ class Decoder:
 
     @cached_property
     def _ignores_padding(self) -> bool:
-        """A recurrent layer may take padding for text. Then only rows of one length go together."""
+        """Whether left padding leaves the logits unchanged, as it may not in recurrent layers."""
         seen: list[Tensor] = []
 
         def note(drafts: list[Draft], logits: Tensor) -> None:
@@ -171,18 +208,20 @@ class Decoder:
 
         for prompts in ([[5, 6]], [[5, 6], [*range(5, 15)]]):
             with torch.no_grad(), runtime.autocast(self._hardware):
-                self._stock([Draft(each, 2, np.random.default_rng(0)) for each in prompts], note)
+                self._decode_padded(
+                    [Draft(each, 2, np.random.default_rng(0)) for each in prompts], note
+                )
         alone, padded = torch.stack(seen).chunk(2)
         return bool((padded - alone).norm() <= TOLERANCE[self._hardware.precision] * alone.norm())
 
 
 def _reach(batch: list[Draft]) -> int:
-    """The most positions that these drafts can come to, if all start as far on as the longest."""
+    """Returns the greatest length that the batch can reach when it is padded to its longest row."""
     longest = max(len(draft.prompt) + len(draft.written) for draft in batch)
     return longest + max(draft.limit - len(draft.written) for draft in batch)
 
 
 def _without_gaps(stays: list[bool]) -> list[int]:
-    """The rows that stay. The last ones fill the gaps, so that few are moved."""
+    """Returns the indices of the rows that stay. The last ones fill the gaps, so that few move."""
     last = (row for row in reversed(range(len(stays))) if stays[row])
     return [row if stays[row] else next(last) for row in range(sum(stays))]

@@ -1,4 +1,4 @@
-"""Text from a model, for many prompts at once, with each prompt encoded as in training."""
+"""Generates text for many prompts at once, with each prompt encoded as it was in training."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +23,7 @@ from runner.data.rows.row import (
 from runner.data.templates import first_ids
 from runner.errors import UserError
 from runner.generation.answer_cache import Journal
-from runner.generation.decoder import Decoder
+from runner.generation.decoder import Decode, Decoder
 from runner.generation.replies import Reply, ReplyReader
 from runner.generation.sampling import Draft, Sampling, draw
 from runner.model.base import context_length
@@ -34,21 +34,27 @@ from runner.runs.cache import digest_value
 Show = Callable[[str], None]
 TEXT_TEMPERATURE = 0.8
 _JOINING_TOKENS = 8
-# Rows are sorted by length within so many, so that answers keep coming in the file's order.
+# Prompts are sorted by length only within a block, so that answers keep coming in the file's order.
 _ROWS_AT_A_TIME = 1024
 
 
 class Generator:
-    """With `choices`, every answer is one of them."""
+    """Turns prompts into replies. If `choices` are given, every reply is one of them.
 
-    def __init__(self, loaded: LoadedModel, choices: Sequence[str] = ()) -> None:
-        self.tokenizer, self.chat = loaded.tokenizer, loaded.chat
+    Training and scoring pass their engine's `decode`. Without it, this process alone generates.
+    """
+
+    def __init__(
+        self, loaded: LoadedModel, choices: Sequence[str] = (), decode: Decode | None = None
+    ) -> None:
+        self.tokenizer = loaded.tokenizer
+        self.chat = loaded.chat
         self.choices = choices if loaded.chat else ()
-        self._decoder = Decoder(loaded.model, loaded.hardware)
+        self.format = ChatFormat(loaded.tokenizer) if loaded.chat else None
+        self._generate = decode or Decoder(loaded.model, loaded.hardware).run
         self._context = context_length(loaded.model.config)
         self._stops = stop_token_ids(loaded.model, loaded.tokenizer, loaded.chat)
-        self.format = ChatFormat(loaded.tokenizer) if loaded.chat else None
-        self._reader = self.format and ReplyReader(loaded.tokenizer, self.format)
+        self._reader = ReplyReader(loaded.tokenizer, self.format) if self.format else None
 
     def _text(self, prompt: Prompt) -> str:
         try:
@@ -57,11 +63,15 @@ class Generator:
             raise UserError(f"This prompt cannot be used: {error}.") from None
 
     def encode(self, prompt: Prompt) -> list[int]:
+        """Returns the prompt's token ids, or raises `UserError` if the model cannot take it."""
         tokenizer = self.tokenizer
-        if exceeds_row_limit([text := self._text(prompt)]):
+        text = self._text(prompt)
+        if exceeds_row_limit([text]):
             raise UserError(f"The prompt has more than {MAX_ROW_BYTES // 10**6} MB of text.")
         ids = tokenizer(text, add_special_tokens=False).input_ids
-        if not self.chat:  # With no prompt, a text starts where another has ended.
+        if (
+            not self.chat
+        ):  # An empty prompt becomes the end-of-text token, after which a text starts.
             ids = first_ids(tokenizer) + ids or [tokenizer.eos_token_id]
         choice = max(map(len, self._choice_of), default=1)
         if self._context and len(ids) + choice > self._context:
@@ -72,7 +82,7 @@ class Generator:
 
     @cached_property
     def _choice_of(self) -> dict[tuple[int, ...], str]:
-        """By the tokens that training gives it as an answer, the stop token included."""
+        """Maps the tokens that each choice has as a trained answer, with its stop token, to it."""
         if not self.choices:
             return {}
         encoder = Encoder(self.tokenizer, Data.model_construct(train=[]), 1 << 30, True)
@@ -86,15 +96,19 @@ class Generator:
         return found
 
     def _decode(self, prompt: list[int], written: list[int]) -> str:
-        """A chat keeps its special tokens, as they mark its reasoning and its calls."""
-        written = written[:-1] if written and written[-1] in self._stops else written
+        """Returns the generated text without its stop token.
+
+        A chat model's other special tokens stay, because they mark reasoning and tool calls.
+        """
+        if written and written[-1] in self._stops:
+            written = written[:-1]
         decode = partial(self.tokenizer.backend_tokenizer.decode, skip_special_tokens=not self.chat)
         # Decoded alone, a text's continuation would lose its first space to SentencePiece.
         before = [] if self.chat else prompt[-_JOINING_TOKENS:]
         return decode(before + written).removeprefix(decode(before))
 
-    def ideal(self, prompt: Prompt, message: Message) -> tuple[str, int]:
-        """The `text` of a reply that is this very message, and how many tokens that takes."""
+    def render_answer(self, prompt: Prompt, message: Message) -> tuple[str, int]:
+        """Returns the text that the model would write to give this message, and its token count."""
         assert self.format
         assert self._reader
         before = [*map(self.format.spell, prompt.messages)]
@@ -103,38 +117,42 @@ class Generator:
         return self._reader.opened_by(answer.prompt) + self._decode([], ids), len(ids)
 
     def _draft(self, ids: list[int], sampling: Sampling, sample: int) -> Draft:
-        """A row's draws follow from the seed, its prompt, and which sample of that prompt it is."""
+        """Starts an answer. Its random numbers depend only on the seed, prompt and `sample`."""
         choices = [list(each) for each in self._choice_of]
         limit = max(map(len, choices), default=sampling.max_new_tokens)
-        limit = min(limit, self._context - len(ids)) if self._context else limit
+        if self._context:
+            limit = min(limit, self._context - len(ids))
         seed = int(digest_value([sampling.seed, ids, sample]), 16)
         return Draft(ids, limit, np.random.default_rng(seed), choices)
 
     def _finish(self, drafts: list[Draft], sampling: Sampling) -> Iterator[list[Draft]]:
         if sampling.temperature is None:
             sampling = replace(sampling, temperature=0 if self.chat else TEXT_TEMPERATURE)
-        return self._decoder.run(drafts, partial(draw, sampling=sampling, stops=self._stops))
+        return self._generate(drafts, partial(draw, sampling=sampling, stops=self._stops))
 
     def tokens(
         self, prompts: list[list[int]], sampling: Sampling, journal: Journal | None = None
     ) -> Iterator[list[int]]:
-        """What the model writes after each prompt, in order. A repeated prompt is a new sample."""
+        """Yields the generated token ids for each prompt, in order. Repeats get new samples."""
         samples = Counter[int]()
         job = [prompts, asdict(sampling), list(self._choice_of), self._stops]
-        with (journal or Journal()).open(job, len(prompts)) as written:
+        with (journal or Journal()).open(job, len(prompts)) as answers:
             for start in range(0, len(prompts), _ROWS_AT_A_TIME):
-                rows, row_of = range(len(prompts))[start : start + _ROWS_AT_A_TIME], {}
+                rows = range(start, min(start + _ROWS_AT_A_TIME, len(prompts)))
+                row_of = {}
                 for row in rows:
-                    samples[key := hash(tuple(prompts[row]))] += 1
-                    if row not in written.rows:
+                    key = hash(tuple(prompts[row]))
+                    samples[key] += 1
+                    if row not in answers.rows:
                         row_of[self._draft(prompts[row], sampling, samples[key])] = row
                 for batch in self._finish(list(row_of), sampling):
-                    written.add({row_of[draft]: draft.written for draft in batch})
-                yield from (written.rows[row] for row in rows)
+                    answers.add({row_of[draft]: draft.written for draft in batch})
+                yield from (answers.rows[row] for row in rows)
 
     def reply(self, prompt: Prompt, ids: list[int], written: list[int]) -> Reply:
         if self.choices:
-            return Reply(choice := self._choice_of[tuple(written)], choice)
+            choice = self._choice_of[tuple(written)]
+            return Reply(choice, choice)
         text = self._decode(ids, written)
         if not self._reader:
             return Reply(text, text)
@@ -142,12 +160,13 @@ class Generator:
         return self._reader.read(self._text(prompt), text, stop or "")
 
     def ended(self, written: list[int]) -> bool:
-        """Whether the model stopped by itself, and was not cut off."""
+        """Returns whether the answer ended with a stop token, rather than at the token limit."""
         return bool(self.choices) or written[-1] in self._stops
 
     def answers(
         self, prompts: Sequence[Prompt], sampling: Sampling, journal: Journal | None = None
     ) -> Iterator[Reply]:
+        """Returns the replies in order. All prompts are checked before any is answered."""
         encoded = []
         for prompt in prompts:
             try:
@@ -158,8 +177,9 @@ class Generator:
         return (self.reply(*each) for each in zip(prompts, encoded, written, strict=True))
 
     def answer(self, prompt: Prompt, sampling: Sampling, show: Show | None = None) -> Reply:
-        """`show` gets the text piece by piece, as it is written."""
-        draft, shown = self._draft(self.encode(prompt), sampling, 1), ""
+        """Returns the reply to one prompt, and streams its text to `show` while it is generated."""
+        draft = self._draft(self.encode(prompt), sampling, 1)
+        shown = ""
         opening = self._reader.opened_by(self._text(prompt)) if self._reader else ""
 
         def show_up_to(text: str) -> None:
@@ -179,18 +199,22 @@ class Generator:
 
 
 class Conversation:
+    """An interactive chat with a model, which remembers the earlier turns."""
+
     def __init__(
         self, generator: Generator, sampling: Sampling, system: str | None, tools: Tools
     ) -> None:
-        self._generator, self._sampling = generator, sampling
-        self._system, self._tools = system, tools
+        self._generator = generator
+        self._sampling = sampling
+        self._system = system
+        self._tools = tools
         self._turns: list[Message] = []
 
     def forget(self) -> None:
         self._turns = []
 
     def say(self, text: str, show: Show | None = None) -> Reply:
-        """What is said after a tool call is that call's result."""
+        """Sends a user message and returns the reply. After a tool call, `text` is its result."""
         turn = {"role": "user", "content": text}
         if self._turns and (calls := self._turns[-1].get("tool_calls")):
             turn |= {"role": "tool", "name": calls[0]["function"]["name"]}

@@ -1,4 +1,4 @@
-"""Turns the recipe's adapter into a PEFT model."""
+"""Adds the recipe's adapter to a base model, with PEFT."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from runner.config.groups import Lokr, Lora
 from runner.config.schema import Recipe
 from runner.errors import UserError
 from runner.model.base import as_config_error
-from runner.model.cpu.fused_lora import use_fused_layers
+from runner.model.cpu.fast_paths import fast_paths
 from runner.model.embeddings import is_tied, name_of
 from runner.model.targets import find_targets, whole_modules
 from runner.model.traits import CausalLM, language_modules
@@ -19,9 +19,13 @@ from runner.model.traits import CausalLM, language_modules
 _FULL_RANK = 1_000_000
 
 
+def _token_layers(model: CausalLM) -> list[torch.nn.Module]:
+    return [model.get_input_embeddings(), model.get_output_embeddings()]
+
+
 def _vocabulary_options(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> dict[str, Any]:
-    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
-    names = [name_of(model, layer) for layer in ends]
+    """Returns the PEFT options that train rows of the embedding and the head."""
+    names = [name_of(model, layer) for layer in _token_layers(model)]
     if recipe.vocab.train == "new" and not token_ids:
         return {}
     if recipe.adapter.kind == "lokr":
@@ -35,7 +39,8 @@ def _vocabulary_options(model: CausalLM, recipe: Recipe, token_ids: list[int]) -
 
 
 def _peft_config(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> Any:
-    adapter, targets = recipe.adapter, find_targets(model, recipe)
+    adapter = recipe.adapter
+    targets = find_targets(model, recipe)
     shared: dict[str, Any] = {
         "task_type": "CAUSAL_LM",
         "target_modules": targets.names,
@@ -66,18 +71,14 @@ def _peft_config(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> Any:
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
         **shared,
     )
-    hardware = recipe.hardware
-    on_plain_cpu = (hardware.device, hardware.precision, hardware.quantization) == (
-        "cpu",
-        "fp32",
-        "none",
-    )
-    if on_plain_cpu and not adapter.dora and not hardware.padded:
-        use_fused_layers(config)
+    configure_lora = fast_paths(recipe.hardware).configure_lora
+    if configure_lora and not adapter.dora:
+        configure_lora(config)
     return config
 
 
 def _train_only_rows(parameter: torch.nn.Parameter, rows: list[int]) -> None:
+    """Zeroes the gradient of all other rows of the parameter after each backward pass."""
     frozen = torch.ones(len(parameter), dtype=torch.bool, device="cpu")
     frozen[rows] = False
 
@@ -89,11 +90,13 @@ def _train_only_rows(parameter: torch.nn.Parameter, rows: list[int]) -> None:
 
 
 def trained_count(parameter: torch.nn.Parameter) -> int:
+    """Returns how many of the parameter's values are trained, which excludes its frozen rows."""
     rows = getattr(parameter, "trained_rows", None)
     return parameter.numel() if rows is None else rows * parameter[0].numel()
 
 
 def add_adapter(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> CausalLM:
+    """Returns the model ready to train. `token_ids` are the tokens whose rows are trained too."""
     if recipe.adapter.kind == "none":
         for tower in set(model.modules()) - {module for _, module in language_modules(model)}:
             for parameter in tower.parameters(recurse=False):
@@ -102,10 +105,10 @@ def add_adapter(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> Causal
     config = _peft_config(model, recipe, token_ids)
     with as_config_error("adapter"):
         model = get_peft_model(model, config)
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    # PEFT trains single rows only beside LoRA. Beside LoKr, whole layers are masked.
-    masks = recipe.adapter.kind == "lokr" and recipe.vocab.train == "new" and token_ids
-    masked = {parameter for layer in ends for parameter in layer.parameters() if masks}
+    # PEFT trains single rows only with LoRA. With LoKr, whole layers are trained under a mask.
+    masked = set()
+    if recipe.adapter.kind == "lokr" and recipe.vocab.train == "new" and token_ids:
+        masked = {parameter for layer in _token_layers(model) for parameter in layer.parameters()}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
@@ -115,7 +118,7 @@ def add_adapter(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> Causal
 
 
 def require_magnitudes(model: CausalLM) -> None:
-    """DoRA divides each row of a weight by its length."""
+    """Refuses a DoRA layer with a row of zeros, because DoRA divides each row by its norm."""
     for name, magnitudes in model.named_parameters():
         if ".lora_magnitude_vector." in name and not magnitudes.all():
             layer = name.partition(".lora_magnitude_vector.")[0].removeprefix("base_model.model.")

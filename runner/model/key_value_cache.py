@@ -1,7 +1,7 @@
-"""The keys and values of many rows that are being generated, and attention over them.
+"""The key-value cache for generating many packed rows at once, and attention over it.
 
-The model sees only real tokens, side by side, and each row may bring another number of them. So
-no padding passes through its layers, and rows can be copied or dropped between two passes.
+The model sees only real tokens, and each row may add a different number of them in a forward pass.
+So no padding is computed, and rows can be copied or dropped between two forward passes.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,12 +15,18 @@ _SPARE_TOKENS = 32
 
 
 class KeyValueCache:
-    def __init__(self, device: torch.device) -> None:
+    """Holds each layer's keys and values. Call `begin_pass` before each forward pass."""
+
+    def __init__(self, device: torch.device, kernel: Callable[..., Tensor]) -> None:
+        self.kernel = kernel
+        """The attention function for cached keys, with the signature of torch's SDPA."""
         self.lengths = np.zeros(1, int)
-        """The tokens that each row holds. It starts as one empty row."""
-        self._device, self._layer, self._first = device, 0, 0
+        """The number of cached tokens in each row. A new cache has one empty row."""
+        self._device = device
+        self._layer = 0
+        self._first = 0
         self._layers: list[list[Tensor]] = []
-        """Keys and values, by row, head, position and feature."""
+        """Each layer's keys and values, in shape (rows, heads, positions, features)."""
         self._masks: dict[tuple[int | None, int], Tensor] = {}
         self._rows = self._offsets = self._positions = self._queries = torch.zeros(0)
 
@@ -28,8 +34,9 @@ class KeyValueCache:
         return torch.from_numpy(array).to(self._device)
 
     def select(self, rows: Sequence[int]) -> None:
-        """Keeps these rows, in this order, and as often as they are named."""
-        order, shrinks = np.array(rows), len(rows) <= len(self.lengths)
+        """Keeps only these rows, in this order. A row that is listed twice is copied."""
+        order = np.array(rows)
+        shrinks = len(rows) <= len(self.lengths)
         moved = (order != np.arange(len(order))).nonzero()[0]
         places, origins, everyone = map(self._tensor, (moved, order[moved], order))
         for layer in self._layers:
@@ -40,28 +47,29 @@ class KeyValueCache:
         self.lengths = self.lengths[order]
 
     def begin_pass(self, counts: Sequence[int]) -> Tensor:
-        """Each row brings that many new tokens, which may be none. Returns their positions."""
-        before, self.lengths = self.lengths[:, None], self.lengths + counts
-        # Rows come sorted by length, so those that have nothing left to bring are the first ones.
+        """Announces how many new tokens each row adds in this pass, and returns their positions."""
+        before = self.lengths[:, None]
+        self.lengths = self.lengths + counts
+        # Rows come sorted by length, so the rows without new tokens come first.
         self._first = int(np.flatnonzero(counts)[0])
-        grid, ends = (
-            before[self._first :] + np.arange(max(counts)),
-            self.lengths[self._first :, None],
-        )
+        grid = before[self._first :] + np.arange(max(counts))
+        ends = self.lengths[self._first :, None]
         rows, offsets = (grid < ends).nonzero()
         self._rows, self._offsets = self._tensor(rows), self._tensor(offsets)
         self._positions = self._tensor(grid[rows, offsets])
-        # A place without a token looks where the row's last one does, so that it sees something.
+        # An empty query slot gets its row's last position, so that its mask is never all false.
         self._queries = self._tensor(np.minimum(grid, ends - 1).clip(0))
-        self._layer, self._masks = 0, {}
+        self._layer = 0
+        self._masks = {}
         return self._positions
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, window: int | None, kernel: Callable[..., Tensor]
     ) -> Tensor:
-        """For the next layer. Tensors are by token, head and feature."""
+        """Caches the next layer's `k` and `v`, and returns its attention output for each token."""
         keys, values = self._store(k.to(v.dtype), v)
-        if is_full := len(q) == self._queries.numel():  # Each row brings as many tokens.
+        is_full = len(q) == self._queries.numel()  # Every row adds the same number of tokens.
+        if is_full:
             queries = q.to(v.dtype).unflatten(0, self._queries.shape)
         else:
             queries = v.new_zeros(*self._queries.shape, *q.shape[1:])
@@ -79,7 +87,8 @@ class KeyValueCache:
             self._layers.append(
                 [x.new_zeros(len(self.lengths), x.shape[1], 0, x.shape[2]) for x in new]
             )
-        layer, longest = self._layers[self._layer], int(self.lengths.max())
+        layer = self._layers[self._layer]
+        longest = int(self.lengths.max())
         self._layer += 1
         for index, tokens in enumerate(new):
             if (missing := longest - layer[index].shape[2]) > 0:

@@ -1,72 +1,98 @@
-"""Loads a finished run's model or its base, and scores it on held-out sets."""
+"""Loads a finished run's model or its base, and has a `Scorer` score it on each held-out set."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from safetensors.torch import load_file
 
 from runner.config.schema import Hardware, Recipe
 from runner.data.templates import set_template
-from runner.data.tokenization import TokenizedData
-from runner.engine.core import Step
-from runner.engine.ranks import ProcessGroup
+from runner.engine.weights import set_weights
+from runner.errors import UserError
 from runner.generation.answer_cache import Journal
-from runner.generation.generator import Generator
 from runner.model import runtime
 from runner.model.loader import LoadedModel, load_base, load_trained
-from runner.model.padding import padding_reason
-from runner.runs import exports
+from runner.runs import checksums, exports
 from runner.runs.cache import cache_of
+from runner.runs.checkpoints import WEIGHTS
 from runner.runs.folder import Run
 from runner.runs.summary import Rows
-from runner.scoring.losses import examples_of, loss_rows, measure, tokenized
 from runner.scoring.metrics import Prediction
-from runner.scoring.predictions import in_digest_order, predict, score_predictions
-from runner.scoring.reference import Sums, load_reference, sums_of
+from runner.scoring.predictions import in_digest_order
+from runner.scoring.reference import REFERENCE_FOLDER, ReferenceModel, Sums
+from runner.scoring.scorer import Scorer, objective_for
 from runner.scoring.sets import HeldOutSet
-from runner.series.forecaster import score_forecasts
-
-_TOKENS_PER_PASS = 2048
 
 
 @dataclass
 class Scored:
+    """What one model scored on all the held-out sets of a job."""
+
     rows: Rows = field(default_factory=dict)
     examples: int = 0
-    """In the run's own set, as are the predictions."""
+    """The number of examples in the run's own held-out set."""
     predictions: list[Prediction] = field(default_factory=list)
+    """The answers generated for the run's own held-out set, in the order of its files."""
     by_place: dict[int, Prediction] = field(default_factory=dict)
-    """The same, by their rows' places among the losses."""
+    """The same predictions, keyed by each row's position in the stored row scores."""
+
+
+def load_reference(run: Run, hardware: Hardware) -> LoadedModel:
+    """Loads a finished run's model as it was before its first step."""
+    if run.recipe.starts_as_base:
+        return load_base(run, hardware)
+    folder = run.path / REFERENCE_FOLDER
+    if fault := checksums.fault_in(folder, [WEIGHTS]):
+        raise UserError(f"{folder} is damaged ({fault}), so pairs cannot be scored; see --fresh.")
+    if run.adapter_dir.is_dir() and (fault := exports.fault_in(run, run.adapter_dir)):
+        raise UserError(f"{run.adapter_dir} is damaged ({fault}); `merge` rebuilds it.")
+    loaded = load_trained(run, hardware, merged=False)
+    start = load_file(folder / WEIGHTS)
+    trained = {name: weight for name, weight in loaded.model.named_parameters() if name in start}
+    set_weights(trained, start)
+    return replace(loaded, stamp=[loaded.stamp, REFERENCE_FOLDER])
 
 
 @dataclass(frozen=True)
 class Job:
+    """Scores a finished run or its base, with only one model in memory at a time."""
+
     run: Run
     recipe: Recipe
-    """The run's, with the data and the metrics to score now."""
+    """The run's recipe, with the data and the metrics that are to be scored now."""
     sets: list[HeldOutSet]
     hardware: Hardware
     has_main_losses: bool = False
-    """Training has taken them, and has warned about those rows."""
+    """Whether training has stored the losses of the run's own set, so that they can be skipped."""
     wants_predictions: bool = False
+    """Whether to generate answers for the run's own set even if no metric needs them."""
 
     def score(self, of_base: bool) -> Scored:
-        found, references = Scored(), {} if of_base else self._references()
-        with_losses = [each for each in self.sets if self._needs_losses(each)]
-        if not of_base and self._is_rounded and with_losses and not with_losses[0].name:
-            # Training took this set's losses, on weights that no merge had rounded to 16 bits.
-            unmerged = load_trained(self.run, self.hardware, merged=not self._has_unmerged_weights)
-            self._score_sets(unmerged, [with_losses.pop(0)], [], False, references, found)
-            del unmerged
+        scored = Scored()
+        with_losses = [held_out for held_out in self.sets if self._needs_losses(held_out)]
+        references = {} if of_base else self._reference_sums(with_losses)
+        if not of_base and self._merging_rounds and with_losses and not with_losses[0].name:
+            # Training took this set's losses on weights that no merge had rounded to 16 bits.
+            self._score_unmerged(with_losses.pop(0), references, scored)
             if not (with_losses or self.wants_predictions or self.recipe.scorers):
-                return found
+                return scored
         if of_base:
             loaded = load_base(self.run, self.hardware)
         else:
             loaded = load_trained(self.run, self.hardware, merged=self._answers_merged)
-        self._score_sets(loaded, with_losses, self.sets, of_base, references, found)
-        return found
+        self._apply_template_settings(loaded)
+        with runtime.configured(loaded.hardware):
+            for held_out in self.sets:
+                scorer = Scorer(self.recipe, held_out, loaded)
+                if held_out in with_losses:
+                    if of_base and scorer.objective.needs_reference:
+                        references[held_out.name] = self._sums_of(scorer, loaded)
+                    self._add_losses(scorer, references, of_base, scored)
+                self._add_answers(scorer, loaded, of_base, scored)
+        return scored
 
     @property
-    def _is_rounded(self) -> bool:
-        """Whether merging moves the scores, as it does by rounding the weights to 16 bits."""
+    def _merging_rounds(self) -> bool:
+        """Whether merging the adapter changes the scores, by rounding the weights to 16 bits."""
         return self.hardware.precision != "fp32" and self.hardware.quantization == "none"
 
     @property
@@ -76,104 +102,80 @@ class Job:
 
     @property
     def _answers_merged(self) -> bool:
-        """A sweep's winner was scored before it was merged, and is always scored that way."""
+        """Whether answers come from `model/`, which they do unless that would change stored scores.
+
+        A sweep's trials were scored before any was merged.
+        """
         trained = self.run.recipe
         was_unmerged = not trained.merge and trained.adapter.kind != "none"
-        return not (self._is_rounded and was_unmerged and self._has_unmerged_weights)
-
-    def _score_sets(
-        self,
-        loaded: LoadedModel,
-        with_losses: list[HeldOutSet],
-        with_answers: list[HeldOutSet],
-        of_base: bool,
-        references: dict[str, Sums],
-        found: Scored,
-    ) -> None:
-        loaded = self._with_template(loaded)
-        with runtime.configured(loaded.hardware):
-            for held_out in self.sets:
-                if held_out in with_losses:
-                    self._score_losses(loaded, held_out, of_base, references, found)
-                if held_out in with_answers:
-                    self._score_answers(loaded, held_out, of_base, found)
-
-    def _with_template(self, loaded: LoadedModel) -> LoadedModel:
-        data, trained = self.recipe.data, self.run.recipe.data
-        if loaded.chat and (data.system, data.template_args) != (
-            trained.system,
-            trained.template_args,
-        ):
-            set_template(loaded.tokenizer, data, keep_own=True)
-        return loaded
+        return not (self._merging_rounds and was_unmerged and self._has_unmerged_weights)
 
     def _needs_losses(self, held_out: HeldOutSet) -> bool:
         return bool(held_out.loss_names and (held_out.name or not self.has_main_losses))
 
-    def _needs_reference(self, held_out: HeldOutSet) -> bool:
-        return self.recipe.objective.kind == "dpo" and held_out.scan.kind == "pairs"
+    def _apply_template_settings(self, loaded: LoadedModel) -> None:
+        """Updates the chat template if `eval` was given another system prompt or template args."""
+        data = self.recipe.data
+        trained = self.run.recipe.data
+        has_changed = data.system != trained.system or data.template_args != trained.template_args
+        if loaded.chat and has_changed:
+            set_template(loaded.tokenizer, data, keep_own=True)
 
-    def _step(self, loaded: LoadedModel, data: TokenizedData) -> Step:
-        model, hardware = loaded.model, loaded.hardware
-        padded = padding_reason(model, hardware, data.row_capacity)
-        limit = hardware.tokens_per_pass or _TOKENS_PER_PASS
-        # Other ranks may be waiting for this one, but take no part.
-        return Step(model, hardware, limit, bool(padded), group=ProcessGroup())
+    def _sums_of(self, scorer: Scorer, loaded: LoadedModel) -> Sums:
+        reference = ReferenceModel(scorer.engine, loaded.stamp, cache_of(self.recipe))
+        return reference.sums(scorer.examples)
 
-    def _sums(self, loaded: LoadedModel, held_out: HeldOutSet) -> Sums:
-        """Kept, so that the base and the runs on it do not each take them."""
-        data = tokenized(loaded, self.recipe, held_out)[1]
-        examples = examples_of(held_out, data)
-
-        def compute() -> list[list[float]]:
-            found = sums_of(step := self._step(loaded, data), examples.groups())
-            step.release()
-            return found
-
-        key = [loaded.stamp, examples.key]
-        return dict(enumerate(cache_of(self.recipe).value("reference", key, compute)))
-
-    def _references(self) -> dict[str, Sums]:
-        """DPO's, by set. Its model is gone again before the run's own is loaded."""
+    def _reference_sums(self, sets: list[HeldOutSet]) -> dict[str, Sums]:
+        """Returns the reference model's sums for the sets that need them, by the sets' names."""
         due = [
-            each for each in self.sets if self._needs_losses(each) and self._needs_reference(each)
+            held_out for held_out in sets if objective_for(self.recipe, held_out).needs_reference
         ]
         if not due:
             return {}
-        loaded = self._with_template(load_reference(self.run, self.hardware))
+        loaded = load_reference(self.run, self.hardware)
+        self._apply_template_settings(loaded)
         with runtime.configured(loaded.hardware):
-            return {each.name: self._sums(loaded, each) for each in due}
+            return {
+                held_out.name: self._sums_of(Scorer(self.recipe, held_out, loaded), loaded)
+                for held_out in due
+            }
 
-    def _score_losses(
-        self,
-        loaded: LoadedModel,
-        held_out: HeldOutSet,
-        of_base: bool,
-        references: dict[str, Sums],
-        found: Scored,
+    def _score_unmerged(
+        self, held_out: HeldOutSet, references: dict[str, Sums], scored: Scored
     ) -> None:
-        loaded, data = tokenized(loaded, self.recipe, held_out, warn=not of_base)
-        examples, reference = examples_of(held_out, data), references.get(held_out.name)
-        if of_base and self._needs_reference(held_out):
-            reference = self._sums(loaded, held_out)
-        measured = measure(step := self._step(loaded, data), examples, reference, of_base)
-        found.rows |= loss_rows(measured, self.recipe, held_out, examples, loaded.tokenizer)
-        step.release()
-        found.examples += len(examples) * (not held_out.name)
+        loaded = load_trained(self.run, self.hardware, merged=not self._has_unmerged_weights)
+        self._apply_template_settings(loaded)
+        with runtime.configured(loaded.hardware):
+            self._add_losses(Scorer(self.recipe, held_out, loaded), references, False, scored)
 
-    def _score_answers(
-        self, loaded: LoadedModel, held_out: HeldOutSet, of_base: bool, found: Scored
+    def _add_losses(
+        self, scorer: Scorer, references: dict[str, Sums], of_base: bool, scored: Scored
     ) -> None:
+        held_out = scorer.held_out
+        if not of_base:
+            scorer.warn_about_rows()
+        scorer.reference = references.get(held_out.name)
+        scored.rows |= scorer.score(held_out.loss_names, is_reference=of_base).rows
+        if not held_out.name:
+            scored.examples = len(scorer.examples)
+
+    def _add_answers(
+        self, scorer: Scorer, loaded: LoadedModel, of_base: bool, scored: Scored
+    ) -> None:
+        held_out = scorer.held_out
         is_main = not held_out.name
-        title = ("Base" if of_base else self.run.id) + f", {held_out.name}" * (not is_main)
-        if held_out.forecasts:
-            found.rows |= score_forecasts(loaded, held_out, title)
-        predictions = []
-        if held_out.metrics or (is_main and self.wants_predictions and not of_base):
-            folder = cache_of(self.recipe).folder_of("answers")
-            generator, limit = Generator(loaded, held_out.choices), self.recipe.longest_answer
-            predictions = predict(generator, held_out, limit, Journal(title, folder, loaded.stamp))
-            found.rows |= score_predictions(held_out, predictions, held_out.metrics)
-        if is_main:
-            found.predictions, found.examples = predictions, found.examples or len(predictions)
-            found.by_place = in_digest_order(held_out, predictions) if predictions else {}
+        wants_predictions = is_main and self.wants_predictions and not of_base
+        if not (held_out.score_names or wants_predictions):
+            return
+        title = "Base" if of_base else self.run.id
+        if not is_main:
+            title += f", {held_out.name}"
+        journal = Journal(title, cache_of(self.recipe).folder_of("answers"), loaded.stamp)
+        scores = scorer.score(
+            held_out.score_names, wants_predictions=wants_predictions, journal=journal
+        )
+        scored.rows |= scores.rows
+        if is_main and scores.predictions:
+            scored.predictions = scores.predictions
+            scored.by_place = in_digest_order(held_out, scores.predictions)
+            scored.examples = scored.examples or len(scores.predictions)

@@ -1,47 +1,46 @@
-"""A model's losses on a held-out set, row by row, with the labels and the passes of training."""
+"""Tokenizes a held-out set as training would, and turns its log-probabilities into row losses."""
 
 import copy
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
-import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from runner.config.schema import Recipe
 from runner.data.store import Group, StoredRows
 from runner.data.templates import set_template
-from runner.data.tokenization import TokenizedData, tokenize_data, warn_about_rows
-from runner.engine.core import Step
-from runner.engine.objectives import CrossEntropy, objective_of
+from runner.data.tokenization import TokenizedData, tokenize_data
+from runner.engine.objectives import Objective
 from runner.model.base import length_limits
 from runner.model.loader import LoadedModel
 from runner.runs.cache import cache_of
 from runner.runs.summary import Rows
-from runner.scoring.reference import Sums, with_references
 from runner.scoring.sets import HeldOutSet
 
 
-def tokenized(
-    loaded: LoadedModel, recipe: Recipe, held_out: HeldOutSet, warn: bool = False
-) -> tuple[LoadedModel, TokenizedData]:
-    """The set's tokens, and the model with the template that they were made with."""
-    scan, limits = held_out.scan, length_limits(recipe, loaded.model.config)
-    if scan.has_conversations and not loaded.chat:  # The model's own tokenizer is to stay as it is.
-        loaded = replace(loaded, tokenizer=copy.deepcopy(loaded.tokenizer), chat=True)
-        set_template(loaded.tokenizer, recipe.data)
-    data = tokenize_data(scan, loaded.tokenizer, None, limits, cache_of(recipe))
-    if warn:
-        warn_about_rows(data, scan, loaded.tokenizer)
-    return loaded, data
+def with_chat_template(loaded: LoadedModel, recipe: Recipe, held_out: HeldOutSet) -> LoadedModel:
+    """Gives a copy of a text model's tokenizer a chat template, if the set has conversations."""
+    if loaded.chat or not held_out.scan.has_conversations:
+        return loaded
+    tokenizer = copy.deepcopy(loaded.tokenizer)
+    set_template(tokenizer, recipe.data)
+    return replace(loaded, tokenizer=tokenizer, chat=True)
+
+
+def tokenized(loaded: LoadedModel, recipe: Recipe, held_out: HeldOutSet) -> TokenizedData:
+    """Returns the set's tokens and labels for this model, from the cache if they are there."""
+    tokenizer = with_chat_template(loaded, recipe, held_out).tokenizer
+    limits = length_limits(recipe, loaded.model.config)
+    return tokenize_data(held_out.scan, tokenizer, None, limits, cache_of(recipe))
 
 
 def _byte_counter(tokenizer: PreTrainedTokenizerFast) -> Callable[[np.ndarray], int]:
-    """Counts the bytes of text that tokens stand for. A special token has none."""
+    """Returns a function that counts the bytes of text in token ids. Special tokens have none."""
     added = tokenizer.added_tokens_decoder
     byte_level = "ByteLevel" in repr(tokenizer.backend_tokenizer.decoder)
 
@@ -52,49 +51,34 @@ def _byte_counter(tokenizer: PreTrainedTokenizerFast) -> Callable[[np.ndarray], 
             return 0 if added[token_id].special else len(spelling.encode())
         if byte_level:
             return len(spelling)
-        return 1 if re.fullmatch("<0x..>", spelling) else len(spelling.replace("▁", " ").encode())
+        if re.fullmatch("<0x..>", spelling):
+            return 1
+        return len(spelling.replace("▁", " ").encode())
 
     return lambda ids: sum(map(length, ids.tolist()))
 
 
-def examples_of(held_out: HeldOutSet, data: TokenizedData) -> StoredRows:
-    return data.eval if held_out.is_split_off else data.train
-
-
 def loss_rows(
-    measured: Iterable[tuple[Group, Sequence[Tensor]]],
-    recipe: Recipe,
+    scored: Iterable[tuple[Group, Sequence[Tensor]]],
+    objective: Objective,
     held_out: HeldOutSet,
     examples: StoredRows,
     tokenizer: PreTrainedTokenizerFast,
 ) -> Rows:
-    """From the examples' log-probabilities. Those that one row was split into count together."""
-    objective = objective_of(recipe) if held_out.scan.kind == "pairs" else CrossEntropy()
-    columns, size_of = [], _byte_counter(tokenizer)
-    for group, log_probs in measured:
+    """Returns each row's sum and weight for the loss, bits per byte and, for pairs, accuracy.
+
+    `scored` has the log-probabilities of `examples`. The examples of a split row are added up.
+    """
+    count_bytes = _byte_counter(tokenizer)
+    by_example = []
+    for group, log_probs in scored:
         sums = objective.for_step([group]).loss([group], log_probs)
         loss = [float(sums["loss"]), objective.weight(group)]
         # Of a pair, only the chosen answer is text that the model should write.
-        bits = [-float(log_probs[0].sum()) / math.log(2), size_of(group.rows[0].targets)]
-        columns.append([*loss, *bits, float(sums.get("train_accuracy", 0)), 1])
-    numbers, order = examples.row_numbers(), held_out.order
-    rows = [
-        np.bincount(numbers, each, len(order))[order] for each in np.reshape(columns, (-1, 6)).T
-    ]
-    return {
-        name: np.stack(rows[2 * n : 2 * n + 2], 1).tolist()
-        for n, name in enumerate(held_out.loss_names)
-    }
-
-
-def measure(
-    step: Step, examples: StoredRows, reference: Sums | None = None, is_reference: bool = False
-) -> Iterator[tuple[Group, Sequence[Tensor]]]:
-    """With `is_reference`, the model is DPO's reference still, and each pair is an exact tie."""
-    groups = examples.groups()
-    if reference is None:
-        return step.log_probs(groups)
-    groups = map(with_references, groups, reference.values())
-    if not is_reference:
-        return step.log_probs(groups)
-    return ((each, [torch.tensor(row.reference) for row in each.rows]) for each in groups)
+        bits = [-float(log_probs[0].sum()) / math.log(2), count_bytes(group.rows[0].targets)]
+        accuracy = [float(sums.get("train_accuracy", 0)), 1]
+        by_example.append([loss, bits, accuracy])
+    by_row = np.zeros((len(held_out.order), 3, 2))
+    np.add.at(by_row, examples.row_numbers(), np.reshape(by_example, (-1, 3, 2)))
+    in_order = by_row[held_out.order]
+    return {name: in_order[:, index].tolist() for index, name in enumerate(held_out.loss_names)}

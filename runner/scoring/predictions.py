@@ -1,4 +1,4 @@
-"""A model's greedy answers to a held-out set, beside the references, and their scores."""
+"""Generates a model's greedy answers to a held-out set, and applies metrics to them."""
 
 import sys
 from collections.abc import Sequence
@@ -23,72 +23,94 @@ _SLACK_TOKENS = 16
 
 
 def prediction_of(
-    generator: Generator, question: Question, prompt: list[int], written: list[int] | None
+    generator: Generator, question: Question, prompt: list[int], generated: list[int] | None
 ) -> Prediction:
+    """Pairs the generated tokens with the question's reference answer, both as plain text."""
     assert generator.format
-    asked, wanted, answer = question.prompt, question.answer, ""
-    content = generator.format.split_reasoning(wanted)[1]
-    reference = Reply("", content, tool_calls=wanted.get("tool_calls", [])).prediction
-    if written is not None:
-        reply = generator.reply(asked, prompt, written)
+    expected = question.answer
+    content = generator.format.split_reasoning(expected)[1]
+    reference = Reply("", content, tool_calls=expected.get("tool_calls", [])).prediction
+    answer = ""
+    if generated is not None:
+        reply = generator.reply(question.prompt, prompt, generated)
         answer = reply.prediction
-        # The calls of some templates are not parsed, but can still be written to the letter.
-        with suppress(UserError, Unrenderable):
-            if (
-                wanted != NO_ANSWER
-                and reply.text.strip() == generator.ideal(asked, wanted)[0].strip()
-            ):
-                answer = reference
-    return Prediction(asked.source, question.fields, asked.text, reference, answer)
+        # Some templates' tool calls cannot be parsed, but a reply can still match to the letter.
+        if expected != NO_ANSWER:
+            with suppress(UserError, Unrenderable):
+                expected_text, _ = generator.render_answer(question.prompt, expected)
+                if reply.text.strip() == expected_text.strip():
+                    answer = reference
+    source = question.prompt.source
+    return Prediction(source, question.fields, question.prompt.text, reference, answer)
 
 
 def predict(
     generator: Generator, held_out: HeldOutSet, max_new_tokens: int | None, journal: Journal
 ) -> list[Prediction]:
-    """One for each of the set's questions. A prompt that the model cannot take gets no answer."""
-    questions, prompts, longest = held_out.questions, {}, 0
-    for index, question in enumerate(questions):
+    """Returns a prediction for each question. An unusable prompt gets an empty answer.
+
+    Without `max_new_tokens`, an answer may be half as long again as the longest reference.
+    """
+    prompts = {}
+    longest = 0
+    for index, question in enumerate(held_out.questions):
         with suppress(UserError, Unrenderable):
-            length = 0 if max_new_tokens else generator.ideal(question.prompt, question.answer)[1]
-            prompts[index], longest = generator.encode(question.prompt), max(longest, length)
+            length = 0
+            if not max_new_tokens:
+                _, length = generator.render_answer(question.prompt, question.answer)
+            prompts[index] = generator.encode(question.prompt)
+            longest = max(longest, length)
     limit = max_new_tokens or longest + max(longest // 2, _SLACK_TOKENS)
-    answered = generator.tokens(list(prompts.values()), Sampling(limit, temperature=0), journal)
-    written = dict(zip(prompts, answered, strict=True))
-    predictions = [
-        prediction_of(generator, question, prompts.get(index, []), written.get(index))
-        for index, question in enumerate(questions)
+    answers = generator.tokens(list(prompts.values()), Sampling(limit, temperature=0), journal)
+    generated = dict(zip(prompts, answers, strict=True))
+    if journal.title:
+        cut_off = sum(not generator.ended(answer) for answer in generated.values())
+        _report_incomplete(journal.title, cut_off, limit, len(held_out.questions) - len(generated))
+    return [
+        prediction_of(generator, question, prompts.get(index, []), generated.get(index))
+        for index, question in enumerate(held_out.questions)
     ]
-    if journal.title and (cut := sum(not generator.ended(each) for each in written.values())):
-        log.info(f"{journal.title}: {count(cut, 'answer')} cut off at data.max_new_tokens={limit}.")
-    if journal.title and (refused := len(questions) - len(written)):
+
+
+def _report_incomplete(title: str, cut_off: int, limit: int, refused: int) -> None:
+    if cut_off:
+        log.info(f"{title}: {count(cut_off, 'answer')} cut off at data.max_new_tokens={limit}.")
+    if refused:
         log.warning(
-            f"{journal.title}: {count(refused, 'row')} too long for the model, or refused by its "
+            f"{title}: {count(refused, 'row')} too long for the model, or refused by its "
             "template. Their answers count as empty."
         )
-    return predictions
 
 
 def in_digest_order(held_out: HeldOutSet, predictions: list[Prediction]) -> dict[int, Prediction]:
-    """By the row's place among the set's losses."""
-    by_number = {q.number: each for q, each in zip(held_out.questions, predictions, strict=True)}
-    return {at: by_number[n] for at, n in enumerate(held_out.order.tolist()) if n in by_number}
+    """Keys each prediction by its row's position in the stored row scores, and sorts them so."""
+    numbers = [question.number for question in held_out.questions]
+    by_number = dict(zip(numbers, predictions, strict=True))
+    positions = enumerate(held_out.order.tolist())
+    return {position: by_number[number] for position, number in positions if number in by_number}
 
 
 def reward_of(scores: dict[Metric, np.ndarray]) -> np.ndarray:
-    """The rewards' weighted sum. One that is better when lower counts against it."""
-    return np.sum([-each.cost(each.weight or 0) * x for each, x in scores.items()], 0)
+    """Returns the weighted sum of the rewards. A reward that is better when lower is subtracted."""
+    terms = [-reward.cost(reward.weight or 0) * values for reward, values in scores.items()]
+    return np.sum(terms, 0)
 
 
 def score_predictions(
     held_out: HeldOutSet, predictions: list[Prediction], metrics: Sequence[Metric]
 ) -> Rows:
-    place = {id(each): n for n, each in enumerate(in_digest_order(held_out, predictions).values())}
+    """Returns each metric's row scores, and their weighted sum if some metrics are rewards."""
+    ordered = in_digest_order(held_out, predictions).values()
     rows = {}
-    with redirect_stdout(sys.stderr):  # A user's function may print.
+    with redirect_stdout(sys.stderr):  # A user's function may print, and stdout is for results.
         for metric in metrics:
-            # In the file's order, so that an error names the first row that has it.
-            scored = sorted((place[id(each)], metric.of_row(each)) for each in predictions)
-            rows[metric.name] = [numbers for _, numbers in scored]
-    if rewards := {m: np.array(rows[m.name])[:, 0] for m in metrics if m.weight is not None}:
-        return {held_out.prefix + REWARD: [[x, 1] for x in reward_of(rewards).tolist()]} | rows
-    return rows
+            # They are scored in the file's order, so that an error names the first row that has it.
+            scores = {id(prediction): metric.of_row(prediction) for prediction in predictions}
+            rows[metric.name] = [scores[id(prediction)] for prediction in ordered]
+    rewards = {
+        metric: np.array(rows[metric.name])[:, 0] for metric in metrics if metric.weight is not None
+    }
+    if not rewards:
+        return rows
+    totals = [[total, 1] for total in reward_of(rewards).tolist()]
+    return {held_out.prefix + REWARD: totals} | rows

@@ -1,36 +1,35 @@
-"""A run's held-out scores and sample answers while it trains, and its best weights so far."""
+"""Decides what to score while a run trains, and tracks the best evaluation and its weights."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
 from pydantic import Field
-from torch import Tensor
 
 from runner.config.private import hide
-from runner.config.scores import REWARD
+from runner.config.scores import REWARD, ScoreName
 from runner.data.rows.row import Prompt
-from runner.data.tokenization import TokenizedData
-from runner.engine.core import Step
+from runner.engine.engine import Engine
+from runner.engine.weights import Weights
 from runner.errors import Diverged
-from runner.generation.answer_cache import Journal
 from runner.generation.generator import Generator
 from runner.generation.sampling import Sampling
 from runner.model.loader import LoadedModel
-from runner.model.plan import RunPlan, trainable
+from runner.model.plan import RunPlan
 from runner.runs.cache import cache_of
 from runner.runs.summary import Rows, RowScores, Scores
 from runner.scoring import sets
 from runner.scoring.intervals import scores_of
-from runner.scoring.losses import examples_of, loss_rows, measure, tokenized
 from runner.scoring.metrics import LOSS, metric_named
-from runner.scoring.predictions import predict, score_predictions
-from runner.scoring.reference import PairReference, Sums
-from runner.series.forecaster import score_forecasts
+from runner.scoring.reference import ReferenceModel
+from runner.scoring.scorer import Scorer
+from runner.training.starting_model import BASE_SETTINGS
 
 
 class EvaluatorState(Scores):
+    """The evaluator's part of a checkpoint."""
+
     evaluated_step: int | None = None
     best_scores: dict[str, float] = Field(default_factory=dict)
     evaluations_since_best: int = 0
@@ -39,153 +38,143 @@ class EvaluatorState(Scores):
 
 
 class Evaluator:
-    """It takes the losses, and any score that steers the run. The others wait for the result."""
+    """Scores the held-out losses during training, and any metric that steers the run or its sweep.
+
+    All other metrics are scored once, after training. Create an evaluator before a checkpoint is
+    restored, because the reference model's scores are taken from the starting weights.
+    """
 
     def __init__(
-        self, plan: RunPlan, step: Step, stored: dict[str, Any], reference: PairReference | None
+        self,
+        plan: RunPlan,
+        engine: Engine,
+        stored: dict[str, Any],
+        reference: ReferenceModel | None,
     ) -> None:
+        recipe = plan.recipe
         self.state = EvaluatorState.model_validate(stored)
-        self.best_by = metric_named(plan.recipe.best_by, plan.recipe.scorers)
-        self.best_weights: dict[str, Tensor] = {}
-        """Empty unless `train.keep_best` is set."""
-        self._plan, self._step, self._weights = plan, step, trainable(step.model)
-        self._own_set = sets.HeldOutSet("", plan.scan)
-        vocabulary, hardware = plan.vocabulary, plan.recipe.hardware
+        self.best_by = metric_named(recipe.best_by, recipe.scorers)
+        self.best_weights: Weights = {}
+        """A copy of the weights at the best evaluation, if `train.keep_best` is set."""
+        self._plan = plan
+        self._engine = engine
+        is_chat = bool(plan.vocabulary.template)
         self._loaded = LoadedModel(
-            step.model, vocabulary.tokenizer, hardware, bool(vocabulary.template)
+            engine.model, plan.vocabulary.tokenizer, recipe.hardware, is_chat
         )
-        self._references: dict[str, Sums] = {}
-        """DPO's, by set. They can be taken only now, before a checkpoint is restored."""
+        held_out = sets.HeldOutSet("", plan.scan)
+        self._loss_scorer = Scorer(recipe, held_out, self._loaded, engine, plan.data)
         if reference:
-            self._references[""] = reference.sums(plan.data.eval)
-            for name in {plan.recipe.best_by, plan.recipe.sweep.metric}:
-                held_out = self._sets[name.partition("/")[0]] if "/" in name else None
-                if held_out and held_out.scan.kind == "pairs":
-                    data = tokenized(self._loaded, plan.recipe, held_out)[1]
-                    self._references[held_out.name] = reference.sums(examples_of(held_out, data))
+            self._take_reference_scores(reference)
 
-    def evaluate(self, number: int) -> dict[str, Any]:
-        """What to record at step `number`: the scores, and the samples if there are any."""
-        recipe, state, rows = self._plan.recipe, self.state, {}
-        if len(self._plan.data.eval):
-            state.row_scores.sets = {"": self._own_set.digest}
-            if recipe.rewards:
-                rows = self._rows_of(REWARD, (), number)
-            else:
-                rows = self._cached(
-                    number, recipe.objective.model_dump(), partial(self._own_losses, number)
-                )
-        rows |= self._rows_of(self.best_by.name, [*rows, *recipe.objective.scores], number)
-        state.row_scores.rows, state.scores = rows, scores_of(rows, recipe.scorers)
-        if not number:
-            state.row_scores.initial_rows, state.initial_scores = rows, state.scores
-        row: dict[str, Any] = dict(state.scores)
-        if recipe.samples.prompts and self._step.group.leads:
-            asked = [recipe.samples.model_dump(), recipe.seed, recipe.data.choices, recipe.private]
-            row["samples"] = self._cached(number, asked, self._samples)
-        return row
+    def _take_reference_scores(self, reference: ReferenceModel) -> None:
+        self._loss_scorer.reference = reference.sums(self._plan.data.eval)
+        for name in (self._plan.recipe.best_by, self._plan.recipe.sweep.metric):
+            set_name = ScoreName.parse(name).held_out_set
+            if set_name and self._scorers[set_name].objective.needs_reference:
+                scorer = self._scorers[set_name]
+                scorer.reference = reference.sums(scorer.examples)
 
-    def score_for_sweep(self, number: int) -> dict[str, float]:
-        """After `evaluate`, at a pause: what the trials are compared by."""
+    @cached_property
+    def _scorers(self) -> dict[str, Scorer]:
+        """A scorer for each held-out set with its metrics, by the set's name."""
         recipe = self._plan.recipe
-        rows = self._rows_of(
-            recipe.sweep.metric, ["auto", *self.state.scores, *recipe.objective.scores], number
-        )
-        self.state.scores = self.state.scores | (scores := scores_of(rows, recipe.scorers))
+        return {
+            held_out.name: Scorer(recipe, held_out, self._loaded, self._engine)
+            for held_out in sets.held_out_sets(recipe)
+        }
+
+    def evaluate(self, step: int) -> dict[str, Any]:
+        """Scores the model, and returns the scores and sample answers to record for this step."""
+        recipe = self._plan.recipe
+        state = self.state
+        rows: Rows = {}
+        if len(self._plan.data.eval):
+            state.row_scores.sets = {"": self._loss_scorer.held_out.digest}
+            if recipe.rewards:
+                rows = self._score(REWARD, step)
+            else:
+                losses = partial(self._held_out_losses, step)
+                rows = self._cached_at_start(step, recipe.objective.model_dump(), losses)
+        if self.best_by.name not in (*rows, *recipe.objective.scores):
+            rows |= self._score(self.best_by.name, step)
+        state.row_scores.rows = rows
+        state.scores = scores_of(rows, recipe.scorers)
+        if step == 0:
+            state.row_scores.initial_rows = rows
+            state.initial_scores = state.scores
+        record: dict[str, Any] = dict(state.scores)
+        if recipe.samples.prompts:
+            key = [recipe.samples.model_dump(), recipe.seed, recipe.data.choices, recipe.private]
+            record["samples"] = self._cached_at_start(step, key, self._samples)
+        return record
+
+    def score_for_sweep(self, step: int) -> dict[str, float]:
+        """Scores `sweep.metric` when a trial pauses, unless the last evaluation already has it."""
+        recipe = self._plan.recipe
+        if recipe.sweep.metric in ("auto", *self.state.scores, *recipe.objective.scores):
+            return {}
+        scores = scores_of(self._score(recipe.sweep.metric, step), recipe.scorers)
+        self.state.scores = self.state.scores | scores
         return scores
 
-    def track_best(self, number: int) -> bool:
-        """Takes note of the last scores. True once `train.patience` has run out."""
-        state, train = self.state, self._plan.recipe.train
+    def track_best(self, step: int) -> bool:
+        """Compares the last evaluation with the best, and returns whether patience has run out."""
+        state = self.state
+        train = self._plan.recipe.train
         state.evaluations_since_best += 1
         if self._cost(state.scores) < self._cost(state.best_scores):
-            state.best_scores, state.best_step = state.scores, number
+            state.best_scores = state.scores
+            state.best_step = step
             state.evaluations_since_best = 0
             if train.keep_best:
-                weights, state.best_rows = self._weights.items(), state.row_scores.rows
-                self.best_weights = {name: w.detach().to("cpu", copy=True) for name, w in weights}
+                state.best_rows = state.row_scores.rows
+                self.best_weights = self._engine.copy_of_weights()
         return state.evaluations_since_best >= (train.patience or math.inf)
 
     def finish(self) -> None:
-        """A run's final scores are those of the weights that it returns."""
+        """Makes the best scores the run's final ones, if the run returns its best weights."""
         if self.best_weights:
-            self.state.scores, self.state.row_scores.rows = (
-                self.state.best_scores,
-                self.state.best_rows,
-            )
+            self.state.scores = self.state.best_scores
+            self.state.row_scores.rows = self.state.best_rows
 
     def _cost(self, scores: dict[str, float]) -> float:
-        return (
-            self.best_by.cost(scores[self.best_by.name])
-            if self.best_by.name in scores
-            else math.inf
-        )
+        if self.best_by.name not in scores:
+            return math.inf
+        return self.best_by.cost(scores[self.best_by.name])
 
-    def _cached(self, number: int, asked: object, compute: Callable[[], Any]) -> Any:
-        """A new adapter changes nothing yet, so runs on one base share their first evaluation."""
-        plan, recipe = self._plan, self._plan.recipe
-        if (
-            number
-            or not recipe.starts_as_base
-            or recipe.train.callbacks
-            or self._step.group.size > 1
-        ):
+    def _cached_at_start(self, step: int, key: object, compute: Callable[[], Any]) -> Any:
+        """Shares step 0's result between runs on one base, as a new adapter changes nothing."""
+        plan = self._plan
+        recipe = plan.recipe
+        is_base = step == 0 and recipe.starts_as_base and not recipe.train.callbacks
+        if not is_base or self._engine.group.size > 1:
             return compute()
-        base = [
-            plan.resolved.only("model.", "hardware.", "training_revision"),
-            recipe.hardware.device,
-        ]
-        key = [*base, plan.data.key, recipe.adapter.kind == "none", asked]
-        return cache_of(recipe).value("baseline", key, compute)
+        base = [plan.resolved.only(*BASE_SETTINGS), recipe.hardware.device]
+        whole_key = [*base, plan.data.key, recipe.adapter.kind == "none", key]
+        return cache_of(recipe).value("baseline", whole_key, compute)
 
-    def _losses(
-        self, held_out: sets.HeldOutSet, loaded: LoadedModel, data: TokenizedData, number: int
-    ) -> Rows:
-        examples = examples_of(held_out, data)
-        measured = measure(self._step, examples, self._references.get(held_out.name), not number)
-        return loss_rows(measured, self._plan.recipe, held_out, examples, loaded.tokenizer)
-
-    def _own_losses(self, number: int) -> Rows:
-        rows = self._losses(self._own_set, self._loaded, self._plan.data, number)
-        if not math.isfinite(loss := scores_of(rows, [])[LOSS.name]):
-            raise Diverged("held-out loss", loss, number)
+    def _held_out_losses(self, step: int) -> Rows:
+        rows = self._loss_scorer.score([LOSS.name], is_reference=step == 0).rows
+        loss = scores_of(rows, [])[LOSS.name]
+        if not math.isfinite(loss):
+            raise Diverged("held-out loss", loss, step)
         return rows
 
-    @cached_property
-    def _sets(self) -> dict[str, sets.HeldOutSet]:
-        return {each.name: each for each in sets.held_out_sets(self._plan.recipe)}
-
-    def _rows_of(self, name: str, known: Collection[str], number: int) -> Rows:
-        """Of that score, unless it is known. The reward comes with its parts."""
-        if name in known:
-            return {}
-        held_out, recipe = self._sets[name.rpartition("/")[0]], self._plan.recipe
-        if metric_named(name, recipe.scorers).forecasts:
-            self._step.release()
-            return {
-                name: self._step.group.lead(partial(score_forecasts, self._loaded, held_out))[name]
-            }
-        loaded, data = tokenized(self._loaded, recipe, held_out)
-        if name in held_out.loss_names:
-            return {name: self._losses(held_out, loaded, data, number)[name]}
-        parts = [each for each in held_out.metrics if each.weight is not None]
-        is_sum = parts and name == held_out.prefix + REWARD
-        metrics = parts if is_sum else [each for each in held_out.metrics if each.name == name]
-
-        def answer() -> Rows:
-            generator = Generator(loaded, held_out.choices)
-            predictions = predict(generator, held_out, recipe.longest_answer, Journal())
-            rows = score_predictions(held_out, predictions, metrics)
-            return rows if is_sum else {name: rows[name]}
-
-        self._step.release()
-        return self._step.group.lead(answer)
+    def _score(self, name: str, step: int) -> Rows:
+        """Returns the row scores of one metric. The summed reward comes with each of its parts."""
+        parsed = ScoreName.parse(name)
+        rows = self._scorers[parsed.held_out_set].score([name], is_reference=step == 0).rows
+        return rows if parsed.metric == REWARD else {name: rows[name]}
 
     def _samples(self) -> list[dict[str, str]]:
-        recipe, prompts = self._plan.recipe, self._plan.recipe.samples.prompts
-        self._step.release()
-        generator = Generator(self._loaded, sets.choices_of(recipe))
+        recipe = self._plan.recipe
+        prompts = recipe.samples.prompts
+        generator = Generator(self._loaded, sets.choices_of(recipe), self._engine.decode)
         sampling = Sampling(recipe.samples.max_new_tokens, seed=recipe.seed)
         replies = generator.answers(list(map(Prompt.of, prompts)), sampling)
-        samples = [{"prompt": p, "text": r.text} for p, r in zip(prompts, replies, strict=True)]
+        samples = [
+            {"prompt": prompt, "text": reply.text}
+            for prompt, reply in zip(prompts, replies, strict=True)
+        ]
         return hide(recipe.private, samples)

@@ -1,7 +1,6 @@
-"""Where a step's groups come from: stored rows, pairs with their reference, or new samples."""
+"""Supplies each step's examples: stored rows, rows with their reference scores, or new samples."""
 
 import sys
-from collections import Counter
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -13,7 +12,7 @@ from transformers import set_seed
 from runner.config.objective_settings import Grpo
 from runner.config.scores import REWARD
 from runner.data.store import IGNORED, Example, Group
-from runner.engine.core import Step
+from runner.engine.engine import Engine
 from runner.engine.objectives import advantages_of
 from runner.generation.generator import Generator
 from runner.generation.sampling import Sampling
@@ -22,112 +21,132 @@ from runner.model.plan import RunPlan
 from runner.runs.cache import digest_value
 from runner.scoring.metrics import metrics_of
 from runner.scoring.predictions import prediction_of, reward_of
-from runner.scoring.reference import PairReference, TokenReference, with_references
+from runner.scoring.reference import ReferenceModel, with_references
 from runner.scoring.sets import Question
+from runner.training.starting_model import TokenReference, reference_at_start
+
+Tokens = list[int]
 
 
 @dataclass
 class Batch:
+    """The examples of one optimizer step."""
+
     groups: list[Group] = field(default_factory=list)
     figures: dict[str, float] = field(default_factory=dict)
-    """To be logged, each summed over the groups."""
+    """Figures to log about the examples, such as their reward, each summed over the groups."""
 
 
 class Feed:
-    """It is made while the model still has its starting weights."""
+    """Gives a step its stored training rows. Create a feed before a checkpoint is restored."""
 
-    reference: PairReference | None = None
+    reference: ReferenceModel | None = None
+    """The starting model, if the objective compares stored rows with it."""
 
-    def __init__(self, plan: RunPlan, step: Step) -> None:
-        self._plan, self._step = plan, step
+    def __init__(self, plan: RunPlan, engine: Engine) -> None:
+        self._plan = plan
+        self._engine = engine
 
-    def batch(self, rows: list[int], number: int) -> Batch:
-        """For step `number`, which has these training rows."""
+    def batch(self, rows: list[int], step: int) -> Batch:
+        """Returns the examples of a step, given the indices of its training rows."""
         return Batch(list(self._plan.data.train.groups(rows)))
 
 
-class ReferencedPairs(Feed):
-    def __init__(self, plan: RunPlan, step: Step) -> None:
-        super().__init__(plan, step)
-        self.reference = PairReference(plan, step.model)
-        batches, rows = plan.batches, plan.data.train
-        reached = {row for number in range(batches.steps) for row in batches.rows(number)}
-        # A callback that ends an epoch early leads on to other rows.
-        wanted = None if plan.recipe.train.callbacks else sorted(reached)
-        self._sums = self.reference.sums(rows, wanted)
+class ReferenceFeed(Feed):
+    """Gives stored rows together with the starting model's log-probabilities, as DPO needs."""
 
-    def batch(self, rows: list[int], number: int) -> Batch:
-        pairs = super().batch(rows, number).groups
-        return Batch(list(map(with_references, pairs, map(self._sums.__getitem__, rows))))
+    def __init__(self, plan: RunPlan, engine: Engine) -> None:
+        super().__init__(plan, engine)
+        self.reference = reference_at_start(plan, engine)
+        # A callback that ends an epoch early can lead to any row, and not only to the planned ones.
+        needed = None
+        if not plan.recipe.train.callbacks:
+            steps = range(plan.batches.steps)
+            needed = sorted({row for step in steps for row in plan.batches.rows(step)})
+        self._sums = self.reference.sums(plan.data.train, needed)
+
+    def batch(self, rows: list[int], step: int) -> Batch:
+        groups = super().batch(rows, step).groups
+        pairs = zip(groups, rows, strict=True)
+        return Batch([with_references(group, self._sums[row]) for group, row in pairs])
 
 
-class Samples(Feed):
-    """They follow from the seed, the step and the weights, so a resumed run draws the same."""
+class SampleFeed(Feed):
+    """Samples and rewards answers to each prompt, for GRPO.
 
-    def __init__(self, plan: RunPlan, step: Step) -> None:
-        super().__init__(plan, step)
+    The samples depend only on the seed, the step and the weights, so a resumed run gets the same.
+    """
+
+    def __init__(self, plan: RunPlan, engine: Engine) -> None:
+        super().__init__(plan, engine)
         recipe = plan.recipe
         assert isinstance(recipe.objective, Grpo)
-        self._settings, self._rewards = recipe.objective, metrics_of(recipe.rewards)
-        loaded = LoadedModel(step.model, plan.vocabulary.tokenizer, recipe.hardware, chat=True)
-        self._generator = Generator(loaded)
-        self._start = TokenReference(recipe, step) if self._settings.beta else None
+        self._settings = recipe.objective
+        self._rewards = metrics_of(recipe.rewards)
+        loaded = LoadedModel(engine.model, plan.vocabulary.tokenizer, recipe.hardware, chat=True)
+        self._generator = Generator(loaded, decode=engine.decode)
+        self._start = TokenReference(recipe, engine) if engine.objective.needs_reference else None
 
-    def batch(self, rows: list[int], number: int) -> Batch:
-        seed = int(digest_value([self._plan.recipe.seed, number])[:8], 16)
+    def batch(self, rows: list[int], step: int) -> Batch:
+        seed = int(digest_value([self._plan.recipe.seed, step])[:8], 16)
         prompts = [self._plan.data.train[row].input_ids.tolist() for row in rows]
         answers = self._sample(prompts, seed)
-        scores = self._step.group.lead(partial(self._score, rows, prompts, answers, seed))
-        groups = list(map(_group, prompts, answers, scores[REWARD]))
-        measures: dict[str, Any] = {f"train_{name}": each for name, each in scores.items()} | {
-            "answer_tokens": [list(map(len, own)) for own in answers],
-            "answers_cut": [[not self._generator.ended(each) for each in own] for own in answers],
-            "equal_groups": np.ptp(scores[REWARD], axis=1, keepdims=True) == 0,
-        }
-        figures = {name: float(np.mean(each, 1).sum()) for name, each in measures.items()}
-        return Batch(self._start.add_to(groups) if self._start else groups, figures)
+        rewards = self._engine.group.run_on_leader(
+            partial(self._reward, rows, prompts, answers, seed)
+        )
+        groups = list(map(_group_of_samples, prompts, answers, rewards[REWARD]))
+        if self._start:
+            groups = self._start.add_to(groups)
+        return Batch(groups, self._figures(answers, rewards))
 
-    def _sample(self, prompts: list[list[int]], seed: int) -> list[list[list[int]]]:
-        """One rank draws all of a prompt's answers, so that a repeated prompt gets new ones."""
-        settings, group = self._settings, self._step.group
+    def _sample(self, prompts: list[Tokens], seed: int) -> list[list[Tokens]]:
+        """Returns `objective.samples` answers to each prompt. A repeated prompt gets new ones."""
+        settings = self._settings
         sampling = Sampling(settings.max_new_tokens, settings.temperature, top_k=0, seed=seed)
-        own = [*dict.fromkeys(map(tuple, prompts))][group.rank :: group.size]
-        times = Counter(map(tuple, prompts))
-        wanted = [(each, n) for each in own for n in range(times[each] * settings.samples)]
-        self._step.release()
-        written = self._generator.tokens([list(prompt) for prompt, _ in wanted], sampling)
-        found = group.gather(dict(zip(wanted, written, strict=True)))
-        numbers = {prompt: iter(range(n * settings.samples)) for prompt, n in times.items()}
-        return [
-            [found[prompt, next(numbers[prompt])] for _ in range(settings.samples)]
-            for prompt in map(tuple, prompts)
-        ]
+        repeated = [prompt for prompt in prompts for _ in range(settings.samples)]
+        answers = list(self._generator.tokens(repeated, sampling))
+        starts = range(0, len(answers), settings.samples)
+        return [answers[start : start + settings.samples] for start in starts]
 
     @cached_property
     def _questions(self) -> list[Question]:
-        """Of the stored training rows. A reward gets a row's own fields, which no token holds."""
-        read = [row for _, row, held_out in self._plan.scan.rows(every_field=True) if not held_out]
-        return [Question.of(n, read[n]) for n in self._plan.data.train.row_numbers().tolist()]
+        """The training rows with all their original fields, which reward functions receive."""
+        rows = [row for _, row, held_out in self._plan.scan.rows(every_field=True) if not held_out]
+        numbers = self._plan.data.train.row_numbers().tolist()
+        return [Question.of(number, rows[number]) for number in numbers]
 
-    def _score(
-        self, rows: list[int], prompts: list[list[int]], answers: list[list[list[int]]], seed: int
+    def _reward(
+        self, rows: list[int], prompts: list[Tokens], answers: list[list[Tokens]], seed: int
     ) -> dict[str, np.ndarray]:
-        """Each reward and their weighted sum, by prompt and sample."""
+        """Returns each reward and their weighted sum, as arrays of shape (prompts, samples)."""
         predictions = [
-            prediction_of(self._generator, self._questions[row], prompt, written)
-            for row, prompt, own in zip(rows, prompts, answers, strict=True)
-            for written in own
+            prediction_of(self._generator, self._questions[row], prompt, answer)
+            for row, prompt, samples in zip(rows, prompts, answers, strict=True)
+            for answer in samples
         ]
-        set_seed(seed)  # A user's function may draw at random, and may print.
+        set_seed(seed)  # A user's function may use random numbers, and may print.
+        scores = {}
         with redirect_stdout(sys.stderr):
-            scores = {
-                reward: np.reshape([reward.of_row(x)[0] for x in predictions], (len(rows), -1))
-                for reward in self._rewards
-            }
-        return {REWARD: reward_of(scores)} | {each.name: x for each, x in scores.items()}
+            for reward in self._rewards:
+                values = [reward.of_row(prediction)[0] for prediction in predictions]
+                scores[reward] = np.reshape(values, (len(rows), -1))
+        by_name = {reward.name: values for reward, values in scores.items()}
+        return {REWARD: reward_of(scores)} | by_name
+
+    def _figures(
+        self, answers: list[list[Tokens]], rewards: dict[str, np.ndarray]
+    ) -> dict[str, float]:
+        """Returns the figures to log, averaged over each prompt's samples and then summed."""
+        by_sample: dict[str, Any] = {f"train_{name}": values for name, values in rewards.items()}
+        by_sample["answer_tokens"] = [list(map(len, samples)) for samples in answers]
+        by_sample["answers_cut"] = [
+            [not self._generator.ended(answer) for answer in samples] for samples in answers
+        ]
+        by_sample["equal_groups"] = np.ptp(rewards[REWARD], axis=1, keepdims=True) == 0
+        return {name: float(np.mean(values, 1).sum()) for name, values in by_sample.items()}
 
 
-def _group(prompt: list[int], answers: list[list[int]], rewards: np.ndarray) -> Group:
+def _group_of_samples(prompt: Tokens, answers: list[Tokens], rewards: np.ndarray) -> Group:
     unlabelled = [IGNORED] * len(prompt)
     rows = (
         Example(np.array(prompt + answer), np.array(unlabelled + answer), advantage=advantage)
@@ -136,6 +155,10 @@ def _group(prompt: list[int], answers: list[list[int]], rewards: np.ndarray) -> 
     return Group(tuple(rows), divisible=True)
 
 
-def feed_for(plan: RunPlan, step: Step) -> Feed:
-    kind = {"dpo": ReferencedPairs, "grpo": Samples}.get(plan.recipe.objective.kind, Feed)
-    return kind(plan, step)
+def feed_for(plan: RunPlan, engine: Engine) -> Feed:
+    """Returns the feed that the objective needs, by what it reads and compares with."""
+    if plan.recipe.objective.reads == "prompts":
+        return SampleFeed(plan, engine)
+    if engine.objective.needs_reference:
+        return ReferenceFeed(plan, engine)
+    return Feed(plan, engine)

@@ -1,11 +1,11 @@
-"""Gets every rank a model and a trainer. Rank 0 calls these, and the others follow it."""
+"""Gives every rank a model and a trainer. Rank 0 calls these functions, and the others follow."""
 
 from functools import partial
 from typing import Any
 
 from safetensors.torch import load_file
 
-from runner.engine.core import Step
+from runner.engine.engine import Engine
 from runner.engine.objectives import objective_of
 from runner.engine.ranks import ProcessGroup
 from runner.engine.weights import set_initial_weights
@@ -21,21 +21,24 @@ from runner.runs.request import Request, pause_step
 from runner.system.console import log
 from runner.training.arguments import training_arguments
 from runner.training.recorder import Recorder
-from runner.training.trainer import RecipeTrainer, ResumePoint
+from runner.training.trainer import RecipeTrainer, logs_trl_figures
+from runner.training.trainer_state import ResumePoint
 
 
 def _load(plan: RunPlan) -> tuple[RunPlan, CausalLM]:
     runtime.reset_peak_memory(plan.recipe.hardware)
-    recipe, model = plan.recipe, plan.build_model()
+    model = plan.build_model()
     require_magnitudes(model)
-    if recipe.train.init_from:
-        set_initial_weights(trainable(model), load_file(recipe.train.init_from))
-    if reason := (plan := plan.try_side_by_side(model)).padded_because:
-        log.info(f"Padding rows, as {reason}.")
+    if init_from := plan.recipe.train.init_from:
+        set_initial_weights(trainable(model), load_file(init_from))
+    plan = plan.try_side_by_side(model)
+    if plan.padded_because:
+        log.info(f"Padding rows, as {plan.padded_because}.")
     return plan, model
 
 
-def _sft_trainer(plan: RunPlan, step: Step, *own: Any, **parts: Any) -> RecipeTrainer:
+def _sft_trainer(plan: RunPlan, engine: Engine, *others: Any, **arguments: Any) -> RecipeTrainer:
+    """Builds a `RecipeTrainer` that is also TRL's SFTTrainer, and trains the same weights."""
     from datasets import Dataset
     from trl import SFTTrainer
 
@@ -43,15 +46,15 @@ def _sft_trainer(plan: RunPlan, step: Step, *own: Any, **parts: Any) -> RecipeTr
         pass
 
     for name in ("train_dataset", "eval_dataset"):
-        parts[name] = Dataset(parts[name].table, fingerprint=plan.data.key)
-    weights = {parameter: parameter.data for parameter in trainable(step.model).values()}
-    config = step.model.config.get_text_config()
+        arguments[name] = Dataset(arguments[name].table, fingerprint=plan.data.key)
+    weights = {parameter: parameter.data for parameter in trainable(engine.model).values()}
+    config = engine.model.config.get_text_config()
     expert_loss = getattr(config, "output_router_logits", None)
     trainer = RecipeSFTTrainer(
-        plan, step, *own, processing_class=plan.vocabulary.tokenizer, **parts
+        plan, engine, *others, processing_class=plan.vocabulary.tokenizer, **arguments
     )
-    # SFTTrainer rounds a 4-bit model's adapter to bf16 and switches on the experts' loss;
-    # both trainers are to train the same thing.
+    # SFTTrainer rounds a 4-bit model's adapter to bf16 and switches on the loss that balances
+    # experts. Both changes are undone.
     for parameter, data in weights.items():
         parameter.data = data
     if expert_loss is not None:
@@ -59,38 +62,52 @@ def _sft_trainer(plan: RunPlan, step: Step, *own: Any, **parts: Any) -> RecipeTr
     return trainer
 
 
-def _train(plan: RunPlan, model: CausalLM, stretch: ResumePoint, recorder: Recorder | None) -> bool:
-    recipe, group = plan.recipe, ProcessGroup.current()
-    limit = MemoryEstimate(plan).tokens_per_pass()
-    if not recipe.hardware.tokens_per_pass:  # It may have been halved before the checkpoint.
-        limit = min(limit, stretch.stored.get("tokens_per_pass") or limit)
-    padded, noise = bool(plan.padded_because), recipe.train.neftune_alpha
-    if recipe.objective.kind != "sft":  # It would be noise in each comparison of two answers.
+def _build_engine(plan: RunPlan, model: CausalLM, resume: ResumePoint) -> Engine:
+    recipe = plan.recipe
+    tokens = MemoryEstimate(plan).tokens_per_pass()
+    if not recipe.hardware.tokens_per_pass:  # Running out of memory may have halved it earlier.
+        tokens = min(tokens, resume.stored.get("tokens_per_pass") or tokens)
+    if recipe.objective.kind != "sft":  # Dropout would add noise to each comparison of answers.
         switch_off_dropout(model)
-    step = Step(model, recipe.hardware, limit, padded, recipe.seed, noise, objective_of(recipe))
+    return Engine(
+        model,
+        recipe.hardware,
+        tokens,
+        padded=bool(plan.padded_because),
+        objective=objective_of(recipe),
+        seed=recipe.seed,
+        neftune_alpha=recipe.train.neftune_alpha,
+        measures_tokens=logs_trl_figures(plan),
+    )
+
+
+def _train(plan: RunPlan, model: CausalLM, resume: ResumePoint, recorder: Recorder | None) -> bool:
+    engine = _build_engine(plan, model, resume)
     runtime.reuse_freed_memory()
-    build = _sft_trainer if recipe.trainer.kind == "sft" else RecipeTrainer
-    with group.in_step():
-        args = training_arguments(plan, resumed=bool(stretch.checkpoint))
-        rows = {"train_dataset": plan.data.train, "eval_dataset": plan.data.eval}
-        return build(plan, step, stretch, recorder, args=args, **rows).run()
+    build = _sft_trainer if plan.recipe.trainer.kind == "sft" else RecipeTrainer
+    with engine.group.training():
+        args = training_arguments(plan, resumed=bool(resume.checkpoint))
+        datasets = {"train_dataset": plan.data.train, "eval_dataset": plan.data.eval}
+        return build(plan, engine, resume, recorder, args=args, **datasets).run()
 
 
 def _follow(resolved: ResolvedRecipe) -> None:
+    """Runs on every rank but 0: loads the model, waits for the resume point, and trains."""
     with runtime.configured(resolved.recipe.hardware):
         hub.fetch_weights(resolved.recipe.model)
         plan, _ = with_untrained_rows(plan_run(resolved))
-        _train(*_load(plan), ProcessGroup.current().share(), None)
+        plan, model = _load(plan)
+        _train(plan, model, ProcessGroup.current().broadcast(), recorder=None)
 
 
 def load_model(plan: RunPlan) -> tuple[RunPlan, CausalLM]:
-    """The adapted model, and the plan with the final decision on padding."""
-    ProcessGroup.current().share(partial(_follow, plan.resolved))
+    """Loads the model on every rank. The returned plan says whether its rows must be padded."""
+    ProcessGroup.current().broadcast(partial(_follow, plan.resolved))
     return _load(plan)
 
 
 def train(plan: RunPlan, model: CausalLM, recorder: Recorder, request: Request) -> bool:
-    """True if the run is done, and False if it has paused where it was asked to."""
+    """Trains on every rank. Returns True if the run is done, and False if a sweep paused it."""
     pause_at = pause_step(plan.batches.steps, request.pause_at)
-    stretch = ResumePoint(recorder.resumed_from, recorder.stored, pause_at)
-    return _train(plan, model, ProcessGroup.current().share(stretch), recorder)
+    resume = ResumePoint(recorder.resumed_from, recorder.stored, pause_at)
+    return _train(plan, model, ProcessGroup.current().broadcast(resume), recorder)

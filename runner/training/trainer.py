@@ -1,141 +1,118 @@
-"""Transformers' Trainer, taking the runner's step. One item of its loader is one optimizer step.
+"""Transformers' Trainer, with the engine's gradients. One item of its loader is one optimizer step.
 
-Trainer runs the loop, the clipping, the optimizer, the schedule and the loss scaler. This class
-gives it each step's gradients, and logs, evaluates and saves when `TrainerControl` says so.
+Trainer runs the loop, the clipping, the optimizer, the schedule and the loss scaler. This subclass
+supplies each step's gradients, and logs, evaluates and saves when `TrainerControl` asks for it.
 """
 
 import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import Field
 from transformers import PrinterCallback, Trainer, TrainerControl
 
-from runner.engine import weights
-from runner.engine.core import Step, StepResult
+from runner.config.scores import name_of
+from runner.engine.engine import Engine, StepResult
+from runner.engine.weights import save_weights
 from runner.errors import Diverged, Interrupted
-from runner.model.plan import RunPlan, trainable
-from runner.runs.summary import Counters
+from runner.model.plan import RunPlan
 from runner.scoring.metrics import MetricFailed
 from runner.system import signals
 from runner.training.callbacks import UserCallbacks, hooks
+from runner.training.checkpoint_tensors import load_tensors, save_tensors
 from runner.training.evaluator import Evaluator
 from runner.training.feeds import Batch, feed_for
 from runner.training.optimizers import build_optimizer, build_schedule, current_rates
 from runner.training.recorder import Recorder
+from runner.training.trainer_state import Progress, ResumePoint
 
 
-@dataclass(frozen=True)
-class ResumePoint:
-    """The part of a run that one process trains."""
-
-    checkpoint: Path | None
-    stored: dict[str, Any]
-    """That checkpoint's `state.json`."""
-    pause_at: int | None
+class _LeaveLoop(Exception):
+    """Raised to leave Trainer's loop without firing the events that mark the end of training."""
 
 
-class Progress(Counters):
-    """The trainer's part of a checkpoint. No rows are stored, as they follow from `steps`."""
-
-    done: bool = False
-    skipped_steps: int = 0
-    """Their rows were passed over, as a callback ended an epoch early."""
-    save_due: bool = False
-    """A save was asked for, and `on_save` has not fired yet."""
-    interval_sums: dict[str, float] = Field(default_factory=dict)
-    """The loss and the objective's figures since the last log."""
-    interval_tokens: float = 0
-    """Their weight, which under cross-entropy is the number of trained tokens."""
-    interval_figures: dict[str, float] = Field(default_factory=dict)
-    """Those of the samples, summed over `interval_groups`."""
-    interval_groups: int = 0
-    steps_without_signal: int = 0
-    """In a row, in which each prompt's samples all had the same reward."""
-
-
-def _add(totals: dict[str, float], more: dict[str, float]) -> None:
-    totals |= {name: totals.get(name, 0) + value for name, value in more.items()}
-
-
-class _Leave(Exception):
-    """Leaves Trainer's loop without the events that mark the end of training."""
+def logs_trl_figures(plan: RunPlan) -> bool:
+    """Returns whether the run logs TRL's `mean_token_accuracy`, `entropy` and `num_tokens`."""
+    return plan.recipe.trainer.kind == "sft" and plan.recipe.objective.kind == "sft"
 
 
 class RecipeTrainer(Trainer):
+    """Trains one run on one rank. Only rank 0 has a `recorder`, and so only rank 0 writes files."""
+
     control: TrainerControl
     lr_scheduler: Any
 
     def __init__(
         self,
         plan: RunPlan,
-        step: Step,
-        stretch: ResumePoint,
+        engine: Engine,
+        resume: ResumePoint,
         recorder: Recorder | None,
-        **parts: Any,
+        **trainer_arguments: Any,
     ) -> None:
-        self._plan, self._step, self._stretch, self._recorder = plan, step, stretch, recorder
-        self.progress = Progress.model_validate(stretch.stored)
-        self.progress.save_due &= bool(plan.recipe.train.callbacks)
-        self._feed = feed_for(plan, step)
-        self._evaluator = Evaluator(plan, step, stretch.stored, self._feed.reference)
-        self._weights = trainable(step.model)
+        self._plan = plan
+        self._engine = engine
+        self._resume = resume
+        self._recorder = recorder
+        self.progress = Progress.model_validate(resume.stored)
+        if not plan.recipe.train.callbacks:
+            self.progress.save_due = False
+        self._feed = feed_for(plan, engine)
+        self._evaluator = Evaluator(plan, engine, resume.stored, self._feed.reference)
         self._stop_request = signals.StopRequest()
-        self._result, self._step_began = StepResult(), 0.0
         self._batch = Batch()
+        self._result = StepResult()
+        self._step_began = 0.0
         self._rates: dict[str, float] = {}
         self._row: dict[str, Any] = {}
-        """What this step adds to `metrics.jsonl`."""
-        optimizer = build_optimizer(step.model, plan.recipe)
-        self._callbacks = UserCallbacks(plan, step, self)
-        before = hooks(
+        """The values that the current step adds to `metrics.jsonl`."""
+        optimizer = build_optimizer(engine.model, plan.recipe)
+        self._callbacks = UserCallbacks(plan, engine, self)
+        before_users = hooks(
             self,
             on_train_begin=self._begin,
             on_optimizer_step=self._note_rates,
             on_step_end=self._count_step,
-            on_train_end=self._take_best,
+            on_train_end=self._load_best_weights,
         )
-        after = hooks(
+        after_users = hooks(
             self,
-            on_train_begin=self._leave_if_far_enough,
-            on_epoch_begin=self._leave_if_far_enough,
+            on_train_begin=self._leave_if_nothing_to_train,
+            on_epoch_begin=self._leave_if_nothing_to_train,
             on_step_end=self._after_step,
             on_epoch_end=self._after_epoch,
         )
+        schedule = build_schedule(optimizer, plan.recipe.train, plan.batches.steps)
         super().__init__(
-            model=step.model,
-            optimizers=(
-                optimizer,
-                build_schedule(optimizer, plan.recipe.train, plan.batches.steps),
-            ),
-            callbacks=[before, *self._callbacks.in_order(), after],
+            model=engine.model,
+            optimizers=(optimizer, schedule),
+            callbacks=[before_users, *self._callbacks.in_order(), after_users],
             data_collator=list,
-            **parts,
+            **trainer_arguments,
         )
         self.remove_callback(PrinterCallback)
 
     def run(self) -> bool:
-        """True if the run is done, and the model has its final weights. False if it has paused."""
+        """Trains, and returns True once the model has its final weights, or False at a pause."""
         try:
-            with signals.deferring() as self._stop_request, suppress(_Leave):
+            with signals.deferring() as self._stop_request, suppress(_LeaveLoop):
                 self.train()
         except MetricFailed as error:
+            weights = self._engine.whole_weights()
             if not (self._recorder and self.progress.steps):
                 raise
             # Fixing a function that steers the run changes the id, and then no checkpoint helps.
             file = self._recorder.run.path / "weights_at_failure.safetensors"
-            weights.save_weights(self._weights, file)
+            save_weights(weights, file)
             raise MetricFailed(
                 f"{error} The same command resumes from the last checkpoint. Changed code starts a "
                 f"new run; for that, the weights so far are kept: train.init_from={file}"
             ) from error
         finally:
-            self._step.release()
+            self._engine.release()
             if self._recorder:
                 self._recorder.stop(self._state_dict())
         self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
@@ -143,106 +120,107 @@ class RecipeTrainer(Trainer):
         return self.progress.done
 
     def get_train_dataloader(self) -> torch.utils.data.DataLoader:
-        # It only counts an epoch's steps. Every rank finds a step's rows itself.
+        """Returns a loader that only counts an epoch's steps. Each rank finds the rows itself."""
         steps = range(self._plan.batches.steps_per_epoch)
         return torch.utils.data.DataLoader(steps, batch_size=None, collate_fn=lambda _: {})
 
     def training_step(self, *unused: Any, **more: Any) -> torch.Tensor:
-        self._step_began, number = time.monotonic(), self.progress.steps
+        self._step_began = time.monotonic()
+        step = self.progress.steps
         # Trainer holds the schedule back when fp16's scaler skips a step of some optimizers.
-        while self.lr_scheduler.last_epoch < number:
+        while self.lr_scheduler.last_epoch < step:
             self.lr_scheduler.step()
         try:
-            self._batch = self._feed.batch(self._plan.batches.rows(self._position), number)
+            self._batch = self._feed.batch(self._plan.batches.rows(self._data_position), step)
         except MetricFailed:
-            if number and not self._callbacks:  # They have already heard that this step begins.
+            # A callback has already seen this step begin, so its state could not be resumed.
+            if step and not self._callbacks:
                 self._write_checkpoint()
             raise
-        groups = self._batch.groups
-        self._result = result = self._step.gradients(groups, number, self.accelerator.backward)
+        result = self._engine.gradients(self._batch.groups, step, self.accelerator.backward)
+        self._result = result
         scale = self.accelerator.scaler.get_scale() if self.accelerator.scaler else 1
         result.gradient_norm /= scale
         if not math.isfinite(result.loss):
-            raise Diverged("loss", result.loss, number + 1)
-        # In fp16 the scaler skips such a step and lowers its scale, until there is none left.
+            raise Diverged("loss", result.loss, step + 1)
+        # In fp16 the scaler skips such a step and lowers its scale, until the scale reaches 1.
         if not math.isfinite(result.gradient_norm) and scale <= 1:
-            raise Diverged("gradient", result.gradient_norm, number + 1)
+            raise Diverged("gradient", result.gradient_norm, step + 1)
         return torch.tensor(result.loss, device=self.args.device)
 
     def evaluate(self, *unused: Any, **more: Any) -> dict[str, float]:
-        number = self._evaluator.state.evaluated_step = self.progress.steps
-        self._row |= self._evaluator.evaluate(number)
-        if not number:
+        step = self.progress.steps
+        self._evaluator.state.evaluated_step = step
+        self._row |= self._evaluator.evaluate(step)
+        if step == 0:
             self._record_row()
-        if scores := dict(self._evaluator.state.scores):
+        scores = dict(self._evaluator.state.scores)
+        if scores:
             self.log(scores)
-            if not (name := self._evaluator.best_by.name).startswith("eval_"):
-                scores[f"eval_{name}"] = scores[name]  # Where `EarlyStoppingCallback` looks for it.
+            name = self._evaluator.best_by.name
+            if not name.startswith("eval_"):
+                scores[f"eval_{name}"] = scores[
+                    name
+                ]  # `EarlyStoppingCallback` looks for this name.
             self.control = self.callback_handler.on_evaluate(
                 self.args, self.state, self.control, scores
             )
         return scores
 
+    @property
+    def _data_position(self) -> int:
+        """The step whose rows come next. It is ahead of `steps` if a callback has skipped rows."""
+        return self.progress.steps + self.progress.skipped_steps
+
+    @property
+    def steps_left_in_epoch(self) -> int:
+        return -self._data_position % self._plan.batches.steps_per_epoch
+
     def _begin(self) -> None:
         if self._recorder:
             self._recorder.start(self.args, self.model)
         self.restore()
-        # The scaler starts with its first loss, and a rank may have no rows in its first step.
+        # The scaler is set up by its first loss, and a rank may have no rows in its first step.
         if scaler := self.accelerator.scaler:
             scaler.scale(torch.zeros((), device=self.args.device))
 
-    def _leave_if_far_enough(self) -> None:
+    def _leave_if_nothing_to_train(self) -> None:
         if self.progress.done:  # Only the export was missing.
             self.callback_handler.on_train_end(self.args, self.state, self.control)
-            raise _Leave
-        # A kill may come between a pause's checkpoint and its summary.
-        if self.progress.steps >= (self._stretch.pause_at or math.inf):
-            self._score_for_sweep()  # The sweep that paused it may have gone by another score.
+            raise _LeaveLoop
+        # The process may have been killed between a pause's checkpoint and its summary.
+        if self.progress.steps >= (self._resume.pause_at or math.inf):
+            self._score_for_sweep()  # The sweep that paused the run may have used another metric.
             if self._row:
                 self._record_row()
-                if not self._callbacks:  # Theirs is not the state of an unbroken run yet.
+                # The callbacks' saved state has not been restored yet, and must not be overwritten.
+                if not self._callbacks:
                     self._write_checkpoint()
-            raise _Leave
-
-    @property
-    def _position(self) -> int:
-        """Which step's rows come next."""
-        return self.progress.steps + self.progress.skipped_steps
-
-    @property
-    def left_in_epoch(self) -> int:
-        return -self._position % self._plan.batches.steps_per_epoch
+            raise _LeaveLoop
 
     def _note_rates(self) -> None:
         self._rates = current_rates(self.optimizer)
 
     def _count_step(self) -> None:
-        progress, result, groups = self.progress, self._result, self._batch.groups
-        progress.steps += 1
-        progress.tokens_seen += sum(map(len, groups))
-        progress.trained_tokens += sum(each.trained_tokens for each in groups)
-        progress.interval_tokens += result.weight
-        progress.interval_groups += len(groups)
-        _add(progress.interval_sums, result.sums)
-        _add(progress.interval_figures, self._batch.figures)
-        is_flat = self._batch.figures.get("equal_groups") == len(groups)
-        progress.steps_without_signal = (progress.steps_without_signal + 1) * is_flat
-        progress.training_seconds += time.monotonic() - self._step_began
-        progress.tokens_per_second = progress.tokens_seen / progress.training_seconds
-        progress.tokens_per_pass = self._step.tokens_per_pass
+        progress = self.progress
+        progress.add_step(self._batch, self._result, time.monotonic() - self._step_began)
+        progress.tokens_per_pass = self._engine.tokens_per_pass
         progress.threads = torch.get_num_threads()
         self._update_state()
-        # Samples are drawn even where there is nothing to score.
-        self.control.should_evaluate |= progress.steps % self._plan.recipe.train.eval_every == 0
+        # Trainer would not evaluate without held-out rows, but there may be samples to generate.
+        if progress.steps % self._plan.recipe.train.eval_every == 0:
+            self.control.should_evaluate = True
         if self._recorder:
-            self._recorder.display.advance(progress, result.loss)
+            self._recorder.display.advance(progress, self._result.loss)
 
     def _update_state(self) -> None:
-        """Makes `TrainerState` true for the whole run, and not only for this process's part."""
-        state, progress, best = self.state, self.progress, self._evaluator.state
-        state.global_step, state.num_input_tokens_seen = progress.steps, progress.tokens_seen
-        state.epoch = self._position / self._plan.batches.steps_per_epoch
-        state.total_flos = 6.0 * progress.tokens_seen * self._plan.base_parameters
+        """Makes `TrainerState` describe the whole run, including the steps before a resume."""
+        state = self.state
+        best = self._evaluator.state
+        state.global_step = self.progress.steps
+        state.num_input_tokens_seen = self.progress.tokens_seen
+        state.epoch = self._data_position / self._plan.batches.steps_per_epoch
+        state.total_flos = 6.0 * self.progress.tokens_seen * self._plan.base_parameters
         state.best_metric = best.best_scores.get(self._evaluator.best_by.name)
         state.best_global_step = best.best_step
         folder = Path(self.args.output_dir, f"checkpoint-{best.best_step}")
@@ -250,44 +228,52 @@ class RecipeTrainer(Trainer):
 
     def _after_step(self) -> None:
         self._log_and_evaluate()
-        # A resumed run enters an epoch midway, so its loader would run on.
-        self.control.should_epoch_stop |= not self.left_in_epoch
-        # An epoch's last step is closed after `on_epoch_end`, so that its checkpoint has it all.
+        # A resumed run enters an epoch midway, so its loader would run past the epoch's end.
+        if not self.steps_left_in_epoch:
+            self.control.should_epoch_stop = True
+        # An epoch's last step is closed after `on_epoch_end`, so that its checkpoint includes that.
         if not (self.control.should_epoch_stop or self.control.should_training_stop):
             self._close_step()
 
     def _after_epoch(self) -> None:
         if self.progress.done:
             return
-        self.progress.skipped_steps += self.left_in_epoch * (not self.control.should_training_stop)
-        last = self.state.num_train_epochs * self._plan.batches.steps_per_epoch
-        self.control.should_training_stop |= self._position >= last
+        if not self.control.should_training_stop:
+            self.progress.skipped_steps += self.steps_left_in_epoch
+        if self._data_position >= self.state.num_train_epochs * self._plan.batches.steps_per_epoch:
+            self.control.should_training_stop = True
         self._log_and_evaluate()
         self._close_step()
 
     def _log_and_evaluate(self) -> None:
-        """As `TrainerControl` asks, and always before training stops."""
-        control, number = self.control, self.progress.steps
-        if (control.should_log or control.should_training_stop) and self.progress.interval_tokens:
+        """Logs and evaluates if `TrainerControl` asks for it, and always before training stops."""
+        step = self.progress.steps
+        should_log = self.control.should_log or self.control.should_training_stop
+        if should_log and self.progress.interval_tokens:
             self._log_loss()
-        due = self.control.should_evaluate or self.control.should_training_stop
-        if due and self._evaluator.state.evaluated_step != number:
+        should_evaluate = self.control.should_evaluate or self.control.should_training_stop
+        if should_evaluate and self._evaluator.state.evaluated_step != step:
             self.evaluate()
-            self.control.should_training_stop |= self._evaluator.track_best(number)
+            if self._evaluator.track_best(step):
+                self.control.should_training_stop = True
             self._update_state()
             self._log_and_evaluate()  # The scores may have stopped the run.
-        # Any flag that is left set would make Trainer do the same in its own way.
-        self.progress.save_due |= self.control.should_save
+        if self.control.should_save:
+            self.progress.save_due = True
+        self._clear_requests()
+
+    def _clear_requests(self) -> None:
+        """Clears the flags that would make Trainer log, evaluate or save again in its own way."""
         self.control.should_log = self.control.should_evaluate = self.control.should_save = False
 
     def _log_loss(self) -> None:
-        progress, norm = self.progress, self._result.gradient_norm
-        logs = {name: x / progress.interval_tokens for name, x in progress.interval_sums.items()}
-        progress.train_loss, progress.interval_sums, progress.interval_tokens = logs["loss"], {}, 0
-        logs |= {n: x / progress.interval_groups for n, x in progress.interval_figures.items()}
-        progress.interval_figures, progress.interval_groups = {}, 0
-        logs |= self._rates
-        logs |= {"grad_norm": norm} if math.isfinite(norm) else {}
+        logs = self.progress.end_interval() | self._rates
+        if math.isfinite(self._result.gradient_norm):
+            logs["grad_norm"] = self._result.gradient_norm
+        if logs_trl_figures(self._plan):
+            logs["num_tokens"] = self.progress.tokens_seen
+            for metric in self._plan.recipe.metrics:  # The user's own `entropy` keeps its name.
+                logs.pop(name_of(metric), None)
         self._row = logs | self._row
         self.log(logs)
 
@@ -296,33 +282,42 @@ class RecipeTrainer(Trainer):
             self._recorder.record({"step": self.progress.steps, **self._row})
         self._row = {}
 
+    @property
+    def _is_pausing(self) -> bool:
+        return self.progress.steps == self._resume.pause_at and not self.progress.done
+
     def _close_step(self) -> None:
-        """Records and saves the step, and leaves the loop for a signal or a pause."""
-        progress, evaluator, number = self.progress, self._evaluator, self.progress.steps
+        """Records the step, saves a checkpoint if one is due, and stops for a signal or a pause."""
+        progress = self.progress
+        step = progress.steps
         progress.done = self.control.should_training_stop
-        progress.stopped_early = progress.done and number < self._plan.batches.steps
-        pausing = number == self._stretch.pause_at and not progress.done
-        if pausing and evaluator.state.evaluated_step != number:
-            self._row |= evaluator.evaluate(number)  # No event, as an unbroken run has none here.
-        if pausing:
+        progress.stopped_early = progress.done and step < self._plan.batches.steps
+        if self._is_pausing:
+            # No callback event fires for this evaluation, as an unbroken run would have none here.
+            if self._evaluator.state.evaluated_step != step:
+                self._row |= self._evaluator.evaluate(step)
             self._score_for_sweep()
         if progress.done:
-            evaluator.finish()
+            self._evaluator.finish()
+            progress.save_due = True
         self._record_row()
         if self._recorder:
-            self._recorder.watch_signal(number, progress.steps_without_signal, progress.done)
-        # Ranks get a signal at different moments, and must stop at the same step.
-        own = self._stop_request.number
-        numbers, signalled = self._step.group.add_up(own, bool(own))
-        progress.save_due |= progress.done
-        if progress.save_due or signalled or pausing:
+            self._recorder.watch_signal(step, progress.steps_without_signal, progress.done)
+        stop_signal = self._stop_signal_of_any_rank()
+        if progress.save_due or stop_signal or self._is_pausing:
             self._write_checkpoint()
-        if signalled:
-            message = f"Stopped after step {number}, and saved. {signals.HOW_TO_CONTINUE}"
-            raise Interrupted(message, round(numbers / signalled))
-        if pausing:
-            raise _Leave
+        if stop_signal:
+            message = f"Stopped after step {step}, and saved. {signals.HOW_TO_CONTINUE}"
+            raise Interrupted(message, stop_signal)
+        if self._is_pausing:
+            raise _LeaveLoop
         self.announce_save()
+
+    def _stop_signal_of_any_rank(self) -> int:
+        """Returns the number of a signal that any rank received, or 0, on every rank."""
+        received = self._stop_request.number
+        total, ranks = self._engine.group.sum(received, bool(received))
+        return round(total / ranks) if ranks else 0
 
     def _score_for_sweep(self) -> None:
         try:
@@ -333,42 +328,52 @@ class RecipeTrainer(Trainer):
             raise
 
     def announce_save(self) -> None:
-        if self.progress.save_due:
-            self.progress.save_due = False
-            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
-            if self.control.should_training_stop:
-                self._after_epoch()
-            self.control.should_log = self.control.should_evaluate = self.control.should_save = (
-                False
-            )
+        """Fires the callbacks' `on_save` event if it is due, and acts on what they ask for."""
+        if not self.progress.save_due:
+            return
+        self.progress.save_due = False
+        self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+        if self.control.should_training_stop:
+            self._after_epoch()
+        self._clear_requests()
 
     def _state_dict(self) -> dict[str, Any]:
         return self.progress.model_dump() | self._evaluator.state.model_dump()
 
     def _stateful_parts(self) -> dict[str, Any]:
-        parts = {"optimizer": self.optimizer, "schedule": self.lr_scheduler}
-        parts |= {"scaler": self.accelerator.scaler, "callbacks": self._callbacks}
+        parts = {
+            "optimizer": self.optimizer,
+            "schedule": self.lr_scheduler,
+            "scaler": self.accelerator.scaler,
+            "callbacks": self._callbacks,
+        }
         return {name: part for name, part in parts.items() if part}
 
     def _write_checkpoint(self) -> None:
-        if not all(weight.isfinite().all() for weight in self._weights.values()):
+        """Collects the run's state on every rank, and has rank 0 write it."""
+        weights = self._engine.whole_weights()
+        if not all(weight.isfinite().all() for weight in weights.values()):
             raise Diverged("weight", math.nan, self.progress.steps)
-        self._step.group.lead(self._write_on_rank_zero)
-        self._update_state()
+        states = {name: part.state_dict() for name, part in self._stateful_parts().items()}
+        best = self._evaluator.best_weights
+        tensors = partial(save_tensors, weights=weights, best=best, states=states)
 
-    def _write_on_rank_zero(self) -> None:
-        assert self._recorder
-        best, parts = self._evaluator.best_weights, self._stateful_parts()
-        tensors = partial(weights.save_tensors, weights=self._weights, best=best, parts=parts)
-        pausing = self.progress.steps == self._stretch.pause_at and not self.progress.done
-        self._recorder.save_checkpoint(self._state_dict() | {"pausing": pausing}, tensors)
+        def write() -> None:
+            assert self._recorder
+            state = self._state_dict() | {"pausing": self._is_pausing}
+            self._recorder.save_checkpoint(state, tensors)
+
+        self._engine.group.run_on_leader(write)
+        self._update_state()
 
     def restore(self) -> None:
-        if folder := self._stretch.checkpoint:
-            best = weights.load_tensors(folder, self._weights, self._stateful_parts())
-            self._evaluator.best_weights = best
+        """Loads the checkpoint that the run resumes from, if there is one."""
+        if folder := self._resume.checkpoint:
+            self._evaluator.best_weights = load_tensors(
+                folder, self._engine, self._stateful_parts()
+            )
         self._update_state()
 
-    def _take_best(self) -> None:
-        if best := self._evaluator.best_weights:
-            weights.set_weights(self._weights, best)
+    def _load_best_weights(self) -> None:
+        if self._evaluator.best_weights:
+            self._engine.load_weights(self._evaluator.best_weights)

@@ -14,8 +14,8 @@ from runner import experiment
 from runner.config.compose import compose
 from runner.config.machine import gpus
 from runner.config.schema import Hardware
-from runner.engine.core import Step
-from runner.model import packing, runtime
+from runner.engine.engine import Engine
+from runner.model import attention, runtime
 from runner.runs.folder import list_runs
 from runner.runs.request import Request
 
@@ -47,7 +47,7 @@ def test_grouped_heads_need_no_quadratic_kernel(kind, precision, padded):
     loss.backward()
     expected = gradients(model)
     linear = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
-    step = Step(model.cuda(), hardware, 4096, padded)
+    step = Engine(model.cuda(), hardware, 4096, padded)
     with sdpa_kernel(linear):
         result = step.gradients(alone(rows), 0, torch.Tensor.backward)
     step.release()
@@ -58,8 +58,8 @@ def test_grouped_heads_need_no_quadratic_kernel(kind, precision, padded):
 
 
 def test_flash_attention_is_used_where_the_card_has_it(train, monkeypatch):
-    calls, real = [], packing.varlen_attn
-    monkeypatch.setattr(packing, "varlen_attn", lambda *a, **k: calls.append(1) or real(*a, **k))
+    calls, real = [], attention.varlen_attn
+    monkeypatch.setattr(attention, "varlen_attn", lambda *a, **k: calls.append(1) or real(*a, **k))
     assert train(CUDA, "train.max_steps=1", "merge=false").summary.padded_because is None
     assert bool(calls) == gpus()[0].has_bf16
 

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import CLIPVisionConfig, LlamaConfig, LlavaConfig, LlavaForConditionalGeneration
 
 from runner.data.store import Example
-from runner.engine.core import Step
+from runner.engine.engine import Engine
+from runner.engine.forward import ForwardPass
 from runner.errors import RunFailed
 from runner.model import packing
 from runner.model.cpu import blocked_attention, onednn
@@ -17,7 +19,7 @@ from runner.model.memory import LOGITS_PER_CHUNK
 from runner.model.padding import padding_reason
 
 from support import tiny
-from support.gradients import CPU, alone, assert_close, ours, some_rows, stock
+from support.gradients import CPU, alone, assert_close, gradients, ours, some_rows, stock
 
 PADDED = {
     "bloom": "attention cannot be replaced",
@@ -43,7 +45,7 @@ def test_several_openings_are_each_computed_once(kind, in_blocks, monkeypatch):
     model, sizes = tiny.new_model(kind), []
     rows = [row for pair in zip(some_rows(1), some_rows(2), strict=True) for row in pair]
     expected = stock(model, rows)
-    monkeypatch.setattr(packing.Layout, "suits_blocks", lambda *_: in_blocks)
+    monkeypatch.setattr(blocked_attention.BlockedKernel, "is_faster", lambda *_: in_blocks)
     monkeypatch.setattr(blocked_attention, "QUERIES_PER_BLOCK", 12)
     monkeypatch.setattr(blocked_attention, "MOST_KEYS_KEPT", 20)
     model.get_input_embeddings().register_forward_pre_hook(lambda _, x: sizes.append(x[0].numel()))
@@ -63,8 +65,10 @@ def test_several_openings_are_each_computed_once(kind, in_blocks, monkeypatch):
     ],
 )
 def test_blocks_are_for_short_rows_in_a_wide_model_or_with_an_opening(length, shares, heads, suits):
-    layout = packing.Layout([length] * 2, spread=torch.arange(2 * length) if shares else None)
-    assert layout.suits_blocks(torch.empty(1, heads, 64)) == suits
+    kernel = blocked_attention.BlockedKernel(
+        [length] * 2, torch.arange(2 * length) if shares else None
+    )
+    assert kernel.is_faster(torch.empty(1, heads, 64)) == suits
 
 
 def test_whole_blocks_give_the_stock_loss():
@@ -156,8 +160,10 @@ def test_dropout_depends_on_the_step_alone_also_when_recomputed():
 def test_a_row_cannot_see_its_neighbour():
     model, second = tiny.new_model("llama"), np.arange(20, 30)
     with packing.prepare(model, CPU, padded=False), torch.no_grad():
-        step = Step(model, CPU, 99)
-        a, b = (step.hidden_states([np.full(7, x), second], np.arange(17) >= 7) for x in (40, 41))
+        forward = ForwardPass(model, CPU, padded=False)
+        neighbours = [Example(np.full(7, token), np.full(7, token)) for token in (40, 41)]
+        a, b = (forward.states([first, Example(second, second)])[6:] for first in neighbours)
+    assert len(a) == 9
     assert torch.equal(a, b)
 
 
@@ -177,7 +183,9 @@ def test_neftune_scales_noise_by_each_rows_own_length(padded):
     clean = copy.deepcopy(model.get_input_embeddings())
     rows = [Example(*[np.full(length + 1, 50)] * 2) for length in (100, 25)]
     model.model.layers[0].register_forward_pre_hook(lambda layer, given: seen.append(given[0]))
-    Step(model, CPU, 999, padded, neftune_alpha=8).gradients(alone(rows), 0, torch.Tensor.backward)
+    Engine(model, CPU, 999, padded, neftune_alpha=8).gradients(
+        alone(rows), 0, torch.Tensor.backward
+    )
     noise = (seen[0] - clean.weight[50]).abs()
     long, short = (noise[0, :100], noise[0, 100:]) if not padded else (noise[0], noise[1, :26])
     assert long.max().item() == pytest.approx(8 / (101 * 64) ** 0.5, rel=0.004)
@@ -206,3 +214,42 @@ def test_a_large_vocabulary_rounds_as_in_the_stock_loss():
     torch.nn.init.normal_(model.lm_head.weight, std=0.5)
     model.lm_head.requires_grad_(False)
     assert ours(model, rows, 4096)[0] == pytest.approx(stock(model, rows)[0], abs=1e-5)
+
+
+def test_the_models_own_forward_is_called_for_each_micro_batch():
+    model, rows, calls = tiny.new_model("llama"), some_rows(), []
+    expected = stock(model, rows)
+    model.register_forward_hook(lambda module, given, output: calls.append(output.logits.shape[1]))
+    assert_close(ours(model, rows, 1), expected)
+    assert calls == [1] * len(rows)
+
+
+IMAGE_TOKEN = 8
+
+
+def vision_model():
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    config = LlavaConfig(
+        vision_config=CLIPVisionConfig(image_size=8, patch_size=4, num_attention_heads=2, **sizes),
+        text_config=LlamaConfig(vocab_size=300, num_attention_heads=2, **sizes),
+        image_token_index=IMAGE_TOKEN,
+    )
+    torch.manual_seed(0)
+    return LlavaForConditionalGeneration(config)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("tokens_per_pass", [1, 4096])
+def test_rows_with_equal_tokens_and_different_images_share_no_prefix(padded, tokens_per_pass):
+    model, random = vision_model(), np.random.RandomState(0)
+    ids = np.array([20, 21, *[IMAGE_TOKEN] * 4, 22, 23, 24, 25])
+    labels = np.where(np.arange(len(ids)) >= 7, ids, -100)
+    images = random.randn(2, 1, 3, 8, 8).astype(np.float32)
+    rows = [Example(ids, labels, inputs={"pixel_values": image}) for image in images]
+    rows += some_rows()[:2]
+    batch = tiny.padded_batch([(row.input_ids, row.labels) for row in rows])
+    loss = model.train()(**batch, pixel_values=torch.from_numpy(images[:, 0])).loss
+    loss.backward()
+    expected = loss.item(), gradients(model)
+    assert padding_reason(model, CPU, 64) is None
+    assert_close(ours(model, rows, tokens_per_pass, padded), expected)

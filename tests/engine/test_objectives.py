@@ -14,8 +14,8 @@ from trl.experimental import cpo, orpo
 
 from runner.data.batches import share_prefixes
 from runner.data.store import Example, Group
-from runner.engine import objectives, ranks
-from runner.engine.core import Step
+from runner.engine import objectives, rank_launcher
+from runner.engine.engine import Engine
 from runner.engine.ranks import ProcessGroup
 from runner.model.memory import LOGITS_PER_CHUNK
 from runner.scoring.reference import sums_of, with_references
@@ -64,7 +64,7 @@ def models(frozen_head):
 
 def ours(name, frozen_head, tokens_per_pass, padded=False, batch=None):
     (policy, reference), objective = models(frozen_head), OURS[name]
-    start = Step(reference, CPU, tokens_per_pass, padded)
+    start = Engine(reference, CPU, tokens_per_pass, padded)
     if name.startswith("grpo"):
         groups = []
         for (prompt, own), rewards in zip(texts(4), REWARDS, strict=True):
@@ -74,7 +74,7 @@ def ours(name, frozen_head, tokens_per_pass, padded=False, batch=None):
     else:
         groups = [Group(tuple(example(p, x) for x in own)) for p, own in batch or texts(2)]
         groups = list(map(with_references, groups, sums_of(start, groups)))
-    step = Step(policy, CPU, tokens_per_pass, padded, objective=objective)
+    step = Engine(policy, CPU, tokens_per_pass, padded, objective=objective)
     return step.gradients(groups, 0, torch.Tensor.backward).loss, gradients(policy)
 
 
@@ -193,7 +193,7 @@ def on_a_rank():
 
 
 def test_two_ranks_give_trls_loss_and_gradients(theirs):
-    found = ranks.run_on_each_device(on_a_rank, CPU.model_copy(update={"devices": 2}))
+    found = rank_launcher.run_on_each_device(on_a_rank, CPU.model_copy(update={"devices": 2}))
     for name, (loss, each) in found.items():
         assert_close((loss, {n: torch.from_numpy(g) for n, g in each.items()}), theirs(name, True))
 
@@ -211,7 +211,7 @@ PAIRS = [Group(tuple(example(prompt, each) for each in own)) for prompt, own in 
 
 def toy_step(tokens_per_pass=70):
     ProcessGroup.join(CPU)
-    step = Step(policy := models(False)[0], CPU, tokens_per_pass, objective=SquaredGap())
+    step = Engine(policy := models(False)[0], CPU, tokens_per_pass, objective=SquaredGap())
     loss = step.gradients(PAIRS, 0, torch.Tensor.backward).loss
     return loss, {name: each.numpy() for name, each in gradients(policy).items()}
 
@@ -222,7 +222,7 @@ def test_a_new_objective_needs_nothing_of_the_step():
     stock = [-policy(**row).loss for row in rows]
     (loss := SquaredGap().loss(PAIRS, stock)["loss"] / len(PAIRS)).backward()
     expected = loss.item(), gradients(policy)
-    on_two = ranks.run_on_each_device(toy_step, CPU.model_copy(update={"devices": 2}))
+    on_two = rank_launcher.run_on_each_device(toy_step, CPU.model_copy(update={"devices": 2}))
     for found, each in [on_two, *map(toy_step, (1, 70, 4096))]:
         assert_close((found, {name: torch.from_numpy(x) for name, x in each.items()}), expected)
 
@@ -235,8 +235,9 @@ def test_a_pair_computes_its_prompt_once_and_a_frozen_head_once(frozen_head, tim
             lambda *call, name=name: seen.update({name: seen[name] + call[2].shape[-2]})
         )
     pair = Group((example([*range(9, 29)], [40, 41, 1]), example([*range(9, 29)], [50, 1])))
-    Step(policy, CPU, 99, objective=OURS["simpo"]).gradients([pair], 0, torch.Tensor.backward)
-    assert seen == {"body": 20 + 2 + 1, "head": 5 * times}
+    Engine(policy, CPU, 99, objective=OURS["simpo"]).gradients([pair], 0, torch.Tensor.backward)
+    # The model's own forward gives the head one further token.
+    assert seen == {"body": 20 + 2 + 1, "head": 5 * times + 1}
 
 
 def test_orpo_stays_finite_on_an_answer_that_is_certain():

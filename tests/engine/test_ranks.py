@@ -22,8 +22,6 @@ from support import tiny
 from support.ranks import STEADY, TWO, assert_matches
 from support.waiting import wait_for
 
-# Adam would blow up the rounding of gradients that are nearly zero.
-
 
 @pytest.mark.parametrize("trainer", ["hf", "sft"])
 @pytest.mark.parametrize("adapter", ["all_linear", "none"])
@@ -42,7 +40,7 @@ def test_two_processes_match_one(train, trainer, adapter):
         "    def on_step_end(self, args, *unused, **more):\n"
         "        open(f'rank-{args.process_index}-of-{args.world_size}', 'w').close()\n"
     )
-    noted = ["train.callbacks={_target_:ranks.Note}"] * (adapter == "none")
+    noted = ["train.callbacks={_target_:ranks.Note}"] if adapter == "none" else []
     two = train(*settings, *noted, *TWO)
     assert {path.name for path in Path().glob("rank-*")} == {
         "rank-0-of-2",

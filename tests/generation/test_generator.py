@@ -121,16 +121,15 @@ def test_samples_follow_the_models_own_chances(llama):
 
 
 def watch_passes(monkeypatch, fail_above=10**9):
-    sizes, real = [], packing.hidden_states
+    sizes, real = [], packing.next_token_logits
 
-    def counted(model, ids, positions, layout):
-        if not isinstance(layout, packing.Layout):
-            if len(layout.lengths) > fail_above and len(sizes) > 3:
-                raise torch.OutOfMemoryError
-            sizes.append(len(ids))
-        return real(model, ids, positions, layout)
+    def counted(model, ids, positions, cache, wanted):
+        if len(cache.lengths) > fail_above and len(sizes) > 3:
+            raise torch.OutOfMemoryError
+        sizes.append(len(ids))
+        return real(model, ids, positions, cache, wanted)
 
-    monkeypatch.setattr(packing, "hidden_states", counted)
+    monkeypatch.setattr(packing, "next_token_logits", counted)
     return sizes
 
 

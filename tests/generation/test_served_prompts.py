@@ -48,7 +48,11 @@ def test_qwen3_gives_each_answer_back_and_stops(train, cli, monkeypatch):
     for (turns, reasoning, content), reply in zip(ANSWERS, replies, strict=True):
         call = f"<tool_call>\n{json.dumps(CALL['function'])}\n</tool_call>"
         text = f"<think>\n{reasoning}\n</think>\n\n{content or call}"
-        parts = {"content": content, "reasoning": reasoning, "tool_calls": [CALL] * (not content)}
+        parts = {
+            "content": content,
+            "reasoning": reasoning,
+            "tool_calls": ([] if content else [CALL]),
+        }
         assert reply == {"prompt": turns[-1]["content"], "text": text, **parts}
         (served,) = plain(turns, tools=tools_of(turns), do_sample=False, skip_special_tokens=False)
         assert served["generated_text"][-1]["content"] == text + "<|im_end|>"

@@ -33,9 +33,9 @@ import json, signal, sys
 from runner.model.unsloth_import import import_unsloth
 import_unsloth()
 from runner.cli.main import main
-from runner.engine.core import Step
+from runner.engine.engine import Engine
 
-real, stop_at = Step.gradients, int(sys.argv[1])
+real, stop_at = Engine.gradients, int(sys.argv[1])
 
 def gradients(self, rows, step, backward):
     model, result = self.model, real(self, rows, step, backward)
@@ -50,7 +50,7 @@ def gradients(self, rows, step, backward):
         signal.raise_signal(signal.SIGINT)
     return result
 
-Step.gradients = gradients
+Engine.gradients = gradients
 sys.exit(main(sys.argv[2:]))
 """
 

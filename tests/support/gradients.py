@@ -5,7 +5,7 @@ import torch
 
 from runner.config.schema import Hardware
 from runner.data.store import Example, Group
-from runner.engine.core import Step
+from runner.engine.engine import Engine
 
 from support import tiny
 
@@ -41,7 +41,7 @@ def stock(model, rows):
 
 
 def ours(model, rows, tokens_per_pass, padded=False, step=0):
-    stepper = Step(model, CPU, tokens_per_pass, padded)
+    stepper = Engine(model, CPU, tokens_per_pass, padded)
     try:
         return stepper.gradients(alone(rows), step, torch.Tensor.backward).loss, gradients(model)
     finally:

@@ -6,19 +6,21 @@ from pathlib import Path
 
 import pytest
 
-from runner.engine.core import Step
+from runner.engine.engine import Engine
 from runner.errors import Interrupted
 from runner.runs.folder import list_runs
 
 from support import tiny
 
+TRL_FIGURES = ("mean_token_accuracy", "entropy", "num_tokens")
 NOISY = ["adapter.dropout=0.2", "train.neftune_alpha=5", "train.log_every=2", "train.save_every=2"]
+NOISY += ["train.max_steps=9", "train.eval_every=4"]
 
 
 @contextmanager
 def during_step(number, action):
-    """Runs `action(stepper)` as that step begins."""
-    real = Step.gradients
+    """Runs `action(engine)` as that step begins."""
+    real = Engine.gradients
 
     def gradients(self, rows, step, backward):
         if step + 1 == number:
@@ -26,7 +28,7 @@ def during_step(number, action):
         return real(self, rows, step, backward)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Step, "gradients", gradients)
+        patch.setattr(Engine, "gradients", gradients)
         yield
 
 
@@ -42,7 +44,10 @@ def stopped(train, step, *settings):
 
 def assert_unbroken(run, reference):
     tiny.assert_same_weights(run, reference)
-    assert run.metrics == reference.metrics
+    metrics = run.metrics
+    if (run.recipe.trainer.kind, reference.recipe.trainer.kind) == ("sft", "hf"):
+        metrics = [{name: row[name] for name in row if name not in TRL_FIGURES} for row in metrics]
+    assert metrics == reference.metrics
     for name in (
         "steps",
         "tokens_seen",

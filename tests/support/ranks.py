@@ -5,6 +5,7 @@ import pytest
 from support import tiny
 
 TWO = ["hardware.devices=2", "output_dir=two"]
+# With its usual epsilon, Adam would blow up the rounding of gradients that are nearly zero.
 STEADY = ["optimizer.epsilon=1e-5", "train.learning_rate=3e-3", "hardware.tokens_per_pass=50"]
 
 

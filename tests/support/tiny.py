@@ -84,7 +84,7 @@ def tokenizer(adds_bos=False):
 
 def new_model(kind):
     model_type, fields = KINDS[kind]
-    size = len(tokenizer()) + 8 * (kind == "spare_rows")
+    size = len(tokenizer()) + (8 if kind == "spare_rows" else 0)
     ids = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     config = AutoConfig.for_model(
         model_type, vocab_size=size, initializer_range=0.08, **ids, **fields

@@ -23,7 +23,7 @@ from runner.data.batches import Batches
 from runner.errors import RunFailed
 from runner.resolve import resolve
 from runner.runs.request import Request
-from runner.training import callbacks
+from runner.training import callback_state
 
 from support import tiny
 from support.interruptions import assert_unbroken, during_step, stopped
@@ -289,8 +289,10 @@ def test_a_finished_on_save_is_not_repeated_after_a_crash(train):
     ids=lambda value: type(value).__name__,
 )
 def test_attributes_come_back_as_they_were(value):
-    torch.save(callbacks._encode(value), "saved.pt")
-    assert repr(callbacks._decode(torch.load("saved.pt", weights_only=True), "cpu")) == repr(value)
+    torch.save(callback_state.encode(value), "saved.pt")
+    assert repr(callback_state.decode(torch.load("saved.pt", weights_only=True), "cpu")) == repr(
+        value
+    )
 
 
 def test_what_no_checkpoint_can_hold_is_named(train, cli, basics):

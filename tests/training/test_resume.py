@@ -24,9 +24,7 @@ from runner.runs.request import Request
 
 from support import tiny
 from support.interruptions import NOISY, assert_unbroken, during_step, signalled, stopped
-from support.paths import ROOT
-
-NOISY += ["train.max_steps=9", "train.eval_every=4"]
+from support.paths import FIXTURES, ROOT
 
 
 @pytest.mark.parametrize(
@@ -114,11 +112,12 @@ def test_an_error_in_a_resumed_run_never_restarts_it(train):
 
 @pytest.mark.parametrize("what", ["loss", "gradient"])
 def test_nan_fails_the_run_before_it_reaches_a_checkpoint(cli, basics, what):
-    def poison(stepper):
-        weight = stepper._parameters[0]
-        weight.data.fill_(torch.nan) if what == "loss" else weight.register_hook(
-            lambda g: g * torch.inf
-        )
+    def poison(engine):
+        weight = next(weight for weight in engine.model.parameters() if weight.requires_grad)
+        if what == "loss":
+            weight.data.fill_(torch.nan)
+        else:
+            weight.register_hook(lambda gradient: gradient * torch.inf)
 
     with during_step(2, poison):
         assert cli(*basics, "train.save_every=1").status == 1
@@ -263,7 +262,7 @@ def test_keep_best_and_patience_survive_a_resume(train, cli):
 
 def test_a_run_of_format_version_1_opens_and_resumes(here, cli):
     """The fixture is never made anew: it stands for what users have stored."""
-    shutil.copytree(Path(__file__).parent / "fixtures/format_1", here, dirs_exist_ok=True)
+    shutil.copytree(FIXTURES / "format_1", here, dirs_exist_ok=True)
     expected = json.loads(Path("unbroken.json").read_text())
     run = open_run(expected["id"])
     assert (run.summary.status, run.summary.steps, run.recipe.adapter.rank) == ("interrupted", 3, 2)

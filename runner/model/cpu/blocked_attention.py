@@ -1,9 +1,10 @@
-"""Attention on a CPU, for a block of queries at a time against only the keys that they see.
+"""Attention on a CPU that scores a block of queries against only the keys that the block can see.
 
-Torch's own CPU kernel scores every pair in a row of up to 512 tokens, though half are masked, and
-it needs a copy of a shared opening for each row.
+Torch's own CPU kernel scores every pair of tokens in a row of up to 512, although half of the pairs
+are masked. It also needs a copy of a shared prefix for each row.
 """
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise, starmap
 from typing import Any
@@ -13,16 +14,20 @@ import torch
 from torch import Tensor
 
 QUERIES_PER_BLOCK = 96
+# By measurement, torch's kernel is faster for longer rows, and for narrower models.
+_LONGEST_ROW, _NARROWEST_MODEL = 1024, 512
 # With more keys, a block's weights are computed again for the backward pass, to save memory.
 MOST_KEYS_KEPT = 320
 
 
 @dataclass(frozen=True)
 class Block:
+    """A range of queries, and the keys that at least one of those queries attends to."""
+
     queries: slice
     keys: slice | Tensor
     mask: Tensor
-    """To add to the scores: queries by 1 by keys."""
+    """The additive attention mask, of shape (queries, 1, keys)."""
 
     def weights(self, q: Tensor, k: Tensor) -> Tensor:
         scores = q @ k.mT
@@ -44,19 +49,23 @@ class Block:
 
 
 def _edges(sizes: np.ndarray) -> list[int]:
-    """A block scores the keys of all its rows, so only short rows share one."""
+    """Returns where the blocks of queries begin and end, for rows of these sizes.
+
+    Only short rows share a block, because a block is scored against the keys of all its rows.
+    """
     edges, end = [0], 0
     for size in sizes.tolist():
-        parts = -(-size // QUERIES_PER_BLOCK)
+        parts = math.ceil(size / QUERIES_PER_BLOCK)
         if end > edges[-1] and end + size - edges[-1] > QUERIES_PER_BLOCK:
             edges.append(end)
-        edges += [end + size * part // parts for part in range(1, parts + 1) if parts > 1]
+        if parts > 1:
+            edges += [end + size * part // parts for part in range(1, parts + 1)]
         end += size
     return sorted({*edges, end})
 
 
 def blocks_of(lengths: list[int], places: np.ndarray, window: int | None) -> list[Block]:
-    """`places` holds where each token of each row lies in the sequence."""
+    """Divides a packed sequence into blocks. `places` locates each row's tokens in it."""
     row_of = np.repeat(np.arange(len(lengths)), lengths)
     first = np.unique(places, return_index=True)[1]
     holds = np.zeros((len(lengths), len(first)), bool)
@@ -75,7 +84,7 @@ def blocks_of(lengths: list[int], places: np.ndarray, window: int | None) -> lis
 
 
 def _by_key_head(heads: Tensor, key_heads: int) -> Tensor:
-    """The query heads that share a key head lie together, and make one product."""
+    """Groups the query heads by their key head, so that each group needs one matrix product."""
     return heads.unflatten(1, (key_heads, -1)).transpose(0, 1).contiguous()
 
 
@@ -120,5 +129,32 @@ class _Attention(torch.autograd.Function):
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, blocks: list[Block], scale: float | None) -> Tensor:
-    """All are tokens by heads by values."""
+    """Computes attention block by block. All tensors have the shape (tokens, heads, features)."""
     return _Attention.apply(q, k, v, blocks, scale or q.shape[-1] ** -0.5).to(v.dtype)
+
+
+class BlockedKernel:
+    """The attention kernel for one micro-batch. All layers reuse the blocks that it works out."""
+
+    def __init__(self, lengths: list[int], spread: Tensor | None) -> None:
+        self._lengths = lengths
+        self._spread = spread
+        self._blocks_by_window: dict[int | None, list[Block]] = {}
+
+    def is_faster(self, q: Tensor) -> bool:
+        """Returns whether blocks beat torch's kernel for these queries, by measured thresholds."""
+        if self._spread is not None:
+            return max(self._lengths) <= 2 * _LONGEST_ROW
+        is_wide = q.shape[1:].numel() >= _NARROWEST_MODEL
+        is_short = max(self._lengths) <= _LONGEST_ROW
+        return is_wide and is_short and not torch.is_autocast_enabled("cpu")
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float | None
+    ) -> Tensor | None:
+        if not self.is_faster(q):
+            return None
+        if window not in self._blocks_by_window:
+            places = np.arange(sum(self._lengths)) if self._spread is None else self._spread.numpy()
+            self._blocks_by_window[window] = blocks_of(self._lengths, places, window)
+        return attend(q, k, v, self._blocks_by_window[window], scale)

@@ -1,7 +1,7 @@
-"""A pass through a Llama-shaped decoder, for float32 on a CPU.
+"""The forward pass of a Llama-shaped decoder in float32 on a CPU, with fused operations.
 
-It reads the stock modules' weights, changes none of them, and gives their results with fewer passes
-over memory. `padding_reason` compares the two before a run starts.
+It reads the weights of transformers' modules without changing them, and gives the same results with
+less memory traffic. `padding_reason` compares the two implementations before a run starts.
 """
 
 from collections.abc import Callable
@@ -14,12 +14,11 @@ from torch.nn import Module
 from torch.nn.functional import silu
 from transformers.activations import SiLUActivation
 
-from runner.config.schema import Hardware
+from runner.model.attention import Layout, packed_attention
 from runner.model.cpu.fused_lora import project
-from runner.model.packing import Layout, side_by_side_attention
-from runner.model.traits import CausalLM, decoder_of
+from runner.model.traits import CausalLM, decoder_of, without_adapter_wrapper
 
-# The decoders of this shape, each with where its attention keeps its sliding window.
+# The supported decoders, each with a function that reads an attention module's sliding window.
 _WINDOW_OF: dict[str, Callable[[Module], int | None]] = {
     "LlamaModel": lambda attention: None,
     "MistralModel": attrgetter("config.sliding_window"),
@@ -30,7 +29,7 @@ _SILU = (SiLUActivation, torch.nn.SiLU)
 
 
 class _RmsNorm(torch.autograd.Function):
-    """With a frozen weight."""
+    """RMS normalization with a frozen weight, for which no gradient is computed."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -55,7 +54,10 @@ def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
 
 
 class _Rope(torch.autograd.Function):
-    """The gradient of a rotation is the rotation back. `sin` has one value for each pair."""
+    """Rotary position embedding, whose backward pass is the opposite rotation.
+
+    `sin` has one value for each pair of features, so it is half as wide as `cos`.
+    """
 
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -69,7 +71,7 @@ class _Rope(torch.autograd.Function):
 
 
 class _SwiGlu(torch.autograd.Function):
-    """The gradients overwrite the inputs, which nothing else reads."""
+    """Computes `silu(gate) * up`. The backward pass overwrites both inputs to save memory."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
@@ -92,47 +94,49 @@ def _normed(x: Tensor, norm: Any) -> Tensor:
 def _attended(
     x: Tensor, attention: Any, angles: tuple[Tensor, Tensor], layout: Layout, window: int | None
 ) -> Tensor:
-    """Before the output projection."""
+    """Returns a layer's attention output, before the output projection is applied."""
     projected = project(x, attention.q_proj, attention.k_proj, attention.v_proj)
     q, k, v = (each.unflatten(1, (-1, attention.head_dim)) for each in projected)
     if hasattr(attention, "q_norm"):
         q, k = _normed(q, attention.q_norm), _normed(k, attention.k_norm)
     q, k = _Rope.apply(q, *angles), _Rope.apply(k, *angles)
     q, k, v = (each[None].transpose(1, 2) for each in (q, k, v))
-    output, _ = side_by_side_attention(
+    output, _ = packed_attention(
         attention, q, k, v, None, 0, attention.scaling, window, row_layout=layout
     )
     return output.reshape(len(x), -1)
 
 
-def _is_intercepted(module: Module) -> bool:
-    hooks = module._forward_hooks or module._forward_pre_hooks
-    return bool(
-        hooks or module._backward_hooks or module._backward_pre_hooks or "forward" in vars(module)
-    )
+def _has_hooks(module: Module) -> bool:
+    forward_hooks = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward_hooks or module._backward_hooks or module._backward_pre_hooks)
 
 
-def supports(model: CausalLM, hardware: Hardware) -> bool:
-    """Asked at each pass, as a callback may hook or replace a module that is not called here."""
+def supports(model: CausalLM) -> bool:
+    """Returns whether the fused layers can stand in for this model's own forward pass.
+
+    The fused layers call none of the decoder's modules, so they decline a model in which one has a
+    hook or was replaced. A callback can do that at any time, so ask again for each micro-batch.
+    """
     decoder: Any = decoder_of(model)
-    if (hardware.device, hardware.precision) != ("cpu", "fp32"):
-        return False
     if type(decoder).__name__ not in _WINDOW_OF:
+        return False
+    if _has_hooks(model) or _has_hooks(without_adapter_wrapper(model)):
         return False
     skipped = [decoder, decoder.norm]
     for layer in decoder.layers:
         blocks = [layer, getattr(layer, "self_attn", None), getattr(layer, "mlp", None)]
-        is_stock = all(type(each).__module__ == type(decoder).__module__ for each in blocks)
-        if not (is_stock and type(layer.mlp.act_fn) in _SILU) or layer.gradient_checkpointing:
+        is_original = all(type(block).__module__ == type(decoder).__module__ for block in blocks)
+        if not (is_original and type(layer.mlp.act_fn) in _SILU) or layer.gradient_checkpointing:
             return False
         skipped += [layer, *layer.children(), *layer.self_attn.children(), *layer.mlp.children()]
-    return not any(map(_is_intercepted, skipped))
+    return not any(_has_hooks(module) or "forward" in vars(module) for module in skipped)
 
 
 def hidden_states(
     model: CausalLM, ids: Tensor, positions: Tensor, layout: Layout, wanted: Tensor
 ) -> Tensor:
-    """As `attention.hidden_states` gives them at the `wanted` places, if there is no dropout."""
+    """Returns the last hidden states at the `wanted` places. It applies no dropout."""
     decoder: Any = decoder_of(model)
     window_of = _WINDOW_OF[type(decoder).__name__]
     states = decoder.embed_tokens(ids[None])[0]
@@ -143,7 +147,7 @@ def hidden_states(
         attention, mlp = layer.self_attn, layer.mlp
         x = _normed(states, layer.input_layernorm)
         x = _attended(x, attention, angles, layout, window_of(attention))
-        if layer is layers[-1]:  # From here on, no token reads another.
+        if layer is layers[-1]:  # No attention follows, so the other tokens can be dropped.
             states, x = states.index_select(0, wanted), x.index_select(0, wanted)
         states = states + project(x, attention.o_proj)[0]
         x = _normed(states, layer.post_attention_layernorm)

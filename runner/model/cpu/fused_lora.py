@@ -1,4 +1,4 @@
-"""LoRA for float32 on a CPU: PEFT's weights and results, with fewer passes over memory."""
+"""A LoRA layer for float32 on a CPU, with PEFT's weights and results but less memory traffic."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,9 +17,9 @@ _PLAIN_LAYERS = {*onednn.REPLACEMENTS, *onednn.REPLACEMENTS.values()}
 
 
 def _keep_mask(like: Tensor, dropout: float) -> Tensor:
-    """Torch draws masks one number at a time on a CPU; NumPy fills them in bulk.
+    """Returns a dropout mask from NumPy, which is faster than torch's one number at a time.
 
-    Its seed comes from torch's generator, so seeding and gradient checkpointing work as usual.
+    The seed comes from torch's generator, so seeding and gradient checkpointing work as usual.
     """
     size, seed = like.numel(), int(torch.randint(1 << 62, ()))
     draws = np.random.SFC64(seed).random_raw(-(-size // 4)).view(np.uint16)[:size]
@@ -43,24 +43,24 @@ def _stacked(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _output(x: Tensor, low: Tensor, b: Tensor, layer: _Frozen) -> Tensor:
-    """`low` is A x', and is scaled in place."""
+    """Returns a LoRA layer's output. `low` is the input projected by A, and is scaled in place."""
     low = low.mul_(layer.scale).T
     update = low @ b.T if layer.bias is None else torch.addmm(layer.bias, low, b.T)
     return _add_product(update, x, layer.weight)
 
 
 class _LoraProducts(torch.autograd.Function):
-    """x W + bias + scale * (mask * x) A' B' for each layer, with both terms summed in the products.
+    """Computes `x W + bias + scale * (mask * x) A' B'` for several layers that share an input.
 
-    The layers' A make one product, so that `x` is read once. Each thin result has the rank as its
-    rows: in its strict mode, MKL takes up to twice as long the other way round.
+    The A matrices are stacked into one product, so that `x` is read once. The low-rank results have
+    the rank as their first dimension, as MKL's strict mode takes up to twice as long otherwise.
     """
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, mask: Any, layers: list[_Frozen], *factors: Tensor
     ) -> tuple[Tensor, ...]:
-        """`factors` are each layer's A, and then each layer's B."""
+        """Returns each layer's output. `factors` holds all A matrices, then all B matrices."""
         a, bs = _stacked(factors[: len(layers)]), factors[len(layers) :]
         kept = x if mask is None else x * mask
         ctx.layers, ctx.ranks = layers, [b.shape[1] for b in bs]
@@ -87,6 +87,8 @@ class _LoraProducts(torch.autograd.Function):
 
 
 class FusedLora(lora.Linear):
+    """PEFT's LoRA layer with a fused forward pass. It saves, loads and merges like the original."""
+
     def __init__(
         self,
         base_layer: torch.nn.Module,
@@ -94,7 +96,8 @@ class FusedLora(lora.Linear):
         config: lora.LoraConfig,
         **options: Any,
     ) -> None:
-        is_conv = config.fan_in_fan_out = isinstance(base_layer, Conv1D)
+        is_conv = isinstance(base_layer, Conv1D)
+        config.fan_in_fan_out = is_conv
         super().__init__(
             base_layer, adapter_name, config, is_target_conv_1d_layer=is_conv, **options
         )
@@ -111,11 +114,11 @@ class FusedLora(lora.Linear):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not self.is_fused:
             return super().forward(x, *args, **kwargs)
-        (output,) = _together(x.reshape(-1, x.shape[-1]), [self], self.active_dropout)
+        (output,) = _apply_fused(x.reshape(-1, x.shape[-1]), [self], self.active_dropout)
         return output.view(*x.shape[:-1], -1)
 
 
-def _together(x: Tensor, layers: Sequence[FusedLora], dropout: float = 0) -> Sequence[Tensor]:
+def _apply_fused(x: Tensor, layers: Sequence[FusedLora], dropout: float = 0) -> Sequence[Tensor]:
     frozen, downs, ups = [], [], []
     for layer in layers:
         (name,), base = layer.active_adapters, layer.base_layer
@@ -131,9 +134,12 @@ def _together(x: Tensor, layers: Sequence[FusedLora], dropout: float = 0) -> Seq
 
 
 def project(x: Tensor, *layers: Any) -> Sequence[Tensor]:
-    """What each of the linear layers makes of `x`, which is tokens by values."""
-    if all(isinstance(e, FusedLora) and e.is_fused and not e.active_dropout for e in layers):
-        return _together(x, layers)
+    """Applies several linear layers to one input of shape (tokens, features), fused if possible."""
+    if all(
+        isinstance(layer, FusedLora) and layer.is_fused and not layer.active_dropout
+        for layer in layers
+    ):
+        return _apply_fused(x, layers)
     return [layer(x) for layer in layers]
 
 

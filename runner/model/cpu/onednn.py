@@ -1,6 +1,6 @@
-"""Float32 products through oneDNN, on AMD's CPUs with AVX-512.
+"""Runs float32 matrix products through oneDNN on AMD's CPUs with AVX-512.
 
-Torch's own go through MKL, which leaves AVX-512 unused there and takes twice as long.
+Torch's own products go through MKL, which does not use AVX-512 on them and takes twice as long.
 """
 
 import os
@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-# Decided by the CPU and never by timing, so that a resumed run rounds as an unbroken one does.
+# The CPU's model decides, not a timing, so that a resumed run rounds as an unbroken one does.
 ENABLED = (
     "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and torch.backends.mkldnn.is_available()
 )
-# Each new shape is compiled, which smaller products do not pay back.
+# oneDNN compiles a kernel for each new shape, which is not worth it for smaller products.
 LEAST_ROWS, LEAST_WEIGHTS = 8, 100_000
 
-if ENABLED:  # Most passes have a new shape, and the usual 1,024 kernels would hold 600 MB.
+if ENABLED:  # Most micro-batches have a new shape, and the default 1,024 kernels hold 600 MB.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
@@ -32,7 +32,7 @@ def is_faster(x: Tensor, weight: Tensor) -> bool:
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight`, without a gradient."""
+    """Returns `x @ weight`, computed by oneDNN. Autograd does not record it."""
     # The operator that torch.compile emits. `to_mkldnn` would copy, and cost a quarter more.
     return torch.ops.mkldnn._linear_pointwise(x, weight.T, None, "none", [], "")
 
@@ -72,17 +72,20 @@ class _Conv1D(Conv1D):
         return super().forward(x)
 
 
-# By exact type, as a subclass may compute something else.
+# Layers are matched by their exact type, because a subclass may compute something else.
 REPLACEMENTS: dict[type, type] = {torch.nn.Linear: _Linear, Conv1D: _Conv1D}
 
 
 @contextmanager
 def in_linear_layers(model: torch.nn.Module) -> Iterator[None]:
-    stock = {each: type(each) for each in model.modules() if ENABLED and type(each) in REPLACEMENTS}
-    for layer, kind in stock.items():
-        layer.__class__ = REPLACEMENTS[kind]
+    """Makes the model's linear layers use oneDNN inside the `with` block, on a CPU that gains."""
+    originals = {}
+    if ENABLED:
+        originals = {layer: type(layer) for layer in model.modules() if type(layer) in REPLACEMENTS}
+    for layer, original in originals.items():
+        layer.__class__ = REPLACEMENTS[original]
     try:
         yield
     finally:
-        for layer, kind in stock.items():
-            layer.__class__ = kind
+        for layer, original in originals.items():
+            layer.__class__ = original

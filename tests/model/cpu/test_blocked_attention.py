@@ -7,8 +7,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from runner.config.schema import Hardware
 from runner.data.batches import share_prefixes
-from runner.engine.core import Step
-from runner.model import packing
+from runner.engine.engine import Engine
+from runner.model import attention
 from runner.model.cpu import blocked_attention
 
 from support import tiny
@@ -59,13 +59,13 @@ def test_a_wide_model_takes_blocks_for_rows_that_share_nothing(checkpointing, mo
     expected = stock(model, rows)
     if checkpointing:
         model.gradient_checkpointing_enable()
-    monkeypatch.delattr(packing, "_row_by_row")
+    monkeypatch.delattr(attention, "_row_by_row")
     assert_close(ours(model, rows, 4096), expected)
 
 
 def test_blocks_in_bf16_give_the_loss_of_float32():
     model, rows = tiny.new_model("llama"), some_rows()
     expected, _ = stock(model, rows)
-    step = Step(model, Hardware(device="cpu", precision="bf16"), 4096)
+    step = Engine(model, Hardware(device="cpu", precision="bf16"), 4096)
     loss = step.gradients(alone(rows), 0, torch.Tensor.backward).loss
     assert loss == pytest.approx(expected, rel=1e-2)

@@ -8,6 +8,7 @@ from peft import LoKrConfig, LoraConfig, get_peft_model
 
 from runner.config.schema import Hardware
 from runner.model.cpu import fused_layers
+from runner.model.cpu.fast_paths import fast_paths
 from runner.model.cpu.fused_lora import use_fused_layers
 from runner.model.padding import padding_reason
 
@@ -134,8 +135,9 @@ def test_what_a_callback_does_to_a_layer_takes_effect(change):
 def test_the_stock_layers_run_under_dropout_checkpointing_and_16_bits(passes):
     ours(pair("llama", lora_dropout=0.1)[0], some_rows(), 60)
     model = new_model("llama")
-    assert fused_layers.supports(model, CPU)
-    assert not fused_layers.supports(model, Hardware(device="cpu", precision="bf16"))
+    assert fused_layers.supports(model)
+    assert fast_paths(CPU).decoder
+    assert not fast_paths(Hardware(device="cpu", precision="bf16")).decoder
     model.gradient_checkpointing_enable({"use_reentrant": False})
     ours(model, some_rows(), 60)
     assert not passes

@@ -1,0 +1,151 @@
+"""Runs the model on one micro-batch, either packed into one sequence or padded into a batch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.config.schema import Hardware
+from runner.data import batches
+from runner.data.store import IGNORED, Example
+from runner.model import packing, runtime, traits
+from runner.model.traits import CausalLM
+
+# Sharing a smaller part of the tokens saves less than it costs to copy them out for attention.
+_LEAST_SHARED = 0.02
+
+
+class ForwardPass:
+    """Computes, for each trained token of some examples, the model's output that predicts it."""
+
+    def __init__(
+        self, model: CausalLM, hardware: Hardware, padded: bool, neftune_alpha: float = 0
+    ) -> None:
+        self._model = model
+        self._hardware = hardware
+        self._device = model.device
+        self._padded = padded
+        self._neftune_alpha = neftune_alpha
+        self._has_noise = bool(neftune_alpha) or traits.has_dropout(model)
+        self._rope_switch = traits.rope_switch(model.config)
+
+    def rescales_positions(self, rows: Sequence[Example]) -> bool:
+        """Returns whether a row is so long that RoPE rescales the positions of its whole batch."""
+        return bool(self._rope_switch and max(map(len, rows)) > self._rope_switch)
+
+    def targets(self, rows: Sequence[Example]) -> Tensor:
+        return self._tensor(np.concatenate([row.targets for row in rows]))
+
+    def states(self, rows: Sequence[Example]) -> Tensor:
+        """Returns a vector per trained token: hidden states if packed, and logits if padded."""
+        self._reset_dynamic_rope(rows)
+        if self._padded:
+            return self._padded_output(rows, with_loss=False)[0]
+        return self._packed_states(rows)
+
+    def model_loss(
+        self, rows: Sequence[Example], with_logits: bool
+    ) -> tuple[Tensor | None, Tensor]:
+        """Returns the trained tokens' logits if asked for, and the model's own mean loss."""
+        self._reset_dynamic_rope(rows)
+        return self._padded_output(rows, with_loss=True, with_logits=with_logits)
+
+    def _reset_dynamic_rope(self, rows: Sequence[Example]) -> None:
+        """Runs a short row first, as dynamic RoPE would keep an earlier, longer row's scale."""
+        if self.rescales_positions(rows) and traits.rope_type(self._model.config) == "dynamic":
+            start = rows[0].input_ids[:2]
+            with torch.no_grad():
+                self.states([Example(start, start)])
+
+    def _padded_output(
+        self, rows: Sequence[Example], with_loss: bool, with_logits: bool = True
+    ) -> tuple[Any, Any]:
+        inputs: dict[str, Any] = self._tensors(batches.pad(rows))
+        labels = inputs["labels"]
+        if not with_loss:
+            del inputs["labels"]
+            if traits.has_expert_loss(self._model):
+                inputs["output_router_logits"] = False
+        with self._noise_and_autocast(np.array([[len(row)] for row in rows])):
+            output = self._model(**inputs, use_cache=False)
+        logits = output.logits[:, :-1][labels[:, 1:] != IGNORED] if with_logits else None
+        return logits, output.loss if with_loss else None
+
+    def _needed_lengths(self, rows: Sequence[Example]) -> list[int]:
+        """Returns how many tokens of each row to compute: usually up to its last trained one."""
+        lengths = [len(row) for row in rows]
+        # RoPE's scale depends on the whole length, and an image's tokens must all be present.
+        if self.rescales_positions(rows) or any(row.inputs for row in rows):
+            return lengths
+        needed = [int((row.labels != IGNORED).nonzero()[0][-1]) for row in rows]
+        if len(rows) > 1 and {length + 1 for length in needed} == set(lengths) == {lengths[0]}:
+            return lengths  # These are whole blocks of text, and kernels prefer 128 tokens to 127.
+        return needed
+
+    def _packed_states(self, rows: Sequence[Example]) -> Tensor:
+        lengths = self._needed_lengths(rows)
+        row_ids = [row.input_ids[:length] for row, length in zip(rows, lengths, strict=True)]
+        next_labels = [
+            np.append(row.labels[1:], IGNORED)[:length]
+            for row, length in zip(rows, lengths, strict=True)
+        ]
+        is_noisy = self._has_noise and self._model.training
+        computed, places = self._share_prefixes(rows, row_ids, is_noisy)
+        spread = gather = None
+        if not computed.all():
+            spread = self._tensor(places)
+            gather = self._tensor(computed.nonzero()[0])
+        layout = packing.layout_of(lengths, self._hardware, self._device, spread, gather)
+        ids = self._tensor(np.concatenate(row_ids)[computed])
+        positions = self._tensor(np.concatenate([np.arange(n) for n in lengths])[computed])
+        wanted = self._tensor(places[np.concatenate(next_labels) != IGNORED])
+        inputs = self._tensors(batches.further_inputs(rows))
+        if not (is_noisy or inputs):
+            states = packing.fused_hidden_states(
+                self._model, self._hardware, ids, positions, layout, wanted
+            )
+            if states is not None:
+                return states
+        row_lengths = np.repeat([len(row) for row in rows], lengths)[computed]
+        with self._noise_and_autocast(row_lengths[None]):
+            return packing.hidden_states(self._model, ids, positions, layout, wanted, **inputs)
+
+    def _share_prefixes(
+        self, rows: Sequence[Example], row_ids: list[np.ndarray], is_noisy: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns `batches.share_prefixes` of the rows where sharing is both right and worthwhile.
+
+        Equal tokens give equal states only without dropout or NEFTune, and only in rows without
+        further inputs: two images have the same placeholder tokens.
+        """
+        if not is_noisy:
+            with_inputs = {number for number, row in enumerate(rows) if row.inputs}
+            computed, places = batches.share_prefixes(row_ids, unshared=with_inputs)
+            if computed.mean() <= 1 - _LEAST_SHARED:
+                return computed, places
+        tokens = sum(map(len, row_ids))
+        return np.ones(tokens, bool), np.arange(tokens)
+
+    @contextmanager
+    def _noise_and_autocast(self, row_lengths: np.ndarray) -> Iterator[None]:
+        """Applies autocast, and in training NEFTune, scaled by the length of each token's row."""
+
+        def add_noise(module: torch.nn.Module, inputs: object, embedded: Tensor) -> Tensor:
+            size = self._neftune_alpha / np.sqrt(row_lengths * embedded.shape[-1], dtype=np.float32)
+            noise = torch.empty_like(embedded).uniform_(-1, 1) * self._tensor(size)[..., None]
+            return embedded + noise.to(embedded.dtype)
+
+        with ExitStack() as stack, runtime.autocast(self._hardware):
+            if self._neftune_alpha and self._model.training:
+                embedding = self._model.get_input_embeddings()
+                stack.enter_context(embedding.register_forward_hook(add_noise))
+            yield
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+    def _tensors(self, arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
+        return {name: self._tensor(array) for name, array in arrays.items()}

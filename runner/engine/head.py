@@ -1,0 +1,94 @@
+"""Applies the output layer a chunk of tokens at a time, so that all logits never exist at once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import nll_loss
+
+from runner.config.schema import Hardware
+from runner.model import runtime, traits
+from runner.model.memory import LOGITS_PER_CHUNK
+from runner.model.traits import CausalLM
+
+
+@dataclass
+class TokenStatistics:
+    """Sums over trained tokens, from which TRL's `mean_token_accuracy` and `entropy` follow."""
+
+    correct: Tensor | float = 0.0
+    """The number of tokens that were the model's most likely choice."""
+    entropy: Tensor | float = 0.0
+    """The summed entropy of the model's predictions, in nats."""
+
+    @torch.no_grad()
+    def add(self, logits: Tensor, log_probs: Tensor, targets: Tensor) -> None:
+        self.correct += (logits.argmax(-1) == targets).sum()
+        # A token that the model rules out gives 0 times infinity, which counts as 0.
+        self.entropy -= log_probs.exp().mul_(log_probs).nansum(-1).sum()
+
+
+class ChunkedHead:
+    """Turns last hidden states into the log-probabilities of target tokens.
+
+    A padded micro-batch has been through the model's head already, so its states are logits.
+    """
+
+    def __init__(self, model: CausalLM, hardware: Hardware, states_are_logits: bool) -> None:
+        self._model = model
+        self._hardware = hardware
+        self._states_are_logits = states_are_logits
+        vocabulary_size = model.config.get_text_config().vocab_size
+        self.tokens_per_chunk = max(1, LOGITS_PER_CHUNK[hardware.device] // vocabulary_size)
+
+    def is_frozen(self, states: Tensor) -> bool:
+        """Returns whether the head has no trained weights. `states` gives its input's shape."""
+        return not self._logits(states[:0].detach()).requires_grad
+
+    def log_probs(
+        self,
+        states: Tensor,
+        targets: Tensor,
+        temperature: float = 1,
+        backward: Callable[[Tensor, slice], None] | None = None,
+        statistics: TokenStatistics | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Returns each target's log-probability, and the gradient of each chunk of `states`.
+
+        `backward` is called with a chunk's log-probabilities and its range of tokens, and has to
+        backpropagate from them. Without it, no gradients are computed.
+        """
+        chunks = states.detach().split(self.tokens_per_chunk)
+        results = []
+        for number, chunk in enumerate(chunks):
+            start = number * self.tokens_per_chunk
+            tokens = slice(start, start + len(chunk))
+            with torch.set_grad_enabled(backward is not None):
+                chunk.requires_grad_(backward is not None)
+                log_probs = self._of_chunk(chunk, targets[tokens], temperature, statistics)
+            if backward:
+                backward(log_probs, tokens)
+            results.append(log_probs.detach())
+        return torch.cat(results), [chunk.grad for chunk in chunks]
+
+    def _of_chunk(
+        self,
+        states: Tensor,
+        targets: Tensor,
+        temperature: float,
+        statistics: TokenStatistics | None,
+    ) -> Tensor:
+        logits = self._logits(states)
+        if temperature != 1:
+            logits = logits / temperature
+        log_probs = logits.log_softmax(-1)
+        if statistics:
+            statistics.add(logits, log_probs, targets)
+        return -nll_loss(log_probs, targets, reduction="none")
+
+    def _logits(self, states: Tensor) -> Tensor:
+        if self._states_are_logits:
+            return states.float()
+        with runtime.autocast(self._hardware):
+            return traits.logits_of(self._model, states)

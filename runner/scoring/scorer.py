@@ -1,0 +1,163 @@
+"""Scores one model on one held-out set: during training, after it, and for `eval`."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from runner.config.schema import Recipe
+from runner.config.scores import FORECAST_ERROR, REWARD
+from runner.data.store import Group, StoredRows
+from runner.data.tokenization import TokenizedData, warn_about_rows
+from runner.engine.engine import Engine
+from runner.engine.objectives import CrossEntropy, Objective, objective_of
+from runner.engine.ranks import ProcessGroup
+from runner.generation.answer_cache import Journal
+from runner.generation.generator import Generator
+from runner.model.loader import LoadedModel
+from runner.model.padding import padding_reason
+from runner.runs.summary import Rows
+from runner.scoring import losses
+from runner.scoring.metrics import Metric, Prediction
+from runner.scoring.predictions import predict, score_predictions
+from runner.scoring.reference import Sums, with_references
+from runner.scoring.sets import HeldOutSet
+from runner.series.backtests import forecast_rows
+from runner.series.forecaster import Forecaster
+
+_MICRO_BATCH_TOKENS = 2048
+_FORECAST_SAMPLES = 8
+
+
+@dataclass
+class SetScores:
+    """What a model scored on one held-out set."""
+
+    rows: Rows = field(default_factory=dict)
+    predictions: list[Prediction] = field(default_factory=list)
+    """The generated answers in the order of the set's files, if any were needed."""
+
+
+def objective_for(recipe: Recipe, held_out: HeldOutSet) -> Objective:
+    """Returns what the set's loss is: the recipe's objective for pairs, and else cross-entropy."""
+    return objective_of(recipe) if held_out.scan.kind == "pairs" else CrossEntropy()
+
+
+class Scorer:
+    """Gives each row of a held-out set its scores under a model.
+
+    Training passes its own engine, and all its ranks then call `score` together. Without an engine,
+    the scorer makes one for this process alone. `data` saves tokenizing a set a second time.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        held_out: HeldOutSet,
+        loaded: LoadedModel,
+        engine: Engine | None = None,
+        data: TokenizedData | None = None,
+    ) -> None:
+        self.held_out = held_out
+        self.objective = objective_for(recipe, held_out)
+        self.reference: Sums | None = None
+        """The reference model's sums for `examples`. Set it if the objective needs a reference."""
+        self._recipe = recipe
+        self._loaded = losses.with_chat_template(loaded, recipe, held_out)
+        self._given_engine = engine
+        self._given_data = data
+
+    @cached_property
+    def _data(self) -> TokenizedData:
+        return self._given_data or losses.tokenized(self._loaded, self._recipe, self.held_out)
+
+    @property
+    def examples(self) -> StoredRows:
+        """The set's tokenized examples. A set with files of its own is read like training data."""
+        return self._data.eval if self.held_out.is_split_off else self._data.train
+
+    @cached_property
+    def engine(self) -> Engine:
+        if self._given_engine:
+            return self._given_engine
+        model = self._loaded.model
+        hardware = self._loaded.hardware
+        has_losses = bool(self.held_out.loss_names)
+        padded = has_losses and bool(padding_reason(model, hardware, self._data.row_capacity))
+        tokens = hardware.tokens_per_pass or _MICRO_BATCH_TOKENS
+        # Other ranks may be waiting for this one, but they take no part.
+        return Engine(model, hardware, tokens, padded, group=ProcessGroup())
+
+    def warn_about_rows(self) -> None:
+        """Logs a warning for rows of the set that were cut or dropped in tokenizing."""
+        warn_about_rows(self._data, self.held_out.scan, self._loaded.tokenizer)
+
+    def score(
+        self,
+        names: Collection[str],
+        *,
+        is_reference: bool = False,
+        wants_predictions: bool = False,
+        journal: Journal | None = None,
+    ) -> SetScores:
+        """Returns the row scores of these names, and of those that are computed along with them.
+
+        `is_reference` says that the model is the reference model itself, so every pair is a tie.
+        """
+        held_out = self.held_out
+        journal = journal or Journal()
+        scores = SetScores()
+        if any(name in names for name in held_out.loss_names):
+            scores.rows |= self._losses(is_reference)
+        if held_out.forecasts and held_out.prefix + FORECAST_ERROR in names:
+            scores.rows |= self._forecasts(journal.title)
+        metrics = self._metrics_for(names)
+        if metrics or wants_predictions:
+            generator = Generator(self._loaded, held_out.choices, self.engine.decode)
+            limit = self._recipe.longest_answer
+            scores.predictions = predict(generator, held_out, limit, journal)
+            # A user's metric may have side effects, so only one rank calls it.
+            apply_metrics = partial(score_predictions, held_out, scores.predictions, metrics)
+            scores.rows |= self.engine.group.run_on_leader(apply_metrics)
+        if not self._given_engine and scores.rows:
+            self.engine.release()
+        return scores
+
+    def _metrics_for(self, names: Collection[str]) -> list[Metric]:
+        """Returns the set's metrics that are named, and all rewards if their sum is named."""
+        wants_reward = self.held_out.prefix + REWARD in names
+        return [
+            metric
+            for metric in self.held_out.metrics
+            if metric.name in names or (wants_reward and metric.weight is not None)
+        ]
+
+    def _losses(self, is_reference: bool) -> Rows:
+        groups: Iterable[Group] = self.examples.groups()
+        if self.objective.needs_reference:
+            assert self.reference is not None
+            groups = map(with_references, groups, self.reference.values())
+        scored: Iterable[tuple[Group, list[Tensor]]]
+        if self.objective.needs_reference and is_reference:
+            scored = ((pair, [torch.tensor(row.reference) for row in pair.rows]) for pair in groups)
+        else:
+            scored = self.engine.log_probs(groups)
+        tokenizer = self._loaded.tokenizer
+        return losses.loss_rows(scored, self.objective, self.held_out, self.examples, tokenizer)
+
+    def _forecasts(self, title: str) -> Rows:
+        """Returns the forecasts' row scores, or none if the model lacks the value tokens."""
+        settings = self.held_out.scan.data.series
+        if not self._loaded.tokenizer.get_added_vocab().keys() >= set(settings.tokens()):
+            return {}
+        windows = self.held_out.windows
+        forecaster = Forecaster(
+            self._loaded, settings, _FORECAST_SAMPLES, decode=self.engine.decode
+        )
+        forecasts = forecaster.forecast(
+            [window.past for window in windows], settings.horizon, title
+        )
+        rows = forecast_rows(windows, forecasts)
+        return {self.held_out.prefix + name: values for name, values in rows.items()}
