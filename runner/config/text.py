@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from runner.errors import UserError, first_line
 from runner.system.console import warn_once
@@ -24,31 +24,31 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-# Stands in for bytes that cannot be decoded, so that a reader can name the row and carry on.
-# It is a lone surrogate, which no decoded text holds.
+# This character replaces bytes that cannot be decoded, so that a reader can report the row and
+# carry on. It is a lone surrogate, which no correctly decoded text holds.
 DAMAGED = "\udfff"
 codecs.register_error("mark_damage", lambda error: (DAMAGED, error.end))
 
-_PACKINGS: list[tuple[bytes, Any]] = [
+# The first bytes of each kind of compressed file, and the module that opens it.
+_COMPRESSIONS: list[tuple[bytes, Any]] = [
     (rb"\x1f\x8b", gzip),
     (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", zstd),
     (rb"BZh[1-9]1AY&SY", bz2),
     (rb"\xfd7zXZ\0", lzma),
 ]
-_BLOCK_BYTES, _SAMPLE_LINES = 1 << 20, 200
-# Left to choose among all that it knows, the library misreads short files.
-_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
-_NARROW = ["cp1252"]
+_HEAD_BYTES = 8192
+_BLOCK_CHARACTERS = 1 << 20
+_SAMPLE_LINES = 200
+_MOST_DAMAGED_LINES_PER_VALID_LINE = 20
 
 
 def read_text(path: Path) -> str:
-    """A whole file, with `\\n` for every kind of line ending."""
+    """Returns the text of a whole file, with `\\n` for every kind of line ending."""
     with open_text(path) as stream:
         text = stream.read()
-    if (damage := text.find(DAMAGED)) >= 0:
-        line = text.count("\n", 0, damage) + 1
+    if DAMAGED in text:
         raise UserError(
-            f"{path}:{line} holds bytes that are not valid {stream.encoding}. "
+            f"{path}:{_line_of(DAMAGED, text)} holds bytes that are not valid {stream.encoding}. "
             "Retype that line and save the file as UTF-8."
         )
     return text
@@ -56,13 +56,17 @@ def read_text(path: Path) -> str:
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """A stream without a byte-order mark, with `\\n` line endings and `DAMAGED` for bad bytes."""
+    """Opens a text file, which may be compressed, and detects its encoding if none is given.
+
+    The stream has no byte-order mark, ends its lines in `\\n`, and has `DAMAGED` for bad bytes.
+    """
     try:
         with path.open("rb") as file:
-            packing = next((how for mark, how in _PACKINGS if re.match(mark, file.peek(10))), None)
-            raw = packing.open(file) if packing else file
+            compression = _compression_of(file.peek(10))
+            raw = compression.open(file) if compression else file
             if not encoding:
-                name_guess(path, encoding := _guess_encoding(path, raw))
+                encoding = _detect_encoding(path, raw)
+                name_guess(path, encoding)
             raw.seek(0)
             try:
                 stream = io.TextIOWrapper(raw, encoding, errors="mark_damage")
@@ -73,7 +77,7 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
                     stream.seek(0)
                 yield stream
     except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zstd.ZstdError) as error:
-        kind = getattr(packing, "__name__", "").rpartition(".")[2]
+        kind = getattr(compression, "__name__", "").rpartition(".")[2]
         raise UserError(
             f"{path} is a cut-off or damaged {kind} file: {first_line(error)}."
         ) from None
@@ -88,50 +92,86 @@ def has_byte_order_mark(path: Path) -> bool:
         return file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
 
-def _guess_encoding(path: Path, raw: io.BufferedIOBase) -> str:
-    sample = raw.read(8192)
-    # A byte-order mark, or the NULs of a first letter, leave one choice.
-    marked = json.detect_encoding(sample)
-    if marked.startswith("utf-8") and sample.count(0) in (1, 2):
-        line = sample.count(b"\n", 0, sample.index(0)) + 1
-        raise UserError(f"{path}:{line} holds a NUL byte, as only a binary file should. Remove it.")
-    if not marked.startswith("utf-8") or b"\0" in sample:
-        choices: list[str] = _WIDE if marked.startswith("utf-8") else [marked]
-        while re.search(rb"(?s)[\xd8-\xdb].?\Z", sample[-2:]):  # Half of a surrogate pair.
-            sample = sample[:-4]
-    else:
-        raw.seek(0)
-        # Only lines beyond ASCII tell encodings apart, however far into the file they lie.
-        blocks = iter(lambda: raw.read(_BLOCK_BYTES) + raw.readline(_BLOCK_BYTES), b"")
-        found = (line for each in blocks if not each.isascii() for line in each.splitlines())
-        lines = list(islice((line for line in found if not line.isascii()), _SAMPLE_LINES))
-        # The library would call UTF-8 with a damaged line Windows-1252, and garble all the others.
-        damaged = sum(DAMAGED in line.decode("utf-8", "mark_damage") for line in lines)
-        if damaged <= 20 * (len(lines) - damaged):
-            return "utf-8"
-        sample, choices = b"\n".join(lines), _NARROW
-    from charset_normalizer import from_bytes
+def _compression_of(first_bytes: bytes) -> Any:
+    """Returns the module that decompresses a file with these first bytes, or None."""
+    for signature, module in _COMPRESSIONS:
+        if re.match(signature, first_bytes):
+            return module
+    return None
 
-    if guess := from_bytes(sample, threshold=1, cp_isolation=choices).best():
-        return codecs.lookup(guess.encoding).name
+
+def _line_of(character: str, text: str) -> int:
+    return text.count("\n", 0, text.index(character)) + 1
+
+
+def _detect_encoding(path: Path, raw: BinaryIO) -> str:
+    """Returns the file's encoding, which is UTF-8, UTF-16, UTF-32 or Windows-1252.
+
+    charset-normalizer judges only Windows-1252. Given all four, it takes some valid UTF-8 for
+    Windows-1252, some Windows-1252 for UTF-16, and short UTF-16 for the other byte order.
+    """
+    head = raw.read(_HEAD_BYTES)
+    encoding = json.detect_encoding(head)  # This reads a byte-order mark, or a first letter's NULs.
+    text = head.decode(encoding, "mark_damage")
+    if "\0" in text:
+        line_number = _line_of("\0", text)
+        raise UserError(
+            f"{path}:{line_number} holds a NUL byte, as only a binary file should. Remove it, or "
+            "save a workbook as .xlsx and a document as text. For UTF-16 or UTF-32 without a "
+            "byte-order mark, set the source's `encoding`, such as utf-16-le."
+        )
+    if encoding.startswith("utf-8"):
+        lines = _sample_non_ascii_lines(raw)
+        # A few damaged lines must not turn UTF-8 into Windows-1252, which would garble the rest.
+        damaged = sum(DAMAGED in line.decode("utf-8", "mark_damage") for line in lines)
+        if damaged <= _MOST_DAMAGED_LINES_PER_VALID_LINE * (len(lines) - damaged):
+            return "utf-8"
+        from charset_normalizer import from_bytes
+
+        if from_bytes(b"\n".join(lines), threshold=1, cp_isolation=["cp1252"]):
+            return "cp1252"
+    elif DAMAGED not in text[:-1]:  # The head may end in the middle of a character.
+        return encoding
     raise UserError(
         f"{path} is binary, or not in UTF-8, UTF-16, UTF-32 or Windows-1252. Save a workbook as "
         ".xlsx and a document as text, or set the source's `encoding`, such as cp1251."
     )
 
 
+def _sample_non_ascii_lines(raw: BinaryIO) -> list[bytes]:
+    """Returns the first lines that are not plain ASCII, however far into the file they lie.
+
+    Only such lines tell UTF-8 from Windows-1252, and the whole file may not fit in memory.
+    """
+    raw.seek(0)
+    # Blocks are read as text, so that none ends in the middle of a UTF-8 character.
+    stream = io.TextIOWrapper(raw, "utf-8", errors="surrogateescape")
+    blocks = iter(lambda: stream.read(_BLOCK_CHARACTERS), "")
+    lines = (line for block in blocks if not block.isascii() for line in block.split("\n"))
+    sample = list(islice((line for line in lines if not line.isascii()), _SAMPLE_LINES))
+    stream.detach()
+    return [line.encode("utf-8", "surrogateescape") for line in sample]
+
+
 def split_accents_note(place: str, text: str) -> str | None:
-    """The text is kept as it is, since only the user knows which form the model will be sent."""
-    words = [] if unicodedata.is_normalized("NFC", text) else text.replace("\0", " ").split()
-    if not (word := next((x for x in words if len(unicodedata.normalize("NFC", x)) < len(x)), "")):
+    """Returns a warning if the text stores accents apart from their letters (Unicode NFD).
+
+    The text is never normalized, since only the user knows which form the model will be sent.
+    """
+    if unicodedata.is_normalized("NFC", text):
         return None
-    return (
-        f"{place}: accents are stored apart from their letters (Unicode NFD), as in {word[:30]}. "
-        "A keyboard gives other tokens for it. Unless that is meant, convert the text to NFC."
-    )
+    for word in text.replace("\0", " ").split():
+        if len(unicodedata.normalize("NFC", word)) < len(word):
+            return (
+                f"{place}: accents are stored apart from their letters (Unicode NFD), as in "
+                f"{word[:30]}. A keyboard gives other tokens for it. Unless that is meant, "
+                "convert the text to NFC."
+            )
+    return None
 
 
 def name_guess(path: Path, encoding: str) -> None:
+    """Warns that the file is read in a guessed encoding, unless that encoding is UTF-8."""
     if encoding != "utf-8":
         warn_once(
             f"{path} is not UTF-8, and is read as {encoding}. If that is wrong, save it as UTF-8, "
