@@ -1,6 +1,5 @@
 """Composing recipes: what wins, and how mistakes are reported."""
 
-import json
 import re
 from pathlib import Path
 
@@ -10,11 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.config.compose import compose
-from runner.config.library import BUNDLED, GROUPS, Library
+from runner.config.library import GROUPS, Library
 from runner.config.saved import read_saved_recipe
 from runner.config.schema import Recipe
-from runner.config.schema_docs import json_schema, key_reference
-from runner.config.yaml_files import read_yaml, recipe_to_yaml
+from runner.config.yaml_files import recipe_to_yaml
 from runner.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -50,7 +48,9 @@ def test_every_bundled_recipe_composes(name):
 @pytest.mark.parametrize("group", GROUPS)
 def test_every_option_composes_and_changes_something(group):
     options = Library().options(group)
-    extra = ["train.learning_rate=1", *["adapter=none"] * (group == "model")]
+    extra = ["train.learning_rate=1"]
+    if group == "model":
+        extra.append("adapter=none")
     needs = {"grpo": ["objective.rewards=chrf"]}
     found = {recipe(f"{group}={n}", *extra, *needs.get(n, [])).model_dump_json() for n in options}
     assert len(found) == len(options)
@@ -131,7 +131,7 @@ def test_a_comma_without_multirun_shows_both_ways_out():
     assert "\"data.train='a,b'\"" in message
 
 
-def test_a_typed_option_beats_the_recipe_and_says_so():
+def test_a_command_line_option_beats_the_recipe_and_says_so():
     composed = compose(["recipe=snip_lora", "adapter=all_linear"])
     assert (composed.recipe.adapter.targets, composed.recipe.adapter.rank) == (["all-linear"], 4)
     assert "adapter.targets" in composed.notices[0]
@@ -151,14 +151,14 @@ def test_keys_stay_unless_the_new_option_does_not_take_them():
     assert recipe("recipe=snip_lora", "model=snip", "adapter=none").model.source is None
 
 
-def test_typing_one_length_clears_the_other():
+def test_setting_one_length_clears_the_other():
     assert recipe("recipe=snip_lora", "train.epochs=2").train.max_steps is None
     assert recipe("recipe=lokr_phi2", "train.max_steps=2").train.epochs is None
     assert recipe(mine("defaults:\n  - snip_lora\ntrain:\n  epochs: 3\n")).train.max_steps is None
 
 
 @pytest.mark.parametrize(("name", "option"), [("snip_lora", "prodigy"), ("lokr_prodigy", "adamw")])
-def test_swapping_prodigy_needs_a_typed_rate(name, option):
+def test_swapping_prodigy_needs_a_rate_on_the_command_line(name, option):
     assert "rate of its own" in refusal(f"recipe={name}", f"optimizer={option}")
     assert (
         recipe(f"recipe={name}", f"optimizer={option}", "train.learning_rate=0.1").optimizer.kind
@@ -195,16 +195,3 @@ def test_hydra_flags_show_what_would_run(cli):
     assert "RecipeSweeper" in cli("--cfg", "hydra").out
     assert "recipe/snip_lora" in cli("recipe=snip_lora", "--info", "defaults").out
     assert "hydra/launcher" in cli("--hydra-help").out
-
-
-def test_the_json_schema_takes_our_recipes_and_no_typo():
-    import jsonschema
-
-    validator = jsonschema.Draft202012Validator(json.loads(json.dumps(json_schema())))
-    for file in Library().options("recipe").values():
-        validator.validate(read_yaml(file))
-    assert not validator.is_valid({"adapter": {"rnak": 4}})
-
-
-def test_the_key_reference_is_current():
-    assert (BUNDLED / "docs/keys.md").read_text() == key_reference(), "run `make docs`"

@@ -43,7 +43,13 @@ def test_a_trial_in_4_and_8_bits_is_as_if_alone(sweep, train, models, monkeypatc
     # Alone, bitsandbytes compiles a kernel for layers of an odd size.
     fields = tiny.KINDS["llama"][1] | {"intermediate_size": 129}
     monkeypatch.setitem(tiny.KINDS, "odd", ("llama", fields))
-    typed = [f"model.source={models('odd')}", "hardware.quantization=nf4", "optimizer=adamw_8bit"]
-    typed += ["adapter=all_linear", "adapter.rank=64", "merge=false"]
-    trial = open_run(sweep(*typed, "seed=1,2").json[0]["id"])
-    tiny.assert_same_weights(trial, train(*typed, f"seed={trial.recipe.seed}", "output_dir=alone"))
+    overrides = [
+        f"model.source={models('odd')}",
+        "hardware.quantization=nf4",
+        "optimizer=adamw_8bit",
+    ]
+    overrides += ["adapter=all_linear", "adapter.rank=64", "merge=false"]
+    trial = open_run(sweep(*overrides, "seed=1,2").json[0]["id"])
+    tiny.assert_same_weights(
+        trial, train(*overrides, f"seed={trial.recipe.seed}", "output_dir=alone")
+    )
