@@ -1,4 +1,5 @@
-# What Hydra composes. The defaults of single keys are in runner/config/schema.py.
+# Hydra starts from this file, which picks the default option of each config group.
+# The defaults of single keys are in the schema under runner/config/, and listed in docs/keys.md.
 defaults:
   - _self_
   - model: smollm2_instruct

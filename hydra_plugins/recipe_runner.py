@@ -1,4 +1,4 @@
-"""Recipe Runner's sweeper. Hydra only accepts plugins from this namespace package."""
+"""The runner's Hydra sweeper. It lies here because Hydra only finds plugins in `hydra_plugins`."""
 
 from typing import Any
 
@@ -6,14 +6,18 @@ from hydra.plugins.sweeper import Sweeper
 
 
 class RecipeSweeper(Sweeper):
+    """The Hydra sweeper that hands a multirun to the runner's own sweep driver."""
+
     def __init__(self, params: Any = None) -> None:
-        """`params` is read with the rest of the recipe."""
+        """Ignores `params`, because the sweep reads them later from Hydra's config."""
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
-        self.hydra_context, self.config, self.task = hydra_context, config, task_function
+        self.hydra_context = hydra_context
+        self.config = config
+        self.task = task_function
 
     def sweep(self, arguments: list[str]) -> Any:
-        # Every Hydra application in the environment imports this file, so it stays light.
+        # Every Hydra application in the environment imports this file, so the runner loads late.
         from runner.sweeps.driver import drive
 
         return drive(arguments, self.task, self.hydra_context, self.config)

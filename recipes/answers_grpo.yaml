@@ -5,13 +5,13 @@ defaults:
   - override /objective: grpo
   - override /adapter: all_linear
 objective:
-  rewards:  # your own is {_target_: module.function}, a function of (answer, row)
+  rewards:  # add your own function of (answer, row) as {_target_: module.function}
     - exact_match
-    - token_f1  # gives part marks, so that there is something to learn before the first hit
+    - token_f1  # gives partial credit, so the model can learn before its first exact match
   samples: 8
   max_new_tokens: 16
 train:
   learning_rate: 3e-4
-  batch_size: 4  # prompts, each with its samples
+  batch_size: 4  # counts prompts, each with all its sampled answers
   max_steps: 30
   log_every: 5

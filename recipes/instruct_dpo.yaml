@@ -4,11 +4,11 @@ defaults:
   - override /objective: dpo
   - override /adapter: all_linear
 model:
-  source: recipe:instruct_lora  # trained first if need be; its result is the reference
+  source: recipe:instruct_lora  # is trained first if it is missing, and is DPO's reference model
 data:
   holdout: 0.25
 objective:
-  beta: 0.1  # higher keeps the model nearer to the reference
+  beta: 0.1  # a higher value keeps the model closer to the reference model
 train:
   learning_rate: 1e-4
   batch_size: 8

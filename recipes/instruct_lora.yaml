@@ -4,7 +4,7 @@ defaults:
   - override /adapter: all_linear
 seed: 42
 model:
-  source:  # the first that exists
+  source:  # the first of these that exists is used
     - ./models/SmolLM2-135M
     - HuggingFaceTB/SmolLM2-135M
 adapter:

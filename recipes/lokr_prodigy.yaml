@@ -1,4 +1,4 @@
-# LoKr with Prodigy and NEFTune, on two instruction sets.
+# Train a LoKr adapter with Prodigy and NEFTune, on two instruction sets.
 defaults:
   - override /model: smollm2
   - override /data: instruction_mix
@@ -24,8 +24,8 @@ train:
   batch_size: 8
   epochs: 1
   schedule: cosine
-  floor_ratio: 0.02  # down to 0.01
+  floor_ratio: 0.02  # the learning rate decays from 0.5 to 0.01
   max_grad_norm: 1
-  neftune_alpha: 5  # on rows this short and narrow, the 50 of lokr_phi2 drowns the embeddings
+  neftune_alpha: 5  # lokr_phi2 uses 50, which is too much noise for short rows and a small model
   log_every: 1
   save_every: 1000

@@ -1,4 +1,4 @@
-# snip_sweep on Slurm, one job for each trial and rung. Copy it and set your partition.
+# Run snip_sweep on Slurm, with one job for each trial and rung. Copy it and set your partition.
 defaults:
   - snip_sweep
   - override /hydra/launcher: submitit_slurm
@@ -8,5 +8,5 @@ hydra:
   launcher:
     partition: null
     timeout_min: 60
-    signal_delay_s: 120  # time to finish a step and save before the limit
+    signal_delay_s: 120  # seconds to finish a step and save before the job's time limit
     array_parallelism: 16

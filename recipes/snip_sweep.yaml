@@ -1,4 +1,4 @@
-# Find the best rank and learning rate for snip_lora by halving.
+# Find the best rank and learning rate for snip_lora by successive halving.
 defaults:
   - snip_lora
   - override /sweep: halving

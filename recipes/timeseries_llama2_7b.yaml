@@ -11,11 +11,11 @@ data:
     horizon: 8
     stride: 4
     most_held_out: null
-    bos: false  # its tokenizer adds one
+    bos: false  # Llama 2's tokenizer already adds BOS
 vocab:
   train: all
   rate_ratio: 1
-  init: spelling  # on anything less than a large corpus, take values
+  init: spelling  # use `values` unless the corpus is large
 metrics: []  # forecast_error would forecast every held-out window of a large corpus
 adapter:
   rank: 16

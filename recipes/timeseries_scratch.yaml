@@ -5,7 +5,7 @@ defaults:
   - override /adapter: none
 model:
   architecture:
-    initializer_range: 0.06  # the usual 0.02 leaves near values too alike for so few steps
+    initializer_range: 0.06  # at the usual 0.02, close values start too alike to learn in so few steps
 data:
   series:
     history: 64

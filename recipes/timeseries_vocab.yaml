@@ -1,4 +1,4 @@
-# Teach a Llama-family model to continue a numeric series, as 10,001 new tokens.
+# Teach a Llama-family model to continue a numeric series, written in 10,001 new tokens.
 defaults:
   - override /model: smollm2
   - override /data: series
@@ -28,7 +28,7 @@ optimizer:
   weight_decay: 0.01
 train:
   learning_rate: 1.5e-3
-  batch_size: 2  # for so few rows, many small steps learn more than a few large ones
+  batch_size: 2  # with so few rows, many small steps learn more than a few large ones
   max_steps: 160
   schedule: cosine
   warmup_ratio: 0.05

@@ -1,3 +1,3 @@
-# LoRA that also trains each weight's magnitude.
+# DoRA: a LoRA that also trains each weight's magnitude.
 kind: lora
 dora: true

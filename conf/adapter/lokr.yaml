@@ -1,3 +1,3 @@
-# A Kronecker-product update of every linear layer but the head.
+# LoKr: a Kronecker-product update of every linear layer but the head.
 kind: lokr
 targets: all-linear

@@ -1,3 +1,3 @@
-# LoRA on the recipe's targets, or the usual ones for the architecture.
+# LoRA on the layers in adapter.targets, by default the usual ones for the architecture.
 kind: lora
 dora: false

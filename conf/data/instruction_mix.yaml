@@ -1,4 +1,4 @@
-# The instructions, followed by model-written chats.
+# The rows of data=instructions, followed by model-written chats.
 train:
   - sample:instructions.jsonl
   - sample:chats.jsonl

@@ -1,2 +1,2 @@
-# Questions on one sentence each, with an answer of one word.
+# Questions about a single sentence, each with a one-word answer.
 train: sample:questions.jsonl

@@ -1,2 +1,2 @@
-# Model-written fables, apart from the stories.
+# Model-written fables, which are not among the rows of data=stories.
 train: sample:story_examples.jsonl

@@ -1,4 +1,4 @@
-# A 0.4M-parameter Llama from scratch, whose tokenizer has only bytes.
+# A 0.4M-parameter Llama from scratch, with a tokenizer that has one token for each byte.
 architecture:
   model_type: llama
   hidden_size: 96

@@ -1,2 +1,2 @@
-# GRPO: samples answers to prompts, and learns from their objective.rewards.
+# GRPO: samples answers to prompts, and learns from how objective.rewards scores them.
 kind: grpo

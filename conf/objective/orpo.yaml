@@ -1,2 +1,2 @@
-# ORPO, on pairs: supervised tuning and preferences in one stage, with no reference.
+# ORPO on preference pairs: supervised and preference tuning in one stage, with no reference model.
 kind: orpo

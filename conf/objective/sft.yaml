@@ -1,2 +1,2 @@
-# Supervised tuning: the cross-entropy of the trained tokens.
+# Supervised fine-tuning, which minimises the cross-entropy of the trained tokens.
 kind: sft

@@ -1,2 +1,2 @@
-# SimPO, on pairs, by the answers' mean log-probabilities, with no reference.
+# SimPO on preference pairs: compares the answers' mean log-probabilities, with no reference model.
 kind: simpo

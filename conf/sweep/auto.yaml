@@ -1,2 +1,2 @@
-# Find the rate and the rank, with no grid typed.
+# Search for the learning rate and the LoRA rank, with no list of values to write.
 kind: auto

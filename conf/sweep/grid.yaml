@@ -1,2 +1,2 @@
-# Train every combination to the end.
+# Train every combination of the swept values to the end.
 kind: grid

@@ -1,2 +1,2 @@
-# Pause all trials early and continue the best.
+# Pause all trials early and continue only the best.
 kind: halving

@@ -1,2 +1,2 @@
-# MLflow, in a local database or at MLFLOW_TRACKING_URI; an extra.
+# MLflow, in a local database or at MLFLOW_TRACKING_URI; needs the mlflow extra.
 kind: mlflow

@@ -1,2 +1,2 @@
-# Only metrics.jsonl.
+# No tracker; metrics are written only to metrics.jsonl.
 kind: none

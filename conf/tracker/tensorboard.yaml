@@ -1,2 +1,2 @@
-# TensorBoard, in each run's folder; an extra.
+# TensorBoard logs in each run's folder; needs the tensorboard extra.
 kind: tensorboard

@@ -1,2 +1,2 @@
-# Weights & Biases (an extra).
+# Weights & Biases; needs the wandb extra.
 kind: wandb

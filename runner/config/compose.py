@@ -1,4 +1,4 @@
-"""From a command line to a checked recipe."""
+"""Builds a validated recipe from the config files and the command-line overrides."""
 
 import copy
 import warnings
@@ -28,12 +28,12 @@ from runner.config.overrides import is_for_hydra, parse_override, single_values
 from runner.config.private import with_private_values
 from runner.config.schema import Recipe
 from runner.config.yaml_files import escape, recipe_settings
-from runner.errors import UserError, first_line
+from runner.errors import UserError, first_line, with_full_stop
 from runner.system.console import log
 from runner.system.limits import LIMITS, runs_away
 
-# Setting the first key clears those of the others that came from an earlier layer.
-RIVALS = {
+# Setting a key here clears the keys listed with it, if their values came from an earlier layer.
+_CLEARED_BY = {
     "train.max_steps": ["train.epochs"],
     "train.epochs": ["train.max_steps"],
     "model.source": ["model.architecture", "model.tokenizer", "model.revision"],
@@ -41,41 +41,51 @@ RIVALS = {
     "model.tokenizer.source": ["model.tokenizer.vocab_size"],
     "model.tokenizer.vocab_size": ["model.tokenizer.source"],
 }
-# So few cannot multiply to much, however they refer to one another.
+# Up to this many interpolations are cheap to resolve, however they refer to one another.
 _FEW_INTERPOLATIONS = 12
 
 
 class Level(IntEnum):
+    """The kinds of place that a setting can come from, in rising order of priority."""
+
     OPTION = 0
     RECIPE = 1
-    TYPED_OPTION = 2
-    TYPED = 3
+    COMMAND_LINE_OPTION = 2
+    COMMAND_LINE_KEY = 3
 
 
 @dataclass(frozen=True)
 class Layer:
+    """The settings that one config file or the command line contributes, by their dotted keys."""
+
     level: Level
     name: str
     flat: Settings
 
     def sets(self, key: str) -> bool:
+        """Returns whether the layer sets this key, a key below it, or a section that holds it."""
         return any(
-            f"{own}.".startswith(f"{key}.") or key.startswith(f"{own}.") for own in self.flat
+            f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for name in self.flat
         )
 
 
 @dataclass
 class Layers:
+    """A recipe's merged settings, together with the layers that they came from."""
+
     settings: Settings
     layers: list[Layer]
-    """Earliest first."""
+    """The layers in the order in which they were applied, so that later ones win."""
     notices: list[str] = field(default_factory=list)
+    """Messages about recipe values that a command-line option replaced or dropped."""
 
     def depth(self, key: str) -> int:
-        setting = [index for index, layer in enumerate(self.layers) if layer.sets(key)]
-        return max(setting, default=-1)
+        """Returns the index of the last layer that sets the key, or -1 if none does."""
+        indices = [index for index, layer in enumerate(self.layers) if layer.sets(key)]
+        return max(indices, default=-1)
 
     def origin(self, key: str) -> Layer | None:
+        """Returns the last layer that sets the key, or None if none does."""
         depth = self.depth(key)
         return self.layers[depth] if depth >= 0 else None
 
@@ -84,55 +94,63 @@ class Layers:
         return origin.level if origin else Level.OPTION
 
     def add(self, layer: Layer) -> None:
+        """Applies a layer over the settings, noting where an option replaces a recipe's value."""
         for key, value in layer.flat.items():
             old = keys.get(self.settings, key)
             replaced = self.level(key) == Level.RECIPE and old not in (None, value)
-            if layer.level == Level.TYPED_OPTION and replaced:
+            if layer.level == Level.COMMAND_LINE_OPTION and replaced:
                 self.notices.append(f"{layer.name} replaces the recipe's {key}: {old} -> {value}")
             keys.put(self.settings, key, value)
         self.layers.append(layer)
 
-    def add_typed(self, overrides: list[Override]) -> None:
-        typed: Settings = {}
+    def add_overrides(self, overrides: list[Override]) -> None:
+        """Applies command-line overrides, then removes keys that later layers made invalid."""
+        values: Settings = {}
         for override in overrides:
             if override.is_delete():
                 if keys.remove(self.settings, override.key_or_group) is None:
                     raise UserError(f"{override.input_line}: the recipe does not set this key.")
             elif not is_for_hydra(override):
-                typed[override.key_or_group] = override.value()
-        self.add(Layer(Level.TYPED, "command line", typed))
+                values[override.key_or_group] = override.value()
+        self.add(Layer(Level.COMMAND_LINE_KEY, "command line", values))
         self._clear_outdated()
 
     def _clear_outdated(self) -> None:
-        for winner, losers in RIVALS.items():
-            for loser in losers:
-                if keys.get(self.settings, winner) is not None:
-                    self._clear(loser, winner)
+        """Removes keys that a later layer excludes, as `train.max_steps` does `train.epochs`."""
+        for key, excluded_keys in _CLEARED_BY.items():
+            if keys.get(self.settings, key) is not None:
+                for excluded in excluded_keys:
+                    self._clear(excluded, key)
         for group in KINDS:
             kind = keys.get(self.settings, f"{group}.kind")
             for name in sorted(keys.keys_of_other_kinds(group, kind)):
                 self._clear(f"{group}.{name}", f"{group}.kind")
 
     def _clear(self, key: str, because: str) -> None:
+        """Removes `key` if the key `because` was set in a later layer."""
         cause = self.origin(because)
         if cause and self.depth(key) < self.depth(because):
             old: Any = keys.remove(self.settings, key)
-            swapped = cause.level == Level.TYPED_OPTION and self.level(key) == Level.RECIPE
+            swapped = cause.level == Level.COMMAND_LINE_OPTION and self.level(key) == Level.RECIPE
             if swapped and old is not None:
                 self.notices.append(f"{cause.name} drops the recipe's {key}: {old}")
 
 
 @dataclass(frozen=True)
 class Composed:
+    """A validated recipe, together with the files and the overrides that it was composed from."""
+
     recipe: Recipe
     hydra: DictConfig
+    """Hydra's own settings, such as its launcher and its sweeper."""
     notices: list[str]
+    """Messages about recipe values that a command-line option replaced or dropped."""
     files: list[LoadedFile]
     library: Library
     typed: Settings
-    """The command line's overrides, by their keys or groups."""
+    """The value of each command-line override, by its key or config group."""
     written: Settings
-    """The recipe's settings before they were interpolated."""
+    """The recipe's settings before their `${...}` interpolations were resolved."""
 
     def show_notices(self) -> None:
         for notice in self.notices:
@@ -140,6 +158,8 @@ class Composed:
 
 
 class _SearchPath(SearchPathPlugin):
+    """The Hydra plugin that adds the library's recipes and options to Hydra's search path."""
+
     library: Library | None = None
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
@@ -148,13 +168,13 @@ class _SearchPath(SearchPathPlugin):
 
 
 def _multiply(left: Any, right: Any) -> Any:
-    if not all(isinstance(each, int | float) for each in (left, right)):
+    if not all(isinstance(factor, int | float) for factor in (left, right)):
         raise ValueError("mul takes two numbers")
     return left * right
 
 
 def start_hydra(library: Library) -> Any:
-    """Point Hydra at the library, and return its context."""
+    """Initializes Hydra to read configs from the library, and returns Hydra's context manager."""
     for plugin in (LibrarySource, _SearchPath):
         Plugins.instance().register(plugin)
     OmegaConf.register_new_resolver("mul", _multiply, replace=True)
@@ -167,28 +187,34 @@ def start_hydra(library: Library) -> Any:
 
 
 def uses_launcher(settings: DictConfig) -> bool:
-    """Whether a Hydra launcher runs the jobs. Our workers replace only the plain default one."""
+    """Returns whether Hydra's launcher must run a sweep's jobs, instead of the runner's workers.
+
+    The workers replace only Hydra's default launcher, and only without callbacks or `env_set`.
+    """
     is_default = settings.launcher._target_.endswith(".BasicLauncher")
     return not is_default or bool(settings.callbacks or settings.job.env_set)
 
 
 def is_choice(override: Override, library: Library) -> bool:
+    """Returns whether the override picks a recipe or a group's option, as `adapter=dora` does."""
     key = override.key_or_group
-    return key in ("recipe", *GROUPS) or (
-        key.isidentifier() and key not in Recipe.model_fields and bool(library.options(key))
-    )
+    if key in ("recipe", *GROUPS):
+        return True
+    return key.isidentifier() and key not in Recipe.model_fields and bool(library.options(key))
 
 
 def choice_line(override: Override, library: Library) -> str:
+    """Returns the Hydra argument that picks the override's recipe or option, which must exist."""
     group, option = override.key_or_group, str(override.value())
     if group == "recipe":
         return f"recipe={library.recipe_option(option)}"
     library.require(group, option)
-    return f"{'' if group in GROUPS else '+'}{group}={option}"
+    prefix = "" if group in GROUPS else "+"
+    return f"{prefix}{group}={option}"
 
 
 def hydra_line(override: Override, library: Library) -> str:
-    """The override as Hydra needs it: a key that no file sets must have `++` before it."""
+    """Returns the override as a Hydra argument, with `++` added so that it may set a new key."""
     line = str(override.input_line)
     if is_for_hydra(override) or override.is_delete():
         return line
@@ -197,41 +223,47 @@ def hydra_line(override: Override, library: Library) -> str:
     return line if override.is_sweep_override() else choice_line(override, library)
 
 
+def _explain_hydra_error(error: Exception, library: Library) -> str:
+    """Returns the message for an error that Hydra raised while it composed the config files."""
+    recipes = [file.path for file in LibrarySource.loaded if file.group == "recipe"]
+    where = f"{recipes[0]}: " if recipes else ""
+    if isinstance(error, MissingConfigException):
+        group, _, option = (error.missing_cfg_file or "").rpartition("/")
+        if group in ("recipe", *GROUPS):
+            try:
+                library.require(group, option)
+            except UserError as missing:
+                return f"{where}{missing}"
+        if "submitit" in option:
+            return 'Slurm support is an extra: pip install ".[slurm]"'
+    if isinstance(error, RecursionError):
+        return f"{where}its defaults include itself."
+    return where + first_line(error)
+
+
 def _compose_files(library: Library, *lines: str) -> tuple[DictConfig, list[LoadedFile]]:
+    """Returns the config that Hydra composes for these arguments, and the files that it read."""
     LibrarySource.loaded.clear()
     try:
         with start_hydra(library), warnings.catch_warnings(action="ignore"):
             config = hydra.compose(PRIMARY, list(lines), return_hydra_config=True)
     except (HydraException, OmegaConfBaseException, RecursionError, ValueError) as error:
-        recipes = [file.path for file in LibrarySource.loaded if file.group == "recipe"]
-        where = f"{recipes[0]}: " if recipes else ""
-        if isinstance(error, MissingConfigException):
-            group, _, option = (error.missing_cfg_file or "").rpartition("/")
-            if group in ("recipe", *GROUPS):
-                try:
-                    library.require(group, option)
-                except UserError as missing:
-                    raise UserError(f"{where}{missing}") from None
-            if "submitit" in option:
-                raise UserError('Slurm support is an extra: pip install ".[slurm]"') from None
-        if isinstance(error, RecursionError):
-            raise UserError(f"{where}its defaults include itself.") from None
-        raise UserError(where + first_line(error)) from None
+        raise UserError(_explain_hydra_error(error, library)) from None
     finally:
         GlobalHydra.instance().clear()
     return config, list({file.path: file for file in LibrarySource.loaded}.values())
 
 
-def _layer(level: Level, name: str, settings: keys.Settings) -> Layer:
-    own = {key: value for key, value in settings.items() if key not in ("defaults", "hydra")}
-    return Layer(level, name, keys.flatten(own))
+def _layer(level: Level, name: str, settings: Settings) -> Layer:
+    values = {key: value for key, value in settings.items() if key not in ("defaults", "hydra")}
+    return Layer(level, name, keys.flatten(values))
 
 
 def _stack(config: DictConfig, files: list[LoadedFile], choices: list[Override]) -> Layers:
-    """Hydra's result, with typed options laid over the recipe once more."""
+    """Returns Hydra's result as layers, with command-line options applied again over the recipe."""
     settings: Any = OmegaConf.to_container(config)
     del settings["hydra"]
-    typed = {choice.key_or_group: f"{choice.key_or_group}={choice.value()}" for choice in choices}
+    chosen = {choice.key_or_group: f"{choice.key_or_group}={choice.value()}" for choice in choices}
     options = [file for file in files if file.group != "recipe"]
     # Hydra reads a recipe before the recipes that it extends.
     recipes = [file for file in reversed(files) if file.group == "recipe"]
@@ -239,81 +271,98 @@ def _stack(config: DictConfig, files: list[LoadedFile], choices: list[Override])
     layers += [_layer(Level.RECIPE, str(file.path), file.settings) for file in recipes]
     stack = Layers(settings, layers)
     for file in reversed(options):
-        if file.group in typed:
-            stack.add(_layer(Level.TYPED_OPTION, typed[file.group], file.settings))
+        if file.group in chosen:
+            stack.add(_layer(Level.COMMAND_LINE_OPTION, chosen[file.group], file.settings))
     if recipes and "name" not in recipes[-1].settings:
         settings["name"] = recipes[-1].path.stem
     return stack
 
 
-def _interpolated(settings: keys.Settings) -> keys.Settings:
-    """`${key}` may also name a key that is left at its default."""
-    if "${" not in str(settings):
-        return settings
-    complete, resolved = copy.deepcopy(settings), copy.deepcopy(settings)
-    for key, known in keys.known_fields():
+def _with_scalar_defaults(settings: Settings) -> Settings:
+    """Returns a copy of the settings with the schema's default for each unset number or string."""
+    complete = copy.deepcopy(settings)
+    for key, schema_field in keys.known_fields():
         section = keys.get(complete, key.rpartition(".")[0])
         has_room = key.count(".") < 2 and isinstance(section, dict | None)
-        if (
-            has_room
-            and isinstance(known.default, str | float | int)
-            and keys.get(complete, key) is None
-        ):
-            keys.put(complete, key, known.default)
-    resolve = partial(OmegaConf.to_container, OmegaConf.create(complete), resolve=True)
+        is_scalar = isinstance(schema_field.default, str | float | int)
+        if has_room and is_scalar and keys.get(complete, key) is None:
+            keys.put(complete, key, schema_field.default)
+    return complete
+
+
+def _interpolated(settings: Settings) -> Settings:
+    """Returns the settings with each `${key}` resolved, even if that key is left at its default."""
+    if "${" not in str(settings):
+        return settings
+    config = OmegaConf.create(_with_scalar_defaults(settings))
+    resolve = partial(OmegaConf.to_container, config, resolve=True)
     if str(settings).count("${") > _FEW_INTERPOLATIONS and runs_away(resolve):
         raise UserError(
             f"The recipe's interpolations take more than {LIMITS} to resolve. Each `${{key}}` is "
             "expanded anew wherever it stands, so keys that repeat one another multiply."
         )
     values: Any = resolve()
+    resolved = copy.deepcopy(settings)
     for key, value in keys.flatten(settings).items():
         if "${" in str(value) and keys.get(settings, key) is not None:
             keys.put(resolved, key, keys.get(values, key))
     return resolved
 
 
-def _validate(stack: Layers, found: list[tuple[str, str]]) -> Recipe:
+def _validate(stack: Layers, known_problems: Sequence[tuple[str, str]] = ()) -> Recipe:
+    """Returns the validated recipe, or raises one error that lists every problem with its key."""
+    all_problems = list(known_problems)
     try:
         recipe = Recipe.model_validate(_interpolated(stack.settings))
         recipe = with_private_values(recipe, stack.settings)
-        found += [
-            (key, reason.removesuffix(".") + "." * (reason[-1] != "?"))
-            for key, reason in recipe.conflicts()
-        ]
+        all_problems += [(key, with_full_stop(reason)) for key, reason in recipe.conflicts()]
     except OmegaConfBaseException as error:
-        found.append((str(error.full_key), f"{first_line(error)}. Write a literal ${{ as \\${{."))
+        message = f"{first_line(error)}. Write a literal ${{ as \\${{."
+        all_problems.append((str(error.full_key), message))
     except ValidationError as error:
-        found += problems.describe(error)
-    if not found:
+        all_problems += problems.describe(error)
+    if not all_problems:
         return migrations.with_earlier_defaults(recipe).with_implied_metrics()
     lines = []
-    for key, message in found:
+    if len(all_problems) > 1:
+        lines.append(f"{len(all_problems)} problems:")
+    for key, message in all_problems:
         origin = stack.origin(key)
-        lines.append(f"{key}{f' ({origin.name})' if origin else ''}: {message}")
-    heading = [f"{len(lines)} problems:"] if len(lines) > 1 else []
-    raise UserError("\n  ".join(heading + lines))
+        place = f"{key} ({origin.name})" if origin else key
+        lines.append(f"{place}: {message}")
+    raise UserError("\n  ".join(lines))
 
 
 class Composer:
-    """Composes many command lines. Hydra is slow, so it sees each choice of files only once."""
+    """Turns command lines into validated recipes, as a sweep needs for each of its trials.
+
+    Hydra is slow, so its result is cached for each combination of recipe and options.
+    """
 
     def __init__(self, config_dir: Path | None = None) -> None:
-        self._library, self._parse = Library(config_dir), cache(parse_override)
+        self._library = Library(config_dir)
+        self._parse = cache(parse_override)
         self._files = cache(partial(_compose_files, self._library))
 
-    def _rate_problems(self, stack: Layers, choices: list[Override]) -> list[str]:
-        """Prodigy's rates are near 1 and AdamW's near 1e-4: one must never inherit the other's."""
-        if stack.level("train.learning_rate") == Level.TYPED:
+    def _rate_problems(self, stack: Layers, choices: list[Override]) -> list[tuple[str, str]]:
+        """Reports a learning rate that was meant for another optimizer than the chosen one.
+
+        Prodigy's rates are near 1 and AdamW's near 1e-4, so neither may inherit the other's.
+        """
+        key = "train.learning_rate"
+        if stack.level(key) == Level.COMMAND_LINE_KEY:
             return []
         prodigy = keys.get(stack.settings, "optimizer.kind") == "prodigy"
-        swapped = prodigy and stack.origin("train.learning_rate") is None
+        inherited = prodigy and stack.origin(key) is None
         others = [choice for choice in choices if choice.key_or_group != "optimizer"]
         if len(others) < len(choices):
-            before, _ = self._files(*(choice_line(each, self._library) for each in others))
-            swapped |= (OmegaConf.select(before, "optimizer.kind") == "prodigy") != prodigy
+            before, _ = self._files(*(choice_line(choice, self._library) for choice in others))
+            was_prodigy = OmegaConf.select(before, "optimizer.kind") == "prodigy"
+            inherited = inherited or was_prodigy != prodigy
+        if not inherited:
+            return []
         name, usual = ("Prodigy", "1") if prodigy else ("AdamW", "2e-4")
-        return [f"{name} needs a rate of its own, such as train.learning_rate={usual}."] * swapped
+        return [(key, f"{name} needs a rate of its own, such as {key}={usual}.")]
 
     def __call__(self, arguments: Sequence[str]) -> Composed:
         overrides = single_values(map(self._parse, arguments))
@@ -323,20 +372,21 @@ class Composer:
         config, files = self._files(*lines)
 
         stack = _stack(config, copy.deepcopy(files), choices)
-        stack.add_typed([each for each in overrides if each not in choices])
-        found = [("train.learning_rate", text) for text in self._rate_problems(stack, choices)]
-        recipe, typed = _validate(stack, found), {x.key_or_group: x.value() for x in overrides}
+        stack.add_overrides([override for override in overrides if override not in choices])
+        recipe = _validate(stack, self._rate_problems(stack, choices))
+        values = {override.key_or_group: override.value() for override in overrides}
         return Composed(
-            recipe, config.hydra, stack.notices, files, self._library, typed, stack.settings
+            recipe, config.hydra, stack.notices, files, self._library, values, stack.settings
         )
 
 
 def compose(arguments: Sequence[str], config_dir: Path | None = None) -> Composed:
+    """Returns the validated recipe that the command-line arguments describe, with its origins."""
     return Composer(config_dir)(arguments)
 
 
 def with_overrides(recipe: Recipe, arguments: Sequence[str]) -> Recipe:
-    """Keys typed over a finished recipe. No file is read."""
+    """Returns the recipe with command-line overrides applied, without reading any config file."""
     stack = Layers(escape(recipe_settings(recipe)), [])
-    stack.add_typed(single_values(map(parse_override, arguments)))
-    return _validate(stack, [])
+    stack.add_overrides(single_values(map(parse_override, arguments)))
+    return _validate(stack)

@@ -1,4 +1,4 @@
-"""Which of a folder's files are data, and of which split, by the names that `datasets` knows."""
+"""Decides which files are data and which split each belongs to, by the names `datasets` uses."""
 
 import re
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from runner.errors import UserError
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".md", ".xlsx",
                  ".arrow")  # fmt: skip
-_PACKED = re.compile(r"\.(gz|zst|bz2|xz)$")
-_PROSE = (".txt", ".md", "")
+_COMPRESSION_SUFFIX = re.compile(r"\.(gz|zst|bz2|xz)$")
+_PROSE_SUFFIXES = (".txt", ".md", "")
 _ABOUT_THE_DATA = re.compile(r"(licen[cs]e|copying)(-\w+)?|notice|citation|changelog")
 _BOOKKEEPING = re.compile(r"(dataset_(dict|infos?)|state)\.json|cache-\w+\.arrow|~\$.*")
 _KEYWORDS = {
@@ -23,50 +23,66 @@ _SLICE = re.compile(r"(\w+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 
 
 def data_suffix(path: Path) -> str:
-    """The suffix that tells a file's type, looking past one such as `.gz`."""
-    return Path(_PACKED.sub("", path.name.lower())).suffix
+    """Returns the suffix that gives a file's type, ignoring a compression suffix such as `.gz`."""
+    return Path(_COMPRESSION_SUFFIX.sub("", path.name.lower())).suffix
 
 
 @dataclass(frozen=True)
 class Part:
-    """Of `train[:100]+test`, either one."""
+    """One term of a split expression, such as `train[:100]` or `test` in `train[:100]+test`."""
 
     split: str
     start: str | None
     stop: str | None
 
     def rows(self, total: int) -> range:
+        """Returns the indices of the rows that the slice selects from a split of `total` rows."""
+
         def bound(text: str | None) -> int | None:
-            if text and text.endswith("%"):
-                percent = int(text[:-1])
-                return round(total * (percent + 100 * (percent < 0)) / 100)
-            return int(text) if text else None
+            if not text:
+                return None
+            if not text.endswith("%"):
+                return int(text)
+            percent = int(text[:-1])
+            if percent < 0:
+                percent += 100
+            return round(total * percent / 100)
 
         return range(total)[bound(self.start) : bound(self.stop)]
 
 
 def parts_of(split: str) -> list[Part]:
-    found = [_SLICE.fullmatch(part) for part in split.replace(" ", "").split("+")]
-    if not all(found):
-        raise UserError(f"split {split!r}: write it as train, train[:1000] or train[:10%]+test.")
-    return [Part(*each.groups()) for each in found if each]
+    """Parses a split expression such as `train[:100]+test` into its parts."""
+    parts = []
+    for text in split.replace(" ", "").split("+"):
+        match = _SLICE.fullmatch(text)
+        if not match:
+            raise UserError(
+                f"split {split!r}: write it as train, train[:1000] or train[:10%]+test."
+            )
+        parts.append(Part(*match.groups()))
+    return parts
 
 
 @dataclass(frozen=True)
 class Listing:
+    """The files that a data source reads, and the files that it leaves out."""
+
     parts: list[tuple[Part, list[Path]]]
+    """Each term of the source's split expression, with the files that it reads."""
     left_out: dict[Path, str]
-    """Each with the reason."""
+    """The files that are not read, each with the reason."""
 
     @property
     def files(self) -> list[Path]:
         return list(dict.fromkeys(file for _, files in self.parts for file in files))
 
 
-def _why_no_data(file: Path) -> str | None:
+def _why_not_data(file: Path) -> str | None:
+    """Returns why a file in a data folder is not data, or None if it is data."""
     name, suffix = file.name.lower(), data_suffix(file)
     stem = name.partition(".")[0]
-    if stem == "readme" or (suffix in _PROSE and _ABOUT_THE_DATA.fullmatch(stem)):
+    if stem == "readme" or (suffix in _PROSE_SUFFIXES and _ABOUT_THE_DATA.fullmatch(stem)):
         return "about the data"
     if _BOOKKEEPING.fullmatch(name) and (name != "state.json" or any(file.parent.glob("*.arrow"))):
         return "about the data"
@@ -74,6 +90,7 @@ def _why_no_data(file: Path) -> str | None:
 
 
 def _split_of(file: Path, root: Path) -> str | None:
+    """Returns the split that the file's path under `root` names, or None if it names none."""
     name = file.relative_to(root).as_posix()
     if "/" in name and (root / "dataset_dict.json").exists():
         return name.partition("/")[0]
@@ -83,44 +100,52 @@ def _split_of(file: Path, root: Path) -> str | None:
     return next((_SPLIT_OF[word] for word in words if word in _SPLIT_OF), None)
 
 
-def _of_split(splits: dict[Path, str | None], wanted: str, place: Path) -> list[Path]:
-    """Files that name no split are training files."""
-    names = {wanted, _SPLIT_OF.get(wanted, wanted), *[None] * (wanted == "train")}
-    found = set(splits.values())
+def _files_of_split(splits: dict[Path, str | None], wanted: str, place: Path) -> list[Path]:
+    """Returns the files of the wanted split. Files that name no split count as training files."""
+    names: set[str | None] = {wanted, _SPLIT_OF.get(wanted, wanted)}
+    if wanted == "train":
+        names.add(None)
+    present = set(splits.values())
     if chosen := [file for file, split in splits.items() if split in names]:
         return chosen
-    if found == {None} or (wanted == "train" and len(found) == 1):
+    if present == {None} or (wanted == "train" and len(present) == 1):
         return list(splits)
-    there = ", ".join(sorted({split or "train" for split in found}))
-    raise UserError(f"{place} has no split {wanted}. Set the source's `split` to one of {there}.")
+    known = ", ".join(sorted({split or "train" for split in present}))
+    raise UserError(f"{place} has no split {wanted}. Set the source's `split` to one of {known}.")
 
 
 def list_folder(folder: Path, split: str) -> Listing:
-    found = [
-        file
-        for file in sorted(folder.rglob("*"))
-        if file.is_file() and not any(p.startswith(".") for p in file.relative_to(folder).parts)
-    ]
-    left_out = {file: reason for file in found if (reason := _why_no_data(file))}
-    if not (files := [file for file in found if file not in left_out]):
+    """Lists the data files of a split in a folder and its subfolders, skipping hidden files."""
+    files, left_out = [], {}
+    for file in sorted(folder.rglob("*")):
+        is_hidden = any(name.startswith(".") for name in file.relative_to(folder).parts)
+        if is_hidden or not file.is_file():
+            continue
+        if reason := _why_not_data(file):
+            left_out[file] = reason
+        else:
+            files.append(file)
+    if not files:
         raise UserError(f"{folder} holds no data file ({', '.join(DATA_SUFFIXES)}).")
     splits = {file: _split_of(file, folder) for file in files}
-    if split == "train" and "train" not in splits.values():  # A story may be called "The test".
-        splits |= {file: None for file in files if data_suffix(file) in _PROSE}
+    # The name of a prose file need not mean a split, as a story may be called "The test".
+    if split == "train" and "train" not in splits.values():
+        splits |= {file: None for file in files if data_suffix(file) in _PROSE_SUFFIXES}
     listing = _select(splits, split, folder)
     return Listing(listing.parts, left_out | listing.left_out)
 
 
 def list_named(files: list[Path], split: str, place: Path) -> Listing:
-    """Files that the user has picked are all taken, unless another split than `train` is asked."""
+    """Lists the files given by a path or glob. For the split `train`, all of them are read."""
     if all(part.split == "train" for part in parts_of(split)):
         return Listing([(part, files) for part in parts_of(split)], {})
-    splits = {file: _split_of(file, file.parent) if files[1:] else None for file in files}
+    splits = {file: _split_of(file, file.parent) if len(files) > 1 else None for file in files}
     return _select(splits, split, place)
 
 
 def _select(splits: dict[Path, str | None], split: str, place: Path) -> Listing:
-    parts = [(part, _of_split(splits, part.split, place)) for part in parts_of(split)]
+    """Lists the files that a split expression reads, given the split that each file belongs to."""
+    parts = [(part, _files_of_split(splits, part.split, place)) for part in parts_of(split)]
     taken = {file for _, files in parts for file in files}
     others = (file for file in splits if file not in taken)
     return Listing(parts, {file: f"of the split {splits[file] or 'train'}" for file in others})

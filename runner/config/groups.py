@@ -1,145 +1,170 @@
-"""The groups whose keys depend on the option: adapter, optimizer, tracker and sweep."""
+"""The sections whose keys depend on the chosen option: adapter, optimizer, tracker and sweep."""
 
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, field_validator
 
 from runner.config.objective_settings import Objective
-from runner.config.section import Count, OneOrMore, Section, Switch, Word
+from runner.config.section import Count, Fraction, OneOrMore, Section, Seed, Switch, Word
 
 MOST_TRIALS = 10_000
-Fraction = Annotated[float, Field(ge=0, lt=1)]
 Rungs = Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Field(min_length=1)]
 Targets = Annotated[list[Word], Field(min_length=1), OneOrMore]
 
 
 class NoAdapter(Section):
+    """The `adapter` section for full fine-tuning."""
+
     kind: Literal["none"]
-    """Every weight is trained."""
+    """No adapter is added, and every weight of the model is trained."""
 
 
 class _TargetedAdapter(Section):
+    """The keys that the LoRA and LoKr sections share."""
+
     targets: Targets = ["auto"]
-    """Layer names, `all-linear` (every linear layer but the head), or `auto` (PEFT's choice for the architecture)."""
+    """The layers that get an adapter: a list of layer names, `all-linear` for every linear layer except the output head, or `auto` for PEFT's default choice for the architecture."""
     experts: Literal["auto"] | Switch = "auto"
-    """Adapt the stacked experts of a mixture of experts. `auto` does when the targets take in the MLP, as `all-linear` does."""
+    """Whether the experts of a mixture-of-experts model get an adapter too. With `auto`, they do when `adapter.targets` includes the MLP layers, as `all-linear` does."""
     modules_to_save: Annotated[list[Word], OneOrMore] = []
-    """Modules to train whole, and not to adapt, such as `lm_head` or `input_layernorm`. They are saved with the adapter."""
+    """Modules that are trained in full instead of getting an adapter, such as `lm_head` or `input_layernorm`. Their weights are saved with the adapter."""
 
     @field_validator("modules_to_save")
     @classmethod
-    def _sorted(cls, names: list[str]) -> list[str]:
+    def _sort_modules(cls, names: list[str]) -> list[str]:
         return sorted(set(names))
 
     @field_validator("targets")
     @classmethod
-    def _in_one_order(cls, targets: list[str]) -> list[str]:
+    def _sort_targets(cls, targets: list[str]) -> list[str]:
         if len(set(targets)) > 1 and {"auto", "all-linear"} & set(targets):
             raise ValueError("auto and all-linear cannot be combined with other targets")
         return sorted(set(targets))
 
 
 class Lora(_TargetedAdapter):
+    """The `adapter` section for LoRA and its variants."""
+
     kind: Literal["lora"]
-    """A low-rank update of each target."""
+    """LoRA trains a low-rank update for each target layer."""
     rank: Count = 16
-    """The rank of the update."""
+    """The rank of LoRA's update matrices."""
     alpha: float = Field(32.0, gt=0)
-    """The update is scaled by alpha / rank."""
+    """LoRA's scaling parameter: the update is multiplied by alpha / rank."""
     dropout: Fraction = 0.0
-    """Dropout on the adapter's input."""
+    """The dropout probability on the adapter's input."""
     dora: Switch = False
-    """Also train each weight's magnitude (DoRA)."""
+    """Whether to use DoRA, which also trains the magnitude of each adapted weight."""
     rslora: Switch = False
-    """Scale by alpha / sqrt(rank) instead (rsLoRA)."""
+    """Whether to use rsLoRA, which multiplies the update by alpha / sqrt(rank) instead of alpha / rank."""
     loraplus_lr_ratio: float = Field(1.0, gt=0)
-    """The learning rate of B, as a multiple of `train.learning_rate` (LoRA+)."""
+    """The learning rate of LoRA's B matrices, as a multiple of `train.learning_rate` (LoRA+)."""
 
 
 class Lokr(_TargetedAdapter):
+    """The `adapter` section for LoKr."""
+
     kind: Literal["lokr"]
-    """The Kronecker product of two full matrices."""
+    """LoKr trains an update for each target layer that is the Kronecker product of two full matrices."""
     factor: Count = 16
-    """The size of the smaller matrix."""
+    """The number of rows and columns of the smaller matrix in the Kronecker product, where that number divides the layer's size."""
     scale: float = Field(1.0, gt=0)
-    """The update is multiplied by this."""
+    """The number by which the LoKr update is multiplied."""
 
 
 class _Optimizer(Section):
+    """The keys that all optimizers share."""
+
     weight_decay: float = Field(0.0, ge=0)
-    """Decoupled weight decay; biases and norms are exempt."""
+    """The strength of decoupled weight decay. Biases and normalization weights are not decayed."""
     betas: list[Fraction] = Field([0.9, 0.999], min_length=2, max_length=2)
-    """Decay rates of the two moment estimates."""
+    """The decay rates of the optimizer's first and second moment estimates."""
     epsilon: float = Field(1e-8, gt=0)
-    """Added to the denominator."""
+    """A small number that is added to the denominator of the optimizer's update, for numerical stability."""
 
 
 class AdamW(_Optimizer):
+    """The `optimizer` section for AdamW."""
+
     kind: Literal["adamw", "adamw_8bit"]
-    """AdamW, with 32-bit or 8-bit state."""
+    """The AdamW optimizer keeps its state in 32 bits with `adamw`, and in 8 bits with `adamw_8bit`."""
 
 
 class Prodigy(_Optimizer):
+    """The `optimizer` section for Prodigy."""
+
     kind: Literal["prodigy"]
-    """Finds its own step size; `train.learning_rate` multiplies it and is usually near 1."""
+    """The Prodigy optimizer estimates its own step size. `train.learning_rate` multiplies that estimate, so it is usually set near 1."""
     bias_correction: Switch = True
-    """Apply Adam's bias correction."""
+    """Whether Prodigy applies Adam's bias correction."""
     decouple: Switch = True
-    """Decouple weight decay, as AdamW does."""
+    """Whether Prodigy decouples weight decay from the gradient, as AdamW does."""
     initial_step: float = Field(1e-6, gt=0)
-    """The step size it starts from (`d0`)."""
+    """Prodigy's initial estimate of the step size, which it calls `d0`."""
 
 
 class Tracker(Section):
+    """The `tracker` section: the experiment tracker that a run logs to."""
+
     kind: Literal["trackio", "wandb", "tensorboard", "mlflow", "none"] = "trackio"
-    """Where metrics go, beside `metrics.jsonl`."""
+    """The experiment tracker that receives the run's metrics. They are always written to `metrics.jsonl` too."""
     project: Word = Field("recipe-runner", pattern=r"^[\w.-]+$")
-    """The tracker's project."""
+    """The name of the project under which the tracker lists the runs."""
 
 
 class _Sweep(Section):
+    """The keys that all kinds of sweep share."""
+
     over: dict[str, Any] = {}
-    """Keys to sweep, each with a list of values or a Hydra sweep expression."""
+    """The keys to sweep over, each mapped to a list of values or to a Hydra sweep expression."""
     metric: str = "auto"
-    """The name of the score that ranks the trials. `auto` is the loss, or bits per byte when tokenizers differ. On pairs whose losses cannot be compared it is `preference_accuracy`, and under GRPO `reward`."""
+    """The name of the score that ranks the trials. `auto` uses the held-out loss, or bits per byte if the trials have different tokenizers. For preference pairs whose losses cannot be compared it uses `preference_accuracy`, and under GRPO it uses `reward`."""
     workers: Count | None = None
-    """Trials that run side by side. By default: one per GPU, or one per core as far as memory allows."""
+    """The number of trials that run at the same time. The default is one for each GPU, or on a CPU one for each core as far as memory allows."""
 
 
 class Grid(_Sweep):
+    """The `sweep` section for a grid search."""
+
     kind: Literal["grid"]
-    """Train every combination to the end."""
+    """A grid search trains every combination of the swept values to the end."""
 
 
 class Halving(_Sweep):
+    """The `sweep` section for successive halving."""
+
     kind: Literal["halving"]
-    """Continue only the best trials from each rung."""
+    """Successive halving pauses all trials at each of `sweep.rungs`, and continues only the best of them."""
     rungs: Rungs = [0.1, 0.25]
-    """Shares of the schedule at which trials pause and are compared."""
+    """The points at which trials pause and are compared, as fractions of a trial's total steps."""
     reduction: float = Field(4.0, gt=1)
-    """One in this many trials goes on from a rung."""
+    """The factor by which the number of trials shrinks at each rung. With 4, the best quarter of the trials continues."""
     try_higher_rate: Switch = True
-    """Also finish the leader's twin at the next higher learning rate, as high rates look bad early."""
+    """Whether to also finish the trial that has the best trial's settings but the next higher learning rate, because high learning rates look worse early in training than they end up."""
 
 
 class Tpe(_Sweep):
+    """The `sweep` section for a search with Optuna's TPE sampler."""
+
     kind: Literal["tpe"]
-    """Search ranges with Optuna, and stop trials that are below the median at a rung."""
+    """Optuna's TPE sampler proposes values from the swept ranges, and a trial is stopped if it scores worse than the median at one of `sweep.rungs`."""
     rungs: Rungs = [0.15, 0.35]
-    """Shares of the schedule at which trials pause and are compared."""
+    """The points at which trials pause and are compared, as fractions of a trial's total steps."""
     trials: Count = Field(20, le=MOST_TRIALS)
-    """How many trials to start."""
-    seed: int = Field(0, ge=0, lt=2**32)
-    """Seeds the search."""
+    """The number of trials that the search starts."""
+    seed: Seed = 0
+    """The random seed of the sampler that proposes the trials."""
 
 
 class Auto(_Sweep):
+    """The `sweep` section for the automatic search of the learning rate and the LoRA rank."""
+
     kind: Literal["auto"]
-    """Find the learning rate and LoRA's rank, starting from the recipe's own."""
+    """The sweep searches for the best learning rate and LoRA rank by itself, starting from the recipe's values."""
     budget: float = Field(4.0, ge=1, le=100)
-    """The most steps that the search may take, in full runs."""
+    """The most training that the search may use, counted in full runs. With 4, all trials together take at most as many steps as four complete runs."""
     max_rank: Count = 64
-    """The search raises the rank no further than this."""
+    """The highest LoRA rank to which the search raises `adapter.rank`."""
 
 
 KINDS: dict[str, tuple[type[Section], ...]] = {
@@ -148,3 +173,4 @@ KINDS: dict[str, tuple[type[Section], ...]] = {
     "optimizer": (AdamW, Prodigy),
     "sweep": (Grid, Halving, Tpe, Auto),
 }
+"""For each config group with several kinds, the section classes that its `kind` chooses among."""

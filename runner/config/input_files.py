@@ -1,4 +1,4 @@
-"""The files that a recipe names."""
+"""Locates and reads the files that a recipe names: data, a chat template and a list of tokens."""
 
 import os
 from pathlib import Path
@@ -21,11 +21,13 @@ def _is_template_file(data: Data) -> bool:
 
 
 def _token_file(recipe: Recipe) -> str | None:
+    """Returns the path in `vocab.tokens`, or None if that key does not name a file."""
     tokens = recipe.vocab.tokens
     return tokens if isinstance(tokens, str) and tokens != "series" else None
 
 
 def _located(sources: list[Source], key: str) -> list[Source]:
+    """Returns the sources with absolute paths, and raises if a local source matches no file."""
     located = []
     for source in sources:
         if not source.on_hub:
@@ -38,13 +40,16 @@ def _located(sources: list[Source], key: str) -> list[Source]:
 
 
 def with_absolute_paths(recipe: Recipe) -> Recipe:
-    """The recipe with absolute paths. A file that does not exist is an error."""
+    """Returns the recipe with absolute paths, and raises if an input file does not exist."""
     data = recipe.data
     recipe = recipe.replace(output_dir=absolute(recipe.output_dir)).replace(
         "data",
         train=_located(data.train, "data.train"),
         eval=data.eval and _located(data.eval, "data.eval"),
-        also_eval={n: _located(each, f"data.also_eval.{n}") for n, each in data.also_eval.items()},
+        also_eval={
+            name: _located(sources, f"data.also_eval.{name}")
+            for name, sources in data.also_eval.items()
+        },
     )
     if _is_template_file(data):
         if not os.path.isfile(absolute(data.template)):
@@ -61,12 +66,12 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
 
 
 def template_setting(data: Data) -> str:
-    """A template's name, or its text."""
+    """Returns the value of `data.template`, or the file's text if that value is a path."""
     return read_text(Path(data.template)) if _is_template_file(data) else data.template
 
 
 def listed_tokens(recipe: Recipe) -> list[str]:
-    """The tokens to add, other than a series' own."""
+    """Returns the tokens that `vocab.tokens` gives in a list or a file, without duplicates."""
     if file := _token_file(recipe):
         lines = [line.strip() for line in read_text(Path(file)).split("\n")]
         return list(dict.fromkeys(filter(None, lines)))
@@ -75,7 +80,7 @@ def listed_tokens(recipe: Recipe) -> list[str]:
 
 
 def warn_of_split_accents(recipe: Recipe) -> None:
-    """In the texts that the recipe itself gives to the model."""
+    """Warns if a text in the recipe stores accents apart from their letters (Unicode NFD)."""
     texts = {
         "data.system": [recipe.data.system or ""],
         "data.template": [template_setting(recipe.data)],
@@ -89,4 +94,5 @@ def warn_of_split_accents(recipe: Recipe) -> None:
 
 
 def series_tokens(recipe: Recipe) -> list[str]:
+    """Returns the value tokens that the recipe adds for a numeric series, if it adds any."""
     return recipe.data.series.tokens() if recipe.adds_series_tokens else []

@@ -1,7 +1,8 @@
-"""Dotted keys: in nested settings, and in the schema."""
+"""Reads and writes nested settings by dotted keys, and lists the dotted keys of the schema."""
 
 from collections.abc import Iterator
 from functools import reduce
+from itertools import pairwise
 from typing import Any, get_args
 
 from runner.config.groups import KINDS
@@ -12,6 +13,7 @@ Settings = dict[str, Any]
 
 
 def flatten(settings: Settings, prefix: str = "") -> Settings:
+    """Returns nested settings as one flat dict with dotted keys. Lists are not flattened."""
     flat: Settings = {}
     for name, value in settings.items():
         if isinstance(value, dict) and value:
@@ -28,30 +30,35 @@ def _child(node: Any, name: str) -> Any:
 
 
 def get(settings: Settings, key: str) -> Any:
+    """Returns the value at a dotted key, or None if there is none. A number picks a list's item."""
     return reduce(_child, key.split("."), settings)
 
 
 def put(settings: Settings, key: str, value: Any) -> None:
-    """Set a key as Hydra would: mappings merge, a number picks a list's item."""
+    """Sets a dotted key as Hydra would: dicts are merged, and a number picks a list's item."""
     node: Any = settings
-    *parents, last = key.split(".")
-    for name, following in zip(parents, [*parents, last][1:], strict=True):
+    names = key.split(".")
+    for name, following in pairwise(names):
         child = _child(node, name)
         if not isinstance(child, dict) and _child(child, following) is None:
             node[int(name) if isinstance(node, list) else name] = {}
         node = _child(node, name)
-    if isinstance(value, dict) and isinstance(present := _child(node, last), dict):
+    last = names[-1]
+    present = _child(node, last)
+    if isinstance(value, dict) and isinstance(present, dict):
         value = present | value
     node[int(last) if isinstance(node, list) else last] = value
 
 
 def remove(settings: Settings, key: str) -> Any:
+    """Removes a dotted key from the settings and returns its value, or None if it was not set."""
     parent, _, last = key.rpartition(".")
     node = get(settings, parent) if parent else settings
     return node.pop(last, None) if isinstance(node, dict) else None
 
 
 def sections_in(annotation: Any) -> Iterator[type[Section]]:
+    """Yields every section class that occurs in a type annotation."""
     if isinstance(annotation, type) and issubclass(annotation, Section):
         yield annotation
     for argument in get_args(annotation):
@@ -59,6 +66,7 @@ def sections_in(annotation: Any) -> Iterator[type[Section]]:
 
 
 def known_fields(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields every dotted key of the schema, at any depth, with its pydantic field."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
         for inner in sections_in(field.annotation):
@@ -66,12 +74,10 @@ def known_fields(section: type[Section] = Recipe, prefix: str = "") -> Iterator[
 
 
 def keys_of_other_kinds(group: str, kind: Any) -> set[str]:
-    """The names in a group that some option takes, but not this one."""
+    """Returns the keys that other kinds in the config group accept and this kind does not."""
     sections = KINDS[group]
-    own = [each for each in sections if kind in get_args(each.model_fields["kind"].annotation)]
-    return {
-        name
-        for each in sections
-        for name in each.model_fields
-        if own and name not in own[0].model_fields
-    }
+    for section in sections:
+        if kind in get_args(section.model_fields["kind"].annotation):
+            all_keys = {name for other in sections for name in other.model_fields}
+            return all_keys - section.model_fields.keys()
+    return set()

@@ -1,4 +1,4 @@
-"""Finds recipes and options, the user's before the bundled ones, and serves them to Hydra."""
+"""Finds the YAML files of recipes and of config groups' options, and serves them to Hydra."""
 
 import re
 from dataclasses import dataclass
@@ -14,43 +14,53 @@ from runner.config.other_trainers import advice
 from runner.config.saved import brought_up_to_date
 from runner.config.schema import Recipe
 from runner.config.text import read_text
-from runner.config.yaml_files import parse_yaml, warn_of_false_spaces
+from runner.config.yaml_files import parse_yaml, warn_of_unicode_spaces
 from runner.errors import UserError, did_you_mean, first_line
 
 _PACKAGE = Path(__file__).parent.parent
 BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+"""The folder that holds the `conf/` and `recipes/` that come with the runner."""
 GROUPS = ("model", "data", "objective", "adapter", "hardware", "trainer", "optimizer", "tracker",
           "sweep")  # fmt: skip
 PRIMARY = "recipe_runner"
-# Hydra's option names cannot hold every path, so a recipe file goes by its path in hex.
+"""The name of the config file from which Hydra starts to compose."""
+# Hydra's option names cannot hold every character, so a recipe's path is given to Hydra in hex.
 _FILE_ALIAS = "file-"
 
 
 @dataclass(frozen=True)
 class Library:
+    """Finds recipes and options by name. The user's files take priority over the bundled ones."""
+
     config_dir: Path | None = None
 
     def folders(self, group: str) -> list[Path]:
-        extra = [self.config_dir / group] if self.config_dir else []
-        if group == "recipe":
-            extra += [self.config_dir / "recipes"] if self.config_dir else []
-            return [*extra, Path.cwd() / "recipes", BUNDLED / "recipes"]
-        return [*extra, Path.cwd() / "conf" / group, BUNDLED / "conf" / group]
+        """Returns the folders that may hold a config group's files, highest priority first."""
+        subfolder = Path("recipes") if group == "recipe" else Path("conf", group)
+        folders = []
+        if self.config_dir:
+            folders.append(self.config_dir / group)
+            if group == "recipe":
+                folders.append(self.config_dir / subfolder)
+        return [*folders, Path.cwd() / subfolder, BUNDLED / subfolder]
 
     def options(self, group: str) -> dict[str, Path]:
-        found = {
+        """Returns the file of each option in a config group, by the option's name."""
+        files = {
             file.stem: file
             for folder in reversed(self.folders(group))
             for file in folder.glob("*.y*ml")
         }
-        return dict(sorted(found.items()))
+        return dict(sorted(files.items()))
 
     def find(self, group: str, name: str) -> Path | None:
+        """Returns the file of the named option or recipe, or None if there is none."""
         if group == "recipe" and re.fullmatch(f"{_FILE_ALIAS}([0-9a-f]{{2}}){{4,}}", name):
             return Path(bytes.fromhex(name.removeprefix(_FILE_ALIAS)).decode())
         return self.options(group).get(name)
 
     def require(self, group: str, name: str) -> Path:
+        """Returns the file of the named option or recipe, or raises an error with a hint."""
         if file := self.find(group, name):
             return file
         options = self.options(group)
@@ -58,7 +68,7 @@ class Library:
         raise UserError(f"{group}={name}: no such {group}.{hint}")
 
     def recipe_file(self, name: str) -> Path:
-        """`recipe=` takes a name, a YAML file or a run's folder."""
+        """Returns the file for a `recipe=` value: a name, a YAML file or a run's folder."""
         path = Path(name).expanduser()
         for file in (path, path / "recipe.yaml"):
             if file.is_file() and not self.find("recipe", name):
@@ -68,26 +78,32 @@ class Library:
         return self.require("recipe", name)
 
     def recipe_option(self, name: str) -> str:
+        """Returns the option name under which Hydra can load the recipe that `recipe=` names."""
         file = self.recipe_file(name)
         by_name = re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) and self.find("recipe", name)
         return name if by_name else _FILE_ALIAS + str(file).encode().hex()
 
 
 def description(file: Path) -> str:
-    """A file's first comment."""
+    """Returns the first comment line of a recipe or option file, which describes the file."""
     comments = re.findall(r"^# (?!@|yaml-language-server)(.*)", read_text(file), re.MULTILINE)
     return comments[0] if comments else ""
 
 
 @dataclass(frozen=True)
 class LoadedFile:
+    """A recipe or option file that Hydra has read, with its config group and its settings."""
+
     group: str
     path: Path
     settings: dict[str, Any]
 
 
 class LibrarySource(ConfigSource):
-    """Reads with our YAML rules, and remembers what it read so that errors can name the file."""
+    """The Hydra config source that reads the library's files by the runner's YAML rules.
+
+    It records each file that it reads in `loaded`, so that an error can name the file.
+    """
 
     loaded: ClassVar[list[LoadedFile]] = []
 
@@ -115,12 +131,14 @@ class LibrarySource(ConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         file = self._file(config_path)
         assert file is not None
-        group, text = config_path.rpartition("/")[0], read_text(file)
-        warn_of_false_spaces(text, file)
-        header, content = self._get_header_dict(text), parse_yaml(text, file)
+        group = config_path.rpartition("/")[0]
+        text = read_text(file)
+        warn_of_unicode_spaces(text, file)
+        header = self._get_header_dict(text)
+        content = parse_yaml(text, file)
         if group == "recipe":
             header["package"] = "_global_"
-            content = brought_up_to_date(_tidy_recipe(content, file), file)
+            content = brought_up_to_date(_checked_recipe(content, file), file)
         at_top = header["package"] == "_global_" or not group
         self.loaded.append(LoadedFile(group, file, content if at_top else {group: content}))
         try:
@@ -133,29 +151,53 @@ class LibrarySource(ConfigSource):
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
-        options = () if results_filter == ObjectType.GROUP else self.library.options(config_path)
-        groups = () if results_filter == ObjectType.CONFIG or config_path else ("recipe", *GROUPS)
-        return sorted({*options, *groups})
+        names: set[str] = set()
+        if results_filter != ObjectType.GROUP:
+            names.update(self.library.options(config_path))
+        if results_filter != ObjectType.CONFIG and not config_path:
+            names.update(("recipe", *GROUPS))
+        return sorted(names)
 
 
-def _tidy_recipe(content: dict[str, Any], file: Path) -> dict[str, Any]:
-    """Names the common slips in a recipe file, for which Hydra's errors are hard to read."""
+def _checked_recipe(content: dict[str, Any], file: Path) -> dict[str, Any]:
+    """Returns a recipe file's settings without empty sections, and refuses common mistakes.
+
+    Hydra would refuse most of these mistakes too, but its errors are hard to read.
+    """
     if not content:
         raise UserError(f"{file} sets nothing; an empty recipe would train the defaults.")
-    for group in GROUPS:
-        if isinstance(option := content.get(group), str):
-            # Another trainer's file has such a line too, and many more that need changing.
-            others = {key: advice(key) for key in content if key not in Recipe.model_fields}
-            raise UserError(
-                f"{file}: {group}: to pick an option, write\n"
-                f"  defaults:\n    - override /{group}: {option}"
-                + "".join(f"\n{key}: unknown key. {text}" for key, text in others.items() if text)
-            )
-    defaults = content.get("defaults")
-    for entry in defaults if isinstance(defaults, list) else []:
-        for key, option in entry.items() if isinstance(entry, dict) else []:
-            if key.removeprefix("override ").lstrip("/") in GROUPS and "override /" not in key:
-                group = key.split()[-1].lstrip("/")
-                raise UserError(f"{file}: defaults: write `- override /{group}: {option}`.")
+    _refuse_option_as_value(content, file)
+    _require_override_in_defaults(content.get("defaults"), file)
     # A section whose keys are all commented out sets nothing.
     return {key: value for key, value in content.items() if value is not None}
+
+
+def _refuse_option_as_value(content: dict[str, Any], file: Path) -> None:
+    """Refuses a line such as `adapter: dora`, because options are picked under `defaults`."""
+    for group in GROUPS:
+        option = content.get(group)
+        if not isinstance(option, str):
+            continue
+        message = (
+            f"{file}: {group}: to pick an option, write\n"
+            f"  defaults:\n    - override /{group}: {option}"
+        )
+        # Another trainer's file has such a line too, and many more that need changing.
+        for key in content:
+            hint = advice(key)
+            if hint and key not in Recipe.model_fields:
+                message += f"\n{key}: unknown key. {hint}"
+        raise UserError(message)
+
+
+def _require_override_in_defaults(defaults: Any, file: Path) -> None:
+    """Refuses an entry of `defaults` that picks an option without `override /` before the group."""
+    if not isinstance(defaults, list):
+        return
+    for entry in defaults:
+        if not isinstance(entry, dict):
+            continue
+        for key, option in entry.items():
+            group = key.removeprefix("override ").lstrip("/")
+            if group in GROUPS and "override /" not in key:
+                raise UserError(f"{file}: defaults: write `- override /{group}: {option}`.")

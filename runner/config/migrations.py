@@ -1,6 +1,7 @@
-"""Reads what earlier releases stored as today's code expects it. All migrations live here.
+"""Converts what earlier releases stored into the form that the code expects.
 
-Revision 1 is everything up to commit fcf1800. Its recipes and ids name no revision.
+All migrations live here. Revision 1 is everything up to commit fcf1800. Its recipes and ids name
+no revision.
 """
 
 import json
@@ -18,14 +19,14 @@ from runner.config.trainer_args import has_effect
 
 REVISION = "training_revision"
 EARLIER_REVISIONS = range(TRAINING_REVISION - 1, 0, -1)
-"""Newest first."""
+"""The training revisions before the current one, newest first."""
 # The values under which today's code does what revision 1 did by default.
 _FIRST_DEFAULTS = {"data.too_long": "cut", "data.reasoning": "auto", "vocab.untrained": "freeze"}
 # Without `data.max_length`, revision 1 allowed a row the model's context, up to this many tokens.
 _FIRST_MAX_LENGTH = 2048
-# Revision 1 counted these in its ids, and a recipe for the same run need not set them today. The
-# first is a list of bug fixes, the second was set by a shipped recipe, and the third is still
-# open while a job waits for a cluster's node.
+# Revision 1 hashed these keys into its ids, but a current recipe for the same run may not set them.
+# The first is a list of bug fixes, the second was set by a bundled recipe, and the third is still
+# undecided while a job waits for a cluster's node.
 _TAKEN_FROM_STORED_IDENTITY = ("corrections", "model.trust_remote_code", "hardware.precision")
 # The bug fixes that an id of revision 1 could list. Hardly any recipe met more than one or two.
 _CORRECTIONS = """adapter_targets attention_cap folder_files fp16_schedule known_tokens
@@ -36,6 +37,7 @@ _MOST_CORRECTIONS = 3
 
 
 def _reached_first_max_length(run_folder: Path) -> bool:
+    """Returns whether the run's summary records revision 1's default row limit of 2,048 tokens."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         summary = json.loads((run_folder / "summary.json").read_bytes())
         return summary["data"]["max_length"] == _FIRST_MAX_LENGTH
@@ -43,7 +45,7 @@ def _reached_first_max_length(run_folder: Path) -> bool:
 
 
 def migrate_saved_recipe(settings: Settings, file: Path) -> Settings:
-    """The settings of a run's `recipe.yaml` or a sweep's `best.yaml`, marked with their revision.
+    """Returns the settings of a saved `recipe.yaml` or `best.yaml`, marked with their revision.
 
     `with_earlier_defaults` fills in the keys that the file lacks, once it is validated.
     """
@@ -55,16 +57,16 @@ def migrate_saved_recipe(settings: Settings, file: Path) -> Settings:
     # Revision 1 accepted fields of `TrainingArguments` that did nothing.
     if isinstance(arguments := keys.get(settings, "train.args"), dict):
         checkpointing = keys.get(settings, "hardware.gradient_checkpointing") is True
-        checkpointing &= keys.get(settings, "hardware.backend") != "unsloth"
+        backend = keys.get(settings, "hardware.backend")
         callbacks = bool(keys.get(settings, "train.callbacks"))
         for name in list(arguments):
-            if not has_effect(name, checkpointing, callbacks):
+            if not has_effect(name, checkpointing, callbacks, backend):
                 del arguments[name]
     return settings
 
 
 def with_earlier_defaults(recipe: Recipe) -> Recipe:
-    """Gives each key that the recipe leaves unset the default of its `training_revision`."""
+    """Returns the recipe with each unset key at the default that its `training_revision` had."""
     if recipe.training_revision > 1:
         return recipe
     for key, value in _FIRST_DEFAULTS.items():
@@ -75,7 +77,11 @@ def with_earlier_defaults(recipe: Recipe) -> Recipe:
 
 
 def with_earlier_max_length(recipe: Recipe, model_config: dict[str, Any]) -> Recipe:
-    """The default of `data.max_length` depends on the base, whose `config.json` is given."""
+    """Returns a revision 1 recipe with that revision's default `data.max_length` filled in.
+
+    The default depends on the context length in `model_config`, the base model's `config.json`. A
+    recipe of a later revision is returned unchanged.
+    """
     if recipe.training_revision > 1 or recipe.data.max_length:
         return recipe
     config = model_config.get("text_config") or model_config
@@ -86,10 +92,12 @@ def with_earlier_max_length(recipe: Recipe, model_config: dict[str, Any]) -> Rec
 
 
 def revision_of(identity: Settings) -> int:
+    """Returns the training revision of a run's identity (the settings hashed into its id)."""
     return identity.get(REVISION, 1)
 
 
 def _with_first_defaults_left_out(recipe: Recipe, identity: Settings) -> Settings:
+    """Returns the identity as revision 1 wrote it, without the keys at that revision's defaults."""
     earlier = {key: value for key, value in identity.items() if key != REVISION}
     for key, default in _FIRST_DEFAULTS.items():
         earlier[key] = attrgetter(key)(recipe)
@@ -101,14 +109,15 @@ def _with_first_defaults_left_out(recipe: Recipe, identity: Settings) -> Setting
 def as_earlier_identity(
     recipe: Recipe, identity: Settings, stored: Settings, run_folder: Path
 ) -> Settings:
-    """What the recipe's own revision would have hashed, in place of today's `identity`.
+    """Returns the settings that the recipe's earlier revision would hash into the run's id.
 
-    `stored` is the identity of a run that may be this recipe's, and `run_folder` is its folder.
+    `identity` holds the settings that the current code hashes. `stored` is the identity of a run
+    that may be this recipe's, and `run_folder` is that run's folder.
     """
     earlier = {
         key: value
         for key, value in stored.items()
-        if key in _TAKEN_FROM_STORED_IDENTITY or _is_idle_argument(key, recipe)
+        if key in _TAKEN_FROM_STORED_IDENTITY or _is_argument_without_effect(key, recipe)
     }
     earlier |= _with_first_defaults_left_out(recipe, identity)
     was_filled_in = "data.max_length" not in stored and recipe.data.max_length == _FIRST_MAX_LENGTH
@@ -118,26 +127,36 @@ def as_earlier_identity(
 
 
 def possible_earlier_identities(recipe: Recipe, identity: Settings) -> Iterator[Settings]:
-    """For a run of which only backups are left. They have its id, and not its identity."""
+    """Yields the identities that revision 1 might have hashed into the id of this recipe's run.
+
+    They serve to find a run of which only backups are left, as a backup has the run's id but not
+    the identity that it was hashed from.
+    """
     known = [_with_first_defaults_left_out(recipe, identity)]
     if recipe.data.max_length == _FIRST_MAX_LENGTH:
-        known.append({key: x for key, x in known[0].items() if key != "data.max_length"})
-    known += [each | {"model.trust_remote_code": True} for each in known]
+        known.append({key: value for key, value in known[0].items() if key != "data.max_length"})
+    known += [earlier | {"model.trust_remote_code": True} for earlier in known]
     yield from known
     for count in range(1, _MOST_CORRECTIONS + 1):
         for earlier, names in product(known, combinations(_CORRECTIONS, count)):
             yield earlier | {"corrections": list(names)}
 
 
-def _is_idle_argument(key: str, recipe: Recipe) -> bool:
+def _is_argument_without_effect(key: str, recipe: Recipe) -> bool:
     return key.startswith("train.args.") and not recipe.can_use_argument(key.split(".")[2])
 
 
 def lacks_vision_tower(identity: Settings) -> bool:
-    """Commit 30ad813 loaded a multimodal base as a plain language model, without its tower."""
+    """Returns whether the run loaded a multimodal base without its vision tower.
+
+    Commit 30ad813 loaded such a base as a plain language model.
+    """
     return revision_of(identity) == 1 and "multimodal" not in identity.get("corrections", [])
 
 
 def migrate_checkpoint_state(state: Settings) -> Settings:
-    """Commit 30ad813 summed only the loss between two logged steps."""
+    """Returns a checkpoint's state with `interval_sums`, the sums since the last logged step.
+
+    Commit 30ad813 summed only the loss, and stored it as `interval_loss_sum`.
+    """
     return {"interval_sums": {"loss": state.get("interval_loss_sum", 0)}} | state

@@ -1,4 +1,4 @@
-"""The `objective` group: what is minimised, which rows that takes, and how it is scored."""
+"""The recipe's `objective` section: the loss to minimise, the rows it needs, and its scores."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal
@@ -12,64 +12,88 @@ RowKind = Literal["answers", "pairs", "prompts"]
 
 
 class Sft(Section):
+    """The `objective` section for supervised fine-tuning."""
+
     reads: ClassVar[RowKind] = "answers"
+    """The kind of rows that the objective trains on."""
     scores: ClassVar[tuple[str, ...]] = LOSSES
-    """Those that every evaluation takes. The first is the one to go by."""
+    """The names of the scores that every evaluation computes. The first is the main one."""
     kind: Literal["sft"] = "sft"
-    """The cross-entropy of the trained tokens."""
+    """Supervised fine-tuning minimises the cross-entropy of the trained tokens."""
 
 
-class _OnPairs(Section):
+class _PreferenceObjective(Section):
+    """The base class of the objectives that train on pairs of a chosen and a rejected answer."""
+
     reads: ClassVar[RowKind] = "pairs"
     scores: ClassVar[tuple[str, ...]] = (*LOSSES, PREFERENCE_ACCURACY)
 
 
-class Dpo(_OnPairs):
+class Dpo(_PreferenceObjective):
+    """The `objective` section for direct preference optimization (DPO)."""
+
     kind: Literal["dpo"]
-    """Makes the chosen answer likelier, and the rejected one less so, than the starting model has them."""
+    """DPO makes the chosen answer more likely and the rejected answer less likely, relative to the model that training started from."""
     beta: float = Field(0.1, gt=0)
-    """Higher keeps the model nearer to the starting one."""
+    """DPO's beta. A higher value keeps the model closer to the one that training started from."""
 
 
-class Orpo(_OnPairs):
+class Orpo(_PreferenceObjective):
+    """The `objective` section for odds ratio preference optimization (ORPO)."""
+
     kind: Literal["orpo"]
-    """The chosen answer's cross-entropy, and a term for its odds against the rejected one."""
+    """ORPO minimises the chosen answer's cross-entropy, plus a term that raises the odds of the chosen answer over the rejected one."""
     beta: float = Field(0.1, gt=0)
-    """The weight of the odds' term."""
+    """The weight of the odds-ratio term in ORPO's loss."""
 
 
-class Simpo(_OnPairs):
+class Simpo(_PreferenceObjective):
+    """The `objective` section for simple preference optimization (SimPO)."""
+
     kind: Literal["simpo"]
-    """Sets the two answers' mean log-probabilities apart."""
+    """SimPO raises the chosen answer's mean log-probability per token above that of the rejected answer."""
     beta: float = Field(2.0, gt=0)
-    """The gap between them is multiplied by this."""
+    """The factor by which SimPO multiplies the gap between the two answers' mean log-probabilities."""
     gamma: float = Field(0.5, ge=0)
-    """The margin that the product should pass."""
+    """SimPO's target margin: training pushes the gap between the two answers, multiplied by `objective.beta`, above this value."""
 
 
 class Grpo(Section):
+    """The `objective` section for group relative policy optimization (GRPO)."""
+
     reads: ClassVar[RowKind] = "prompts"
     scores: ClassVar[tuple[str, ...]] = (REWARD,)
     kind: Literal["grpo"]
-    """Samples answers to each prompt, and makes those with the higher rewards likelier."""
+    """GRPO samples several answers to each prompt, and makes the answers with higher rewards more likely."""
     rewards: Rewards = []
-    """As `metrics`, and each may add a `weight`, as in `{name: exact_match, weight: 2}`. Their code counts in the id."""
+    """The reward functions, written like the entries of `metrics`. Each may have a `weight`, as in `{name: exact_match, weight: 2}`. The code of your own functions is hashed into the run's id, so editing it starts a new run."""
     samples: Annotated[Count, Field(ge=2, le=1024)] = 8
-    """Answers to each prompt in a step."""
+    """The number of answers that are sampled for each prompt in a step."""
     max_new_tokens: Count = 256
-    """The longest answer."""
+    """The most tokens in a sampled answer."""
     temperature: float = Field(1.0, gt=0)
-    """The temperature of the samples."""
+    """The temperature at which answers are sampled during training."""
     beta: float = Field(0.0, ge=0)
-    """The weight of the KL divergence from the starting model."""
+    """The weight of the KL penalty, which keeps the model close to the one that training started from."""
 
 
 Objective = Sft | Dpo | Orpo | Simpo | Grpo
 
 
 def scores_that_differ(objectives: Iterable[dict[str, Any]]) -> set[str]:
-    """Those that mean something else under each of these objectives' settings."""
-    settings = list(objectives)
-    on_pairs = {str(each) for each in settings if each["kind"] not in ("sft", "grpo")}
-    rewards = {str(each["rewards"]) for each in settings if each["kind"] == "grpo"}
-    return {name for name, kinds in ((LOSSES[0], on_pairs), (REWARD, rewards)) if len(kinds) > 1}
+    """Returns the names of the scores that cannot be compared across these objective settings.
+
+    The loss differs in meaning between preference objectives, and the reward between reward lists.
+    """
+    preference_settings, reward_lists = set(), set()
+    for settings in objectives:
+        if settings["kind"] == "grpo":
+            reward_lists.add(str(settings["rewards"]))
+        elif settings["kind"] != "sft":
+            preference_settings.add(str(settings))
+    names = set()
+    if len(preference_settings) > 1:
+        names.add(LOSSES[0])
+    if len(reward_lists) > 1:
+        names.add(REWARD)
+    return names

@@ -1,8 +1,12 @@
-"""What Axolotl, LLaMA-Factory, TRL, PEFT, Unsloth, torchtune and ms-swift call our keys."""
+"""Translates the keys of other fine-tuning tools into recipe keys, for use in error messages.
+
+The tools are Axolotl, LLaMA-Factory, TRL, PEFT, Unsloth, torchtune and ms-swift.
+"""
 
 from runner.config.trainer_args import OWNED, UNSUPPORTED, look_up
 
-OURS = {
+# Other trainers' keys, separated by spaces, with what to write in a recipe instead.
+EQUIVALENT_KEYS = {
     "base_model model_name model_name_or_path model_id": "model.source",
     "model_revision revision_of_model": "model.revision",
     "dataset datasets dataset_name dataset_dir dataset_path train_file train_dataset data_files "
@@ -52,9 +56,10 @@ OURS = {
     "wandb_project": "tracker.project",
     "overwrite_output_dir": "--fresh",
 }
+# Other trainers' keys that a recipe does not need, each with the reason.
 _NOT_NEEDED = {
     "packing sample_packing neat_packing padding_free pad_to_sequence_len flash_attention "
-    "flash_attn": "rows always lie side by side, without padding, where the model allows it",
+    "flash_attn": "rows are always packed, without padding, where the model allows it",
     "resume_from_checkpoint auto_resume_from_checkpoints": "the same command resumes a run, and "
     "train.init_from starts a new one from its weights",
     "do_train": "a recipe trains, and `check` stops short of that",
@@ -62,11 +67,14 @@ _NOT_NEEDED = {
 
 
 def advice(key: str) -> str | None:
-    """For a key of another trainer, at any depth: a sentence on what to write here."""
+    """Returns a sentence on what to write instead of another trainer's key, or None if unknown.
+
+    Only the last part of a dotted key is looked up.
+    """
     name = key.rpartition(".")[2]
     if reason := look_up(name, _NOT_NEEDED):
         return f"Leave it out: {reason}."
-    if ours := look_up(name, OURS) or look_up(name, OWNED):
-        return f"Did you mean {ours}?"
+    if equivalent := look_up(name, EQUIVALENT_KEYS) or look_up(name, OWNED):
+        return f"Did you mean {equivalent}?"
     reason = look_up(name, UNSUPPORTED)
     return reason and f"Leave it out: {reason}."

@@ -1,4 +1,4 @@
-"""What was typed on the command line, parsed by Hydra's grammar."""
+"""Parses and writes command-line overrides in Hydra's grammar."""
 
 import json
 import math
@@ -17,11 +17,12 @@ from runner.errors import UserError
 
 
 def quote(text: str) -> str:
+    """Returns the text in single quotes, escaped so that Hydra reads it as one string."""
     return QuotedString(text, Quote.single).with_quotes()
 
 
 def spell(value: Any) -> str:
-    """A value from YAML in the grammar of the command line."""
+    """Returns a Python value written as the value of a command-line override."""
     if isinstance(value, list):
         return f"[{','.join(map(spell, value))}]"
     if isinstance(value, dict):
@@ -30,22 +31,30 @@ def spell(value: Any) -> str:
 
 
 def quoting_hint(key: str, value: str) -> str:
+    """Returns a sentence that shows how to quote the value for both the shell and Hydra."""
     return f'If it is one value, quote it twice: "{key}={quote(value)}"'
 
 
+def _example_for(argument: str) -> str:
+    """Returns the `key=value` override that the user probably meant by a malformed argument."""
+    if os.path.isfile(argument) and not argument.endswith((".yaml", ".yml")):
+        return f"data.train={argument}"
+    if re.fullmatch(r"\w[\w/-]*(\.ya?ml)?", argument):
+        return f"recipe={argument}"
+    return "recipe=snip_lora"
+
+
 def parse_override(argument: str) -> Override:
+    """Parses one `key=value` argument by Hydra's grammar, but lets paths go without quotes."""
     key, equals, value = argument.partition("=")
     if not re.fullmatch(r"(\+{0,2}|~)[\w./@-]+", key) or not (equals or key.startswith("~")):
-        name = argument if re.fullmatch(r"\w[\w/-]*(\.ya?ml)?", argument) else "snip_lora"
-        is_data = os.path.isfile(argument) and not argument.endswith((".yaml", ".yml"))
-        example = f"data.train={argument}" if is_data else f"recipe={name}"
-        raise UserError(f"{argument}: expected key=value, as in {example}.")
+        raise UserError(f"{argument}: expected key=value, as in {_example_for(argument)}.")
     if key.count(".") > MAX_DEPTH:
         raise UserError(f"{key[:40]}...: the key {TOO_DEEP}.")
     parser = OverridesParser.create()
     as_text = f"{key}={quote(value)}"
-    # Hydra's grammar has no room for most paths or nested interpolations, and
-    # would read some words as numbers.
+    # Hydra's grammar cannot parse most paths or nested interpolations, and would read `007` and
+    # some commit hashes as numbers.
     is_path = not re.fullmatch(r"[\w.-]*", value) and os.path.exists(value)
     if is_path or re.fullmatch(r"0\d+|[0-9a-f]{40}|\$\{[^{}]*\$\{.*\}", value):
         return parser.parse_overrides([as_text])[0]
@@ -59,12 +68,13 @@ def parse_override(argument: str) -> Override:
         return parser.parse_overrides([as_text])[0]
     require_within_limits(parsed.value(), key)
     if parsed.is_range_sweep() and re.search(r"\bsort\s*\(", value):
-        listed = re.sub(r"\brange\s*\([^()]*\)", _as_choice, value)
+        listed = re.sub(r"\brange\s*\([^()]*\)", _range_as_choice, value)
         return parse_override(f"{key}={listed}")
     return parsed
 
 
 def require_few_enough(trials: float) -> None:
+    """Raises an error if a sweep has more trials than `MOST_TRIALS`."""
     if not trials <= MOST_TRIALS:
         raise UserError(
             f"A sweep takes at most {MOST_TRIALS:,} trials, and this one has {trials:,.0f}. List "
@@ -73,24 +83,32 @@ def require_few_enough(trials: float) -> None:
 
 
 def sweep_values(override: Override) -> list[str]:
-    """Those of a list or a range, each once."""
-    if isinstance(sweep := override.value(), RangeSweep):  # Counted before Hydra lists it.
+    """Returns the distinct values of an override that sweeps over a list or a range, as text."""
+    sweep = override.value()
+    if isinstance(sweep, RangeSweep):  # A huge range must be refused before Hydra lists it.
         span = (sweep.stop or 0) - (sweep.start or 0)
         require_few_enough(span / sweep.step if sweep.step else math.inf)
-    listed = override.is_choice_sweep() or override.is_range_sweep()
-    if listed and (values := list(dict.fromkeys(override.sweep_string_iterator()))):
-        return values
+    if override.is_choice_sweep() or override.is_range_sweep():
+        values = list(dict.fromkeys(override.sweep_string_iterator()))
+        if values:
+            return values
     example = f"{override.key_or_group}=a,b"
     raise UserError(f"{override.input_line}: list the values to sweep, as in {example}.")
 
 
-def _as_choice(found: re.Match[str]) -> str:
-    """Hydra 1.3 sorts a range by swapping its ends, which gives other values."""
-    return f"choice({','.join(sweep_values(parse_override(f'key={found[0]}')))})"
+def _range_as_choice(match: re.Match[str]) -> str:
+    """Rewrites a matched `range(...)` as a `choice(...)` of the same values.
+
+    Hydra 1.3 sorts a range by swapping its ends, which gives other values.
+    """
+    values = sweep_values(parse_override(f"key={match[0]}"))
+    return f"choice({','.join(values)})"
 
 
 def single_values(overrides: Iterable[Override]) -> list[Override]:
-    for override in (overrides := list(overrides)):
+    """Returns the overrides as a list, and raises an error if one of them sweeps over values."""
+    overrides = list(overrides)
+    for override in overrides:
         if override.is_sweep_override():
             key, value = override.key_or_group, typed_value(override)
             raise UserError(f"{key}={value}: to sweep, add -m. {quoting_hint(key, value)}")
@@ -102,8 +120,10 @@ def parse_overrides(arguments: Sequence[str]) -> list[Override]:
 
 
 def typed_value(override: Override) -> str:
+    """Returns the text after the `=` of a command-line override, before any parsing."""
     return (override.input_line or "").partition("=")[2]
 
 
 def is_for_hydra(override: Override) -> bool:
+    """Returns whether the override sets one of Hydra's own keys rather than a recipe's."""
     return override.key_or_group.startswith(("hydra.", "hydra/"))

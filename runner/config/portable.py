@@ -1,4 +1,4 @@
-"""A sweep's `best.yaml`, which is made to be committed: it works in a clone and holds no secret."""
+"""Prepares a sweep's `best.yaml` for committing: it must work in a clone and hold no secret."""
 
 import os
 from pathlib import Path
@@ -14,10 +14,14 @@ from runner.config.yaml_files import escape, map_texts, recipe_settings, texts_i
 
 
 def _make_paths_relative(settings: Settings, as_composed: Settings) -> None:
-    """A path stays absolute only if the user wrote it so, and it leaves the working folder."""
+    """Rewrites the paths in `settings` as relative to the working folder.
+
+    A path stays absolute only if the user wrote it so and it lies outside the working folder.
+    """
     path_keys = ("output_dir", *PATHS)
     written = texts_in([keys.get(as_composed, key) for key in path_keys])
-    folders = [os.getcwd(), *(absolute(x) for x in written if x.startswith(os.pardir + os.sep))]
+    outside = [absolute(path) for path in written if path.startswith(os.pardir + os.sep)]
+    folders = [os.getcwd(), *outside]
 
     def relative(text: str) -> str:
         if not any(map(Path(text).is_relative_to, folders)):
@@ -32,19 +36,26 @@ def _make_paths_relative(settings: Settings, as_composed: Settings) -> None:
 
 
 def _restore_variables(settings: Settings, written: Settings, private: list[str]) -> None:
-    """A value from the environment is spelt as the recipe spelt it, and read from there again."""
-    for key, spelling in keys.flatten(written).items():
+    """Replaces values from environment variables by the `${...}` expressions that gave them.
+
+    The saved file then reads those values from the environment again, and does not reveal them.
+    """
+    for key, expression in keys.flatten(written).items():
         # A source that has only a path is saved as that path.
         value = keys.get(settings, key) or keys.get(settings, key.removesuffix(".path"))
-        if "${" in str(spelling) and hide(private, value) != value:
-            keys.put(settings, key, spelling)
+        if "${" in str(expression) and hide(private, value) != value:
+            keys.put(settings, key, expression)
     settings["private"] = written.get("private", [])
 
 
 def portable_settings(recipe: Recipe, composed: Composed) -> Settings:
-    """`recipe` is what `composed` was resolved to."""
+    """Returns the recipe's settings with relative paths and without values from the environment.
+
+    `recipe` is the result of resolving `composed`, which shows how the user wrote each value.
+    """
     settings = recipe_settings(recipe)
-    stages = [x for x in composed.recipe.model.source or [] if x.startswith(STAGE_PREFIX)]
+    sources = composed.recipe.model.source or []
+    stages = [source for source in sources if source.startswith(STAGE_PREFIX)]
     if stages:  # A clone lacks the stage's run, so it trains the stage again.
         runs = [path for path in recipe.model.source or [] if hide(recipe.private, path) == path]
         settings["model"]["source"] = [*runs, *stages]

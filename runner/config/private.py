@@ -1,4 +1,4 @@
-"""Keeps what a recipe takes from the environment out of all that is made to be shared."""
+"""Masks a recipe's private values, such as environment variables, in output that may be shared."""
 
 import hashlib
 import os
@@ -10,37 +10,45 @@ from runner.config.keys import flatten
 from runner.config.schema import Recipe
 from runner.config.yaml_files import map_texts
 
-# A shorter value, such as `8`, is a part of many a word by chance.
+# A shorter value, such as `8`, occurs inside many words by chance, so only whole words are masked.
 SHORTEST_INSIDE_A_WORD = 4
 
 
 def with_private_values(recipe: Recipe, settings: dict[str, Any]) -> Recipe:
-    """`settings` are the recipe's, before they were interpolated."""
+    """Returns the recipe with each value that it reads from the environment added to `private`.
+
+    `settings` are the recipe's settings before their interpolations were resolved.
+    """
     texts = [str(value) for value in flatten(settings).values()]
-    if not (asking := [text for text in texts if "oc.env" in text]):
+    env_texts = [text for text in texts if "oc.env" in text]
+    if not env_texts:
         return recipe
-    # A variable's name may itself be interpolated from another key.
-    named = texts if any(re.search(r"oc\.env\s*:[^,}]*\$\{", text) for text in asking) else asking
-    words = {word for text in named for word in re.findall(r"\w+", text)}
+    # A variable's name may itself be interpolated, and can then come from any other key.
+    has_indirect_name = any(re.search(r"oc\.env\s*:[^,}]*\$\{", text) for text in env_texts)
+    searched = texts if has_indirect_name else env_texts
+    words = {word for text in searched for word in re.findall(r"\w+", text)}
     values = (os.environ[name] for name in sorted(words & os.environ.keys()))
     return recipe.replace(private=list(dict.fromkeys([*recipe.private, *filter(None, values)])))
 
 
 def hide(private: Iterable[str], value: Any) -> Any:
-    """Each such text gets a short tag of its own, so that runs can still be told apart."""
+    """Returns the value with each private string in it replaced by a tag such as `[private 1a2]`.
+
+    The tag is a short hash of the string, so that runs can still be told apart.
+    """
     patterns = [
         re.escape(text) if len(text) >= SHORTEST_INSIDE_A_WORD else rf"\b{re.escape(text)}\b"
         for text in sorted(private, key=len, reverse=True)
     ]
 
-    def tag(found: re.Match[str]) -> str:
-        return f"[private {hashlib.sha256(found[0].encode(errors='replace')).hexdigest()[:3]}]"
+    def tag(match: re.Match[str]) -> str:
+        return f"[private {hashlib.sha256(match[0].encode(errors='replace')).hexdigest()[:3]}]"
 
-    return (
-        map_texts(lambda text: re.sub("|".join(patterns), tag, text), value) if patterns else value
-    )
+    if not patterns:
+        return value
+    return map_texts(lambda text: re.sub("|".join(patterns), tag, text), value)
 
 
 def public_name(recipe: Recipe) -> str:
-    """The recipe's name as folders, summaries and trackers show it."""
+    """Returns the recipe's name with private values masked, for folders, summaries and trackers."""
     return hide(recipe.private, recipe.name)

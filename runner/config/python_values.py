@@ -1,4 +1,4 @@
-"""Overrides that a Python caller gives as a dict, in the grammar of the command line."""
+"""Converts the overrides that a Python caller passes into command-line arguments."""
 
 import os
 import re
@@ -14,12 +14,15 @@ from runner.config.user_code import forget_imports, import_target
 from runner.config.yaml_files import escape
 from runner.errors import UserError, as_sentence
 
-# Each may list several things that make one value, and a plain list sweeps it all the same.
+# These keys accept a list as one value, but in a sweep a flat list still means values to try.
 _SWEPT_BY_A_LIST = ("model.source",)
 
 
 def _target_of(key: str, value: Any) -> str:
-    """A run imports its code by name, so that name has to give this very object."""
+    """Returns the dotted name by which a run can import the given function or class.
+
+    A run imports its code by name, so a value that differs from what the name gives is refused.
+    """
     name = f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', '<>')}"
     if "<" in name or name.startswith("__main__."):
         raise UserError(
@@ -39,7 +42,9 @@ def _target_of(key: str, value: Any) -> str:
 
 
 def _plain(key: str, value: Any) -> Any:
-    value = value.tolist() if hasattr(value, "tolist") else value
+    """Converts a value to plain lists, dicts and scalars. A callable becomes `{_target_: name}`."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, Mapping):
         return {name: _plain(key, item) for name, item in value.items()}
     if isinstance(value, list | tuple | range):
@@ -51,32 +56,40 @@ def _plain(key: str, value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _line(key: str, value: Any, kind: str, sweeps: bool) -> str:
-    """`kind` is the key's type, as text."""
-    takes_list = "list[" in kind and key not in _SWEPT_BY_A_LIST
-    is_listed = sweeps and isinstance(value, list) and value
-    if is_listed and (not takes_list or all(isinstance(each, list) for each in value)):
-        return f"{key}=choice({','.join(spell(escape(each)) for each in value)})"
-    # Where a key takes no text, a text is what would be typed: `1e-4`, `4,8` or `range(1,4)`.
-    is_typed = key in GROUPS or (kind and not re.search(r"str|Literal|Source|list\[", kind))
-    return f"{key}={value if isinstance(value, str) and is_typed else spell(escape(value))}"
+def _line(key: str, value: Any, annotation: str, sweeps: bool) -> str:
+    """Returns one `key=value` argument. If `sweeps` is true, a list becomes values to sweep over.
+
+    `annotation` is the key's type in the schema, as text. It is empty for an unknown key.
+    """
+    if sweeps and isinstance(value, list) and value:
+        takes_list = "list[" in annotation and key not in _SWEPT_BY_A_LIST
+        if not takes_list or all(isinstance(item, list) for item in value):
+            return f"{key}=choice({','.join(spell(escape(item)) for item in value)})"
+    # For a key that takes no strings, a string is command-line syntax: `1e-4`, `4,8`, `range(1,4)`.
+    takes_no_strings = annotation and not re.search(r"str|Literal|Source|list\[", annotation)
+    if isinstance(value, str) and (key in GROUPS or takes_no_strings):
+        return f"{key}={value}"
+    return f"{key}={spell(escape(value))}"
 
 
 def as_lines(overrides: Sequence[str] | Mapping[str, Any], sweeps: bool = False) -> list[str]:
-    """A dict's keys may be dotted or nested, and its texts are never interpolated."""
+    """Returns a Python caller's overrides (a string, a list or a dict) as `key=value` arguments.
+
+    A dict's keys may be dotted or nested, and `${...}` in its strings is never interpolated.
+    """
     if isinstance(overrides, str):
         return shlex.split(overrides)
     if not isinstance(overrides, Mapping):
-        if wrong := [each for each in overrides or () if not isinstance(each, str)]:
+        if wrong := [item for item in overrides or () if not isinstance(item, str)]:
             raise UserError(f"overrides: expected texts as in 'key=value', not {wrong[0]!r:.60}.")
         return list(overrides or ())
     forget_imports()
-    kinds = {key: str(field.annotation) for key, field in keys.known_fields()}
+    annotations = {key: str(field.annotation) for key, field in keys.known_fields()}
     flat = keys.flatten({key: _plain(key, value) for key, value in overrides.items()})
     lines, over = [], {}
     for key, value in flat.items():
-        if key.startswith("sweep.over."):  # Its own keys have dots in them.
+        if key.startswith("sweep.over."):  # The keys under `sweep.over` are dotted themselves.
             over[key.removeprefix("sweep.over.")] = value
         else:
-            lines.append(_line(key, value, kinds.get(key, ""), sweeps))
+            lines.append(_line(key, value, annotations.get(key, ""), sweeps))
     return lines + [_line(key, value, "", sweeps=True) for key, value in over.items()]

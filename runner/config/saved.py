@@ -1,4 +1,4 @@
-"""The recipes that runs and sweeps save. Their paths follow the project when it is moved."""
+"""Reads the recipes that runs and sweeps save, and updates their paths after a move."""
 
 import glob
 import os
@@ -15,27 +15,39 @@ from runner.errors import UserError
 
 RECIPE, BEST = "recipe.yaml", "best.yaml"
 FOR_HYDRA = ("hydra", "defaults")
-"""No release saves these, and both can make Hydra run code."""
+"""The sections that Hydra itself reads. No release saves them, and both can run code."""
 PATHS = ("model.source", "model.tokenizer.source", "data.train", "data.eval", "data.also_eval",
           "data.template", "vocab.tokens", "train.init_from", "backup.dir")  # fmt: skip
+"""The recipe keys whose values may be paths, apart from `output_dir`."""
+# Every saved recipe ends with this key, so a file that lacks it was cut short.
 _LAST_KEY = "samples.max_new_tokens"
-_BESIDE = {RECIPE: ("summary.json", "identity.json"), BEST: ("leaderboard.csv", "report.html")}
+_COMPANION_FILES = {
+    RECIPE: ("summary.json", "identity.json"),
+    BEST: ("leaderboard.csv", "report.html"),
+}
 _RESULTS = ("adapter/SHA256SUMS", "model/SHA256SUMS", "checkpoints/checkpoint-*/SHA256SUMS")
 
 
 def slug(text: str) -> str:
+    """Returns the text as a safe folder name of at most 60 characters."""
     return re.sub(r"[^\w.-]+", "_", text).strip("._-")[:60] or "run"
 
 
 def output_dir_around(folder: Path, name: object) -> Path | None:
-    """That of a run with this name. None for one that was copied out on its own."""
-    around = folder.parent.parent
-    in_place = folder.parent.name == slug(str(name)) or (around / ".locks").is_dir()
-    return around if in_place else None
+    """Returns the output folder that holds a run's folder, or None if the run was copied out.
+
+    `name` is the name of the run's recipe.
+    """
+    output_dir = folder.parent.parent
+    in_place = folder.parent.name == slug(str(name)) or (output_dir / ".locks").is_dir()
+    return output_dir if in_place else None
 
 
 def output_dir_of(file: Path, name: object, private: Iterable[str]) -> Path | None:
-    """The output folder that a saved recipe with this name lies in, if any."""
+    """Returns the output folder that holds a saved recipe file, or None if it lies in none.
+
+    `name` and `private` are the values of those keys in the recipe.
+    """
     folder = Path(os.path.abspath(file)).parent
     if file.name == BEST:
         return folder.parent.parent if folder.parent.name == "sweeps" else None
@@ -43,19 +55,19 @@ def output_dir_of(file: Path, name: object, private: Iterable[str]) -> Path | No
 
 
 def is_saved(file: Path) -> bool:
-    """Whether the file lies where a run or a sweep has saved it."""
+    """Returns whether the recipe file lies in the folder of the run or the sweep that saved it."""
     if file.name == BEST and file.absolute().parent.parent.name == "sweeps":
         return True
-    return any(file.with_name(name).exists() for name in _BESIDE.get(file.name, ()))
+    return any(file.with_name(name).exists() for name in _COMPANION_FILES.get(file.name, ()))
 
 
 def _is_complete(settings: Settings) -> bool:
-    """A saved recipe spells out every key, as hardly anyone would by hand."""
+    """Returns whether the settings seem to spell out every key, as only a saved recipe does."""
     return all(keys.get(settings, key) is not None for key in (_LAST_KEY, "data.series.gap"))
 
 
 def may_be_stored(file: Path) -> bool:
-    """Whether it may be a run's or a sweep's, even if that has lost some of its files."""
+    """Returns whether a run or a sweep may have saved the recipe file, even one that lost files."""
     if is_saved(file):
         return True
     if file.name != RECIPE:
@@ -69,10 +81,15 @@ def _exists(path: str) -> bool:
 
 
 def _move_paths(settings: Settings, new_place: Callable[[str], Path | None]) -> None:
-    """A path stays as it is if only that leads to a file."""
+    """Replaces each path in the settings by what `new_place` returns for it, unless that is None.
+
+    A path is also kept if it exists and its replacement does not.
+    """
 
     def moved(text: str) -> str:
-        if not (path := new_place(stored := unescape(text))):
+        stored = unescape(text)
+        path = new_place(stored)
+        if not path:
             return text
         return escape(str(path)) if _exists(str(path)) or not _exists(stored) else text
 
@@ -81,18 +98,23 @@ def _move_paths(settings: Settings, new_place: Callable[[str], Path | None]) -> 
             keys.put(settings, key, map_texts(moved, value))
 
 
-def _follow(settings: Settings, old: Path, new: Path) -> None:
-    """What `output_dir` went through, from `old` to `new`, the paths beside it may have too."""
+def _follow_move(settings: Settings, old: Path, new: Path) -> None:
+    """Updates the paths in the settings after the output folder moved from `old` to `new`.
+
+    Files that lay near the output folder are assumed to have moved with it.
+    """
     while old.name == new.name != "":
         old, new = old.parent, new.parent
-    _move_paths(
-        settings,
-        lambda text: new / Path(text).relative_to(old) if Path(text).is_relative_to(old) else None,
-    )
+
+    def under_new_folder(text: str) -> Path | None:
+        path = Path(text)
+        return new / path.relative_to(old) if path.is_relative_to(old) else None
+
+    _move_paths(settings, under_new_folder)
 
 
-def _anchor(settings: Settings, project: Path) -> None:
-    """Relative paths start from the project, wherever the command is typed."""
+def _anchor_relative_paths(settings: Settings, project: Path) -> None:
+    """Resolves the relative paths in the settings against `project`, not the working folder."""
 
     def in_project(text: str) -> Path | None:
         is_relative = text.startswith((os.curdir + os.sep, os.pardir + os.sep)) and "${" not in text
@@ -102,7 +124,7 @@ def _anchor(settings: Settings, project: Path) -> None:
 
 
 def _relocated(settings: Settings, file: Path) -> Settings:
-    """A saved file's settings, for the place where it now lies."""
+    """Returns a saved recipe's settings with their paths adjusted to where the file now lies."""
     if keys.get(settings, _LAST_KEY) is None:
         raise _damaged(file, "is cut short")
     old = Path(unescape(str(settings.get("output_dir"))))
@@ -110,19 +132,19 @@ def _relocated(settings: Settings, file: Path) -> Settings:
     if not old.is_absolute():
         depth = len(old.parts)
         if new and os.pardir not in old.parts and depth < len(new.parts):
-            _anchor(settings, [new, *new.parents][depth])
+            _anchor_relative_paths(settings, [new, *new.parents][depth])
             settings["output_dir"] = escape(str(new))
     elif not new:
         if not old.is_dir():
             settings["output_dir"] = "outputs"
     elif old.resolve() != new.resolve():
-        _follow(settings, old, new)
+        _follow_move(settings, old, new)
         settings["output_dir"] = escape(str(new))
     return settings
 
 
 def brought_up_to_date(settings: Settings, file: Path) -> Settings:
-    """A recipe file's settings, relocated and migrated if a run or a sweep has saved them."""
+    """Returns a recipe file's settings, relocated and migrated if a run or sweep saved it."""
     if is_saved(file):
         return migrations.migrate_saved_recipe(_relocated(settings, file), file)
     if file.name in (RECIPE, BEST) and _is_complete(settings):
@@ -135,7 +157,7 @@ def _damaged(file: Path, what: str) -> UserError:
 
 
 def read_saved_recipe(file: Path) -> Recipe:
-    """Reads what `recipe_to_yaml` wrote, without Hydra and without interpolating."""
+    """Reads a recipe that a run or a sweep saved, without Hydra and without interpolation."""
     try:
         stored = read_yaml(file)
     except UserError:

@@ -1,4 +1,4 @@
-"""The schema in two other forms: JSON Schema for editors, and the reference in docs/keys.md."""
+"""Generates a JSON Schema for editors and the reference docs/keys.md from the recipe schema."""
 
 import json
 from collections.abc import Iterator
@@ -8,13 +8,24 @@ from runner.config.keys import sections_in
 from runner.config.schema import Recipe
 from runner.config.section import Section
 
+# The list fields of each section class that may also be given as a single value.
 _ONE_OR_MORE = {"Data": ["train", "eval"], "Model": ["source"], "Lora": ["targets"],
                 "Lokr": ["targets"], "Samples": ["prompts"], "Train": ["callbacks"],
                 "Recipe": ["metrics"], "Grpo": ["rewards"]}  # fmt: skip
 
 
+def _allow_single_value(field: dict[str, Any]) -> dict[str, Any]:
+    """Returns the JSON Schema of a list field, changed to also accept one item or null."""
+    item = field.get("anyOf", [field])[0]["items"]
+    alternatives = [item, {"type": "array", "items": item}, {"type": "null"}]
+    return {"description": field["description"], "anyOf": alternatives}
+
+
 def json_schema() -> dict[str, Any]:
-    """For recipe files, which are partial and may use the short spellings."""
+    """Returns the JSON Schema with which editors check and complete recipe files.
+
+    It requires no key, and accepts the short forms, such as a bare path for a data source.
+    """
     schema = Recipe.model_json_schema()
     definitions = schema["$defs"]
     for section in [schema, *definitions.values()]:
@@ -24,44 +35,45 @@ def json_schema() -> dict[str, Any]:
             if "oneOf" in field:
                 field["anyOf"] = field.pop("oneOf")
     for section, names in _ONE_OR_MORE.items():
+        properties = definitions.get(section, schema)["properties"]
         for name in names:
-            properties = definitions.get(section, schema)["properties"]
-            field = properties[name]
-            many = field.get("anyOf", [field])[0]
-            either = [many["items"], {"type": "array", "items": many["items"]}, {"type": "null"}]
-            properties[name] = {"description": field["description"], "anyOf": either}
-    further = definitions["Data"]["properties"]["also_eval"]
-    further.pop("patternProperties")
-    further["additionalProperties"] = definitions["Data"]["properties"]["eval"]
+            properties[name] = _allow_single_value(properties[name])
+    also_eval = definitions["Data"]["properties"]["also_eval"]
+    also_eval.pop("patternProperties")
+    also_eval["additionalProperties"] = definitions["Data"]["properties"]["eval"]
     for name in ("Source", "Tokenizer"):
         definitions[name] = {"anyOf": [{"type": "string"}, definitions[name]]}
     schema["properties"]["defaults"] = {
         "type": "array",
-        "description": "Options to pick, and recipes to extend.",
+        "description": "The options that this recipe picks, and the recipes that it extends.",
     }
     schema["properties"]["hydra"] = {"type": "object", "description": "Hydra's own settings."}
     return schema
 
 
 def _choices(annotation: Any) -> list[str]:
+    """Returns the allowed values of a `Literal` annotation, or an empty list for any other type."""
     return list(get_args(annotation)) if get_origin(annotation) is Literal else []
 
 
 def _rows(section: type[Section], prefix: str) -> Iterator[tuple[str, str, str]]:
+    """Yields the dotted key, the default and the meaning of each documented field of a section."""
     for name, field in section.model_fields.items():
-        inner = list(sections_in(field.annotation))
-        if field.description:
-            shown = not field.is_required() and field.default is not None and not inner
-            default = f"`{json.dumps(field.default)}`" if shown else ""
-            choices = ", ".join(f"`{each}`" for each in _choices(field.annotation))
-            yield (
-                prefix + name,
-                default,
-                f"{choices}: {field.description}" if choices else field.description,
-            )
-        if prefix and prefix + name not in ("data.eval", "data.also_eval"):
-            for each in inner:
-                yield from _rows(each, f"{prefix}{name}.")
+        key = prefix + name
+        subsections = list(sections_in(field.annotation))
+        if meaning := field.description:
+            has_default = not field.is_required() and field.default is not None and not subsections
+            default = f"`{json.dumps(field.default)}`" if has_default else ""
+            choices = [f"`{choice}`" for choice in _choices(field.annotation)]
+            if len(choices) > 1:
+                meaning += f" The values are {', '.join(choices[:-1])} and {choices[-1]}."
+            elif choices:
+                meaning = f"{choices[0]}: {meaning}"
+            yield key, default, meaning
+        # Top-level sections get tables of their own, and a source's keys are listed only once.
+        if prefix and key not in ("data.eval", "data.also_eval"):
+            for subsection in subsections:
+                yield from _rows(subsection, f"{key}.")
 
 
 def _table(title: str, section: type[Section], prefix: str) -> str:
@@ -72,17 +84,19 @@ def _table(title: str, section: type[Section], prefix: str) -> str:
 
 
 def key_reference() -> str:
+    """Returns the Markdown of docs/keys.md, which lists every key with its default and meaning."""
     parts = [
         "# Every key",
-        "Generated from the schema by `make docs`. Keys under `data.train` describe one source "
-        "in a list, and apply to `data.eval` and `data.also_eval` too.",
+        "`make docs` generates this page from the recipe schema. The keys under `data.train` "
+        "describe one data source, and the sources of `data.eval` and `data.also_eval` take the "
+        "same keys.",
         _table("Top level", Recipe, ""),
     ]
     for name, field in Recipe.model_fields.items():
         sections = list(sections_in(field.annotation))
         for section in sections:
-            kinds = _choices(section.model_fields["kind"].annotation) if len(sections) > 1 else []
-            parts.append(
-                _table(f"{name}: {', '.join(kinds)}" if kinds else name, section, f"{name}.")
-            )
+            title = name
+            if len(sections) > 1:
+                title += ": " + ", ".join(_choices(section.model_fields["kind"].annotation))
+            parts.append(_table(title, section, f"{name}."))
     return "\n\n".join(parts) + "\n"

@@ -1,4 +1,4 @@
-"""What all parts of the schema share."""
+"""The base class and the field types that all sections of a recipe share."""
 
 from typing import Annotated, Any
 
@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
 class Section(BaseModel):
-    """Unknown keys are errors, and no value is converted behind the user's back."""
+    """The base class of a recipe's sections. It refuses unknown keys and values of a wrong type."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -36,6 +36,12 @@ def _whole_number(value: Any) -> Any:
 
 
 Switch = Annotated[bool, BeforeValidator(_yes_or_no)]
+"""A boolean that may also be written as yes, no, on or off."""
 Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
+"""An integer of at least 1, which may also be written as a whole float such as `1e3`."""
 OneOrMore = BeforeValidator(_as_list)
+"""Lets a list field be given as a single value, which becomes a list of one."""
 Word = Annotated[str, BeforeValidator(_number_as_text)]
+"""A string field that also accepts an integer, so that a name such as 2024 needs no quotes."""
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]

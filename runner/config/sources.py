@@ -1,4 +1,4 @@
-"""Where data comes from, and how numeric series become tokens."""
+"""The settings of one data source, and the settings that turn a numeric series into tokens."""
 
 import glob
 import re
@@ -30,34 +30,37 @@ HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Source(Section):
+    """One entry of `data.train`, `data.eval` or `data.also_eval`: where rows are read, and how."""
+
     path: Word
-    """A file, a folder, a glob, a Hub data set or a bundled `sample:NAME`. A bare string stands for this key."""
+    """Where the rows come from: a file, a folder, a glob, a Hub data set, or `sample:NAME` for a bundled sample. A source that is written as a bare string sets only this key."""
     format: Format | None = None
-    """Overrides `data.format` for this source."""
+    """The format of this source's rows, which overrides `data.format`."""
     columns: dict[Column, Word] | None = None
-    """Overrides `data.columns` for this source."""
+    """The column mapping for this source, which overrides `data.columns`."""
     weight: float | None = Field(None, gt=0)
-    """This source's share of an epoch's rows, relative to the others. Without weights, sources are concatenated."""
+    """This source's share of the rows in an epoch, relative to the weights of the other sources. Without weights, the sources are concatenated."""
     encoding: str | None = None
-    """The text encoding, where it cannot be detected."""
+    """The text encoding of the source's files, such as `cp1251`. Set it when the encoding is not detected correctly."""
     delimiter: str | None = Field(None, min_length=1, max_length=1)
-    """The cell separator of a CSV file, where it cannot be detected."""
+    """The character that separates the cells of a CSV file. Set it when the separator is not detected correctly."""
     quoting: Switch = True
-    """`false` reads a table's quotes as plain text, so that each line is one row."""
+    """Whether quotation marks in a CSV or TSV file enclose cells. With `false`, they are read as ordinary characters, so each line is one row."""
     split: str = "train"
-    """The split of a Hub data set or a folder; slices such as `train[:1000]` work."""
+    """The split to read from a Hub data set or a folder. A slice such as `train[:1000]` reads only those rows."""
     subset: Word | None = None
-    """The subset (configuration) of a Hub data set, or the sheet of a workbook."""
+    """The subset (configuration) to read from a Hub data set, the sheet to read from a workbook, or the key that holds the rows of a JSON file."""
     revision: Word | None = None
-    """The branch, tag or commit of a Hub data set."""
+    """The branch, tag or commit to read when the data set comes from the Hub."""
 
     @model_validator(mode="before")
     @classmethod
-    def _from_path(cls, value: Any) -> Any:
+    def _accept_bare_path(cls, value: Any) -> Any:
         return {"path": value} if type(value) in (str, int) else value
 
     @property
     def on_hub(self) -> bool:
+        """Whether the path names a data set on the Hub rather than local files."""
         path = Path(self.path)
         return bool(
             HUB_ID.fullmatch(self.path)
@@ -71,51 +74,56 @@ class Source(Section):
         return SAMPLES / self.path.removeprefix(SAMPLE_PREFIX) if is_sample else Path(self.path)
 
     def listing(self) -> Listing:
-        if (path := self._local_path).is_dir():
+        """Returns the local files that the source reads, and those that it leaves out."""
+        path = self._local_path
+        if path.is_dir():
             return list_folder(path, self.split)
-        found = [path] if path.is_file() else map(Path, glob.glob(self.path, recursive=True))
-        if files := sorted(file for file in found if file.is_file()):
+        matches = [path] if path.is_file() else map(Path, glob.glob(self.path, recursive=True))
+        if files := sorted(file for file in matches if file.is_file()):
             return list_named(files, self.split, path)
         siblings = [file.name for file in path.parent.glob("*")]
         raise UserError(f"No file matches {path}.{did_you_mean(path.name, siblings)}")
 
     def files(self) -> list[Path]:
-        """The local files, in a fixed order."""
+        """Returns the local files that the source reads, in a fixed order."""
         return self.listing().files
 
 
 class Series(Section):
+    """The `data.series` section: how a numeric series is cut into windows and written as tokens."""
+
     history: int = Field(64, ge=1)
-    """Values at the start of a window, which set its scale."""
+    """The number of past values at the start of each window of a series. The whole window is scaled by the range of these values."""
     horizon: int = Field(8, ge=1)
-    """Values that follow the history."""
+    """The number of values to forecast, which follow the history in each window of a series."""
     stride: int = Field(4, ge=1)
-    """Values between the starts of two windows."""
+    """The number of values between the starts of two consecutive windows of a series."""
     most_held_out: int | None = Field(None, ge=1)
-    """Evaluate on at most this many of the windows that `data.holdout` takes from a source. By default, all."""
+    """The most held-out windows of each source that are evaluated, out of those that `data.holdout` takes. By default, all of them are."""
     bos: bool = False
-    """Begin each window with BOS, or else EOS, even if the tokenizer adds none."""
+    """Whether each window starts with the BOS token even if the tokenizer does not add one. If the tokenizer has no BOS token, EOS is used."""
     bins: int = Field(10_000, ge=2, le=1_000_000)
-    """Equal bins between the limits."""
+    """The number of equally wide bins between `data.series.low` and `data.series.high`. Each bin gets its own token."""
     low: float = -1.0
-    """The lower limit, after scaling."""
+    """The lower end of the range that the bins cover, in scaled values."""
     high: float = 1.0
-    """The upper limit, after scaling."""
+    """The upper end of the range that the bins cover, in scaled values."""
     decimals: int = Field(4, ge=0, le=15)
-    """Decimals in a token's spelling."""
+    """The number of decimal places in the text of a value token, such as the four in `###0.3571###`."""
     separator: str = " "
-    """Text between two tokens."""
+    """The text that is put between two value tokens."""
     flag: str = "###"
-    """Text on both sides of a token's number."""
+    """The marker on both sides of the number in a value token, such as the `###` in `###0.3571###`."""
     gap: str = Field("Nan", min_length=1)
-    """The spelling of a missing value."""
+    """The text that replaces the number in the token for a missing value."""
 
     def midpoints(self) -> list[float]:
+        """Returns the scaled value at the centre of each bin, in ascending order."""
         width = (self.high - self.low) / self.bins
         return [self.low + (index + 0.5) * width for index in range(self.bins)]
 
     def tokens(self) -> list[str]:
-        """One token for each bin, in order, and then the gap's."""
+        """Returns one token for each bin in ascending order, then the missing-value token."""
         numbers = [f"{midpoint:z.{self.decimals}f}" for midpoint in self.midpoints()]
         return [f"{self.flag}{spelling}{self.flag}" for spelling in [*numbers, self.gap]]
 
@@ -123,11 +131,12 @@ class Series(Section):
     def _tokens_are_distinct(self) -> Self:
         if self.low >= self.high:
             raise ValueError("low must be below high")
-        # Spelling out every token is slow, and numbers this far apart cannot round alike.
+        # Listing every token is slow, and numbers this far apart cannot round to the same text.
         far_apart = (self.high - self.low) / self.bins > 1.5 * 10**-self.decimals
         if far_apart and not re.search(r"\d", self.gap):
             return self
-        if (distinct := len(set(self.tokens()))) <= self.bins:
+        distinct = len(set(self.tokens()))
+        if distinct <= self.bins:
             raise ValueError(
                 f"{self.bins + 1:,} tokens would share {distinct:,} spellings; "
                 "use more decimals or fewer bins"

@@ -1,9 +1,10 @@
-"""The fields of `TrainingArguments` that `train.args` takes, and why the others are refused."""
+"""Decides which `TrainingArguments` fields `train.args` accepts, and explains each refusal."""
 
 from fnmatch import fnmatch
 
 from runner.errors import did_you_mean
 
+# The fields that the runner sets itself, each with the recipe key to use instead.
 OWNED = {
     "output_dir": "output_dir",
     "run_name": "name",
@@ -36,6 +37,7 @@ OWNED = {
     "max_length": "data.max_length",
     "completion_only_loss assistant_only_loss": "data.loss_on",
 }
+# The fields for features that the runner does not have, each with the reason.
 UNSUPPORTED = {
     "fsdp* deepspeed parallelism_config": "sharding a model is not supported; hardware.devices "
     "trains a whole copy on each device",
@@ -44,9 +46,11 @@ UNSUPPORTED = {
     "dataloader_* dataset_* remove_unused_columns": "the runner loads rows itself",
     "push_to_hub hub_*": "upload the run's model/ or adapter/ folder instead",
 }
-# These reach code that runs.
+# The fields that have an effect in every run.
 _EFFECTIVE = ("full_determinism", "log_level", "log_level_replica", "log_on_each_node", "debug")
+# The fields that only add figures to the logs that callbacks receive.
 _LOGGED_TO_CALLBACKS = ("include_num_input_tokens_seen", "skip_memory_metrics")
+# What to use instead of a field that would have no effect.
 _INSTEAD = {
     "chat_template_path eos_token": "use data.template",
     "pad_token pad_to_multiple_of": "use hardware.padded; padding is never attended to or trained",
@@ -69,26 +73,39 @@ _INSTEAD = {
 
 
 def look_up(name: str, table: dict[str, str]) -> str | None:
-    return next((table[key] for key in table if any(fnmatch(name, p) for p in key.split())), None)
+    """Returns the table's value for a name. Each key is a space-separated list of glob patterns."""
+    for patterns, value in table.items():
+        if any(fnmatch(name, pattern) for pattern in patterns.split()):
+            return value
+    return None
 
 
 def refusal(name: str) -> str | None:
+    """Returns why a field is never allowed in `train.args`, or None if there is no such reason."""
     if key := look_up(name, OWNED):
         return f"{name} is set by the runner; use {key}"
     reason = look_up(name, UNSUPPORTED)
     return reason and f"{name}: {reason}"
 
 
-def has_effect(name: str, checkpointing: bool, callbacks: bool) -> bool:
+def has_effect(
+    name: str, checkpointing: bool, callbacks: bool, backend: str | None = "transformers"
+) -> bool:
+    """Returns whether a field of `TrainingArguments` changes anything in a run.
+
+    The other arguments say whether the run has gradient checkpointing and callbacks, and give its
+    `hardware.backend`.
+    """
     if name in _LOGGED_TO_CALLBACKS:
         return callbacks
     if name == "gradient_checkpointing_kwargs":
-        return checkpointing
+        # Unsloth's loader switches on its own checkpointing, which does not read these options.
+        return checkpointing and backend != "unsloth"
     return name in _EFFECTIVE
 
 
 def no_effect(name: str) -> str:
-    """The message for a field that would change nothing, or that does not exist."""
+    """Returns the error message for a `train.args` field that is unknown or has no effect."""
     if advice := look_up(name, _INSTEAD):
         return f"has no effect here, so leave it out; {advice}"
     hint = did_you_mean(name, _EFFECTIVE) or " `recipes --keys` lists the runner's own keys."

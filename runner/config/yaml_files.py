@@ -1,4 +1,7 @@
-"""Recipes as YAML, read by the rules of YAML 1.2: `3e-4` is a number, `no` and `007` are words."""
+"""Reads and writes recipes as YAML 1.2, in which `3e-4` is a number and `no` is a string.
+
+A number with a leading zero, such as `007`, is read as a string too.
+"""
 
 import copy
 import re
@@ -23,9 +26,11 @@ SCALARS = {
     "float": r"[-+]?(([0-9][0-9_]*\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
     "merge": r"<<",
 }
-MAX_VALUES, MAX_DEPTH = 200_000, 40
+MAX_VALUES = 200_000
+MAX_DEPTH = 40
 TOO_DEEP = f"nests lists and mappings more than {MAX_DEPTH} deep"
 _QUOTE_IT = "Check the indentation, and put a text that has `: ` or starts with { in single quotes."
+# For a phrase in one of PyYAML's errors, the advice that is added to the message.
 _REMEDIES = {
     "'\\t'": "Indent with spaces, not tabs.",
     "'`'": "Remove the ``` lines of a Markdown code fence.",
@@ -33,11 +38,13 @@ _REMEDIES = {
     "mapping values": _QUOTE_IT,
     "<block end>": _QUOTE_IT,
 }
-# As an indent, after a key or a dash, or at the end of a line.
-_FALSE_SPACE = re.compile(r"(?m)^ *(?:-|[\w.]+:)? *[\xa0\u2000-\u200b\u202f\u3000]|\xa0$")
+# Matches a space from outside ASCII in an indent, after a key or a dash, or at the end of a line.
+_UNICODE_SPACE = re.compile(r"(?m)^ *(?:-|[\w.]+:)? *[\xa0\u2000-\u200b\u202f\u3000]|\xa0$")
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe YAML loader that types scalars by `SCALARS` and refuses a key that is set twice."""
+
     yaml_implicit_resolvers = {}  # noqa: RUF012
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -51,6 +58,8 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
+    """A YAML dumper that writes a repeated value in full instead of as an alias."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -62,6 +71,7 @@ for _tag, _pattern in SCALARS.items():
 
 
 def parse_yaml(text: str, path: Path) -> dict[str, Any]:
+    """Returns the mapping that the YAML text holds. `path` names the file in error messages."""
     return copy.deepcopy(_parsed(text, path))
 
 
@@ -84,7 +94,10 @@ def _parsed(text: str, path: Path) -> dict[str, Any]:
 
 
 def require_within_limits(content: Any, place: str) -> None:
-    """Aliases can repeat a value without end, so this counts before anything copies them."""
+    """Raises an error if parsed settings hold too many values or are nested too deeply.
+
+    YAML aliases can repeat a value without end, so this must run before anything copies them.
+    """
     values: list[tuple[Any, int]] = [(content, 0)]
     for value, depth in values:
         if len(values) > MAX_VALUES:
@@ -96,10 +109,14 @@ def require_within_limits(content: Any, place: str) -> None:
             values.extend((item, depth + 1) for item in items)
 
 
-def warn_of_false_spaces(text: str, path: Path) -> None:
-    """They come with a recipe copied from a web page, and the errors that follow hide them."""
-    if found := _FALSE_SPACE.search(text):
-        line, space = text.count("\n", 0, found.end()) + 1, unicodedata.name(found[0][-1]).lower()
+def warn_of_unicode_spaces(text: str, path: Path) -> None:
+    """Warns of a no-break space or a similar character where YAML needs a plain space.
+
+    Such characters come with a recipe copied from a web page, and YAML's errors do not name them.
+    """
+    if match := _UNICODE_SPACE.search(text):
+        line = text.count("\n", 0, match.end()) + 1
+        space = unicodedata.name(match[0][-1]).lower()
         warn_once(f"{path}:{line}: YAML reads the {space} here as a letter. Type a plain space.")
 
 
@@ -107,29 +124,35 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return parse_yaml(read_text(path), path)
 
 
-def _one_or_more(items: list[Any]) -> Any:
-    return items if items[1:] else items[0]
+def _unwrap_single(items: list[Any]) -> Any:
+    return items if len(items) > 1 else items[0]
 
 
-def _short(sources: list[Source]) -> Any:
-    described = [source.model_dump(exclude_defaults=True) for source in sources]
-    return _one_or_more([each if len(each) > 1 else each["path"] for each in described])
+def _short_form(sources: list[Source]) -> Any:
+    """Returns data sources as a user would write them, with a bare path where that is enough."""
+    dumps = [source.model_dump(exclude_defaults=True) for source in sources]
+    return _unwrap_single([dump if len(dump) > 1 else dump["path"] for dump in dumps])
 
 
 def recipe_settings(recipe: Recipe) -> dict[str, Any]:
-    """Every key of a run, spelt as a user would: no list of one, no mapping for a bare path."""
+    """Returns all of the recipe's keys except `sweep` as nested dicts, as a user would write them.
+
+    A single source is not put in a list, and a source that has only a path is written as that path.
+    """
     settings = recipe.model_dump(exclude={"sweep"})
-    data, source = recipe.data, recipe.model.source
-    settings["model"]["source"] = source and _one_or_more(source)
+    data = recipe.data
+    source = recipe.model.source
+    settings["model"]["source"] = source and _unwrap_single(source)
     settings["data"] |= {
-        "train": _short(data.train),
-        "eval": data.eval and _short(data.eval),
-        "also_eval": {name: _short(sources) for name, sources in data.also_eval.items()},
+        "train": _short_form(data.train),
+        "eval": data.eval and _short_form(data.eval),
+        "also_eval": {name: _short_form(sources) for name, sources in data.also_eval.items()},
     }
     return settings
 
 
 def map_texts(change: Callable[[str], str], value: Any) -> Any:
+    """Returns a copy of nested dicts and lists with `change` applied to every string value."""
     if isinstance(value, dict):
         return {key: map_texts(change, item) for key, item in value.items()}
     if isinstance(value, list):
@@ -138,6 +161,7 @@ def map_texts(change: Callable[[str], str], value: Any) -> Any:
 
 
 def texts_in(value: Any) -> list[str]:
+    """Returns every string value in nested dicts and lists."""
     if isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
         return [text for item in items for text in texts_in(item)]
@@ -145,11 +169,12 @@ def texts_in(value: Any) -> list[str]:
 
 
 def escape(value: Any) -> Any:
-    """Keep `${` in users' text from being read as an interpolation."""
+    """Escapes each `${` in the value's strings, so that it is not read as an interpolation."""
     return map_texts(partial(re.sub, r"(\\*)\$\{", r"\1\1\\${"), value)
 
 
 def unescape(value: Any) -> Any:
+    """Turns each escaped `${` in the value's strings back into a plain `${`, undoing `escape`."""
     return map_texts(partial(re.sub, r"(\\*)\1\\\$\{", r"\1${"), value)
 
 

@@ -1,1 +1,1 @@
-"""Processes, signals, threads, messages and lazy imports."""
+"""Helpers for child processes, signals, threads, console messages and slow imports."""

@@ -1,4 +1,4 @@
-"""Imports the model libraries as fast as that goes, and explains a broken installation."""
+"""Imports the large model libraries quickly, and explains a broken installation."""
 
 import gc
 import importlib.util
@@ -13,18 +13,22 @@ from runner.errors import RunFailed, first_line
 
 @contextmanager
 def environment_variable(name: str, value: str) -> Iterator[None]:
-    """For a library that reads it on import. Afterwards it is the user's again."""
-    own, os.environ[name] = os.environ.get(name), value
+    """Sets an environment variable inside the block, and restores its previous state afterwards."""
+    previous = os.environ.get(name)
+    os.environ[name] = value
     try:
         yield
     finally:
         del os.environ[name]
-        if own is not None:
-            os.environ[name] = own
+        if previous is not None:
+            os.environ[name] = previous
 
 
 def _explain(error: Exception) -> RunFailed:
-    """Transformers imports torchvision and torchaudio if they are there, and hides which failed."""
+    """Returns the error for a failed import, which names a broken torchvision or torchaudio.
+
+    Transformers imports both of them if they are installed, and hides which one failed.
+    """
     for companion in ("torchvision", "torchaudio"):
         try:
             if importlib.util.find_spec(companion):
@@ -39,13 +43,17 @@ def _explain(error: Exception) -> RunFailed:
 
 
 def import_quietly(*modules: str) -> None:
-    if sys.modules.keys() >= set(modules):  # Freezing again would keep the last run's garbage.
+    """Imports the modules with the garbage collector paused and their prints sent to stderr.
+
+    A failed import is raised as a `RunFailed` that says how to repair the installation.
+    """
+    if sys.modules.keys() >= set(modules):  # A second `gc.freeze` would keep a run's garbage alive.
         return
-    # The libraries make a million lasting objects. Collecting among them slows the import and
-    # every later collection, and would copy their pages in each fork.
+    # The libraries create a million long-lived objects. Scanning them for garbage slows the import
+    # and every later collection, and would copy their memory pages in each forked process.
     gc.disable()
     try:
-        # Some of them print as they are imported, and stdout is for results.
+        # Some libraries print as they are imported, and stdout is for results.
         with redirect_stdout(sys.stderr):
             for module in modules:
                 importlib.import_module(module)

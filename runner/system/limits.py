@@ -1,4 +1,4 @@
-"""Tries an expression of the user's in a child process, where it can be stopped if it runs away."""
+"""Tests in a child process whether a user's template or interpolation exhausts time or memory."""
 
 import os
 import signal
@@ -6,7 +6,8 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 
-CPU_SECONDS, MEMORY_BYTES = 3, 512 << 20
+CPU_SECONDS = 3
+MEMORY_BYTES = 512 << 20
 LIMITS = f"{CPU_SECONDS} seconds or {MEMORY_BYTES >> 20} MB"
 _OUT_OF_MEMORY = 3
 # A child that waits for a lock of one of its parent's threads uses no CPU, and would never end.
@@ -14,21 +15,23 @@ _LONGEST_WAIT_SECONDS = 60
 
 
 def _ran_out_of_memory(error: BaseException | None) -> bool:
-    """A library may have wrapped the error in one of its own."""
+    """Returns whether the error is a `MemoryError`, or was raised while one was being handled."""
     if error is None:
         return False
     return isinstance(error, MemoryError) or _ran_out_of_memory(error.__context__)
 
 
-def _try(job: Callable[[], object], memory_in_use: int) -> int:
+def _run_with_limits(job: Callable[[], object], memory_in_use: int) -> int:
+    """Limits this process's CPU time and memory, runs the job, and returns an exit status."""
     import resource
 
     for number in (signal.SIGPROF, signal.SIGALRM):
         signal.signal(number, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
     signal.alarm(_LONGEST_WAIT_SECONDS)
-    with suppress(ValueError, OSError):  # There is a lower limit already.
-        resource.setrlimit(resource.RLIMIT_AS, (memory_in_use + MEMORY_BYTES,) * 2)
+    memory_limit = memory_in_use + MEMORY_BYTES
+    with suppress(ValueError, OSError):  # This fails if a lower limit is already in force.
+        resource.setrlimit(resource.RLIMIT_AS, (memory_limit, memory_limit))
     try:
         job()
     except Exception as error:
@@ -38,7 +41,10 @@ def _try(job: Callable[[], object], memory_in_use: int) -> int:
 
 
 def runs_away(job: Callable[[], object]) -> bool:
-    """Whether the job exceeds `LIMITS`. Its other errors are left for the real call to raise."""
+    """Runs the job in a forked process, and returns whether it exceeded the time or memory limit.
+
+    Any other error of the job is ignored here, since the caller's real call will raise it.
+    """
     import psutil
 
     if not hasattr(os, "fork"):
@@ -52,7 +58,8 @@ def runs_away(job: Callable[[], object]) -> bool:
     if not child:
         status = 0
         try:
-            status = _try(job, memory_in_use)
+            status = _run_with_limits(job, memory_in_use)
         finally:
             os._exit(status)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) in (_OUT_OF_MEMORY, -signal.SIGPROF)
+    _, wait_status = os.waitpid(child, 0)
+    return os.waitstatus_to_exitcode(wait_status) in (_OUT_OF_MEMORY, -signal.SIGPROF)

@@ -1,4 +1,4 @@
-"""Imports all that training needs."""
+"""Importing this module imports everything that training needs, including torch."""
 
 from runner.system.imports import import_quietly
 

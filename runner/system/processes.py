@@ -1,4 +1,4 @@
-"""Child processes that hand back a result or an error, and never outlive their parent."""
+"""Runs jobs in child processes that send back a result or an error, and exit with their parent."""
 
 import multiprocessing
 import os
@@ -20,10 +20,11 @@ T = TypeVar("T")
 
 
 class Died(RunFailed):
-    """The process ended without sending a result or an error."""
+    """The error for a child process that ended without sending a result or an error."""
 
 
 def _context(share_imports: bool) -> Any:
+    """Returns the multiprocessing context: a preloaded fork server if possible, or else spawn."""
     # A process that has touched CUDA, or macOS's frameworks, cannot be forked.
     if not share_imports or sys.platform != "linux":
         return multiprocessing.get_context("spawn")
@@ -33,12 +34,14 @@ def _context(share_imports: bool) -> Any:
 
 
 def _exit_with_parent() -> None:
+    """Waits until the parent process has ended, and then ends this process."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)
 
 
 def _outcome_of(job: Callable[[], Any]) -> Any:
+    """Runs the job, and returns its result or, if it fails, the error to report."""
     try:
         with signals.raising():
             return job()
@@ -50,22 +53,30 @@ def _outcome_of(job: Callable[[], Any]) -> Any:
 
 
 def _child_main(pipe: Connection, environment: dict[str, str], job: Callable[[], Any]) -> None:
+    """Runs the first job in the child process, and then each job from the pipe until one fails."""
     if hasattr(os, "setpgrp"):
-        os.setpgrp()  # The parent passes Ctrl-C on; from the terminal too, it would count twice.
+        # The parent forwards Ctrl-C, so a child in the terminal's process group would get it twice.
+        os.setpgrp()
     os.environ.update(environment)
     os.dup2(2, 1)  # Only the parent prints results.
     outlive_reader()
     sys.stdout = sys.stderr
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     with suppress(EOFError):
-        pipe.send(outcome := _outcome_of(job))
-        while not isinstance(outcome, REPORTED):
-            pipe.send(outcome := _outcome_of(pipe.recv()))
+        while True:
+            outcome = _outcome_of(job)
+            pipe.send(outcome)
+            if isinstance(outcome, REPORTED):
+                return
+            job = pipe.recv()
 
 
 @contextmanager
 def _without_main_script(job: Callable[[], Any]) -> Iterator[None]:
-    """A child would run a user's script again, which only a job from that script needs."""
+    """Keeps a child that is started in the block from running the user's main script again.
+
+    The script is left in place only if the job is defined in it.
+    """
     main = sys.modules["__main__"]
     if getattr(job, "func", job).__module__ != "__main__":
         sys.modules["__main__"] = ModuleType("__main__")
@@ -76,22 +87,26 @@ def _without_main_script(job: Callable[[], Any]) -> Iterator[None]:
 
 
 class Child:
-    """It starts on `job`, and takes further ones until one fails or it is joined."""
+    """A child process that runs `job`, and then further jobs until one fails or it is joined.
+
+    With `share_imports`, on Linux, it is forked from a server that has imported the model
+    libraries.
+    """
 
     def __init__(
         self, job: Callable[[], Any], share_imports: bool, environment: dict[str, str] | None = None
     ) -> None:
         context = _context(share_imports)
-        self.pipe, theirs = context.Pipe()
-        arguments = (theirs, {**os.environ, "RUNNER_CHILD": "1", **(environment or {})}, job)
+        self.pipe, child_end = context.Pipe()
+        arguments = (child_end, {**os.environ, "RUNNER_CHILD": "1", **(environment or {})}, job)
         self._process = context.Process(target=_child_main, args=arguments)
         with _without_main_script(job):
             self._process.start()
-        theirs.close()
+        child_end.close()
         self.pid: int = self._process.pid
 
     def takes(self, job: Callable[[], Any]) -> bool:
-        """Sends it another job. False if it has ended meanwhile."""
+        """Sends the child another job, and returns False if the child has already ended."""
         try:
             self.pipe.send(job)
         except OSError:
@@ -99,7 +114,7 @@ class Child:
         return True
 
     def outcome(self) -> Any:
-        """Waits for the job's result, or its error as a value."""
+        """Waits for the current job, and returns its result or its error, which is not raised."""
         try:
             return self.pipe.recv()
         except (EOFError, ConnectionResetError):
@@ -110,6 +125,7 @@ class Child:
             return Died(f"Its process was ended {how}{hint}.")
 
     def result(self) -> Any:
+        """Waits for the job and ends the child. Returns the result or raises the error."""
         outcome = self.outcome()
         self.join()
         if isinstance(outcome, REPORTED):
@@ -121,6 +137,7 @@ class Child:
             os.kill(self.pid, number)
 
     def join(self, patience: float = 30) -> None:
+        """Tells the child to exit and waits for it, killing it after `patience` seconds."""
         self.pipe.close()
         self._process.join(patience)
         self._process.kill()
@@ -128,10 +145,14 @@ class Child:
 
 
 def without_unsloth(job: Callable[[], T]) -> T:
-    """Unsloth rewrites transformers in the process that imports it; there, a child does this."""
+    """Runs the job and returns its result, in a new process if this one has imported Unsloth.
+
+    Unsloth patches transformers in every process that imports it.
+    """
     return Child(job, share_imports=False).result() if "unsloth" in sys.modules else job()
 
 
 def ended(children: Iterable[Child], timeout: float) -> list[Child]:
+    """Waits up to `timeout` seconds, and returns the children whose job has finished or failed."""
     by_pipe = {child.pipe: child for child in children}
     return [by_pipe[pipe] for pipe in wait(list(by_pipe), timeout)]

@@ -1,4 +1,4 @@
-"""Signals to stop: an exception where stopping is safe, a request where work is under way."""
+"""Handles the signals that stop a run: at once where that is safe, or after the current step."""
 
 import os
 import signal
@@ -13,16 +13,19 @@ from runner.errors import Interrupted
 STOPPING = [signal.SIGINT, signal.SIGTERM]
 HANG_UP = getattr(signal, "SIGHUP", None)
 TIME_LIMIT = getattr(signal, "SIGUSR2", None)
-"""What submitit asks Slurm to send shortly before a job's time is up."""
+"""The signal that submitit asks Slurm to send shortly before a job reaches its time limit."""
 HOW_TO_CONTINUE = "Run the same command again to continue."
 
 
 @contextmanager
-def _handling(numbers: list[signal.Signals], react: Callable[[int, Any], None]) -> Iterator[None]:
-    if HANG_UP and signal.getsignal(HANG_UP) != signal.SIG_IGN:  # Under nohup, it is to go on.
+def _handling(numbers: list[signal.Signals], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Installs the handler for these signals and SIGHUP inside the block, if on the main thread."""
+    # Under nohup SIGHUP is ignored, and must stay so.
+    if HANG_UP and signal.getsignal(HANG_UP) != signal.SIG_IGN:
         numbers = [*numbers, HANG_UP]
-    on_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, react) for number in numbers if on_main}
+    previous = {}
+    if threading.current_thread() is threading.main_thread():
+        previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:
@@ -32,6 +35,8 @@ def _handling(numbers: list[signal.Signals], react: Callable[[int, Any], None]) 
 
 @contextmanager
 def raising(message: str = f"Interrupted. {HOW_TO_CONTINUE}") -> Iterator[None]:
+    """Makes a stop signal, such as Ctrl-C, raise `Interrupted` with this message in the block."""
+
     def interrupt(number: int, frame: object) -> None:
         raise Interrupted(message, number)
 
@@ -41,18 +46,21 @@ def raising(message: str = f"Interrupted. {HOW_TO_CONTINUE}") -> Iterator[None]:
 
 @dataclass
 class StopRequest:
+    """Records whether a signal has asked the process to stop."""
+
     number: int = 0
+    """The number of the first stop signal that arrived, or 0 if none has."""
 
 
 @contextmanager
 def deferring(children: Iterable[Any] = ()) -> Iterator[StopRequest]:
-    """Notes the first signal, for the block to act on, and passes it on to the children.
+    """Records stop signals in the yielded request, so that the block can stop at a safe point.
 
-    A second Ctrl-C exits at once.
+    Each signal is passed on to the children as SIGTERM. A second Ctrl-C exits at once.
     """
     request = StopRequest()
 
-    def note(number: int, frame: object) -> None:
+    def record(number: int, frame: object) -> None:
         if request.number and number == signal.SIGINT:
             os._exit(128 + number)
         if not request.number and "RUNNER_CHILD" not in os.environ:
@@ -62,5 +70,6 @@ def deferring(children: Iterable[Any] = ()) -> Iterator[StopRequest]:
         for child in children:
             child.signal(signal.SIGTERM)
 
-    with _handling(STOPPING + ([TIME_LIMIT] if TIME_LIMIT else []), note):
+    numbers = [*STOPPING, TIME_LIMIT] if TIME_LIMIT else STOPPING
+    with _handling(numbers, record):
         yield request

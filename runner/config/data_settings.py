@@ -1,0 +1,84 @@
+"""The recipe's `data` section: which rows are read, and how they become training examples."""
+
+# A key's docstring is one cell of docs/keys.md, and pydantic copies mutable defaults.
+# ruff: noqa: E501, RUF012
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from runner.config.scores import Choices, SetName
+from runner.config.section import Count, Fraction, OneOrMore, Section, Seed, Switch, Word
+from runner.config.sources import Column, Format, Series, Source
+
+Sources = Annotated[list[Source], Field(min_length=1), OneOrMore]
+
+
+class Data(Section):
+    """The `data` section: the sources of rows, the held-out split, and how rows are tokenized."""
+
+    train: Sources
+    """The training data, as one source or a list of sources."""
+    eval: Sources | None = None
+    """The held-out data, as one source or a list of sources. If it is not set, `data.holdout` takes held-out rows from the training data."""
+    holdout: Fraction = 0.1
+    """The fraction of the training rows that is held out for evaluation when `data.eval` is not set. With 0, every row is trained on."""
+    split_seed: Seed = 0
+    """The random seed that decides which rows are held out. The top-level `seed` has no effect on that split."""
+    group_by: Word | None = None
+    """The name of a field that marks related rows. Rows with the same value in that field are either all trained on or all held out."""
+    format: Format = "auto"
+    """The format of the rows. `auto` detects it from the names of their fields."""
+    columns: dict[Column, Word] = {}
+    """A mapping from the runner's column names to the field names in your data, as in `{prompt: ticket, completion: reply}`."""
+    ignore: Annotated[list[Word], OneOrMore] = []
+    """The names of fields that the runner must not read. Use it when a field such as `context` or `label` means something else in your data than the runner assumes."""
+    template: str = "auto"
+    """The chat template: `model` for the model's own, one of the built-in `alpaca`, `chatml` and `plain`, the path of a Jinja file, or the text of a template. `auto` uses the model's template if it has one, and otherwise `alpaca`."""
+    template_args: dict[str, Any] = {}
+    """Variables that are passed to the chat template, such as `{enable_thinking: false}` or `{date: 2025-01-31}`. They are saved with the model."""
+    system: Word | None = Field(None, min_length=1)
+    """The system prompt that is added to every conversation that has none. It is saved with the model."""
+    reasoning: Literal["auto", "inline", "drop"] = "inline"
+    """How the reasoning that comes with an answer is trained. `inline` and `auto` both use the chat template's own format for reasoning. If the template has no such format, `inline` puts the reasoning before the answer in `<think>` tags, and `auto` leaves it out. `drop` never trains reasoning."""
+    max_length: Annotated[Count, Field(ge=2)] | None = None
+    """The most tokens in one row. By default, the limit is the model's context length, and for plain text it is at most 2,048."""
+    blocks: Switch = False
+    """Whether to concatenate the plain-text rows and cut the result into blocks of `data.max_length` tokens."""
+    loss_on: Literal["responses", "last", "all"] = "responses"
+    """Which tokens of a conversation count in the loss. `responses` trains every assistant answer, `last` only the last answer, and `all` the whole conversation. In plain text, every token always counts."""
+    too_long: Literal["auto", "cut", "split", "drop", "stop"] = "auto"
+    """What happens to a row that exceeds the length limit. `cut` truncates the row, `drop` leaves it out, and `stop` stops the run. `split` continues plain text in further rows, and truncates a conversation. `auto` splits plain text too, truncates a conversation only if you set `data.max_length`, and stops the run in every other case, including a window of a numeric series."""
+    bad_rows: Literal["stop", "drop"] = "stop"
+    """Whether a row that cannot be read stops the run or is dropped."""
+    series: Series = Series.model_construct()
+    """The settings that turn a numeric series into tokens."""
+    choices: Choices = None
+    """The only answers that the model may generate, such as the labels of a classification task. Give a list, or `auto` to take the answers of the training rows."""
+    max_new_tokens: Count | None = None
+    """The most tokens that are generated for an answer that `metrics` score. The default is the length of the longest held-out answer plus 50%, and at least 16 tokens more than that answer. Under GRPO, the default is `objective.max_new_tokens`."""
+    also_eval: dict[SetName, Sources] = {}
+    """Additional held-out sets, each under a name of your choice. For example, with `{general: FILE}` the loss on that file is reported as `general/eval_loss`."""
+
+    @field_validator("train")
+    @classmethod
+    def _all_weighted_or_none(cls, sources: list[Source]) -> list[Source]:
+        if len({source.weight is None for source in sources}) > 1:
+            raise ValueError("give every source a weight, or none")
+        return sources
+
+    def complete(self, source: Source) -> Source:
+        """Returns the source with `data.format` and `data.columns` filled in where it sets none."""
+        columns = self.columns if source.columns is None else source.columns
+        return source.model_copy(
+            update={"format": source.format or self.format, "columns": columns}
+        )
+
+    @property
+    def local_sources(self) -> list[Source]:
+        """The sources of `data.train` and `data.eval` that are on disk rather than on the Hub."""
+        return [source for source in [*self.train, *(self.eval or [])] if not source.on_hub]
+
+    @property
+    def has_series(self) -> bool:
+        return any(self.complete(source).format == "series" for source in self.train)
