@@ -1,4 +1,7 @@
-"""The first reading of the data, with no tokenizer: bad rows, duplicates and the held-out split."""
+"""Reads the data once, without a tokenizer, to find bad rows and duplicates and to split it.
+
+The result is cached by the content of the data files.
+"""
 
 import hashlib
 import json
@@ -18,10 +21,12 @@ from runner.config.objective_settings import RowKind
 from runner.config.schema import Data, Recipe
 from runner.config.sources import Source
 from runner.config.text import name_guess, open_text, split_accents_note
+from runner.data import split
 from runner.data.files.readers import BINARY_SUFFIXES
 from runner.data.files.records import Note, list_names
 from runner.data.rows.builder import read_rows
 from runner.data.rows.row import NO_ANSWER, BadRow, Row
+from runner.data.split import HELD_OUT, TRAINED, UNDECIDED
 from runner.errors import UserError
 from runner.runs.cache import cache_of
 from runner.runs.identity import describe_data
@@ -31,18 +36,22 @@ from runner.system.console import count, printable, warn_once
 
 SCAN_VERSION = 7
 SHOWN_BAD_ROWS = 5
-_UNDECIDED = 2
+_MOST_BAD_ROWS_COUNTED = 1000
 _MOST_FIELDS_NAMED = 200
+# These keys of `data` affect only tokenization, so they are left out of a scan's cache key.
 _TOKEN_SETTINGS = ("template", "template_args", "system", "reasoning", "max_length", "blocks",
                    "loss_on", "too_long")  # fmt: skip
 
 
 class HasBadRows(UserError):
-    """The data is of a known format, and some of its rows are faulty."""
+    """Raised when the data's format was recognised, but some of its rows are faulty."""
 
 
 class BadRows:
-    """Counts bad rows and keeps the first few; stops the reading early if they are fatal."""
+    """Counts bad rows, and keeps the messages of the first few.
+
+    With `data.bad_rows=stop`, it raises `HasBadRows` early once there are very many.
+    """
 
     def __init__(self, data: Data) -> None:
         self.fatal = data.bad_rows == "stop"
@@ -53,7 +62,7 @@ class BadRows:
         self.total += 1
         if self.total <= SHOWN_BAD_ROWS:
             self.first.append(f"{row.source}: {row.reason}")
-        if self.total >= 1000:
+        if self.total >= _MOST_BAD_ROWS_COUNTED:
             self.stop_if_fatal("At least ")
 
     def stop_if_fatal(self, prefix: str = "") -> None:
@@ -64,23 +73,32 @@ class BadRows:
 
 @dataclass(frozen=True)
 class Scan:
+    """The result of reading the data once: counts, warnings, and which rows are held out."""
+
     data: Data
     kind: RowKind
     folder: Path
+    """The cache folder that holds each row's digests and its side of the split."""
     formats: dict[str, int]
+    """The number of usable rows in each row format, such as `messages` or `text`."""
     bad_rows: int
     first_bad_rows: list[str]
+    """The location and the fault of each of the first few bad rows."""
     duplicates: int
+    """The number of training rows that repeat another training row."""
     overlap: int
-    """Held-out rows that are trained on too."""
+    """The number of held-out rows that are also among the training rows."""
     prompt_overlap: int
-    """Those, and the ones that differ only in their answer, letter case or spacing."""
+    """The number of held-out rows whose prompt is also trained on, ignoring case and spacing."""
     held_out_hash: str | None
+    """A hash of the held-out rows that ignores their order, or None if no row is held out."""
     marked_bad: int
+    """The number of rows that were skipped because the data marks their answers as not to train."""
     unused_fields: list[str]
     notes: list[str]
+    """Warnings for the user about how the files were read and split."""
     first_unanswered: str
-    """The place of a row that has only a prompt."""
+    """The location of the first row that has a prompt but no answer, or an empty string."""
 
     @property
     def has_conversations(self) -> bool:
@@ -88,7 +106,10 @@ class Scan:
 
     @property
     def unused_notice(self) -> str:
-        """A table of texts and labels reads as plain text, which is seldom what was meant."""
+        """The message that lists the unused fields.
+
+        For plain text it adds how to name the columns, as the data may be a table of labels.
+        """
         notice = f"Fields that are not used: {printable(', '.join(self.unused_fields))}."
         if "text" not in self.formats:
             return notice
@@ -96,27 +117,39 @@ class Scan:
         return f"{notice} The rows are read as plain text; if they have answers, type {keys}."
 
     def rows(self, every_field: bool = False) -> Iterator[tuple[int, Row, bool]]:
-        """Each good row again, with the number of its source and whether it is held out."""
-        read = _read(self.data, self.kind, every_field)
-        good = ((n, row) for n, row, _ in read if isinstance(row, Row) and not row.is_masked)
+        """Rereads the data, and yields (source index, row, is held out) for each usable row."""
+        usable = (
+            (number, row)
+            for number, row, _ in _read(self.data, self.kind, every_field)
+            if isinstance(row, Row) and not row.is_masked
+        )
         sides = (self.folder / "held_out").read_bytes()
         try:
-            for (number, row), side in zip(good, sides, strict=True):
-                yield number, row, bool(side)
+            for (number, row), side in zip(usable, sides, strict=True):
+                yield number, row, side == HELD_OUT
         except ValueError:
             raise UserError("The data changed while it was being read; run again.") from None
 
     def digests(self, held_out: bool) -> np.ndarray:
-        """For each row of one side, in order: a digest of it, and one of its prompt."""
+        """Returns a (content hash, prompt hash) pair for each held-out or each training row.
+
+        The pairs are in the order in which the rows are read.
+        """
         sides = np.fromfile(self.folder / "held_out", np.uint8)
         return np.fromfile(self.folder / "digests", np.uint64).reshape(-1, 2)[sides == held_out]
 
 
 def _read(
-    data: Data, kind: RowKind, every_field: bool = False, note: Note = lambda known: None
+    data: Data, kind: RowKind, every_field: bool = False, note: Note = lambda text: None
 ) -> Iterator[tuple[int, Row | BadRow, int]]:
+    """Yields (source index, row, side of the split) for every row of `data.train` and `data.eval`.
+
+    The side is `UNDECIDED` unless `data.eval` is given or the row is a window of a series.
+    """
     for number, source in enumerate(map(data.complete, [*data.train, *(data.eval or [])])):
-        side = number >= len(data.train) if data.eval else _UNDECIDED
+        side = UNDECIDED
+        if data.eval:
+            side = TRAINED if number < len(data.train) else HELD_OUT
         if source.format == "series":
             holdout = 0 if data.eval else data.holdout
             for row, held_out in series_rows(source, data.series, holdout, data.ignore):
@@ -127,126 +160,124 @@ def _read(
                 yield number, row, side
 
 
-def _hash(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
-
-
-def _content(row: Row) -> str:
-    if row.messages is None:
-        return row.text or ""
-    messages = (message for side in row.sides for message in side.messages or [])
-    turns = (f"{m['role']}\0{m['content']}\0{m.get('tool_calls', '')}" for m in messages)
-    return "\0".join(turns)
-
-
 def row_digest(row: Row) -> int:
-    return _hash(_content(row))
-
-
-def _prompt(row: Row) -> str:
-    """What is asked, whatever its letter case and spacing. Of plain text, all."""
-    asked = [
-        turn["content"] for turn in (row.messages or [])[: row.prompt_turns if row.rejected else -1]
-    ]
-    return " ".join(" \0 ".join(asked or [row.text or ""]).casefold().split())
-
-
-def _held_out_groups(keys: np.ndarray, share: float) -> np.ndarray:
-    """Whole groups, in the order of their keys, as near to the share as they come."""
-    groups, sizes = np.unique(keys, return_counts=True)
-    if not share or len(groups) < 2:
-        return np.zeros(len(keys), bool)
-    last = np.abs(sizes.cumsum()[:-1] - share * len(keys)).argmin()
-    return keys <= groups[last]
-
-
-def _wholly_held_out(data: Data, numbers: np.ndarray, held_out: np.ndarray) -> Iterator[str]:
-    """A row's side follows from its own content, so the split knows nothing of sources."""
-    for number in np.setdiff1d(numbers, numbers[held_out == 0]).tolist():
-        if number < len(data.train) and not held_out.all():
-            text = (
-                f"{data.train[number].path}: the held-out split took all its rows, so none is "
-                "trained. Type another data.split_seed, data.holdout=0, or data.eval=FILE."
-            )
-            if data.train[number].weight:
-                raise UserError(text)
-            yield text
+    """Returns the hash of a row's content, as `Scan.digests` lists it."""
+    return split.text_digest(split.row_content(row))
 
 
 def _warn_of_left_out(source: Source) -> None:
-    listing, by_reason = source.listing(), dict[str, list[str]]()
-    for file, reason in listing.left_out.items():
+    """Warns of the files in a source's folder that are not read, with the reason for each."""
+    left_out = source.listing().left_out
+    by_reason: dict[str, list[str]] = {}
+    for file, reason in left_out.items():
         by_reason.setdefault(reason, []).append(file.name)
     if by_reason:
         reasons = "; ".join(f"{list_names(names)} ({why})" for why, names in by_reason.items())
-        warn_once(f"{source.path}: {count(len(listing.left_out), 'file')} left out: {reasons}.")
+        warn_once(f"{source.path}: {count(len(left_out), 'file')} left out: {reasons}.")
 
 
 def first_notes(notes: list[str]) -> list[str]:
-    more = len(notes) - SHOWN_BAD_ROWS
-    return notes[:SHOWN_BAD_ROWS] + [f"And {count(more, 'note')} like these."] * (more > 0)
+    """Returns the first few warnings, followed by a line that counts any others."""
+    shown = notes[:SHOWN_BAD_ROWS]
+    if len(notes) > len(shown):
+        shown.append(f"And {count(len(notes) - len(shown), 'note')} like these.")
+    return shown
+
+
+class _Tally:
+    """Collects the hashes of the usable rows and the counts of the others as the data is read."""
+
+    def __init__(self, data: Data, kind: RowKind) -> None:
+        self._seed = data.split_seed
+        self._kind = kind
+        self._accents_note: str | None = None
+        # These five have one entry for each usable row, and are typed arrays to save memory.
+        self.content_hashes = array("Q")
+        self.prompt_hashes = array("Q")
+        self.split_keys = array("Q")
+        self.source_numbers = array("I")
+        self.sides = bytearray()
+        self.formats: Counter[str] = Counter()
+        self.bad = BadRows(data)
+        self.marked_bad = 0
+        self.first_unanswered = ""
+        # These two dicts serve as ordered sets.
+        self.unused_fields: dict[str, None] = {}
+        self.notes: dict[str, None] = {}
+
+    def add(self, source_number: int, row: Row | BadRow, side: int) -> None:
+        if isinstance(row, BadRow):
+            self.bad.add(row)
+            return
+        if row.unused_fields and len(self.unused_fields) < _MOST_FIELDS_NAMED:
+            self.unused_fields |= dict.fromkeys(row.unused_fields[:_MOST_FIELDS_NAMED])
+        if row.notes:
+            self.notes |= dict.fromkeys(row.notes)
+        if row.is_masked:
+            self.marked_bad += 1
+            return
+        content = split.row_content(row)
+        content_hash = split.text_digest(content)
+        prompt_hash = split.prompt_digest(row)
+        self.content_hashes.append(content_hash)
+        self.prompt_hashes.append(prompt_hash)
+        key = split.split_key(row, self._kind, content_hash, prompt_hash, self._seed)
+        self.split_keys.append(key)
+        self.source_numbers.append(source_number)
+        self.sides.append(side)
+        self.formats[row.format] += 1
+        if not self._accents_note:
+            self._accents_note = split_accents_note(row.source, content)
+            if self._accents_note:
+                self.notes[self._accents_note] = None
+        is_unanswered = self._kind == "prompts" and NO_ANSWER in (row.messages or [])
+        if is_unanswered and not self.first_unanswered:
+            self.first_unanswered = row.source
+
+    def no_usable_row(self, key: str) -> UserError:
+        """Returns the error for a `data.train` or `data.eval` in which every row was skipped."""
+        lines = [f"{key} has no usable row.", *self.bad.first]
+        if self.marked_bad:
+            lines.append(f"{count(self.marked_bad, 'row')} marked as bad or not to be trained.")
+        return UserError("\n  ".join(lines))
 
 
 def _write_scan(data: Data, kind: RowKind, folder: Path) -> None:
-    contents, prompts, keys, sides = array("Q"), array("Q"), array("Q"), bytearray()
-    formats: Counter[str] = Counter()
-    bad, marked_bad, unanswered = BadRows(data), 0, ""
-    unused: dict[str, None] = {}
-    notes: dict[str, None] = {}
-    numbers, accents = array("I"), None
-    for number, row, side in _read(data, kind, note=notes.setdefault):
-        if isinstance(row, BadRow):
-            bad.add(row)
-            continue
-        if row.unused_fields and len(unused) < _MOST_FIELDS_NAMED:
-            unused |= dict.fromkeys(row.unused_fields[:_MOST_FIELDS_NAMED])
-        if row.notes:
-            notes.update(dict.fromkeys(row.notes))
-        if row.is_masked:
-            marked_bad += 1
-            continue
-        contents.append(_hash(text := _content(row)))
-        if not accents and (accents := split_accents_note(row.source, text)):
-            notes[accents] = None
-        prompts.append(_hash(_prompt(row)))
-        # Keyed by content, a row keeps its side when the file is reordered, as do its copies.
-        # Several pairs often share a prompt, and must not lie on both sides.
-        content = (contents if kind == "answers" else prompts)[-1]
-        keys.append(_hash(f"{data.split_seed} {content if row.group is None else row.group}"))
-        sides.append(side)
-        numbers.append(number)
-        if kind == "prompts" and not unanswered and NO_ANSWER in (row.messages or []):
-            unanswered = row.source
-        formats[row.format] += 1
-    bad.stop_if_fatal()
-    held_out, hashes = np.array(sides, np.uint8), np.array(contents)
-    undecided = held_out == _UNDECIDED
-    held_out[undecided] = _held_out_groups(np.array(keys)[undecided], data.holdout)
-    notes |= dict.fromkeys(_wholly_held_out(data, np.array(numbers), held_out))
-    trained, evaluated = hashes[held_out == 0], np.sort(hashes[held_out == 1])
-    for key, rows, needed in (("train", trained, True), ("eval", evaluated, data.eval)):
-        if needed and not len(rows):
-            marked = [f"{count(marked_bad, 'row')} marked as bad or not to be trained."]
-            reasons = [*bad.first, *marked * bool(marked_bad)]
-            raise UserError("\n  ".join([f"data.{key} has no usable row.", *reasons]))
-    (folder / "held_out").write_bytes(held_out.tobytes())
-    asked = np.array(prompts)
-    (folder / "digests").write_bytes(np.stack([hashes, asked], 1).tobytes())
-    found = {
-        "formats": formats,
-        "marked_bad": marked_bad,
-        "first_unanswered": unanswered,
-        "unused_fields": list(unused),
+    """Reads and splits the data, and writes the rows' sides, digests and findings to `folder`."""
+    tally = _Tally(data, kind)
+    for source_number, row, side in _read(data, kind, note=tally.notes.setdefault):
+        tally.add(source_number, row, side)
+    tally.bad.stop_if_fatal()
+
+    sides = np.array(tally.sides, np.uint8)
+    split.decide_sides(sides, np.array(tally.split_keys), data.holdout)
+    warnings = split.untrained_source_warnings(data, np.array(tally.source_numbers), sides)
+    notes = tally.notes | dict.fromkeys(warnings)
+    contents, prompts = np.array(tally.content_hashes), np.array(tally.prompt_hashes)
+    trained = contents[sides == TRAINED]
+    held_out = np.sort(contents[sides == HELD_OUT])
+    if not len(trained):
+        raise tally.no_usable_row("data.train")
+    if data.eval and not len(held_out):
+        raise tally.no_usable_row("data.eval")
+
+    (folder / "held_out").write_bytes(sides.tobytes())
+    (folder / "digests").write_bytes(np.stack([contents, prompts], 1).tobytes())
+    findings = {
+        "formats": tally.formats,
+        "marked_bad": tally.marked_bad,
+        "first_unanswered": tally.first_unanswered,
+        "unused_fields": list(tally.unused_fields),
         "notes": first_notes(list(notes)),
-        "bad_rows": bad.total,
-        "first_bad_rows": bad.first,
+        "bad_rows": tally.bad.total,
+        "first_bad_rows": tally.bad.first,
         "duplicates": len(trained) - len(np.unique(trained)),
-        "overlap": int(np.isin(evaluated, trained).sum()),
-        "prompt_overlap": int(np.isin(asked[held_out == 1], asked[held_out == 0]).sum()),
-        "held_out_hash": hashlib.sha256(evaluated.data).hexdigest() if len(evaluated) else None,
+        "overlap": int(np.isin(held_out, trained).sum()),
+        "prompt_overlap": int(np.isin(prompts[sides == HELD_OUT], prompts[sides == TRAINED]).sum()),
+        "held_out_hash": hashlib.sha256(held_out.data).hexdigest() if len(held_out) else None,
+        "encodings": [_encoding_of(source, file) for source, file in _local_files(data)],
     }
-    found["encodings"] = [_encoding_of(source, file) for source, file in _local_files(data)]
-    save_findings(folder, data, found)
+    save_findings(folder, data, findings)
 
 
 def _local_files(data: Data) -> list[tuple[Source, Path]]:
@@ -258,43 +289,55 @@ def _file_names(data: Data) -> list[str]:
 
 
 def _encoding_of(source: Source, file: Path) -> str:
-    """What was guessed for the file, or UTF-8 where there was nothing to guess."""
+    """Returns the file's guessed text encoding, or UTF-8 if it is binary or has a declared one."""
     if source.encoding or data_suffix(file) in BINARY_SUFFIXES:
         return "utf-8"
     with open_text(file) as stream:
         return stream.encoding
 
 
-def save_findings(folder: Path, data: Data, found: dict[str, Any]) -> None:
-    (folder / "findings.json").write_text(json.dumps([_file_names(data), found]))
+def save_findings(folder: Path, data: Data, findings: dict[str, Any]) -> None:
+    """Writes counts and messages about the data to a cache folder, with the data files' paths."""
+    (folder / "findings.json").write_text(json.dumps([_file_names(data), findings]))
 
 
 def load_findings(folder: Path, data: Data) -> tuple[dict[str, Any], dict[str, str]]:
-    """The cached findings, and the new name of each file that has moved since they were made."""
-    names, found = json.loads((folder / "findings.json").read_text())
+    """Returns the cached findings, and a map from old to new path for data files that have moved.
+
+    The messages in the findings are updated to name the new paths.
+    """
+    names, findings = json.loads((folder / "findings.json").read_text())
     moved = {old: new for old, new in zip(names, _file_names(data), strict=True) if old != new}
-    for key in found.keys() & {"first_bad_rows", "notes"}:
-        found[key] = [rename(line, moved) for line in found[key]]
-    return found, moved
+    for key in findings.keys() & {"first_bad_rows", "notes"}:
+        findings[key] = [rename(line, moved) for line in findings[key]]
+    return findings, moved
 
 
 def rename(place: str, moved: dict[str, str]) -> str:
-    old = next((old for old in moved if place.startswith(f"{old}:")), None)
-    return moved[old] + place.removeprefix(old) if old else place
+    """Returns a `path:line` location with the file's new path, if `moved` lists the file."""
+    for old, new in moved.items():
+        if place.startswith(f"{old}:"):
+            return new + place.removeprefix(old)
+    return place
 
 
 def scan_data(recipe: Recipe) -> Scan:
-    """Needs no model, so a bad row is found before any stage is trained or weight is fetched."""
+    """Checks and splits the recipe's data, or loads that result from the cache.
+
+    No model is needed, so a bad row is found before any stage is trained or any weight is fetched.
+    """
     recipe = pin_data(with_absolute_paths(recipe))
-    data, kind, cache = recipe.data, recipe.objective.reads, cache_of(recipe)
+    data = recipe.data
+    kind = recipe.objective.reads
+    cache = cache_of(recipe)
     key = {k: v for k, v in describe_data(data, cache).items() if k not in _TOKEN_SETTINGS}
     folder = cache.folder("scan", [SCAN_VERSION, key, kind], partial(_write_scan, data, kind))
-    found, moved = load_findings(folder, data)
-    found["first_unanswered"] = rename(found["first_unanswered"], moved)
-    # A cached scan opens no file, and a guess is to be named each time that it is used.
-    for (_, file), encoding in zip(_local_files(data), found.pop("encodings"), strict=True):
+    findings, moved = load_findings(folder, data)
+    findings["first_unanswered"] = rename(findings["first_unanswered"], moved)
+    # The user is told of a guessed encoding on every use, though a cached scan opens no file.
+    for (_, file), encoding in zip(_local_files(data), findings.pop("encodings"), strict=True):
         name_guess(file, encoding)
     for source in data.local_sources:
         _warn_of_left_out(source)
     warn_of_split_accents(recipe)
-    return Scan(data, kind, folder, **found)
+    return Scan(data, kind, folder, **findings)
