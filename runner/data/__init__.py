@@ -1,0 +1,1 @@
+"""Turns data files into batches of tokens: reading, splitting, templating and tokenizing."""

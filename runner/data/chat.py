@@ -1,7 +1,7 @@
-"""A conversation as texts to train on, in which each answer follows the prompt it is served with.
+"""Renders a conversation as training texts in which each answer follows its serving prompt.
 
-Answers share a text for as long as each prompt goes on from the answer before it. Where the
-template rewrites earlier turns, it does not, and a new text starts.
+Consecutive answers share one text as long as each prompt extends the previous prompt and its
+answer. If the chat template rewrites earlier turns, as by dropping reasoning, a new text starts.
 """
 
 from bisect import bisect_left
@@ -14,150 +14,200 @@ from runner.data.renderer import Unrenderable
 from runner.data.rows.row import Message, Row
 
 Span = tuple[int, int]
-# Rendering every prompt of a long conversation would take the square of its length. So only the
-# opening and the latest turns are rendered, and each finished text is checked against the whole.
+# Rendering every prompt of a long conversation in full would take quadratic time. So a prompt is
+# rendered from a window: the turns before the first answer, and about this many recent turns. Each
+# finished text is then checked against a rendering without the window.
 _WINDOW = 16
 
 
 @dataclass(slots=True)
 class Rendered:
+    """The training texts of one row, with counts of what could not be put into them."""
+
     texts: list[tuple[str, list[Span]]] = field(default_factory=list)
-    """Each with the characters of its answers."""
+    """Each training text, with the character ranges of the answers in it."""
     left_out: Counter[str] = field(default_factory=Counter)
+    """How often each kind of content, such as reasoning, was left out of the texts."""
     too_long: int = 0
-    """Answers that were not rendered, as an earlier prompt already filled a row."""
+    """The number of answers that were skipped because an earlier prompt hit the length limit."""
 
 
-class _FarReaching(Exception):
-    """The template's text for a turn depends on turns that the window leaves out."""
+class _WindowTooShort(Exception):
+    """Raised when the template's text for a turn depends on turns outside the rendered window."""
 
 
-class _Text:
+class _TrainingText:
+    """Builds one training text from consecutive answers and the prompt text between them."""
+
     def __init__(self, turn: int, answer: Answer) -> None:
-        self.pieces, self.spans, self.length = [answer.prompt], list[Span](), len(answer.prompt)
-        self.turn, self.answer = turn, answer
-        """The last answer so far. Its form is settled only by the prompt that follows it."""
+        self.pieces = [answer.prompt]
+        self.spans: list[Span] = []
+        self.length = len(answer.prompt)
+        self.turn = turn
+        self.answer = answer
+        """The latest answer. It is not in `pieces` yet, as the next prompt may shorten it."""
 
-    def go_on(self, written: str, between: str, turn: int, answer: Answer) -> None:
-        self.spans.append((self.length, self.length + len(written)))
-        self.pieces += [written, between]
-        self.length += len(written) + len(between)
-        self.turn, self.answer = turn, answer
+    def extend(self, previous_answer: str, between: str, turn: int, answer: Answer) -> None:
+        """Appends the previous answer and the text after it, and makes `answer` the latest."""
+        self.spans.append((self.length, self.length + len(previous_answer)))
+        self.pieces += [previous_answer, between]
+        self.length += len(previous_answer) + len(between)
+        self.turn = turn
+        self.answer = answer
 
-    def closed(self) -> tuple[str, list[Span]]:
+    def finished(self) -> tuple[str, list[Span]]:
+        """Returns the whole text, with the latest answer, and the answers' character ranges."""
         last = (self.length, self.length + len(self.answer.text))
         return "".join([*self.pieces, self.answer.text, self.answer.tail]), [*self.spans, last]
 
 
-class _Conversation:
+class _ConversationRenderer:
+    """Renders the answers of one conversation, from a sliding window of its turns."""
+
     def __init__(self, format: ChatFormat, row: Row, window: int) -> None:
-        self._format, self._tools, self._window = format, row.tools, window
+        self._format = format
+        self._tools = row.tools
+        self._window = window
         self._messages = messages = row.messages or []
-        self._spelt = list(map(format.spell, messages))
-        self._question = next(n for n, message in enumerate(messages) if message["role"] == "user")
+        self._for_template = list(map(format.spell, messages))
+        self._first_question = next(n for n, turn in enumerate(messages) if turn["role"] == "user")
         self._answers = [
-            n for n in range(self._question, len(messages)) if self._is(n, "assistant")
+            n for n in range(self._first_question, len(messages)) if self._has_role(n, "assistant")
         ]
-        self._opening = self._resume = self._answers[0]
-        """The turns between these two lie outside the window."""
+        # The window skips the turns from `_gap_start` up to, but not including, `_gap_end`.
+        self._gap_start = self._gap_end = self._answers[0]
         self._rendered = Rendered()
 
     def render(self, turns: list[int], fits: Callable[[str], bool]) -> Rendered:
-        rendered, text, seen, full_since = self._rendered, None, "", None
+        rendered = self._rendered
+        text: _TrainingText | None = None
+        previous_prompt = ""
+        overflowing_turn = None  # The last turn of a prompt that has reached the length limit.
         for turn in turns:
-            # Prompts shrink only at a question, where a template may drop earlier reasoning.
-            if full_since is not None and not (
-                self._is(full_since, "tool") and self._is(turn - 1, "user")
-            ):
+            if overflowing_turn is not None and not self._may_shrink(overflowing_turn, turn):
                 rendered.too_long += 1
                 continue
-            if text and turn - self._resume > self._window:
-                seen = self._move_window(text.turn)
-            if not (answer := self._answer(turn)):
+            if text and turn - self._gap_end > self._window:
+                previous_prompt = self._move_window(text.turn)
+            answer = self._answer(turn)
+            if not answer:
                 continue
             self._require_shown(text.turn + 1 if text else 0, turn, answer.prompt)
             rendered.left_out.update(answer.left_out)
-            if text and full_since is None and (joint := self._joint(text.answer, seen, answer)):
-                text.go_on(*joint, turn, answer)
+            continuation = None
+            if text and overflowing_turn is None:
+                continuation = self._continuation(text.answer, previous_prompt, answer.prompt)
+            if text and continuation:
+                text.extend(*continuation, turn, answer)
             else:
                 if text:
-                    self._close(text)
-                text = _Text(turn, self._in_whole(turn, answer))
-                full_since = None if not rendered.texts or fits(text.answer.prompt) else turn - 1
-            seen = answer.prompt
+                    self._finish(text)
+                text = _TrainingText(turn, self._without_window(turn, answer))
+                has_room = not rendered.texts or fits(text.answer.prompt)
+                overflowing_turn = None if has_room else turn - 1
+            previous_prompt = answer.prompt
         if not text:
             raise Unrenderable("it has no answer that follows a prompt")
-        self._close(text)
+        self._finish(text)
         return rendered
 
-    def _is(self, turn: int, role: str) -> bool:
+    def _has_role(self, turn: int, role: str) -> bool:
         return self._messages[turn]["role"] == role
 
-    def _before(self, turn: int) -> list[Message]:
-        return self._spelt[: min(turn, self._opening)] + self._spelt[self._resume : turn]
+    def _may_shrink(self, overflowing_turn: int, turn: int) -> bool:
+        """Returns whether the prompt for `turn` may be shorter than an earlier, too long prompt.
+
+        That happens only at a user's turn after tool calls, where a template may drop reasoning.
+        """
+        return self._has_role(overflowing_turn, "tool") and self._has_role(turn - 1, "user")
+
+    def _window_before(self, turn: int) -> list[Message]:
+        messages = self._for_template
+        return messages[: min(turn, self._gap_start)] + messages[self._gap_end : turn]
 
     def _move_window(self, turn: int) -> str:
-        """Up to the answer before `turn`. Returns that turn's prompt in the new window."""
-        self._resume = self._answers[max(bisect_left(self._answers, turn) - 1, 0)]
-        return self._format.answer(self._before(turn), self._messages[turn], self._tools).prompt
+        """Moves the window up to the answer before `turn`, and returns the prompt for `turn`."""
+        self._gap_end = self._answers[max(bisect_left(self._answers, turn) - 1, 0)]
+        return self._answer_in_window(turn).prompt
+
+    def _answer_in_window(self, turn: int) -> Answer:
+        return self._format.answer(self._window_before(turn), self._messages[turn], self._tools)
 
     def _answer(self, turn: int) -> Answer | None:
-        """None for a greeting before any question, if no prompt can be made for it."""
+        """Renders the answer at `turn`, or returns None for a greeting that can have no prompt.
+
+        A greeting is an assistant's turn before the first question.
+        """
         try:
-            if turn:
-                return self._format.answer(self._before(turn), self._messages[turn], self._tools)
+            if turn > 0:
+                return self._answer_in_window(turn)
         except Unrenderable:
-            if turn > self._question:
+            if turn > self._first_question:
                 raise
         self._rendered.left_out["greetings"] += 1
         return None
 
-    def _in_whole(self, turn: int, in_window: Answer) -> Answer:
-        if self._resume == self._opening:
+    def _without_window(self, turn: int, in_window: Answer) -> Answer:
+        """Returns the answer at `turn` as it is rendered after all the earlier turns."""
+        if self._gap_end == self._gap_start:
             return in_window
-        return self._format.answer(self._spelt[:turn], self._messages[turn], self._tools)
+        return self._format.answer(self._for_template[:turn], self._messages[turn], self._tools)
 
-    def _joint(self, last: Answer, last_prompt: str, answer: Answer) -> tuple[str, str] | None:
-        """The last answer and what follows it, if the new prompt goes on from them."""
-        if answer.prompt.startswith(last_prompt):
-            rest = answer.prompt[len(last_prompt) :]
-            if rest.startswith(last.text):
-                return last.text, rest[len(last.text) :]
-            if rest.startswith(shorter := self._format.in_history(last.text)):
-                return shorter, rest[len(shorter) :]
+    def _continuation(
+        self, previous: Answer, previous_prompt: str, prompt: str
+    ) -> tuple[str, str] | None:
+        """Splits what `prompt` adds to the previous prompt into the previous answer and the rest.
+
+        Returns None if `prompt` does not start with the previous prompt and its answer.
+        """
+        if not prompt.startswith(previous_prompt):
+            return None
+        added = prompt[len(previous_prompt) :]
+        if added.startswith(previous.text):
+            return previous.text, added[len(previous.text) :]
+        shorter = self._format.in_history(previous.text)
+        if added.startswith(shorter):
+            return shorter, added[len(shorter) :]
         return None
 
-    def _close(self, text: _Text) -> None:
-        if text.spans and self._resume != self._opening:
-            whole = self._in_whole(text.turn, text.answer)
+    def _finish(self, text: _TrainingText) -> None:
+        """Adds a text to the result, after checking that the window has not changed the text."""
+        if text.spans and self._gap_end != self._gap_start:
+            whole = self._without_window(text.turn, text.answer)
             if (whole.prompt, whole.text) != ("".join(text.pieces), text.answer.text):
-                raise _FarReaching
-        self._rendered.texts.append(text.closed())
+                raise _WindowTooShort
+        self._rendered.texts.append(text.finished())
 
     def _require_shown(self, start: int, turn: int, prompt: str) -> None:
-        """Of the turns that are new in this prompt."""
-        place, escaped = 0, set[str]()
+        """Raises `Unrenderable` if the prompt drops any message from `start` up to `turn`."""
+        position = 0
+        escaped_roles: set[str] = set()  # The template shows these roles, but alters their text.
         for index in range(start, turn):
-            role, content = self._messages[index]["role"], self._messages[index]["content"].strip()
-            if calls := self._messages[index].get("tool_calls"):
+            message = self._messages[index]
+            role, content = message["role"], message["content"].strip()
+            if calls := message.get("tool_calls"):
                 self._format.require_calls_shown(calls, prompt)
-            if role == "assistant" or role in escaped:
+            if role == "assistant" or role in escaped_roles:
                 continue
-            if (found := prompt.find(content, place)) >= 0:
-                place = found
+            found_at = prompt.find(content, position)
+            if found_at >= 0:
+                position = found_at
             elif content not in prompt:
-                before = self._before(turn)
-                self._format.template.require_shown(
-                    before, len(before) - (turn - index), self._tools
-                )
-                escaped |= {role} - {"system"}
+                before = self._window_before(turn)
+                index_in_window = len(before) - (turn - index)
+                self._format.template.require_shown(before, index_in_window, self._tools)
+                if role != "system":
+                    escaped_roles.add(role)
 
 
 def render_chat(
     format: ChatFormat, row: Row, turns: list[int], fits: Callable[[str], bool]
 ) -> Rendered:
-    """`turns` are the answers to train. `fits` tells whether a prompt leaves room for one."""
+    """Renders a conversation as texts that train the answers at the indices in `turns`.
+
+    `fits` tells whether a prompt leaves room for an answer within the length limit.
+    """
     try:
-        return _Conversation(format, row, _WINDOW).render(turns, fits)
-    except _FarReaching:
-        return _Conversation(format, row, len(row.messages or [])).render(turns, fits)
+        return _ConversationRenderer(format, row, _WINDOW).render(turns, fits)
+    except _WindowTooShort:
+        return _ConversationRenderer(format, row, len(row.messages or [])).render(turns, fits)

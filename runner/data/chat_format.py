@@ -1,7 +1,7 @@
-"""What a chat template makes of one answer: the prompt that it is served with, and its text.
+"""Works out the prompt that a chat template puts before an answer, and the answer's own text.
 
-Nothing here knows a model family. A template's habits are learnt by rendering short
-conversations with markers in them.
+No code here is specific to a model family. A template's behaviour is found out by rendering short
+conversations that hold marker strings.
 """
 
 import os
@@ -15,126 +15,152 @@ from transformers import PreTrainedTokenizerFast
 
 from runner.data.renderer import (
     ANSWER,
-    HINT,
+    CHATML_HINT,
     QUESTION,
     THOUGHT,
     TOOL,
     Template,
     Unrenderable,
-    calling,
     says,
+    tool_call_turn,
 )
 from runner.data.rows.row import REASONING, Message, Tools
 from runner.errors import UserError, as_sentence
 
-_INLINE = re.compile(r"\s*(<think>)?(.*?)</think>\s*", re.DOTALL)
+_THINK_BLOCK = re.compile(r"\s*(?P<open_tag><think>)?(?P<reasoning>.*?)</think>\s*", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """One assistant's turn as the chat template renders it, with the prompt that precedes it."""
+
     prompt: str
     text: str
-    """What the model is to write after the prompt, up to the token at which it stops."""
+    """The text that the model is to write after the prompt, including the stop token."""
     tail: str
-    """What the template writes after that."""
+    """The text that the template writes after the stop token, such as a line break."""
     left_out: tuple[str, ...] = ()
+    """The kinds of content in the turn that the template does not show, such as `reasoning`."""
 
 
-def _inline(reasoning: str, content: str) -> str:
+def _with_think_block(reasoning: str, content: str) -> str:
     return f"<think>\n{reasoning.strip()}\n</think>\n\n{content}"
 
 
+def _without_reasoning(message: Message, content: str) -> Message:
+    return {key: message[key] for key in message if key != REASONING} | {"content": content}
+
+
+def _shows_reasoning(text: str, reasoning: str, content: str) -> bool:
+    """Returns whether rendered text holds the reasoning, beyond any copies of it in the content."""
+    reasoning = reasoning.strip()
+    return bool(reasoning) and text.count(reasoning) > content.count(reasoning)
+
+
 class ChatFormat:
-    """Takes messages as rows hold them, and spells them as the template wants."""
+    """Renders the messages of rows as prompts and answers with a tokenizer's chat template.
+
+    `reasoning` is the value of `data.reasoning`.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast, reasoning: str = "auto") -> None:
         self.template = Template(tokenizer)
         self._eos: str = tokenizer.eos_token
-        self._added = [token for token in tokenizer.get_added_vocab() if token.strip()]
-        self._reasoning = reasoning
-        self._knows_think = "</think>" in self.template.source or "</think>" in self._added
+        self._added_tokens = [token for token in tokenizer.get_added_vocab() if token.strip()]
+        self._reasoning_mode = reasoning
+        self._knows_think = "</think>" in self.template.source or "</think>" in self._added_tokens
         with as_sentence("data.template", Unrenderable):
             prompt = self.prompt([QUESTION])
-            written = self.template.written([QUESTION], says(ANSWER), None, prompt)[0]
-        if ANSWER not in written:
+            turn, _ = self.template.render_turn([QUESTION], says(ANSWER), None, prompt)
+        if ANSWER not in turn:
             raise UserError("data.template: it does not show the assistant's content.")
-        self.lead, _, tail = written.rpartition(ANSWER)
-        """What the template writes between the prompt and an answer's content."""
+        before_content, _, after_content = turn.rpartition(ANSWER)
+        self.lead = before_content
+        """The text that the template writes between the prompt and an answer's content."""
         self._opens_reasoning = prompt.rstrip().endswith("<think>")
-        self._history = self.template.probe([QUESTION, says(ANSWER), QUESTION])
-        found = sorted(
-            (t for t in self._added if t in tail), key=lambda t: (tail.index(t), -len(t))
+        self._history_probe = self.template.probe([QUESTION, says(ANSWER), QUESTION])
+        self._stop = self._find_stop_token(after_content)
+        if self._stop:
+            self._tail = after_content.partition(self._stop)[2]
+        else:
+            self._tail = after_content[len(after_content.rstrip()) :]
+
+    def _find_stop_token(self, after_content: str) -> str | None:
+        """Returns the added token that ends an answer, given the template's text after one."""
+        candidates = [token for token in self._added_tokens if token in after_content]
+        # A tag such as `</answer>` may come before an EOS that really ends every turn.
+        through_eos = ANSWER + "".join(after_content.partition(self._eos)[:2])
+        if self._eos in candidates and through_eos in self._history_probe:
+            return self._eos
+        return min(
+            candidates, key=lambda token: (after_content.index(token), -len(token)), default=None
         )
-        # A tag such as `</answer>` may come before the token that really ends every turn.
-        through_eos = ANSWER + "".join(tail.partition(self._eos)[:2])
-        ends_in_eos = self._eos in found and through_eos in self._history
-        self._stop = self._eos if ends_in_eos else next(iter(found), None)
-        end = tail.index(self._stop) + len(self._stop) if self._stop else len(tail.rstrip())
-        self._tail = tail[end:]
 
     @property
     def stop_tokens(self) -> list[str]:
-        """Those that end an answer and a tool call. Where the template has none, EOS is added."""
+        """The template's tokens that end an answer and a tool call.
+
+        If the template has no such token, EOS is appended to answers, but is not listed here.
+        """
         return [token for token in (self._stop, self._call_stop) if token]
 
     def prompt(self, messages: list[Message], tools: Tools = None) -> str:
-        return self.template.render(list(map(self.spell, messages)), tools, prompts=True)
+        """Returns the prompt that asks for the assistant's next turn after these messages."""
+        messages = list(map(self.spell, messages))
+        return self.template.render(messages, tools, add_generation_prompt=True)
 
     def split_reasoning(self, message: Message) -> tuple[str, str]:
-        """A turn's reasoning, from its own field or from `<think>` tags, and its content."""
+        """Returns a turn's reasoning, from its own field or `<think>` tags, and its content."""
         content, reasoning = message["content"], message.get(REASONING, "")
-        found = _INLINE.match(content) if "</think>" in content else None
-        # Data for a prompt that opens the reasoning often lacks the opening tag.
-        if not found or not (found[1] or (self._opens_reasoning and not reasoning)):
+        block = _THINK_BLOCK.match(content) if "</think>" in content else None
+        # If the prompt itself ends with `<think>`, the data often lacks that tag.
+        may_lack_open_tag = self._opens_reasoning and not reasoning
+        if not block or not (block["open_tag"] or may_lack_open_tag):
             return reasoning, content
-        thoughts = dict.fromkeys([reasoning.strip(), found[2].strip()])
-        return "\n\n".join(filter(None, thoughts)), content[found.end() :]
+        parts = dict.fromkeys([reasoning.strip(), block["reasoning"].strip()])
+        return "\n\n".join(filter(None, parts)), content[block.end() :]
 
     def spell(self, message: Message) -> Message:
-        """The message with its reasoning where this template looks for it."""
+        """Returns the message with its reasoning moved to where this template looks for it."""
         if message["role"] != "assistant":
             return message
         reasoning, content = self.split_reasoning(message)
         if not reasoning and content is message["content"]:
             return message
-        bare = self._bare(message, content)
-        if self._reasoning == "drop":
+        bare = _without_reasoning(message, content)
+        if self._reasoning_mode == "drop":
             return bare
         if self._reasoning_field:
             return bare | {self._reasoning_field: reasoning} if reasoning else bare
         if REASONING not in message:
             return message
-        inline = self._knows_think or self._reasoning == "inline"
-        return bare | {"content": _inline(reasoning, content)} if inline else bare
+        if self._knows_think or self._reasoning_mode == "inline":
+            return bare | {"content": _with_think_block(reasoning, content)}
+        return bare
 
     def answer(self, before: list[Message], message: Message, tools: Tools) -> Answer:
-        """`before` is already spelt."""
-        prompt, spelt = self.template.render(before, tools, prompts=True), self.spell(message)
+        """Renders an assistant's `message` as the answer to the messages `before` it.
+
+        The caller must have passed each earlier message through `spell`.
+        """
+        prompt = self.template.render(before, tools, add_generation_prompt=True)
         reasoning, content = self.split_reasoning(message)
-        reasoning = reasoning if self._reasoning != "drop" else ""
-
-        def shows_reasoning(written: str) -> bool:
-            thought = reasoning.strip()
-            return bool(thought) and written.count(thought) > content.count(thought)
-
-        forms, bare = [spelt], self._bare(message, content)
-        if prompt.rstrip().endswith("</think>"):  # The prompt leaves no room for reasoning.
-            forms = [bare]
-        elif reasoning:
-            inline = bare | {"content": _inline(reasoning, content)}
-            forms += [inline, bare] if self._reasoning == "inline" else [bare]
-        for form in forms:
-            written, unanswered = self.template.written(before, form, tools, prompt)
-            if not (unanswered or "").strip() and shows_reasoning(written):
+        if self._reasoning_mode == "drop":
+            reasoning = ""
+        for form in self._forms_to_try(message, reasoning, content, prompt):
+            turn, unmatched = self.template.render_turn(before, form, tools, prompt)
+            if not unmatched.strip() and _shows_reasoning(turn, reasoning, content):
                 break
-        if (unanswered or "").strip():
-            written = self._closing_reasoning(before, form, reasoning, tools, prompt) or written
-        if calls := message.get("tool_calls"):
-            self.require_calls_shown(calls, written)
-        text, tail = self._ended(written, bool(calls))
-        left_out = ["reasoning"] if reasoning and not shows_reasoning(text) else []
-        if not (calls or content.strip() or shows_reasoning(text)):
+        if unmatched.strip():
+            turn = self._after_open_reasoning(before, form, reasoning, tools, prompt) or turn
+        calls = message.get("tool_calls")
+        if calls:
+            self.require_calls_shown(calls, turn)
+        text, tail = self._split_after_stop(turn, has_calls=bool(calls))
+        shows_reasoning = _shows_reasoning(text, reasoning, content)
+        if not (calls or content.strip() or shows_reasoning):
             raise Unrenderable("an answer holds nothing but reasoning, which is not trained")
+        left_out = ["reasoning"] if reasoning and not shows_reasoning else []
         if not all(piece.strip() in text for piece in re.split("</?think>", content)):
             if calls:
                 left_out.append("text_beside_calls")
@@ -145,96 +171,132 @@ class ChatFormat:
         return Answer(prompt, text, tail, tuple(left_out))
 
     def require_calls_shown(self, calls: list[dict[str, Any]], text: str) -> None:
+        """Raises `Unrenderable` if the template has left any of these tool calls out of `text`."""
         if not self.template.shows_calls or calls[0]["function"]["name"] not in text:
-            raise Unrenderable(f"the chat template does not show tool calls{HINT}")
-        one, two = [each.count(TOOL) for each in [*self._call_texts, "", ""][:2]]
-        if len(calls) > 1 and two == one:
-            raise Unrenderable(f"the chat template shows only one call of a turn{HINT}")
+            raise Unrenderable(f"the chat template does not show tool calls{CHATML_HINT}")
+        if len(calls) > 1:
+            one_call, two_calls = [*self._call_probes, "", ""][:2]
+            if two_calls.count(TOOL) == one_call.count(TOOL):
+                raise Unrenderable(f"the chat template shows only one call of a turn{CHATML_HINT}")
 
     def in_history(self, answer: str) -> str:
-        """An answer without what the template gives only the last one, as an empty think block."""
-        if self._history_lead is None or not answer.startswith(self.lead):
+        """Returns an answer's text as the template writes it once further turns follow.
+
+        Some templates give only the last answer a prefix, such as an empty think block.
+        """
+        if self._lead_in_history is None or not answer.startswith(self.lead):
             return answer
-        return self._history_lead + answer.removeprefix(self.lead)
+        return self._lead_in_history + answer.removeprefix(self.lead)
 
     def may_hold_call(self, written: str) -> bool:
-        """Whether it has the characters that this template puts before a function's name."""
-        return any(text.partition(TOOL)[0][-6:] in written for text in self._call_texts)
+        """Returns whether generated text has what this template writes before a tool's name."""
+        return any(probe.partition(TOOL)[0][-6:] in written for probe in self._call_probes)
 
     @cached_property
     def reasoning_marks(self) -> tuple[str, str]:
-        """What opens and what closes reasoning, without the white space around them."""
-        plain, field = (self.template.probe([QUESTION, says(ANSWER)]), self._reasoning_field)
-        text = self.template.probe([QUESTION, says(ANSWER, **{field or REASONING: THOUGHT})])
-        if THOUGHT not in text or "<think>" in text:
+        """The strings that open and close reasoning in this template, without white space."""
+        field = self._reasoning_field or REASONING
+        with_reasoning = self.template.probe([QUESTION, says(ANSWER, **{field: THOUGHT})])
+        if THOUGHT not in with_reasoning or "<think>" in with_reasoning:
             return "<think>", "</think>"
-        before, _, after = text.partition(THOUGHT)
-        header = os.path.commonprefix(
-            [self.template.probe([QUESTION], prompts=True), plain, before]
-        )
+        before, _, after = with_reasoning.partition(THOUGHT)
+        prompt = self.template.probe([QUESTION], add_generation_prompt=True)
+        plain = self.template.probe([QUESTION, says(ANSWER)])
+        header = os.path.commonprefix([prompt, plain, before])
         return before[len(header) :].strip(), after.partition(ANSWER)[0].strip()
 
-    def _closing_reasoning(
+    def _forms_to_try(
+        self, message: Message, reasoning: str, content: str, prompt: str
+    ) -> list[Message]:
+        """Returns the forms in which to hand an answer to the template, in order of preference."""
+        bare = _without_reasoning(message, content)
+        if prompt.rstrip().endswith("</think>"):  # The prompt leaves no room for reasoning.
+            return [bare]
+        forms = [self.spell(message)]
+        if reasoning:
+            if self._reasoning_mode == "inline":
+                forms.append(bare | {"content": _with_think_block(reasoning, content)})
+            forms.append(bare)
+        return forms
+
+    def _after_open_reasoning(
         self, before: list[Message], bare: Message, reasoning: str, tools: Tools, prompt: str
     ) -> str | None:
-        """Where the prompt opens the reasoning, the answer has to go on with it and close it."""
+        """Returns a turn's text that continues and closes the reasoning that the prompt opens.
+
+        Returns None if the prompt does not open any reasoning.
+        """
         if field := self._reasoning_field:
-            written, unanswered = self.template.written(
-                before, bare | {field: THOUGHT}, tools, prompt
-            )
-            if not (unanswered or "").strip() and written.lstrip().startswith(THOUGHT):
-                return written.replace(THOUGHT, reasoning)
+            marked = bare | {field: THOUGHT}
+            turn, unmatched = self.template.render_turn(before, marked, tools, prompt)
+            if not unmatched.strip() and turn.lstrip().startswith(THOUGHT):
+                return turn.replace(THOUGHT, reasoning)
         if not prompt.rstrip().endswith("<think>"):
             return None
-        written = self.template.written(before, bare, tools, prompt)[0]
-        close = "\n</think>\n\n" if prompt.endswith("\n") else "</think>"
-        return reasoning.strip() + close * (not written.lstrip().startswith("</think>")) + written
+        turn, _ = self.template.render_turn(before, bare, tools, prompt)
+        if turn.lstrip().startswith("</think>"):
+            return reasoning.strip() + turn
+        closing_tag = "\n</think>\n\n" if prompt.endswith("\n") else "</think>"
+        return reasoning.strip() + closing_tag + turn
 
-    def _ended(self, written: str, has_calls: bool) -> tuple[str, str]:
+    def _split_after_stop(self, turn: str, has_calls: bool) -> tuple[str, str]:
+        """Splits a turn's text after its stop token. A turn without one gets EOS appended."""
         stop = self._call_stop if has_calls else self._stop
-        if stop and written.endswith(stop + self._tail):
-            end = len(written) - len(self._tail)
-        elif stop and stop in written:
-            end = written.rindex(stop) + len(stop)
+        if stop and turn.endswith(stop + self._tail):
+            end = len(turn) - len(self._tail)
+        elif stop and stop in turn:
+            end = turn.rindex(stop) + len(stop)
         else:
-            return (written if self._stop else written.removesuffix(self._tail)) + self._eos, ""
-        return written[:end], written[end:]
-
-    @staticmethod
-    def _bare(message: Message, content: str) -> Message:
-        return {key: message[key] for key in message if key != REASONING} | {"content": content}
+            text = turn if self._stop else turn.removesuffix(self._tail)
+            return text + self._eos, ""
+        return turn[:end], turn[end:]
 
     @cached_property
     def _reasoning_field(self) -> str | None:
+        """The key of a message from which the template reads reasoning, if there is one."""
         for field in (REASONING, "thinking", "reasoning", "thought"):
-            for turn in (says(ANSWER), calling(1)):
-                if field in self.template.source and THOUGHT in self.template.probe(
-                    [QUESTION, turn | {field: THOUGHT}]
-                ):
+            if field not in self.template.source:
+                continue
+            for turn in (says(ANSWER), tool_call_turn(1)):
+                if THOUGHT in self.template.probe([QUESTION, turn | {field: THOUGHT}]):
                     return field
         return None
 
     @cached_property
-    def _call_texts(self) -> list[str]:
-        """What the template writes for one call, and for two, as far as it takes them."""
-        texts, tools = [], self.template.probe_tools
+    def _call_probes(self) -> list[str]:
+        """The template's texts for a turn with one tool call and with two, if it accepts them."""
+        if not self.template.shows_calls:
+            return []
+        texts = []
+        tools = self.template.probe_tools
         with suppress(Unrenderable):
             prompt = self.prompt([QUESTION], tools)
-            for number in (1, 2) if self.template.shows_calls else ():
-                written, _ = self.template.written([QUESTION], calling(number), tools, prompt)
-                texts.append(written.rstrip())
+            for calls in (1, 2):
+                text, _ = self.template.render_turn(
+                    [QUESTION], tool_call_turn(calls), tools, prompt
+                )
+                texts.append(text.rstrip())
         return texts
 
     @cached_property
     def _call_stop(self) -> str | None:
-        """A token of its own may end a turn of calls, but not one that ends each call."""
-        texts = self._call_texts
-        if not texts or (self._stop and self._stop in texts[0].rpartition(TOOL)[2]):
+        """The stop token of a turn of tool calls, which may differ from that of an answer.
+
+        A token that follows every single call does not count, as more calls may come after it.
+        """
+        probes = self._call_probes
+        if not probes or (self._stop and self._stop in probes[0].rpartition(TOOL)[2]):
             return self._stop
-        last = max(filter(texts[-1].endswith, self._added), key=len, default=None)
-        return last if last and texts[-1].count(last) == 1 else None
+        last = max(filter(probes[-1].endswith, self._added_tokens), key=len, default=None)
+        return last if last and probes[-1].count(last) == 1 else None
 
     @cached_property
-    def _history_lead(self) -> str | None:
-        prompt, text = self.prompt([QUESTION]), self._history
-        return text[len(prompt) :].partition(ANSWER)[0] if text.startswith(prompt) else None
+    def _lead_in_history(self) -> str | None:
+        """The template's text between a prompt and an earlier answer's content.
+
+        It is None if a longer conversation does not start with that prompt.
+        """
+        prompt = self.prompt([QUESTION])
+        if not self._history_probe.startswith(prompt):
+            return None
+        return self._history_probe[len(prompt) :].partition(ANSWER)[0]

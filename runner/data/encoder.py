@@ -1,4 +1,4 @@
-"""Where rows become token ids, and which of these are trained."""
+"""Turns rows into token ids, and marks which of the tokens are trained."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -18,68 +18,84 @@ from runner.data.renderer import Unrenderable
 from runner.data.rows.row import BadRow, Row
 from runner.data.templates import first_ids
 
-# No token joins this character to the text after it.
+# No tokenizer merges this private-use character with the text after it.
 _SEPARATOR = "\ue000"
 
 
 @dataclass(slots=True)
 class Encoded:
+    """One tokenized training example, before it is stored."""
+
     source: str
     ids: list[int]
     trained: list[Span]
-    """Ranges of tokens."""
+    """The (start, end) ranges of the tokens that the loss is taken on."""
     is_text: bool = True
+    """Whether the example is plain text rather than a conversation."""
     number: int = 0
-    """Its row's, among those on its side of the split."""
+    """The index of the example's row among the training rows, or among the held-out rows."""
     rejected: "Encoded | None" = None
-    """The other side of a pair."""
+    """The rejected side of a preference pair, if this example is the chosen side of one."""
     is_window: bool = False
-    """Whether it is a text that spells a window of a series."""
+    """Whether the example is a window of a numeric series, written as text."""
 
     @property
     def sides(self) -> "list[Encoded]":
+        """This example, followed by its rejected side if it belongs to a preference pair."""
         return [self, self.rejected] if self.rejected else [self]
 
 
 @dataclass(slots=True)
 class EncodedRow:
+    """The tokenized examples that one row gives, with the findings that the user is warned of."""
+
     examples: list[Encoded]
-    spells_special_token: bool
+    has_special_token: bool
+    """Whether the row's own text holds a special token, such as a literal `</s>`."""
     left_out: Counter[str] = field(default_factory=Counter)
+    """How often the chat template left out each kind of content, such as reasoning."""
     too_long: int = 0
+    """The number of answers that were skipped because an earlier prompt hit the length limit."""
 
 
 class Encoder:
+    """Renders and tokenizes rows. `limit` is the most tokens that a conversation may have."""
+
     def __init__(
         self, tokenizer: PreTrainedTokenizerFast, data: Data, limit: int, has_conversations: bool
     ) -> None:
-        # A bare copy: nothing is added, cut or padded, and offsets keep their spaces.
+        # This copy adds no tokens, never truncates or pads, and keeps spaces in its offsets.
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.post_processor = None
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._bos, self._series_bos = first_ids(tokenizer), first_ids(tokenizer, data.series.bos)
+        self._bos = first_ids(tokenizer)
+        self._series_bos = first_ids(tokenizer, data.series.bos)
         self._eos = [tokenizer.eos_token_id]
         self._format = ChatFormat(tokenizer, data.reasoning) if has_conversations else None
-        self._loss_on, self._limit = data.loss_on, limit
+        self._loss_on = data.loss_on
+        self._limit = limit
         self._keeps_reasoning = data.reasoning != "drop"
         added = tokenizer.added_tokens_decoder.values()
         self._special = re.compile("|".join(re.escape(t.content) for t in added if t.special))
-        self._keeps_tokens = lru_cache(maxsize=4096)(self._compare_tokens)
+        self._keeps_tokens_cached = lru_cache(maxsize=4096)(self._keeps_tokens)
 
     def encode(self, rows: list[Row]) -> list[EncodedRow | BadRow]:
+        """Returns each row's tokenized examples, or a `BadRow` if the row cannot be rendered."""
         sides = iter(self._encode([side for row in rows for side in row.sides]))
         return [_paired(row, *islice(sides, 2)) if row.rejected else next(sides) for row in rows]
 
     def _encode(self, rows: list[Row]) -> list[EncodedRow | BadRow]:
-        rendered = [self._render(row) for row in rows]
-        good = [text for each in rendered if isinstance(each, Rendered) for text in each.texts]
-        needs_offsets = any(spans for _, spans in good)
+        results = [self._render(row) for row in rows]
+        texts = [
+            text for result in results if isinstance(result, Rendered) for text in result.texts
+        ]
+        needs_offsets = any(spans for _, spans in texts)
         tokenize = self._backend.encode_batch if needs_offsets else self._backend.encode_batch_fast
-        encodings = iter(tokenize([text for text, _ in good], add_special_tokens=False))
+        encodings = iter(tokenize([text for text, _ in texts], add_special_tokens=False))
         return [
-            self._label(row, each, encodings) if isinstance(each, Rendered) else each
-            for row, each in zip(rows, rendered, strict=True)
+            self._label(row, result, encodings) if isinstance(result, Rendered) else result
+            for row, result in zip(rows, results, strict=True)
         ]
 
     def _ids(self, text: str) -> list[int]:
@@ -89,6 +105,7 @@ class Encoder:
         return len(prompt) < self._limit or len(self._ids(prompt)) < self._limit
 
     def _render(self, row: Row) -> Rendered | BadRow:
+        """Returns a row's texts. A text has no answer ranges if all or none of it is trained."""
         if row.messages is None or self._format is None:
             return Rendered([(row.text or "", [])])
         if self._loss_on == "all" and row.masked_turns:
@@ -112,63 +129,84 @@ class Encoder:
         return rendered
 
     def _label(self, row: Row, rendered: Rendered, encodings: Iterator[Encoding]) -> EncodedRow:
-        texts = [message["content"] for message in row.messages or []] or [row.text]
-        spelt = bool(self._special.pattern) and any(map(self._special.search, texts))
-        result = EncodedRow([], spelt, rendered.left_out, rendered.too_long)
+        """Builds a row's examples and their trained ranges, taking one encoding for each text."""
+        contents = [message["content"] for message in row.messages or []] or [row.text]
+        has_special_token = bool(self._special.pattern) and any(map(self._special.search, contents))
+        result = EncodedRow([], has_special_token, rendered.left_out, rendered.too_long)
+        is_text = row.messages is None
+        is_window = row.format == "series"
         for (text, spans), encoding in zip(rendered.texts, encodings, strict=False):
             if spans:
                 self._add_answers(result, row.source, text, spans, encoding)
                 continue
             ids = encoding.ids
-            if row.messages is None:
-                # Text that spells out its own BOS or EOS does not get a second one.
-                bos = self._series_bos if row.format == "series" else self._bos
-                ids = bos * (ids[:1] != bos) + ids + (self._eos if ids[-1:] != self._eos else [])
+            if is_text:
+                ids = self._with_bos_and_eos(ids, self._series_bos if is_window else self._bos)
             trained = [] if row.format == "prompts" else [(0, len(ids))]
-            is_text, is_window = row.messages is None, row.format == "series"
             result.examples.append(Encoded(row.source, ids, trained, is_text, is_window=is_window))
         return result
+
+    def _with_bos_and_eos(self, ids: list[int], bos: list[int]) -> list[int]:
+        """Puts `bos` before a plain text's ids and EOS after them, unless the text has its own."""
+        start = [] if ids[:1] == bos else bos
+        end = [] if ids[-1:] == self._eos else self._eos
+        return start + ids + end
 
     def _add_answers(
         self, result: EncodedRow, source: str, text: str, spans: list[Span], encoding: Encoding
     ) -> None:
-        """A served prompt is tokenized alone. An answer that changes its tokens goes apart."""
-        together, apart, has_room = [], [], True
+        """Adds to `result` the examples that train the answers at `spans` in a rendered text.
+
+        A server tokenizes the prompt alone. So an answer that would change its prompt's last tokens
+        becomes a separate example, in which the prompt and the answer are tokenized separately.
+        """
+        token_ranges = []
+        separate_examples = []
+        has_room = True
         for start, end in spans:
             first, last = _tokens_touching(encoding, (start, end))
-            begins, _ = encoding.token_to_chars(first)
-            if begins >= start and not self._joins_white_space(text, start):
-                together.append((first, last))
+            first_token_start, _ = encoding.token_to_chars(first)
+            if first_token_start >= start and not self._retokenizes_white_space(text, start):
+                token_ranges.append((first, last))
                 continue
             if not has_room:
                 result.too_long += 1
                 continue
             prompt = self._ids(text[:start])
-            ids = prompt + self._continuing(text[start:end])
-            apart.append(Encoded(source, ids, [(len(prompt), len(ids))], is_text=False))
+            ids = prompt + self._continuation_ids(text[start:end])
+            separate_examples.append(Encoded(source, ids, [(len(prompt), len(ids))], is_text=False))
             has_room = len(prompt) < self._limit
-        if together:
-            ids = encoding.ids if together[-1][1] == last else encoding.ids[: together[-1][1]]
-            result.examples.append(Encoded(source, ids, together, is_text=False))
-        result.examples += apart
+        if token_ranges:
+            ids = encoding.ids
+            trained_end = token_ranges[-1][1]
+            if trained_end != last:  # The text's last answer is not trained in this example.
+                ids = ids[:trained_end]
+            result.examples.append(Encoded(source, ids, token_ranges, is_text=False))
+        result.examples += separate_examples
 
-    def _joins_white_space(self, text: str, start: int) -> bool:
-        """Many tokenizers split a run of white space by what comes after it."""
+    def _retokenizes_white_space(self, text: str, start: int) -> bool:
+        """Returns whether the answer at `start` changes the tokens of the white space before it.
+
+        Many tokenizers split a run of white space differently depending on what follows it.
+        """
         if not text[max(start - 2, 0) : start].isspace():
             return False
-        return not self._keeps_tokens(text[max(start - 8, 0) : start], text[start : start + 1])
+        end_of_prompt = text[max(start - 8, 0) : start]
+        return not self._keeps_tokens_cached(end_of_prompt, text[start : start + 1])
 
-    def _compare_tokens(self, end_of_prompt: str, following: str) -> bool:
+    def _keeps_tokens(self, end_of_prompt: str, following: str) -> bool:
         alone = self._ids(end_of_prompt)
         return self._ids(end_of_prompt + following)[: len(alone)] == alone
 
-    def _continuing(self, text: str) -> list[int]:
-        """Tokens for text that follows other text, without the space that SentencePiece adds."""
-        separator, ids = self._ids(_SEPARATOR), self._ids(_SEPARATOR + text)
+    def _continuation_ids(self, text: str) -> list[int]:
+        """Tokenizes text that follows other text, without the leading space of SentencePiece."""
+        separator = self._ids(_SEPARATOR)
+        ids = self._ids(_SEPARATOR + text)
         return ids[len(separator) :] if ids[: len(separator)] == separator else self._ids(text)
 
 
 def _paired(row: Row, *sides: EncodedRow | BadRow) -> EncodedRow | BadRow:
+    """Joins a preference pair's chosen and rejected sides into one row, unless either is bad."""
     good = []
     for side in sides:
         if isinstance(side, BadRow):
@@ -179,12 +217,14 @@ def _paired(row: Row, *sides: EncodedRow | BadRow) -> EncodedRow | BadRow:
         good.append(side)
     chosen, rejected = good
     chosen.examples[0].rejected = rejected.examples[0]
-    chosen.spells_special_token |= rejected.spells_special_token
+    chosen.has_special_token |= rejected.has_special_token
     chosen.left_out += rejected.left_out
     return chosen
 
 
 def _tokens_touching(encoding: Encoding, span: Span) -> Span:
-    tokens, characters = range(len(encoding)), encoding.token_to_chars
+    """Returns the range of the tokens that overlap a range of characters."""
+    tokens = range(len(encoding))
+    characters = encoding.token_to_chars
     first = bisect_right(tokens, span[0], key=lambda token: characters(token)[1])
     return first, bisect_left(tokens, span[1], first, key=lambda token: characters(token)[0])

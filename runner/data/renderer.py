@@ -1,11 +1,11 @@
-"""Runs a chat template on messages, in whichever spelling of content and calls it takes."""
+"""Runs a Jinja chat template on messages, with content and tool calls in the form that it takes."""
 
 import json
 import os
 import re
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerFast
@@ -16,9 +16,12 @@ from runner.errors import UserError
 from runner.system.limits import LIMITS, runs_away
 
 # Markers for probing a template. They are plain letters, which no filter of a template escapes.
-ANSWER, THOUGHT, ANCHOR, TOOL = (f"qzx{name}xzq" for name in ("answer", "idea", "end", "tool"))
+ANSWER = "qzxanswerxzq"
+THOUGHT = "qzxideaxzq"
+ANCHOR = "qzxendxzq"
+TOOL = "qzxtoolxzq"
 QUESTION: Message = {"role": "user", "content": "Hello"}
-HINT = "; data.template=chatml does"
+CHATML_HINT = "; data.template=chatml does"
 _TEMPLATE_ERRORS = (
     TemplateError,
     TypeError,
@@ -30,14 +33,47 @@ _TEMPLATE_ERRORS = (
 
 
 class Unrenderable(Exception):
-    """The template refuses this conversation, or would lose a part of it."""
+    """Raised when the chat template fails on a conversation, or would lose a part of it."""
+
+
+class _CallStyle(NamedTuple):
+    """How a turn with tool calls is handed to a template. Older templates need these variations."""
+
+    json_arguments: bool = False
+    """Whether a call's arguments are passed as JSON text instead of a dict."""
+    null_content: bool = False
+    """Whether the turn's content is passed as None instead of a string."""
+
+
+_CALL_STYLES = (
+    _CallStyle(),
+    _CallStyle(json_arguments=True),
+    _CallStyle(null_content=True),
+    _CallStyle(json_arguments=True, null_content=True),
+)
+
+
+def _in_call_style(style: _CallStyle, message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    if style.json_arguments:
+        calls = []
+        for call in message["tool_calls"]:
+            arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+            calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+        message = message | {"tool_calls": calls}
+    if style.null_content:
+        message = message | {"content": None}
+    return message
 
 
 def says(content: str, **more: Any) -> Message:
+    """Returns an assistant's message with this content and any further fields."""
     return {"role": "assistant", "content": content, **more}
 
 
-def calling(number: int) -> Message:
+def tool_call_turn(number: int) -> Message:
+    """Returns an assistant's message that calls a dummy tool `number` times, for probing."""
     function = {"name": TOOL, "arguments": {"a": "b"}}
     calls = [
         {"id": f"abcd1234{n}", "type": "function", "function": function} for n in range(number)
@@ -45,28 +81,29 @@ def calling(number: int) -> Message:
     return says("", tool_calls=calls)
 
 
-def _result(call: Message, content: str) -> Message:
+def _tool_result(call: Message, content: str) -> Message:
     first = call["tool_calls"][0]
     name, call_id = first["function"]["name"], first.get("id")
     return {"role": "tool", "content": content, "name": name, "tool_call_id": call_id}
 
 
-def _offering(name: str) -> Tools:
+def _dummy_tools(name: str) -> Tools:
     parameters = {"type": "object", "properties": {}, "required": []}
     function = {"name": name, "description": "None.", "parameters": parameters}
     return [{"type": "function", "function": function}]
 
 
 def _render_samples(source: str, variables: dict[str, Any]) -> None:
-    """Conversations of each kind, with enough text to show a cost that grows too fast."""
+    """Renders sample conversations that are long enough to expose a template's runaway cost."""
     question = QUESTION | {"content": "Hello " * 200}
     chat = [question, says("Hello " * 200)] * 6
-    with_call = [question, call := calling(1), _result(call, "done"), says(ANSWER)]
+    call = tool_call_turn(1)
+    with_call = [question, call, _tool_result(call, "done"), says(ANSWER)]
     system = {"role": "system", "content": "Hello"}
     for messages in (chat[:1], chat[:2], chat, [system, *chat], with_call):
-        for prompts, tools in ((False, None), (True, _offering(TOOL))):
+        for as_prompt, tools in ((False, None), (True, _dummy_tools(TOOL))):
             with suppress(*_TEMPLATE_ERRORS):
-                options = {"chat_template": source, "add_generation_prompt": prompts, **variables}
+                options = {"chat_template": source, "add_generation_prompt": as_prompt, **variables}
                 text = render_jinja_template([messages], tools=tools, **options)[0][0]
                 if len(text) > MAX_ROW_BYTES:
                     raise MemoryError
@@ -74,7 +111,10 @@ def _render_samples(source: str, variables: dict[str, Any]) -> None:
 
 @lru_cache(maxsize=64)
 def _require_bounded(source: str, variables: tuple[tuple[str, Any], ...]) -> None:
-    """Jinja's sandbox keeps a template from files, but not from looping for hours."""
+    """Refuses a template that takes too much time or memory on a few sample conversations.
+
+    Jinja's sandbox keeps a template away from files, but does not stop it from looping for hours.
+    """
     if runs_away(partial(_render_samples, source, dict(variables))):
         raise UserError(
             f"data.template: on a few short conversations, the chat template takes more than "
@@ -83,27 +123,35 @@ def _require_bounded(source: str, variables: tuple[tuple[str, Any], ...]) -> Non
 
 
 class Template:
+    """Renders a tokenizer's chat template, and probes which parts of a conversation it shows."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         self.source: str = tokenizer.get_chat_template()
         self._tool_template = tokenizer.get_chat_template(tools=[])
         self._variables = dict(tokenizer.special_tokens_map)
-        self.probe_tools = _offering("other") if self._tool_template != self.source else None
-        """Some models have a second template, which is used only when there are tools."""
+        self.probe_tools = _dummy_tools("other") if self._tool_template != self.source else None
+        """The dummy tools that make a probe use the model's separate template for tools, if any."""
         for source in {self.source, self._tool_template}:
             _require_bounded(source, tuple(self._variables.items()))
         exchange = [QUESTION, says(ANSWER)]
         self.takes_parts = False
-        """Templates of some multimodal models take content only as a list of parts."""
+        """Whether content must be a list of parts, as in some multimodal models' templates."""
         if ANSWER not in self.probe(exchange):
-            self.takes_parts = True
-            self.takes_parts = ANSWER in self.probe(exchange)
+            self.takes_parts = True  # The next probe reads this setting.
+            if ANSWER not in self.probe(exchange):
+                self.takes_parts = False
 
     def render(
-        self, messages: list[Message], tools: Tools, prompts: bool = False, calls_as: int = -1
+        self,
+        messages: list[Message],
+        tools: Tools,
+        add_generation_prompt: bool = False,
+        call_style: _CallStyle | None = None,
     ) -> str:
+        """Returns the template's text for these messages, or raises `Unrenderable` if it fails."""
         if any("tool_calls" in message for message in messages):
-            spelling = calls_as if calls_as >= 0 else self._call_spelling or 0
-            messages = [_with_calls_as(spelling, message) for message in messages]
+            style = call_style or self._call_style or _CallStyle()
+            messages = [_in_call_style(style, message) for message in messages]
         if self.takes_parts:
             messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
         try:
@@ -111,89 +159,95 @@ class Template:
                 [messages],
                 tools=tools,
                 chat_template=self._tool_template if tools else self.source,
-                add_generation_prompt=prompts,
+                add_generation_prompt=add_generation_prompt,
                 **self._variables,
             )[0][0]
         except _TEMPLATE_ERRORS as error:
             raise Unrenderable(f"the chat template fails: {error}") from None
 
     def probe(self, messages: list[Message], tools: Tools = None, **options: Any) -> str:
+        """Returns the template's text for these messages, or an empty string if it fails."""
         try:
             return self.render(messages, tools, **options)
         except Unrenderable:
             return ""
 
-    def _ending_with(self, messages: list[Message], tools: Tools) -> str:
-        """Some templates write a call only together with its result, which is then cut off."""
+    def _render_through_last(self, messages: list[Message], tools: Tools) -> str:
+        """Renders a conversation whose last message may be a tool call that has no result yet.
+
+        Some templates write a call only with its result, so a dummy one is added and cut off again.
+        """
         try:
             return self.render(messages, tools)
         except Unrenderable:
-            if "tool_calls" not in messages[-1]:
+            last = messages[-1]
+            if "tool_calls" not in last:
                 raise
-            results = [_result(messages[-1], ANSWER)] * len(messages[-1]["tool_calls"])
-            if ANSWER not in (text := self.probe([*messages, *results], tools)):
+            results = [_tool_result(last, ANSWER) for _ in last["tool_calls"]]
+            text = self.probe([*messages, *results], tools)
+            if ANSWER not in text:
                 raise
             return text.partition(ANSWER)[0]
 
-    def written(
+    def render_turn(
         self, before: list[Message], message: Message, tools: Tools, prompt: str
-    ) -> tuple[str, str | None]:
-        """The template's text for the last turn, and the end of the prompt that it lacks there.
+    ) -> tuple[str, str]:
+        """Returns the template's text for `message`, and the unmatched end of its `prompt`.
 
-        The second is None if the whole conversation starts with the prompt.
+        The unmatched end is text that the template writes only when it prompts for an answer, such
+        as `<think>`. It is empty if the rendered conversation starts with the prompt.
         """
-        if (whole := self._ending_with([*before, message], tools)).startswith(prompt):
-            return whole[len(prompt) :], None
-        # Earlier text may differ too, so the two are lined up at the end of the turn before.
-        anchored = [*before[:-1], before[-1] | {"content": before[-1]["content"] + ANCHOR}]
+        whole = self._render_through_last([*before, message], tools)
+        if whole.startswith(prompt):
+            return whole[len(prompt) :], ""
+        # Earlier text may differ too, so the texts are aligned at the end of the previous turn.
+        previous = before[-1]
+        anchored = [*before[:-1], previous | {"content": previous["content"] + ANCHOR}]
         texts = [
-            self._ending_with([*anchored, message], tools),
-            self.render(anchored, tools, prompts=True),
+            self._render_through_last([*anchored, message], tools),
+            self.render(anchored, tools, add_generation_prompt=True),
             self.render([*anchored, says(ANSWER)], tools).partition(ANSWER)[0],
         ]
         if not all(ANCHOR in text for text in texts):
-            role = before[-1]["role"]
-            raise Unrenderable(f"the chat template does not show the {role} turn{HINT}")
-        ends = [text.rpartition(ANCHOR)[2] for text in texts]
-        shared = os.path.commonprefix(ends)
-        if shared != ends[1]:
-            shared = re.sub(r"<[^<>\s]*$", "", shared)  # Two tags may start alike.
-        return ends[0][len(shared) :], ends[1][len(shared) :]
+            raise _turn_not_shown(previous["role"])
+        turn_end, prompt_end, header_end = (text.rpartition(ANCHOR)[2] for text in texts)
+        shared = os.path.commonprefix([turn_end, prompt_end, header_end])
+        if shared != prompt_end:
+            shared = re.sub(r"<[^<>\s]*$", "", shared)  # Two different tags may start alike.
+        return turn_end[len(shared) :], prompt_end[len(shared) :]
 
     def require_shown(self, messages: list[Message], turn: int, tools: Tools) -> None:
-        """For a turn whose text is not found: a template may escape it, but not leave it out."""
+        """Raises `Unrenderable` if the template leaves out the content of `messages[turn]`.
+
+        The check uses a marker as the content, so a template that only escapes the text passes.
+        """
         marked = [*messages[:turn], messages[turn] | {"content": ANCHOR}, *messages[turn + 1 :]]
         role = messages[turn]["role"]
         is_last_answer = role == "assistant" and turn == len(messages) - 1
-        if ANCHOR not in self.render(marked, tools, prompts=not is_last_answer):
-            raise Unrenderable(f"the chat template does not show the {role} turn{HINT}")
+        if ANCHOR not in self.render(marked, tools, add_generation_prompt=not is_last_answer):
+            raise _turn_not_shown(role)
 
     @property
     def shows_calls(self) -> bool:
-        return self._call_spelling is not None
+        """Whether the template writes the assistant's tool calls."""
+        return self._call_style is not None
 
     @cached_property
     def shows_tools(self) -> bool:
-        text = self.probe([QUESTION], _offering(TOOL))
+        """Whether the template lists the available tools. It is also true if the probe fails."""
+        text = self.probe([QUESTION], _dummy_tools(TOOL))
         return not text or TOOL in text
 
     @cached_property
-    def _call_spelling(self) -> int | None:
-        """The first of `_with_calls_as` in which the template shows a call."""
-        turns = [QUESTION, call := calling(1), _result(call, "done") | {"name": "other"}]
-        texts = (self.probe(turns, self.probe_tools, calls_as=n) for n in range(4))
-        return next((n for n, text in enumerate(texts) if TOOL in text), None)
+    def _call_style(self) -> _CallStyle | None:
+        """The first form of tool calls that the template shows, or None if it shows none."""
+        call = tool_call_turn(1)
+        turns = [QUESTION, call, _tool_result(call, "done") | {"name": "other"}]
+        for style in _CALL_STYLES:
+            if TOOL in self.probe(turns, self.probe_tools, call_style=style):
+                return style
+        return None
 
 
-def _with_calls_as(spelling: int, message: Message) -> Message:
-    """Older templates want arguments as JSON text (1), or null in place of no content (2)."""
-    if not spelling or "tool_calls" not in message:
-        return message
-    calls = message["tool_calls"]
-    if spelling & 1:
-        texts = (json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls)
-        calls = [
-            call | {"function": call["function"] | {"arguments": text}}
-            for call, text in zip(calls, texts, strict=True)
-        ]
-    return message | {"tool_calls": calls} | ({"content": None} if spelling & 2 else {})
+def _turn_not_shown(role: str) -> Unrenderable:
+    return Unrenderable(f"the chat template does not show the {role} turn{CHATML_HINT}")

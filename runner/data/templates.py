@@ -1,4 +1,4 @@
-"""Chat templates: the named ones, users' own, and which of them a run takes."""
+"""Chooses a run's chat template, and writes the recipe's settings into the template's text."""
 
 import json
 import re
@@ -15,10 +15,10 @@ from runner.errors import UserError, as_sentence, did_you_mean
 DEFAULT_TEMPLATE = "alpaca"
 DEFAULT_DATE = "2024-07-26"
 CLOCK = "strftime_now"
-"""The function through which a template reads today's date."""
+"""The name of the Jinja function through which a chat template reads today's date."""
 _FIXED_CLOCK = "strftime_fixed"
 _SETTINGS_END = "{#- End of the settings that this model was trained with. #}"
-_OUR_OWN = ("messages", "tools", "add_generation_prompt")
+_ROW_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 _CONTENT = (
     "{{ m.content }}{% for call in m.tool_calls or [] %}"
@@ -37,13 +37,16 @@ _ALPACA = (
 _CHATML = (
     "{% if tools %}{{ '<|im_start|>system\\n' ~ " + _TOOLS + " ~ '<|im_end|>\\n' }}{% endif %}"
     "{% for m in messages %}{{ '<|im_start|>' ~ m.role ~ '\\n' }}" + _CONTENT + "<|im_end|>"
-    "{% if m.role == 'assistant' %}END_MARK{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if m.role == 'assistant' %}STOP_TOKEN{% endif %}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 
 
 def _from_placeholders(text: str) -> str:
-    """`Q: {prompt} A: {response}` as Jinja, with the text around the two quoted, not run."""
+    """Converts a format such as `Q: {prompt} A: {response}` into a Jinja chat template.
+
+    The text around the two placeholders is quoted, so it is never run.
+    """
     parts = re.fullmatch(r"(.*?)\{prompt\}(.*?)\{(?:response|completion)\}(.*)", text, re.DOTALL)
     if not parts:
         raise UserError("data.template: write Jinja, or a text with {prompt} and {response}.")
@@ -58,86 +61,109 @@ def _from_placeholders(text: str) -> str:
 
 
 def adds_bos(tokenizer: PreTrainedTokenizerFast) -> bool:
+    """Returns whether the tokenizer puts a BOS token before a text by default."""
     return bool(tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id])
 
 
 def first_ids(tokenizer: PreTrainedTokenizerFast, always: bool = False) -> list[int]:
-    """What comes before a plain text."""
+    """Returns the ids to put before a plain text: BOS if the tokenizer adds one, or else none.
+
+    With `always`, there is one id in any case. It is EOS if the tokenizer has no BOS.
+    """
+    if not (always or adds_bos(tokenizer)):
+        return []
     bos = tokenizer.bos_token_id
-    return [tokenizer.eos_token_id if bos is None else bos] if always or adds_bos(tokenizer) else []
+    return [tokenizer.eos_token_id if bos is None else bos]
 
 
 def choose_template(tokenizer: PreTrainedTokenizerFast, setting: str) -> tuple[str, Any]:
-    """A name to show, and the template to save with the tokenizer."""
+    """Returns the display name and the Jinja source of the template that `data.template` selects.
+
+    A model's own template may be a dict of several named sources.
+    """
     if setting in ("auto", "model") and tokenizer.chat_template:
         return "model", tokenizer.chat_template
     if setting == "model":
         raise UserError("data.template=model: this model has none. Type data.template=auto.")
     name = DEFAULT_TEMPLATE if setting == "auto" else setting
     # Generation cannot stop on `<|im_end|>` unless that is one token.
-    chatml_end = "" if "<|im_end|>" in tokenizer.get_added_vocab() else "{{ eos_token }}"
+    chatml_stop = "" if "<|im_end|>" in tokenizer.get_added_vocab() else "{{ eos_token }}"
     named = {
         "alpaca": _ALPACA,
-        "chatml": _CHATML.replace("END_MARK", chatml_end),
+        "chatml": _CHATML.replace("STOP_TOKEN", chatml_stop),
         "plain": _from_placeholders("{prompt}{response}"),
     }
-    is_jinja = bool(re.search(r"\{[{%].*messages", setting, re.DOTALL))
-    template = named.get(name) or (setting if is_jinja else _from_placeholders(setting))
+    if name in named:
+        template = named[name]
+    elif re.search(r"\{[{%].*messages", setting, re.DOTALL):
+        name, template = "custom", setting
+    else:
+        name, template = "custom", _from_placeholders(setting)
     # Rendered text is tokenized as it stands, so BOS has to be in the template, once.
     if adds_bos(tokenizer) and not ("bos_token" in template or tokenizer.bos_token in template):
         template = "{{ bos_token }}" + template
-    return name if name in named else "custom", template
+    return name, template
 
 
-def _literal(value: Any) -> str:
-    """A value as Jinja. Text is quoted, so it is never run."""
+def _jinja_literal(value: Any) -> str:
+    """Returns a value as a Jinja literal. Text is quoted, so it is never run."""
     if isinstance(value, dict):
-        pairs = (f"{_literal(key)}: {_literal(item)}" for key, item in value.items())
+        pairs = (f"{_jinja_literal(key)}: {_jinja_literal(item)}" for key, item in value.items())
         return "{" + ", ".join(pairs) + " }"
     if isinstance(value, list):
-        return f"[{', '.join(map(_literal, value))}]"
+        return f"[{', '.join(map(_jinja_literal, value))}]"
     return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def _clock(template: str, date: Any) -> str:
-    """A macro that spells `date` in any format that the template asks for."""
+def _fixed_date_macro(template: str, date: Any) -> str:
+    """Returns a Jinja macro that writes `date` in any strftime format that the template uses."""
     try:
         fixed = datetime.fromisoformat(str(date))
     except ValueError:
         raise UserError(f"data.template_args.date: write it as in {DEFAULT_DATE}.") from None
     codes = sorted(set(re.findall(r"%-?[a-zA-Z]", template)))
-    filters = "".join(f" | replace('{code}', {_literal(fixed.strftime(code))})" for code in codes)
+    filters = "".join(
+        f" | replace('{code}', {_jinja_literal(fixed.strftime(code))})" for code in codes
+    )
     return f"{{%- macro {_FIXED_CLOCK}(format) %}}{{{{ format{filters} }}}}{{%- endmacro %}}"
 
 
 def _with_settings(template: str, data: Data, system: Any) -> str:
-    """The settings stand in the template itself, so that any server builds the trained prompt."""
-    lines = [
-        f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)} %}}{{%- endif %}}"
-        for name, value in data.template_args.items()
-    ]
+    """Returns the template with `data.template_args`, a fixed date and a system prompt built in.
+
+    The settings are part of the template's text, so that any server builds the trained prompt.
+    """
+    lines = []
+    for name, value in data.template_args.items():
+        assignment = f"{{%- set {name} = {_jinja_literal(value)} %}}"
+        lines.append(f"{{%- if {name} is not defined %}}{assignment}{{%- endif %}}")
     if CLOCK in template or (_FIXED_CLOCK in template and "date" in data.template_args):
         template = re.sub(rf"\{{%- macro {_FIXED_CLOCK}.*?endmacro %\}}", "", template)
         template = template.replace(CLOCK, _FIXED_CLOCK)
-        lines.append(_clock(template, data.template_args.get("date", DEFAULT_DATE)))
+        lines.append(_fixed_date_macro(template, data.template_args.get("date", DEFAULT_DATE)))
     if system:
+        turn = _jinja_literal({"role": "system", "content": system})
         lines.append(
             "{%- if messages[0]['role'] not in ['system', 'developer'] %}{%- set messages = "
-            f"[{_literal({'role': 'system', 'content': system})}] + messages %}}{{%- endif %}}"
+            f"[{turn}] + messages %}}{{%- endif %}}"
         )
     # Jinja drops the line break after a tag, so the template's own text stays as it is.
     return "\n".join([*lines, _SETTINGS_END, template]) if lines else template
 
 
 def without_settings(template: str) -> str:
+    """Returns a saved chat template as it was before a run's settings were written into it."""
     return template.rpartition(_SETTINGS_END + "\n")[2].replace(_FIXED_CLOCK, CLOCK)
 
 
 def _check_arguments(template: str, arguments: dict[str, Any]) -> None:
+    """Refuses a key of `data.template_args` that the template lacks, or that the rows supply."""
     code = " ".join(re.findall(r"\{[{%].*?[%}]\}", template, re.DOTALL))
-    known = set(re.findall(r"[A-Za-z_]\w*", code)) | ({"date"} if CLOCK in code else set())
+    known = set(re.findall(r"[A-Za-z_]\w*", code))
+    if CLOCK in code:
+        known.add("date")
     for name in arguments:
-        if name in _OUR_OWN:
+        if name in _ROW_VARIABLES:
             raise UserError(f"data.template_args.{name}: that comes from the rows.")
         if name not in known:
             raise UserError(
@@ -147,20 +173,24 @@ def _check_arguments(template: str, arguments: dict[str, Any]) -> None:
 
 
 def set_template(tokenizer: PreTrainedTokenizerFast, data: Data, keep_own: bool = False) -> str:
-    """Gives the tokenizer the run's template, with its settings in it. Returns a name to show."""
+    """Gives the tokenizer the recipe's chat template and settings, and returns a display name.
+
+    With `keep_own`, `data.template` is ignored, so a tokenizer that has a template keeps it.
+    """
     name, chosen = choose_template(tokenizer, "auto" if keep_own else template_setting(data))
     if name != "model" and getattr(tokenizer, "response_template", None):
-        tokenizer.response_template = None  # It reads answers in the model's own format.
+        tokenizer.response_template = None  # It parses only the model's own answer format.
     tokenizer.chat_template = chosen
-    several = chosen if isinstance(chosen, dict) else {"default": chosen}
-    _check_arguments("".join(map(without_settings, several.values())), data.template_args)
-    system = data.system and _system_content(Template(tokenizer), data.system)
-    several = {key: _with_settings(template, data, system) for key, template in several.items()}
-    tokenizer.chat_template = several if isinstance(chosen, dict) else several["default"]
+    sources = chosen if isinstance(chosen, dict) else {"default": chosen}
+    _check_arguments("".join(map(without_settings, sources.values())), data.template_args)
+    system = _system_content(Template(tokenizer), data.system) if data.system else None
+    sources = {key: _with_settings(template, data, system) for key, template in sources.items()}
+    tokenizer.chat_template = sources if isinstance(chosen, dict) else sources["default"]
     return name
 
 
 def _system_content(template: Template, system: str) -> Any:
+    """Returns the system prompt in the form that the template takes, and checks that it shows."""
     turns = [{"role": "system", "content": system}, {"role": "user", "content": "Hello"}]
     with as_sentence("data.system", Unrenderable):
         template.require_shown(turns, 0, None)

@@ -1,4 +1,4 @@
-"""From scanned rows to tokens on disk, once for each content, tokenizer and set of options."""
+"""Tokenizes the scanned rows into files that are cached by data, tokenizer and settings."""
 
 import re
 from collections import Counter, deque
@@ -25,35 +25,42 @@ from runner.system.console import count, log
 
 TOKENS_VERSION = 5
 _CHARACTERS_PER_CHUNK = 500_000
-Placed = tuple[int, Row, bool]
+ScannedRow = tuple[int, Row, bool]
+"""A row as `Scan.rows` yields it: its source's index, the row, and whether it is held out."""
 
 
 @dataclass(frozen=True)
 class TokenizedData:
+    """A recipe's training and held-out examples as tokens on disk, with their statistics."""
+
     key: str
+    """The name of the tokens' cache folder, which is a hash of everything that they depend on."""
     train: StoredRows
     eval: StoredRows
     source_sizes: list[int]
-    """Training rows from each source, which lie in that order."""
+    """The number of training examples from each source. They are stored in this order."""
     trained_tokens: int
+    """The number of tokens in the training examples that the loss is taken on."""
     counts: DataCounts
     first_bad_rows: list[str]
     tokenizer_hash: str
     moved: dict[str, str]
+    """A map from old to new path for the data files that have moved since they were tokenized."""
     limits: LengthLimits
 
     @property
     def row_capacity(self) -> int:
-        """The length to prepare a model for. Its whole context may be far more than is needed."""
+        """The sequence length to prepare a model for, which may be far below its whole context."""
         longest = max(int(rows.lengths().max(initial=0)) for rows in (self.train, self.eval))
         return max(longest, self.limits.text)
 
 
-def _chunks(rows: Iterator[Placed]) -> Iterator[list[Placed]]:
+def _chunks(rows: Iterator[ScannedRow]) -> Iterator[list[ScannedRow]]:
+    """Groups rows into lists of about `_CHARACTERS_PER_CHUNK` characters. The last may be empty."""
     chunk, size = [], 0
-    for placed in rows:
-        row = placed[1]
-        chunk.append(placed)
+    for scanned in rows:
+        _, row, _ = scanned
+        chunk.append(scanned)
         size += 50 + len(row.text or "") + sum(len(turn["content"]) for turn in row.messages or [])
         if size >= _CHARACTERS_PER_CHUNK:
             yield chunk
@@ -61,10 +68,13 @@ def _chunks(rows: Iterator[Placed]) -> Iterator[list[Placed]]:
     yield chunk
 
 
-def _encoded(scan: Scan, encoder: Encoder) -> Iterator[tuple[Placed, EncodedRow | BadRow]]:
-    """In order. The tokenizer works on one chunk while Python reads and renders the next."""
+def _encoded(scan: Scan, encoder: Encoder) -> Iterator[tuple[ScannedRow, EncodedRow | BadRow]]:
+    """Yields each scanned row with its tokens, in order.
 
-    def encode(chunk: list[Placed]) -> list[tuple[Placed, EncodedRow | BadRow]]:
+    Threads let the tokenizer work on one chunk of rows while Python reads and renders the next.
+    """
+
+    def encode(chunk: list[ScannedRow]) -> list[tuple[ScannedRow, EncodedRow | BadRow]]:
         return list(zip(chunk, encoder.encode([row for _, row, _ in chunk]), strict=True))
 
     with ThreadPoolExecutor(max_workers=2) as pool:
@@ -86,30 +96,38 @@ def _write_tokens(
     counts: DataCounts,
     folder: Path,
 ) -> None:
-    data, bad = scan.data, BadRows(scan.data)
-    writers = [RowWriter(folder / f"{side}.arrow", scan.kind) for side in ("train", "eval")]
+    """Writes the training and held-out examples and findings to `folder`, and fills `counts`."""
+    data = scan.data
+    bad = BadRows(data)
+    train_writer = RowWriter(folder / "train.arrow", scan.kind)
+    eval_writer = RowWriter(folder / "eval.arrow", scan.kind)
+    # Both lists are indexed by whether a row is held out.
+    writers = [train_writer, eval_writer]
     fitters = [Fitter(data, limits, counts), Fitter(data, limits, counts)]
-    sizes, current = [0] * len(data.train), 0
+    source_sizes = [0] * len(data.train)
+    current_source = 0
 
     def end_source() -> None:
         for writer, fitter in zip(writers, fitters, strict=True):
             writer.add(fitter.close_block())
-        if current < len(sizes):
-            sizes[current] = writers[0].rows - sum(sizes)
+        if current_source < len(source_sizes):
+            source_sizes[current_source] = train_writer.rows - sum(source_sizes)
 
     encoder = Encoder(tokenizer, data, limits.conversation, scan.has_conversations)
     left_out = Counter[str]()
-    for (number, _, held_out), row in _encoded(scan, encoder):
-        if number != current:
+    for (source_number, _, held_out), row in _encoded(scan, encoder):
+        if source_number != current_source:
             end_source()
-            current = number
+            current_source = source_number
         writers[held_out].rows_read += 1
         if isinstance(row, BadRow):
             bad.add(row)
             continue
         left_out.update(row.left_out)
-        counts.rows_with_special_tokens += row.spells_special_token
-        counts.conversations_split += len(row.examples) > 1
+        if row.has_special_token:
+            counts.rows_with_special_tokens += 1
+        if len(row.examples) > 1:
+            counts.conversations_split += 1
         counts.rows_dropped_too_long += row.too_long
         for example in row.examples:
             writers[held_out].add(fitters[held_out].fit(example))
@@ -118,26 +136,30 @@ def _write_tokens(
         writer.close()
     bad.stop_if_fatal()
     counts.rows_dropped_bad += bad.total
-    counts.parts_left_out = dict(+left_out)
-    empty = [source.path for source, size in zip(data.train, sizes, strict=True) if not size]
-    if (
-        not writers[0].rows
-        or (empty and data.train[0].weight)
-        or (data.eval and not writers[1].rows)
-    ):
-        equal = f"{counts.pairs_equal:,} had equal sides, " * bool(counts.pairs_equal)
-        raise UserError(
-            f"No row is left of {empty[0] if empty else 'data.eval'}: {bad.total:,} were bad, "
-            f"{equal}and "
-            f"{counts.rows_dropped_too_long:,} too long for data.max_length={counts.max_length}."
-        )
-    found = {
-        "source_sizes": sizes,
-        "trained_tokens": writers[0].trained_tokens,
+    counts.parts_left_out = {part: number for part, number in left_out.items() if number}
+    _require_rows(data, source_sizes, eval_writer.rows, bad.total, counts)
+    findings = {
+        "source_sizes": source_sizes,
+        "trained_tokens": train_writer.trained_tokens,
         "counts": counts.model_dump(exclude={"template"}),
         "first_bad_rows": [*scan.first_bad_rows, *bad.first],
     }
-    save_findings(folder, data, found)
+    save_findings(folder, data, findings)
+
+
+def _require_rows(
+    data: Data, source_sizes: list[int], eval_size: int, bad_rows: int, counts: DataCounts
+) -> None:
+    """Raises if no example is left of the training data, of a weighted source or of `data.eval`."""
+    empty = [source.path for source, size in zip(data.train, source_sizes, strict=True) if not size]
+    lacks_training_rows = not any(source_sizes) or (empty and data.train[0].weight)
+    if lacks_training_rows or (data.eval and not eval_size):
+        equal = f"{counts.pairs_equal:,} had equal sides, " if counts.pairs_equal else ""
+        raise UserError(
+            f"No row is left of {empty[0] if empty else 'data.eval'}: {bad_rows:,} were bad, "
+            f"{equal}and "
+            f"{counts.rows_dropped_too_long:,} too long for data.max_length={counts.max_length}."
+        )
 
 
 def tokenize_data(
@@ -147,7 +169,10 @@ def tokenize_data(
     limits: LengthLimits,
     cache: Cache,
 ) -> TokenizedData:
-    """`tokenizer` already carries the chat template that `template` names."""
+    """Tokenizes the scanned data, or loads its tokens from the cache.
+
+    The tokenizer must already have its chat template. `template` is only that one's display name.
+    """
     counts = DataCounts(
         formats=scan.formats,
         max_length=limits.conversation if scan.has_conversations else limits.text,
@@ -160,17 +185,16 @@ def tokenize_data(
     key = [TOKENS_VERSION, describe_data(scan.data, cache), astuple(limits), tokenizer_hash]
     key += [tokenizer.chat_template, tokenizer.special_tokens_map, scan.kind]
     folder = cache.folder("tokens", key, partial(_write_tokens, scan, tokenizer, limits, counts))
-    found, moved = load_findings(folder, scan.data)
-    found["counts"] = DataCounts(template=template, **found["counts"])
-    train, held_out = StoredRows(folder / "train.arrow"), StoredRows(folder / "eval.arrow")
+    findings, moved = load_findings(folder, scan.data)
+    findings["counts"] = DataCounts(template=template, **findings["counts"])
     return TokenizedData(
-        folder.name,
-        train,
-        held_out,
+        key=folder.name,
+        train=StoredRows(folder / "train.arrow"),
+        eval=StoredRows(folder / "eval.arrow"),
         tokenizer_hash=tokenizer_hash,
         moved=moved,
         limits=limits,
-        **found,
+        **findings,
     )
 
 
@@ -183,11 +207,20 @@ _LEFT_OUT = {
 }
 
 
+def _thinking_switch(template: str) -> str | None:
+    """Returns the name of the template's variable that turns reasoning on, if it has one."""
+    if "enable_thinking" in template:
+        return "enable_thinking"
+    if re.search(r"(?<![\w.'\"])thinking is (not )?(un)?defined", template):
+        return "thinking"
+    return None
+
+
 def _reasoning_remedy(data: Data, template: str) -> str:
+    """Returns the override to suggest when the chat template leaves the data's reasoning out."""
     if data.loss_on == "all":
         return "data.loss_on=responses"
-    switch = re.search(r"(?<![\w.'\"])thinking is (not )?(un)?defined", template)
-    name = "enable_thinking" if "enable_thinking" in template else switch and "thinking"
+    name = _thinking_switch(template)
     if name and data.template_args.get(name) is not True:
         return f"data.template_args.{name}=true"
     return "data.template=chatml" if data.reasoning == "inline" else "data.reasoning=inline"
@@ -196,8 +229,9 @@ def _reasoning_remedy(data: Data, template: str) -> str:
 def warn_about_rows(
     prepared: TokenizedData, scan: Scan, tokenizer: PreTrainedTokenizerFast
 ) -> None:
-    """Warns of what was cut, left out or is suspect, each time that the data is used."""
-    counts, data = prepared.counts, scan.data
+    """Logs warnings about rows that were truncated, left out or are suspect, even if cached."""
+    counts = prepared.counts
+    data = scan.data
     limit = f"data.max_length={counts.max_length}"
     for number, text in (
         (counts.rows_cut, f"cut to {limit}. That loses {count(counts.tokens_lost, 'token')}."),
@@ -217,10 +251,10 @@ def warn_about_rows(
     for part, number in counts.parts_left_out.items():
         amounts = {"answers": count(number, "answer"), "rows": count(number, "row")}
         log.warning(_LEFT_OUT[part].format(remedy=remedy, **amounts))
-    if number := counts.conversations_split:
+    if counts.conversations_split:
         log.info(
-            f"{count(number, 'conversation')} split into several examples, so that each answer "
-            "follows the prompt that it will be served with."
+            f"{count(counts.conversations_split, 'conversation')} split into several examples, so "
+            "that each answer follows the prompt that it will be served with."
         )
     if data.holdout and not scan.held_out_hash:
         log.warning("There are too few distinct rows to hold any out; nothing will be evaluated.")
