@@ -1,1 +1,1 @@
-"""What is made from a trained run: `adapter/`, the merged `model/` and their model cards."""
+"""Writes a trained run's exports: `adapter/`, the merged `model/`, model cards and GGUF files."""

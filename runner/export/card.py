@@ -1,4 +1,8 @@
-"""The model card in `adapter/` and `model/`. It is made to be published: no paths, no secrets."""
+"""Writes the model cards in `adapter/` and `model/`. They hold no local paths and no secrets.
+
+A card counts as edited by the user if it differs from what this module would write. So any change
+to the generated text makes the cards of existing runs count as edited.
+"""
 
 import re
 from collections.abc import Iterator
@@ -9,6 +13,7 @@ from typing import Any
 
 from runner.config.private import hide
 from runner.config.saved import RECIPE
+from runner.config.schema import Recipe
 from runner.config.yaml_files import escape, read_yaml, to_yaml, unescape
 from runner.runs import storage
 from runner.runs.checksums import CARD
@@ -21,24 +26,31 @@ _SECRET_KEY = re.compile(r"(^|_)(token|secret|password|api_key)$")
 _SECRET_VALUE = re.compile(r"\b(hf_|sk-)[\w-]{16,}|(?<=://)[^/\s]+@")
 
 
-def _public(value: Any) -> Any:
+def _without_secrets(value: Any) -> Any:
+    """Returns the value without what looks like a credential, and with paths cut to file names."""
     if isinstance(value, dict):
-        return {key: _public(item) for key, item in value.items() if not _SECRET_KEY.search(key)}
+        return {
+            key: _without_secrets(item)
+            for key, item in value.items()
+            if not _SECRET_KEY.search(key)
+        }
     if isinstance(value, list):
-        return [_public(item) for item in value]
+        return [_without_secrets(item) for item in value]
     if isinstance(value, str):
         path = PurePath(value)
         return path.name if path.is_absolute() else _SECRET_VALUE.sub("[removed]", value)
     return value
 
 
+def _publishable(private: list[str], value: Any) -> Any:
+    """Returns the value without the recipe's private values, credentials and absolute paths."""
+    return _without_secrets(hide(private, value))
+
+
 def _fenced(text: str) -> str:
+    """Returns YAML text as a Markdown code block, whose fence no backticks in the text can end."""
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
     return f"{fence}yaml\n{text}{fence}"
-
-
-def _shown(private: list[str], value: Any) -> Any:
-    return _public(hide(private, value))
 
 
 def _scores_part(summary: Summary) -> str:
@@ -49,27 +61,42 @@ def _scores_part(summary: Summary) -> str:
 
 
 def _recipe_part(run: Run) -> str:
-    """From the file as it is stored, so that a card of any release can be recognised."""
+    """Returns the card's code block with the run's recipe.
+
+    The stored file is read without migration, so that an older release's card still matches.
+    """
     settings = unescape(read_yaml(run.path / RECIPE)) | {"private": []}
-    return _fenced(to_yaml(escape(_shown(run.private, settings))))
+    return _fenced(to_yaml(escape(_publishable(run.private, settings))))
 
 
-def _card(run: Run, summary: Summary, folder: Path) -> str:
-    recipe, lineage = run.stored_recipe, summary.lineage or Lineage()
-    is_adapter, public = folder == run.adapter_dir, partial(_shown, recipe.private)
+def _front_matter(recipe: Recipe, lineage: Lineage, is_adapter: bool) -> dict[str, Any]:
+    """Returns the metadata that the Hub reads from a card. It names no private model or data."""
+    public = partial(_publishable, recipe.private)
     metadata: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-generation",
-        "tags": ["recipe-runner", *({recipe.adapter.kind} - {"none"})],
+        "tags": ["recipe-runner"],
     }
+    if recipe.adapter.kind != "none":
+        metadata["tags"].append(recipe.adapter.kind)
     if recipe.model.revision and recipe.model.source == public(recipe.model.source or []):
         metadata["base_model"] = lineage.base_model
         metadata["base_model_relation"] = "adapter" if is_adapter else "finetune"
-    if datasets := [s.path for s in recipe.data.train if s.on_hub and s.path == public(s.path)]:
+    on_hub = [source.path for source in recipe.data.train if source.on_hub]
+    if datasets := [path for path in on_hub if path == public(path)]:
         metadata["datasets"] = datasets
+    return metadata
+
+
+def _card(run: Run, summary: Summary, folder: Path) -> str:
+    recipe = run.stored_recipe
+    lineage = summary.lineage or Lineage()
+    is_adapter = folder == run.adapter_dir
+    public = partial(_publishable, recipe.private)
+    metadata = _front_matter(recipe, lineage, is_adapter)
     origin = lineage.model_dump(exclude_none=True, exclude={"base_files"})
     origin["data_hashes"] = [{public(name): digest} for name, digest in lineage.data_hashes.items()]
-    title = re.sub(r"[^\w .-]", lambda found: f"&#{ord(found[0])};", public(summary.name))
+    title = re.sub(r"[^\w .-]", lambda match: f"&#{ord(match[0])};", public(summary.name))
     parts = [
         f"---\n{to_yaml(metadata)}---",
         f"# {title}",
@@ -86,20 +113,27 @@ def _card(run: Run, summary: Summary, folder: Path) -> str:
 
 
 def write_card(run: Run, summary: Summary, folder: Path) -> None:
-    """For an export that was just written."""
+    """Writes the run's model card into an export folder, replacing any card that is there."""
     storage.write_text(folder / CARD, _card(run, summary, folder))
 
 
 def is_edited(run: Run, folder: Path) -> bool:
-    """Whether the card in this export, or in a set-aside copy of it, holds the user's own words."""
-    file, export = folder / CARD, run.path / folder.name.partition(".")[0]
+    """Returns whether the user has edited the model card in `folder`.
+
+    The folder is an export of the run, or one that was set aside, such as `model.damaged_*`.
+    """
+    file = folder / CARD
+    export = run.path / folder.name.partition(".")[0]
     if not file.is_file():
         return False
     return file.read_text(encoding="utf-8", errors="replace") != _card(run, run.summary, export)
 
 
 def _replace_part(file: Path, old: str, new: str) -> bool:
-    """False if the user has changed that part. Every other byte of the file stays as it is."""
+    """Replaces the first `old` in a file with `new`, or returns False if `old` is not in the file.
+
+    Every other byte, and the file's kind of line ending, stay as they are.
+    """
     content = file.read_bytes()
     for line_end in ("\n", "\r\n"):
         before, after = (part.replace("\n", line_end).encode() for part in (old, new))
@@ -112,14 +146,18 @@ def _replace_part(file: Path, old: str, new: str) -> bool:
 
 @contextmanager
 def updating_cards(run: Run) -> Iterator[None]:
-    """Brings the cards' scores and recipe up to date with what the block saves in the run."""
+    """Updates the model cards with any scores and recipe that the `with` block saves in the run.
+
+    The user's edits to a card are kept.
+    """
     old_scores, old_recipe = _scores_part(run.summary), _recipe_part(run)
     yield
     summary = run.summary
     for folder in (run.adapter_dir, run.model_dir):
         if folder.is_symlink() or not folder.is_dir():
             continue
-        if not (card := folder / CARD).is_file():
+        card = folder / CARD
+        if not card.is_file():
             write_card(run, summary, folder)
             continue
         _replace_part(card, old_recipe, _recipe_part(run))

@@ -1,4 +1,4 @@
-"""`model/` as llama.cpp's converter wants it, without a copy of its weights.
+"""Prepares a view of `model/` for llama.cpp's converter, without copying the weights.
 
 The converter recognises a tokenizer by the ids that it gives to a fixed text, which holds emoji,
 digits and words. An added token that occurs in that text changes the ids, so such tokens can be
@@ -15,10 +15,11 @@ from runner.runs.folder import read_json
 
 
 def tokens_to_hide(tokenizer: PreTrainedTokenizerFast) -> list[set[int]]:
-    """The sets of ids to try in turn, from none to every added token that is not special.
+    """Returns the sets of added token ids to hide from llama.cpp's converter, in the order to try.
 
-    A tokenizer does not record who added a token, and the base's own must stay in view. Those of
-    `vocab.tokens`, in this stage or an earlier one, are not normalized and seldom white space.
+    They range from no token to every added token that is not special. The base model's own added
+    tokens must stay visible, but a tokenizer does not record who added a token. The sets rely on
+    the tokens of `vocab.tokens`, from any stage, being unnormalized and seldom white space.
     """
     plain = {n: token for n, token in tokenizer.added_tokens_decoder.items() if not token.special}
     verbatim = {number for number, token in plain.items() if not token.normalized}
@@ -31,7 +32,10 @@ def tokens_to_hide(tokenizer: PreTrainedTokenizerFast) -> list[set[int]]:
 
 
 def _tokenizer_without(tokenizer: dict[str, Any], hidden: set[int]) -> dict[str, Any]:
-    """A new token is renamed and not removed, so that the tokens after it keep their ids."""
+    """Returns the content of a `tokenizer.json` without the added tokens that have these ids.
+
+    A token outside the base vocabulary is renamed instead, so that later tokens keep their ids.
+    """
     added = []
     for token in tokenizer["added_tokens"]:
         if token["id"] not in hidden:
@@ -42,10 +46,14 @@ def _tokenizer_without(tokenizer: dict[str, Any], hidden: set[int]) -> dict[str,
 
 
 def stage(model: Path, folder: Path, hidden: set[int]) -> None:
-    """Fills `folder` with links to the files of `model`, and with copies of those that change."""
+    """Creates `folder` as the converter's input, with the added tokens in `hidden` left out.
+
+    It holds links to the files of `model`, and edited copies of the few files that must differ.
+    """
     config = read_json(model / "config.json")
-    context = {"n_ctx": config["n_positions"]} if "n_positions" in config else {}
-    changed = {"config.json": context | config}
+    if "n_positions" in config:  # The converter reads GPT-2's context length from `n_ctx`.
+        config = {"n_ctx": config["n_positions"]} | config
+    changed = {"config.json": config}
     if hidden:
         changed["tokenizer.json"] = _tokenizer_without(read_json(model / "tokenizer.json"), hidden)
         # Transformers would add the tokens again from either of these older lists.

@@ -1,4 +1,4 @@
-"""The chat template of a GGUF file, which gives the trained prompt whatever a server defines."""
+"""Adapts the chat template for a GGUF file, so that a server's variables change no prompt."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerFast
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
-# llama.cpp gives these to a template without being asked, and Ollama does so through llama.cpp.
+# llama.cpp, and Ollama through it, define these variables even if a request does not set them.
 _SERVER_VARIABLES = (
     "enable_thinking",
     "date_string",
@@ -24,7 +24,7 @@ _UNDEFINED = "undefined_in_training"
 
 
 def served_template(template: str, special_tokens: dict[str, Any]) -> str:
-    """The template, after lines that restore the variables that transformers rendered it with.
+    """Returns the template with leading lines that reset its variables to their training values.
 
     A server's own variables are made undefined again. The run's `data.template_args`, those of an
     earlier stage and the template's own defaults then apply, just as they did in training.
@@ -41,8 +41,13 @@ def served_template(template: str, special_tokens: dict[str, Any]) -> str:
     return "\n".join([*lines, template])
 
 
-def template_metadata(found: dict[str, Any], tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
-    """The entries for the run's template, and for any named ones, such as that for tools."""
+def template_metadata(
+    converted: dict[str, Any], tokenizer: PreTrainedTokenizerFast
+) -> dict[str, Any]:
+    """Returns the GGUF metadata entries for the tokenizer's default and named chat templates.
+
+    `converted` is the metadata that llama.cpp's converter wrote.
+    """
     templates = tokenizer.chat_template
     if not isinstance(templates, dict):
         templates = {"default": templates}
@@ -50,6 +55,6 @@ def template_metadata(found: dict[str, Any], tokenizer: PreTrainedTokenizerFast)
     for name, template in templates.items():
         suffix = "" if name == "default" else "." + re.sub(r"[^A-Za-z0-9]", "_", name)
         entries[_TEMPLATE_KEY + suffix] = served_template(template, tokenizer.special_tokens_map)
-    if names := found.get("tokenizer.chat_templates"):
+    if names := converted.get("tokenizer.chat_templates"):
         entries["tokenizer.chat_templates"] = names
     return entries

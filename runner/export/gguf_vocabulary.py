@@ -1,4 +1,4 @@
-"""The vocabulary of a GGUF file, corrected so that llama.cpp reads and writes as `generate` does.
+"""Corrects a GGUF file's vocabulary, so that llama.cpp tokenizes and decodes as `generate` does.
 
 The converter guesses the types of added tokens from their spelling, and for a SentencePiece model
 it reads `tokenizer.model`, which lacks them. The run's tokenizer is the authority on both.
@@ -17,8 +17,8 @@ from runner.errors import RunFailed
 from runner.system.console import log
 
 _SPACE = "▁"
-"""How SentencePiece spells a space."""
-# llama.cpp stops at a token with one of these spellings, whatever the file says of it.
+"""The character that stands for a space in SentencePiece tokens."""
+# llama.cpp treats a token with one of these texts as a stop token, whatever the file says.
 _ALWAYS_STOPS = (
     *("<|end|>", "<|eot|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|return|>", "<|call|>"),
     *("<|calls|>", "<|flush|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<turn|>"),
@@ -27,7 +27,7 @@ _ALWAYS_STOPS = (
 
 
 class TokenType(IntEnum):
-    """As GGUF numbers them. llama.cpp leaves control and unused tokens out of an answer."""
+    """The token types of GGUF. llama.cpp leaves control and unused tokens out of generated text."""
 
     NORMAL = 1
     UNKNOWN = 2
@@ -38,24 +38,27 @@ class TokenType(IntEnum):
 
 
 def _control_tokens(
-    tokenizer: PreTrainedTokenizerFast, prompt: str | None, stops: list[int]
+    tokenizer: PreTrainedTokenizerFast, prompt: str | None, stop_ids: list[int]
 ) -> set[int]:
-    """The tokens that are no part of an answer.
+    """Returns the ids of the tokens that llama.cpp should leave out of generated text.
 
-    A chat's answer keeps its special tokens in `generate`. So in a chat, only those stay control
-    tokens that frame a text or open a turn.
+    `prompt` is a sample chat prompt, or None for a text model, which hides all special tokens. A
+    chat's answer keeps them in `generate`, so a chat hides only the stop tokens, BOS, EOS, PAD, UNK
+    and the special tokens in the prompt.
     """
     special = {n: t.content for n, t in tokenizer.added_tokens_decoder.items() if t.special}
     if prompt is None:
-        return {*stops, *special}
+        return {*stop_ids, *special}
     framing = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token)
-    return {*stops, *(n for n, text in special.items() if text in framing or text in prompt)}
+    return {*stop_ids, *(n for n, text in special.items() if text in framing or text in prompt)}
 
 
 def _token_table(
-    found: dict[str, Any], tokenizer: PreTrainedTokenizerFast, control: set[int]
+    converted: dict[str, Any], tokenizer: PreTrainedTokenizerFast, control: set[int]
 ) -> dict[str, Any]:
-    texts, types = list(found["tokenizer.ggml.tokens"]), list(found["tokenizer.ggml.token_type"])
+    """Returns the GGUF entries for token texts and types, with the added tokens corrected."""
+    texts = list(converted["tokenizer.ggml.tokens"])
+    types = list(converted["tokenizer.ggml.token_type"])
     for number, token in tokenizer.added_tokens_decoder.items():
         if number >= len(texts):
             if token.special:  # Some tokenizers have an image token for which the model has no row.
@@ -65,22 +68,28 @@ def _token_table(
             continue
         stands_for_spaces = _SPACE in token.content and _SPACE not in tokenizer.decode([number])
         if stands_for_spaces and texts[number].replace(" ", _SPACE) == token.content:
-            continue  # The converter has already spelt its spaces as llama.cpp wants them.
+            continue  # The converter has already written this token's spaces as llama.cpp needs.
         texts[number] = token.content
         types[number] = TokenType.CONTROL if number in control else TokenType.USER_DEFINED
     return {"tokenizer.ggml.tokens": texts, "tokenizer.ggml.token_type": types}
 
 
-def _stop_tokens(found: dict[str, Any], stops: list[int]) -> dict[str, Any]:
-    """The converter takes only the tokenizer's EOS, and an answer may end in another token."""
-    eos = found.get("tokenizer.ggml.eos_token_id", stops[0])
-    ends = dict.fromkeys([eos, *stops])
-    roles = zip(("eos", "eot", "eom"), ends, strict=False)
+def _stop_tokens(converted: dict[str, Any], stop_ids: list[int]) -> dict[str, Any]:
+    """Returns the GGUF entries that name up to three stop tokens.
+
+    The converter names only the tokenizer's EOS, but an answer may end in another token.
+    """
+    eos = converted.get("tokenizer.ggml.eos_token_id", stop_ids[0])
+    distinct_ids = dict.fromkeys([eos, *stop_ids])
+    roles = zip(("eos", "eot", "eom"), distinct_ids, strict=False)
     return {f"tokenizer.ggml.{role}_token_id": token for role, token in roles}
 
 
 def _merge_scores(texts: list[str], tokenizer: PreTrainedTokenizerFast) -> list[float]:
-    """llama.cpp first joins the pair whose result scores highest, so early merges score high."""
+    """Returns a SentencePiece score for each token, which reproduces the order of the BPE merges.
+
+    llama.cpp first joins the pair whose result scores highest, so early merges get high scores.
+    """
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"].get("merges", [])
     ranks: dict[str, int] = {}
     for rank, pair in enumerate(merges):
@@ -89,12 +98,14 @@ def _merge_scores(texts: list[str], tokenizer: PreTrainedTokenizerFast) -> list[
 
 
 def _sentencepiece_settings(
-    found: dict[str, Any], tokenizer: PreTrainedTokenizerFast, prompt: str | None
+    converted: dict[str, Any], tokenizer: PreTrainedTokenizerFast, prompt: str | None
 ) -> dict[str, Any]:
+    """Returns the GGUF entries for a SentencePiece model's token scores and leading space."""
     entries: dict[str, Any] = {}
     # Without a `tokenizer.model`, the converter gives all pieces the same score.
-    if len(set(found.get("tokenizer.ggml.scores", []))) == 1:
-        entries["tokenizer.ggml.scores"] = _merge_scores(found["tokenizer.ggml.tokens"], tokenizer)
+    if len(set(converted.get("tokenizer.ggml.scores", []))) == 1:
+        texts = converted["tokenizer.ggml.tokens"]
+        entries["tokenizer.ggml.scores"] = _merge_scores(texts, tokenizer)
     # llama.cpp has one switch for a space at the start of a text and after each added token.
     # The start of the prompt decides, and in a chat that is usually an added token.
     first = next((t for t in tokenizer.get_added_vocab() if (prompt or "").startswith(t)), "")
@@ -103,9 +114,9 @@ def _sentencepiece_settings(
     return entries
 
 
-def _warn_of_forced_stops(tokenizer: PreTrainedTokenizerFast, stops: list[int]) -> None:
+def _warn_of_forced_stops(tokenizer: PreTrainedTokenizerFast, stop_ids: list[int]) -> None:
     for number, token in tokenizer.added_tokens_decoder.items():
-        if token.content in _ALWAYS_STOPS and not token.special and number not in stops:
+        if token.content in _ALWAYS_STOPS and not token.special and number not in stop_ids:
             log.warning(
                 f"llama.cpp ends an answer at any token that is spelt {token.content}, and no GGUF "
                 "file can change that. If answers hold this token, train with another spelling."
@@ -113,19 +124,22 @@ def _warn_of_forced_stops(tokenizer: PreTrainedTokenizerFast, stops: list[int]) 
 
 
 def vocabulary_metadata(
-    found: dict[str, Any],
+    converted: dict[str, Any],
     tokenizer: PreTrainedTokenizerFast,
     format: ChatFormat | None,
-    stops: list[int],
+    stop_ids: list[int],
 ) -> dict[str, Any]:
-    """The entries to put over those that were `found` in the converter's file."""
+    """Returns the vocabulary entries that must replace those in the converter's GGUF file.
+
+    `converted` is that file's metadata, and `format` is None for a model of plain text.
+    """
     prompt = format.prompt([QUESTION]) if format else None
-    _warn_of_forced_stops(tokenizer, stops)
-    entries = _token_table(found, tokenizer, _control_tokens(tokenizer, prompt, stops))
-    entries |= _stop_tokens(found, stops)
+    _warn_of_forced_stops(tokenizer, stop_ids)
+    entries = _token_table(converted, tokenizer, _control_tokens(tokenizer, prompt, stop_ids))
+    entries |= _stop_tokens(converted, stop_ids)
     # A chat's prompt is tokenized as it stands, so it has a BOS only if its template writes one.
     has_bos = adds_bos(tokenizer) and (prompt is None or prompt.startswith(tokenizer.bos_token))
     entries |= {"tokenizer.ggml.add_bos_token": has_bos, "tokenizer.ggml.add_eos_token": False}
-    if found.get("tokenizer.ggml.model") == "llama":
-        entries |= _sentencepiece_settings(found, tokenizer, prompt)
+    if converted.get("tokenizer.ggml.model") == "llama":
+        entries |= _sentencepiece_settings(converted, tokenizer, prompt)
     return entries

@@ -1,4 +1,7 @@
-"""A Modelfile for Ollama, whose templates are Go's. It is built from probes of the run's own."""
+"""Builds a Modelfile for Ollama, translating the run's Jinja chat template into a Go template.
+
+The translation renders sample conversations with marker strings, and copies the text around them.
+"""
 
 import json
 import re
@@ -9,8 +12,8 @@ from runner.data.renderer import Unrenderable
 from runner.errors import RunFailed
 from runner.system.console import log
 
-_SYSTEM, _ASKED, _SAID = "qzxsystemxzq", "qzxaskedxzq", "qzxsaidxzq"
-_ROLES = {_SYSTEM: "system", _ASKED: "user", _SAID: "assistant"}
+_SYSTEM, _USER, _ASSISTANT = "qzxsystemxzq", "qzxaskedxzq", "qzxsaidxzq"
+_ROLES = {_SYSTEM: "system", _USER: "user", _ASSISTANT: "assistant"}
 _IS_FIRST_QUESTION = "le (len $.Messages) 2"  # A system turn counts as a message.
 _IS_LAST_TURN = "eq (len (slice $.Messages $i)) 1"
 _IS_LAST_ANSWER = "eq (len (slice $.Messages $i)) 2"
@@ -28,7 +31,10 @@ TRIM_END = (
 
 
 class _Layout(NamedTuple):
-    """The template's own text around questions and answers. Any part may hold the system prompt."""
+    """The fixed text that a chat template writes around user and assistant turns.
+
+    Any of the parts may hold the marker that stands for the system prompt.
+    """
 
     before_only_question: str
     after_only_question: str
@@ -39,55 +45,73 @@ class _Layout(NamedTuple):
     after_last_question: str
 
 
-def _text(text: str) -> str:
-    """As a Go string, so that nothing in it is run, or ends the Modelfile's quotes."""
+def _go_string(text: str) -> str:
+    """Returns a Go template action that prints the text.
+
+    The text is quoted, so that nothing in it is run or ends the Modelfile's own quotes.
+    """
     return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}" if text else ""
 
 
-def _either(condition: str, then: str, otherwise: str) -> str:
+def _go_if(condition: str, then: str, otherwise: str) -> str:
     if then == otherwise:
         return then
     return f"{{{{ if {condition} }}}}{then}{{{{ else }}}}{otherwise}{{{{ end }}}}"
 
 
 def _prompt(format: ChatFormat, contents: list[str]) -> str:
-    """For turns that each hold the marker of their role. Empty if the template refuses them."""
-    messages = [{"role": _ROLES[each.strip()], "content": each} for each in contents]
+    """Renders a prompt from contents that are role markers, or returns "" if the template fails."""
+    messages = [{"role": _ROLES[content.strip()], "content": content} for content in contents]
     try:
         return format.prompt(messages)
     except Unrenderable:
         return ""
 
 
-def _around(format: ChatFormat, system: list[str], questions: int) -> list[str] | None:
-    """The prompt's text before, between and after the questions and answers, if it shows all."""
-    turns = [*[_ASKED, _SAID] * (questions - 1), _ASKED]
+def _text_around_turns(format: ChatFormat, system: list[str], questions: int) -> list[str] | None:
+    """Returns a prompt's text before, between and after the turns of a sample conversation.
+
+    Returns None unless the template shows each question and answer once, in order.
+    """
+    turns = [*[_USER, _ASSISTANT] * (questions - 1), _USER]
     prompt = _prompt(format, [*system, *turns])
-    if re.findall(f"{_ASKED}|{_SAID}", prompt) != turns:
+    if re.findall(f"{_USER}|{_ASSISTANT}", prompt) != turns:
         return None
-    return re.split(f"{_ASKED}|{_SAID}", prompt)
+    return re.split(f"{_USER}|{_ASSISTANT}", prompt)
 
 
 def _layout(format: ChatFormat, system: list[str]) -> _Layout | None:
-    """None if the template does not take a question after these turns."""
-    if not (single := _around(format, system, 1)):
+    """Returns the chat template's fixed text around turns, or None if it shows no question.
+
+    `system` holds the system prompt's marker, or is empty for a conversation without one.
+    """
+    single = _text_around_turns(format, system, 1)
+    if not single:
         return None
-    several = _around(format, system, 3) or [single[0], single[1], "", "", "", single[1]]
+    before_only, after_only = single
+    several = _text_around_turns(format, system, 3)
+    if not several:
+        several = [before_only, after_only, "", "", "", after_only]
     first, answer, middle, _, last, end = several
-    if _around(format, system, 4) != [first, answer, middle, answer, middle, answer, last, end]:
+    expected_for_four = [first, answer, middle, answer, middle, answer, last, end]
+    if _text_around_turns(format, system, 4) != expected_for_four:
         log.warning(
             "The chat template lays out earlier turns in a way that a Modelfile cannot follow, so "
             "the Modelfile's is exact only for a conversation's first question."
         )
-    return _Layout(single[0], single[1], first, answer, middle, last, end)
+    return _Layout(before_only, after_only, first, answer, middle, last, end)
 
 
-def _content(format: ChatFormat, marker: str, variable: str) -> str:
-    """A turn's text, without the white space around it if the run's template trims that."""
-    turns = [_SYSTEM, _ASKED] if marker == _SYSTEM else [_ASKED, _SAID, _ASKED]
-    plain, loops = _prompt(format, turns), ""
+def _go_content(format: ChatFormat, marker: str, variable: str) -> str:
+    """Returns Go template code that prints `variable`, the content of a turn in the marker's role.
+
+    The code trims white space wherever the run's chat template trims it for that role.
+    """
+    turns = [_SYSTEM, _USER] if marker == _SYSTEM else [_USER, _ASSISTANT, _USER]
+    plain = _prompt(format, turns)
+    loops = ""
     for padded, loop in ((f" {marker}", TRIM_START), (f"{marker} ", TRIM_END)):
-        with_space = [each.replace(marker, padded) for each in turns]
+        with_space = [turn.replace(marker, padded) for turn in turns]
         if marker in plain and _prompt(format, with_space) == plain:
             loops += loop
     if not loops:
@@ -96,28 +120,33 @@ def _content(format: ChatFormat, marker: str, variable: str) -> str:
 
 
 def go_template(format: ChatFormat, bos: str) -> str:
-    """For system, user and assistant turns. Ollama adds `bos` itself."""
-    if not (plain := _layout(format, [])):
+    """Returns a Go template that builds the chat template's prompt, for chats without tools.
+
+    The template leaves out the leading `bos`, because Ollama adds that token itself.
+    """
+    plain = _layout(format, [])
+    if not plain:
         raise RunFailed("The chat template does not show a question once, as a Modelfile must.")
     with_system = _layout(format, [_SYSTEM]) or plain
 
     def part(name: str, system: str = "$.System", without: str = "") -> str:
+        """Returns Go code for one part of the layout, with or without a system prompt."""
         texts = getattr(with_system, name).removeprefix(without).split(_SYSTEM)
-        then = _content(format, _SYSTEM, system).join(map(_text, texts))
-        return _either(system, then, _text(getattr(plain, name).removeprefix(without)))
+        then = _go_content(format, _SYSTEM, system).join(map(_go_string, texts))
+        return _go_if(system, then, _go_string(getattr(plain, name).removeprefix(without)))
 
-    start = _either(
+    start = _go_if(
         _IS_FIRST_QUESTION,
         part("before_only_question", ".System", without=bos),
         part("before_first_question", ".System", without=bos),
     )
-    end = _either(_IS_FIRST_QUESTION, part("after_only_question"), part("after_last_question"))
-    after_question = _either(_IS_LAST_TURN, end, part("before_answer"))
-    after_answer = _either(
+    end = _go_if(_IS_FIRST_QUESTION, part("after_only_question"), part("after_last_question"))
+    after_question = _go_if(_IS_LAST_TURN, end, part("before_answer"))
+    after_answer = _go_if(
         _IS_LAST_ANSWER, part("before_last_question"), part("before_middle_question")
     )
-    question = _content(format, _ASKED, ".Content") + after_question
-    answer = _content(format, _SAID, ".Content") + after_answer
+    question = _go_content(format, _USER, ".Content") + after_question
+    answer = _go_content(format, _ASSISTANT, ".Content") + after_answer
     return (
         start + "{{ range $i, $turn := .Messages }}"
         f'{{{{ if eq .Role "user" }}}}{question}{{{{ else if eq .Role "assistant" }}}}{answer}'
@@ -126,14 +155,13 @@ def go_template(format: ChatFormat, bos: str) -> str:
 
 
 def modelfile(weights: str, format: ChatFormat | None, bos: str, stops: list[str]) -> str:
-    """With the decoding settings of `generate`."""
+    """Returns a Modelfile's text, with the prompt format and `generate`'s decoding settings."""
     template = go_template(format, bos) if format else "{{ .Prompt }}"
-    lines = [
-        f"FROM ./{weights}",
-        f'TEMPLATE """{template}"""',
-        # A Modelfile has no way to quote these characters.
-        *(f'PARAMETER stop "{token}"' for token in stops if not {'"', "\n", "\r"} & set(token)),
-        *["PARAMETER temperature 0"] * bool(format),
-        "PARAMETER repeat_penalty 1",
-    ]
+    lines = [f"FROM ./{weights}", f'TEMPLATE """{template}"""']
+    for token in stops:
+        if not {'"', "\n", "\r"} & set(token):  # A Modelfile has no way to quote these characters.
+            lines.append(f'PARAMETER stop "{token}"')
+    if format:
+        lines.append("PARAMETER temperature 0")
+    lines.append("PARAMETER repeat_penalty 1")
     return "\n".join(lines) + "\n"

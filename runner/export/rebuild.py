@@ -1,12 +1,11 @@
-"""Gives a finished run the exports that it lacks: merged, or rebuilt from what is left.
+"""Writes the exports that a finished run lacks, and replaces those that are damaged.
 
-`model/` is made from `adapter/`, and what was trained from the last checkpoint. Torch is imported
-only if there is such work.
+A merged `model/` is made from `adapter/`. The export of the trained weights themselves is made from
+the last checkpoint. Torch is imported only if something has to be written.
 """
 
 import shlex
 import shutil
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -40,11 +39,15 @@ def _write_trained(run: Run) -> Verification:
 
 
 def _trained_dir(run: Run) -> Path:
+    """Returns the export that training writes: `adapter/`, or `model/` if there is no adapter."""
     return run.model_dir if run.recipe.adapter.kind == "none" else run.adapter_dir
 
 
 def _require_sources(run: Run, folder: Path) -> None:
-    """All that `folder` is made from."""
+    """Raises unless everything that the export `folder` is made from is available and unchanged.
+
+    For a merged `model/`, a missing or damaged `adapter/` is rebuilt first.
+    """
     if folder == _trained_dir(run):
         checkpoints.final_weights(run)
         # The tokenizer, its template and the adapter's shape follow from the recipe and its rows.
@@ -53,11 +56,12 @@ def _require_sources(run: Run, folder: Path) -> None:
             raise UserError(f"{changed[0]} has changed since the run was trained.")
         trust.require_base(run)
     else:
-        _make(run, run.adapter_dir)
+        _ensure_export(run, run.adapter_dir)
         trust.require_base(run, run.adapter_dir)
 
 
 def _failure(run: Run, folder: Path, error: Exception) -> RunnerError:
+    """Returns the error to show when writing the export `folder` has failed with `error`."""
     kind = UserError if isinstance(error, UserError) else RunFailed
     if folder == _trained_dir(run):
         return kind(f"Rebuilding {folder} failed: {described(error)}")
@@ -69,9 +73,10 @@ def _failure(run: Run, folder: Path, error: Exception) -> RunnerError:
 
 
 def _fault(run: Run, folder: Path, reread: bool) -> str | None:
-    # A kill may have come between the folder and the summary.
-    unnoted = None if folder.name in run.summary.exports else "it was never read back"
-    return exports.fault_in(run, folder, reread) or unnoted
+    """Returns why the export `folder` cannot be used, or None if it is intact and verified."""
+    # The process may have been killed after it wrote the folder, but before it saved the summary.
+    unverified = None if folder.name in run.summary.exports else "it was never read back"
+    return exports.fault_in(run, folder, reread) or unverified
 
 
 def _restore_users_files(run: Run, aside: Path, folder: Path) -> None:
@@ -84,71 +89,96 @@ def _restore_users_files(run: Run, aside: Path, folder: Path) -> None:
         shutil.copyfile(aside / CARD, folder / CARD)
 
 
-def _make(run: Run, folder: Path, reread: bool = False) -> bool:
-    """False if `folder` is there and whole. A damaged one is set aside once it can be replaced."""
-    if not (fault := _fault(run, folder, reread)):
+def _write_export(run: Run, folder: Path, set_aside: Path | None) -> None:
+    """Writes the export `folder` with its model card, and records it in the run's summary.
+
+    `set_aside` is the damaged export that it replaces, from which the user's files are copied.
+    """
+    if folder == _trained_dir(run):
+        log.info(f"Rebuilding {folder.name}/ from the last checkpoint.")
+        write = _write_trained
+    else:
+        log.info("Merging the adapter into its base.")
+        write = _write_merged
+    summary = run.summary
+    try:
+        summary.exports[folder.name] = without_unsloth(partial(write, run))
+    except Exception as error:
+        log.debug("The export stopped", exc_info=True)
+        raise _failure(run, folder, error) from error
+    write_card(run, summary, folder)
+    trust.remember_export(folder)
+    if set_aside and not set_aside.is_symlink():
+        _restore_users_files(run, set_aside, folder)
+    run.save_summary(summary)
+
+
+def _ensure_export(run: Run, folder: Path, reread: bool = False) -> bool:
+    """Writes the export `folder` if it is missing or damaged, and returns whether it was.
+
+    A damaged export is set aside only after checking that it can be replaced. With `reread`, every
+    file is hashed again, even if it seems untouched.
+    """
+    fault = _fault(run, folder, reread)
+    if not fault:
         return False
-    is_trained, is_damaged = folder == _trained_dir(run), folder in exports.damaged(run, reread)
-    keep = f" If you changed it on purpose, delete its {CHECKSUMS}." * ("checksum" in fault)
+    is_trained = folder == _trained_dir(run)
+    is_damaged = folder in exports.damaged(run, reread)
+    hint = f" If you changed it on purpose, delete its {CHECKSUMS}." if "checksum" in fault else ""
     try:
         _require_sources(run, folder)
     except UserError as error:
         if not (is_trained or is_damaged):
             raise
-        raise UserError(f"{folder} cannot be used ({fault}), nor rebuilt: {error}{keep}") from None
-    write: Callable[[Run], Verification] = _write_trained if is_trained else _write_merged
+        raise UserError(f"{folder} cannot be used ({fault}), nor rebuilt: {error}{hint}") from None
     with run.writing():
-        if not _fault(run, folder, reread):  # The process that we waited for has made it.
+        if not _fault(run, folder, reread):  # Another process wrote it while this one waited.
             return True
         storage.clear_leftovers(run.path)
         aside = None
         if is_damaged and folder.is_dir():
             aside = storage.set_aside(folder, "damaged")
-            log.warning(f"{folder} is damaged ({fault}); set aside as {aside.name}.{keep}")
-        work = f"Rebuilding {folder.name}/ from the last checkpoint."
-        log.info(work if is_trained else "Merging the adapter into its base.")
-        summary = run.summary
-        try:
-            summary.exports[folder.name] = without_unsloth(partial(write, run))
-        except Exception as error:
-            log.debug("The export stopped", exc_info=True)
-            raise _failure(run, folder, error) from error
-        write_card(run, summary, folder)
-        trust.remember_export(folder)
-        if aside and not aside.is_symlink():
-            _restore_users_files(run, aside, folder)
-        run.save_summary(summary)
+            log.warning(f"{folder} is damaged ({fault}); set aside as {aside.name}.{hint}")
+        _write_export(run, folder, aside)
     return True
 
 
 def merge(run: Run) -> bool:
-    """Whether `model/` had to be written."""
+    """Makes sure that a finished run has an intact `model/`, and returns whether it was written."""
     run.require_finished()
-    return _make(run, run.model_dir)
+    return _ensure_export(run, run.model_dir)
 
 
 def make_loadable(run: Run) -> None:
-    """Looks only at the export that loading will take."""
+    """Checks the exports that loading the run may use, and rebuilds them if necessary.
+
+    An `adapter/` is checked only if there is no `model/`, or if the run is loaded in 4 bits.
+    """
     run.require_finished()
     recipe = run.recipe
     in_4_bits = recipe.hardware.quantization != "none" and hub.has_weights(recipe.model)
     if not run.model_dir.is_dir() or (in_4_bits and run.adapter_dir.is_dir()):
-        _make(run, _trained_dir(run))
+        _ensure_export(run, _trained_dir(run))
     if run.model_dir.is_dir():
-        _make(run, run.model_dir)
+        _ensure_export(run, run.model_dir)
 
 
 def repair(run: Run, reread: bool = False) -> list[Path]:
-    """Returns what it has rebuilt. What cannot be is only named, if the other export is whole."""
-    rebuilt, trained = [], _trained_dir(run)
+    """Rebuilds the run's lost or damaged exports, and returns the folders that it rebuilt.
+
+    If an export cannot be rebuilt, that is only a warning as long as the other export is intact.
+    """
+    trained = _trained_dir(run)
     # Someone who keeps only model/ has deleted the rest on purpose.
     is_wanted = not run.model_dir.is_dir() or checkpoints.last_folder(run).is_dir()
-    lost = [trained] * (is_wanted and not trained.is_dir())
+    lost = [trained] if is_wanted and not trained.is_dir() else []
+    rebuilt = []
     for folder in [*lost, *exports.damaged(run, reread)]:
         try:
-            rebuilt += [folder] * _make(run, folder, reread)
+            if _ensure_export(run, folder, reread):
+                rebuilt.append(folder)
         except UserError as error:
-            if not any(exports.is_whole(run, each) for each in (run.model_dir, run.adapter_dir)):
+            if not (exports.is_whole(run, run.model_dir) or exports.is_whole(run, run.adapter_dir)):
                 raise
             log.warning(str(error))
     return rebuilt

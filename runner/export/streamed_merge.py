@@ -3,23 +3,21 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.hooks import remove_hook_from_module
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from safetensors import safe_open
-from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedTokenizerFast
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from runner.config.schema import Model, Recipe
+from runner.config.schema import Recipe
 from runner.errors import RunFailed
 from runner.export import companion_files, trained, verification
+from runner.export.lazy_model import LazyModel
 from runner.export.verification import Checksums, checksum, probe, tokenizer_traits
 from runner.model import base, embeddings, loader, runtime
 from runner.runs import storage
@@ -27,85 +25,17 @@ from runner.runs.checksums import seal, sealing
 from runner.runs.folder import Run, read_json
 from runner.runs.summary import Verification
 
-
-def _placeholder(like: torch.Tensor) -> torch.Tensor:
-    """A tensor of this shape that takes no memory. It is NaN, so using it by mistake shows."""
-    return torch.full((), torch.nan, dtype=like.dtype).expand(like.shape)
-
-
-class LazyModel(TorchFunctionMode):
-    """Inside `with lazy:`, each torch function gets the real weight in place of a placeholder."""
-
-    def __init__(self, settings: Model, dtype: torch.dtype, scratch: str, text_only: bool) -> None:
-        super().__init__()
-        # Transformers indexes the checkpoint, and writes the weights that it converts, such as
-        # stacked experts, to `scratch`. Accelerate wants the CPU named, to know where to compute.
-        places = {"": "disk", "no module": "cpu"}
-        self.model = base.load_weights(
-            settings, dtype, text_only, device_map=places, offload_folder=scratch
-        )
-        stored = [
-            (module, name, weight, module._hf_hook.weights_map)
-            for module in self.model.modules()
-            for name, weight in module.named_parameters(recurse=False)
-            if weight.is_meta
-        ]
-        remove_hook_from_module(self.model, recurse=True)
-        del self.model.hf_device_map
-        self._on_disk: dict[Any, tuple[Any, str]] = {}
-        for module, name, weight, weights_map in stored:
-            parameter = torch.nn.Parameter(_placeholder(weight), requires_grad=False)
-            module.register_parameter(name, parameter)
-            self._on_disk[parameter] = weights_map, name
-        self.model.tie_weights(recompute_mapping=False)
-
-    def read(self, value: Any) -> Any:
-        """The weight that a placeholder stands for; anything else as it is."""
-        if type(value) in (list, tuple):
-            return type(value)(map(self.read, value))
-        if isinstance(value, torch.Tensor) and value in self._on_disk:
-            weights_map, name = self._on_disk[value]
-            return weights_map[name]
-        return value
-
-    def keep(self, module: torch.nn.Module) -> None:
-        """Reads a module's weights for good, so that they can be changed."""
-        for parameter in module.parameters():
-            parameter.data = self.read(parameter)
-            self._on_disk.pop(parameter, None)
-
-    @contextmanager
-    def copied(self, module: torch.nn.Module, dtype: torch.dtype | None = None) -> Iterator[None]:
-        """Inside, the module has real weights. What is done to them there is then undone."""
-        before = {parameter: parameter.data for parameter in module.parameters()}
-        for parameter in before:
-            # With a dtype, a copy, so that adding to it in place reaches no other module.
-            parameter.data = self.read(parameter).to(dtype, copy=dtype is not None)
-        try:
-            yield
-        finally:
-            for parameter, data in before.items():
-                parameter.data = data
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        # Asking for a weight's shape or dtype need not read it.
-        if function.__name__ == "__get__" and not torch.is_tensor(answer := function(*args)):
-            return answer
-        named = {name: self.read(value) for name, value in (kwargs or {}).items()}
-        return function(*self.read(args), **named)
-
-
 SHARD_BYTES = 64 << 20
-# What float32 rounding may change of a layer's output. A lost update shows far above it.
+# The relative change in a layer's output that float32 rounding explains. A merge that loses the
+# adapter's update changes the output by far more.
 _LAYER_TOLERANCE = 1e-4
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+"""The positional and keyword arguments of one forward call of a layer."""
 
 
 def _adapted_layers(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """PEFT's outermost wrappers, by the names of the layers that they replaced."""
+    """Yields each outermost PEFT wrapper, with the name of the layer that it wraps."""
     for name, child in module.named_children():
         if isinstance(child, BaseTunerLayer | AuxiliaryTrainingWrapper):
             yield prefix + name, child
@@ -113,8 +43,8 @@ def _adapted_layers(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple
             yield from _adapted_layers(child, f"{prefix}{name}.")
 
 
-def _without_wrapper(layer: torch.nn.Module) -> Any:
-    """What `merge_and_unload` does to each layer."""
+def _merge_layer(layer: torch.nn.Module) -> Any:
+    """Merges one PEFT layer and returns the plain layer, as `merge_and_unload` does for a model."""
     if hasattr(layer, "unload_and_optionally_merge_module"):
         return layer.unload_and_optionally_merge_module(
             merge=True, safe_merge=False, adapter_names=None
@@ -124,26 +54,31 @@ def _without_wrapper(layer: torch.nn.Module) -> Any:
 
 
 def _replay(layer: torch.nn.Module, call: Call) -> torch.Tensor:
+    """Returns the layer's output in float32 for recorded inputs, cast to the layer's dtype."""
+    args, kwargs = call
     dtype = next(layer.parameters()).dtype
 
     def cast(value: Any) -> Any:
         return value.to(dtype) if torch.is_tensor(value) and value.is_floating_point() else value
 
-    output = layer(*map(cast, call[0]), **{name: cast(value) for name, value in call[1].items()})
+    output = layer(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
     return (output if torch.is_tensor(output) else output[0]).float()
 
 
 class _Merger:
-    """The merged model's tensors, each computed when it is asked for."""
+    """Computes the tensors of the merged model on demand, one adapted layer at a time."""
 
     def __init__(self, lazy: LazyModel, run: Run, tokenizer: PreTrainedTokenizerFast) -> None:
-        self._lazy, model, recipe = lazy, lazy.model, run.recipe
-        ends = model.get_input_embeddings(), model.get_output_embeddings()
-        self.embedding, self.head = (f"{embeddings.name_of(model, end)}.weight" for end in ends)
+        self._lazy = lazy
+        model = lazy.model
+        recipe = run.recipe
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        self.embedding_name = f"{embeddings.name_of(model, embedding)}.weight"
+        self.head_name = f"{embeddings.name_of(model, head)}.weight"
         settings = read_json(run.adapter_dir / "adapter_config.json")
         if recipe.adds_tokens or settings.get("trainable_token_indices"):
-            for table in (*ends, *embeddings.side_tables(model).values()):
-                lazy.keep(table)
+            for table in (embedding, head, *embeddings.side_tables(model).values()):
+                lazy.load(table)
         embeddings.grow(model, len(tokenizer))
         self.shapes = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
         adapted = loader.attach_adapter(model, run.adapter_dir, len(tokenizer))
@@ -153,19 +88,25 @@ class _Merger:
             layer.register_forward_pre_hook(self._record, with_kwargs=True)
         with lazy:
             self.logits = probe(adapted, tokenizer, recipe.hardware.precision)
+            """The unmerged model's logits for a short text, which the merged model must match."""
 
     def _record(
         self, layer: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
+        """Keeps the inputs of a layer's first forward call, for checking the layer's merge."""
         self._calls.setdefault(layer, (args, kwargs))
 
     def _merged(self, name: str) -> dict[str, Any]:
-        """One layer's merged tensors, checked by its output in float32, where small faults show."""
+        """Merges the adapted layer with this name, and returns its tensors.
+
+        The layer's outputs before and after are compared in float32, where small faults show.
+        """
         layer = self._layers[name]
-        call = self._calls.get(layer)  # Text never reaches a vision tower.
-        with self._lazy.copied(layer, torch.float32 if isinstance(layer, BaseTunerLayer) else None):
+        call = self._calls.get(layer)  # A layer in a vision tower is never called for text.
+        dtype = torch.float32 if isinstance(layer, BaseTunerLayer) else None
+        with self._lazy.loaded_temporarily(layer, dtype):
             expected = _replay(layer, call) if call else None
-            merged = _without_wrapper(layer)
+            merged = _merge_layer(layer)
             if call and expected is not None:
                 error = (_replay(merged, call) - expected).norm()
                 if not error <= _LAYER_TOLERANCE * expected.norm():
@@ -174,25 +115,34 @@ class _Merger:
             return {key: tensor.to(self.shapes[key].dtype) for key, tensor in tensors.items()}
 
     def tensors(self, names: list[str]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+        """Returns the merged model's tensors with these names, and any others of their layers."""
+        tensors: dict[str, Any] = {}
         for name in names:
-            if name in found:
+            if name in tensors:
                 continue
-            if owner := next((each for each in self._layers if name.startswith(f"{each}.")), None):
-                found |= self._merged(owner)
+            owner = next((layer for layer in self._layers if name.startswith(f"{layer}.")), None)
+            if owner:
+                tensors |= self._merged(owner)
             else:
-                found[name] = self._lazy.read(self._lazy.model.get_parameter_or_buffer(name))
-        return found
+                tensors[name] = self._lazy.read(self._lazy.model.get_parameter_or_buffer(name))
+        return tensors
 
 
 def _block_of(name: str) -> str:
-    """A layer stays in one shard, as saving may join or split its tensors."""
+    """Returns the name of the numbered block, or else of the module, that a tensor belongs to.
+
+    A block stays in one shard, because saving may join or split its tensors.
+    """
     numbered = re.match(r".*?\.\d+\.", name)
     return numbered[0] if numbered else name.rpartition(".")[0]
 
 
 def _shards(merger: _Merger, checksums: Checksums) -> Iterator[dict[str, Any]]:
-    """Fills `checksums` on the way. A head that equals the embedding is left out."""
+    """Yields the merged tensors in shards of about `SHARD_BYTES`, and fills in `checksums`.
+
+    An output head that equals the input embedding is left out. Each shard is emptied when the next
+    is requested, to free its memory.
+    """
     shard: dict[str, Any] = {}
     for _, block in groupby(merger.shapes, _block_of):
         names = [name for name in block if name not in checksums]
@@ -201,13 +151,15 @@ def _shards(merger: _Merger, checksums: Checksums) -> Iterator[dict[str, Any]]:
             shard.clear()
         shard |= merger.tensors(names)
         checksums |= {name: checksum(shard[name]) for name in shard.keys() - checksums.keys()}
-        if merger.head in shard and checksums[merger.head] == checksums.get(merger.embedding):
-            del shard[merger.head]
+        head = merger.head_name
+        if head in shard and checksums[head] == checksums.get(merger.embedding_name):
+            del shard[head]
     if shard:
         yield shard
 
 
 def _name_shards(parts: list[Path], folder: Path, totals: dict[str, int]) -> None:
+    """Gives the shard files the names that transformers expects, and indexes them if several."""
     if len(parts) == 1:
         parts[0].rename(folder / SAFE_WEIGHTS_NAME)
         return
@@ -223,9 +175,10 @@ def _name_shards(parts: list[Path], folder: Path, totals: dict[str, int]) -> Non
 def _write(
     run: Run, tokenizer: PreTrainedTokenizerFast, dtype: torch.dtype, folder: Path, scratch: str
 ) -> tuple[Checksums, Any]:
-    """Returns what the folder must give when it is read: each tensor, and the logits."""
+    """Writes the merged model to `folder`, and returns its expected tensor checksums and logits."""
     lazy = LazyModel(run.recipe.model, dtype, scratch, loader.lacks_tower(run))
-    merger, model = _Merger(lazy, run, tokenizer), lazy.model
+    merger = _Merger(lazy, run, tokenizer)
+    model = lazy.model
     checksums: Checksums = {}
     parts: list[Path] = []
     totals = {"total_parameters": 0, "total_size": 0}
@@ -237,9 +190,11 @@ def _write(
         parts.append((folder / SAFE_WEIGHTS_NAME).rename(folder / f"part-{len(parts)}"))
     _name_shards(parts, folder, totals)
     for config in (model.config, model.config.get_text_config()):
-        config.tie_word_embeddings = checksums[merger.head] == checksums[merger.embedding]
+        config.tie_word_embeddings = checksums[merger.head_name] == checksums[merger.embedding_name]
     companion_files.save_config(model, folder, run.recipe.model)
-    companion_files.save_tokenizer(tokenizer, folder, companion_files.origin_of(run.recipe.model))
+    companion_files.save_tokenizer(
+        tokenizer, folder, companion_files.tokenizer_origin(run.recipe.model)
+    )
     return checksums, merger.logits
 
 
@@ -251,10 +206,11 @@ def _read_back(
     scratch: str,
     expected: Checksums,
 ) -> Any:
+    """Checks the saved model's tensors against `expected`, and returns its logits for a probe."""
     lazy = LazyModel(loader.folder_settings(folder, recipe), dtype, scratch, text_only=False)
     tensors = lazy.model.state_dict(keep_vars=True)
-    found = {name: checksum(lazy.read(tensor)) for name, tensor in tensors.items()}
-    verification.compare_tensors("model", expected, found)
+    actual = {name: checksum(lazy.read(tensor)) for name, tensor in tensors.items()}
+    verification.compare_tensors("model", expected, actual)
     with lazy:
         return probe(lazy.model, tokenizer, recipe.hardware.precision)
 
@@ -262,8 +218,12 @@ def _read_back(
 def _merge_quantized(
     run: Run, tokenizer: PreTrainedTokenizerFast, dtype: torch.dtype, folder: Path
 ) -> tuple[Any, Any]:
-    """Transformers reads a checkpoint that is stored quantized only as a whole."""
-    recipe, precision = run.recipe, run.recipe.hardware.precision
+    """Merges into a base that is stored quantized, and returns the logits before and after.
+
+    The whole model is held in memory, as transformers cannot read such a checkpoint in parts.
+    """
+    recipe = run.recipe
+    precision = recipe.hardware.precision
     model = base.load_weights(recipe.model, dtype, loader.lacks_tower(run))
     if getattr(model, "is_quantized", False):  # Rounding to 4 bits again would lose the update.
         model = model.dequantize(dtype)
@@ -278,9 +238,14 @@ def _merge_quantized(
 
 @torch.no_grad()
 def merge_adapter(run: Run) -> Verification:
-    """On the CPU, into the base's own 16- or 32-bit weights, also after training in 4 bits."""
-    recipe, precision = run.recipe, run.recipe.hardware.precision
-    dtype, tokenizer = runtime.DTYPES[precision], loader.load_tokenizer(run.adapter_dir, recipe)
+    """Writes `model/` by merging the run's adapter into its base on the CPU, and verifies it.
+
+    The merge uses the base's 16- or 32-bit weights, even if the run was trained in 4 bits.
+    """
+    recipe = run.recipe
+    precision = recipe.hardware.precision
+    dtype = runtime.DTYPES[precision]
+    tokenizer = loader.load_tokenizer(run.adapter_dir, recipe)
     with storage.atomic_folder(run.model_dir) as folder:
         if getattr(base.load_config(recipe.model, None), "quantization_config", None):
             expected, actual = _merge_quantized(run, tokenizer, dtype, folder)

@@ -1,4 +1,4 @@
-"""Writes what was trained, as `adapter/` or `model/`, and proves it by reading it back."""
+"""Writes the trained weights as `adapter/` or `model/`, and reads them back to verify them."""
 
 from functools import partial
 from pathlib import Path
@@ -26,7 +26,7 @@ from runner.runs.identity import ResolvedRecipe
 from runner.runs.summary import Lineage, Verification
 from runner.system.processes import without_unsloth
 
-# A shard passes through the host's memory whole.
+# Saving holds one whole shard in the host's memory, so shards are kept small.
 _SHARD_SIZE = "2GB"
 
 
@@ -37,15 +37,18 @@ def save(
     recipe: Recipe,
     **options: Any,
 ) -> None:
+    """Saves the weights, config and tokenizer. `options` go to `save_pretrained`."""
     companion_files.save_weights(model, folder, **options)
     companion_files.hide_base_in_adapter(folder, recipe.private)
     if (folder / "config.json").exists():
         companion_files.save_config(model, folder, recipe.model)
-    companion_files.save_tokenizer(tokenizer, folder, companion_files.origin_of(recipe.model))
+    companion_files.save_tokenizer(
+        tokenizer, folder, companion_files.tokenizer_origin(recipe.model)
+    )
 
 
 def _checksums(weights: dict[str, Any], recipe: Recipe) -> Checksums:
-    # PEFT reads layers that were trained whole into the base's dtype.
+    # PEFT loads fully trained layers in the base's dtype, so the checksums use that dtype.
     dtype = base.weights_dtype(recipe)
     return {name: checksum(weight, dtype) for name, weight in weights.items()}
 
@@ -53,7 +56,9 @@ def _checksums(weights: dict[str, Any], recipe: Recipe) -> Checksums:
 def _read_back(
     recipe: Recipe, folder: Path, traits: Traits, weights: Checksums, logits: torch.Tensor
 ) -> Verification:
-    hardware, adapted = recipe.hardware, recipe.adapter.kind != "none"
+    """Loads an export, and raises unless its tokenizer, weights and logits are the given ones."""
+    hardware = recipe.hardware
+    adapted = recipe.adapter.kind != "none"
     name = "adapter" if adapted else "model"
     with runtime.configured(hardware):
         tokenizer = load_tokenizer(folder, recipe)
@@ -62,32 +67,36 @@ def _read_back(
             model = attach_adapter(base.load_base(recipe, None), folder, len(tokenizer))
         else:
             model = base.load_on_device(folder_settings(folder, recipe), torch.float32, hardware)
-        found = model.state_dict()
-        read = _checksums({key: found[key] for key in weights.keys() & found.keys()}, recipe)
-        verification.compare_tensors(name, weights, read)
+        state = model.state_dict()
+        loaded = _checksums({key: state[key] for key in weights.keys() & state.keys()}, recipe)
+        verification.compare_tensors(name, weights, loaded)
         actual = probe(model, tokenizer, hardware.precision)
         return verification.compare_logits(name, torch.tensor(logits), actual, hardware.precision)
 
 
 def export_trained(plan: RunPlan, model: CausalLM, run: Run) -> dict[str, Verification]:
-    """Writes `adapter/`, or else `model/`. Empties `model`, so that it is never held twice."""
-    recipe, tokenizer = plan.recipe, plan.vocabulary.tokenizer
-    hardware, adapted = recipe.hardware, recipe.adapter.kind != "none"
+    """Writes and verifies `adapter/`, or `model/` if the run has no adapter.
+
+    Returns the verification under the folder's name. The weights of `model` are freed before the
+    export is read back, so that two copies are never in memory.
+    """
+    recipe = plan.recipe
+    tokenizer = plan.vocabulary.tokenizer
+    adapted = recipe.adapter.kind != "none"
     target = run.adapter_dir if adapted else run.model_dir
     with storage.atomic_folder(target) as folder:
-        # PEFT saves new rows but not their biases, unless it saves the layers whole.
-        has_bias = getattr(model.get_output_embeddings(), "bias", None) is not None
-        whole = {"save_embedding_layers": recipe.adds_tokens and has_bias}
-        save(
-            model,
-            tokenizer,
-            folder,
-            recipe,
-            **(whole if adapted else {"max_shard_size": _SHARD_SIZE}),
-        )
-        trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        if adapted:
+            # PEFT saves new tokens' rows but not their biases, unless it saves the whole layers.
+            has_bias = getattr(model.get_output_embeddings(), "bias", None) is not None
+            saves_layers = recipe.adds_tokens and has_bias
+            save(model, tokenizer, folder, recipe, save_embedding_layers=saves_layers)
+        else:
+            save(model, tokenizer, folder, recipe, max_shard_size=_SHARD_SIZE)
+        trained = {
+            name: weight for name, weight in model.named_parameters() if weight.requires_grad
+        }
         weights = _checksums(trained, recipe)
-        logits = probe(model, tokenizer, hardware.precision).numpy()
+        logits = probe(model, tokenizer, recipe.hardware.precision).numpy()
         del trained
         model.to_empty(device="meta")
         runtime.release_memory()
@@ -101,7 +110,7 @@ def export_trained(plan: RunPlan, model: CausalLM, run: Run) -> dict[str, Verifi
 
 
 def export_checkpoint(run: Run) -> Verification:
-    """A finished run's export once more, on this machine. Nothing is trained."""
+    """Writes a finished run's trained export again from its last checkpoint, without training."""
     recipe = run.recipe.replace(hardware=hardware_for(run.recipe))
     with runtime.configured(recipe.hardware):
         hub.fetch_weights(recipe.model)

@@ -1,4 +1,4 @@
-"""Proves an export by comparing what is read back from disk: each tensor, logits and tokens."""
+"""Verifies an export by comparing its tensors, logits and tokenizer with the originals."""
 
 import zlib
 
@@ -10,8 +10,8 @@ from runner.model import base, runtime
 from runner.model.traits import CausalLM
 from runner.runs.summary import Verification
 
-# The root-mean-square difference that rounding explains, relative to the logits' spread. In 16
-# bits that is more than a whole adapter may change, so the tensors are compared too.
+# The root-mean-square difference of logits that rounding explains, relative to their standard
+# deviation. In 16 bits that can exceed an adapter's whole effect, so tensors are compared too.
 TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2, "bf16": 1.5e-1}
 _PROBE_TEXT = "The 3 foxes asked: what is 12 + 30?"
 _AWKWARD_TEXT = " Ünï 日本語 🦊 DON'T  1234.5\n\n\tx "
@@ -23,8 +23,8 @@ Traits = dict[str, object]
 
 @torch.no_grad()
 def probe(model: CausalLM, tokenizer: PreTrainedTokenizerFast, precision: str) -> torch.Tensor:
-    """The logits for one short text."""
-    # The last id is a new token, where there are any.
+    """Returns the model's logits for one short, fixed text, as float32 on the CPU."""
+    # The vocabulary's last id is included because it is a new token, if the run added any.
     ids = [len(tokenizer) - 1, *tokenizer(_PROBE_TEXT).input_ids]
     batch = torch.tensor([ids[: base.context_length(model.config)]], device=model.device)
     mixed = precision != "fp32"
@@ -36,7 +36,9 @@ def probe(model: CausalLM, tokenizer: PreTrainedTokenizerFast, precision: str) -
 def compare_logits(
     folder: str, expected: torch.Tensor, actual: torch.Tensor, precision: str
 ) -> Verification:
-    difference, tolerance = actual - expected, TOLERANCE[precision]
+    """Returns how far the logits differ, or raises `RunFailed` if rounding cannot explain it."""
+    difference = actual - expected
+    tolerance = TOLERANCE[precision]
     relative = float(difference.square().mean().sqrt() / expected.std())
     if not relative <= tolerance:
         raise RunFailed(
@@ -48,7 +50,7 @@ def compare_logits(
 
 
 def tokenizer_traits(tokenizer: PreTrainedTokenizerFast) -> Traits:
-    """Its tokens, its template, and what it makes of text around added tokens."""
+    """Returns what saving must preserve of a tokenizer: vocabulary, template and sample results."""
     added = sorted(tokenizer.get_added_vocab(), key=tokenizer.convert_tokens_to_ids)
     texts = [_PROBE_TEXT, _AWKWARD_TEXT, *(f"{t}the {t} fox{t}s" for t in added[:20] + added[-20:])]
     encoded = tokenizer(texts).input_ids
@@ -61,23 +63,23 @@ def tokenizer_traits(tokenizer: PreTrainedTokenizerFast) -> Traits:
 
 
 def compare_tokenizers(folder: str, expected: Traits, actual: PreTrainedTokenizerFast) -> None:
-    found = tokenizer_traits(actual)
-    if wrong := [name for name in expected if expected[name] != found[name]]:
+    traits = tokenizer_traits(actual)
+    if wrong := [name for name in expected if expected[name] != traits[name]]:
         raise RunFailed(
             f"{folder}/ read back from disk has another tokenizer: it differs in {wrong[0]}."
         )
 
 
 def checksum(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> int:
-    """A checksum of the values in `dtype`, to compare two models without both in memory."""
+    """Returns a CRC of the values in `dtype`, to compare two models without both in memory."""
     total = 0
     for part in tensor.detach().flatten().split(_VALUES_AT_A_TIME):
         total = zlib.crc32(part.to("cpu", dtype).contiguous().view(torch.uint8).numpy(), total)
     return total
 
 
-def compare_tensors(folder: str, expected: Checksums, found: Checksums) -> None:
-    if wrong := [name for name, value in expected.items() if found.get(name) != value]:
+def compare_tensors(folder: str, expected: Checksums, actual: Checksums) -> None:
+    if wrong := [name for name, value in expected.items() if actual.get(name) != value]:
         raise RunFailed(
             f"{folder}/ read back from disk has other weights: {len(wrong):,} of "
             f"{len(expected):,} tensors differ, such as {wrong[0]}."
