@@ -34,7 +34,7 @@ CHATS = {
 
 
 def as_clients_send(messages):
-    """Each way in which a client may hand earlier turns to plain transformers."""
+    """Yields each form in which a client may hand earlier turns to plain transformers."""
     ideas = [turn.get("reasoning_content") for turn in messages]
     bare = [{k: v for k, v in turn.items() if k != "reasoning_content"} for turn in messages]
     spellings = [
@@ -71,10 +71,10 @@ def can_show_calls(tokenizer):
 
 
 @pytest.mark.parametrize("name", EVERY)
-def test_each_answer_follows_its_served_prompt_and_ends_in_a_stop(name, cli, basics):
+def test_each_answer_follows_its_served_prompt_and_ends_in_a_stop_token(name, cli, basics):
     own = families.save_chat_model(families.TEMPLATES[name].read_text(), "base")
     chats = [turns for kind, turns in CHATS.items() if "tool" not in kind or can_show_calls(own)]
-    rows = [{"messages": turns, "tools": TOOLS * ("barn" in str(turns))} for turns in chats]
+    rows = [{"messages": turns, "tools": TOOLS if "barn" in str(turns) else []} for turns in chats]
     tiny.write_rows("chats.jsonl", rows)
     recipe = [*basics, "model.source=base", "data.train=chats.jsonl", "data.holdout=0"]
     recipe += ["train.max_steps=1", "train.batch_size=64", "data.max_length=4096", "merge=false"]
@@ -114,7 +114,10 @@ def test_each_answer_follows_its_served_prompt_and_ends_in_a_stop(name, cli, bas
 def long_chat(exchanges):
     turns = [{"role": "system", "content": "Be brief."}]
     for n in range(exchanges):
-        turns += [user(f"Q{n}"), *[calls(f"P{n}"), result(f"R{n}")] * (n % 7 == 3), says(f"A{n}")]
+        turns.append(user(f"Q{n}"))
+        if n % 7 == 3:
+            turns += [calls(f"P{n}"), result(f"R{n}")]
+        turns.append(says(f"A{n}"))
     return Row("here", "messages", messages=turns, tools=TOOLS)
 
 
@@ -158,7 +161,7 @@ def test_the_turns_rendered_grow_linearly(name, monkeypatch):
 def test_the_date_is_fixed_and_saved_with_the_model(train):
     families.save_chat_model(families.TEMPLATES["llama3_2"].read_text(), "base")
     for date, shown in ((None, "26 Jul 2024"), ("2031-02-03", "03 Feb 2031")):
-        dated = [f"data.template_args.date={date}"] * bool(date)
+        dated = [f"data.template_args.date={date}"] if date else []
         run = train("model.source=base", "train.max_steps=1", *dated)
         tokenizer = AutoTokenizer.from_pretrained(run.model_dir)
         prompt = tokenizer.apply_chat_template([user("Q")], tokenize=False)

@@ -39,7 +39,7 @@ MARKED = (
     "{{ m.content ~ eos_token }}{% endgeneration %}{% else %}{{ m.content }}{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
 )
-# Template, whether it trims, and the end mark.
+# Template, whether it trims, and the stop token.
 STYLES = {
     "chatml": ("chatml", False, "<|im_end|>"),
     "alpaca": ("alpaca", False, "</s>"),
@@ -59,9 +59,9 @@ def setup(template, loss_on="responses", tokenizer=None):
 
 def chat(*contents, system=None):
     turns = [{"role": ("user", "assistant")[n % 2], "content": c} for n, c in enumerate(contents)]
-    return Row(
-        "here", "messages", messages=[{"role": "system", "content": system}] * bool(system) + turns
-    )
+    if system:
+        turns.insert(0, {"role": "system", "content": system})
+    return Row("here", "messages", messages=turns)
 
 
 def only(encoder, row):
@@ -92,15 +92,15 @@ exchanges = st.lists(st.tuples(*[contents.filter(str.strip)] * 2), min_size=1, m
 
 @pytest.mark.parametrize("style", STYLES)
 @given(exchanges, st.none() | contents)
-def test_exactly_the_answers_and_their_end_marks_are_trained(style, exchanges, system):
-    (tokenizer, encoder), (_, trims, end_mark) = SETUPS[style], STYLES[style]
+def test_exactly_the_answers_and_their_stop_tokens_are_trained(style, exchanges, system):
+    (tokenizer, encoder), (_, trims, stop_token) = SETUPS[style], STYLES[style]
     row = chat(*(turn for exchange in exchanges for turn in exchange), system=system)
     encoded = only(encoder, row)
     assert encoded.ids == tokenizer.apply_chat_template(row.messages)["input_ids"]
     found = trained(tokenizer, encoded)
     if style == "llama2":  # The template's space comes after the prompt.
         found = [each.removeprefix(" ") for each in found]
-    assert found == [(answer.strip() if trims else answer) + end_mark for _, answer in exchanges]
+    assert found == [(answer.strip() if trims else answer) + stop_token for _, answer in exchanges]
 
 
 @pytest.mark.parametrize(("question", "answer"), [("the ", "red"), ("a\n\n", "b"), ("the fo", "x")])
@@ -142,7 +142,7 @@ def test_text_has_one_bos_and_one_eos(text):
     assert trained(tokenizer, only(encoder, Row("here", "text", text))) == ["<s>fox</s>"]
 
 
-def test_a_template_without_an_end_token_gets_eos():
+def test_a_template_without_a_stop_token_gets_eos():
     tokenizer, encoder = setup(
         "{% for m in messages %}{{ m.role ~ '\\n' ~ m.content ~ '\\n' }}{% endfor %}"
         "{% if add_generation_prompt %}{{ 'assistant\\n' }}{% endif %}"
@@ -176,7 +176,7 @@ def fit(row, max_length, **settings):
     return tokenizer, whole, fitter.fit(whole) + fitter.close_block(), counts
 
 
-def test_a_cut_answer_keeps_its_template_and_gets_no_end_mark():
+def test_a_cut_answer_keeps_its_template_and_gets_no_stop_token():
     tokenizer, whole, (cut,), counts = fit(chat("fox " * 10, "the" + " owl" * 30), 40)
     assert (cut.ids, counts.rows_cut) == (whole.ids[:40], 1)
     assert tokenizer.decode(cut.ids[: cut.trained[0][0]]).endswith("<|im_start|>assistant\n")

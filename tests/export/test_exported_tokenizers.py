@@ -64,7 +64,8 @@ def test_the_export_splits_text_as_training_did(legacy, adapter, base, basics, c
     families.save_sentencepiece_tokenizer(base, legacy)
     settings = ["model.source=base", "data.template=plain", "data.holdout=0", f"adapter={adapter}"]
     rows, run = cli("preview", *basics, *settings, "--json").json, train(*settings)
-    for folder in (run.model_dir, *[run.adapter_dir] * (adapter == "lora")):
+    folders = [run.model_dir, run.adapter_dir] if adapter == "lora" else [run.model_dir]
+    for folder in folders:
         tokenizer = AutoTokenizer.from_pretrained(folder)
         for row, source in zip(rows, tiny.CONVERSATIONS, strict=False):
             asked = [{"role": "user", "content": source["prompt"]}]

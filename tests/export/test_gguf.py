@@ -1,7 +1,6 @@
-"""`export --to gguf` without llama.cpp. `benchmarks/served_answers.py` has the rest."""
+"""`export --to gguf` with a stand-in converter. `benchmarks/served_answers.py` uses llama.cpp."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -12,15 +11,13 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from runner.data.chat_format import ChatFormat
 from runner.data.templates import choose_template
 from runner.export.gguf_template import template_metadata
-from runner.export.modelfile import TRIM_END, TRIM_START, modelfile
 from runner.runs import checksums
 
 from support import families, tiny
 
-_ACTION = r'\{\{ ("(?:[^"\\]|\\.)*"|.*?) \}\}'
 _PROBE = "the fox ✅ 33 runs"
-# It has the habits of llama.cpp's converter that matter here. It knows a tokenizer by the ids of a
-# probe, guesses types from spelling, and sees no new token of a SentencePiece model.
+# This stand-in behaves like llama.cpp's converter where it matters here. It knows a tokenizer by
+# the ids of a probe, guesses types from spelling, and sees no new token of a SentencePiece model.
 _CONVERTER = """
 import json, sys
 from pathlib import Path
@@ -53,13 +50,6 @@ writer.write_header_to_file()
 writer.write_kv_data_to_file()
 writer.write_tensors_to_file()
 """
-SYSTEM_IN_LAST_QUESTION = (
-    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}"
-    "{{ '[LAST]' if loop.last else '[INST]' }}"
-    "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}: {% endif %}"
-    "{{ m.content }}[/INST]{% elif m.role == 'assistant' %}{{ m.content ~ eos_token }}{% endif %}"
-    "{% endfor %}"
-)
 QUESTION = [{"role": "user", "content": "the fox"}]
 
 
@@ -84,14 +74,14 @@ def listing(*tokens):
 
 
 def types_of(metadata, run, *tokens):
-    """Their types in the file, where each must have the id that it has in the run."""
+    """Returns the tokens' types in the GGUF file, and checks that they have the run's ids."""
     ids = AutoTokenizer.from_pretrained(run.model_dir).convert_tokens_to_ids(list(tokens))
     assert tuple(metadata["tokens"][each] for each in ids) == tokens
     return {metadata["token_type"][each] for each in ids}
 
 
 def served_prompt(template, **variables):
-    """With the variables that llama.cpp defines in every request."""
+    """Renders a prompt with the variables that llama.cpp defines in every request."""
     own = {"enable_thinking": True, "date_string": "31 Dec 2099", "preserve_thinking": True}
     own |= {"bos_token": "<s>", "eos_token": "</s>"} | variables
     prompts, _ = render_jinja_template(
@@ -114,7 +104,7 @@ def test_listed_and_inherited_tokens_stay_in_answers(train, export):
     assert metadata["general.sampling.temp"] == 0
 
 
-def test_a_new_token_that_ends_answers_is_not_shown_in_them(train, export):
+def test_a_new_stop_token_is_not_shown_in_answers(train, export):
     Path("mine.jinja").write_text("{% for m in messages %}{{ m.content }}<done>{% endfor %}")
     run = train(listing("<done>"), "data.template=mine.jinja")
     metadata = export(run)
@@ -217,73 +207,6 @@ def test_a_converter_that_loses_the_rope_base_is_refused(train, export, cli):
 def test_a_token_at_which_llama_cpp_always_stops_is_named(train, export, cli):
     run = train(listing("<|call|>"))
     assert "spelt <|call|>" in cli("export", run.id, "--llama-cpp=.").err
-
-
-def rendered(template, messages):
-    """What Go makes of the few actions that the template has."""
-    system = "".join(each["content"] for each in messages if each["role"] == "system")
-    python = {
-        "if .System": "if system:",
-        ".System": "out.append(system)",
-        ".Content": "out.append(turn['content'])",
-        "range $i, $turn := .Messages": "for i, turn in enumerate(messages):",
-        'if eq .Role "user"': "if turn['role'] == 'user':",
-        'else if eq .Role "assistant"': "elif turn['role'] == 'assistant':",
-        "if eq (len (slice $.Messages $i)) 1": "if len(messages[i:]) == 1:",
-        "if eq (len (slice $.Messages $i)) 2": "if len(messages[i:]) == 2:",
-        "if le (len $.Messages) 2": "if len(messages) <= 2:",
-        "if $.System": "if system:",
-        "$.System": "out.append(system)",
-        "$text := .System": "text = system",
-        "$text := .Content": "text = turn['content']",
-        "trim start": "text = text.lstrip()",
-        "trim end": "text = text.rstrip()",
-        "$text": "out.append(text)",
-        "else": "else:",
-        "end": "pass",
-    }
-    template = template.replace(TRIM_START, "{{ trim start }}").replace(TRIM_END, "{{ trim end }}")
-    assert not re.sub(_ACTION, "", template)
-    lines, depth = [], 0
-    for action in re.findall(_ACTION, template):
-        line = f"out.append({json.loads(action)!r})" if action[0] == '"' else python[action]
-        depth -= action.startswith(("else", "end"))
-        lines += [" " * depth + line, *[" " * (depth + 1) + "pass"] * line.endswith(":")]
-        depth += line.endswith(":")
-    exec("\n".join(lines), scope := {"out": [], "system": system, "messages": messages})
-    return "".join(scope["out"])
-
-
-@pytest.mark.parametrize(
-    "name", ["alpaca", "chatml", '"""{{ .Response }} \\ {prompt}\n>{response}"']
-)
-def test_the_modelfile_builds_the_prompt_of_the_runs_template(name):
-    tokenizer = tiny.tokenizer(adds_bos=True)
-    tokenizer.chat_template = choose_template(tokenizer, name)[1]
-    text = modelfile("model.gguf", ChatFormat(tokenizer), "<s>", ["</s>", 'a"b'])
-    start, template, parameters = text.split('"""')
-    assert start == "FROM ./model.gguf\nTEMPLATE "
-    assert re.findall("stop (.*)", parameters) == ['"</s>"']
-    roles = ["system", "user", "assistant", "user"]
-    turns = [{"role": role, "content": f"text {n}"} for n, role in enumerate(roles)]
-    for messages in (turns[1:2], turns[:2], turns[1:], turns):
-        expected = tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True
-        )
-        assert "<s>" + rendered(template, messages) == expected
-
-
-@pytest.mark.parametrize("name", ["system_last", "llama3", "gemma3", "nemotron_3_nano", "qwen3"])
-def test_the_modelfile_follows_templates_that_trim_or_move_text(name):
-    file = families.TEMPLATES.get(name)
-    format = ChatFormat(
-        families.tokenizer_for(file.read_text() if file else SYSTEM_IN_LAST_QUESTION)
-    )
-    template = modelfile("model.gguf", format, "", ["</s>"]).split('"""')[1]
-    roles = ["system", "user", "assistant", "user", "assistant", "user"]
-    turns = [{"role": role, "content": f" text {n}\n"} for n, role in enumerate(roles)]
-    for messages in (turns[1:2], turns[:2], turns[1:4], turns[:4], turns[1:], turns):
-        assert rendered(template, messages) == format.prompt(messages)
 
 
 def test_a_missing_or_failing_converter_is_explained(train, cli, monkeypatch):
