@@ -1,4 +1,4 @@
-"""A chat model's reply, taken apart into its reasoning, its content and its tool calls."""
+"""Parses a chat model's generated text into its reasoning, its content and its tool calls."""
 
 import json
 import re
@@ -19,11 +19,16 @@ _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 @dataclass(frozen=True)
 class Reply:
+    """A model's reply, both as the generated text and split into its parts."""
+
     text: str
-    """All that the model wrote, with its tags."""
+    """The whole generated text, including any reasoning, tool calls and their tags."""
     content: str
+    """The answer itself, without the reasoning and the tool calls."""
     reasoning: str | None = None
+    """The reasoning that came before the answer, without its tags, or None if there was none."""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """The parsed tool calls, each with a `name` and `arguments` under its `function` key."""
 
     def __str__(self) -> str:
         return self.text
@@ -33,70 +38,101 @@ class Reply:
 
     @property
     def prediction(self) -> str:
-        """The answer as one text: without reasoning, and with calls alike for any template."""
-        calls = [
-            {k: call["function"].get(k) for k in ("name", "arguments")} for call in self.tool_calls
-        ]
-        lines = (json.dumps(call, sort_keys=True, ensure_ascii=False) for call in calls)
-        return "\n".join([self.content.strip(), *lines]).strip()
+        """The text that metrics score: the content, then one line of JSON for each tool call.
+
+        Reasoning is left out, and tool calls are written the same way for every chat template.
+        """
+        lines = [self.content.strip()]
+        for call in self.tool_calls:
+            function = {key: call["function"].get(key) for key in ("name", "arguments")}
+            lines.append(json.dumps(function, sort_keys=True, ensure_ascii=False))
+        return "\n".join(lines).strip()
 
     def as_json(self) -> dict[str, Any]:
-        """The parts stand beside the text only where it is more than its content."""
+        """Returns the reply as a dict: only `text` if that equals the content, else all fields."""
         return {"text": self.text} if self.text == self.content else asdict(self)
 
     def as_message(self) -> Message:
-        more = {REASONING: self.reasoning, "tool_calls": self.tool_calls}
-        return {"role": "assistant", "content": self.content} | {k: v for k, v in more.items() if v}
+        """Returns the reply as an assistant message that can be appended to a conversation."""
+        message: Message = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message[REASONING] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = self.tool_calls
+        return message
 
 
 class ReplyReader:
+    """Parses generated text into a `Reply`, by the conventions of one model's chat template."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerFast, format: ChatFormat) -> None:
-        self._tokenizer, self._format = tokenizer, format
+        self._tokenizer = tokenizer
+        self._format = format
 
     def opened_by(self, prompt: str) -> str:
-        """The tag that opens the reasoning, if the prompt has already written it."""
-        opening, end = self._format.reasoning_marks[0], prompt.rstrip()
-        return prompt[len(end) - len(opening) :] if opening and end.endswith(opening) else ""
+        """Returns the reasoning start tag, such as `<think>`, if the prompt ends with it, else "".
+
+        Any white space that follows the tag in the prompt is included.
+        """
+        start_tag = self._format.reasoning_marks[0]
+        stripped = prompt.rstrip()
+        if start_tag and stripped.endswith(start_tag):
+            return prompt[len(stripped) - len(start_tag) :]
+        return ""
 
     def read(self, prompt: str, written: str, stop: str) -> Reply:
-        """`stop` is the token that ended `written`, if any did."""
-        text, (opening, closing) = self.opened_by(prompt) + written, self._format.reasoning_marks
-        reasoning, content = None, text.removeprefix(self._format.lead)
-        if opening and closing and (start := text.lstrip()).startswith(opening):
-            reasoning, _, content = start.removeprefix(opening).partition(closing)
-            reasoning, content = reasoning.strip() or None, content.lstrip()
-        if self._format.may_hold_call(written) and (
-            parsed := self._with_calls(prompt, written + stop)
-        ):
-            thought = parsed.get(REASONING) or parsed.get("thinking") or reasoning
-            beside = (parsed.get("content") or "").removesuffix(stop).strip()
-            return Reply(text, beside, thought, parsed["tool_calls"])
+        """Parses `written`, the text that the model generated after `prompt`, into a `Reply`.
+
+        `stop` is the text of the stop token that ended the generation, or empty if there was none.
+        """
+        text = self.opened_by(prompt) + written
+        reasoning, content = self._split_reasoning(text)
+        if self._format.may_hold_call(written):
+            parsed = self._parse_tool_calls(prompt, written + stop)
+            if parsed:
+                reasoning = parsed.get(REASONING) or parsed.get("thinking") or reasoning
+                content = (parsed.get("content") or "").removesuffix(stop).strip()
+                return Reply(text, content, reasoning, parsed["tool_calls"])
         with suppress(ValueError):  # A malformed call stays in the content, as text.
             calls = [json.loads(call) for call in _TAGGED_CALL.findall(content)]
             if calls and all(isinstance(call, dict) and "name" in call for call in calls):
-                wrapped = [{"type": "function", "function": call} for call in calls]
-                return Reply(text, _TAGGED_CALL.sub("", content).strip(), reasoning, wrapped)
+                tool_calls = [{"type": "function", "function": call} for call in calls]
+                return Reply(text, _TAGGED_CALL.sub("", content).strip(), reasoning, tool_calls)
         return Reply(text, content, reasoning)
 
-    def _with_calls(self, prompt: str, written: str) -> Message | None:
-        if self._schema:
-            with suppress(ValueError, LookupError, TypeError):
-                parsed = self._tokenizer.parse_response(written, self._schema, prefix=prompt)
-                calls = parsed.get("tool_calls") or []
-                if calls and all(isinstance(call["function"]["name"], str) for call in calls):
-                    return parsed
+    def _split_reasoning(self, text: str) -> tuple[str | None, str]:
+        """Returns the reasoning with which `text` starts, or None, and the rest of the text."""
+        start_tag, end_tag = self._format.reasoning_marks
+        stripped = text.lstrip()
+        if start_tag and end_tag and stripped.startswith(start_tag):
+            reasoning, _, content = stripped.removeprefix(start_tag).partition(end_tag)
+            return reasoning.strip() or None, content.lstrip()
+        return None, text.removeprefix(self._format.lead)
+
+    def _parse_tool_calls(self, prompt: str, written: str) -> Message | None:
+        """Parses `written` with the tokenizer, and returns the message if it has tool calls."""
+        if not self._response_template:
+            return None
+        with suppress(ValueError, LookupError, TypeError):
+            parsed = self._tokenizer.parse_response(written, self._response_template, prefix=prompt)
+            calls = parsed.get("tool_calls") or []
+            if calls and all(isinstance(call["function"]["name"], str) for call in calls):
+                return parsed
         return None
 
     @cached_property
-    def _schema(self) -> dict[str, Any] | None:
-        """How this model spells calls: by its own tokenizer, or by TRL for templates it knows."""
+    def _response_template(self) -> dict[str, Any] | None:
+        """The rules for parsing this model's tool calls, or None if they are not known.
+
+        The rules come from the tokenizer, or else from TRL if it knows the chat template.
+        """
         from trl.chat_template_utils import add_response_schema
 
-        if own := getattr(self._tokenizer, "response_template", None):
-            return own
-        holder = SimpleNamespace(
-            chat_template=without_settings(self._tokenizer.get_chat_template())
-        )
+        if template := getattr(self._tokenizer, "response_template", None):
+            return template
+        # TRL modifies the tokenizer that it is given, so it gets a stand-in.
+        chat_template = without_settings(self._tokenizer.get_chat_template())
+        stand_in = SimpleNamespace(chat_template=chat_template)
         with suppress(ValueError):
-            return add_response_schema(holder).response_template
+            return add_response_schema(stand_in).response_template
         return None

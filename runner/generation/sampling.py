@@ -1,4 +1,4 @@
-"""An answer while it is written, and how its next token is chosen from the logits."""
+"""Holds the state of each sequence being generated, and samples its next token from the logits."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -13,9 +13,11 @@ from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, Top
 
 @dataclass(frozen=True)
 class Sampling:
+    """The decoding settings for generation, named as in transformers' `GenerationConfig`."""
+
     max_new_tokens: int = 256
     temperature: float | None = None
-    """0 is greedy. By default, chat models are greedy and text models sample."""
+    """The temperature, where 0 is greedy. With None, chat models are greedy and others sample."""
     top_p: float = 1.0
     top_k: int = 50
     repetition_penalty: float = 1.0
@@ -24,30 +26,40 @@ class Sampling:
 
 @dataclass(eq=False)
 class Draft:
+    """One sequence during generation: its prompt, the tokens generated so far, and its limits."""
+
     prompt: list[int]
     limit: int
-    """The most tokens that it may write."""
+    """The maximum number of tokens to generate after the prompt."""
     random: np.random.Generator
-    """Its own, so that the other rows of its batch cannot change what it draws."""
+    """This sequence's own random generator, so that its samples do not depend on its batch."""
     choices: list[list[int]] = field(default_factory=list)
-    """If there are any, it writes one of them. Those that it has departed from are dropped."""
+    """The token ids of each answer that is still allowed. If empty, generation is unconstrained."""
     on_token: Callable[[list[int]], None] | None = None
+    """A callback for streaming, which gets all generated tokens whenever more are added."""
     written: list[int] = field(default_factory=list)
+    """The token ids generated so far, without the prompt."""
     done: bool = False
+    """Whether generation has ended: at a stop token, at the limit, or with a complete choice."""
 
     def __post_init__(self) -> None:
-        self.add([], ())
+        self.add([], ())  # This fills in the tokens with which all choices start.
 
     @property
     def tokens(self) -> list[int]:
+        """The prompt's token ids followed by the generated ones."""
         return self.prompt + self.written
 
     def add(self, tokens: list[int], stops: Sequence[int]) -> None:
+        """Appends generated tokens, and marks the sequence as done if it ends with them.
+
+        Choices that do not match the tokens are dropped, and the remaining choices' shared prefix
+        is filled in, as it needs no sampling.
+        """
         self.written += tokens
         if self.choices:
-            at = len(self.written)
-            self.choices = [each for each in self.choices if each[:at] == self.written]
-            # What all the remaining choices go on with needs no drawing.
+            length = len(self.written)
+            self.choices = [choice for choice in self.choices if choice[:length] == self.written]
             self.written = list(cast(list[int], os.path.commonprefix(self.choices)))
             self.done = len(self.choices) == 1 or self.written in self.choices
         elif tokens:
@@ -56,30 +68,37 @@ class Draft:
             self.on_token(self.written)
 
 
-def draw(drafts: list[Draft], logits: Tensor, sampling: Sampling, stops: Sequence[int]) -> None:
-    """Adds a token to each draft."""
-    for draft, row in zip(drafts, logits, strict=True):
+def draw(sequences: list[Draft], logits: Tensor, sampling: Sampling, stops: Sequence[int]) -> None:
+    """Picks the next token of each sequence from its row of `logits`, and appends it.
+
+    `logits` may be modified in place. `stops` holds the ids of the stop tokens.
+    """
+    for sequence, row in zip(sequences, logits, strict=True):
         if sampling.repetition_penalty != 1:
-            seen = torch.tensor([draft.tokens], device=row.device)
-            row[:] = RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(seen, row[None])[
-                0
-            ]
-        if draft.choices:
-            allowed = [*{each[len(draft.written)] for each in draft.choices}]
-            kept = row[allowed].nan_to_num(0)
-            row.fill_(-torch.inf)[allowed] = kept
+            penalize = RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)
+            seen = torch.tensor([sequence.tokens], device=row.device)
+            row[:] = penalize(seen, row[None])[0]
+        if sequence.choices:
+            allowed = list({choice[len(sequence.written)] for choice in sequence.choices})
+            allowed_logits = row[allowed].nan_to_num(0)
+            row.fill_(-torch.inf)
+            row[allowed] = allowed_logits
     if sampling.temperature:
-        logits = logits / sampling.temperature
-        if sampling.top_k:
-            logits = TopKLogitsWarper(sampling.top_k)(None, logits)
-        if sampling.top_p < 1:
-            logits = TopPLogitsWarper(sampling.top_p)(None, logits)
-        totals = logits.softmax(-1).cumsum(-1)
-        shares = totals.new_tensor([[1 - draft.random.random()] for draft in drafts])
-        # The first token that reaches the share, and has any chance at all.
-        reached = totals >= shares * totals[:, -1:] * (1 - 1e-6)
-        tokens = (reached & (logits > -torch.inf)).byte().argmax(-1)
+        tokens = _sample(sequences, logits / sampling.temperature, sampling)
     else:
         tokens = logits.argmax(-1)
-    for draft, token in zip(drafts, tokens.tolist(), strict=True):
-        draft.add([token], stops)
+    for sequence, token in zip(sequences, tokens.tolist(), strict=True):
+        sequence.add([token], stops)
+
+
+def _sample(sequences: list[Draft], logits: Tensor, sampling: Sampling) -> Tensor:
+    """Samples one token id per row after top-k and top-p, with each sequence's random generator."""
+    if sampling.top_k:
+        logits = TopKLogitsWarper(sampling.top_k)(None, logits)
+    if sampling.top_p < 1:
+        logits = TopPLogitsWarper(sampling.top_p)(None, logits)
+    cumulative = logits.softmax(-1).cumsum(-1)
+    quantiles = cumulative.new_tensor([[1 - sequence.random.random()] for sequence in sequences])
+    # Take the first token whose cumulative probability reaches the quantile and that is not masked.
+    reached = cumulative >= quantiles * cumulative[:, -1:] * (1 - 1e-6)
+    return (reached & (logits > -torch.inf)).byte().argmax(-1)

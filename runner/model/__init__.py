@@ -1,1 +1,1 @@
-"""Base models, tokenizers and adapters, and the plan of a run that needs none of their weights."""
+"""Loads base models, tokenizers and adapters, and plans a run before any weight is loaded."""

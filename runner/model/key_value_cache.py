@@ -1,7 +1,8 @@
-"""The key-value cache for generating many packed rows at once, and attention over it.
+"""A KV cache for generating a batch of rows without padding, and attention over that cache.
 
-The model sees only real tokens, and each row may add a different number of them in a forward pass.
-So no padding is computed, and rows can be copied or dropped between two forward passes.
+The model gets the new tokens of all rows packed into one sequence, and each row may add a different
+number of them. No padding goes through its layers, and rows can be copied or dropped between two
+forward passes.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,94 +12,122 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+# A full cache grows by at least this many further positions, so that it is seldom reallocated.
 _SPARE_TOKENS = 32
 
 
 class KeyValueCache:
-    """Holds each layer's keys and values. Call `begin_pass` before each forward pass."""
+    """Holds every layer's keys and values for a batch of rows of different lengths.
+
+    A new cache has one empty row. Call `begin_pass` before each forward pass; the model's layers
+    then call `attend` in order.
+    """
 
     def __init__(self, device: torch.device, kernel: Callable[..., Tensor]) -> None:
         self.kernel = kernel
         """The attention function for cached keys, with the signature of torch's SDPA."""
         self.lengths = np.zeros(1, int)
-        """The number of cached tokens in each row. A new cache has one empty row."""
+        """The number of cached tokens in each row."""
         self._device = device
-        self._layer = 0
-        self._first = 0
         self._layers: list[list[Tensor]] = []
-        """Each layer's keys and values, in shape (rows, heads, positions, features)."""
+        """Each layer's keys and values, both of shape (rows, heads, positions, head size)."""
+
+        # The other attributes describe the current forward pass.
+        self._next_layer = 0
+        self._first_active_row = 0
+        # For each new token: its row, counted from the first active one, its index among that
+        # row's new tokens, and its position in the row.
+        self._rows = self._offsets = self._positions = torch.zeros(0)
+        self._query_positions = torch.zeros(0)
+        """The new tokens' positions, padded to the shape (active rows, most new tokens)."""
         self._masks: dict[tuple[int | None, int], Tensor] = {}
-        self._rows = self._offsets = self._positions = self._queries = torch.zeros(0)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)
 
     def select(self, rows: Sequence[int]) -> None:
-        """Keeps only these rows, in this order. A row that is listed twice is copied."""
+        """Reorders the cache to hold just the given rows. A row that is listed twice is copied."""
         order = np.array(rows)
-        shrinks = len(rows) <= len(self.lengths)
+        fits_in_place = len(rows) <= len(self.lengths)
         moved = (order != np.arange(len(order))).nonzero()[0]
-        places, origins, everyone = map(self._tensor, (moved, order[moved], order))
+        destinations, origins, selected = map(self._tensor, (moved, order[moved], order))
         for layer in self._layers:
-            for index, stored in enumerate(layer):
-                if shrinks:  # Rows that stay in their place are not copied.
-                    stored[places] = stored[origins]
-                layer[index] = stored[: len(order)] if shrinks else stored[everyone]
+            for index, cached in enumerate(layer):
+                if fits_in_place:  # Rows that keep their index are not copied.
+                    cached[destinations] = cached[origins]
+                    layer[index] = cached[: len(order)]
+                else:
+                    layer[index] = cached[selected]
         self.lengths = self.lengths[order]
 
     def begin_pass(self, counts: Sequence[int]) -> Tensor:
-        """Announces how many new tokens each row adds in this pass, and returns their positions."""
-        before = self.lengths[:, None]
-        self.lengths = self.lengths + counts
-        # Rows come sorted by length, so the rows without new tokens come first.
-        self._first = int(np.flatnonzero(counts)[0])
-        grid = before[self._first :] + np.arange(max(counts))
-        ends = self.lengths[self._first :, None]
+        """Prepares a forward pass in which row i adds `counts[i]` tokens, possibly zero.
+
+        Returns the position ids of the new tokens, packed row after row.
+        """
+        old_lengths = self.lengths
+        self.lengths = old_lengths + counts
+        # Rows are sorted by length, so the rows without new tokens come first and can be skipped.
+        first = self._first_active_row = int(np.flatnonzero(counts)[0])
+        grid = old_lengths[first:, None] + np.arange(max(counts))
+        ends = self.lengths[first:, None]
         rows, offsets = (grid < ends).nonzero()
-        self._rows, self._offsets = self._tensor(rows), self._tensor(offsets)
+        self._rows = self._tensor(rows)
+        self._offsets = self._tensor(offsets)
         self._positions = self._tensor(grid[rows, offsets])
-        # An empty query slot gets its row's last position, so that its mask is never all false.
-        self._queries = self._tensor(np.minimum(grid, ends - 1).clip(0))
-        self._layer = 0
+        # A padding query takes the position of its row's last token, so that its mask is not empty.
+        self._query_positions = self._tensor(np.minimum(grid, ends - 1).clip(0))
+        self._next_layer = 0
         self._masks = {}
         return self._positions
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, window: int | None, kernel: Callable[..., Tensor]
     ) -> Tensor:
-        """Caches the next layer's `k` and `v`, and returns its attention output for each token."""
+        """Caches the next layer's new keys and values, and returns that layer's attention output.
+
+        `q`, `k`, `v` and the result have the shape (new tokens, heads, head size). `window` is the
+        layer's sliding window, and `kernel(queries, keys, values, mask)` computes the attention.
+        """
         keys, values = self._store(k.to(v.dtype), v)
-        is_full = len(q) == self._queries.numel()  # Every row adds the same number of tokens.
-        if is_full:
-            queries = q.to(v.dtype).unflatten(0, self._queries.shape)
+        grid = self._query_positions
+        has_equal_counts = len(q) == grid.numel()
+        if has_equal_counts:
+            queries = q.to(v.dtype).unflatten(0, grid.shape)
         else:
-            queries = v.new_zeros(*self._queries.shape, *q.shape[1:])
+            queries = v.new_zeros(*grid.shape, *q.shape[1:])
             queries[self._rows, self._offsets] = q.to(v.dtype)
-        # Heads that share their keys count as further queries, so the keys are never repeated.
+        # Query heads that share a key head become further queries, so the keys are never repeated.
         group = q.shape[1] // k.shape[1]
         folded = queries.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3)
         output = kernel(folded, keys, values, self._mask(window, group))
         output = output.unflatten(2, (-1, group)).transpose(1, 2)
-        output = output.flatten(0, 1) if is_full else output[self._rows, self._offsets]
+        output = output.flatten(0, 1) if has_equal_counts else output[self._rows, self._offsets]
         return output.flatten(1, 2)
 
-    def _store(self, *new: Tensor) -> list[Tensor]:
-        if self._layer == len(self._layers):
-            self._layers.append(
-                [x.new_zeros(len(self.lengths), x.shape[1], 0, x.shape[2]) for x in new]
-            )
-        layer = self._layers[self._layer]
+    def _store(self, *keys_and_values: Tensor) -> list[Tensor]:
+        """Appends new keys and values to the next layer's cache, and returns its active rows."""
+        if self._next_layer == len(self._layers):
+            rows = len(self.lengths)
+            empty = [new.new_zeros(rows, new.shape[1], 0, new.shape[2]) for new in keys_and_values]
+            self._layers.append(empty)
+        layer = self._layers[self._next_layer]
+        self._next_layer += 1
         longest = int(self.lengths.max())
-        self._layer += 1
-        for index, tokens in enumerate(new):
-            if (missing := longest - layer[index].shape[2]) > 0:
+        for index, new in enumerate(keys_and_values):
+            missing = longest - layer[index].shape[2]
+            if missing > 0:
                 layer[index] = pad(layer[index], (0, 0, 0, missing + _SPARE_TOKENS + longest // 8))
-            layer[index][self._first :][self._rows, :, self._positions] = tokens
-        return [stored[self._first :, :, :longest] for stored in layer]
+            layer[index][self._first_active_row :][self._rows, :, self._positions] = new
+        return [cached[self._first_active_row :, :, :longest] for cached in layer]
 
     def _mask(self, window: int | None, group: int) -> Tensor:
+        """Returns the current forward pass's causal mask, limited to the sliding `window` if any.
+
+        Each query is repeated `group` times, once for each query head that shares a key head.
+        """
         if (window, group) not in self._masks:
             keys = torch.arange(int(self.lengths.max()), device=self._device)
-            distance = self._queries.repeat_interleave(group, 1)[:, None, :, None] - keys
+            distance = self._query_positions.repeat_interleave(group, 1)[:, None, :, None] - keys
             self._masks[window, group] = (distance >= 0) & (distance < (window or len(keys)))
         return self._masks[window, group]

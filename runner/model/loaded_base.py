@@ -1,4 +1,4 @@
-"""A base that is loaded once, and lent to one run after another."""
+"""Keeps a base model in memory, so that a sweep's worker loads it once for many runs."""
 
 import copy
 import gc
@@ -11,77 +11,107 @@ from transformers import PreTrainedModel
 
 from runner.config.schema import Model, Recipe
 from runner.model import runtime
+from runner.model.traits import embedding_and_head
 from runner.runs import hub
 
 T = TypeVar("T")
-_MOST_REMEMBERED = 8
-# Smaller weights are copied, as some models clamp theirs in place.
+_MAX_CACHED_RESULTS = 8
+# Weights with fewer elements are copied and not shared, as some models clamp them in place.
 _SMALLEST_SHARED = 1024
 
 
 @dataclass(frozen=True)
 class LoadedBase:
-    """Runs get copies that share its large frozen weights, so its own modules never change."""
+    """A base model that stays loaded in this process, for one run after another.
+
+    Each run gets a copy of the modules that shares the large frozen weights, so adding an adapter
+    never changes the cached model.
+    """
 
     key: object
+    """The model settings, loading options and file times with which the model was loaded."""
     model: PreTrainedModel
     _kept: ClassVar["LoadedBase | None"] = None
+    """The one base model that this process has cached, if any."""
     _borrower: ClassVar[Recipe | None] = None
+    """The recipe of the active `lent_to` block, or None outside such a block."""
     _last_shape: ClassVar[object] = None
+    """The previous run's settings that decide how much memory a run uses."""
     _results: ClassVar[dict[str, Any]] = {}
+    """The cached results of `remembered`, with the least recently used first."""
 
     @classmethod
     @contextmanager
     def lent_to(cls, recipe: Recipe) -> Iterator[None]:
-        """Inside, this recipe's base is loaded only if the process does not have it already."""
-        # Freed memory is slow to get back, but another shape of run should see its own peak.
+        """Turns on caching inside the block, so the recipe's base model is reused if loaded."""
+        # Memory that was returned to the system is slow to get back. It is returned only before a
+        # run with other memory needs, whose reported peak should be its own.
         shape = recipe.model, recipe.data, recipe.adapter, recipe.optimizer, recipe.train.batch_size
-        gc.collect() if shape == cls._last_shape else runtime.release_memory()
-        cls._borrower, cls._last_shape = recipe, shape
+        if shape == cls._last_shape:
+            gc.collect()
+        else:
+            runtime.release_memory()
+        cls._last_shape = shape
+        cls._borrower = recipe
         try:
             yield
         finally:
             cls._borrower = None
 
     @classmethod
-    def is_lent(cls) -> bool:
-        return cls._borrower is not None
-
-    @classmethod
     def remembered(cls, key: object, compute: Callable[..., T], *arguments: Any) -> T:
-        """While lending: what an earlier run computed under this key. No run may change it."""
-        if not cls.is_lent():
+        """Returns `compute(*arguments)`, cached under `key` if called inside a `lent_to` block.
+
+        Later runs get the very same object, so callers must not modify the result.
+        """
+        if cls._borrower is None:
             return compute(*arguments)
         name = repr([compute.__name__, key])
-        cls._results[name] = cls._results.pop(name) if name in cls._results else compute(*arguments)
-        cls._results = dict(list(cls._results.items())[-_MOST_REMEMBERED:])
-        return cls._results[name]
+        result = cls._results.pop(name) if name in cls._results else compute(*arguments)
+        cls._results[name] = result
+        cls._results = dict(list(cls._results.items())[-_MAX_CACHED_RESULTS:])
+        return result
 
     @classmethod
     def lend(
         cls, settings: Model, options: object, load: Callable[[], PreTrainedModel]
     ) -> PreTrainedModel:
-        """What `load` would return. A process never holds a base beside another model."""
+        """Returns the model that `load()` gives, as a copy of the cached base where possible.
+
+        `options` holds whatever affects loading besides `settings`. A cached base that does not
+        match is freed first, so that the process never holds two models.
+        """
         recipe = cls._borrower
-        # Without an adapter every weight is trained, and none could be shared.
-        keeps = recipe and recipe.model == settings and recipe.adapter.kind != "none"
-        key = keeps and (settings, options, hub.stamp_of(settings))
-        if cls._kept and cls._kept.key != key:
+        # Without an adapter every weight is trained, so no weight could be shared.
+        if recipe is None or recipe.model != settings or recipe.adapter.kind == "none":
+            cls._free_cached_base()
+            return load()
+        key = (settings, options, hub.stamp_of(settings))
+        if cls._kept is None or cls._kept.key != key:
+            cls._free_cached_base()
+            cls._kept = cls(key, load())
+        return cls._kept._copy(copy_embeddings=recipe.adds_tokens)
+
+    @classmethod
+    def _free_cached_base(cls) -> None:
+        if cls._kept:
             cls._kept = None
             runtime.release_memory()
-        if not (recipe and keeps):
-            return load()
-        cls._kept = cls._kept or cls(key, load())
-        return cls._kept._copy(own_tables=recipe.adds_tokens)
 
-    def _copy(self, own_tables: bool) -> PreTrainedModel:
-        """New tokens' rows are written into the embedding and the head, so those may be copied."""
-        ends = (self.model.get_input_embeddings(), self.model.get_output_embeddings())
-        written = {id(weight) for layer in ends for weight in layer.parameters() if own_tables}
+    def _copy(self, copy_embeddings: bool) -> PreTrainedModel:
+        """Returns a copy of the model that shares its large weights with the cached one.
+
+        `copy_embeddings` gives the copy its own input embedding and head, which a run needs if it
+        writes the rows of new tokens into them.
+        """
+        unshared: set[int] = set()
+        if copy_embeddings:
+            for layer in embedding_and_head(self.model):
+                unshared.update(map(id, layer.parameters()))
         shared = {}
         for weight in self.model.parameters():
-            if weight.numel() >= _SMALLEST_SHARED and id(weight) not in written:
+            if weight.numel() >= _SMALLEST_SHARED and id(weight) not in unshared:
                 shared[id(weight)] = copy.copy(weight)
-                if scales := getattr(weight, "quant_state", None):
-                    shared[id(scales)] = scales
+                if quant_state := getattr(weight, "quant_state", None):
+                    shared[id(quant_state)] = quant_state
         return copy.deepcopy(self.model, shared)

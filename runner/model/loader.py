@@ -1,4 +1,4 @@
-"""A finished run's model, or its base, ready to use on this machine."""
+"""Loads a finished run's model, or its base model, for inference on this machine."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,12 +25,15 @@ from runner.system.console import log
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A model with its tokenizer and hardware settings, as generation and scoring need them."""
+
     model: CausalLM
     tokenizer: PreTrainedTokenizerFast
     hardware: Hardware
     chat: bool
+    """Whether prompts are conversations for the chat template, and not plain text to continue."""
     stamp: Any = None
-    """Changes whenever what it would answer may have."""
+    """A cache key for the model's outputs, which changes whenever those outputs could change."""
 
 
 def load_tokenizer(folder: Path, recipe: Recipe) -> PreTrainedTokenizerFast:
@@ -38,11 +41,12 @@ def load_tokenizer(folder: Path, recipe: Recipe) -> PreTrainedTokenizerFast:
 
 
 def folder_settings(folder: Path, recipe: Recipe) -> Model:
+    """Returns `model` settings that load from `folder`, with the recipe's `trust_remote_code`."""
     return Model(source=[str(folder)], trust_remote_code=recipe.model.trust_remote_code)
 
 
 def attach_adapter(model: CausalLM, folder: Path, vocabulary_size: int) -> CausalLM:
-    """Loads a saved adapter onto its base, as a user of plain PEFT would."""
+    """Loads the adapter saved in `folder` onto its base model, as a user of plain PEFT would."""
     embeddings.grow(model, vocabulary_size)
     if (folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(folder)
@@ -50,7 +54,10 @@ def attach_adapter(model: CausalLM, folder: Path, vocabulary_size: int) -> Causa
 
 
 def lacks_tower(run: Run) -> bool:
-    """Whether the run's weights are for a multimodal base's language model alone."""
+    """Returns whether the run was trained with a multimodal base loaded without its vision tower.
+
+    Only runs of an early release were, and their weights fit the base only if it is loaded so.
+    """
     if run.identity is None and "text_config" in hub.config_of(run.recipe.model):
         raise UserError(f"Without its identity.json, it is not known how to load {run.path}.")
     return migrations.lacks_vision_tower(run.identity or {})
@@ -58,60 +65,83 @@ def lacks_tower(run: Run) -> bool:
 
 @contextmanager
 def blank_generation_config(model: CausalLM) -> Iterator[None]:
-    """Inside, the base's decoding settings neither steer generation nor are checked on saving."""
+    """Replaces the model's generation config with an empty one inside the block.
+
+    The base model's decoding settings then neither affect `generate` nor are validated on saving.
+    """
     inner = without_adapter_wrapper(model)
-    own, inner.generation_config = inner.generation_config, GenerationConfig()
+    original = inner.generation_config
+    inner.generation_config = GenerationConfig()
     try:
         yield
     finally:
-        inner.generation_config = own
+        inner.generation_config = original
 
 
 def hardware_for(recipe: Recipe, chosen: dict[str, Any] | None = None) -> Hardware:
-    """The run's own precision and bits where possible, so that it answers as it was scored.
+    """Returns the hardware settings with which to load a finished run on this machine.
 
-    `chosen` are keys under `hardware` that the user has typed.
+    The run's precision and quantization are kept where possible, so that it answers as it did when
+    it was scored. `chosen` holds the user's overrides of `hardware` keys, which take precedence.
     """
+    trained_on = recipe.hardware
+    overrides = chosen or {}
 
-    def settled(**settings: Any) -> Recipe:
-        wanted = Hardware.model_validate({"quantization": trained.quantization} | settings | typed)
-        return resolve_hardware(recipe.replace(hardware=wanted).replace("tracker", kind="none"))
+    def resolved_with(**settings: Any) -> Recipe:
+        fields = {"quantization": trained_on.quantization} | settings | overrides
+        wanted = recipe.replace(hardware=Hardware.model_validate(fields))
+        return resolve_hardware(wanted.replace("tracker", kind="none"))
 
-    trained, typed = recipe.hardware, chosen or {}
-    here = settled()
-    device = here.hardware.device
-    possible = {
-        "fp32": True,
-        "fp16": device != "cpu",
-        # A CPU runs bf16 slowly, so it does that only for a run that was trained on one.
-        "bf16": device == trained.device != "cuda",
-    }
-    if possible.get(trained.precision):
-        here = settled(precision=trained.precision)
-    return settle_precision(here).hardware
+    resolved = resolved_with()
+    if _keeps_precision(trained_on, resolved.hardware.device):
+        resolved = resolved_with(precision=trained_on.precision)
+    return settle_precision(resolved).hardware
 
 
-def _stamp(settings: Model, hardware: Hardware, *more: Path) -> list[Any]:
+def _keeps_precision(trained_on: Hardware, device: str) -> bool:
+    """Returns whether a run is loaded on `device` in its training precision, or else in `auto`."""
+    if trained_on.precision == "fp16":
+        return device != "cpu"
+    if trained_on.precision == "bf16":
+        # A CPU runs bf16 slowly, so it does that only for a run that was trained on a CPU. On CUDA,
+        # `auto` picks bf16 if the card has it.
+        return device == trained_on.device and device != "cuda"
+    return trained_on.precision == "fp32"
+
+
+def _stamp(settings: Model, hardware: Hardware, *more_folders: Path) -> list[Any]:
+    """Returns a cache key for a model's outputs: its settings, files, hardware and libraries."""
     machine = hardware.model_dump(include={"device", "precision", "quantization"})
-    return [settings.model_dump(), hub.stamp_of(settings, *more), machine, library_versions()]
+    files = hub.stamp_of(settings, *more_folders)
+    return [settings.model_dump(), files, machine, library_versions()]
 
 
-def _prepare(run: Run, hardware: Hardware | None) -> tuple[Hardware, Any, bool]:
+def _prepare_to_load(
+    run: Run, hardware: Hardware | None
+) -> tuple[Hardware, PreTrainedTokenizerFast]:
+    """Checks that the run is finished and trusted, and returns the hardware and its tokenizer."""
     run.require_finished()
-    recipe, folder = run.recipe, run.model_dir if run.model_dir.is_dir() else run.adapter_dir
+    recipe = run.recipe
+    folder = run.model_dir if run.model_dir.is_dir() else run.adapter_dir
     trust.require_for_loading(run, folder)
-    if run.model_dir.is_dir():  # It has the base's config, and the base may be gone.
+    if run.model_dir.is_dir():  # model/ has a copy of the base's config, and the base may be gone.
         recipe = recipe.replace(model=folder_settings(folder, recipe))
-    runtime.release_memory()  # What an earlier model held on the device.
+    runtime.release_memory()  # An earlier model may have left memory reserved on the device.
     with base.as_config_error(str(folder)):
         tokenizer = load_tokenizer(folder, recipe)
-    return hardware or hardware_for(recipe), tokenizer, run.is_chat
+    return hardware or hardware_for(recipe), tokenizer
 
 
-def _takes_merged(run: Run) -> bool:
-    """Whether to load `model/`. For a 4-bit run, only the 4-bit base with its adapter is exact."""
-    if not run.model_dir.is_dir() or run.recipe.hardware.quantization == "none":
-        return run.model_dir.is_dir()
+def _prefers_model_dir(run: Run) -> bool:
+    """Returns whether to load the run's `model/` folder, and not its adapter on the base model.
+
+    Only the 4-bit base with the adapter reproduces a 4-bit run exactly, so such a run is loaded
+    from `model/` only if one of the two is missing.
+    """
+    if not run.model_dir.is_dir():
+        return False
+    if run.recipe.hardware.quantization == "none":
+        return True
     if run.adapter_dir.is_dir() and hub.has_weights(run.recipe.model):
         return False
     log.warning("The base or the adapter is not on disk, so model/ is rounded to 4 bits instead.")
@@ -119,31 +149,44 @@ def _takes_merged(run: Run) -> bool:
 
 
 def load_trained(run: Run, hardware: Hardware | None = None, merged: bool = True) -> LoadedModel:
-    """Not `merged`, its weights are as in training: an adapter on its base, or all in float32."""
-    (hardware, tokenizer, chat), recipe = _prepare(run, hardware), run.recipe
-    is_whole_model = recipe.adapter.kind == "none"
-    in_float32 = is_whole_model and not merged
-    dtype = runtime.DTYPES["fp32" if in_float32 else hardware.precision]
-    merged = _takes_merged(run) and (merged or is_whole_model)
-    if not merged:
+    """Loads a finished run's trained model for inference.
+
+    With `merged=False`, the weights are as they were in training: the adapter on its base model,
+    or a fully fine-tuned model in float32.
+    """
+    hardware, tokenizer = _prepare_to_load(run, hardware)
+    is_chat = run.is_chat
+    recipe = run.recipe
+    is_full_fine_tune = recipe.adapter.kind == "none"
+    dtype = runtime.DTYPES["fp32" if is_full_fine_tune and not merged else hardware.precision]
+    from_model_dir = _prefers_model_dir(run) and (merged or is_full_fine_tune)
+    if from_model_dir:
+        settings = folder_settings(run.model_dir, recipe)
+    else:
         trust.require_base(run, run.adapter_dir)
-    settings = folder_settings(run.model_dir, recipe) if merged else recipe.model
+        settings = recipe.model
     with runtime.configured(hardware):
         model = base.load_on_device(settings, dtype, hardware, lacks_tower(run))
-        if not merged:
+        if not from_model_dir:
             model = attach_adapter(model, run.adapter_dir, len(tokenizer))
-    stamp = _stamp(settings, hardware, *[run.adapter_dir] * (not merged))
-    return LoadedModel(model.eval(), tokenizer, hardware, chat, stamp)
+    adapter_folders = [] if from_model_dir else [run.adapter_dir]
+    stamp = _stamp(settings, hardware, *adapter_folders)
+    return LoadedModel(model.eval(), tokenizer, hardware, is_chat, stamp)
 
 
 def load_base(run: Run, hardware: Hardware | None = None) -> LoadedModel:
-    """The run's base, with its own tokens but the run's template, so that both get one prompt."""
-    (hardware, trained, chat), settings = _prepare(run, hardware), run.recipe.model
+    """Loads the base model that a finished run started from, for comparison with the trained one.
+
+    The base keeps its own tokenizer but takes the run's chat template, so both get the same prompt.
+    """
+    hardware, trained_tokenizer = _prepare_to_load(run, hardware)
+    is_chat = run.is_chat
+    settings = run.recipe.model
     if not settings.source:
         raise UserError(f"{run.path} was trained from scratch, so it has no base model.")
     trust.require_base(run)
     with runtime.configured(hardware):
         tokenizer = load_pretrained(settings.source[0], settings)
         model = base.load_on_device(settings, runtime.DTYPES[hardware.precision], hardware)
-    tokenizer.chat_template = trained.chat_template
-    return LoadedModel(model.eval(), tokenizer, hardware, chat, _stamp(settings, hardware))
+    tokenizer.chat_template = trained_tokenizer.chat_template
+    return LoadedModel(model.eval(), tokenizer, hardware, is_chat, _stamp(settings, hardware))

@@ -1,9 +1,10 @@
-"""How much memory and disk a run needs, the pass size that follows, and the keys that save some."""
+"""Estimates a run's memory and disk use, sizes its micro-batches, and suggests savings."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from operator import methodcaller
+from typing import Any
 
 import torch
 from peft.tuners.lora import ParamWrapper
@@ -17,22 +18,30 @@ from runner.model.plan import RunPlan, build_skeleton, trainable
 from runner.model.runtime import device_memory
 from runner.model.traits import caps_attention, language_modules, without_adapter_wrapper
 
-# Logits are taken for this many (tokens x vocabulary) at a time.
+# The most logits (tokens x vocabulary size) that are computed at a time, by device.
 LOGITS_PER_CHUNK = {"cpu": 1 << 23, "mps": 1 << 25, "cuda": 1 << 27}
-# The interpreter with its libraries, or the CUDA context.
+# The memory that the interpreter with its libraries, or the CUDA context, takes before any model.
 _RUNTIME_BYTES = {"cpu": 520 << 20, "mps": 300 << 20, "cuda": 500 << 20}
+# The size of the optimizer's state for each trained parameter.
 _OPTIMIZER_BYTES = {"adamw": 8, "adamw_8bit": 2, "prodigy": 16}
-# On a CPU, activations may always take the first amount, and more than the second is no faster.
-_CPU_ACTIVATION_BYTES = 1200 << 20, 2400 << 20
-_CPU_MAX_TOKENS, _GPU_MAX_TOKENS = 2048, 32768
+# The size of one 4-bit weight, with its share of the quantization scales.
+_NF4_BYTES = 0.57
+# On a CPU, activations may always take the minimum, and more than the maximum is no faster.
+_MIN_CPU_ACTIVATION_BYTES = 1200 << 20
+_MAX_CPU_ACTIVATION_BYTES = 2400 << 20
+# The largest micro-batch, in tokens, that is chosen automatically.
+_CPU_MAX_TOKENS = 2048
+_GPU_MAX_TOKENS = 32768
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
+    """Rough estimates of a planned run's memory and disk use, made without loading any weights."""
+
     plan: RunPlan
 
     @property
-    def _width(self) -> int:
+    def _bytes_per_value(self) -> int:
         return 4 if self.plan.recipe.hardware.precision == "fp32" else 2
 
     @cached_property
@@ -40,12 +49,21 @@ class MemoryEstimate:
         return [weight.numel() for weight in trainable(self.plan.skeleton).values()]
 
     @property
-    def _trainable(self) -> int:
+    def _trained_parameters(self) -> int:
         return sum(self._trained_sizes)
 
+    @property
+    def _checkpoint_bytes(self) -> int:
+        """The size of the trained weights, their optimizer state and, if kept, their best copy."""
+        recipe = self.plan.recipe
+        per_parameter = 4 + _OPTIMIZER_BYTES[recipe.optimizer.kind]
+        if recipe.train.keep_best:
+            per_parameter += 4
+        return self._trained_parameters * per_parameter
+
     @cached_property
-    def _layers(self) -> list[torch.nn.Module]:
-        """The base's linear layers, without the head."""
+    def _linear_layers(self) -> list[torch.nn.Module]:
+        """The language model's linear layers, without the output head and LoRA's matrices."""
         skeleton = self.plan.skeleton
         head = set(skeleton.get_output_embeddings().modules())
         return [
@@ -57,174 +75,220 @@ class MemoryEstimate:
         ]
 
     def fixed_bytes(self) -> int:
-        """Weights, gradients, the optimizer's state and one chunk of logits."""
-        recipe, trained = self.plan.recipe, self._trainable
-        weights = [weight.numel() for weight in self.plan.skeleton.parameters()]
-        frozen = (sum(weights) - trained) * self._width
-        if recipe.hardware.quantization != "none":
-            frozen -= int(
-                sum(layer.weight.numel() for layer in self._layers) * (self._width - 0.57)
-            )
-        state = trained * (8 + _OPTIMIZER_BYTES[recipe.optimizer.kind] + 4 * recipe.train.keep_best)
-        largest = max(self._trained_sizes)
-        logits = min(
-            LOGITS_PER_CHUNK[recipe.hardware.device],
-            self.plan.skeleton.config.get_text_config().vocab_size * _CPU_MAX_TOKENS,
+        """Returns the memory that a run needs whatever its micro-batch size.
+
+        That is mainly the weights, the gradients, the optimizer's state and one chunk of logits.
+        """
+        device = self.plan.recipe.hardware.device
+        gradients = 4 * self._trained_parameters
+        temporaries = 12 * max(self._trained_sizes)
+        vocabulary_size = self.plan.skeleton.config.get_text_config().vocab_size
+        logits = 16 * min(LOGITS_PER_CHUNK[device], vocabulary_size * _CPU_MAX_TOKENS)
+        return (
+            _RUNTIME_BYTES[device]
+            + self._frozen_bytes()
+            + self._checkpoint_bytes
+            + gradients
+            + temporaries
+            + logits
+            + self._adapted_expert_bytes()
         )
-        held = _RUNTIME_BYTES[recipe.hardware.device] + frozen + state + 12 * largest + 16 * logits
-        return held + self._adapted_expert_bytes()
+
+    def _frozen_bytes(self) -> int:
+        parameters = sum(weight.numel() for weight in self.plan.skeleton.parameters())
+        size = (parameters - self._trained_parameters) * self._bytes_per_value
+        if self.plan.recipe.hardware.quantization != "none":
+            quantized = sum(layer.weight.numel() for layer in self._linear_layers)
+            size -= int(quantized * (self._bytes_per_value - _NF4_BYTES))
+        return size
 
     def _adapted_expert_bytes(self) -> int:
-        """PEFT adds each update to a copy of its experts, which the backward pass needs."""
-        wrappers = (each for each in self.plan.skeleton.modules() if isinstance(each, ParamWrapper))
-        sizes = [wrapper.get_param().numel() for wrapper in wrappers]
-        kept = 0 if self.plan.recipe.hardware.gradient_checkpointing else sum(sizes)
-        return (kept + 4 * max(sizes, default=0)) * self._width
+        """Returns the extra memory that LoRA takes on the experts of a mixture-of-experts model.
+
+        PEFT adds each update to a copy of the experts' weights, which the backward pass needs.
+        """
+        sizes = [
+            module.get_param().numel()
+            for module in self.plan.skeleton.modules()
+            if isinstance(module, ParamWrapper)
+        ]
+        saved_for_backward = 0 if self.plan.recipe.hardware.gradient_checkpointing else sum(sizes)
+        return (saved_for_backward + 4 * max(sizes, default=0)) * self._bytes_per_value
 
     def bytes_per_token(self) -> int:
-        """What the forward pass keeps for the backward pass: by measurement, this many times each
-        layer's input and output."""
-        recipe, config = self.plan.recipe, self.plan.config.get_text_config()
-        shapes = [sum(layer.weight.shape) for layer in self._layers]
-        values = sum(shapes) * (1.9 if getattr(recipe.adapter, "dropout", 0) else 1.4)
+        """Returns the activation memory that each token of a micro-batch takes.
+
+        The estimate is a measured multiple of the input and output widths of the linear layers.
+        """
+        recipe = self.plan.recipe
+        config = self.plan.config.get_text_config()
+        widths = sum(sum(layer.weight.shape) for layer in self._linear_layers)
+        values = widths * (1.9 if getattr(recipe.adapter, "dropout", 0) else 1.4)
         if getattr(recipe.adapter, "dora", False):
             values *= 2
         if recipe.hardware.gradient_checkpointing:
             layers = config.num_hidden_layers
             values = layers * config.hidden_size + 2 * values / layers
-        keeps_logits = self.plan.padded_because and recipe.hardware.backend != "unsloth"
-        logits = (
-            16 * max(config.vocab_size, len(self.plan.vocabulary.tokenizer)) if keeps_logits else 0
-        )
-        return int(values * self._width) + logits + self._score_bytes()
+        size = int(values * self._bytes_per_value) + self._attention_score_bytes()
+        keeps_all_logits = self.plan.padded_because and recipe.hardware.backend != "unsloth"
+        if keeps_all_logits:
+            size += 16 * max(config.vocab_size, len(self.plan.vocabulary.tokenizer))
+        return size
 
-    def _score_bytes(self) -> int:
-        """Capped attention spells out each token's scores. Padded, every layer keeps them."""
-        plan, config = self.plan, self.plan.config.get_text_config()
+    def _attention_score_bytes(self) -> int:
+        """Returns the bytes per token of attention scores, which only soft-capped attention holds.
+
+        With padded batches and no gradient checkpointing, every layer keeps its scores.
+        """
+        plan = self.plan
+        config = plan.config.get_text_config()
         if not caps_attention(config):
             return 0
-        kept = plan.padded_because and not plan.recipe.hardware.gradient_checkpointing
         longest = min(int(plan.data.train.lengths().max()), plan.recipe.data.max_length or 1 << 30)
-        return 16 * config.num_attention_heads * longest * (config.num_hidden_layers if kept else 1)
+        per_layer = 16 * config.num_attention_heads * longest
+        if plan.padded_because and not plan.recipe.hardware.gradient_checkpointing:
+            return per_layer * config.num_hidden_layers
+        return per_layer
 
     def tokens_per_pass(self) -> int:
-        """From the device's total memory, not its free memory, so that a resume cuts alike."""
+        """Returns the most tokens in one micro-batch: `hardware.tokens_per_pass`, or what fits.
+
+        What fits is computed from the device's total memory and not its free memory, so that a
+        resumed run gets the same micro-batches.
+        """
         hardware = self.plan.recipe.hardware
         if hardware.tokens_per_pass:
             return hardware.tokens_per_pass
-        budget, most = 0.6 * (device_memory(hardware) - self.fixed_bytes()), _GPU_MAX_TOKENS
+        budget = 0.6 * (device_memory(hardware) - self.fixed_bytes())
+        max_tokens = _GPU_MAX_TOKENS
         if hardware.device == "cpu":
             # The memory is shared with the other ranks, and with whatever else the machine does.
-            least, enough = _CPU_ACTIVATION_BYTES
-            budget, most = min(max(budget / hardware.devices / 2, least), enough), _CPU_MAX_TOKENS
-        return min(max(int(budget / self.bytes_per_token()) // 64 * 64, 256), most)
+            share = budget / hardware.devices / 2
+            budget = min(max(share, _MIN_CPU_ACTIVATION_BYTES), _MAX_CPU_ACTIVATION_BYTES)
+            max_tokens = _CPU_MAX_TOKENS
+        tokens = int(budget / self.bytes_per_token()) // 64 * 64
+        return min(max(tokens, 256), max_tokens)
 
     def peak_bytes(self) -> int:
-        """The estimated peak on one device. Processes on a CPU share its memory."""
-        recipe, batches = self.plan.recipe, self.plan.batches
-        # The rows may have been cut longer than this recipe asks, when a saving is being tried.
+        """Returns the estimated peak memory of one device. On a CPU, that covers all its ranks."""
+        recipe = self.plan.recipe
+        batches = self.plan.batches
+        # `keys_to_fit` tries a lower data.max_length without tokenizing again, so clip the lengths.
         lengths = self.plan.data.train.lengths().clip(0, recipe.data.max_length).sum(1)
         samples = 1
-        if isinstance(objective := recipe.objective, Grpo):
-            lengths, samples = lengths + objective.max_new_tokens, objective.samples
+        if isinstance(recipe.objective, Grpo):
+            lengths = lengths + recipe.objective.max_new_tokens
+            samples = recipe.objective.samples
         ranks = recipe.hardware.devices * recipe.hardware.nodes
-        limit, largest = self.tokens_per_pass(), int(lengths.max())
+        limit = self.tokens_per_pass()
+        longest_row = int(lengths.max())
+        most_tokens = longest_row
         for step in range(min(batches.steps, 50)):
+            # Packing needs only each row's length, so a range stands in for the row.
             rows = [range(lengths[index]) for index in batches.rows(step)] * samples
-            for part in packed_passes(share_of(rows, 0, ranks), limit):
-                largest = max(largest, sum(map(len, part)))
+            for micro_batch in packed_passes(share_of(rows, 0, ranks), limit):
+                most_tokens = max(most_tokens, sum(map(len, micro_batch)))
+        per_rank = self.fixed_bytes() + most_tokens * self.bytes_per_token()
+        if recipe.hardware.device != "cpu":
+            return per_rank
         # On a CPU, attention holds a float32 mask for half of all pairs of a row's tokens.
-        masks = 2 * int(lengths.max()) ** 2 if recipe.hardware.device == "cpu" else 0
-        sharing = recipe.hardware.devices if recipe.hardware.device == "cpu" else 1
-        return sharing * (self.fixed_bytes() + largest * self.bytes_per_token() + masks)
+        masks = 2 * longest_row**2
+        return recipe.hardware.devices * (per_rank + masks)
 
     def disk_bytes(self, existing_checkpoints: int = 0) -> int:
-        """Checkpoints, with one more while it is written, and the exports."""
-        plan, recipe = self.plan, self.plan.recipe
-        each = self._trainable * (
-            4 + _OPTIMIZER_BYTES[recipe.optimizer.kind] + 4 * recipe.train.keep_best
-        )
-        saves = -(-plan.batches.steps // recipe.train.save_every)
-        kept = min(recipe.train.keep_checkpoints + 1, saves) - existing_checkpoints
-        merged = recipe.merge and recipe.adapter.kind != "none"
-        return (
-            each * max(kept, 1) + 4 * self._trainable + merged * self._width * plan.base_parameters
-        )
+        """Returns the disk space that the run still needs for its checkpoints and exports.
+
+        One more checkpoint is counted than is kept, as a new one is written before an old one goes.
+        """
+        recipe = self.plan.recipe
+        saves = math.ceil(self.plan.batches.steps / recipe.train.save_every)
+        new_checkpoints = min(recipe.train.keep_checkpoints + 1, saves) - existing_checkpoints
+        size = self._checkpoint_bytes * max(new_checkpoints, 1) + 4 * self._trained_parameters
+        if recipe.merge and recipe.adapter.kind != "none":
+            size += self._bytes_per_value * self.plan.base_parameters
+        return size
 
 
 Change = Callable[[Recipe], Recipe]
-_SHORTEST_ADVISED = 128
+"""A function that returns a recipe with one setting changed."""
+_SHORTEST_ADVISED_LENGTH = 128
 
 
-def _changes(plan: RunPlan) -> dict[str, Change]:
-    """The ways to save memory that apply to the recipe, the mildest first."""
+def _setting(section: str, **values: Any) -> Change:
+    return lambda recipe: recipe.replace(section, **values)
+
+
+def _memory_savers(plan: RunPlan) -> dict[str, Change]:
+    """Returns the changes that would save this run memory, mildest first.
+
+    Each change is keyed by the command-line override that makes it.
+    """
     recipe = plan.recipe
-    hardware, pretrained = recipe.hardware, bool(recipe.model.source)
-    lora = Lora(kind="lora", targets=["all-linear"])
-    whole_embeddings = recipe.vocab.train == "all" and hardware.backend != "unsloth"
-    options: dict[str, tuple[object, Change]] = {
-        "hardware.tokens_per_pass=auto": (
-            hardware.tokens_per_pass,
-            lambda each: each.replace("hardware", tokens_per_pass=None),
-        ),
-        "hardware.gradient_checkpointing=true": (
-            not hardware.gradient_checkpointing,
-            lambda each: each.replace("hardware", gradient_checkpointing=True),
-        ),
-        "optimizer=adamw_8bit": (
-            recipe.optimizer.kind == "adamw",
-            lambda each: each.replace("optimizer", kind="adamw_8bit"),
-        ),
-        "adapter=all_linear": (
-            pretrained and recipe.adapter.kind != "lora",
-            lambda each: each.replace(adapter=lora),
-        ),
-        "hardware.quantization=nf4": (
-            pretrained and hardware.quantization == "none",
-            lambda each: each.replace("hardware", quantization="nf4"),
-        ),
-        "adapter.experts=false": (
-            any(isinstance(layer, ParamWrapper) for layer in plan.skeleton.modules()),
-            lambda each: each.replace("adapter", experts=False),
-        ),
-        "vocab.train=new": (
-            pretrained and whole_embeddings,
-            lambda each: each.replace("vocab", train="new"),
-        ),
-    }
-    return {key: change for key, (applies, change) in options.items() if applies}
+    hardware = recipe.hardware
+    is_pretrained = bool(recipe.model.source)
+    savers: dict[str, Change] = {}
+    if hardware.tokens_per_pass:
+        savers["hardware.tokens_per_pass=auto"] = _setting("hardware", tokens_per_pass=None)
+    if not hardware.gradient_checkpointing:
+        checkpointing = _setting("hardware", gradient_checkpointing=True)
+        savers["hardware.gradient_checkpointing=true"] = checkpointing
+    if recipe.optimizer.kind == "adamw":
+        savers["optimizer=adamw_8bit"] = _setting("optimizer", kind="adamw_8bit")
+    if is_pretrained and recipe.adapter.kind != "lora":
+        lora = Lora(kind="lora", targets=["all-linear"])
+        savers["adapter=all_linear"] = lambda original: original.replace(adapter=lora)
+    if is_pretrained and hardware.quantization == "none":
+        savers["hardware.quantization=nf4"] = _setting("hardware", quantization="nf4")
+    if any(isinstance(layer, ParamWrapper) for layer in plan.skeleton.modules()):
+        savers["adapter.experts=false"] = _setting("adapter", experts=False)
+    if is_pretrained and recipe.vocab.train == "all" and hardware.backend != "unsloth":
+        savers["vocab.train=new"] = _setting("vocab", train="new")
+    return savers
+
+
+def _shorter_lengths(plan: RunPlan) -> list[dict[str, Change]]:
+    """Returns changes of `data.max_length` to the powers of two below the longest row's length.
+
+    The largest comes first.
+    """
+    longest = int(plan.data.train.lengths().max())
+    lengths = [1 << power for power in reversed(range((longest - 1).bit_length()))]
+    return [
+        {f"data.max_length={length}": _setting("data", max_length=length)}
+        for length in lengths
+        if length >= _SHORTEST_ADVISED_LENGTH
+    ]
+
+
+def _fits_with(plan: RunPlan, changes: dict[str, Change], available: int) -> bool:
+    """Returns whether the recipe, with these changes made, is valid and fits `available` bytes."""
+    recipe = plan.recipe
+    for change in changes.values():
+        recipe = change(recipe)
+    if recipe.conflicts():
+        return False
+    skeleton = plan.skeleton
+    if (recipe.adapter, recipe.vocab) != (plan.recipe.adapter, plan.recipe.vocab):
+        skeleton, _ = build_skeleton(recipe, plan.config, plan.vocabulary)
+    changed = replace(plan, resolved=replace(plan.resolved, recipe=recipe), skeleton=skeleton)
+    return MemoryEstimate(changed).peak_bytes() <= available
 
 
 def keys_to_fit(plan: RunPlan, available: int) -> list[str]:
-    """The fewest keys that together make the run fit in `available` bytes; none if it does."""
+    """Returns a minimal list of command-line overrides that make the run fit `available` bytes.
 
-    def fits_with(changes: dict[str, Change]) -> bool:
-        recipe = plan.recipe
-        for change in changes.values():
-            recipe = change(recipe)
-        if recipe.conflicts():
-            return False
-        skeleton = plan.skeleton
-        if (recipe.adapter, recipe.vocab) != (plan.recipe.adapter, plan.recipe.vocab):
-            skeleton, _ = build_skeleton(recipe, plan.config, plan.vocabulary)
-        changed = replace(plan, resolved=replace(plan.resolved, recipe=recipe), skeleton=skeleton)
-        return MemoryEstimate(changed).peak_bytes() <= available
-
-    if fits_with({}):
+    The list is empty if the run already fits, and ends in "a smaller model" if nothing is enough.
+    """
+    if _fits_with(plan, {}, available):
         return []
-    general = _changes(plan)
-    longest = int(plan.data.train.lengths().max())
-    lengths = [1 << power for power in reversed(range((longest - 1).bit_length()))]
-    cuts: list[dict[str, Change]] = [
-        {f"data.max_length={n}": methodcaller("replace", "data", max_length=n)}
-        for n in lengths
-        if n >= _SHORTEST_ADVISED
-    ]
-    chosen = next((general | cut for cut in [{}, *cuts] if fits_with(general | cut)), None)
+    savers = _memory_savers(plan)
+    candidates = [savers, *(savers | shorter for shorter in _shorter_lengths(plan))]
+    chosen = next((changes for changes in candidates if _fits_with(plan, changes, available)), None)
     if chosen is None:
-        return [*general, "a smaller model"]
-    for key in reversed(general):
-        without = {other: change for other, change in chosen.items() if other != key}
-        if fits_with(without):
-            chosen = without
+        return [*savers, "a smaller model"]
+    # Drop each change that the run fits without, the most drastic first.
+    for override in reversed(savers):
+        others = {other: change for other, change in chosen.items() if other != override}
+        if _fits_with(plan, others, available):
+            chosen = others
     return list(chosen)

@@ -1,4 +1,4 @@
-"""All that is known of a run before any weight is loaded: tokens, rows, steps and shapes."""
+"""Plans a run before any weight is loaded: its tokenizer, examples, batches and model shapes."""
 
 from dataclasses import dataclass, replace
 
@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from runner.config.schema import Recipe
+from runner.config.scores import ScoreName
 from runner.data.batches import Batches
 from runner.data.scan import Scan, scan_data
 from runner.data.tokenization import TokenizedData, tokenize_data
@@ -21,6 +22,8 @@ from runner.runs.identity import ResolvedRecipe
 
 @dataclass(frozen=True)
 class RunPlan:
+    """Everything about a run that can be worked out without loading the model's weights."""
+
     resolved: ResolvedRecipe
     scan: Scan
     config: PreTrainedConfig
@@ -28,20 +31,24 @@ class RunPlan:
     data: TokenizedData
     batches: Batches
     skeleton: CausalLM
-    """The model with its adapter, as shapes without values."""
+    """The model with its adapter on the meta device, where parameters have shapes but no values."""
     base_parameters: int
+    """The number of parameters in the model without its adapter."""
     padded_because: str | None
-    """Why rows cannot lie side by side. Trying the loaded model may find a further reason."""
+    """The reason why rows must be padded instead of packed, or None if none is known.
+
+    Testing the loaded model may find a reason that its structure did not show.
+    """
 
     @property
     def recipe(self) -> Recipe:
         return self.resolved.recipe
 
-    def training_rows_of(self, tokens: list[str]) -> "RunPlan":
-        """The plan with the rows of these tokens, which the base already has, trained too."""
-        known = self.vocabulary
-        ids = [*known.trained_tokens, *known.tokenizer.convert_tokens_to_ids(tokens)]
-        vocabulary = replace(known, trained_tokens=ids)
+    def with_trained_tokens(self, tokens: list[str]) -> "RunPlan":
+        """Returns a plan that also trains the embedding rows of these existing tokens."""
+        ids = self.vocabulary.tokenizer.convert_tokens_to_ids(tokens)
+        trained_tokens = [*self.vocabulary.trained_tokens, *ids]
+        vocabulary = replace(self.vocabulary, trained_tokens=trained_tokens)
         skeleton, _ = build_skeleton(self.recipe, self.config, vocabulary)
         return replace(self, vocabulary=vocabulary, skeleton=skeleton)
 
@@ -50,51 +57,55 @@ class RunPlan:
         return sum(map(adapters.trained_count, trainable(self.skeleton).values()))
 
     def try_side_by_side(self, model: CausalLM) -> "RunPlan":
-        """The plan with the final decision on padding."""
+        """Tests packing on the loaded model, and returns the plan with a final `padded_because`."""
         recipe = self.recipe
         key = [_inputs_key(self.resolved), recipe.adapter.model_dump(exclude={"rank", "alpha"})]
-        arguments = model, recipe.hardware, self.data.row_capacity
-        return replace(self, padded_because=LoadedBase.remembered(key, padding_reason, *arguments))
+        max_length = self.data.row_capacity
+        reason = LoadedBase.remembered(key, padding_reason, model, recipe.hardware, max_length)
+        return replace(self, padded_because=reason)
 
     def bare_model(self) -> PreTrainedModel:
+        """Builds the base model on the meta device, without the adapter and the new tokens."""
         return base.bare_model(self.recipe.model, self.config)
 
     def build_model(self) -> CausalLM:
-        recipe, vocabulary = self.recipe, self.vocabulary
+        """Returns the model to train: the base with its weights, new tokens and a fresh adapter."""
+        recipe = self.recipe
         torch.manual_seed(recipe.seed)
         if recipe.hardware.backend == "unsloth":
             max_length = self.data.row_capacity
-            return unsloth_backend.build_model(recipe, self.config, max_length, self._prepare)
+            return unsloth_backend.build_model(recipe, self.config, max_length, self._set_up_tokens)
         model = base.load_base(recipe, self.config)
-        self._prepare(model)
-        return adapters.add_adapter(model, recipe, vocabulary.trained_tokens)
+        self._set_up_tokens(model)
+        return adapters.add_adapter(model, recipe, self.vocabulary.trained_tokens)
 
-    def _prepare(self, model: CausalLM) -> None:
-        """Between the base and its adapter: new tokens and stop tokens."""
+    def _set_up_tokens(self, model: CausalLM) -> None:
+        """Gives the base model its new tokens' rows and its stop tokens, before it is adapted."""
         recipe, vocabulary = self.recipe, self.vocabulary
         embeddings.grow(model, len(vocabulary.tokenizer))
         if recipe.model.source:
-            # Seeded anew at each stage, so that how the base was loaded shifts nothing.
+            # Each stage is seeded again, so that its result does not depend on how the base loaded.
             torch.manual_seed(recipe.seed)
             embeddings.start_new_rows(model, vocabulary.new_tokens)
-        values = vocabulary.trained_tokens[: recipe.data.series.bins + 1]
-        # A base that has these tokens has learnt them.
-        if recipe.vocab.init == "values" and vocabulary.new_tokens.keys() >= set(values):
+        value_ids = vocabulary.trained_tokens[: recipe.data.series.bins + 1]
+        # A base that already has the series' tokens has learnt them, so it keeps its rows.
+        if recipe.vocab.init == "values" and vocabulary.new_tokens.keys() >= set(value_ids):
             torch.manual_seed(recipe.seed)
-            embeddings.start_value_rows(model, values)
+            embeddings.start_value_rows(model, value_ids)
         stops = stop_token_ids(model, vocabulary.tokenizer, chat=bool(vocabulary.template))
         model.generation_config.eos_token_id = stops
         torch.manual_seed(recipe.seed)
 
 
 def trainable(model: CausalLM) -> dict[str, torch.nn.Parameter]:
+    """Returns the model's parameters that require gradients, by name."""
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
 def build_skeleton(
     recipe: Recipe, config: PreTrainedConfig, vocabulary: Vocabulary
 ) -> tuple[CausalLM, int]:
-    """The adapted model as shapes, and how many parameters it has without its adapter."""
+    """Returns the model with its adapter on the meta device, and the base's parameter count."""
     with torch.device("meta"):
         skeleton = base.new_model(recipe.model, config)
         embeddings.grow(skeleton, len(vocabulary.tokenizer))
@@ -103,35 +114,45 @@ def build_skeleton(
 
 
 def _inputs_key(resolved: ResolvedRecipe) -> list[object]:
-    """All that a plan depends on but the adapter and the schedule, by name and by content."""
-    recipe, contents = resolved.recipe, resolved.only("model.", "data.", "vocab.")
+    """Returns a cache key of the settings and file contents that a run's plan depends on.
+
+    The adapter and the training schedule are left out, so runs that differ only there share a key.
+    """
+    recipe = resolved.recipe
+    contents = resolved.only("model.", "data.", "vocab.")
     sections = recipe.model, recipe.data, recipe.vocab, recipe.hardware, recipe.trainer
     return [*sections, recipe.output_dir, recipe.objective.reads, contents]
 
 
-def vocabulary_of(resolved: ResolvedRecipe, scan: Scan) -> Vocabulary:
-    recipe, key = resolved.recipe, _inputs_key(resolved)
-    return LoadedBase.remembered(key, build_vocabulary, recipe, scan, cache_of(recipe))
-
-
 def plan_run(resolved: ResolvedRecipe) -> RunPlan:
+    """Reads and tokenizes the recipe's data and returns the run's plan, loading no weights."""
     recipe = resolved.recipe
-    scan, cache = scan_data(recipe), cache_of(recipe)
-    inputs, remembered = _inputs_key(resolved), LoadedBase.remembered
-    vocabulary = vocabulary_of(resolved, scan)
-    tokenizer = vocabulary.tokenizer
-    config = base.load_config(recipe.model, tokenizer)
+    scan = scan_data(recipe)
+    cache = cache_of(recipe)
+    key = _inputs_key(resolved)
+    vocabulary = LoadedBase.remembered(key, build_vocabulary, recipe, scan, cache)
+    config = base.load_config(recipe.model, vocabulary.tokenizer)
     if recipe.adapter.kind == "none" and getattr(config, "quantization_config", None):
         raise UserError("adapter: this base is stored quantized. Type adapter=all_linear.")
-    shapes = [inputs, recipe.adapter]
-    skeleton, base_parameters = remembered(shapes, build_skeleton, recipe, config, vocabulary)
+    skeleton, base_parameters = LoadedBase.remembered(
+        [key, recipe.adapter], build_skeleton, recipe, config, vocabulary
+    )
     limits = base.length_limits(recipe, config)
-    data = remembered(inputs, tokenize_data, scan, tokenizer, vocabulary.template, limits, cache)
-    steers = recipe.train.keep_best or recipe.train.patience
-    if steers and not len(data.eval) and "/" not in recipe.train.best_by:
+    data = LoadedBase.remembered(
+        key, tokenize_data, scan, vocabulary.tokenizer, vocabulary.template, limits, cache
+    )
+    tracks_best = recipe.train.keep_best or recipe.train.patience
+    best_is_on_main_set = not ScoreName.parse(recipe.train.best_by).held_out_set
+    if tracks_best and best_is_on_main_set and not len(data.eval):
         raise UserError("train.keep_best and train.patience need held-out rows; there are none.")
-    batches = Batches(recipe, data.source_sizes)
-    padded = known_padding_reason(skeleton, recipe.hardware)
     return RunPlan(
-        resolved, scan, config, vocabulary, data, batches, skeleton, base_parameters, padded
+        resolved=resolved,
+        scan=scan,
+        config=config,
+        vocabulary=vocabulary,
+        data=data,
+        batches=Batches(recipe, data.source_sizes),
+        skeleton=skeleton,
+        base_parameters=base_parameters,
+        padded_because=known_padding_reason(skeleton, recipe.hardware),
     )

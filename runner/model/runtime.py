@@ -1,4 +1,4 @@
-"""The process around a model: threads, the allocator, libraries' chatter, and peak memory."""
+"""Sets up the process that runs a model: its device, threads, memory use and libraries' logs."""
 
 import ctypes
 import gc
@@ -20,30 +20,35 @@ from runner.config.schema import Hardware
 from runner.system.console import log
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# The numbers of two parameters of glibc's mallopt().
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def device_of(hardware: Hardware) -> torch.device:
+    """Returns this process's torch device. On CUDA, that is the GPU of its local rank."""
     if hardware.device == "cuda":
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     return torch.device(hardware.device)
 
 
 def device_name(hardware: Hardware) -> str:
+    """Returns a description of the device for a run's summary, such as the GPU's product name."""
     if hardware.device == "cuda":
         return torch.cuda.get_device_name(device_of(hardware))
     return f"{hardware.device} ({platform.machine()}, {torch.get_num_threads()} threads)"
 
 
 def device_memory(hardware: Hardware) -> int:
-    """The GPU of a Mac may use only a part of the memory that it shares with the CPU."""
+    """Returns the device's total memory in bytes. On a Mac, it is the part that the GPU may use."""
     if hardware.device == "mps":
         return int(torch.mps.recommended_max_memory())
     return memory_bytes(hardware.device)
 
 
 def autocast(hardware: Hardware) -> Any:
+    """Returns the autocast context for the hardware's precision, which is disabled for fp32."""
     dtype = DTYPES[hardware.precision]
     mixed = dtype != torch.float32
     return torch.autocast(hardware.device, dtype if mixed else None, enabled=mixed)
@@ -51,12 +56,15 @@ def autocast(hardware: Hardware) -> Any:
 
 @contextmanager
 def configured(hardware: Hardware) -> Iterator[None]:
-    """Libraries' warnings go to `run.log` instead of the screen."""
+    """Sets torch's threads, device and matmul precision for the hardware, and quiets libraries.
+
+    Inside the block, Python warnings go to `run.log` instead of the screen.
+    """
     torch.set_num_threads(threads_per_rank(hardware, int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-    if hardware.device == "cuda":
-        torch.cuda.set_device(device_of(hardware))
-    # It reaches some CPUs too, where a merge may follow in this process.
     on_cuda = hardware.device == "cuda"
+    if on_cuda:
+        torch.cuda.set_device(device_of(hardware))
+    # The matmul precision affects some CPUs too, where this process may go on to merge an adapter.
     torch.set_float32_matmul_precision(hardware.matmul_precision if on_cuda else "highest")
     transformers_logging.disable_progress_bar()
     for library in ("bitsandbytes", "accelerate", "trl", "datasets"):
@@ -67,7 +75,7 @@ def configured(hardware: Hardware) -> Iterator[None]:
 
 
 def reuse_freed_memory() -> None:
-    """Makes glibc keep large freed blocks, as getting them from the system slows every step."""
+    """Makes glibc keep large freed blocks, as asking the system for them again slows each step."""
     if _GLIBC:
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
@@ -75,7 +83,10 @@ def reuse_freed_memory() -> None:
 
 @contextmanager
 def returning_freed_memory() -> Iterator[None]:
-    """Makes glibc keep only small freed blocks. Keeping all would double a merge's memory."""
+    """Makes glibc return large freed blocks to the system while the `with` block runs.
+
+    Keeping them, as training does, would double the memory that merging an adapter takes.
+    """
     if _GLIBC:
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, 8 << 20)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
@@ -87,6 +98,7 @@ def returning_freed_memory() -> Iterator[None]:
 
 
 def release_memory() -> None:
+    """Collects garbage, and returns unused host and GPU memory to the system."""
     gc.collect()
     if _GLIBC:
         _GLIBC.malloc_trim(0)
@@ -97,34 +109,40 @@ def release_memory() -> None:
 
 
 def drop_shape_caches(hardware: Hardware) -> None:
-    """MPS keeps buffers for each shape that it has seen, and nearly every pass has a new one."""
+    """Empties the MPS cache on a Mac's GPU, and does nothing on other devices.
+
+    MPS keeps buffers for each tensor shape, and nearly every micro-batch has a new shape.
+    """
     if hardware.device == "mps":
         torch.mps.empty_cache()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    on_mps = "MPS backend out of memory" in str(error)  # It raises a plain RuntimeError.
+    on_mps = "MPS backend out of memory" in str(error)  # MPS raises a plain RuntimeError.
     return on_mps or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def reset_peak_memory(hardware: Hardware) -> None:
     if hardware.device == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    with suppress(OSError):
+    with suppress(OSError):  # On Linux, this resets the process's peak resident memory.
         Path("/proc/self/clear_refs").write_text("5")
 
 
 def peak_memory(hardware: Hardware) -> tuple[float, float | None]:
-    """In MB, and on a CUDA GPU also as a percentage of the card."""
+    """Returns the peak memory use in MB, and its percentage of a CUDA GPU's memory or else None.
+
+    Where no peak is recorded, as on a Mac, the current use is returned.
+    """
     if hardware.device == "cuda":
-        peak, card = torch.cuda.max_memory_reserved(), torch.cuda.mem_get_info()[1]
-        return peak / 2**20, round(100 * peak / card, 1)
+        peak = torch.cuda.max_memory_reserved()
+        _, total = torch.cuda.mem_get_info()
+        return peak / 2**20, round(100 * peak / total, 1)
     if hardware.device == "mps":
         return torch.mps.driver_allocated_memory() / 2**20, None
     with suppress(OSError, IndexError):
-        return int(
-            re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-        ) / 2**10, None
+        kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+        return int(kilobytes) / 2**10, None
     import psutil
 
     return psutil.Process().memory_info().rss / 2**20, None

@@ -1,33 +1,45 @@
-"""Trains the rows of chat tokens that the base never learnt, as no adapter could learn to stop."""
+"""Makes the embedding rows of chat tokens trainable if the base model never learnt those tokens.
+
+With these rows frozen, an adapter could not teach the model to write its stop token.
+"""
 
 from runner.errors import UserError
 from runner.model.plan import RunPlan
+from runner.model.traits import embedding_and_head
 from runner.model.untrained_tokens import untrained_tokens
 from runner.system.console import log
 
 
 def _adapts_embeddings(plan: RunPlan) -> bool:
-    """Whether the adapter already changes the embedding or the head. PEFT cannot do both."""
-    ends = (plan.skeleton.get_input_embeddings(), plan.skeleton.get_output_embeddings())
-    trained = any(weight.requires_grad for layer in ends for weight in layer.parameters())
-    return trained and not plan.vocabulary.trained_tokens
+    """Returns whether the adapter targets the input embedding or the output head.
+
+    PEFT cannot train single token rows of a layer that it also adapts.
+    """
+    layers = embedding_and_head(plan.skeleton)
+    is_trained = any(weight.requires_grad for layer in layers for weight in layer.parameters())
+    return is_trained and not plan.vocabulary.trained_tokens
 
 
 def with_untrained_rows(plan: RunPlan) -> tuple[RunPlan, list[str]]:
-    """The plan once the base's weights are on disk, and the tokens that the base never learnt."""
-    if not (tokens := untrained_tokens(plan)):
+    """Returns a plan that also trains the chat tokens that the base never learnt, and those tokens.
+
+    The base model's weights must be on disk. If the tokens' rows have to stay frozen, a warning is
+    logged and the plan is returned unchanged.
+    """
+    tokens = untrained_tokens(plan)
+    if not tokens:
         return plan, []
-    found = f"The base never learnt {', '.join(tokens)}"
+    finding = f"The base never learnt {', '.join(tokens)}"
     if plan.recipe.vocab.untrained == "freeze" or _adapts_embeddings(plan):
         log.warning(
-            f"{found}, and these rows stay frozen, so the model may never write them or stop at "
+            f"{finding}, and these rows stay frozen, so the model may never write them or stop at "
             "them. vocab.untrained=train trains them, unless the adapter targets their layer."
         )
         return plan, tokens
     if plan.recipe.hardware.backend == "unsloth":
         raise UserError(
-            f"{found}, so an adapter could not learn to stop, and Unsloth cannot train single "
+            f"{finding}, so an adapter could not learn to stop, and Unsloth cannot train single "
             "rows. Type vocab.train=all, or hardware=auto."
         )
-    log.info(f"{found}, so these tokens' rows are trained too.")
-    return plan.training_rows_of(tokens), tokens
+    log.info(f"{finding}, so these tokens' rows are trained too.")
+    return plan.with_trained_tokens(tokens), tokens

@@ -1,4 +1,4 @@
-"""What a model's structure tells about it, with or without its weights."""
+"""Inspects a model's config and modules, so that other code need not know its architecture."""
 
 from collections.abc import Iterator
 from typing import TypeAlias
@@ -10,29 +10,39 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedConfig,
 from runner.config.schema import Hardware
 
 CausalLM: TypeAlias = PreTrainedModel | PeftModel
-"""A model with or without its adapter."""
+"""A causal language model, either plain or wrapped by PEFT with an adapter."""
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 
 def without_adapter_wrapper(model: CausalLM) -> PreTrainedModel:
+    """Returns the transformers model inside a `PeftModel`; its layers keep their adapters."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
+def embedding_and_head(model: CausalLM) -> tuple[torch.nn.Module, torch.nn.Module]:
+    """Returns the model's input embedding and its output head."""
+    return model.get_input_embeddings(), model.get_output_embeddings()
+
+
 def is_multimodal(config: PreTrainedConfig) -> bool:
-    has_parts = config.get_text_config() is not config
-    return has_parts and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    """Returns whether the config is of an image-text model with a separate language model in it."""
+    has_text_config = config.get_text_config() is not config
+    return has_text_config and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
 def language_modules(model: PreTrainedModel) -> Iterator[tuple[str, torch.nn.Module]]:
-    """All named modules but those of the towers for images and sound, and their projectors."""
-    parts = (model.get_decoder(), model.get_output_embeddings())
-    own = {module for part in parts for module in part.modules()}
-    whole = not is_multimodal(model.config)
-    return ((name, module) for name, module in model.named_modules() if whole or module in own)
+    """Returns the model's named modules, without any vision or audio towers and projectors."""
+    if not is_multimodal(model.config):
+        return model.named_modules()
+    language = {*model.get_decoder().modules(), *model.get_output_embeddings().modules()}
+    return ((name, module) for name, module in model.named_modules() if module in language)
 
 
 def expert_weights(model: PreTrainedModel) -> dict[str, torch.nn.Parameter]:
-    """Transformers keeps a layer's experts stacked in tensors of three dimensions."""
+    """Returns the expert weights of a mixture-of-experts model by name, and none for a dense one.
+
+    Transformers stacks all experts of a layer in three-dimensional tensors.
+    """
     return {
         f"{path}.{name}": weight
         for path, module in language_modules(model)
@@ -43,25 +53,29 @@ def expert_weights(model: PreTrainedModel) -> dict[str, torch.nn.Parameter]:
 
 
 def caps_attention(config: PreTrainedConfig) -> bool:
+    """Returns whether the model soft-caps its attention scores, as Gemma 2 does."""
     return bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
 
 
 def after_head(config: PreTrainedConfig, logits: torch.Tensor) -> torch.Tensor:
-    """The scale or cap that the model's own forward pass gives its logits."""
-    text = config.get_text_config()
-    scale = (getattr(text, "logit_scale", None) or 1) / (getattr(text, "logits_scaling", None) or 1)
-    logits = logits if scale == 1 else logits * scale
-    cap = getattr(text, "final_logit_softcapping", None)
+    """Applies to the head's raw logits the scaling and soft cap that the model's forward would."""
+    text_config = config.get_text_config()
+    multiplier = getattr(text_config, "logit_scale", None) or 1
+    divisor = getattr(text_config, "logits_scaling", None) or 1
+    if multiplier != divisor:
+        logits = logits * (multiplier / divisor)
+    cap = getattr(text_config, "final_logit_softcapping", None)
     return torch.tanh(logits / cap) * cap if cap else logits
 
 
 def decoder_of(model: CausalLM) -> torch.nn.Module:
-    """The layers from the tokens to the last hidden states."""
+    """Returns the module that maps token ids to the last hidden states, without the head."""
     inner = without_adapter_wrapper(model)
     return inner.get_decoder() if is_multimodal(inner.config) else inner.base_model
 
 
 def logits_of(model: CausalLM, states: torch.Tensor) -> torch.Tensor:
+    """Returns the model's final float32 logits for the given last hidden states."""
     inner = without_adapter_wrapper(model)
     return after_head(inner.config, inner.get_output_embeddings()(states).float())
 
@@ -71,26 +85,34 @@ def rope_type(config: PreTrainedConfig) -> str | None:
 
 
 def rope_switch(config: PreTrainedConfig) -> int | None:
-    """The length above which one row changes the positions of all rows in its forward pass."""
-    text = config.get_text_config()
+    """Returns the sequence length above which the model rescales RoPE, or None if it never does.
+
+    With `longrope` or `dynamic` RoPE, one longer row changes the position encoding of every row in
+    the same forward pass.
+    """
+    text_config = config.get_text_config()
     if rope_type(config) == "longrope":
-        return text.rope_parameters["original_max_position_embeddings"]
-    return text.max_position_embeddings if rope_type(config) == "dynamic" else None
+        return text_config.rope_parameters["original_max_position_embeddings"]
+    if rope_type(config) == "dynamic":
+        return text_config.max_position_embeddings
+    return None
 
 
 def has_expert_loss(model: CausalLM) -> bool:
+    """Returns whether the model's config turns on the load-balancing loss of its experts."""
     return bool(getattr(model.config.get_text_config(), "output_router_logits", False))
 
 
 def has_dropout(model: CausalLM) -> bool:
+    """Returns whether any dropout layer, or any dropout rate in the model's config, is nonzero."""
     rates = [layer.p for layer in model.modules() if isinstance(layer, torch.nn.Dropout)]
     settings = model.config.get_text_config().to_dict()
-    settings.pop("summary_first_dropout", None)  # GPT-2's, for a head that we never build.
+    settings.pop("summary_first_dropout", None)  # GPT-2 has this for a head that is never built.
     return any(rates) or any(rate for name, rate in settings.items() if "dropout" in name)
 
 
 def switch_off_dropout(model: CausalLM) -> None:
-    """The base's own. Its config stays as it is, and so does the adapter's dropout."""
+    """Sets the base model's dropout rates to 0, leaving its config and LoRA's dropout unchanged."""
     for path, module in model.named_modules():
         if isinstance(module, torch.nn.Dropout) and "lora_dropout" not in path:
             module.p = 0.0
@@ -100,17 +122,24 @@ def switch_off_dropout(model: CausalLM) -> None:
 
 
 def known_padding_reason(model: CausalLM, hardware: Hardware) -> str | None:
-    """Why this model's rows cannot lie side by side, if its structure already says so."""
+    """Returns why this model needs padded batches instead of packed ones, or None.
+
+    Only the settings and the model's structure are inspected; the model is not run.
+    """
     inner = without_adapter_wrapper(model)
-    config = inner.config.get_text_config()
-    other_layers = set(getattr(config, "layer_types", None) or []) - _PLAIN_LAYERS
-    obstacles = {
-        "hardware.padded is set": hardware.padded,
-        "Unsloth has its own kernels": hardware.backend == "unsloth",
-        "the model brings its own code": not type(inner).__module__.startswith("transformers."),
-        "the model has a loss that balances its experts": has_expert_loss(inner),
-        "the model has layers other than plain attention": other_layers,
-        "the model's attention cannot be replaced": not inner.is_backend_compatible(),
-        "its attention has sinks": any(hasattr(module, "sinks") for module in inner.modules()),
-    }
-    return next((reason for reason, holds in obstacles.items() if holds), None)
+    layer_types = getattr(inner.config.get_text_config(), "layer_types", None) or []
+    if hardware.padded:
+        return "hardware.padded is set"
+    if hardware.backend == "unsloth":
+        return "Unsloth has its own kernels"
+    if not type(inner).__module__.startswith("transformers."):
+        return "the model brings its own code"
+    if has_expert_loss(inner):
+        return "the model has a loss that balances its experts"
+    if set(layer_types) - _PLAIN_LAYERS:
+        return "the model has layers other than plain attention"
+    if not inner.is_backend_compatible():
+        return "the model's attention cannot be replaced"
+    if any(hasattr(module, "sinks") for module in inner.modules()):
+        return "its attention has sinks"
+    return None

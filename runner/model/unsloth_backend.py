@@ -1,4 +1,4 @@
-"""The model through Unsloth's own loader, PEFT wrapper and gradient checkpointing."""
+"""Builds the model to train with Unsloth's loader, PEFT wrapper and gradient checkpointing."""
 
 import shutil
 import tempfile
@@ -17,16 +17,19 @@ from runner.model.targets import find_targets
 from runner.model.traits import CausalLM
 from runner.runs import hub
 
-# Unsloth cuts longer input silently, and sample prompts may be longer than the rows.
-_LEAST_LENGTH = 512
+# The lowest `max_seq_length` given to Unsloth. It silently truncates longer input, and sample
+# prompts may be longer than the training rows.
+_MIN_SEQUENCE_LENGTH = 512
 _SMALL_FILES = (".json", ".py", ".model", ".txt")
 
 
 def _checkpointing(hardware: Hardware) -> bool | str:
-    return hardware.gradient_checkpointing and "unsloth"
+    """Returns the value of Unsloth's `use_gradient_checkpointing` argument."""
+    return "unsloth" if hardware.gradient_checkpointing else False
 
 
 def loader_arguments(recipe: Recipe, max_length: int) -> dict[str, Any]:
+    """Returns the keyword arguments for Unsloth's `FastLanguageModel.from_pretrained`."""
     return {
         "trust_remote_code": recipe.model.trust_remote_code,
         "max_seq_length": max_length,
@@ -40,6 +43,7 @@ def loader_arguments(recipe: Recipe, max_length: int) -> dict[str, Any]:
 
 
 def adapter_arguments(recipe: Recipe, targets: list[str]) -> dict[str, Any]:
+    """Returns the keyword arguments for Unsloth's `FastLanguageModel.get_peft_model`."""
     adapter = recipe.adapter
     assert isinstance(adapter, Lora)
     return {
@@ -55,29 +59,34 @@ def adapter_arguments(recipe: Recipe, targets: list[str]) -> dict[str, Any]:
     }
 
 
-def _stand_in_for_base(recipe: Recipe, folder: Path) -> None:
-    """Copies the base to `folder`, as Unsloth writes there, and loads a `-bf16` name in 16 bits."""
+def _stage_base(recipe: Recipe, folder: Path) -> None:
+    """Fills `folder` with a copy of the base model for Unsloth to load, symlinking the weights.
+
+    Unsloth is not given the original folder, because it writes into the folder that it loads, and
+    because it loads any model whose name ends in `-bf16` in 16 bits.
+    """
     settings = recipe.model
     assert settings.source
     hub.fetch_weights(settings)
-    weights = (".safetensors", *[".bin"] * settings.allow_pickle)
+    weight_suffixes = (".safetensors", ".bin") if settings.allow_pickle else (".safetensors",)
     for file in hub.folder_of(settings.source[0], settings.revision).iterdir():
-        if file.suffix in weights:
+        if file.suffix in weight_suffixes:
             (folder / file.name).symlink_to(file.resolve())
         elif file.suffix in _SMALL_FILES:
             shutil.copyfile(file, folder / file.name)
     if not any(file.is_symlink() for file in folder.iterdir()):
         raise UserError(f"model.source: {hub.NO_SAFETENSORS}.")
-    # Its tokenizer goes unused, but it insists on a padding token other than EOS. It clears
-    # that token's embedding, unless generation stops there.
+    # The tokenizer that Unsloth loads is never used, but must have a padding token other than EOS.
+    # Unsloth zeroes that token's embedding, unless the generation config lists it as a stop token.
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
-    tokenizer.pad_token_id = int(tokenizer.eos_token_id == 0)
+    tokenizer.pad_token_id = 1 if tokenizer.eos_token_id == 0 else 0
     tokenizer.chat_template = None
     tokenizer.save_pretrained(folder)
     GenerationConfig(eos_token_id=tokenizer.pad_token_id).save_pretrained(folder)
 
 
-def _own_generation_config(recipe: Recipe, config: PreTrainedConfig) -> Any:
+def _original_generation_config(recipe: Recipe, config: PreTrainedConfig) -> Any:
+    """Returns the generation config that plain transformers would load with the base model."""
     folder = hub.folder_of((recipe.model.source or [])[0], recipe.model.revision)
     if (folder / "generation_config.json").is_file():
         return GenerationConfig.from_pretrained(folder)
@@ -87,10 +96,11 @@ def _own_generation_config(recipe: Recipe, config: PreTrainedConfig) -> Any:
 def _load_base(
     recipe: Recipe, config: PreTrainedConfig, max_length: int, folder: Path
 ) -> PreTrainedModel:
+    """Loads the base model with Unsloth from its temporary copy in `folder`."""
     from unsloth import FastLanguageModel
 
-    length = max(max_length, _LEAST_LENGTH)
-    # Told of more than the context, it would scale the positions, and no other loader would.
+    length = max(max_length, _MIN_SEQUENCE_LENGTH)
+    # Given a length beyond the model's context, Unsloth would scale RoPE, as no other loader does.
     arguments = loader_arguments(recipe, min(length, base.context_length(config) or length))
     if arguments["load_in_4bit"]:
         arguments["quantization_config"] = base.four_bits(arguments["dtype"])
@@ -100,31 +110,38 @@ def _load_base(
     for module in model.modules():
         if hasattr(module, "max_seq_length"):
             module.max_seq_length = length
-    # Undo what the stand-in's padding token has changed.
+    # Undo the effects of the padding token that `_stage_base` gave the copy.
     padding = getattr(config.get_text_config(), "pad_token_id", None)
     model.config.pad_token_id = model.get_input_embeddings().padding_idx = padding
-    model.generation_config = _own_generation_config(recipe, config)
+    model.generation_config = _original_generation_config(recipe, config)
     return model
 
 
 def build_model(
     recipe: Recipe, config: PreTrainedConfig, max_length: int, prepare: Callable[[Any], None]
 ) -> CausalLM:
-    """`prepare` gets the base before it is adapted."""
+    """Loads the base model with Unsloth, and returns it with a new LoRA adapter.
+
+    `prepare` is called with the base model before the adapter is added.
+    """
     from unsloth import FastLanguageModel
 
     cache = Path(recipe.output_dir, ".cache")
     with tempfile.TemporaryDirectory(dir=cache) as folder, base.as_config_error("Unsloth"):
-        _stand_in_for_base(recipe, Path(folder))
+        _stage_base(recipe, Path(folder))
         model = _load_base(recipe, config, max_length, Path(folder))
         prepare(model)
         arguments = adapter_arguments(recipe, find_targets(model, recipe).names)
         model = FastLanguageModel.get_peft_model(model, **arguments, temporary_location=folder)
-    source, adapter = (recipe.model.source or [])[0], model.peft_config["default"]
-    adapter.base_model_name_or_path, adapter.revision = source, recipe.model.revision
+    # The saved configs must name the real base model, and not its temporary copy.
+    source = (recipe.model.source or [])[0]
+    adapter_config = model.peft_config["default"]
+    adapter_config.base_model_name_or_path = source
+    adapter_config.revision = recipe.model.revision
     model.config.name_or_path = source
+    # Unsloth leaves trained embeddings in bf16, where small updates would be rounded away.
     for parameter in model.parameters():
-        if parameter.requires_grad:  # It leaves embeddings in bf16, where small steps are lost.
+        if parameter.requires_grad:
             parameter.data = parameter.data.float()
     return model
 

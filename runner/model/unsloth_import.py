@@ -1,4 +1,4 @@
-"""Imports Unsloth, which must come before transformers, as it rewrites parts of it."""
+"""Imports Unsloth. That must happen before transformers is imported, because Unsloth patches it."""
 
 import importlib
 import os
@@ -8,7 +8,7 @@ from runner.errors import RunFailed, first_line
 
 
 def import_unsloth() -> None:
-    # By default it writes the code that it generates into the working folder.
+    # By default, Unsloth writes the code that it generates into the working folder.
     os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", str(user_cache() / "unsloth_compiled_cache"))
     try:
         importlib.import_module("unsloth")

@@ -1,4 +1,4 @@
-"""Finds chat tokens that a base model has rows for, but never learnt."""
+"""Finds chat tokens that have rows in a base model's embeddings but were never trained."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,81 +10,107 @@ from runner.data.chat_format import ChatFormat
 from runner.model.plan import RunPlan
 from runner.runs import hub
 
-# Rows that no text reached are zero, or all but equal, beside the size of a usual row. SmolLM2's
-# chat tokens are 0.02 of that from others in its base, and 0.12 after instruction tuning.
+# The rows of untrained tokens are nearly zero or nearly equal to each other. A row counts as
+# untrained if its distance to zero or to another row is below this fraction of a typical row's
+# norm. For SmolLM2's chat tokens, the fraction is 0.02 in the base and 0.12 in the instruct model.
 _TOLERANCE = 0.05
 _ROWS_COMPARED = 1024
 _HEAD_NAMES = {"lm_head", "embed_out", "output", "output_layer", "head"}
 
 
-def _used_tokens(plan: RunPlan, size: int) -> tuple[set[int], set[int]]:
-    """Of the base's added tokens, those that the model is to write and those that it only reads."""
-    tokenizer, rows = plan.vocabulary.tokenizer, plan.data.train
-    added = {each for each in tokenizer.added_tokens_decoder if each < size}
-    added -= set(plan.vocabulary.trained_tokens)
-    sample = [rows[n] for n in range(0, len(rows), max(1, len(rows) // 100))]
-    used = added.intersection(token for row in sample for token in row.input_ids.tolist())
+def _used_tokens(plan: RunPlan, added: list[int]) -> tuple[set[int], set[int]]:
+    """Returns the `added` tokens that training makes the model write, and those it only reads.
+
+    Only a sample of the training rows is inspected. Tokens whose rows are trained are left out.
+    """
+    tokenizer = plan.vocabulary.tokenizer
+    rows = plan.data.train
+    frozen = set(added) - set(plan.vocabulary.trained_tokens)
+    sample = [rows[index] for index in range(0, len(rows), max(1, len(rows) // 100))]
+    used = frozen.intersection(token for row in sample for token in row.input_ids.tolist())
     written = {token for row in sample for token in row.labels.tolist()}
-    # Rows that are only prompts have no labels, yet their answers must end too.
+    # Rows that are only prompts have no labels, yet their answers must end in a stop token too.
     written.update(tokenizer.convert_tokens_to_ids(ChatFormat(tokenizer).stop_tokens))
     return used & written, used - written
 
 
-def _token_tables(plan: RunPlan, shape: list[int]) -> Iterator[tuple[bool, Any]]:
-    """Each stored tensor with a row for every token, after whether it is the head."""
+def _stored_tables(plan: RunPlan, shape: list[int]) -> Iterator[tuple[bool, Any]]:
+    """Yields `(is_head, table)` for each tensor of this shape in the base's safetensors files.
+
+    Each table is a lazy slice, so only the rows that are indexed are read from disk.
+    """
     model = plan.recipe.model
     assert model.source
     for file in hub.folder_of(model.source[0], model.revision).glob("model*.safetensors"):
         with safe_open(file, "pt") as tensors:
             names = tensors.keys()
             for name in names:
-                if (table := tensors.get_slice(name)).get_shape() == shape:
-                    yield not _HEAD_NAMES.isdisjoint(name.split(".")[-2:]), table
+                table = tensors.get_slice(name)
+                if table.get_shape() == shape:
+                    is_head = not _HEAD_NAMES.isdisjoint(name.split(".")[-2:])
+                    yield is_head, table
 
 
-def _unlearnt(table: Any, size: int, used: list[int], added: list[int]) -> set[int]:
+def _untrained_rows(table: Any, size: int, used: list[int], added: list[int]) -> set[int]:
+    """Returns the `used` tokens whose row in `table` is nearly zero or nearly equal to another row.
+
+    They are compared with each other, with the `added` tokens and with the last of the `size` rows.
+    """
+
     def read(ids: list[int]) -> torch.Tensor:
-        return torch.cat([table[each : each + 1] for each in ids]).float()
+        return torch.cat([table[token : token + 1] for token in ids]).float()
 
-    ids = list(dict.fromkeys([*used, *added[:_ROWS_COMPARED], *range(size)[-16:]]))
-    rows, usual = read(ids), read(list(range(0, size, max(1, size // 64)))).norm(dim=1).median()
-    distances = torch.cdist(rows[: len(used)].double(), rows.double()).fill_diagonal_(torch.inf)
-    nearest = torch.minimum(distances.min(1).values, rows[: len(used)].norm(dim=1))
-    return {token for token, gap in zip(used, nearest, strict=True) if gap < _TOLERANCE * usual}
+    rows = read(list(dict.fromkeys([*used, *added[:_ROWS_COMPARED], *range(size)[-16:]])))
+    used_rows = rows[: len(used)]
+    typical_norm = read(list(range(0, size, max(1, size // 64)))).norm(dim=1).median()
+    distances = torch.cdist(used_rows.double(), rows.double()).fill_diagonal_(torch.inf)
+    nearest = torch.minimum(distances.min(1).values, used_rows.norm(dim=1))
+    threshold = _TOLERANCE * typical_norm
+    return {token for token, distance in zip(used, nearest, strict=True) if distance < threshold}
+
+
+def _freezes_existing_tokens(plan: RunPlan) -> bool:
+    """Returns whether the run leaves the embedding rows of the base's own tokens frozen."""
+    recipe = plan.recipe
+    if recipe.adapter.kind == "none" or recipe.vocab.train != "new":
+        return False
+    if getattr(recipe.adapter, "modules_to_save", None):
+        return not hasattr(plan.skeleton.get_output_embeddings(), "modules_to_save")
+    return True
 
 
 def untrained_tokens(plan: RunPlan) -> list[str]:
-    """Those that the rows use and the adapter leaves frozen. None before the download.
+    """Returns the chat tokens in the data that the base never learnt and the adapter leaves frozen.
 
-    A token that the model writes is judged by its row in the head, and one that it only reads by
-    its input embedding. A trained model may well have an untouched row in the other table.
+    The list is empty until the base's weights are downloaded. A token that the model writes is
+    judged by its row in the head, and one that it only reads by its input embedding, because a
+    trained model may well have an untouched row in the other table.
     """
-    recipe, tokenizer = plan.recipe, plan.vocabulary.tokenizer
-    frozen = recipe.adapter.kind != "none" and recipe.vocab.train == "new"
-    if frozen and getattr(recipe.adapter, "modules_to_save", None):
-        frozen = not hasattr(plan.skeleton.get_output_embeddings(), "modules_to_save")
-    if not (frozen and recipe.model.source and plan.vocabulary.template):
+    tokenizer = plan.vocabulary.tokenizer
+    is_pretrained_chat = plan.recipe.model.source and plan.vocabulary.template
+    if not (is_pretrained_chat and _freezes_existing_tokens(plan)):
         return []
     config = plan.config.get_text_config()
     size = config.vocab_size
-    added = [each for each in tokenizer.added_tokens_decoder if each < size]
-    written, only_read = _used_tokens(plan, size)
-    if not (used := sorted(written | only_read)):
+    added = [token for token in tokenizer.added_tokens_decoder if token < size]
+    written, only_read = _used_tokens(plan, added)
+    used = sorted(written | only_read)
+    if not used:
         return []
     in_embedding: set[int] = set()
     in_head: set[int] | None = None
     try:
-        for is_head, table in _token_tables(plan, [size, getattr(config, "hidden_size", 0)]):
+        for is_head, table in _stored_tables(plan, [size, getattr(config, "hidden_size", 0)]):
             if is_head:
-                in_head = _unlearnt(table, size, used, added)
+                in_head = _untrained_rows(table, size, used, added)
             else:
-                in_embedding |= _unlearnt(table, size, used, added)
+                in_embedding |= _untrained_rows(table, size, used, added)
     except SafetensorError:  # Loading the model will say what is wrong with the file.
         return []
     if in_head is None:  # A tied head is stored as the embedding.
         in_head = in_embedding
-    found = in_embedding & only_read
+    untrained = in_embedding & only_read
     # A base that cannot write this format's tokens has not learnt the format's other tokens either.
     if in_head & written:
-        found |= in_head
-    return tokenizer.convert_ids_to_tokens(sorted(found))
+        untrained |= in_head
+    return tokenizer.convert_ids_to_tokens(sorted(untrained))

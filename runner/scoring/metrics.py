@@ -1,4 +1,4 @@
-"""What a score is: its name, its direction, and what it makes of one answer."""
+"""Defines `Metric`: a score's name, whether lower is better, and how it scores one answer."""
 
 import copy
 import inspect
@@ -26,63 +26,84 @@ from runner.system.console import log
 
 
 class MetricFailed(UserError):
-    """A user's function gave no score for a row."""
+    """Raised when a user's metric or reward function fails on a row or returns no finite number."""
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """A model's answer to one row of data, with everything that a metric needs to score it."""
+
     source: str
+    """The row's place in the data, such as `test.csv:6`."""
     fields: dict[str, Any]
+    """The row's original fields, which are passed to a user's metric function."""
     prompt: str
     reference: str
+    """The correct answer, as the data gives it."""
     answer: str
+    """The answer that the model generated."""
 
 
 @dataclass(frozen=True)
 class Metric:
-    """Each held-out row gives two numbers, from which `intervals.py` makes the score.
+    """One score of a run, such as a loss, a built-in text metric or a user's function.
 
-    They are a sum and its weight, or for `macro_f1` the classes of the answer and the reference.
+    Each held-out row gives two numbers, from which `intervals.py` computes the set's score. They
+    are a sum and its weight or, for `macro_f1`, the classes of the answer and of the reference.
     """
 
     name: str
-    """With its set before it, as in `general/eval_loss`."""
+    """The score's full name. On a further set it starts with the set's, as `general/eval_loss`."""
     title: str
+    """The name to show to a user, such as "held-out loss" for `eval_loss`."""
     lower_is_better: bool = False
     target: str | None = None
-    """The user's function, if it is one."""
+    """The import path of the user's metric function, or None for a built-in metric."""
     weight: float | None = None
-    """Its part in the reward, if it is one."""
+    """The metric's weight in GRPO's total reward, or None if the metric is not a reward."""
 
     @property
     def kind(self) -> str | None:
-        """Its name among the built-in scores."""
+        """The built-in metric's name without any set's prefix, or None for a user's function."""
         return None if self.target else ScoreName.parse(self.name).metric
 
     @property
     def held_out_set(self) -> str:
-        """The name of the set that it is taken on, which is empty for the run's own."""
+        """The name of the held-out set that this metric scores; empty for the run's main set."""
         return ScoreName.parse(self.name).held_out_set
 
     @property
     def forecasts(self) -> bool:
+        """Whether this metric is `forecast_error`, which scores forecasts of numeric series."""
         return self.kind == FORECAST_ERROR
 
     @property
     def ranks_runs(self) -> bool:
+        """Whether runs can be ranked by this metric, which is true of nearly all metrics.
+
+        The exceptions are a forecast's baselines and `band_coverage`, which only help to interpret
+        `forecast_error`.
+        """
         return self.kind not in BESIDE_FORECAST
 
     @property
     def heading(self) -> str:
+        """The metric's title for a heading, capitalized unless it is just the score's name."""
         return self.title if self.title == self.name else self.title.capitalize()
 
     def cost(self, score: float) -> float:
-        """Sorts the best score first, whatever the direction."""
+        """Returns the score, negated if higher is better, so that the best one sorts first."""
         return score if self.lower_is_better else -score
+
+    @property
+    def recipe_key(self) -> str:
+        """The recipe key that lists this metric, for error messages."""
+        return "metrics" if self.weight is None else "objective.rewards"
 
     @cached_property
     def function(self) -> Callable[[str, dict[str, Any]], Any]:
-        place = f"{'metrics' if self.weight is None else 'objective.rewards'}: {self.target}"
+        """The user's metric function, imported on first use and checked to take (answer, row)."""
+        place = f"{self.recipe_key}: {self.target}"
         with as_sentence(place):
             function = import_target(str(self.target))
         try:
@@ -93,12 +114,17 @@ class Metric:
         return function
 
     def of_row(self, row: Prediction) -> list[float]:
+        """Scores one generated answer, and returns `[score, 1]`, where 1 is the row's weight.
+
+        For `macro_f1`, it returns hashes of the answer and of the reference, as their class ids.
+        """
         if self.kind == "macro_f1":
             return [int(digest_value(text)[:12], 16) for text in (row.answer, row.reference)]
         if self.kind:
             return [text_metrics.BY_NAME[self.kind](row.answer, row.reference), 1]
         role = "metric" if self.weight is None else "reward"
-        function, place = self.function, f"{row.source}: the {role} {self.target}"
+        place = f"{row.source}: the {role} {self.target}"
+        function = self.function  # An error in importing it must not be blamed on this row.
         try:
             score = function(row.answer, copy.deepcopy(row.fields))
         except (Exception, SystemExit) as error:
@@ -112,25 +138,33 @@ class Metric:
 
 
 LOSS = Metric("eval_loss", "held-out loss", lower_is_better=True)
-# Unlike a loss per token, it can be compared between tokenizers.
+# Unlike a loss per token, bits per byte can be compared between tokenizers.
 BITS_PER_BYTE = Metric("eval_bits_per_byte", "bits per byte", lower_is_better=True)
 LOSS_METRICS = {metric.name: metric for metric in (LOSS, BITS_PER_BYTE)}
 ACCURACY = Metric(PREFERENCE_ACCURACY, PREFERENCE_ACCURACY)
+_LOSSES_AND_ERRORS = {*LOSS_METRICS, FORECAST_ERROR, "last_value_error", "seasonal_error"}
 
 
 def metric_named(name: str, entries: Iterable[Entry] = ()) -> Metric:
-    """Any score of a recipe whose `scorers` are `entries`."""
-    own = ScoreName.parse(name).metric
+    """Returns the `Metric` for a score's full name, such as `chrf` or `general/eval_loss`.
+
+    Pass the recipe's `scorers` as `entries`, so that rewards and a user's functions are recognized.
+    """
+    bare_name = ScoreName.parse(name).metric
     for entry in entries:
-        if isinstance(entry, dict) and name_of(entry) == own:
+        if isinstance(entry, dict) and name_of(entry) == bare_name:
             lower_is_better = entry.get("lower_is_better", False)
             return Metric(name, name, lower_is_better, entry.get("_target_"), entry.get("weight"))
-    is_error = own in LOSS_METRICS or own in (FORECAST_ERROR, *BESIDE_FORECAST[:2])
-    return LOSS_METRICS.get(name) or Metric(name, name, is_error)
+    if name in LOSS_METRICS:
+        return LOSS_METRICS[name]
+    return Metric(name, name, lower_is_better=bare_name in _LOSSES_AND_ERRORS)
 
 
 def metrics_of(entries: Sequence[Entry], prefix: str = "") -> list[Metric]:
-    """Those that score answers."""
+    """Returns a `Metric` for each of the recipe's entries that scores generated answers.
+
+    That excludes `forecast_error`. `prefix`, such as `general/`, is put before each name.
+    """
     names = (name_of(entry) for entry in entries if entry != FORECAST_ERROR)
     return [metric_named(prefix + name, entries) for name in names]
 
@@ -140,12 +174,12 @@ def interval_text(interval: tuple[float, float] | None) -> str:
 
 
 def score_lines(summary: Summary) -> Iterator[tuple[str, str, str, str]]:
-    """For each score: its heading, its value before and after, and the interval of the latter."""
+    """Yields a table row of text for each of a run's scores.
+
+    A row holds the heading, the value before training, the value after it, and the latter's 95%
+    interval. A cell is empty if its value is not known.
+    """
     for name, score in summary.scores.items():
         before = f"{summary.initial_scores[name]:.4f}" if name in summary.initial_scores else ""
-        yield (
-            metric_named(name).heading,
-            before,
-            f"{score:.4f}",
-            interval_text(summary.intervals.get(name)),
-        )
+        interval = interval_text(summary.intervals.get(name))
+        yield metric_named(name).heading, before, f"{score:.4f}", interval

@@ -1,305 +1,294 @@
-"""The rows that a run is scored on, and with what. All is checked without a model library."""
+"""Builds and checks the held-out sets that a recipe is scored on, without importing torch."""
 
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from runner.config.objective_settings import Sft
 from runner.config.schema import Recipe
 from runner.config.scores import (
     BESIDE_FORECAST,
     FORECAST_ERROR,
-    LOSSES,
     MOST_CHOICES,
     OF_LOG_PROBS,
     PREFERENCE_ACCURACY,
     REWARD,
+    ScoreName,
 )
 from runner.config.sources import Source
 from runner.data.rows.formats import OtherKind
-from runner.data.rows.row import Message, Prompt, Row, Window
 from runner.data.scan import HasBadRows, Scan, scan_data
 from runner.errors import UserError
-from runner.runs.cache import cache_of, digest_value
+from runner.runs.cache import cache_of
 from runner.runs.folder import CHOICES, Run
 from runner.runs.lineage import changed_files
 from runner.runs.summary import Summary
-from runner.scoring.metrics import Metric, metrics_of
+from runner.scoring.held_out_set import HeldOutSet as HeldOutSet
+from runner.scoring.held_out_set import Question as Question
+from runner.scoring.held_out_set import label_of as label_of
+from runner.scoring.metrics import metrics_of
 from runner.system.console import count, log
 
-# Scores stand beside these in `summary.json` and in the rows of `eval --json` and `metrics.jsonl`.
-_TAKEN_NAMES = {*Summary.model_fields, "auto", "kind", "examples", "perplexity", "p_values", "step",
-                "loss", "samples", "learning_rate", "grad_norm", "tied_with_winner",
-                *BESIDE_FORECAST, PREFERENCE_ACCURACY}  # fmt: skip
-_FIGURES = {"train_accuracy", "margin", "kl", "answer_tokens", "answers_cut", "equal_groups"}
-
-
-@dataclass(frozen=True)
-class Question:
-    number: int
-    """Its row's, in the set."""
-    prompt: Prompt
-    answer: Message
-    fields: dict[str, Any]
-
-    @classmethod
-    def of(cls, number: int, row: Row) -> "Question":
-        """A conversation up to its last answer."""
-        *asked, answer = (row.messages or [])[: row.answers[-1] + 1]
-        return cls(number, Prompt(asked, row.tools, row.source), answer, row.fields or {})
-
-
-def label_of(answer: Message) -> str:
-    return answer["content"].rpartition("</think>")[2].strip()
-
-
-@dataclass(frozen=True)
-class HeldOutSet:
-    name: str
-    """Empty for the run's own held-out rows."""
-    scan: Scan
-    metrics: Sequence[Metric] = ()
-    """Those that score generated answers. The losses are always taken, except of prompts."""
-    choices: Sequence[str] = ()
-    forecasts: bool = False
-    """Whether its series are scored by `forecast_error`."""
-
-    @property
-    def loss_names(self) -> list[str]:
-        """Its scores that need no generated answer."""
-        names = {"answers": LOSSES, "pairs": OF_LOG_PROBS, "prompts": ()}[self.scan.kind]
-        return [self.prefix + name for name in names]
-
-    @property
-    def score_names(self) -> list[str]:
-        return [
-            *[self.prefix + REWARD] * any(each.weight is not None for each in self.metrics),
-            *(each.name for each in self.metrics if each.name != self.prefix + REWARD),
-            *[self.prefix + FORECAST_ERROR] * self.forecasts,
-        ]
-
-    @property
-    def prefix(self) -> str:
-        return f"{self.name}/" * bool(self.name)
-
-    @property
-    def is_split_off(self) -> bool:
-        """Whether it shares its scan with the training rows."""
-        return self.scan.held_out_hash is not None
-
-    @cached_property
-    def order(self) -> np.ndarray:
-        """The rows by their digests, so that two runs pair up however their files are sorted."""
-        return self.scan.digests(self.is_split_off)[:, 0].argsort(kind="stable")
-
-    @property
-    def digest(self) -> str:
-        return digest_value(self.scan.digests(self.is_split_off)[self.order, 0].tolist())
-
-    def rows(self) -> Iterator[Row]:
-        return (
-            row for _, row, side in self.scan.rows(every_field=True) if side == self.is_split_off
-        )
-
-    @cached_property
-    def questions(self) -> list[Question]:
-        """In the files' order."""
-        return [Question.of(number, row) for number, row in enumerate(self.rows()) if row.messages]
-
-    @cached_property
-    def windows(self) -> list[Window]:
-        """In the order of their rows' digests."""
-        found = [row.window for row in self.rows()]
-        return list(filter(None, (found[number] for number in self.order.tolist())))
-
-    @property
-    def has_answers(self) -> bool:
-        """Of mixed data, the held-out rows may all be plain text."""
-        return self.scan.has_conversations and (
-            "text" not in self.scan.formats or bool(self.questions)
-        )
-
-    def overlap(self, training: Scan) -> int:
-        """Its rows whose prompt, or whole text, is trained on too."""
-        own, trained = self.scan.digests(self.is_split_off), training.digests(False)
-        return int(np.isin(own[:, 1], trained[:, 1]).sum())
+# A user's metric may not take one of these names, because scores are stored next to them in
+# `summary.json`, in `metrics.jsonl` and in the output of `eval --json`.
+_RESERVED_NAMES = {
+    *Summary.model_fields, "auto", "kind", "examples", "perplexity", "p_values", "step", "loss",
+    "samples", "learning_rate", "grad_norm", "tied_with_winner", *BESIDE_FORECAST,
+    PREFERENCE_ACCURACY,
+}  # fmt: skip
+# Objectives other than SFT log figures under these names, so they are reserved there too.
+_OBJECTIVE_FIGURES = {
+    "train_accuracy", "margin", "kl", "answer_tokens", "answers_cut", "equal_groups",
+}  # fmt: skip
 
 
 def choices_of(recipe: Recipe) -> list[str]:
+    """Returns the answers that `data.choices` restricts generation to, or none if it is not set.
+
+    With `data.choices=auto`, they are the distinct answers of the training rows.
+    """
     if recipe.data.choices != "auto":
         return recipe.data.choices or []
     scan = scan_data(recipe)
-
-    def find() -> list[str]:
-        found = set[str]()
-        for _, row, held_out in scan.rows():
-            if row.messages and not held_out:
-                found |= {label_of(row.messages[row.answers[-1]])} - {""}
-            if len(found) > MOST_CHOICES:
-                raise UserError(
-                    f"data.choices=auto: there are more than {MOST_CHOICES:,} different answers."
-                )
-        return sorted(found)
-
-    if not (choices := cache_of(recipe).value("choices", scan.folder.name, find)):
+    choices = cache_of(recipe).value("choices", scan.folder.name, lambda: _training_labels(scan))
+    if not choices:
         raise UserError("data.choices=auto: the training rows have no answers.")
     return choices
 
 
+def _training_labels(scan: Scan) -> list[str]:
+    """Returns the distinct, non-empty last answers of the training rows, sorted."""
+    labels = set[str]()
+    for _, row, held_out in scan.rows():
+        if held_out or not row.messages:
+            continue
+        if label := label_of(row.messages[row.answers[-1]]):
+            labels.add(label)
+        if len(labels) > MOST_CHOICES:
+            raise UserError(
+                f"data.choices=auto: there are more than {MOST_CHOICES:,} different answers."
+            )
+    return sorted(labels)
+
+
 def stored_choices(run: Run) -> list[str]:
-    """They are kept with the run, as its training files may be gone."""
+    """Returns the answers that a finished run's generation is restricted to, if any.
+
+    They are read from the run's folder where possible, because its training files may be gone.
+    """
     if stored := run.read(CHOICES):
         return stored
-    if (recipe := run.recipe).data.choices == "auto" and changed_files(run, recipe.data.train):
+    recipe = run.recipe
+    if recipe.data.choices == "auto" and changed_files(run, recipe.data.train):
         raise UserError(f"{run.path / CHOICES} is lost, and the training data has changed.")
     return choices_of(recipe)
 
 
-def _for_plain_rows(recipe: Recipe) -> Recipe:
+def _as_sft(recipe: Recipe) -> Recipe:
+    """Returns the recipe with the SFT objective, so that its rows are read as ordinary examples."""
     return recipe.replace(objective=Sft())
 
 
-def _scan_of(recipe: Recipe, sources: list[Source], key: str, **changes: Any) -> Scan:
-    alone = {"eval": None, "holdout": 0.0, "group_by": None, "also_eval": {}, **changes}
+def _scan_sources(recipe: Recipe, sources: list[Source], key: str, **changes: Any) -> Scan:
+    """Scans `sources` on their own, with the recipe's `data` settings and any `changes` to them.
+
+    Nothing is split off. Errors name the recipe key `key`, where the sources are listed.
+    """
+    settings = {"eval": None, "holdout": 0.0, "group_by": None, "also_eval": {}, **changes}
     try:
         return scan_data(
-            recipe.replace("data", train=sources, **alone).replace("vocab", tokens=None)
+            recipe.replace("data", train=sources, **settings).replace("vocab", tokens=None)
         )
     except UserError as error:
         if isinstance(error, OtherKind) and recipe.objective.kind != "sft":
-            with suppress(UserError):  # Plain rows still have a loss, and answers to score.
-                return _scan_of(_for_plain_rows(recipe), sources, key, **changes)
+            with suppress(UserError):  # SFT rows still have a loss, and answers to score.
+                return _scan_sources(_as_sft(recipe), sources, key, **changes)
         raise type(error)(str(error).replace("data.train", key)) from None
 
 
-def _for_losses(recipe: Recipe, name: str, **changes: Any) -> HeldOutSet:
-    reading = _for_plain_rows(recipe) if recipe.rewards else recipe
+def _loss_only_set(recipe: Recipe, name: str, **changes: Any) -> HeldOutSet:
+    """Builds the set `name` of `data.also_eval` without metrics, so it is scored by loss alone."""
+    if recipe.rewards:  # GRPO would read the rows as prompts, which have no loss.
+        recipe = _as_sft(recipe)
     key = f"data.also_eval.{name}"
-    return HeldOutSet(name, _scan_of(reading, recipe.data.also_eval[name], key, **changes))
+    return HeldOutSet(name, _scan_sources(recipe, recipe.data.also_eval[name], key, **changes))
+
+
+def _is_same_task(further: HeldOutSet, main: HeldOutSet | None) -> bool:
+    """Returns whether a further set poses the main set's task, so that the metrics apply to it.
+
+    The set must have answers, the main set's formats and fields, and one of its choices if any.
+    """
+    if not further.has_answers:
+        return False
+    if main:
+        has_same_formats = further.scan.formats.keys() <= main.scan.formats.keys()
+        if not has_same_formats and main.scan.kind != "pairs":
+            return False
+        if not set(main.scan.unused_fields) <= set(further.scan.unused_fields):
+            return False
+    if further.choices:
+        return any(label_of(question.answer) in further.choices for question in further.questions)
+    return True
 
 
 def _further_set(
     recipe: Recipe, name: str, main: HeldOutSet | None, choices: list[str]
 ) -> HeldOutSet:
-    """Only a set of the task's own kind is answered. Any other gives its losses."""
-    sources, key = recipe.data.also_eval[name], f"data.also_eval.{name}"
+    """Builds the set `name` of `data.also_eval`.
+
+    The set gets the recipe's metrics only if it poses the same task as `main`. Any other set is
+    scored by its losses alone.
+    """
+    key = f"data.also_eval.{name}"
     try:
-        found = HeldOutSet(name, _scan_of(recipe, sources, key), choices=choices)
+        scan = _scan_sources(recipe, recipe.data.also_eval[name], key)
     except HasBadRows:
         raise
     except UserError as error:
-        with suppress(UserError):  # The task's format and columns are not this set's.
-            return _for_losses(recipe, name, format="auto", columns={})
-        if isinstance(error, OtherKind):  # Its advice is on what to train.
+        with suppress(UserError):  # The recipe's format and columns may not fit this set.
+            return _loss_only_set(recipe, name, format="auto", columns={})
+        if isinstance(error, OtherKind):  # That error's advice is about training data.
             raise UserError(
                 f"{key}: objective={recipe.objective.kind} cannot score these rows. Name their "
                 "answers, as in {path: FILE, columns: {completion: chosen}}."
             ) from None
         raise
-    scan = found.scan
-    alike = not main or (
-        (scan.formats.keys() <= main.scan.formats.keys() or main.scan.kind == "pairs")
-        and {*main.scan.unused_fields} <= {*scan.unused_fields}
-    )
-    if not (metrics_of(recipe.scorers) and found.has_answers and alike) or (
-        choices and not any(label_of(each.answer) in choices for each in found.questions)
-    ):
-        return _for_losses(recipe, name) if scan.kind == "prompts" else found
-    return replace(found, metrics=metrics_of(recipe.scorers, found.prefix))
+    further = HeldOutSet(name, scan, choices=choices)
+    metrics = metrics_of(recipe.scorers, further.prefix)
+    if metrics and _is_same_task(further, main):
+        return replace(further, metrics=metrics)
+    if scan.kind == "prompts":
+        return _loss_only_set(recipe, name)
+    return further
 
 
 def _require_answers(recipe: Recipe, scan: Scan) -> None:
-    """A row with only a prompt gives a built-in score nothing to compare with."""
-    built_in = (each.name for each in metrics_of(recipe.scorers) if not each.target)
-    name = next((each for each in built_in if each != "valid_json"), None)
-    if name and scan.first_unanswered:
-        raise UserError(
-            f"{scan.first_unanswered}: {name} compares with the row's answer, and none was found. "
-            "Name its field with data.columns.completion."
-        )
+    """Refuses a row without a reference answer if a built-in metric needs one to compare with."""
+    if not scan.first_unanswered:
+        return
+    for metric in metrics_of(recipe.scorers):
+        if not metric.target and metric.name != "valid_json":
+            raise UserError(
+                f"{scan.first_unanswered}: {metric.name} compares with the row's answer, and none "
+                "was found. Name its field with data.columns.completion."
+            )
 
 
 def _with_forecasts(recipe: Recipe, sets: list[HeldOutSet]) -> list[HeldOutSet]:
+    """Turns on `forecasts` in each set with series, if the recipe asks for `forecast_error`."""
     if FORECAST_ERROR not in recipe.metrics:
         return sets
     if not recipe.adds_series_tokens:
         raise UserError(f"metrics: {FORECAST_ERROR} is for numeric series; see data.format=series.")
     return [
-        replace(each, forecasts="series" in each.scan.formats and bool(each.windows))
-        for each in sets
+        replace(held_out, forecasts="series" in held_out.scan.formats and bool(held_out.windows))
+        for held_out in sets
     ]
 
 
 def main_scan(recipe: Recipe) -> Scan | None:
-    """For `data.eval`, the training files need not be here any more."""
+    """Returns the scan that holds the run's main held-out rows, or None if none are held out.
+
+    With `data.eval`, only those files are read, so the training files need not exist.
+    """
     if recipe.data.eval:
-        return _scan_of(recipe, recipe.data.eval, "data.eval")
+        return _scan_sources(recipe, recipe.data.eval, "data.eval")
     scan = scan_data(recipe)
     return scan if scan.held_out_hash else None
 
 
-def held_out_sets(recipe: Recipe) -> list[HeldOutSet]:
-    """The run's own set, if it has one, then those of `data.also_eval`."""
-    metrics = metrics_of(recipe.scorers)
-    taken = _TAKEN_NAMES | (set() if recipe.objective.kind == "sft" else _FIGURES)
-    for each in metrics:
-        is_the_sum = each.name == REWARD and each.weight is None and recipe.rewards
-        if each.target and (each.name in taken or is_the_sum):
-            key = "metrics" if each.weight is None else "objective.rewards"
-            raise UserError(f"{key}: a run already has a `{each.name}`; give it another `name`.")
-    scan, choices = main_scan(recipe), choices_of(recipe)
-    main = HeldOutSet("", scan, metrics, choices) if scan else None
-    if main and (main.metrics or choices) and not main.has_answers:
+def _main_set(recipe: Recipe, scan: Scan, choices: list[str]) -> HeldOutSet:
+    """Builds the run's main held-out set, and refuses metrics or choices on plain text."""
+    main = HeldOutSet("", scan, metrics_of(recipe.scorers), choices)
+    if (main.metrics or choices) and not main.has_answers:
+        key = "metrics" if main.metrics else "data.choices"
         raise UserError(
-            f"{'metrics' if main.metrics else 'data.choices'}: the held-out rows are plain text, "
-            "with no answers. Name their fields with data.columns.prompt=NAME "
-            "data.columns.completion=NAME."
+            f"{key}: the held-out rows are plain text, with no answers. Name their fields with "
+            "data.columns.prompt=NAME data.columns.completion=NAME."
         )
+    return main
+
+
+def _refuse_reserved_names(recipe: Recipe) -> None:
+    """Refuses a user's metric or reward function whose name a run uses for something else."""
+    reserved = _RESERVED_NAMES
+    if recipe.objective.kind != "sft":
+        reserved = reserved | _OBJECTIVE_FIGURES
+    for metric in metrics_of(recipe.scorers):
+        hides_total_reward = metric.name == REWARD and metric.weight is None and recipe.rewards
+        if metric.target and (metric.name in reserved or hides_total_reward):
+            raise UserError(
+                f"{metric.recipe_key}: a run already has a `{metric.name}`; give it another `name`."
+            )
+
+
+def _require_ranking_scores(recipe: Recipe, sets: list[HeldOutSet]) -> None:
+    """Refuses a `train.best_by` or `sweep.metric` that names a score which none of the sets has."""
+    allowed = {"auto", *OF_LOG_PROBS}
+    for held_out in sets:
+        allowed.update(held_out.loss_names, held_out.score_names)
+    names = {"train.best_by": recipe.train.best_by, "sweep.metric": recipe.sweep.metric}
+    for key, name in names.items():
+        if name in allowed:
+            continue
+        if ScoreName.parse(name).held_out_set:
+            raise UserError(f"{key}: {name} is not scored, as that set is not of the task's kind.")
+        raise UserError(f"{key}: {name} is not scored, as no row for it is held out.")
+
+
+def held_out_sets(recipe: Recipe) -> list[HeldOutSet]:
+    """Returns the recipe's held-out sets: the main one, if any, then those of `data.also_eval`.
+
+    Raises a UserError if a score that the recipe asks for cannot be computed on them.
+    """
+    _refuse_reserved_names(recipe)
+    scan = main_scan(recipe)
+    choices = choices_of(recipe)
+    main = _main_set(recipe, scan, choices) if scan else None
     sets = [main] if main else []
     sets += [_further_set(recipe, name, main, choices) for name in recipe.data.also_eval]
     sets = _with_forecasts(recipe, sets)
-    for answered in (each for each in sets if each.metrics):
-        _require_answers(recipe, answered.scan)
-    if metrics_of(recipe.metrics) and not any(each.metrics for each in sets):
+    for held_out in sets:
+        if held_out.metrics:
+            _require_answers(recipe, held_out.scan)
+    if metrics_of(recipe.metrics) and not any(held_out.metrics for held_out in sets):
         raise UserError(
             "metrics: no row with an answer is held out. Set data.eval or data.holdout."
         )
-    scored = {name for each in sets for name in (*each.loss_names, *each.score_names)}
-    for key, name in (
-        ("train.best_by", recipe.train.best_by),
-        ("sweep.metric", recipe.sweep.metric),
-    ):
-        if name not in (*scored, "auto", *OF_LOG_PROBS):
-            cause = (
-                "that set is not of the task's kind" if "/" in name else "no row for it is held out"
-            )
-            raise UserError(f"{key}: {name} is not scored, as {cause}.")
+    _require_ranking_scores(recipe, sets)
     return sets
 
 
 def import_metrics(recipe: Recipe) -> None:
+    """Imports the user's metric and reward functions, so that a broken one is reported early."""
     for metric in metrics_of(recipe.scorers):
-        _ = metric.target and metric.function
+        if metric.target:
+            _ = metric.function
 
 
 def check_sets(recipe: Recipe, import_functions: bool = True) -> list[HeldOutSet]:
-    """No set, and no cost, for a recipe that asks for no more than its losses."""
-    asks = recipe.scorers or recipe.data.also_eval or recipe.data.choices
+    """Checks a recipe's metrics, rewards, choices and further sets, and returns its held-out sets.
+
+    For a recipe with none of these, it reads no data and returns an empty list. `import_functions`
+    also imports the user's metric and reward functions.
+    """
     if recipe.rewards:
         _require_answers(recipe, scan_data(recipe))
-    sets = held_out_sets(recipe) if asks else []
+    asks_for_more_than_loss = recipe.scorers or recipe.data.also_eval or recipe.data.choices
+    sets = held_out_sets(recipe) if asks_for_more_than_loss else []
     if import_functions:
         import_metrics(recipe)
     return sets
 
 
 def warn_about_sets(recipe: Recipe, sets: list[HeldOutSet], training: Scan | None = None) -> None:
-    # No error, as the last run before a real forecast holds nothing out.
-    if FORECAST_ERROR in recipe.metrics and not any(each.forecasts for each in sets):
+    """Logs warnings about held-out sets whose scores would be missing or misleading.
+
+    If `training` is given, the further sets are also checked for prompts that are trained on.
+    """
+    # This is not an error, because the last run before a real forecast holds nothing out.
+    if FORECAST_ERROR in recipe.metrics and not any(held_out.forecasts for held_out in sets):
         needed = recipe.data.series.history + 2 * recipe.data.series.horizon
         log.warning(
             f"{FORECAST_ERROR} is not scored, as no window is held out. That takes data.holdout "
@@ -307,16 +296,26 @@ def warn_about_sets(recipe: Recipe, sets: list[HeldOutSet], training: Scan | Non
         )
     if recipe.rewards and recipe.data.choices:
         log.warning("data.choices restricts only the held-out answers, and not GRPO's samples.")
-    for each in sets:
-        where = f"data.also_eval.{each.name}: " * bool(each.name)
-        if each.name and training and (rows := each.overlap(training)):
-            log.warning(f"{where}{count(rows, 'row')} with a prompt that is trained on too.")
-        if not each.metrics and any(other.metrics for other in sets):
-            kind = " and ".join(each.scan.formats)
+    any_set_has_metrics = any(held_out.metrics for held_out in sets)
+    for held_out in sets:
+        where = "" if held_out.is_main else f"data.also_eval.{held_out.name}: "
+        overlap = held_out.overlap(training) if training and not held_out.is_main else 0
+        if overlap:
+            log.warning(f"{where}{count(overlap, 'row')} with a prompt that is trained on too.")
+        if any_set_has_metrics and not held_out.metrics:
+            kind = " and ".join(held_out.scan.formats)
             log.info(f"{where}its {kind} rows are not of the task's kind, so they get no metrics.")
-        choices = {*each.choices, ""} if each.metrics and each.choices else None
-        if choices and (out := [q for q in each.questions if label_of(q.answer) not in choices]):
+        if outside := _outside_choices(held_out):
+            first = outside[0]
             log.warning(
-                f"{where}{count(len(out), 'held-out answer')} not among data.choices, and so never "
-                f"given, as {label_of(out[0].answer)!r:.60} at {out[0].prompt.source}."
+                f"{where}{count(len(outside), 'held-out answer')} not among data.choices, and so "
+                f"never given, as {label_of(first.answer)!r:.60} at {first.prompt.source}."
             )
+
+
+def _outside_choices(held_out: HeldOutSet) -> list[Question]:
+    """Returns the scored questions whose reference answer `data.choices` does not allow."""
+    if not (held_out.metrics and held_out.choices):
+        return []
+    allowed = {*held_out.choices, ""}
+    return [question for question in held_out.questions if label_of(question.answer) not in allowed]

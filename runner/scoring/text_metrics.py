@@ -1,4 +1,7 @@
-"""The built-in scores of one answer against its reference. Libraries are imported on use."""
+"""The built-in metrics that score one generated answer against its reference answer.
+
+Each metric imports its libraries when it is called, so that importing this module stays fast.
+"""
 
 import json
 import re
@@ -7,8 +10,9 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import NoReturn
 
-# These scripts put no space between words, so each character counts as one.
+# These scripts put no space between words, so each of their characters counts as one word.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+# Matches a number such as 1,234.50, -$5 or 3/4, and captures its minus sign, digits and divisor.
 _NUMBER = re.compile(
     r"((?<![\w)%])[-−])?[$€£]?"
     r"((?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,300})(?:\.\d{1,300})?|(?<![\w.])\.\d{1,300})"
@@ -17,6 +21,7 @@ _NUMBER = re.compile(
 
 
 def _words(text: str) -> list[str]:
+    """Splits the text into lowercase words, which are runs of letters and digits in any script."""
     import regex
 
     word = rf"(?V1)[{_UNSPACED}]|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+"
@@ -24,6 +29,7 @@ def _words(text: str) -> list[str]:
 
 
 def _f1(shared: int, answer: list[str], reference: list[str]) -> float:
+    """Returns the F1 score of two lists of words that have `shared` words in common."""
     return 2 * shared / (len(answer) + len(reference)) if shared else 0.0
 
 
@@ -31,58 +37,74 @@ def exact_match(answer: str, reference: str) -> float:
     return float(answer == reference)
 
 
-def token_f1(answer: str, reference: str) -> float:
-    """SQuAD's: the words that both have, without punctuation and English articles."""
+def _squad_words(text: str) -> list[str]:
+    """Returns the text's lowercase words without punctuation, symbols and English articles."""
     import regex
 
-    ours, theirs = (
-        [
-            word
-            for word in _words(regex.sub(r"[\p{P}\p{S}]", "", text))
-            if word not in ("a", "an", "the")
-        ]
-        for text in (answer, reference)
-    )
-    return 1.0 if ours == theirs else _f1((Counter(ours) & Counter(theirs)).total(), ours, theirs)
+    words = _words(regex.sub(r"[\p{P}\p{S}]", "", text))
+    return [word for word in words if word not in ("a", "an", "the")]
+
+
+def token_f1(answer: str, reference: str) -> float:
+    """Returns SQuAD's F1 of the shared words, ignoring case, punctuation and English articles."""
+    answer_words = _squad_words(answer)
+    reference_words = _squad_words(reference)
+    if answer_words == reference_words:
+        return 1.0
+    shared = (Counter(answer_words) & Counter(reference_words)).total()
+    return _f1(shared, answer_words, reference_words)
 
 
 def rouge_l(answer: str, reference: str) -> float:
-    """As the rouge-score package without stemming. That one drops every letter beyond ASCII."""
+    """Returns ROUGE-L, the F1 of the longest common subsequence of words.
+
+    On ASCII text it equals the rouge-score package's result without stemming. That package drops
+    all other letters, while this function keeps them.
+    """
     from rapidfuzz.distance import LCSseq
 
-    ours, theirs = _words(answer), _words(reference)
-    return _f1(LCSseq.similarity(ours, theirs), ours, theirs)
+    answer_words = _words(answer)
+    reference_words = _words(reference)
+    return _f1(LCSseq.similarity(answer_words, reference_words), answer_words, reference_words)
 
 
 def chrf(answer: str, reference: str) -> float:
+    """Returns sacreBLEU's sentence-level chrF, from 0 to 100."""
     from sacrebleu import sentence_chrf
 
     return sentence_chrf(answer, [reference]).score
 
 
 def _last_number(text: str) -> Fraction | None:
-    for minus, digits, divisor in _NUMBER.findall(text)[-1:]:
-        return Fraction("-" * bool(minus) + digits.replace(",", "")) / int(divisor or 1)
-    return None
+    numbers = _NUMBER.findall(text)
+    if not numbers:
+        return None
+    minus, digits, divisor = numbers[-1]
+    value = Fraction(digits.replace(",", "")) / int(divisor or 1)
+    return -value if minus else value
 
 
 def number_match(answer: str, reference: str) -> float:
-    wanted = _last_number(reference)
-    return float(wanted is not None and _last_number(answer) == wanted)
+    """Returns 1 if the last numbers in the answer and in the reference are equal, and else 0."""
+    expected = _last_number(reference)
+    return float(expected is not None and _last_number(answer) == expected)
 
 
-def _refuse(constant: str) -> NoReturn:
+def _refuse_constant(constant: str) -> NoReturn:
+    """Rejects NaN and Infinity, which Python's parser accepts although they are not valid JSON."""
     raise ValueError(f"JSON has no {constant}")
 
 
 def valid_json(answer: str, reference: str) -> float:
+    """Returns 1 if the whole answer is valid JSON, and else 0. The reference is ignored."""
     try:
-        json.loads(answer, parse_constant=_refuse)
+        json.loads(answer, parse_constant=_refuse_constant)
     except (ValueError, RecursionError):
         return 0.0
     return 1.0
 
 
 BY_NAME: dict[str, Callable[[str, str], float]] = {
-    each.__name__: each for each in (exact_match, token_f1, rouge_l, chrf, number_match, valid_json)
+    metric.__name__: metric
+    for metric in (exact_match, token_f1, rouge_l, chrf, number_match, valid_json)
 }

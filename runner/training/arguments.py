@@ -1,4 +1,8 @@
-"""The `TrainingArguments` of a run. Callbacks and trackers read them, so they are kept true."""
+"""Builds a run's `TrainingArguments`.
+
+Callbacks and trackers read these arguments, so even those that our trainer ignores must describe
+the run correctly.
+"""
 
 import math
 from typing import Any
@@ -21,16 +25,22 @@ def _arguments_class(recipe: Recipe) -> Any:
 
 
 def training_arguments(plan: RunPlan, resumed: bool) -> TrainingArguments:
-    recipe, run, steps = plan.recipe, plan.resolved.run, plan.batches.steps
+    """Returns the `TrainingArguments`, or TRL's `SFTConfig`, for the plan and its `train.args`.
+
+    `resumed` says that the run continues from a checkpoint, which skips the initial evaluation.
+    """
+    recipe = plan.recipe
+    run = plan.resolved.run
+    steps = plan.batches.steps
     hardware, train, optimizer = recipe.hardware, recipe.train, recipe.optimizer
-    ours = {
+    settings = {
         "output_dir": str(run.path / "checkpoints"),
         "run_name": run.path.name,
         "seed": recipe.seed,
         "max_steps": steps,
         "num_train_epochs": steps / plan.batches.steps_per_epoch,
         "per_device_train_batch_size": math.ceil(train.batch_size / ProcessGroup.current().size),
-        # These describe the optimizer and the schedule, which the trainer is given ready-made.
+        # The trainer is given a ready-made optimizer and schedule; these keys only describe them.
         "learning_rate": train.learning_rate,
         "lr_scheduler_type": train.schedule,
         "warmup_steps": math.ceil(steps * train.warmup_ratio),
@@ -38,7 +48,7 @@ def training_arguments(plan: RunPlan, resumed: bool) -> TrainingArguments:
         "adam_beta1": optimizer.betas[0],
         "adam_beta2": optimizer.betas[1],
         "adam_epsilon": optimizer.epsilon,
-        # Unsloth changes the defaults, so each that we rely on is stated.
+        # Unsloth changes the defaults, so every default that we rely on is stated.
         "gradient_accumulation_steps": 1,
         "auto_find_batch_size": False,
         "neftune_noise_alpha": None,
@@ -46,7 +56,7 @@ def training_arguments(plan: RunPlan, resumed: bool) -> TrainingArguments:
         "use_cpu": hardware.device == "cpu",
         "bf16": hardware.precision == "bf16",
         "fp16": hardware.precision == "fp16",
-        # Unsloth's loader has switched on its own.
+        # Unsloth's loader has already switched on its own gradient checkpointing.
         "gradient_checkpointing": hardware.gradient_checkpointing and hardware.backend != "unsloth",
         "gradient_checkpointing_kwargs": {"use_reentrant": False},
         "logging_strategy": "steps",
@@ -62,10 +72,15 @@ def training_arguments(plan: RunPlan, resumed: bool) -> TrainingArguments:
         "disable_tqdm": True,
     }
     if recipe.trainer.kind == "sft":
-        ours |= {"dataset_kwargs": {"skip_prepare_dataset": True}, "max_length": None}
-        ours |= {"packing": False, "padding_free": False}
+        # The examples are already tokenized and are packed by our own code, so TRL does neither.
+        settings |= {
+            "dataset_kwargs": {"skip_prepare_dataset": True},
+            "max_length": None,
+            "packing": False,
+            "padding_free": False,
+        }
     with as_config_error("train.args"):
-        arguments = _arguments_class(recipe)(**(ours | train.args))
-    # Seeing several GPUs, Trainer would use DataParallel, and it has no setting against that.
+        arguments = _arguments_class(recipe)(**(settings | train.args))
+    # Trainer uses DataParallel if it sees several GPUs, and has no public setting to prevent that.
     arguments._n_gpu = min(arguments.n_gpu, 1)
     return arguments

@@ -1,4 +1,4 @@
-"""Checks that need a run's plan but no weights, and the download that follows them."""
+"""Checks a planned run and warns about it before any weights are downloaded or loaded."""
 
 from pathlib import Path
 
@@ -24,19 +24,24 @@ from runner.training.trackers import check_tracker
 
 
 def check_trainer(plan: RunPlan) -> None:
+    """Raises a UserError if the recipe's callbacks, metrics or held-out sets cannot be used."""
     callback_makers(plan)
-    tokenizer, is_chat = plan.vocabulary.tokenizer, bool(plan.vocabulary.template)
-    shapes = LoadedModel(plan.skeleton, tokenizer, plan.recipe.hardware, is_chat)
+    is_chat = bool(plan.vocabulary.template)
+    shapes = LoadedModel(plan.skeleton, plan.vocabulary.tokenizer, plan.recipe.hardware, is_chat)
     for held_out in check_sets(plan.recipe):
-        if held_out.name:  # A row that the template refuses should not wait for the training.
+        # Tokenizing the further sets finds a row that the template refuses before training starts.
+        if not held_out.is_main:
             tokenized(shapes, plan.recipe, held_out)
 
 
 def check_plan(plan: RunPlan) -> None:
+    """Raises a UserError for unusable callbacks or scoring, a full disk or a bad `init_from`."""
     recipe = plan.recipe
     check_trainer(plan)
-    needed = MemoryEstimate(plan).disk_bytes(len(checkpoints.list_checkpoints(plan.resolved.run)))
-    if (free := storage.free_bytes(Path(recipe.output_dir))) < needed:
+    existing_checkpoints = len(checkpoints.list_checkpoints(plan.resolved.run))
+    needed = MemoryEstimate(plan).disk_bytes(existing_checkpoints)
+    free = storage.free_bytes(Path(recipe.output_dir))
+    if free < needed:
         raise UserError(
             f"output_dir: the run needs about {needed / 2**20:,.0f} MB and {recipe.output_dir} has "
             f"{free / 2**20:,.0f} MB free. Make room, or lower train.keep_checkpoints."
@@ -45,21 +50,26 @@ def check_plan(plan: RunPlan) -> None:
 
 
 def _tokens_in_steps(plan: RunPlan, steps: int) -> tuple[int, int]:
-    """How many tokens the first steps see, and how many of those they train."""
+    """Returns the number of input tokens and of trained tokens in the run's first `steps` steps."""
     seen = trained = 0
     for step in range(steps):
         for group in plan.data.train.groups(plan.batches.rows(step)):
-            seen, trained = seen + len(group), trained + group.trained_tokens
+            seen += len(group)
+            trained += group.trained_tokens
     return seen, trained
 
 
 def require_same_rows(plan: RunPlan) -> None:
-    """Compares an earlier revision's run with the plan that today's code makes for it."""
+    """Refuses to resume a run of an earlier training revision if its data or model would differ.
+
+    The run's stored counts of examples, parameters and tokens must equal those of the new plan.
+    """
     if not plan.resolved.is_of_earlier_revision:
         return
-    run, recipe = plan.resolved.run, plan.recipe
-    # A backup has the counters of its steps, and none of the other figures.
-    then = run.summary.model_dump() if run.exists else checkpoints.backed_up_state(plan.resolved)
+    run = plan.resolved.run
+    recipe = plan.recipe
+    # A backup stores only the counts of steps and tokens, so the other figures are not compared.
+    stored = run.summary.model_dump() if run.exists else checkpoints.backed_up_state(plan.resolved)
     figures = {
         "train_examples": ("training examples", len(plan.data.train)),
         "eval_examples": ("held-out examples", len(plan.data.eval)),
@@ -68,25 +78,35 @@ def require_same_rows(plan: RunPlan) -> None:
     }
     # GRPO counts the tokens of its samples, and a callback may have made the run skip rows.
     if not (recipe.rewards or recipe.train.callbacks):
-        seen, trained = _tokens_in_steps(plan, then.get("steps", 0))
+        seen, trained = _tokens_in_steps(plan, stored.get("steps", 0))
         figures["tokens_seen"] = "tokens in its steps so far", seen
         figures["trained_tokens"] = "trained tokens in its steps so far", trained
     for key, (name, planned) in figures.items():
-        if then.get(key, planned) != planned:
-            raise UserError(f"it had {then[key]} {name}, and its recipe now gives {planned}.")
+        if stored.get(key, planned) != planned:
+            raise UserError(f"it had {stored[key]} {name}, and its recipe now gives {planned}.")
 
 
 def hardware_warnings(plan: RunPlan, subject: str = "This run") -> list[str]:
-    """The memory estimate is rough, so a run that seems too large is still tried."""
+    """Returns warnings if the model overflows in fp16 or the run seems too large for its device.
+
+    The memory estimate is rough, so a run that seems too large is not refused. `subject` is what
+    the memory warning calls the run.
+    """
+    warnings = []
+    if notice := precision_notice(plan.recipe):
+        warnings.append(notice)
     available = runtime.device_memory(plan.recipe.hardware)
-    too_large = (keys := keys_to_fit(plan, available)) and (
-        f"{subject} needs about {MemoryEstimate(plan).peak_bytes() / 2**30:,.1f} GB of memory, and "
-        f"the device has {available / 2**30:,.1f} GB. To make it fit, use {', '.join(keys)}."
-    )
-    return [each for each in (precision_notice(plan.recipe), too_large) if each]
+    if overrides := keys_to_fit(plan, available):
+        needed = MemoryEstimate(plan).peak_bytes()
+        warnings.append(
+            f"{subject} needs about {needed / 2**30:,.1f} GB of memory, and the device has "
+            f"{available / 2**30:,.1f} GB. To make it fit, use {', '.join(overrides)}."
+        )
+    return warnings
 
 
 def warn_about_plan(plan: RunPlan) -> None:
+    """Logs warnings about data and settings that are valid but probably not what the user meant."""
     recipe = plan.recipe
     warn_about_rows(plan.data, plan.scan, plan.vocabulary.tokenizer)
     warn_about_sets(recipe, check_sets(recipe, import_functions=False), plan.scan)
@@ -100,18 +120,22 @@ def warn_about_plan(plan: RunPlan) -> None:
         )
     for warning in token_warnings(recipe, plan.vocabulary):
         log.warning(warning)
-    # A user's reward gets all of a row's fields.
+    # A user's reward function gets all of a row's fields, so with one, no field is unused.
     if plan.scan.unused_fields and not targets_of(recipe.rewards):
         log.info(plan.scan.unused_notice)
-    inner = without_adapter_wrapper(plan.skeleton)
-    has_experts = recipe.adapter.kind != "none" and expert_weights(inner)
-    if has_experts and (cause := find_targets(plan.bare_model(), recipe).experts_frozen_because):
-        log.warning(f"The experts stay frozen, as {cause}. adapter.experts=false accepts that.")
+    if recipe.adapter.kind != "none" and expert_weights(without_adapter_wrapper(plan.skeleton)):
+        cause = find_targets(plan.bare_model(), recipe).experts_frozen_because
+        if cause:
+            log.warning(f"The experts stay frozen, as {cause}. adapter.experts=false accepts that.")
 
 
 def prepare_to_train(plan: RunPlan) -> RunPlan:
-    """Checks the plan and says what will be trained. The download is last, as it may take long."""
-    recipe, counts = plan.recipe, plan.data.counts
+    """Checks the plan, logs what will be trained, downloads the weights and returns the final plan.
+
+    The download comes after the checks, because it may take long.
+    """
+    recipe = plan.recipe
+    counts = plan.data.counts
     check_plan(plan)
     template = f", {counts.template} template" if counts.template else ""
     log.info(
@@ -124,4 +148,5 @@ def prepare_to_train(plan: RunPlan) -> RunPlan:
     for warning in hardware_warnings(plan):
         log.warning(warning)
     hub.fetch_weights(recipe.model)
-    return with_untrained_rows(plan)[0]
+    final_plan, _ = with_untrained_rows(plan)
+    return final_plan

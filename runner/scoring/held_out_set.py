@@ -1,0 +1,137 @@
+"""Defines `HeldOutSet`: a set of held-out rows, and the metrics that score a model on them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from runner.config.scores import FORECAST_ERROR, LOSSES, OF_LOG_PROBS, REWARD
+from runner.data.rows.row import Message, Prompt, Row, Window
+from runner.data.scan import Scan
+from runner.runs.cache import digest_value
+from runner.scoring.metrics import Metric
+
+
+@dataclass(frozen=True)
+class Question:
+    """A conversation split into the prompt to generate from and the reference answer."""
+
+    number: int
+    """The index of the conversation's row within its set of rows."""
+    prompt: Prompt
+    answer: Message
+    """The reference answer, which is the conversation's last trained assistant message."""
+    fields: dict[str, Any]
+    """The row's original fields, which are passed to a user's metric function."""
+
+    @classmethod
+    def of(cls, number: int, row: Row) -> "Question":
+        """Splits a row's conversation at its last answer, and drops any later messages."""
+        *before, answer = (row.messages or [])[: row.answers[-1] + 1]
+        return cls(number, Prompt(before, row.tools, row.source), answer, row.fields or {})
+
+
+def label_of(answer: Message) -> str:
+    """Returns an answer's text as a class label, without its reasoning and outer white space."""
+    return answer["content"].rpartition("</think>")[2].strip()
+
+
+@dataclass(frozen=True)
+class HeldOutSet:
+    """A set of held-out rows, with the metrics that score a model on it."""
+
+    name: str
+    """The set's name in `data.also_eval`, or empty for the run's main held-out set."""
+    scan: Scan
+    """The scanned data that holds the set's rows, and the training rows too if `is_split_off`."""
+    metrics: Sequence[Metric] = ()
+    """The metrics that score generated answers. Losses are not listed here; see `loss_names`."""
+    choices: Sequence[str] = ()
+    """The answers that generation is restricted to. If empty, any answer may be generated."""
+    forecasts: bool = False
+    """Whether the set's numeric series are scored by `forecast_error`."""
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the run's main set, from `data.eval` or `data.holdout`.
+
+        All other sets come from `data.also_eval`.
+        """
+        return not self.name
+
+    @property
+    def prefix(self) -> str:
+        """The start of this set's score names, such as `general/`; empty for the main set."""
+        return "" if self.is_main else f"{self.name}/"
+
+    @property
+    def loss_names(self) -> list[str]:
+        """The names of the set's scores that come from log-probabilities and need no generation.
+
+        A set whose rows are only prompts has none.
+        """
+        names = {"answers": LOSSES, "pairs": OF_LOG_PROBS, "prompts": ()}[self.scan.kind]
+        return [self.prefix + name for name in names]
+
+    @property
+    def score_names(self) -> list[str]:
+        """The names of the set's scores that need generation: reward, metrics, forecast error."""
+        total_reward = self.prefix + REWARD
+        names = []
+        if any(metric.weight is not None for metric in self.metrics):
+            names.append(total_reward)
+        names += [metric.name for metric in self.metrics if metric.name != total_reward]
+        if self.forecasts:
+            names.append(self.prefix + FORECAST_ERROR)
+        return names
+
+    @property
+    def is_split_off(self) -> bool:
+        """Whether the set is the held-out part of a scan that also holds the training rows."""
+        return self.scan.held_out_hash is not None
+
+    @cached_property
+    def order(self) -> np.ndarray:
+        """The indices that sort the set's rows by a hash of their content.
+
+        In this order, two runs' per-row scores pair up however their files were sorted.
+        """
+        return self.scan.digests(self.is_split_off)[:, 0].argsort(kind="stable")
+
+    @property
+    def digest(self) -> str:
+        """A hash of the content of the set's rows, which does not depend on their order."""
+        return digest_value(self.scan.digests(self.is_split_off)[self.order, 0].tolist())
+
+    def rows(self) -> Iterator[Row]:
+        """Reads the set's rows from their files, in file order and with all their fields."""
+        rows = self.scan.rows(every_field=True)
+        return (row for _, row, is_held_out in rows if is_held_out == self.is_split_off)
+
+    @cached_property
+    def questions(self) -> list[Question]:
+        """The prompt and reference answer of each conversation in the set, in file order."""
+        return [Question.of(number, row) for number, row in enumerate(self.rows()) if row.messages]
+
+    @cached_property
+    def windows(self) -> list[Window]:
+        """The set's windows of numeric series, sorted by a hash of their rows' content."""
+        by_row = [row.window for row in self.rows()]
+        in_order = (by_row[number] for number in self.order.tolist())
+        return [window for window in in_order if window]
+
+    @property
+    def has_answers(self) -> bool:
+        """Whether the set holds any conversation, and so has answers to generate and score."""
+        if not self.scan.has_conversations:
+            return False
+        # If the data mixes conversations and plain text, the held-out rows may all be plain text.
+        return "text" not in self.scan.formats or bool(self.questions)
+
+    def overlap(self, training: Scan) -> int:
+        """Counts the set's rows whose prompt, or whole plain text, is in the training rows too."""
+        held_out_prompts = self.scan.digests(self.is_split_off)[:, 1]
+        trained_prompts = training.digests(False)[:, 1]
+        return int(np.isin(held_out_prompts, trained_prompts).sum())
