@@ -64,20 +64,20 @@ def test_transformers_4_reads_the_export_alike(family, train):
 
 @pytest.mark.parametrize("family", ["phi3_longrope", "llama_dynamic"])
 @pytest.mark.sampled(1)
-def test_scaled_positions_do_not_depend_on_the_cut_into_passes(family, train):
+def test_scaled_positions_do_not_depend_on_the_micro_batches(family, train):
     families.save_family(family, "base")
-    cuts = [
+    splits = [
         ["hardware.tokens_per_pass=8"],
         ["hardware.tokens_per_pass=999"],
         ["hardware.padded=true"],
     ]
-    runs = (train("model.source=base", *ONE_BATCH, *cut, fresh=True) for cut in cuts)
+    runs = (train("model.source=base", *ONE_BATCH, *split, fresh=True) for split in splits)
     first, *others = [tiny.losses(run) for run in runs]
     assert others == [pytest.approx(first, abs=1e-5)] * 2
 
 
 @pytest.mark.parametrize("family", ["gemma2", "granite", "cohere"])
-def test_caps_and_scales_hold_side_by_side_and_padded(family, train):
+def test_caps_and_scales_hold_packed_and_padded(family, train):
     families.save_family(family, "base")
     packed = train("model.source=base", *ONE_BATCH)
     assert packed.summary.padded_because is None

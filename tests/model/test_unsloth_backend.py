@@ -1,4 +1,4 @@
-"""The real Unsloth against the stock path. `make test-unsloth` runs it with or without a GPU.
+"""The real Unsloth against plain transformers. `make test-unsloth` runs it with or without a GPU.
 
 Each run has a process of its own, as Unsloth must be imported before transformers.
 """
@@ -56,7 +56,7 @@ sys.exit(main(sys.argv[2:]))
 
 
 def unsloth(*settings, stop_at=0):
-    """The run, and its steps so far."""
+    """Trains in a new process, and returns the run (None if interrupted) and its steps so far."""
     command = [sys.executable, "-c", WATCHED, str(stop_at), *settings, "--json"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == (130 if stop_at else 0), done.stderr[-3000:]
@@ -80,7 +80,7 @@ NEEDS_CUDA = pytest.mark.skipif(SIMULATED, reason="its 4-bit kernels need a real
         pytest.param("hf", "nf4", "llama", marks=NEEDS_CUDA),
     ],
 )
-def test_it_sees_the_rows_and_the_first_loss_of_the_stock_path(
+def test_it_sees_the_rows_and_the_first_loss_of_plain_transformers(
     cli, models, trainer, quantization, kind
 ):
     from runner.data.batches import Batches
@@ -91,15 +91,15 @@ def test_it_sees_the_rows_and_the_first_loss_of_the_stock_path(
     settings = [*SETTINGS, f"model.source={base}", f"trainer={trainer}"]
     settings += [f"hardware.quantization={quantization}"]
     run, steps = unsloth(*settings, "hardware.backend=unsloth")
-    stock = open_run(cli(*settings, "--json").json["id"])
+    plain = open_run(cli(*settings, "--json").json["id"])
 
     rows = [row["input_ids"] for row in cli("preview", *settings, "--rows=all", "--json").json]
-    plan = Batches(stock.recipe, [len(rows)])
+    plan = Batches(plain.recipe, [len(rows)])
     planned = [[rows[index] for index in plan.rows(step)] for step in range(3)]
     assert [step["rows"] for step in steps] == planned
-    assert run.summary.tokens_seen == stock.summary.tokens_seen
-    assert tiny.losses(run)[0] == pytest.approx(tiny.losses(stock)[0], abs=0.02)
-    assert tiny.losses(run, "learning_rate") == tiny.losses(stock, "learning_rate")
+    assert run.summary.tokens_seen == plain.summary.tokens_seen
+    assert tiny.losses(run)[0] == pytest.approx(tiny.losses(plain)[0], abs=0.02)
+    assert tiny.losses(run, "learning_rate") == tiny.losses(plain, "learning_rate")
     assert {step["four_bits"] for step in steps} == {quantization == "nf4"}
     assert run.summary.exports.keys() == {"adapter", "model"}
     assert_reloads(run, base, 0.2)
@@ -168,7 +168,7 @@ def test_nf4_never_becomes_16_bits(here, models):
 
 
 @pytest.mark.parametrize("objective", ["dpo", "grpo"])
-def test_pairs_and_samples_give_the_losses_of_the_stock_path(cli, models, objective):
+def test_pairs_and_samples_give_the_losses_of_plain_transformers(cli, models, objective):
     words = zip(tiny.WORDS[:4], tiny.WORDS[4:], tiny.WORDS[8:], strict=False)
     tiny.write_rows("rows.jsonl", [{"prompt": a, "chosen": b, "rejected": c} for a, b, c in words])
     Path("own.py").write_text("def first(answer, row):\n    return sum(answer.encode())\n")
@@ -178,7 +178,7 @@ def test_pairs_and_samples_give_the_losses_of_the_stock_path(cli, models, object
         settings += ["objective.rewards={_target_:own.first}", "objective.samples=2"]
         settings += ["objective.max_new_tokens=2", "objective.temperature=3", "objective.beta=0.1"]
     run, _ = unsloth(*settings, "hardware.backend=unsloth")
-    stock = open_run(cli(*settings, "--json").json["id"])
-    assert run.summary.initial_scores == pytest.approx(stock.summary.initial_scores, rel=0.02)
-    assert tiny.losses(run)[0] == pytest.approx(tiny.losses(stock)[0], abs=0.02)
+    plain = open_run(cli(*settings, "--json").json["id"])
+    assert run.summary.initial_scores == pytest.approx(plain.summary.initial_scores, rel=0.02)
+    assert tiny.losses(run)[0] == pytest.approx(tiny.losses(plain)[0], abs=0.02)
     assert min(tiny.losses(run, "grad_norm")) > 0

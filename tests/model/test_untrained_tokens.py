@@ -13,7 +13,7 @@ START, END = "<|im_start|>", "<|im_end|>"
 
 @pytest.fixture
 def untrained(models, basics, cli):
-    """What `check` finds in a base where these tokens' rows equal those of an unused token."""
+    """Returns a function that gives tokens an unused token's rows and lists what `check` finds."""
 
     def call(kind, *overrides, embedding=(), head=()):
         shutil.copytree(models(kind), "base")

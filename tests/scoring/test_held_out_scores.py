@@ -46,33 +46,46 @@ def task(basics):
 
 
 LEARNS = ["train.max_steps=60", "train.log_every=30"]
-OWN = "metrics=[exact_match,{_target_:mine.length,lower_is_better:true}]"
+WITH_USER_METRIC = "metrics=[exact_match,{_target_:mine.length,lower_is_better:true}]"
 
 
 def test_scores_are_stored_for_base_and_result_and_match_plain_answers(task, cli):
-    answer = cli(*task, "train.max_steps=25", OWN, "data.also_eval.general=general.jsonl", "--json")
+    answer = cli(
+        *task,
+        "train.max_steps=25",
+        WITH_USER_METRIC,
+        "data.also_eval.general=general.jsonl",
+        "--json",
+    )
     summary, (run,) = answer.json, list_runs(Path("outputs"))
     names = ["eval_loss", "eval_bits_per_byte", "exact_match", "length", "general/eval_loss"]
     for field in ("scores", "initial_scores", "intervals", "initial_intervals"):
         assert list(summary[field]) == [*names, "general/eval_bits_per_byte"]
     assert all(low <= summary[name] <= high for name, (low, high) in summary["intervals"].items())
 
-    base, result = cli("eval", run.id, "--out=said.csv", "--json").json
+    base, result = cli("eval", run.id, "--out=answers.csv", "--json").json
     assert {name: base[name] for name in names} == pytest.approx(
         {n: summary["initial_scores"][n] for n in names}, abs=1e-5
     )
     assert {name: result[name] for name in names} == pytest.approx(
         {n: summary[n] for n in names}, abs=1e-5
     )
-    plain, said = pipeline("text-generation", str(run.model_dir), device="cpu"), table("said.csv")
-    for row in said[:6]:
+    plain, answers = (
+        pipeline("text-generation", str(run.model_dir), device="cpu"),
+        table("answers.csv"),
+    )
+    for row in answers[:6]:
         turns = plain(
             [{"role": "user", "content": row["text"]}], do_sample=False, max_new_tokens=20
         )
         assert row["prediction"] == turns[0]["generated_text"][-1]["content"].strip()
-    assert summary["exact_match"] == sum(row["prediction"] == row["category"] for row in said) / 24
-    assert summary["length"] == pytest.approx(sum(len(row["prediction"]) + 3 for row in said) / 24)
-    assert [{key: row[key] for key in row if key != "prediction"} for row in said] == table(
+    assert (
+        summary["exact_match"] == sum(row["prediction"] == row["category"] for row in answers) / 24
+    )
+    assert summary["length"] == pytest.approx(
+        sum(len(row["prediction"]) + 3 for row in answers) / 24
+    )
+    assert [{key: row[key] for key in row if key != "prediction"} for row in answers] == table(
         "test.csv"
     )
     alone = cli("eval", run.id, "data.eval=general.jsonl", "~data.columns", "--json").json[1]
@@ -108,13 +121,13 @@ def test_changed_metrics_score_a_finished_run_again_without_training(task, cli):
     first = cli(*task, "--json").json
     (run,) = list_runs(Path("outputs"))
     weights = (run.model_dir / "model.safetensors").stat().st_mtime_ns
-    scored = cli(*task, OWN, "data.choices=auto", "--json").json
+    scored = cli(*task, WITH_USER_METRIC, "data.choices=auto", "--json").json
     assert (scored["id"], scored["eval_loss"]) == (first["id"], first["eval_loss"])
-    assert cli(*task, OWN, "data.choices=auto").err.count("scoring") == 0
+    assert cli(*task, WITH_USER_METRIC, "data.choices=auto").err.count("scoring") == 0
     Path("mine.py").write_text(MINE.replace("return len(answer)", "return 10 + len(answer)"))
-    assert cli(*task, OWN, "data.choices=auto", "--json").json["length"] == pytest.approx(
-        scored["length"] + 10
-    )
+    assert cli(*task, WITH_USER_METRIC, "data.choices=auto", "--json").json[
+        "length"
+    ] == pytest.approx(scored["length"] + 10)
     Path("train.csv").rename("gone.csv")
     assert cli("generate", run.id, "fox").out.strip() in ANIMALS.values()
     assert (
