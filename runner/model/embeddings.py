@@ -63,7 +63,7 @@ def _token_tables(model: PreTrainedModel) -> list[torch.Tensor]:
 
 
 @torch.no_grad()
-def start_new_rows(model: PreTrainedModel, new_tokens: dict[int, list[int]]) -> None:
+def init_new_rows(model: PreTrainedModel, new_tokens: dict[int, list[int]]) -> None:
     """Initializes each new token's embedding and head rows to a weighted mean of its pieces' rows.
 
     `new_tokens` maps each new id to the ids that its text is split into without it. Earlier pieces
@@ -87,7 +87,7 @@ def start_new_rows(model: PreTrainedModel, new_tokens: dict[int, list[int]]) -> 
 
 
 @torch.no_grad()
-def start_value_rows(model: PreTrainedModel, ids: list[int]) -> None:
+def init_value_rows(model: PreTrainedModel, ids: list[int]) -> None:
     """Initializes the rows of a numeric series' bin tokens so that nearby values get similar rows.
 
     The rows lie in order on a smooth curve, a sum of cosines in random directions, so what is

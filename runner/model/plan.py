@@ -86,12 +86,12 @@ class RunPlan:
         if recipe.model.source:
             # Each stage is seeded again, so that its result does not depend on how the base loaded.
             torch.manual_seed(recipe.seed)
-            embeddings.start_new_rows(model, vocabulary.new_tokens)
+            embeddings.init_new_rows(model, vocabulary.new_tokens)
         value_ids = vocabulary.trained_tokens[: recipe.data.series.bins + 1]
         # A base that already has the series' tokens has learnt them, so it keeps its rows.
         if recipe.vocab.init == "values" and vocabulary.new_tokens.keys() >= set(value_ids):
             torch.manual_seed(recipe.seed)
-            embeddings.start_value_rows(model, value_ids)
+            embeddings.init_value_rows(model, value_ids)
         stops = stop_token_ids(model, vocabulary.tokenizer, chat=bool(vocabulary.template))
         model.generation_config.eos_token_id = stops
         torch.manual_seed(recipe.seed)
