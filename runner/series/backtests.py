@@ -1,4 +1,7 @@
-"""Scores forecasts against what followed, beside two rules that need no model."""
+"""Scores forecasts against the true values, next to a naive and a seasonal naive baseline.
+
+Also records the windows that a run was trained on, so that a backtest can warn of an overlap.
+"""
 
 import json
 from collections.abc import Sequence
@@ -17,80 +20,126 @@ from runner.runs.summary import Rows
 from runner.series.codec import SeriesCodec
 
 QUANTILES = (0.1, 0.5, 0.9)
-_LONGEST_SEASON, _VALUES_FOR_SEASON = 400, 10_000
+"""The quantiles of a forecast: the lower end of its 80% band, its median, and the upper end."""
+_LONGEST_SEASON = 400
+_VALUES_FOR_SEASON = 10_000
 
 
 def season_of(values: np.ndarray) -> int:
-    """The shortest lag at which the series comes back about as near as at any, or else 1."""
+    """Returns the length of a series' season in steps, or 1 if the series has no season.
+
+    The season is the shortest lag at which the series repeats itself almost as well as at any lag.
+    """
     values = values[-_VALUES_FOR_SEASON:]
     lags = range(1, min(len(values) // 2, _LONGEST_SEASON + 1) + 1)
-    gaps = np.array([0, *(_spread(values[lag:] - values[:-lag]) for lag in lags)])
-    tops = np.fmax.accumulate(gaps)
-    dips = [
-        n for n in lags[1:-1] if gaps[n - 1] > gaps[n] <= gaps[n + 1] and gaps[n] < 0.8 * tops[n]
-    ]
-    best = min(gaps[dips], default=0)
-    return next((lag for lag in dips if gaps[lag] <= best + (tops[lag] - best) / 8), 1)
+    # The distance at index N says how far the series is from itself when shifted by N steps.
+    distances = np.array([0, *(_mean_deviation(values[lag:] - values[:-lag]) for lag in lags)])
+    peaks = np.fmax.accumulate(distances)
+    dips = []
+    for lag in lags[1:-1]:
+        is_local_minimum = distances[lag - 1] > distances[lag] <= distances[lag + 1]
+        if is_local_minimum and distances[lag] < 0.8 * peaks[lag]:
+            dips.append(lag)
+    lowest = min(distances[dips], default=0)
+    for lag in dips:
+        if distances[lag] <= lowest + (peaks[lag] - lowest) / 8:
+            return lag
+    return 1
 
 
-def _spread(changes: np.ndarray) -> float:
-    """About their mean, so that a trend shifts no lag."""
+def _mean_deviation(changes: np.ndarray) -> float:
+    """Returns the mean absolute deviation of the finite values from their mean.
+
+    Subtracting the mean removes the constant change that a linear trend adds at every lag.
+    """
     known = changes[np.isfinite(changes)]
     return float(np.abs(known - known.mean()).mean()) if known.size else np.nan
 
 
-def repeat(past: np.ndarray, horizon: int, season: int) -> np.ndarray:
-    """Each step gets the latest known value of its phase, or else the latest of all."""
+def seasonal_naive(past: np.ndarray, horizon: int, season: int) -> np.ndarray:
+    """Forecasts each step as the latest known value at the same position in the season.
 
-    def latest(values: np.ndarray) -> float | None:
-        return next((float(value) for value in values if not np.isnan(value)), None)
+    If that position has only missing values, the latest known value of the series is used.
+    """
+    newest_first = past[::-1]
+    latest = _first_known(newest_first)
+    forecast = []
+    for step in range(horizon):
+        value = _first_known(newest_first[-(step + 1) % season :: season])
+        forecast.append(latest if value is None else value)
+    return np.array(forecast, float)
 
-    backwards, last = past[::-1], latest(past[::-1])
-    found = (latest(backwards[-(step + 1) % season :: season]) for step in range(horizon))
-    return np.array([last if value is None else value for value in found], float)
+
+def _first_known(values: np.ndarray) -> float | None:
+    return next((float(value) for value in values if not np.isnan(value)), None)
 
 
 def forecast_rows(windows: Sequence[Window], forecasts: np.ndarray) -> Rows:
-    """For each window and score: a sum over the known values that followed, and their number."""
+    """Scores each window's forecast, given an array of shape (windows, steps, quantiles).
+
+    The scores are the absolute errors of the median and of two naive baselines, and the band's
+    coverage. For each, returns one [sum, count] per window, taken over its known true values.
+    """
     rows: Rows = {name: [] for name in (FORECAST_ERROR, *BESIDE_FORECAST)}
-    seasons, horizon = dict[int, int](), forecasts.shape[1]
+    horizon = forecasts.shape[1]
+    seasons: dict[int, int] = {}
     for window, (low, median, high) in zip(windows, forecasts.swapaxes(1, 2), strict=True):
-        if (key := id(window.values)) not in seasons:
-            seasons[key] = season_of(window.values)
-        past, truth = window.past, window.values[window.start : window.start + horizon]
-        guesses = (median, repeat(past, horizon, 1), repeat(past, horizon, seasons[key]))
-        figures = [*(np.abs(truth - each) for each in guesses), (low <= truth) & (truth <= high)]
-        for own, figure in zip(rows.values(), figures, strict=True):
-            own.append([float(np.nansum(figure)), int(np.isfinite(truth).sum())])
+        series_id = id(window.values)  # The windows of one series share its array.
+        if series_id not in seasons:
+            seasons[series_id] = season_of(window.values)
+        truth = window.values[window.start : window.start + horizon]
+        step_scores = [
+            np.abs(truth - median),
+            np.abs(truth - seasonal_naive(window.past, horizon, 1)),
+            np.abs(truth - seasonal_naive(window.past, horizon, seasons[series_id])),
+            (low <= truth) & (truth <= high),
+        ]
+        known = int(np.isfinite(truth).sum())
+        for name, scores in zip(rows, step_scores, strict=True):
+            rows[name].append([float(np.nansum(scores)), known])
     return rows
 
 
-def _digests(scan: Scan) -> list[int]:
+def _training_digests(scan: Scan) -> list[int]:
     return np.unique(scan.digests(held_out=False)[:, 0]).tolist()
 
 
 def remember_trained_windows(run: Run, scan: Scan) -> None:
-    """The training file may later grow or go, and a backtest still has to know them."""
+    """Saves the hashes of a series run's training windows in the run's folder.
+
+    A backtest needs them even after the training file has grown or has been deleted.
+    """
     if "series" in scan.formats:
-        storage.write_text(run.path / TRAINED_WINDOWS, json.dumps(_digests(scan)))
+        storage.write_text(run.path / TRAINED_WINDOWS, json.dumps(_training_digests(scan)))
 
 
 def trained_windows(run: Run) -> set[int] | None:
-    """None for a run of the first release whose files have changed."""
-    if (stored := run.read(TRAINED_WINDOWS)) is not None:
+    """Returns the hashes of the windows that a run was trained on, or None if they are unknown.
+
+    A run of the first release did not save them, so they are computed from its data files, provided
+    that those have not changed.
+    """
+    stored = run.read(TRAINED_WINDOWS)
+    if stored is not None:
         return set(stored)
     with suppress(UserError):
         if not changed_files(run, run.recipe.data.train):
-            return set(_digests(scan_data(run.recipe)))
+            return set(_training_digests(scan_data(run.recipe)))
     return None
 
 
 def count_trained(values: np.ndarray, first: int, codec: SeriesCodec, trained: set[int]) -> int:
-    """The known values from `first` on that lie in a training window, whatever file they are in."""
-    settings, seen = codec.settings, np.zeros(len(values), bool)
-    width = settings.history + settings.horizon
+    """Counts the known values from index `first` on that lie in a window that was trained on.
+
+    `trained` holds hashes of the windows' text, so a window is recognised in any file.
+    """
+    width = codec.settings.history + codec.settings.horizon
+    was_trained = np.zeros(len(values), bool)
     for start in range(max(0, first - width + 1), len(values) - width + 1):
-        with suppress(UserError):  # It has no scale, so it was not trained on.
+        try:
             text = codec.text_of(values[start : start + width])
-            seen[start : start + width] |= row_digest(Row("", "series", text)) in trained
-    return int((seen & np.isfinite(values))[first:].sum())
+        except UserError:  # A window that cannot be scaled was not trained on.
+            continue
+        if row_digest(Row("", "series", text)) in trained:
+            was_trained[start : start + width] = True
+    return int((was_trained & np.isfinite(values))[first:].sum())

@@ -1,7 +1,10 @@
-"""Numeric series as tokens, by the method of ChatTime (arXiv 2412.11376)."""
+"""Turns numeric series into tokens and training rows, as ChatTime does (arXiv 2412.11376).
+
+A row is a sliding window: a history, which sets the scale, followed by a horizon to forecast.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, repeat
 
@@ -9,7 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from runner.config.sources import Series, Source
-from runner.data.rows.row import BadRow, Row, Window
+from runner.data.files.records import BadRow
+from runner.data.rows.row import Row, Window
 from runner.errors import UserError
 from runner.series.reader import read_series
 from runner.series.timeline import NumberSeries
@@ -20,50 +24,56 @@ _GOLDEN_RATIO = 0.6180339887
 
 @dataclass(frozen=True, slots=True)
 class Scale:
-    """Maps `minimum` to -0.5 and `minimum + span` to 0.5."""
+    """The min-max scaling of a window, which maps `minimum` to -0.5 and `minimum + span` to 0.5."""
 
     minimum: float
     span: float
 
 
 class SeriesCodec:
+    """Converts between numbers and tokens, by scaling each number and giving it its bin's token."""
+
     def __init__(self, settings: Series) -> None:
         self.settings = settings
         self.tokens = settings.tokens()
-        """One for each bin, and last the gap's."""
+        """The token of each bin in rising order, followed by the token for a missing value."""
         self._midpoints = np.array([*settings.midpoints(), math.nan])
 
     @staticmethod
     def scale(history: ArrayLike) -> Scale:
-        values = _without_infinity(history)
+        """Returns the scale that the known values of a history span. A constant one spans 1."""
+        values = _require_no_infinity(history)
         known = values[~np.isnan(values)]
         if not known.size:
             raise UserError("The history holds only gaps, so it has no scale.")
         minimum = float(known.min())
-        if math.isinf(span := float(known.max()) - minimum):
+        span = float(known.max()) - minimum
+        if math.isinf(span):
             raise UserError("The history's range is too large for a floating-point number.")
         return Scale(minimum, span or 1.0)
 
     def to_tokens(self, values: ArrayLike, scale: Scale) -> list[str]:
+        """Returns each value's token. A value beyond the bins gets that of the outermost bin."""
         low, high, bins = self.settings.low, self.settings.high, self.settings.bins
         with np.errstate(over="ignore"):
-            scaled = (_without_infinity(values) - scale.minimum) / scale.span - 0.5
-        # Bins are closed on the right. Rounding keeps a value on an edge from slipping over it.
+            scaled = (_require_no_infinity(values) - scale.minimum) / scale.span - 0.5
+        # A bin includes its upper edge. Rounding keeps float error from pushing a value past it.
         position = np.round((scaled.clip(low, high) - low) / (high - low) * bins, 8)
         indices = np.nan_to_num((np.ceil(position) - 1).clip(0, bins - 1), nan=bins)
         return [self.tokens[index] for index in indices.astype(int).tolist()]
 
     def text_of(self, window: NDArray[np.float64]) -> str:
-        """A window as it is trained."""
+        """Returns the training text of a window: its values as tokens, scaled by its history."""
         scale = self.scale(window[: self.settings.history])
         return self.settings.separator.join(self.to_tokens(window, scale))
 
     def to_values(self, bins: ArrayLike, scale: Scale) -> list[float]:
-        """The midpoints of bins, on the series' own scale."""
+        """Converts bin indices back to numbers: each bin's midpoint, in the series' own units."""
         return ((self._midpoints[np.asarray(bins)] + 0.5) * scale.span + scale.minimum).tolist()
 
 
-def _without_infinity(values: ArrayLike) -> NDArray[np.float64]:
+def _require_no_infinity(values: ArrayLike) -> NDArray[np.float64]:
+    """Returns the values as a float array, and raises `UserError` if one of them is infinite."""
     array = np.asarray(values, dtype=np.float64)
     if np.isinf(array).any():
         raise UserError("The series holds an infinite value; write a gap as NaN.")
@@ -73,68 +83,100 @@ def _without_infinity(values: ArrayLike) -> NDArray[np.float64]:
 def series_rows(
     source: Source, settings: Series, holdout: float, ignore: Sequence[str] = ()
 ) -> Iterator[tuple[Row | BadRow, bool]]:
-    """Sliding windows as text rows, each with whether it is held out."""
-    codec, found = SeriesCodec(settings), read_series(source, ignore)
-    kept: Iterator[bool] = repeat(True)
+    """Yields each sliding window of a source's series as a text row, with whether it is held out.
+
+    The held-out windows forecast the last `holdout` share of each series.
+    """
+    codec = SeriesCodec(settings)
+    all_series: Iterable[NumberSeries | BadRow] = read_series(source, ignore)
+    keep_held_out: Iterator[bool] = repeat(True)
     if settings.most_held_out:
-        found = iter(every := list(found))
-        lengths = (len(each.values) for each in every if isinstance(each, NumberSeries))
-        total = sum(len(_starts(length, settings, holdout)[1]) for length in lengths)
-        kept = _spread(total, settings.most_held_out)
-    for series in found:
+        all_series = list(all_series)
+        total = 0
+        for series in all_series:
+            if isinstance(series, NumberSeries):
+                _, held_out = _window_starts(len(series.values), settings, holdout)
+                total += len(held_out)
+        keep_held_out = _spread_selection(total, settings.most_held_out)
+    for series in all_series:
         if isinstance(series, BadRow):
             yield series, False
-        else:
-            trained, held_out = _starts(len(series.values), settings, holdout)
-            yield from _windows(series, codec, trained, [n for n in held_out if next(kept)])
+            continue
+        trained, held_out = _window_starts(len(series.values), settings, holdout)
+        selected = [start for start in held_out if next(keep_held_out)]
+        yield from _window_rows(series, codec, trained, selected)
 
 
-def _spread(total: int, wanted: int) -> Iterator[bool]:
-    """The last, and one from each equal stretch. Even steps could always meet one phase."""
+def _window_starts(length: int, settings: Series, holdout: float) -> tuple[range, range]:
+    """Returns the start indices of a series' training windows, and those of its held-out windows.
+
+    The series is split at one point in time. Training windows end by that point, and the horizons
+    of held-out windows begin at or after it.
+    """
+    width = settings.history + settings.horizon
+    stride = settings.stride
+    if not holdout or length < width + settings.horizon:
+        return range(0, length - width + 1, stride), range(0)
+    held_out_values = max(round(length * holdout), settings.horizon)
+    split = max(length - held_out_values, width)
+    # Held-out windows are counted back from the end, so that the newest values are evaluated.
+    held_out = range(length - width, split - settings.history - 1, -stride)[::-1]
+    return range(0, split - width + 1, stride), held_out
+
+
+def _spread_selection(total: int, wanted: int) -> Iterator[bool]:
+    """Selects `wanted` of `total` items, and yields for each item whether it is selected.
+
+    One item is taken from each of `wanted` equal ranges, and the last item is always among them.
+    The offset within a range varies, because a fixed step could always hit one point of a season.
+    """
     edges = np.linspace(0, total, min(wanted, total) + 1).round().astype(int).tolist()
-    chosen = {
-        low + int(n * _GOLDEN_RATIO % 1 * (high - low))
-        for n, (low, high) in enumerate(pairwise(edges))
+    selected_from_end = {
+        low + int(number * _GOLDEN_RATIO % 1 * (high - low))
+        for number, (low, high) in enumerate(pairwise(edges))
     }
-    return (total - 1 - index in chosen for index in range(total))
+    return (total - 1 - index in selected_from_end for index in range(total))
 
 
-def _windows(
+def _window_rows(
     series: NumberSeries, codec: SeriesCodec, trained: Sequence[int], held_out: Sequence[int]
 ) -> Iterator[tuple[Row | BadRow, bool]]:
-    settings, values = codec.settings, np.array(series.values)
-    history, width = settings.history, settings.history + settings.horizon
-    notes = tuple(series.notes)
+    """Yields a row for each window start in `trained` and `held_out`, with whether it is held out.
+
+    A window whose history has only missing values is skipped. If all are, one `BadRow` says so.
+    """
+    values = np.array(series.values)
+    history = codec.settings.history
+    width = history + codec.settings.horizon
     if len(values) < width:
-        reason = (
-            f"the series {f'{series.name!r:.40} ' * bool(series.name)}has {len(values):,} values, "
-            f"and a window needs {width:,}; lower data.series.history or data.series.horizon"
-        )
-        yield BadRow(series.source, reason), False
+        yield _too_short(series, width), False
         return
-    known = np.concatenate([[0], (~np.isnan(values)).cumsum()])
-    starts = [*zip(trained, repeat(False)), *zip(held_out, repeat(True))]
-    usable = [(start, side) for start, side in starts if known[start + history] > known[start]]
-    if usable and (skipped := len(starts) - len(usable)):
+    known_before = np.concatenate([[0], (~np.isnan(values)).cumsum()])
+    windows = [(start, False) for start in trained] + [(start, True) for start in held_out]
+    usable = [
+        (start, is_held_out)
+        for start, is_held_out in windows
+        if known_before[start + history] > known_before[start]
+    ]
+    notes = tuple(series.notes)
+    skipped = len(windows) - len(usable)
+    if usable and skipped:
         notes += (f"{series.source}: {count(skipped, 'window')} left out in a long gap.",)
-    for start, side in usable or starts[:1]:
+    for start, is_held_out in usable or windows[:1]:
         place = series.places[start] if series.places else series.source
         try:
             text = codec.text_of(values[start : start + width])
         except UserError as error:
-            yield BadRow(place, f"the window from value {start + 1:,}: {error}"), side
+            yield BadRow(place, f"the window from value {start + 1:,}: {error}"), is_held_out
             continue
-        row = Row(place, "series", text, notes=notes)
-        row.window = Window(values, start + history)
-        yield row, side
+        window = Window(values, start + history)
+        yield Row(place, "series", text, window=window, notes=notes), is_held_out
 
 
-def _starts(length: int, settings: Series, holdout: float) -> tuple[range, range]:
-    """Training windows end at or before a cut, and held-out horizons begin at or after it."""
-    width, stride = settings.history + settings.horizon, settings.stride
-    if not holdout or length < width + settings.horizon:
-        return range(0, length - width + 1, stride), range(0)
-    cut = max(length - max(round(length * holdout), settings.horizon), width)
-    # Counted back from the end, so that the newest values are always evaluated.
-    held_out = range(length - width, cut - settings.history - 1, -stride)[::-1]
-    return range(0, cut - width + 1, stride), held_out
+def _too_short(series: NumberSeries, width: int) -> BadRow:
+    subject = f"the series {series.name!r:.40}" if series.name else "the series"
+    return BadRow(
+        series.source,
+        f"{subject} has {len(series.values):,} values, and a window needs {width:,}; "
+        "lower data.series.history or data.series.horizon",
+    )

@@ -1,191 +1,203 @@
-"""Finds a table's dates and reads them as numbers on a calendar, which can go on past its end."""
+"""Finds the columns that hold a table's dates, and parses and formats dates as the table does."""
 
 import re
 import warnings
 from calendar import monthrange
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date, datetime, timedelta
-from functools import partial
-from itertools import pairwise
+from datetime import datetime
 from typing import Any
 
+from runner.data.files.cells import is_gap, is_number
 from runner.data.files.records import plain_name
-from runner.series.numerals import is_gap, is_number
 
 Fields = dict[str, Any]
 Time = datetime | int
-"""A date, or a count such as a year or the 12 of `day 12`."""
-_COUNTERS = {"year", "quarter", "month", "week", "day", "hour", "date", "time", "timestamp",
-             "period", "step", "t", "ds"}  # fmt: skip
-# Those that pandas does not guess. %q stands for a quarter.
-_FORMATS = ("%Y-%m", "%Y-%b", "%Y-%B", "%Y %b", "%b %Y", "%B %Y", "%b-%Y", "%b-%y", "%b %y",
-            "%d-%b-%y", "%m/%d/%y", "%d/%m/%y", "%d.%m.%y", "%m/%d/%y %H:%M", "%d/%m/%y %H:%M",
-            "%Y/%m", "%m/%Y", "%m.%Y", "%m-%Y", "%YM%m", "%Y%m", "%G-W%V",
-            "%Y-Q%q", "%YQ%q", "%Y Q%q", "Q%q %Y", "Q%q-%Y")  # fmt: skip
-_TICK = timedelta(microseconds=1)
+"""The time of a value in a series: a date, or a counter such as a year or the 12 of "day 12"."""
+_TIME_COLUMNS = {"year", "quarter", "month", "week", "day", "hour", "date", "time", "timestamp",
+                 "period", "step", "t", "ds"}  # fmt: skip
+"""The names of the columns in which a plain number may be a date or a counter."""
+_EXTRA_FORMATS = ("%Y-%m", "%Y-%b", "%Y-%B", "%Y %b", "%b %Y", "%B %Y", "%b-%Y", "%b-%y", "%b %y",
+                  "%d-%b-%y", "%m/%d/%y", "%d/%m/%y", "%d.%m.%y", "%m/%d/%y %H:%M",
+                  "%d/%m/%y %H:%M", "%Y/%m", "%m/%Y", "%m.%Y", "%m-%Y", "%YM%m", "%Y%m", "%G-W%V",
+                  "%Y-Q%q", "%YQ%q", "%Y Q%q", "Q%q %Y", "Q%q-%Y")  # fmt: skip
+"""The date formats to try in addition to those that pandas guesses. `%q` stands for a quarter."""
+_COLUMN_COMBINATIONS = (
+    ("year", "month", "day", "hour"),
+    ("year", "month", "day"),
+    ("year", "month"),
+    ("year", "quarter"),
+    ("date", "time"),
+    ("date", "hour"),
+)
+_LAST_TWO_DIGIT_YEAR = 2068
+"""The latest year that `strptime` gives for a year of two digits."""
 
 
 @dataclass(frozen=True)
-class Spelling:
-    """How a file writes its times."""
+class DateFormat:
+    """Says which columns of a table hold each row's time, and in what format."""
 
     columns: tuple[str, ...]
-    format: str
-    """As for `strptime`, `iso`, or for a count the text before it and `%n`."""
+    pattern: str
+    """A `strptime` format (with `%q` for a quarter), "iso" for ISO 8601, or a counter's prefix
+    followed by `%n`, as in "day %n"."""
+
+    @property
+    def is_counter(self) -> bool:
+        """Whether the times are plain integers, such as years or step numbers, and not dates."""
+        return self.pattern.endswith("%n")
 
     def text(self, fields: Fields) -> str:
-        cells = [fields.get(name) for name in self.columns]
-        first, *rest = ("" if is_gap(cell) else " ".join(str(cell).split()) for cell in cells)
-        for name, cell in zip(map(plain_name, self.columns[1:]), rest, strict=True):
-            if name in ("time", "hour"):
-                first += f" {cell:0>2}:00" if cell.isdigit() else f" {cell}"
-            else:
-                first += f"-Q{cell.upper().lstrip('Q')}" if name == "quarter" else f"-{cell:0>2}"
-        return first
+        """Returns a row's time as text, joining separate columns such as a year and a month."""
+        return _time_text(fields, self.columns)
 
-    def read(self, text: str) -> Time | None:
-        format = self.format
-        if format.endswith("%n"):
-            found = re.fullmatch(re.escape(format[:-2]) + r"(\d{1,18})(\.0)?", text)
-            return int(found[1]) if found else None
-        if "%q" in format:
-            text = re.sub(r"Q([1-4])\b", lambda found: f"Q{3 * int(found[1]) - 2}", text)
-        elif "%V" in format:
-            text, format = text + " 1", format + " %u"
+    def parse(self, text: str) -> Time | None:
+        """Returns the date or counter that the text spells, or None if it has another format."""
+        pattern = self.pattern
+        if self.is_counter:
+            match = re.fullmatch(re.escape(pattern.removesuffix("%n")) + r"(\d{1,18})(\.0)?", text)
+            return int(match[1]) if match else None
+        if pattern == "iso":
+            return _parse_iso(text)
+        if "%q" in pattern:  # A quarter is parsed as its first month.
+            text = re.sub(r"Q([1-4])\b", lambda match: f"Q{3 * int(match[1]) - 2}", text)
+        elif "%V" in pattern:  # A week is parsed as its Monday.
+            text += " 1"
+            pattern += " %u"
         with suppress(ValueError):
-            if format == "iso":
-                return datetime.fromisoformat(text) if text[4:5] == "-" == text[7:8] else None
-            found_date = datetime.strptime(text, format.replace("%q", "%m"))
-            # Without separators, a count such as 20111 would pass for January 2011.
-            return None if text.isdigit() and found_date.strftime(format) != text else found_date
+            date = datetime.strptime(text, pattern.replace("%q", "%m"))
+            # Without separators, a counter such as 20111 would pass for January 2011.
+            if not text.isdigit() or date.strftime(pattern) == text:
+                return date
         return None
 
-    def write(self, time: Time, like: str) -> str:
-        """`like` is one of the file's own cells."""
+    def format(self, time: Time, example: str) -> str:
+        """Returns a time as text in this format.
+
+        `example` is a time from the file, whose precision and separators an ISO date copies.
+        """
         if isinstance(time, int):
-            return f"{self.format[:-2]}{time}"
-        if self.format != "iso":
-            return time.strftime(self.format.replace("%q", str((time.month + 2) // 3)))
-        text = time.isoformat(like[10:11] or " ", "minutes" if like[16:17] != ":" else "auto")
-        text = text.replace("+00:00", "Z") if like.endswith("Z") else text
-        return text if like[10:] else text[:10]
+            return f"{self.pattern.removesuffix('%n')}{time}"
+        if self.pattern == "iso":
+            return _format_iso(time, example)
+        quarter = (time.month + 2) // 3
+        return time.strftime(self.pattern.replace("%q", str(quarter)))
 
     def times(self, rows: Sequence[Fields]) -> list[Time | None]:
-        times = [self.read(self.text(fields)) for fields in rows]
-        dates = [each for each in times if isinstance(each, datetime)]
-        if len({each.tzinfo is None for each in dates}) > 1:  # The two cannot be compared.
-            return [
-                each.replace(tzinfo=None) if isinstance(each, datetime) else None for each in times
-            ]
-        if "%y" not in self.format or not dates:
+        """Returns the time of each row, with None for a row whose time does not fit the format."""
+        times = [self.parse(self.text(fields)) for fields in rows]
+        dates = [time for time in times if isinstance(time, datetime)]
+        if len({date.tzinfo is None for date in dates}) > 1:
+            # Dates with and without a time zone cannot be compared, so the zones are dropped.
+            corrected = iter([date.replace(tzinfo=None) for date in dates])
+        elif dates and "%y" in self.pattern:
+            corrected = _with_inferred_centuries(dates)
+        else:
             return times
-        import numpy as np
-
-        # A year of two digits lies in the century that keeps it near the row before.
-        years = np.unwrap([each.year for each in dates], period=100)
-        fixed = iter((years - (years.max() > 2068) * 100).tolist())
-        return [
-            _in_year(each, next(fixed)) if isinstance(each, datetime) else None for each in times
-        ]
+        return [None if time is None else next(corrected) for time in times]
 
 
-def _in_year(day: datetime, year: int) -> datetime:
-    return day.replace(year=year, day=min(day.day, monthrange(year, day.month)[1]))
+def find_date_formats(rows: list[Fields], taken: Sequence[str | None]) -> list[DateFormat]:
+    """Returns every format that fits the first column of dates in a sample of a table's rows.
+
+    If no column holds dates, returns the format of the first counter column, or an empty list. The
+    columns in `taken` are not considered.
+    """
+    all_columns = dict.fromkeys(name for row in rows for name in row)
+    free_columns = [name for name in all_columns if name not in taken]
+    sample = rows[:: len(rows) // 40 + 1]
+    counters = []
+    for columns in _candidate_columns(free_columns[:50]):
+        formats = _fitting_formats(columns, sample)
+        if dates := [format for format in formats if not format.is_counter]:
+            return dates
+        counters += formats
+    return counters[:1]
 
 
-@dataclass(frozen=True)
-class Calendar:
-    places: list[int]
-    """Where each time lies, in even steps from the first."""
-    time_at: Callable[[int], Time]
+def _candidate_columns(columns: list[str]) -> Iterator[tuple[str, ...]]:
+    """Yields the sets of columns that could hold a date: combinations first, then single ones."""
+    by_plain_name = {plain_name(column): column for column in columns}
+    for parts in _COLUMN_COMBINATIONS:
+        if by_plain_name.keys() >= set(parts):
+            yield tuple(by_plain_name[part] for part in parts)
+    for column in columns:
+        yield (column,)
 
 
-def _month(last: datetime, day: int, number: int) -> datetime:
-    year, month = number // 12, number % 12 + 1
-    return last.replace(year=year, month=month, day=min(day, monthrange(year, month)[1]))
+def _fitting_formats(columns: tuple[str, ...], rows: list[Fields]) -> list[DateFormat]:
+    """Returns the formats in which these columns give a time for more than half of the rows."""
+    texts = [_time_text(row, columns)[:60] for row in rows]
+    patterns: list[str] = []
+    for text in texts[:2]:
+        patterns += _candidate_patterns(text, plain_name(columns[0]))
+    fitting = []
+    for pattern in dict.fromkeys(patterns):
+        format = DateFormat(columns, pattern)
+        failures = sum(format.parse(text) is None for text in texts)
+        if 2 * failures < len(texts):
+            fitting.append(format)
+    return fitting
 
 
-def _numbered(times: list[Any]) -> tuple[list[int], Callable[[int], Time]]:
-    """Each time in the largest unit that fits them all, and the way back."""
-    first, last = times[0], times[-1]
-    if isinstance(first, int):
-        return times, int
-    if len({each.time() for each in times}) > 1:
-        return [
-            (each - first) // _TICK for each in times
-        ], lambda ticks: last + (ticks * _TICK - (last - first))
-    day = max(each.day for each in times)
-    if all(each.day == min(day, monthrange(each.year, each.month)[1]) for each in times):
-        return [12 * each.year + each.month - 1 for each in times], partial(_month, last, day)
-    import numpy as np
-
-    # A market or a shop is closed on some weekdays, and those are no gaps.
-    seen, days = {each.weekday() for each in times}, [each.date() for each in times]
-    week = [weekday in seen or len(times) < 15 for weekday in range(7)]
-
-    def nth_day(number: int) -> datetime:
-        found: date = np.busday_offset(days[0], number, weekmask=week).item()
-        return datetime.combine(found, last.timetz())
-
-    return np.busday_count(days[0], days, weekmask=week).tolist(), nth_day
-
-
-def calendar_of(times: Sequence[Time]) -> Calendar | None:
-    """For rising times that are evenly spaced, with no more missing than there are."""
-    if len(times) < 2:
-        return None
-    numbers, time_of = _numbered(list(times))
-    steps = Counter(after - before for before, after in pairwise(numbers))
-    step = min(steps)
-    if not step or any(each % step for each in steps):
-        return None
-    places = [(number - numbers[0]) // step for number in numbers]
-    if places[-1] >= 2 * len(places):
-        return None
-    return Calendar(places, lambda place: time_of(numbers[0] + place * step))
-
-
-def _formats(text: str, name: str) -> Iterator[str]:
+def _candidate_patterns(text: str, column: str) -> Iterator[str]:
+    """Yields the date and counter patterns worth trying, given one cell of the named column."""
     yield "iso"
-    if Spelling((), "iso").read(text):
+    if _parse_iso(text):
         return
-    if len(text) > 4 and not (is_number(text) and name not in _COUNTERS):
+    is_time_column = column in _TIME_COLUMNS
+    if len(text) > 4 and (is_time_column or not is_number(text)):
         from pandas.tseries.api import guess_datetime_format
 
         with warnings.catch_warnings(action="ignore"):
             guesses = [guess_datetime_format(text, dayfirst) for dayfirst in (False, True)]
-        yield from (each for each in guesses if each and not re.match("%Y.?%d", each))
-        yield from _FORMATS
-    # Six digits may be a year and its week, which skip from 52 to 101.
-    if name in _COUNTERS and (found := re.fullmatch(r"(\D*)(\d{1,5}|\d{9,18})(\.0)?", text)):
-        yield f"{found[1]}%n"
+        # With `dayfirst`, pandas also guesses year-day-month, which is not a real format.
+        yield from (guess for guess in guesses if guess and not re.match("%Y.?%d", guess))
+        yield from _EXTRA_FORMATS
+    # Six to eight digits are no counter, because a year and its week jump from 202052 to 202101.
+    if is_time_column and (match := re.fullmatch(r"(\D*)(\d{1,5}|\d{9,18})(\.0)?", text)):
+        yield f"{match[1]}%n"
 
 
-def _column_sets(columns: list[str]) -> Iterator[tuple[str, ...]]:
-    """A date may be spread over several columns. Those come first."""
-    named = {plain_name(each): each for each in columns}
-    for parts in (("year", "month", "day", "hour"), ("year", "month", "day"), ("year", "month"),
-                  ("year", "quarter"), ("date", "time"), ("date", "hour")):  # fmt: skip
-        if named.keys() >= set(parts):
-            yield tuple(named[part] for part in parts)
-    yield from ((each,) for each in columns)
+def _time_text(fields: Fields, columns: tuple[str, ...]) -> str:
+    """Joins a row's cells in the date columns into one text, such as "2024-03" or "2024-Q1"."""
+    cells = [fields.get(name) for name in columns]
+    text, *later_parts = ("" if is_gap(cell) else " ".join(str(cell).split()) for cell in cells)
+    for name, part in zip(map(plain_name, columns[1:]), later_parts, strict=True):
+        if name in ("time", "hour"):
+            text += f" {part:0>2}:00" if part.isdigit() else f" {part}"
+        elif name == "quarter":
+            text += f"-Q{part.upper().lstrip('Q')}"
+        else:
+            text += f"-{part:0>2}"
+    return text
 
 
-def find_spellings(rows: list[Fields], taken: Sequence[str | None]) -> list[Spelling]:
-    """The ways to read the first column of dates, or else of counts. `rows` are a sample."""
-    counters = []
-    columns = [each for each in dict.fromkeys(n for row in rows for n in row) if each not in taken]
-    for names in _column_sets(columns[:50]):
-        texts = [Spelling(names, "").text(row)[:60] for row in rows[:: len(rows) // 40 + 1]]
-        tried = (each for text in texts[:2] for each in _formats(text, plain_name(names[0])))
-        spellings = [Spelling(names, format) for format in dict.fromkeys(tried)]
-        found = [
-            each for each in spellings if 2 * [*map(each.read, texts)].count(None) < len(texts)
-        ]
-        if dates := [each for each in found if not each.format.endswith("%n")]:
-            return dates
-        counters += found
-    return counters[:1]
+def _parse_iso(text: str) -> datetime | None:
+    """Parses an ISO 8601 time that starts with YYYY-MM-DD. Returns None for any other text."""
+    if text[4:5] == "-" and text[7:8] == "-":
+        with suppress(ValueError):
+            return datetime.fromisoformat(text)
+    return None
+
+
+def _format_iso(time: datetime, example: str) -> str:
+    """Formats a time in ISO 8601, with the same precision, separator and "Z" as `example`."""
+    if len(example) <= len("YYYY-MM-DD"):
+        return time.date().isoformat()
+    has_seconds = example[16:17] == ":"
+    text = time.isoformat(sep=example[10], timespec="auto" if has_seconds else "minutes")
+    return text.replace("+00:00", "Z") if example.endswith("Z") else text
+
+
+def _with_inferred_centuries(dates: list[datetime]) -> Iterator[datetime]:
+    """Moves dates that had two-digit years into the century that keeps each near the one before."""
+    import numpy as np
+
+    years = np.unwrap([date.year for date in dates], period=100).astype(int)
+    if years.max() > _LAST_TWO_DIGIT_YEAR:
+        years -= 100
+    for date, year in zip(dates, years.tolist(), strict=True):
+        yield date.replace(year=year, day=min(date.day, monthrange(year, date.month)[1]))

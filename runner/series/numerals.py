@@ -1,77 +1,53 @@
-"""Reads numbers as people write them: decimal commas, thousands separators and gaps."""
+"""Converts the cells of a series to floats, allowing decimal commas and thousands separators."""
 
 import math
 import re
-import unicodedata
 from collections.abc import Iterable
-from decimal import Decimal
 from typing import Any
 
+from runner.data.files.cells import INFINITY, is_gap, normalize_numeral, possible_decimal_marks
+from runner.data.files.cells import is_number as is_number
 from runner.data.files.records import RowError
 from runner.errors import UserError
 
-GAPS = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"])
-_INFINITY = re.compile(r"[-+]?inf(inity)?", re.IGNORECASE)
-_SPELLINGS = {  # by decimal mark; thousands are set off by the other mark, a space or '
-    mark: re.compile(
-        rf"[-+]?(([1-9]\d{{0,2}}([{other}\s'’]\d{{3}})+|\d+)([{mark}]\d*)?|[{mark}]\d+)"
-        r"([eE][-+]?\d+)?"
-    )
-    for mark, other in (".,", ",.")
-}
-
-
-def is_gap(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return cell.strip().lower() in GAPS
-    return cell is None or (isinstance(cell, float) and math.isnan(cell))
-
-
-def is_number(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return bool(_marks(cell) or _INFINITY.fullmatch(cell.strip()))
-    return type(cell) in (int, float, Decimal)
-
 
 def decimal_mark(cells: Iterable[tuple[str, Any]]) -> str:
-    """The one decimal mark of a series, given each cell with its place."""
-    proofs: dict[str, str] = {}
-    doubt = None
+    """Returns the decimal mark, "." or ",", that a series uses, given (place, cell) pairs.
+
+    Raises `UserError` if both marks occur, or if nothing shows what the comma in "1,234" means.
+    """
+    evidence: dict[str, str] = {}
+    ambiguous = None
     for place, cell in cells:
-        if isinstance(cell, str) and ("," in cell or ("." in cell and "." not in proofs)):
-            if len(marks := _marks(cell)) == 1:
-                proofs.setdefault(marks, f"{place} has {cell.strip()!r}")
-            elif marks and "," in cell:
-                doubt = doubt or f"{place} has {cell.strip()!r}"
-    if len(proofs) > 1:
-        raise UserError(f"{proofs[',']} but {proofs['.']}. Use one decimal mark throughout.")
-    if doubt and not proofs:
+        if not isinstance(cell, str):
+            continue
+        # Once the point is known to be a decimal mark, only a cell with a comma can tell more.
+        if "," in cell or ("." in cell and "." not in evidence):
+            marks = possible_decimal_marks(cell)
+            if len(marks) == 1:
+                evidence.setdefault(marks, f"{place} has {cell.strip()!r}")
+            elif marks and "," in cell and not ambiguous:
+                ambiguous = f"{place} has {cell.strip()!r}"
+    if len(evidence) > 1:
+        raise UserError(f"{evidence[',']} but {evidence['.']}. Use one decimal mark throughout.")
+    if ambiguous and not evidence:
         raise UserError(
-            f"{doubt}, whose comma could set off decimals or thousands. "
+            f"{ambiguous}, whose comma could set off decimals or thousands. "
             "Write the numbers with decimal points and without thousands separators."
         )
-    return next(iter(proofs), ".")
+    return next(iter(evidence), ".")
 
 
 def to_number(cell: Any, mark: str) -> float:
-    """A finite number, or NaN for a gap."""
+    """Returns a cell as a finite float, or NaN if it is missing. `mark` is the decimal mark."""
     if is_gap(cell):
         return math.nan
     if not is_number(cell):
         raise RowError(f"{str(cell)[:40]!r} is not a number")
-    text = _tidy(str(cell))
-    if isinstance(cell, str) and not _INFINITY.fullmatch(text):
+    text = normalize_numeral(str(cell))
+    if isinstance(cell, str) and not INFINITY.fullmatch(text):
         text = re.sub(rf"[^\d{mark}eE+-]", "", text).replace(",", ".")
-    if math.isinf(number := float(text)):
+    number = float(text)
+    if math.isinf(number):
         raise RowError(f"{str(cell)[:40]!r} is infinite; write a gap as an empty cell or NaN")
     return number
-
-
-def _tidy(cell: str) -> str:
-    return unicodedata.normalize("NFKC", cell).strip().replace("\u2212", "-")
-
-
-def _marks(cell: str) -> str:
-    """The decimal marks under which a cell is a number."""
-    text = _tidy(cell)
-    return "".join(mark for mark, spelling in _SPELLINGS.items() if spelling.fullmatch(text))

@@ -1,14 +1,14 @@
-"""The apostrophe that keeps a spreadsheet from running a cell of `--out` as a formula."""
+"""Escapes cells in the tables that `--out` writes, so that no spreadsheet runs one as a formula."""
 
 import re
 
 from runner.data.files.records import plain_name
 
-# A text that already has apostrophes before a formula gets one more, so that none is ambiguous.
+# Text that already has apostrophes before a formula gets one more, so that escaping is reversible.
 _FORMULA = re.compile(r"'*\s*[=+@-]\s*\S")
-# A spreadsheet reads these as numbers, or as the rules that people draw with dashes.
+# Signed numbers and lines of dashes start like formulas, but they need no escaping.
 _HARMLESS = re.compile(r"'*\s*([+-][\d.,]*\d\.?([eE][+-]?\d+)?\s?%?|-+)\s*")
-_ADDED_COLUMN = re.compile(r"(base_)?prediction(_\d+|_r[0-9a-f]{12})*")
+_PREDICTION_COLUMN = re.compile(r"(base_)?prediction(_\d+|_r[0-9a-f]{12})*")
 
 
 def _needs_escape(text: str) -> bool:
@@ -16,13 +16,18 @@ def _needs_escape(text: str) -> bool:
 
 
 def escape_formula(text: str) -> str:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
     return "'" + text if _needs_escape(text) else text
 
 
 def unescape_formula(cell: str) -> str:
+    """Removes the apostrophe that `escape_formula` added, and leaves any other cell unchanged."""
     return cell[1:] if cell.startswith("'") and _needs_escape(cell[1:]) else cell
 
 
-def is_our_table(titles: list[str]) -> bool:
-    """Whether it has a column that `--out` adds. In any other table, an apostrophe is text."""
-    return any(_ADDED_COLUMN.fullmatch(plain_name(title)) for title in titles)
+def has_prediction_column(titles: list[str]) -> bool:
+    """Returns whether a table has a column of predictions, which shows that `--out` wrote it.
+
+    Only such a table has escaped formulas. In any other, a leading apostrophe is part of the text.
+    """
+    return any(_PREDICTION_COLUMN.fullmatch(plain_name(title)) for title in titles)

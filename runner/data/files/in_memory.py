@@ -1,4 +1,4 @@
-"""Rows that a Python caller holds, saved as the JSONL file that every reader takes."""
+"""Saves rows that a Python caller passes in as a JSONL file, which is then read like any other."""
 
 import hashlib
 import json
@@ -13,43 +13,51 @@ from runner.runs import storage
 ROWS_FOLDER = "rows"
 
 
+def save_rows(name: str, rows: Any, folder: Path, text_field: str = "text") -> str:
+    """Writes in-memory rows, such as a list or a DataFrame, to a JSONL file and returns its path.
+
+    The file's name holds a hash of its content, and row N is on line N. A row that is a bare string
+    is saved under `text_field`. If `rows` is already a path, that path is returned.
+    """
+    if isinstance(rows, str | Path):
+        return str(rows)
+    content = b"".join(_json_lines(name, rows, text_field))
+    if not content:
+        raise UserError(f"{name} holds no rows.")
+    digest = hashlib.sha256(content).hexdigest()
+    file = folder / f"{name.removeprefix('data.')}-{digest[:12]}.jsonl"
+    if not file.is_file() or file.read_bytes() != content:
+        with storage.atomic_path(file) as scratch:
+            scratch.write_bytes(content)
+    return str(file)
+
+
 def is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(t, dict) and "role" in t for t in value[:1])
+    """Returns whether the value is a list of chat messages, judging by its first item."""
+    if not isinstance(value, list) or not value:
+        return False
+    return isinstance(value[0], dict) and "role" in value[0]
 
 
-def _plain(value: Any) -> Any:
-    """NumPy's and pandas' values as Python's, with each kind of missing value as None."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if type(value).__name__ in ("NAType", "NaTType") or (
-        type(value) is float and math.isnan(value)
-    ):
-        return None
-    return value if isinstance(value, str | int | float | None) else str(value)
+def _json_lines(name: str, rows: Any, text_field: str) -> Iterator[bytes]:
+    for row in map(_to_builtin, _iterate_rows(name, rows)):
+        if isinstance(row, str):
+            row = {text_field: row}
+        elif is_conversation(row):
+            row = {"messages": row}
+        yield json.dumps(row).encode() + b"\n"
 
 
-def _each(name: str, rows: Any) -> Iterable[Any]:
+def _iterate_rows(name: str, rows: Any) -> Iterable[Any]:
+    """Returns the rows of a pandas, Arrow or Polars table, a dict of columns, or any iterable."""
     if hasattr(rows, "iloc") and hasattr(rows, "columns"):
-        # The dates of a series are often its index.
-        is_labelled = any(rows.index.names) or hasattr(rows.index, "date")
-        keeps = is_labelled and not set(rows.index.names) & set(rows.columns)
-        return (rows.reset_index() if keeps else rows).to_dict("records")
-    for method in ("to_pylist", "to_dicts"):  # Of Arrow and of Polars.
-        if hasattr(rows, method):
-            return getattr(rows, method)()
+        return _dataframe_rows(rows)
+    if hasattr(rows, "to_pylist"):  # An Arrow table has this method.
+        return rows.to_pylist()
+    if hasattr(rows, "to_dicts"):  # A Polars table has this method.
+        return rows.to_dicts()
     if isinstance(rows, Mapping):
-        if any(hasattr(each, "column_names") for each in rows.values()):
-            raise UserError(f"{name}: give one of the splits, as in data[{next(iter(rows))!r}].")
-        columns = _plain(rows)
-        sizes = {len(x) if isinstance(x, list) else -1 for x in columns.values()}
-        if len(sizes) != 1 or -1 in sizes:
-            raise UserError(f"{name}: give a list of rows, or a dict of equally long columns.")
-        return (
-            dict(zip(columns, row, strict=False)) for row in zip(*columns.values(), strict=False)
-        )
+        return _rows_from_columns(name, rows)
     if not isinstance(rows, Iterable):
         raise UserError(
             f"{name}: give a list of dicts, a DataFrame or a Dataset, not {rows!r:.40}."
@@ -57,21 +65,36 @@ def _each(name: str, rows: Any) -> Iterable[Any]:
     return rows
 
 
-def _lines(name: str, rows: Any, text_field: str) -> Iterator[bytes]:
-    for row in map(_plain, _each(name, rows)):
-        field = text_field if isinstance(row, str) else "messages" if is_conversation(row) else None
-        yield json.dumps({field: row} if field else row).encode() + b"\n"
+def _dataframe_rows(frame: Any) -> list[dict[str, Any]]:
+    """Returns a pandas DataFrame's rows as dicts. An index that is named or holds dates becomes a
+    column, because the dates of a time series are often its index."""
+    has_meaningful_index = any(frame.index.names) or hasattr(frame.index, "date")
+    if has_meaningful_index and set(frame.index.names).isdisjoint(frame.columns):
+        frame = frame.reset_index()
+    return frame.to_dict("records")
 
 
-def save_rows(name: str, rows: Any, folder: Path, text_field: str = "text") -> str:
-    """The file's name follows from its content, and a row's line is its number. A path stays."""
-    if isinstance(rows, str | Path):
-        return str(rows)
-    if not (lines := list(_lines(name, rows, text_field))):
-        raise UserError(f"{name} holds no rows.")
-    digest = hashlib.sha256(content := b"".join(lines)).hexdigest()
-    file = folder / f"{name.removeprefix('data.')}-{digest[:12]}.jsonl"
-    if not file.is_file() or file.read_bytes() != content:
-        with storage.atomic_path(file) as scratch:
-            scratch.write_bytes(content)
-    return str(file)
+def _rows_from_columns(name: str, table: Mapping[Any, Any]) -> Iterator[dict[str, Any]]:
+    if any(hasattr(value, "column_names") for value in table.values()):  # This is a DatasetDict.
+        raise UserError(f"{name}: give one of the splits, as in data[{next(iter(table))!r}].")
+    columns = _to_builtin(table)
+    are_lists = all(isinstance(column, list) for column in columns.values())
+    if not are_lists or len(set(map(len, columns.values()))) != 1:
+        raise UserError(f"{name}: give a list of rows, or a dict of equally long columns.")
+    for cells in zip(*columns.values(), strict=True):
+        yield dict(zip(columns, cells, strict=True))
+
+
+def _to_builtin(value: Any) -> Any:
+    """Converts NumPy and pandas values to types that JSON can hold. Missing values become None."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _to_builtin(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_to_builtin, value))
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    if type(value) is float and math.isnan(value):
+        return None
+    return value if isinstance(value, str | int | float | None) else str(value)

@@ -1,4 +1,4 @@
-"""Streams JSON: a value on each line, one array, or objects that span several lines."""
+"""Streams the records of JSON files: one value per line, an array, or multi-line objects."""
 
 import json
 import re
@@ -12,6 +12,7 @@ from runner.data.files import records
 from runner.data.files.json_tables import rows_inside
 from runner.data.files.records import (
     TOO_DEEP,
+    BadRow,
     Note,
     Records,
     RowError,
@@ -19,17 +20,19 @@ from runner.data.files.records import (
     peek,
     row_too_large,
 )
-from runner.data.rows.row import BadRow
 from runner.errors import UserError, first_line
 
 _CHUNK_CHARACTERS = 1 << 20
-_LONGEST_LITERAL = 32  # a number, word or escape this near the buffer's end may be incomplete
-_DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string is harmless
-_PADDING = " \t\n\ufeff\x1a"  # joined files hold marks, and old editors end a file with Ctrl-Z
+# A number, keyword or escape within this many characters of the buffer's end may be cut off.
+_LONGEST_LITERAL = 32
+_DECODER = json.JSONDecoder(strict=False)  # A raw tab inside a string is harmless.
+# Concatenated files hold byte-order marks, and old editors end a file with Ctrl-Z.
+_PADDING = " \t\n\ufeff\x1a"
 _NOT_PADDING = re.compile(f"[^{_PADDING}]")
 
 
 def parse_json(text: str) -> Any:
+    """Parses JSON text, or raises `RowError` with a phrase such as "is not valid JSON (...)"."""
     try:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
@@ -43,23 +46,34 @@ def parse_json(text: str) -> Any:
 def json_records(
     path: Path, stream: TextIO, source: Source, names: frozenset[str], note: Note
 ) -> Records:
+    """Returns the records of a JSON or JSON Lines file.
+
+    If the whole file is one object that holds a table, the table's rows are the records.
+    """
     head = peek(stream, _CHUNK_CHARACTERS).strip(_PADDING)
-    by_line = _has_value_per_line(head, data_suffix(path))
-    found = _line_records(path, stream) if by_line else _Document(path, stream).records()
-    match first := list(islice(found, 2)):
-        case [(_, dict(alone))] if head[:1] == "{":
-            if rows := rows_inside(path, alone, source, names, note):
-                return ((f"{path}:{n}", row) for n, row in enumerate(rows, 1))
-    return chain(first, found)
+    if _has_value_per_line(head, data_suffix(path)):
+        top_level = _line_records(path, stream)
+    else:
+        top_level = _StreamingParser(path, stream).records()
+    first_two = list(islice(top_level, 2))
+    match first_two:
+        case [(_, dict(only_object))] if head.startswith("{"):
+            if rows := rows_inside(path, only_object, source, names, note):
+                return ((f"{path}:{number}", row) for number, row in enumerate(rows, 1))
+    return chain(first_two, top_level)
 
 
 def _has_value_per_line(head: str, suffix: str) -> bool:
-    """The content decides, as people give either layout either name."""
+    """Returns whether a file that starts with `head` is JSON Lines rather than a JSON document.
+
+    The content counts for more than the suffix, because people use either suffix for either layout.
+    """
     first, _, rest = head.partition("\n")
     if rest and _is_json(first):
         return True
     if suffix == ".json":
-        return first.strip() != "{" and first[:1] == "{" and _is_json(rest.partition("\n")[0])
+        second = rest.partition("\n")[0]
+        return first.startswith("{") and first.strip() != "{" and _is_json(second)
     return first.strip() not in ("{", "[") and not re.match(r"\[\s*\{", first)
 
 
@@ -76,68 +90,86 @@ def _describe(error: json.JSONDecodeError, column: int) -> str:
 
 
 def _line_records(path: Path, stream: TextIO) -> Records:
-    name = str(path)
+    file_name = str(path)
     for number, line in enumerate(bounded_lines(path, stream), 1):
-        if line := line.lstrip("\ufeff").rstrip(_PADDING):
+        if text := line.lstrip("\ufeff").rstrip(_PADDING):
             try:
-                yield f"{name}:{number}", parse_json(line)
+                yield f"{file_name}:{number}", parse_json(text)
             except RowError as error:
-                yield BadRow(f"{name}:{number}", f"the line {error}")
+                yield BadRow(f"{file_name}:{number}", f"the line {error}")
 
 
-class _Document:
-    """A window on JSON whose rows ignore line ends. Past a syntax error no row can be found."""
+class _StreamingParser:
+    """Reads JSON values that may span several lines, holding only a part of the file in memory.
+
+    A syntax error fails the whole file, because the start of the next row cannot be found after it.
+    """
 
     def __init__(self, path: Path, stream: TextIO) -> None:
-        self.path, self.stream = path, stream
-        self.buffer, self.position = "", 0
-        self.line, self.dropped_columns = 1, 0
+        self.path = path
+        self.stream = stream
+        self.buffer = ""
+        self.position = 0
+        self.line = 1
+        self.dropped_columns = 0
+        """How many characters of the buffer's first line were dropped from the buffer."""
 
     def records(self) -> Records:
-        while first := self._peek():
-            if first == "[":
-                yield from self._array()
+        """Yields each top-level value of the file, or each of its items if it is an array."""
+        while character := self._skip_padding():
+            if character == "[":
+                yield from self._array_items()
             else:
-                yield f"{self.path}:{self.line}", self._value()
+                yield f"{self.path}:{self.line}", self._read_value()
 
-    def _array(self) -> Records:
+    def _array_items(self) -> Records:
         self.position += 1
-        while self._peek() not in ("]", ""):
-            yield f"{self.path}:{self.line}", self._value()
-            if self._peek() == ",":
+        while self._skip_padding() not in ("]", ""):
+            yield f"{self.path}:{self.line}", self._read_value()
+            character = self._skip_padding()
+            if character == ",":
                 self.position += 1
-            elif self._peek() not in ("]", ""):
+            elif character not in ("]", ""):
                 raise UserError(f"{self.path}:{self.line} is not valid JSON (a comma is missing).")
-        if not self._peek():
+        if not self._skip_padding():
             raise UserError(f"{self.path}:{self.line} ends inside its array: the file is cut off.")
         self.position += 1
 
-    def _peek(self) -> str:
-        """Moves to the next character that counts and returns it, or "" at the end."""
-        while not (found := _NOT_PADDING.search(self.buffer, self.position)):
+    def _skip_padding(self) -> str:
+        """Moves past whitespace and returns the next character, or "" at the end of the file."""
+        while not (match := _NOT_PADDING.search(self.buffer, self.position)):
             self._move_to(len(self.buffer))
             if not self._refill():
                 return ""
-        self._move_to(found.start())
-        return found.group()
+        self._move_to(match.start())
+        return match.group()
 
-    def _value(self) -> Any:
+    def _read_value(self) -> Any:
+        """Parses the JSON value at the current position, reading more of the file as needed."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self.buffer, self.position)
             except json.JSONDecodeError as error:
-                line = self.line + self.buffer.count("\n", self.position, error.pos)
-                column = error.colno + (self.dropped_columns if error.lineno == 1 else 0)
-                cut = error.msg.startswith("Unterminated") or self._near_end(error.pos)
-                if not (cut and self._refill()):
-                    raise UserError(f"{self.path}:{line} {_describe(error, column)}.") from None
-            except (ValueError, RecursionError) as error:
-                cause = TOO_DEEP if isinstance(error, RecursionError) else "holds too long a number"
-                raise UserError(f"{self.path}:{self.line} {cause}.") from None
-            else:
-                if not (self._near_end(end) and self._refill()):
-                    self._move_to(end)
-                    return value
+                may_continue = error.msg.startswith("Unterminated") or self._near_end(error.pos)
+                if may_continue and self._refill():
+                    continue
+                raise self._syntax_error(error) from None
+            except RecursionError:
+                raise UserError(f"{self.path}:{self.line} {TOO_DEEP}.") from None
+            except ValueError:
+                raise UserError(f"{self.path}:{self.line} holds too long a number.") from None
+            if self._near_end(end) and self._refill():
+                continue
+            self._move_to(end)
+            return value
+
+    def _syntax_error(self, error: json.JSONDecodeError) -> UserError:
+        """Returns a `UserError` with the line and column in the file, not those in the buffer."""
+        line = self.line + self.buffer.count("\n", self.position, error.pos)
+        column = error.colno
+        if error.lineno == 1:
+            column += self.dropped_columns
+        return UserError(f"{self.path}:{line} {_describe(error, column)}.")
 
     def _near_end(self, position: int) -> bool:
         return position + _LONGEST_LITERAL > len(self.buffer)
@@ -147,14 +179,20 @@ class _Document:
         self.position = position
 
     def _refill(self) -> bool:
+        """Drops the parsed text from the buffer and reads more. Returns False at the file's end."""
         pending = len(self.buffer) - self.position
         if pending > records.MAX_ROW_CHARACTERS:
             raise row_too_large(self.path, self.line)
-        # Doubling keeps the repeated parsing of one large row linear in its size.
+        # Doubling the buffer keeps the repeated parsing of one large row linear in its size.
         wanted = min(max(pending, _CHUNK_CHARACTERS), records.MAX_ROW_CHARACTERS + 1 - pending)
-        if not (more := self.stream.read(wanted)):
+        more = self.stream.read(wanted)
+        if not more:
             return False
         line_start = self.buffer.rfind("\n", 0, self.position) + 1
-        self.dropped_columns = self.position - (line_start or -self.dropped_columns)
-        self.buffer, self.position = self.buffer[self.position :] + more, 0
+        if line_start:
+            self.dropped_columns = self.position - line_start
+        else:
+            self.dropped_columns += self.position
+        self.buffer = self.buffer[self.position :] + more
+        self.position = 0
         return True

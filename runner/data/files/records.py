@@ -1,33 +1,48 @@
-"""What all readers share: the record, the spelling of field names, and the limits."""
+"""What all file readers share: the record types, the matching of field names, and size limits."""
 
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TextIO
 
-from runner.data.rows.row import MAX_ROW_BYTES, BadRow
 from runner.errors import UserError, did_you_mean
 
 MAX_ROW_CHARACTERS = 50_000_000
+"""The longest record that a reader holds in memory. A longer one stops the reading of its file."""
+MAX_ROW_BYTES = 5_000_000
+"""The most UTF-8 text that one row may have, because tokenizing it takes some hundred times as
+much memory."""
 MAX_NESTING = 100
-MAX_CELLS = 5_000_000  # Of a table whose empty cells take no room in its file.
+MAX_CELLS = 5_000_000
+"""The most cells, empty ones included, in a workbook's sheet or a JSON table. Empty cells take no
+room in such a file, so the file's size does not limit them."""
 TOO_DEEP = f"nests lists and objects more than {MAX_NESTING} deep"
-ROW_TOO_LONG = (
-    f"the row has more than {MAX_ROW_BYTES // 10**6} MB of text, which is the limit; cut it into "
-    "several rows, or save plain text as a .txt file, which may have any length"
-)
+_MAX_NAMES_LISTED = 20
+
+
+@dataclass(slots=True)
+class BadRow:
+    """A row of a data file that cannot be used, with its place ("path:line") and the reason."""
+
+    source: str
+    reason: str
+    first_cell: str = ""
+    """The first cell of a table row that has too many cells. The series reader uses it to
+    recognise a footnote under the table."""
+
 
 Record = tuple[str, Any]
-"""A place ("path:line") and what lies there, usually a dict of fields."""
+"""A place in a file ("path:line") and the value that was read there, usually a dict of fields."""
 Records = Iterator[Record | BadRow]
 Note = Callable[[str], object]
-"""Takes what the user should know of how a file was read."""
+"""A callback that takes a message for the user about how a file was read."""
 
 
 class RowError(Exception):
-    """Why one record cannot be used. It reaches the caller as a `BadRow`."""
+    """Says why one record cannot be used. Readers catch it and yield a `BadRow` instead."""
 
 
 def row_too_large(path: Path, line: int) -> UserError:
@@ -38,14 +53,15 @@ def row_too_large(path: Path, line: int) -> UserError:
 
 
 def peek(stream: TextIO, characters: int) -> str:
-    start = stream.tell()  # not 0 where a byte-order mark was skipped
+    """Returns the stream's next characters without consuming them."""
+    start = stream.tell()  # The position is not 0 if a byte-order mark was skipped.
     head = stream.read(characters)
     stream.seek(start)
     return head
 
 
 def bounded_lines(path: Path, stream: TextIO) -> Iterator[str]:
-    """The stream's lines, refusing an endless one before it fills the memory."""
+    """Yields the stream's lines, and refuses an overlong line before it fills the memory."""
     number = 0
     while line := stream.readline(MAX_ROW_CHARACTERS + 1):
         number += 1
@@ -54,25 +70,29 @@ def bounded_lines(path: Path, stream: TextIO) -> Iterator[str]:
         yield line
 
 
-@lru_cache(maxsize=1 << 16)  # More than a sheet has columns.
+@lru_cache(maxsize=1 << 16)  # The cache can hold the column names of the widest Excel sheet.
 def plain_name(name: str) -> str:
-    """A field's name without its letter case, spacing and invisible characters."""
+    """Normalizes a field's name for comparison, so that " System-Prompt" gives "system_prompt"."""
     name = unicodedata.normalize("NFKC", name).casefold()
     return re.sub(r"[\s_\-\ufeff\u200b]+", "_", name).strip("_")
 
 
 def find_column(name: str, columns: Iterable[str]) -> list[str]:
-    """The column with exactly this name, or else all that spell it another way."""
+    """Returns the column with exactly this name, or else all that match it once normalized."""
     matches = [column for column in columns if plain_name(column) == plain_name(name)]
     return [name] if name in matches else matches
 
 
 def list_names(names: Iterable[str]) -> str:
-    shown = [repr(name[:40]) for name in names]
-    return ", ".join(shown[:20] + ["..."] * (len(shown) > 20)) or "none"
+    """Returns the names quoted and joined by commas for a message. A long list is shortened."""
+    quoted = [repr(name[:40]) for name in names]
+    if len(quoted) > _MAX_NAMES_LISTED:
+        quoted = [*quoted[:_MAX_NAMES_LISTED], "..."]
+    return ", ".join(quoted) or "none"
 
 
 def no_such_column(path: str, field: str, name: str, columns: list[str]) -> UserError:
+    """Returns the error for `data.columns.FIELD=NAME` when the file has no column of that name."""
     return UserError(
         f"{path} has no field {name!r}, which data.columns.{field} names."
         f"{did_you_mean(name, columns)} Its fields are {list_names(columns)}."

@@ -1,4 +1,4 @@
-"""Writes rows of a user's own fields, with predictions beside them, as a table or as JSON."""
+"""Writes the `--out` file, a user's rows with added columns, as CSV, TSV, JSON or Parquet."""
 
 import base64
 import csv
@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.text import has_byte_order_mark
+from runner.data.files.cells import is_null
 from runner.data.files.formulas import escape_formula
-from runner.data.rows.values import is_null
 from runner.errors import UserError
 from runner.runs import storage
 from runner.runs.destinations import require_free
@@ -20,26 +20,84 @@ SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet")
 Fields = dict[str, Any]
 
 
-def _text(value: Any) -> str:
-    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
-
-
-def _json(value: Any, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=_text, **options)
-
-
-def table_cell(value: Any) -> str:
-    """Text stays as it is, but for an apostrophe where a spreadsheet would run it as a formula."""
-    if isinstance(value, list | dict | bool):
-        return _json(value)
-    text = "" if is_null(value) else _text(value)
-    return escape_formula(text) if isinstance(value, str) else text
-
-
 def check_destination(path: Path, runs: Iterable[Run], inputs: Iterable[Path]) -> None:
+    """Refuses an `--out` path of an unknown type, or one that would overwrite a run or an input."""
     if path.is_dir() or path.suffix.lower() not in SUFFIXES:
         raise UserError(f"--out {path}: name a file that ends in one of {', '.join(SUFFIXES)}.")
     require_free("--out", path, runs, inputs)
+
+
+def write_rows(
+    path: Path, own: list[Fields], added: dict[str, list[Any]], inputs: Sequence[Path]
+) -> None:
+    """Writes the rows in `own`, extended by the columns in `added`, in the type that `path` names.
+
+    An added column whose name is taken gets a number, so that no field is lost. The output keeps
+    the Parquet column types and the byte-order mark of the `inputs` that the rows were read from.
+    """
+    names = list(dict.fromkeys(name for row in own for name in row))
+    rows = list(map(dict, own))
+    for wanted, values in added.items():
+        name = _unused_name(wanted, names)
+        if name != wanted:
+            log.warning(f"The rows have a `{wanted}` of their own, so the new one is `{name}`.")
+        names.append(name)
+        for row, value in zip(rows, values, strict=True):
+            row[name] = value
+    suffix = path.suffix.lower()
+    with storage.atomic_path(path) as scratch:
+        if suffix == ".parquet":
+            _write_parquet(scratch, rows, names, inputs)
+        else:
+            _write_text(scratch, suffix, rows, names, inputs)
+
+
+def table_cell(value: Any) -> str:
+    """Returns a value as the text of a CSV cell.
+
+    Lists, dicts and booleans become JSON. A string that a spreadsheet would run as a formula gets
+    a leading apostrophe.
+    """
+    if isinstance(value, list | dict | bool):
+        return _to_json(value)
+    if isinstance(value, str):
+        return escape_formula(str(value))
+    return "" if is_null(value) else _to_text(value)
+
+
+def _unused_name(wanted: str, taken: list[str]) -> str:
+    name = wanted
+    number = 1
+    while name in taken:
+        number += 1
+        name = f"{wanted}_{number}"
+    return name
+
+
+def _to_text(value: Any) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def _to_json(value: Any, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=_to_text, **options)
+
+
+def _write_text(
+    path: Path, suffix: str, rows: list[Fields], names: list[str], inputs: Sequence[Path]
+) -> None:
+    # Excel recognises a table as UTF-8 only by its byte-order mark, so the input's mark is kept.
+    needs_mark = suffix in (".csv", ".tsv") and any(map(has_byte_order_mark, inputs))
+    encoding = "utf-8-sig" if needs_mark else "utf-8"
+    with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+        if suffix == ".jsonl":
+            file.writelines(_to_json(row) + "\n" for row in rows)
+        elif suffix == ".json":
+            file.write(_to_json(rows, indent=1) + "\n")
+        else:
+            table = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",")
+            table.writerow(map(table_cell, names))
+            for row in rows:
+                table.writerow(table_cell(row.get(name)) for name in names)
 
 
 def _write_parquet(
@@ -50,53 +108,30 @@ def _write_parquet(
 
     schemas = (pq.read_schema(file) for file in inputs if file.suffix.lower() == ".parquet")
     types = {field.name: field.type for schema in schemas for field in schema}
-
-    def column(name: str) -> pa.Array:
-        values = [row.get(name) for row in rows]
-        try:
-            array = pa.array(values, types.get(name))
-            pq.write_table(pa.table([array], ["tried"]), pa.BufferOutputStream())
-            if name in types or _json(array.to_pylist()) == _json(values):
-                return array
-        except (pa.ArrowException, OverflowError, UnicodeError):
-            pass
-        # No one type holds these values as they are, so they become text.
-        texts = (x if x is None or isinstance(x, str) else _json(x) for x in values)
-        return pa.array([text and text.encode(errors="replace").decode() for text in texts])
-
-    pq.write_table(pa.table(list(map(column, names)), names), path)
+    columns = [_parquet_column([row.get(name) for row in rows], types.get(name)) for name in names]
+    pq.write_table(pa.table(columns, names), path)
 
 
-def write_rows(
-    path: Path, own: list[Fields], added: dict[str, list[Any]], inputs: Sequence[Path]
-) -> None:
-    """`added` has the new columns. One whose name is taken gets a number, so no field is lost."""
-    names, rows = list(dict.fromkeys(name for row in own for name in row)), list(map(dict, own))
-    for wanted, values in added.items():
-        name = next(
-            n
-            for n in (wanted, *(f"{wanted}_{k}" for k in range(2, len(names) + 3)))
-            if n not in names
-        )
-        if name != wanted:
-            log.warning(f"The rows have a `{wanted}` of their own, so the new one is `{name}`.")
-        names.append(name)
-        for row, value in zip(rows, values, strict=True):
-            row[name] = value
-    suffix = path.suffix.lower()
-    with storage.atomic_path(path) as scratch:
-        if suffix == ".parquet":
-            _write_parquet(scratch, rows, names, inputs)
-            return
-        # Excel takes a table for UTF-8 only by its byte-order mark, so the input's is kept.
-        is_marked = suffix in (".csv", ".tsv") and any(map(has_byte_order_mark, inputs))
-        encoding = "utf-8-sig" if is_marked else "utf-8"
-        with scratch.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
-            if suffix == ".jsonl":
-                file.writelines(_json(row) + "\n" for row in rows)
-            elif suffix == ".json":
-                file.write(_json(rows, indent=1) + "\n")
-            else:
-                table = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",")
-                table.writerow(map(table_cell, names))
-                table.writerows((table_cell(row.get(name)) for name in names) for row in rows)
+def _parquet_column(values: list[Any], input_type: Any) -> Any:
+    """Returns the values as an Arrow array, of `input_type` or else of an inferred type.
+
+    If no single type that Parquet can store holds the values unchanged, they become text.
+    """
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        array = pa.array(values, input_type)
+        # Parquet cannot store every Arrow type, and only a trial write shows whether it can.
+        pq.write_table(pa.table([array], ["trial"]), pa.BufferOutputStream())
+        if input_type is not None or _to_json(array.to_pylist()) == _to_json(values):
+            return array
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        pass
+    return pa.array([None if value is None else _to_valid_text(value) for value in values])
+
+
+def _to_valid_text(value: Any) -> str:
+    """Returns a string itself and any other value as JSON, with "?" for each lone surrogate."""
+    text = value if isinstance(value, str) else _to_json(value)
+    return text.encode(errors="replace").decode()

@@ -1,48 +1,59 @@
-"""Turns OpenAI and ShareGPT conversations into messages with four roles and string content."""
+"""Converts OpenAI and ShareGPT conversations into chat messages whose content is a string.
+
+Every message gets one of four roles: system, user, assistant or tool.
+"""
 
 import json
 from typing import Any
 
+from runner.data.files.cells import is_null
 from runner.data.files.records import RowError, plain_name
 from runner.data.rows import row_flags
 from runner.data.rows.row import REASONING, Message, Row
 from runner.data.rows.tools import read_calls
 from runner.data.rows.values import (
     check_structure,
-    is_null,
-    kind_of,
+    describe_type,
     optional_text,
+    parse_if_string,
     required_text,
-    unpacked,
 )
 from runner.errors import did_you_mean
 
-_CALL = "function_call"  # ShareGPT's role for an assistant's turn whose value is a tool call
+_FUNCTION_CALL = "function_call"
+"""ShareGPT's role for a turn that is a tool call, and also OpenAI's older key for such a call."""
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "ai", _CALL], "assistant"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "ai"], "assistant"),
+    _FUNCTION_CALL: "assistant",
     **dict.fromkeys(["tool", "function", "observation", "function_response", "ipython"], "tool"),
 }
-_KEPT_KEYS = ("name", "tool_call_id")
+"""The standard role for each role name that data sets use."""
+_COPIED_KEYS = ("name", "tool_call_id")
 _REASONING_KEYS = (REASONING, "thinking", "reasoning")
-_KNOWN_KEYS = {"role", "from", "content", "value", "tool_calls", _CALL}
-_KNOWN_KEYS |= {*_KEPT_KEYS, *_REASONING_KEYS, *row_flags.TURN_FLAGS}
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_KNOWN_KEYS = {"role", "from", "content", "value", "tool_calls", _FUNCTION_CALL}
+_KNOWN_KEYS |= {*_COPIED_KEYS, *_REASONING_KEYS, *row_flags.TURN_FLAGS}
+_TEXT_PART_TYPES = ("text", "input_text", "output_text")
+_MAX_UNUSED_FIELDS = 99
 
 
 def read_turns(row: Row, turns: Any, what: str, from_arrow: bool = False) -> list[Message]:
-    """Adds the turns to the row's messages, and notes in the row what else they say."""
+    """Appends a conversation, given as a list or as JSON text, to `row.messages` and returns those.
+
+    Also records in `row` the turns that are flagged as not to be trained, and any unknown keys.
+    Raises `RowError` if a turn is invalid or the roles come in an impossible order.
+    """
     from_arrow = from_arrow and not isinstance(turns, str)
-    turns = unpacked(turns, what)
+    turns = parse_if_string(turns, what)
     if not isinstance(turns, list):
-        raise RowError(f"{what} is {kind_of(turns)}, not a list of turns")
+        raise RowError(f"{what} is {describe_type(turns)}, not a list of turns")
     row.messages = messages = row.messages or []
-    previous = next((m["role"] for m in reversed(messages) if m["role"] != "system"), None)
+    previous_role = _last_speaker(messages)
     masked = list(row.masked_turns)
     for number, turn in enumerate(turns, 1):
         try:
-            message, trained = _message(row, turn, from_arrow)
+            message, is_masked = _read_turn(row, turn, from_arrow)
         except RowError as error:
             raise RowError(f"turn {number}: {error}") from None
         role = message["role"]
@@ -50,118 +61,170 @@ def read_turns(row: Row, turns: Any, what: str, from_arrow: bool = False) -> lis
             if message["content"].strip():
                 messages.append(message)
             continue
-        if role == previous == "assistant" and not message["content"]:
-            # ShareGPT writes an answer and the calls that go with it as separate turns.
-            if trained == (masked[-1:] == [len(messages) - 1]):
+        # ShareGPT writes an answer and the tool calls that go with it as separate turns.
+        if role == previous_role == "assistant" and not message["content"]:
+            previous_is_masked = bool(masked) and masked[-1] == len(messages) - 1
+            if is_masked != previous_is_masked:
                 raise RowError(f"turn {number} and the one before must be trained alike")
-            messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
-            if thoughts := [
-                each[REASONING] for each in (messages[-1], message) if REASONING in each
-            ]:
-                messages[-1][REASONING] = "\n\n".join(thoughts)
+            _merge_calls(messages[-1], message)
             continue
-        if role == previous != "tool":
+        if role == previous_role and role != "tool":
             raise RowError(f"turn {number} makes two {role} turns in a row")
-        if role == "tool" and previous not in ("assistant", "tool"):
+        if role == "tool" and previous_role not in ("assistant", "tool"):
             raise RowError(f"turn {number} is a tool's result that follows no assistant turn")
-        if not trained:
+        if is_masked:
             masked.append(len(messages))
         messages.append(message)
-        previous = role
+        previous_role = role
     row.masked_turns = tuple(masked)
     return messages
 
 
 def require_question(messages: list[Message], what: str) -> None:
+    """Raises `RowError` unless the conversation has a user turn."""
     if not any(message["role"] == "user" for message in messages):
         raise RowError(f"{what} has no user turn")
 
 
 def require_answer(messages: list[Message], what: str) -> None:
+    """Raises `RowError` unless the conversation has a user turn and ends with an assistant turn."""
     require_question(messages, what)
-    if (last := messages[-1]["role"]) != "assistant":
-        raise RowError(f"{what} ends with a {last} turn, not with an assistant's answer")
+    last_role = messages[-1]["role"]
+    if last_role != "assistant":
+        raise RowError(f"{what} ends with a {last_role} turn, not with an assistant's answer")
 
 
 def history_turns(value: Any) -> list[Any] | None:
-    """Earlier turns, from pairs of a question and its answer. None if `value` is something else."""
+    """Returns the turns in a `history` field, which is a list of turns or of [question, answer].
+
+    Returns None if the field holds something else, such as a patient's medical history.
+    """
     try:
-        earlier = unpacked(value, "the history") or []
+        history = parse_if_string(value, "the history") or []
     except RowError:
         return None
-    if not isinstance(earlier, list):
+    if not isinstance(history, list):
         return None
-    if all(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in earlier):
-        return earlier
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in earlier):
+    if all(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in history):
+        return history
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         return None
-    return [
-        {"role": role, "content": content}
-        for pair in earlier
-        for role, content in zip(("user", "assistant"), pair, strict=True)
-    ]
+    turns = []
+    for question, answer in history:
+        turns.append({"role": "user", "content": question})
+        turns.append({"role": "assistant", "content": answer})
+    return turns
 
 
-def _message(row: Row, turn: Any, from_arrow: bool) -> tuple[Message, bool]:
-    """The message, and False if it is an answer that is marked as not to be trained."""
+def _last_speaker(messages: list[Message]) -> str | None:
+    """Returns the role of the last message that is not a system message, if there is one."""
+    for message in reversed(messages):
+        if message["role"] != "system":
+            return message["role"]
+    return None
+
+
+def _merge_calls(answer: Message, calls: Message) -> None:
+    """Adds the tool calls and the reasoning of the message `calls` to the message `answer`."""
+    answer.setdefault("tool_calls", []).extend(calls["tool_calls"])
+    reasoning = [message[REASONING] for message in (answer, calls) if REASONING in message]
+    if reasoning:
+        answer[REASONING] = "\n\n".join(reasoning)
+
+
+def _read_turn(row: Row, turn: Any, from_arrow: bool) -> tuple[Message, bool]:
+    """Returns a turn as a message, and whether it is an answer flagged as not to be trained."""
     if not isinstance(turn, dict):
-        raise RowError(f"it is {kind_of(turn)}, not an object with a role and content")
+        raise RowError(f"it is {describe_type(turn)}, not an object with a role and content")
     if not turn.keys() <= _KNOWN_KEYS:
         turn = {plain_name(key): value for key, value in turn.items()}
         _note_unknown_keys(row, turn)
-    speaker = turn.get("role") or turn.get("from")
-    if not isinstance(speaker, str):
-        raise RowError("it has no `role` or `from`")
-    if not (role := ROLES.get(spelling := plain_name(speaker))):
-        hint = did_you_mean(spelling, ROLES).removesuffix("?").lower()
-        raise RowError(f"the role {speaker[:40]!r} is unknown{hint and f';{hint}?'}")
+    speaker = _speaker(turn)
+    role = ROLES[speaker]
     content = turn.get("content")
     if content is None:
         content = turn.get("value")
-    if len(turn) == 2 and type(content) is str and spelling in ("user", "assistant"):
-        return {"role": role, "content": required_text(content, f"the {role}'s content")}, True
-    calls = turn.get("tool_calls") or turn.get(_CALL)
-    if spelling == _CALL:
-        content, calls = None, content
-    calls = read_calls(row, calls, from_arrow) if role == "assistant" else []
-    thoughts = [optional_text(turn.get(key), f"`{key}`") for key in _REASONING_KEYS]
-    if role == "assistant" and isinstance(content, list):
-        thoughts.append("".join(_text_of(part) for part in content if _is_reasoning(part)))
-        content = [part for part in content if not _is_reasoning(part)]
-    message: Message = {"role": role, "content": _content(content, role, bool(calls))}
+    # Most turns have only a standard role and a string, and need none of the checks below.
+    if len(turn) == 2 and type(content) is str and speaker in ("user", "assistant"):
+        return {"role": role, "content": required_text(content, f"the {role}'s content")}, False
+    calls = []
+    if speaker == _FUNCTION_CALL:
+        calls = read_calls(row, content, from_arrow)
+        content = None
+    elif role == "assistant":
+        calls = read_calls(row, turn.get("tool_calls") or turn.get(_FUNCTION_CALL), from_arrow)
+    reasoning, content = _split_reasoning(turn, role, content)
+    message: Message = {"role": role, "content": _content_text(content, role, bool(calls))}
     if calls:
         message["tool_calls"] = calls
-    if reasoning := next(filter(str.strip, thoughts), None):
+    if reasoning:
         message[REASONING] = reasoning
-    for key in _KEPT_KEYS:
+    for key in _COPIED_KEYS:
         if text := optional_text(turn.get(key), f"`{key}`"):
             message[key] = text
+    return message, _is_masked(turn, content, message)
+
+
+def _speaker(turn: dict[str, Any]) -> str:
+    """Returns a turn's `role` or `from` as a key of `ROLES`, and refuses an unknown role."""
+    spelling = turn.get("role") or turn.get("from")
+    if not isinstance(spelling, str):
+        raise RowError("it has no `role` or `from`")
+    speaker = plain_name(spelling)
+    if speaker not in ROLES:
+        reason = f"the role {spelling[:40]!r} is unknown"
+        if hint := did_you_mean(speaker, ROLES):
+            reason += f";{hint.lower()}"
+        raise RowError(reason)
+    return speaker
+
+
+def _split_reasoning(turn: dict[str, Any], role: str, content: Any) -> tuple[str, Any]:
+    """Returns a turn's reasoning, or "" if it has none, and its content without reasoning parts."""
+    candidates = [optional_text(turn.get(key), f"`{key}`") for key in _REASONING_KEYS]
+    if role == "assistant" and isinstance(content, list):
+        candidates.append("".join(_part_text(part) for part in content if _is_reasoning(part)))
+        content = [part for part in content if not _is_reasoning(part)]
+    return next(filter(str.strip, candidates), ""), content
+
+
+def _is_masked(turn: dict[str, Any], content: Any, message: Message) -> bool:
+    """Returns whether a turn is an answer that its flags exclude from training.
+
+    Raises `RowError` if a turn that is not the assistant's is flagged to be trained.
+    """
     parts = content if isinstance(content, list) and _are_text_parts(content) else []
-    trained = row_flags.is_trained(turn, parts, len(message["content"]))
+    is_trained = row_flags.is_trained(turn, parts, len(message["content"]))
+    if message["role"] == "assistant":
+        return is_trained is False
     # A weight of 1 changes nothing, and some data sets have it on every turn.
-    if trained and role != "assistant" and turn.get("weight") is None:
-        raise RowError(f"a {role} turn cannot be marked to train, only an answer")
-    return message, trained is not False or role != "assistant"
+    if is_trained and turn.get("weight") is None:
+        raise RowError(f"a {message['role']} turn cannot be marked to train, only an answer")
+    return False
 
 
 def _note_unknown_keys(row: Row, turn: dict[str, Any]) -> None:
-    for key in turn:
-        if key in row_flags.MEDIA and not row_flags.is_blank(turn[key]):
+    """Adds a turn's unknown keys to `row.unused_fields`, and refuses a turn that holds media."""
+    for key, value in turn.items():
+        if key in row_flags.MEDIA_FIELDS and not row_flags.is_blank(value):
             raise RowError(f"it has `{key}`, and only text is trained")
+        if key in _KNOWN_KEYS or is_null(value):
+            continue
         name = f"{key} (of a turn)"
-        if key not in _KNOWN_KEYS and not is_null(turn[key]) and name not in row.unused_fields[:99]:
-            row.unused_fields = (*row.unused_fields[:98], name)
+        if name not in row.unused_fields[:_MAX_UNUSED_FIELDS]:
+            row.unused_fields = (*row.unused_fields[: _MAX_UNUSED_FIELDS - 1], name)
 
 
-def _content(content: Any, role: str, has_calls: bool) -> str:
+def _content_text(content: Any, role: str, has_calls: bool) -> str:
+    """Returns a turn's content as one string. Text parts are joined, and a tool's data is JSON."""
     what = f"the {role}'s content"
     if role == "tool" and isinstance(content, dict | list) and not _are_text_parts(content):
         check_structure(content, what)
         return json.dumps(content, ensure_ascii=False)
     if isinstance(content, list):
-        if not _are_text_parts(content) and content:
+        if content and not _are_text_parts(content):
             raise RowError(f"{what} has a part that is not text, and only text is trained")
-        content = "".join(map(_text_of, content))
+        content = "".join(map(_part_text, content))
     may_be_empty = has_calls or role == "system" or (role == "tool" and content is not None)
     return optional_text(content, what) if may_be_empty else required_text(content, what)
 
@@ -170,12 +233,15 @@ def _is_reasoning(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in _REASONING_KEYS
 
 
-def _text_of(part: dict[str, Any]) -> str:
-    values = (part.get(key) for key in ("text", "value", "content", part["type"]))
-    return optional_text(next((each for each in values if each is not None), None), "a part")
+def _part_text(part: dict[str, Any]) -> str:
+    """Returns the text of a content part, such as `{"type": "text", "text": "Hello"}`."""
+    for key in ("text", "value", "content", part["type"]):
+        if part.get(key) is not None:
+            return optional_text(part[key], "a part")
+    return ""
 
 
 def _are_text_parts(content: list[Any] | dict[str, Any]) -> bool:
     return bool(content) and all(
-        isinstance(part, dict) and part.get("type") in _TEXT_PARTS for part in content
+        isinstance(part, dict) and part.get("type") in _TEXT_PART_TYPES for part in content
     )

@@ -1,94 +1,88 @@
-"""A pair's two sides, as texts or chats, with their prompt apart or inside both."""
+"""Reads preference pairs, whose two sides are the chosen and the rejected conversation.
+
+A side may be a text or a list of turns. The prompt may have its own field or be inside both sides.
+"""
 
 import os
 import re
 from contextlib import suppress
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any
 
 from runner.data.files.records import RowError
 from runner.data.rows.conversations import read_turns, require_answer
 from runner.data.rows.row import Message, Row
-from runner.data.rows.values import required_text, unpacked
+from runner.data.rows.values import parse_if_string, required_text
 
 Field = tuple[Any, str]
-"""A value, and how a message spells its field."""
-# The transcripts of Anthropic's HH-RLHF, and of the many sets that follow it.
+"""A field's value, and the field's name for use in error messages."""
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
-# Where a prompt may end in the text that two sides share: with a line or sentence, else a word.
-_PROMPT_ENDS = (re.compile(r"(?s).*(\n|[.?!:]\s|[。？！])"), re.compile(r"(?s).*\s"))
+"""Matches the start of a turn in the transcripts of Anthropic's HH-RLHF and similar data sets."""
+_UP_TO_LAST_SENTENCE_END = re.compile(r"(?s).*(\n|[.?!:]\s|[。？！])")
+_UP_TO_LAST_SPACE = re.compile(r"(?s).*\s")
 
 
-def _is_turn(value: Any) -> bool:
-    return type(value) is dict and any(
-        {*keys} <= value.keys() for keys in (("role", "content"), ("from", "value"))
-    )
+def read_pair(
+    prompt_row: Row, prompt_name: str, chosen: Field, rejected: Field, from_arrow: bool
+) -> Row:
+    """Returns the chosen side of a preference pair as a row, with the other side in `rejected`.
+
+    `prompt_row` holds the messages of the field `prompt_name`. If they end with an answer and there
+    is no `chosen` value, that answer is the chosen one.
+    """
+    prompt = prompt_row.messages or []
+    final_answer = None
+    if prompt and prompt[-1]["role"] == "assistant":
+        final_answer = prompt.pop()
+        if chosen[0] is None:
+            chosen = ([final_answer], prompt_name)
+    chosen_row, rejected_row = _read_sides(prompt_row, prompt_name, chosen, rejected, from_arrow)
+    chosen_messages = chosen_row.messages or []
+    rejected_messages = rejected_row.messages or []
+    answers = (chosen_messages[-1]["content"], rejected_messages[-1]["content"])
+    if final_answer and final_answer["content"] not in answers:
+        raise RowError(f"{prompt_name} ends with an answer that is neither side of the pair")
+    chosen_row.prompt_turns = rejected_row.prompt_turns = _prompt_length(chosen_row, rejected_row)
+    if not all(_occurs_in(message, chosen_messages) for message in prompt):
+        chosen_row.unused_fields += (prompt_name.strip("`"),)
+    chosen_row.rejected = rejected_row
+    return chosen_row
 
 
-def _as_turns(value: Any) -> list[Any] | None:
-    """None for a text. In a table's cell, turns are JSON; so may an answer be, which stays text."""
-    if type(value) is str and value.startswith(("[", "{")):
-        with suppress(RowError):
-            turns = _as_turns(unpacked(value, ""))
-            return turns if turns and _is_turn(turns[0]) else None
-    return value if type(value) is list else [value] if type(value) is dict else None
+def _read_sides(
+    prompt_row: Row, prompt_name: str, chosen: Field, rejected: Field, from_arrow: bool
+) -> list[Row]:
+    """Returns the chosen and the rejected side, each as a row with its whole conversation."""
+    fields = [chosen, rejected]
+    turns_by_side = [_as_turns(value) for value, _ in fields]
+    if turns_by_side == [None, None]:
+        texts = [required_text(value, what) for value, what in fields]
+        turns_by_side = list(_turns_from_texts(prompt_row, prompt_name, texts))
+    sides = []
+    for turns, (value, what) in zip(turns_by_side, fields, strict=True):
+        if not turns:
+            turns = [{"role": "assistant", "content": required_text(value, what)}]
+        sides.append(_read_side(prompt_row, turns, what, from_arrow and type(value) is not str))
+    return sides
 
 
-def _from_transcripts(texts: list[str]) -> list[list[Message]]:
-    parts = (_SPEAKER.split(text)[1:] for text in texts)
-    spoken = (zip(each[::2], each[1::2], strict=True) for each in parts)
-    return [[{"role": who, "content": said} for who, said in each] for each in spoken]
-
-
-def _from_whole_texts(row: Row, texts: list[str]) -> list[list[Message]]:
-    """Each holds the prompt and an answer. But answers to another field may start alike too."""
-    others = {name: (row.fields or {})[name] for name in row.unused_fields}
-    if name := next((name for name, x in others.items() if type(x) is str and " " in x), None):
-        raise RowError(
-            f"is `{name}` its prompt? Type data.columns.prompt={name}, or if each side holds the "
-            f"prompt, data.ignore={name}"
-        )
-    shared = os.path.commonprefix([text.rstrip()[:-1] for text in texts])
-    prompt = next((found[0] for end in _PROMPT_ENDS if (found := end.match(shared))), "")
-    if not prompt.strip():
-        raise RowError("its sides start with no common prompt; name one with data.columns.prompt")
-    row.notes += ("Pairs have no field for their prompt, so it is what both sides start with.",)
-    asked = {"role": "user", "content": prompt.strip()}
-    return [[asked, {"role": "assistant", "content": text[len(prompt) :]}] for text in texts]
-
-
-def _from_texts(row: Row, prompt: str, texts: list[str]) -> list[list[Message]]:
-    """The turns of both sides. `row` loses its question if that is the start of a transcript."""
-    before = row.messages or []
-    question = before[-1]["content"] if before and before[-1]["role"] == "user" else ""
-    if _SPEAKER.match(question) and question.rstrip().endswith("Assistant:"):
-        texts, question = [before[-1]["content"] + text for text in texts], ""
-        before.pop()
-    if not any(turn["role"] == "user" for turn in before):
-        is_transcript = all(map(_SPEAKER.match, texts))
-        return _from_transcripts(texts) if is_transcript else _from_whole_texts(row, texts)
-    if " " in question and all(text.startswith(question) for text in texts):
-        name = prompt.strip("`")
-        row.notes += (f"Some answers repeat their prompt. If all do, type data.ignore={name}.",)
-    return [[{"role": "assistant", "content": text}] for text in texts]
-
-
-def _side(asked: Row, turns: list[Any], what: str, from_arrow: bool) -> Row:
-    before = asked.messages or []
-    side = replace(asked, messages=[], masked_turns=(), prompt_turns=0)
+def _read_side(prompt_row: Row, turns: list[Any], what: str, from_arrow: bool) -> Row:
+    """Returns one side of a pair as a row: its turns, after as much of the prompt as they lack."""
+    prompt = prompt_row.messages or []
+    side = replace(prompt_row, messages=[], masked_turns=(), prompt_turns=0)
     try:
-        first = read_turns(Row("", ""), turns[:1], what, from_arrow)
-        if (
-            first and first == before[-1:] and first[0] not in before[:-1]
-        ):  # It repeats the last question.
-            side.messages = before[:-1]
-        elif not first or first[0]["role"] != "assistant":  # It holds its prompt itself.
-            has_system = first and first[0]["role"] == "system"
-            side.messages = [turn for turn in before[:1] if turn["role"] == "system"]
-            side.messages *= not has_system
-        else:
-            side.messages, side.prompt_turns = [*before], len(before)
+        first = next(iter(read_turns(Row("", ""), turns[:1], what, from_arrow)), None)
+        first_role = first["role"] if first else None
+        if prompt and first == prompt[-1] and first not in prompt[:-1]:
+            # The side starts by repeating the prompt's last question.
+            side.messages = prompt[:-1]
+        elif first_role == "assistant":
+            # The side holds only the answer.
+            side.messages = list(prompt)
+            side.prompt_turns = len(prompt)
+        elif first_role != "system" and prompt and prompt[0]["role"] == "system":
+            # The side holds its own prompt, but lacks the system message.
+            side.messages = [prompt[0]]
         messages = read_turns(side, turns, what, from_arrow)
     except RowError as error:
         raise RowError(f"{what}, {error}") from None
@@ -96,34 +90,103 @@ def _side(asked: Row, turns: list[Any], what: str, from_arrow: bool) -> Row:
     return side
 
 
-def read_pair(asked: Row, prompt: str, chosen: Field, rejected: Field, from_arrow: bool) -> Row:
-    """`asked` holds what the field named `prompt` does, which may end with the chosen answer."""
-    before = asked.messages or []
-    own = [before.pop()] if before and before[-1]["role"] == "assistant" else []
-    fields = [(own, prompt) if own and chosen[0] is None else chosen, rejected]
-    turns = [_as_turns(value) for value, _ in fields]
-    if turns == [None, None]:
-        turns = [*_from_texts(asked, prompt, [required_text(*field) for field in fields])]
-    better, worse = (
-        _side(
-            asked,
-            each or [{"role": "assistant", "content": required_text(value, what)}],
-            what,
-            from_arrow and type(value) is not str,
-        )
-        for each, (value, what) in zip(turns, fields, strict=True)
-    )
-    ours, theirs = better.messages or [], worse.messages or []
-    if own and own[0]["content"] not in (ours[-1]["content"], theirs[-1]["content"]):
-        raise RowError(f"{prompt} ends with an answer that is neither side of the pair")
-    alike = takewhile(lambda both: both[0] == both[1], zip(ours[:-1], theirs[:-1], strict=False))
-    shared = better.prompt_turns or worse.prompt_turns or len(list(alike))
-    if ours[:shared] != theirs[:shared] or any(
-        each[shared]["role"] != "assistant" for each in (ours, theirs)
+def _prompt_length(chosen: Row, rejected: Row) -> int:
+    """Returns how many leading messages are a pair's prompt, and refuses differing prompts."""
+    chosen_messages = chosen.messages or []
+    rejected_messages = rejected.messages or []
+    length = chosen.prompt_turns or rejected.prompt_turns
+    if not length:
+        longest = min(len(chosen_messages), len(rejected_messages)) - 1
+        while length < longest and chosen_messages[length] == rejected_messages[length]:
+            length += 1
+    if (
+        chosen_messages[:length] != rejected_messages[:length]
+        or chosen_messages[length]["role"] != "assistant"
+        or rejected_messages[length]["role"] != "assistant"
     ):
         raise RowError("its two sides answer different prompts")
-    better.prompt_turns = worse.prompt_turns = shared
-    if not all(any(x["content"].strip() in turn["content"] for turn in ours) for x in before):
-        better.unused_fields += (prompt.strip("`"),)
-    better.rejected = worse
-    return better
+    return length
+
+
+def _occurs_in(message: Message, conversation: list[Message]) -> bool:
+    text = message["content"].strip()
+    return any(text in turn["content"] for turn in conversation)
+
+
+def _as_turns(value: Any) -> list[Any] | None:
+    """Returns one side of a pair as a list of turns, or None if the side is plain text.
+
+    A string counts as turns only if it is the JSON of turns, as in a table's cell. An answer that
+    is any other JSON stays text.
+    """
+    if type(value) is list:
+        return value
+    if type(value) is dict:
+        return [value]
+    if type(value) is str and value.startswith(("[", "{")):
+        with suppress(RowError):
+            turns = _as_turns(parse_if_string(value, ""))
+            if turns and _is_turn(turns[0]):
+                return turns
+    return None
+
+
+def _is_turn(value: Any) -> bool:
+    if type(value) is not dict:
+        return False
+    return value.keys() >= {"role", "content"} or value.keys() >= {"from", "value"}
+
+
+def _turns_from_texts(row: Row, prompt_name: str, texts: list[str]) -> list[list[Message]]:
+    """Returns the turns of both sides of a pair whose sides are strings.
+
+    If the last question in `row` is the start of a "Human: ... Assistant:" transcript, it is
+    removed from `row` and put in front of both texts.
+    """
+    prompt = row.messages or []
+    question = prompt[-1]["content"] if prompt and prompt[-1]["role"] == "user" else ""
+    if _SPEAKER.match(question) and question.rstrip().endswith("Assistant:"):
+        texts = [question + text for text in texts]
+        question = ""
+        prompt.pop()
+    if not any(turn["role"] == "user" for turn in prompt):
+        if all(map(_SPEAKER.match, texts)):
+            return [_transcript_turns(text) for text in texts]
+        return _split_at_shared_prefix(row, texts)
+    if " " in question and all(text.startswith(question) for text in texts):
+        name = prompt_name.strip("`")
+        row.notes += (f"Some answers repeat their prompt. If all do, type data.ignore={name}.",)
+    return [[{"role": "assistant", "content": text}] for text in texts]
+
+
+def _transcript_turns(transcript: str) -> list[Message]:
+    """Splits a "Human: ... Assistant: ..." transcript into turns."""
+    pieces = _SPEAKER.split(transcript)[1:]
+    return [
+        {"role": speaker, "content": content}
+        for speaker, content in zip(pieces[::2], pieces[1::2], strict=True)
+    ]
+
+
+def _split_at_shared_prefix(row: Row, texts: list[str]) -> list[list[Message]]:
+    """Splits each of a pair's two texts into a question, their shared prefix, and an answer.
+
+    The prefix is shortened to end with a line or a sentence, or else with a word. A row is refused
+    if an unused field could be the real prompt, because two bare answers may also start alike.
+    """
+    for name in row.unused_fields:
+        value = (row.fields or {}).get(name)
+        if name and type(value) is str and " " in value:
+            raise RowError(
+                f"is `{name}` its prompt? Type data.columns.prompt={name}, or if each side holds "
+                f"the prompt, data.ignore={name}"
+            )
+    # Leaving out each text's last character ensures that no answer is empty.
+    prefix = os.path.commonprefix([text.rstrip()[:-1] for text in texts])
+    match = _UP_TO_LAST_SENTENCE_END.match(prefix) or _UP_TO_LAST_SPACE.match(prefix)
+    prompt = match[0] if match else ""
+    if not prompt.strip():
+        raise RowError("its sides start with no common prompt; name one with data.columns.prompt")
+    row.notes += ("Pairs have no field for their prompt, so it is what both sides start with.",)
+    question = {"role": "user", "content": prompt.strip()}
+    return [[question, {"role": "assistant", "content": text[len(prompt) :]}] for text in texts]

@@ -1,132 +1,188 @@
-"""Reads the prompts for `generate --file`."""
+"""Reads the prompts for `generate --file`, and the tool definitions for `generate --tools`."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from runner.config.data_folders import data_suffix
 from runner.config.sources import Source
 from runner.config.text import open_text, read_text
-from runner.data.files.readers import BINARY_SUFFIXES, read_files
-from runner.data.files.records import Record, RowError, find_column, list_names, plain_name
-from runner.data.rows.builder import Layout, is_arrow, read_prompt
+from runner.data.files.cells import is_null
+from runner.data.files.readers import BINARY_SUFFIXES, is_arrow, read_files
+from runner.data.files.records import BadRow, Records, RowError, find_column, list_names, plain_name
 from runner.data.rows.conversations import require_question
-from runner.data.rows.formats import FORMATS, KNOWN_NAMES, OTHER_NAMES
-from runner.data.rows.row import BadRow, Prompt, Row, Tools
+from runner.data.rows.formats import FIELD_ALIASES, FORMATS, KNOWN_NAMES
+from runner.data.rows.record_conversion import Layout, read_prompt
+from runner.data.rows.row import Prompt, Row, Tools
 from runner.data.rows.tools import read_tools
-from runner.data.rows.values import is_null
 from runner.errors import UserError, as_sentence
 from runner.system.console import count, log
 
-# The field that holds a prompt, and the format that it stands for.
-_NAMES = {
-    **dict.fromkeys(["messages", *OTHER_NAMES["messages"]], "messages"),
+_FORMAT_BY_COLUMN = {
+    **dict.fromkeys(["messages", *FIELD_ALIASES["messages"]], "messages"),
     "conversations": "sharegpt",
     **dict.fromkeys(["prompt", "question"], "prompt_completion"),
     "instruction": "alpaca",
-    **dict.fromkeys(OTHER_NAMES["prompt"], "prompt_completion"),
+    **dict.fromkeys(FIELD_ALIASES["prompt"], "prompt_completion"),
 }
-_FORMAT_OF = {fields.required[0]: name for name, fields in FORMATS.items()}
-_FORMAT_OF["text"] = "prompt_completion"
+"""The column names that may hold a prompt, in order of preference, each with its data format."""
+_FORMAT_BY_FIELD = {fields.required[0]: name for name, fields in FORMATS.items()}
+"""The data format to read a prompt in, by the field of `data.columns` that names its column."""
+_FORMAT_BY_FIELD["text"] = "prompt_completion"
+
 PromptRow = tuple[dict[str, Any], Prompt | None]
-"""A row's own fields, and its prompt unless that is empty."""
+"""A record's original fields, and the prompt that was read from them, or None if that is empty."""
 
 
 def read_prompt_rows(
     path: Path, columns: Mapping[str, str], ignore: Sequence[str] = (), typed: bool = False
 ) -> list[PromptRow]:
-    """Each row up to its last answer, as in training; in a file without fields, each line.
+    """Returns the fields and the prompt of each row of a file. In plain text, each line is a row.
 
-    `columns` are the run's, and count where the file has them. If they were `typed`, it must.
+    A prompt is built as in training, without the row's final answer. `columns` are the run's
+    `data.columns`, which are preferred where the file has them. With `typed`, they come from the
+    command line, and the file must have them.
     """
-    own = {
-        plain_name(columns[field]): _FORMAT_OF[field] for field in _FORMAT_OF if field in columns
+    run_formats = {
+        plain_name(columns[field]): format
+        for field, format in _FORMAT_BY_FIELD.items()
+        if field in columns
     }
-    names = own if typed else {**own, **_NAMES, **own}  # The run's own are tried first.
-    if typed or _has_fields(path, names, own):
+    formats = dict(run_formats)
+    if not typed:
+        for name, format in _FORMAT_BY_COLUMN.items():
+            formats.setdefault(name, format)
+    if typed or _has_fields(path, formats, run_formats):
         source = Source(path=str(path.absolute()), format="prompt_completion")
-        ignored, from_arrow = set(map(plain_name, ignore)), is_arrow(source, str(path))
-        prompt_in = partial(_prompt_in, names, columns, ignored, from_arrow)
-        files = read_files(source, KNOWN_NAMES | {*own}, every_field=True)
-        rows = [_row_at(record, prompt_in) for _, records in files for record in records]
+        files = read_files(source, KNOWN_NAMES.union(run_formats), every_field=True)
+        records = (record for _, file_records in files for record in file_records)
+        ignored = set(map(plain_name, ignore))
+        rows = _prompts_from_records(
+            records, formats, columns, ignored, is_arrow(source, str(path))
+        )
         if empty := sum(prompt is None for _, prompt in rows):
             log.warning(f"{path}: skipping {count(empty, 'row')} with an empty prompt.")
     else:
-        lines = enumerate(read_text(path).split("\n"), 1)
-        rows = [
-            ({"prompt": x}, replace(Prompt.of(x), source=f"{path}:{n}"))
-            for n, x in lines
-            if x.strip()
-        ]
+        rows = _prompts_from_lines(path)
     if not any(prompt for _, prompt in rows):
         raise UserError(f"{path} holds no prompt.")
     return rows
 
 
 def read_tool_file(path: Path) -> Tools:
+    """Returns the tool definitions in the JSON file that `--tools` names."""
     text = read_text(path)
     with as_sentence(f"--tools {path}", RowError):
         return read_tools(text, "it", from_arrow=False)
 
 
-def _has_fields(path: Path, names: dict[str, str], own: dict[str, str]) -> bool:
-    if (suffix := data_suffix(path)) in (".jsonl", ".ndjson", ".json", *BINARY_SUFFIXES):
+def _has_fields(path: Path, prompt_columns: Collection[str], run_columns: Collection[str]) -> bool:
+    """Returns whether a prompt file holds records with named fields, not one prompt per line.
+
+    A CSV or TSV file must name one of `prompt_columns`. Any other text file is a table only if its
+    first line names one of `run_columns`, the prompt columns that the run was configured with.
+    """
+    suffix = data_suffix(path)
+    if suffix in (".jsonl", ".ndjson", ".json", *BINARY_SUFFIXES):
         return True
+    is_table = suffix in (".csv", ".tsv")
     with open_text(path) as stream:
-        is_table = suffix in (".csv", ".tsv")
-        cells = re.split(r'[,;\t|"\n]', stream.read(1 << 20) if is_table else stream.readline(1000))
+        head = stream.read(1 << 20) if is_table else stream.readline(1000)
+    cells = re.split(r'[,;\t|"\n]', head)
     if not is_table:  # Spreadsheets also save tables as .txt.
-        return any(plain_name(cell) in own for cell in cells)
-    if any(plain_name(cell[:200]) in names for cell in cells[:1000]):
+        return any(plain_name(cell) in run_columns for cell in cells)
+    if any(plain_name(cell[:200]) in prompt_columns for cell in cells[:1000]):
         return True
-    log.warning(
-        f"{path} has no column {_wanted(names)}, so each whole line is a prompt. See --column."
-    )
+    expected = _expected_columns(prompt_columns)
+    log.warning(f"{path} has no column {expected}, so each whole line is a prompt. See --column.")
     return False
 
 
-def _wanted(names: dict[str, str]) -> str:
-    usual = [name for name in ("prompt", "question", "messages") if name in names]
-    return " or ".join(
-        map(repr, dict.fromkeys([*(name for name in names if name not in _NAMES), *usual] or names))
-    )
+def _expected_columns(prompt_columns: Collection[str]) -> str:
+    """Returns the prompt columns worth naming in a message, as in "'prompt' or 'question'"."""
+    custom = [name for name in prompt_columns if name not in _FORMAT_BY_COLUMN]
+    common = [name for name in ("prompt", "question", "messages") if name in prompt_columns]
+    return " or ".join(map(repr, [*custom, *common] or prompt_columns))
 
 
-def _row_at(record: Record | BadRow, prompt_in: Callable[[Any], Prompt | None]) -> PromptRow:
-    if isinstance(record, BadRow):
-        raise UserError(f"{record.source}: {record.reason}.")
-    place, value = record
-    fields = {"prompt": value} if isinstance(value, str) else value
-    with as_sentence(place, RowError):
-        prompt = prompt_in(fields if isinstance(fields, dict) else {})
-    return fields, prompt and replace(prompt, source=place)
+def _prompts_from_lines(path: Path) -> list[PromptRow]:
+    rows: list[PromptRow] = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if line.strip():
+            prompt = replace(Prompt.of(line), source=f"{path}:{number}")
+            rows.append(({"prompt": line}, prompt))
+    return rows
 
 
-def _prompt_in(
-    names: dict[str, str],
-    mapped: Mapping[str, str],
+def _prompts_from_records(
+    records: Records,
+    formats: dict[str, str],
+    columns: Mapping[str, str],
     ignored: set[str],
     from_arrow: bool,
+) -> list[PromptRow]:
+    """Returns each record's fields and prompt, and raises `UserError` at the first bad record."""
+    rows: list[PromptRow] = []
+    for record in records:
+        if isinstance(record, BadRow):
+            raise UserError(f"{record.source}: {record.reason}.")
+        place, fields = record
+        if isinstance(fields, str):
+            fields = {"prompt": fields}
+        elif not isinstance(fields, dict):
+            fields = {}
+        with as_sentence(place, RowError):
+            layout = _prompt_layout(fields, formats, columns, ignored, from_arrow)
+            rows.append((fields, _read_prompt_only(place, fields, layout)))
+    return rows
+
+
+def _prompt_layout(
     fields: dict[str, Any],
-) -> Prompt | None:
+    formats: dict[str, str],
+    columns: Mapping[str, str],
+    ignored: set[str],
+    from_arrow: bool,
+) -> Layout:
+    """Finds the keys of a record that hold its prompt and optional fields, such as `system`.
+
+    `formats` maps the column names that may hold the prompt, best first, to their data formats.
+    """
     keys = [key for key in fields if plain_name(key) not in ignored]
-
-    def column(*wanted: str) -> str | None:
-        return next((key for name in wanted for key in find_column(name, keys)), None)
-
-    if (key := column(*names)) is None:
+    prompt_key = _first_key(formats, keys)
+    if prompt_key is None:
         raise RowError(
-            f"there is no field {_wanted(names)} among {list_names(fields)}; see --column"
+            f"there is no field {_expected_columns(formats)} among {list_names(fields)}; "
+            "see --column"
         )
-    if is_null(fields[key]) or not str(fields[key]).strip():
+    keys.remove(prompt_key)
+    format = formats[plain_name(prompt_key)]
+    matched = {FORMATS[format].required[0]: prompt_key}
+    for field in FORMATS[format].optional:
+        if key := _first_key([columns.get(field, field), *FIELD_ALIASES.get(field, ())], keys):
+            matched[field] = key
+    return Layout(format, matched, from_arrow=from_arrow)
+
+
+def _first_key(names: Iterable[str], keys: list[str]) -> str | None:
+    """Returns the key that matches the earliest of `names`, or None if no key matches any."""
+    for name in names:
+        if matches := find_column(name, keys):
+            return matches[0]
+    return None
+
+
+def _read_prompt_only(place: str, fields: dict[str, Any], layout: Layout) -> Prompt | None:
+    """Returns a record's conversation without its final answer, or None if the prompt is empty."""
+    value, _ = layout.field(fields, FORMATS[layout.format].required[0])
+    if is_null(value) or not str(value).strip():
         return None
-    row = Row("", names[plain_name(key)])
-    format, keys = FORMATS[row.format], [each for each in keys if each != key]
-    found = {n: column(mapped.get(n, n), *OTHER_NAMES.get(n, ())) for n in format.optional}
-    columns = {name: each for name, each in found.items() if each} | {format.required[0]: key}
-    what = read_prompt(row, fields, Layout(row.format, columns, from_arrow=from_arrow))
-    require_question(messages := row.messages or [], what)
-    return Prompt(messages[:-1] if messages[-1]["role"] == "assistant" else messages, row.tools)
+    row = Row(place, layout.format)
+    what = read_prompt(row, fields, layout)
+    messages = row.messages or []
+    require_question(messages, what)
+    if messages[-1]["role"] == "assistant":
+        messages = messages[:-1]
+    return Prompt(messages, row.tools, place)

@@ -1,31 +1,34 @@
-"""The one row type that every format becomes."""
+"""Defines `Row`, which every data format is converted to, and `Prompt`, which is generated from."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from runner.data.files.records import MAX_ROW_BYTES as MAX_ROW_BYTES
+from runner.data.files.records import BadRow as BadRow
+
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 REASONING = "reasoning_content"
-"""The key of a turn's reasoning, however the file or the template spells it."""
+"""The key under which a message holds its reasoning, whatever the file or the template calls it."""
 NO_ANSWER = {"role": "assistant", "content": ""}
-MAX_ROW_BYTES = 5_000_000
-"""Of a row's text in UTF-8. A tokenizer needs some hundred times that much memory for it."""
+"""The empty assistant message that ends a row which has only a prompt."""
 
 
 def exceeds_row_limit(texts: Iterable[str]) -> bool:
+    """Returns whether the texts together are longer than `MAX_ROW_BYTES` in UTF-8."""
     sizes = (len(text if text.isascii() else text.encode(errors="replace")) for text in texts)
     return sum(sizes) > MAX_ROW_BYTES
 
 
 @dataclass(frozen=True, slots=True)
 class Window:
-    """Where a row lies in its numeric series."""
+    """A position in a numeric series, which divides the known past from the values to forecast."""
 
     values: Any
-    """The whole series, as an array that its windows share."""
+    """The whole series, as a NumPy array that all its windows share."""
     start: int
-    """The first value after the history."""
+    """The index of the first value to forecast."""
 
     @property
     def past(self) -> Any:
@@ -34,37 +37,43 @@ class Window:
 
 @dataclass(slots=True)
 class Row:
-    """Either plain `text` or a conversation that ends with an assistant's turn.
+    """One row of data: either plain `text`, or `messages` that end with an assistant's turn.
 
-    That turn is `NO_ANSWER` in a row that has only a prompt.
+    In a row that has only a prompt, that last turn is the placeholder `NO_ANSWER`.
     """
 
     source: str
+    """The place that the row was read from, as "path:line"."""
     format: str
     text: str | None = None
     messages: list[Message] | None = None
     tools: Tools = None
     group: str | None = None
+    """The value of the field that `data.group_by` names. The held-out split keeps groups whole."""
     prompt_turns: int = 0
-    """So many turns at the start are the row's prompt, even those of the assistant."""
+    """The number of leading messages that form the prompt, in which even the assistant's turns are
+    not trained. It is 0 if the data does not set the prompt's turns apart."""
     masked_turns: tuple[int, ...] = ()
-    """Answers that the data marks as not to be trained."""
+    """The indices of the assistant's messages that the data flags as not to be trained."""
     unused_fields: tuple[str, ...] = ()
+    """The names of the record's fields that were not used, which are reported to the user."""
     fields: dict[str, Any] | None = field(default=None, compare=False)
-    """The record as its file has it."""
+    """The original record, with its fields as they were read from the file."""
     window: Window | None = field(default=None, compare=False)
+    """The row's position in its numeric series, if the row is a window of one."""
     notes: tuple[str, ...] = ()
-    """What the user should know of how its file was read."""
+    """Messages for the user about how the row's file was read."""
     rejected: "Row | None" = None
-    """The worse side of a pair, whose better side is this row."""
+    """The rejected conversation of a preference pair. This row is then the chosen one."""
 
     @property
     def sides(self) -> "list[Row]":
+        """The chosen and the rejected row of a preference pair, or else just this row."""
         return [self, self.rejected] if self.rejected else [self]
 
     @property
     def texts(self) -> list[str]:
-        """All that a template may write of it, apart from the template's own words."""
+        """All strings of the row that a chat template could render, for measuring its size."""
         if self.messages is None:
             return [self.text or ""]
         turns = (turn for side in self.sides for turn in side.messages or [])
@@ -72,7 +81,7 @@ class Row:
 
     @property
     def answers(self) -> list[int]:
-        """The turns to train on."""
+        """The indices of the messages to train on: unmasked assistant turns after the prompt."""
         masked = set(self.masked_turns)
         return [
             turn
@@ -82,36 +91,32 @@ class Row:
 
     @property
     def is_masked(self) -> bool:
-        """Whether the data marks every answer as bad, or as not to be trained."""
+        """Whether the data flags every answer as bad or not to be trained, so none is left."""
         return any(side.masked_turns and not side.answers for side in self.sides)
-
-
-@dataclass(slots=True)
-class BadRow:
-    source: str
-    reason: str
-    first_cell: str = ""
-    """Of a table's row that is too wide, as a note under the table may be."""
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """A conversation that waits for its next answer."""
+    """A conversation for which the model is to generate the next answer."""
 
     messages: list[Message]
     tools: Tools = None
     source: str = field(default="", compare=False)
+    """The place that the prompt was read from, as "path:line". It is empty if there is none."""
 
     @classmethod
     def of(cls, text: str) -> "Prompt":
+        """Returns a prompt that consists of one user message."""
         return cls([{"role": "user", "content": text}])
 
     def given(self, system: str | None, tools: Tools) -> "Prompt":
-        """With this system prompt and these tools, where it has none of its own."""
-        first = [{"role": "system", "content": system}] * bool(system)
-        messages = self.messages if self.messages[0]["role"] == "system" else first + self.messages
+        """Returns a copy that has this system prompt and these tools, unless it has its own."""
+        messages = self.messages
+        if system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
         return replace(self, messages=messages, tools=self.tools or tools)
 
     @property
     def text(self) -> str:
+        """The content of the prompt's last message."""
         return self.messages[-1]["content"]

@@ -1,74 +1,101 @@
-"""What data says about itself: turns not to train, bad answers, pairs and media."""
+"""Reads the flags with which data marks a turn as not to be trained, or a whole row as bad.
+
+Also lists the fields that show a row to be a preference pair or to hold media.
+"""
 
 from typing import Any
 
+from runner.data.files.cells import is_null
 from runner.data.files.records import RowError
-from runner.data.rows.values import is_null, unpacked
+from runner.data.rows.values import parse_if_string
 
-# As OpenAI, Axolotl, ms-swift and others spell them. For each, the value that means "train".
-_SWITCHES = {
+_VALUE_THAT_TRAINS = {
     **dict.fromkeys(["weight", "train", "training", "loss", "loss_scale"], True),
     **dict.fromkeys(["loss_mask", "step_loss_mask", "loss_weight", "trainable"], True),
     "masked": False,
 }
-_DETAILS = ("train_detail", "training_detail")
-TURN_FLAGS = frozenset([*_SWITCHES, *_DETAILS, "mask"])
+"""The on/off flags of a turn in OpenAI's, Axolotl's, ms-swift's and other data, each with the value
+that means "train on this turn"."""
+_RANGE_FLAGS = ("train_detail", "training_detail")
+TURN_FLAGS = frozenset([*_VALUE_THAT_TRAINS, *_RANGE_FLAGS, "mask"])
 
-VERDICTS = ("label", "kto_tag")
-REJECTED = ("rejected", "rejected_response", "rejected_messages", "response_rejected")
-MEDIA = ("image", "images", "video", "videos", "audio", "audios", "image_url", "image_path")
-ROW_MARKS = frozenset([*VERDICTS, *REJECTED, *MEDIA])
+VERDICT_FIELDS = ("label", "kto_tag")
+"""The fields that say whether a row's answer is good or bad, as in data for KTO."""
+REJECTED_FIELDS = ("rejected", "rejected_response", "rejected_messages", "response_rejected")
+MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios", "image_url", "image_path")
+ROW_FLAGS = frozenset([*VERDICT_FIELDS, *REJECTED_FIELDS, *MEDIA_FIELDS])
+"""The fields that are checked even if the row's format does not use them, because training as if
+they were absent would give a wrong result."""
 
-
-_WORDS = {"true": True, "false": False}
-_NUMBERS = {"1": True, "1.0": True, "0": False, "0.0": False}
+_BOOLEAN_WORDS = {"true": True, "false": False}
+_BOOLEAN_WORDS_AND_NUMBERS = _BOOLEAN_WORDS | {"1": True, "1.0": True, "0": False, "0.0": False}
 
 
 def is_blank(value: Any) -> bool:
+    """Returns whether a value is null, blank text or an empty list, even one written as "[]"."""
     return is_null(value) or value == [] or (type(value) is str and value.strip() in ("", "[]"))
 
 
-def _truth(value: Any, spellings: dict[str, bool]) -> bool | None:
-    return None if isinstance(value, list | dict) else spellings.get(str(value).strip().lower())
-
-
 def verdict(name: str, value: Any) -> bool | None:
-    """Whether the answer is good. A `label` of 0 or 1 may be a class, so it says nothing."""
-    return _truth(value, _WORDS if name == "label" else _WORDS | _NUMBERS)
+    """Returns whether a `label` or `kto_tag` field calls the answer good, or None if it is unclear.
 
-
-def _switches(holder: dict[str, Any]) -> set[bool]:
-    if not is_blank(holder.get("mask")):
-        raise RowError("`mask` may mean either; write `train: true` or `train: false`")
-    found = set()
-    for name in _SWITCHES.keys() & holder.keys():
-        if not is_blank(value := holder[name]):
-            if (truth := _truth(value, _WORDS | _NUMBERS)) is None:
-                raise RowError(f"`{name}` is {str(value)[:20]}; only 0, 1, true and false work")
-            found.add(truth == _SWITCHES[name])
-    return found
-
-
-def _by_ranges(ranges: Any, name: str, length: int) -> set[bool]:
-    """Axolotl trains the characters of the ranges that say so, both ends included."""
-    try:
-        on = sorted((each["begin_offset"], each["end_offset"]) for each in ranges if each["train"])
-        covered = 0
-        for begin, end in on:
-            covered = max(covered, end + 1) if begin <= covered else covered
-    except (LookupError, TypeError):
-        raise RowError(f"`{name}` is no list of begin_offset, end_offset and train") from None
-    return {bool(on), covered >= length}
+    A `label` of 0 or 1 gives None, because it may be the number of a class.
+    """
+    return _to_bool(value, _BOOLEAN_WORDS if name == "label" else _BOOLEAN_WORDS_AND_NUMBERS)
 
 
 def is_trained(turn: dict[str, Any], parts: list[dict[str, Any]], length: int) -> bool | None:
-    """What the flags on a turn and on its parts say; None if there are none."""
-    found, of_parts = _switches(turn), [_switches(part) for part in parts]
-    if any(of_parts):
-        found = set().union(*(each or found or {True} for each in of_parts))
-    for name in _DETAILS:
-        if ranges := unpacked(turn.get(name), f"`{name}`"):
-            found |= _by_ranges(ranges, name, length)
-    if len(found) > 1:
+    """Returns whether the flags on a turn and its content parts say to train it, or None if unset.
+
+    `length` is that of the turn's text. Flags that train only some of the text raise `RowError`.
+    """
+    votes = _switch_votes(turn)
+    votes_by_part = [_switch_votes(part) for part in parts]
+    if any(votes_by_part):
+        # A part without flags follows the turn's flags, and is trained if the turn has none either.
+        default = votes or {True}
+        votes = set()
+        for part_votes in votes_by_part:
+            votes |= part_votes or default
+    for name in _RANGE_FLAGS:
+        if ranges := parse_if_string(turn.get(name), f"`{name}`"):
+            votes |= _range_votes(ranges, name, length)
+    if len(votes) > 1:
         raise RowError("its flags train only a part of it; a turn is trained whole or not at all")
-    return found.pop() if found else None
+    return votes.pop() if votes else None
+
+
+def _to_bool(value: Any, spellings: dict[str, bool]) -> bool | None:
+    return None if isinstance(value, list | dict) else spellings.get(str(value).strip().lower())
+
+
+def _switch_votes(turn_or_part: dict[str, Any]) -> set[bool]:
+    """Returns what the on/off flags of a turn or content part say: True to train, False not to."""
+    if not is_blank(turn_or_part.get("mask")):
+        raise RowError("`mask` may mean either; write `train: true` or `train: false`")
+    votes = set()
+    for name in _VALUE_THAT_TRAINS.keys() & turn_or_part.keys():
+        value = turn_or_part[name]
+        if is_blank(value):
+            continue
+        is_on = _to_bool(value, _BOOLEAN_WORDS_AND_NUMBERS)
+        if is_on is None:
+            raise RowError(f"`{name}` is {str(value)[:20]}; only 0, 1, true and false work")
+        votes.add(is_on == _VALUE_THAT_TRAINS[name])
+    return votes
+
+
+def _range_votes(ranges: Any, name: str, length: int) -> set[bool]:
+    """Returns {True} if Axolotl's character ranges train a turn's whole text, {False} if they train
+    none of it, and both values if they train a part. A range includes both of its ends."""
+    try:
+        trained = [(span["begin_offset"], span["end_offset"]) for span in ranges if span["train"]]
+        covered = 0
+        for begin, end in sorted(trained):
+            if begin <= covered:
+                covered = max(covered, end + 1)
+    except (LookupError, TypeError):
+        raise RowError(f"`{name}` is no list of begin_offset, end_offset and train") from None
+    trains_some = bool(trained)
+    trains_all = covered >= length
+    return {trains_some, trains_all}

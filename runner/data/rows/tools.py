@@ -1,4 +1,8 @@
-"""Tools and their calls, from any usual spelling to the one that chat templates take."""
+"""Converts tool definitions and tool calls from their common forms to that of chat templates.
+
+Arrow gives every object in a column the keys of all the others, with null values. Where
+`from_arrow` is set, those nulls are dropped.
+"""
 
 from typing import Any
 
@@ -6,85 +10,115 @@ from runner.data.files.records import RowError
 from runner.data.rows.row import Row, Tools
 from runner.data.rows.values import (
     check_structure,
-    kind_of,
+    describe_type,
     optional_text,
+    parse_if_string,
     required_text,
-    unpacked,
 )
 
-# As OpenAI, Llama, LangChain and Anthropic spell them.
-_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+"""The keys under which OpenAI, Llama, LangChain and Anthropic put a tool call's arguments."""
 
 
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def read_tools(value: Any, what: str, from_arrow: bool) -> Tools:
+    """Returns tool definitions, given as a list or as JSON text, in OpenAI's form. None if empty.
+
+    With `from_arrow`, the null keys that Arrow adds to objects are dropped. `what` names the value
+    in error messages.
+    """
+    tools = parse_if_string(value, what)
+    if tools is None:
+        return None
+    if isinstance(tools, list):
+        tools = [parse_if_string(tool, what) for tool in tools]
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise RowError(f"{what} is not a list of objects")
+    check_structure(tools, what)
+    # Arrow adds no nulls to tools that are stored as JSON strings.
+    if from_arrow and isinstance(value, list) and not any(type(tool) is str for tool in value):
+        tools = _without_nulls(tools)
+    return [_normalize_tool(tool) for tool in tools] or None
 
 
-def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+def read_calls(row: Row, value: Any, from_arrow: bool) -> list[dict[str, Any]]:
+    """Returns a turn's tool calls in OpenAI's form, but with arguments as a dict, not as JSON text.
+
+    `row.tools` must be set already, because it tells which null arguments are real.
+    """
+    from_arrow = from_arrow and not isinstance(value, str)
+    calls = parse_if_string(value, "the tool call")
+    if calls is None:
+        return []
+    if not isinstance(calls, list):
+        calls = [calls]
+    return [_normalize_call(row, call, from_arrow) for call in calls]
+
+
+def _normalize_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Wraps a bare or Anthropic-style definition as `{"type": "function", "function": ...}`."""
     if "function" not in tool and "name" in tool:
-        renamed = {"parameters" if key == "input_schema" else key: tool[key] for key in tool}
-        renamed.pop("type", None)
-        tool = {"type": "function", "function": renamed}
-    # A null parameter means nothing, so it is the trace of a table that the rows once were.
-    if None in (_parameters(tool) or {}).values():
+        function = {"parameters" if key == "input_schema" else key: tool[key] for key in tool}
+        function.pop("type", None)
+        tool = {"type": "function", "function": function}
+    # A parameter whose schema is null has no meaning. It shows that the rows were exported from an
+    # Arrow table, which added the nulls.
+    if None in (_declared_parameters(tool) or {}).values():
         return _without_nulls(tool)
     return tool
 
 
-def _parameters(tool: dict[str, Any]) -> dict[str, Any] | None:
-    found: Any = tool
-    for key in ("function", "parameters", "properties"):
-        found = found.get(key) if isinstance(found, dict) else None
-    return found if isinstance(found, dict) else None
+def _normalize_call(row: Row, call: Any, from_arrow: bool) -> dict[str, Any]:
+    function = call
+    if isinstance(call, dict) and call.get("function"):
+        function = call["function"]
+    if not isinstance(function, dict):
+        raise RowError(f"the tool call is {describe_type(function)}, not an object")
+    name = required_text(function.get("name"), "the tool call's name")
+    call_id = optional_text(call.get("id"), "the tool call's id")
+    value = next((function[key] for key in _ARGUMENT_KEYS if function.get(key) is not None), None)
+    arguments = _read_arguments(row, name, value, from_arrow)
+    normalized = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"id": call_id, **normalized} if call_id else normalized
 
 
-def read_tools(value: Any, what: str, from_arrow: bool) -> Tools:
-    """Arrow gives each object the keys of all others in its column, as nulls. Those are dropped."""
-    if (given := unpacked(value, what)) is None:
-        return None
-    if isinstance(given, list):
-        given = [unpacked(tool, what) for tool in given]
-    if not isinstance(given, list) or not all(isinstance(tool, dict) for tool in given):
-        raise RowError(f"{what} is not a list of objects")
-    check_structure(given, what)
-    filled = from_arrow and isinstance(value, list) and not any(type(each) is str for each in value)
-    tools = [_tool(tool) for tool in (_without_nulls(given) if filled else given)]
-    return tools or None
+def _read_arguments(row: Row, name: str, value: Any, from_arrow: bool) -> dict[str, Any]:
+    """Returns a tool call's arguments as a dict, without the nulls that an Arrow table added.
 
-
-def read_calls(row: Row, value: Any, from_arrow: bool) -> list[dict[str, Any]]:
-    """Arguments become an object, not a string. `row` already has its tools."""
-    from_arrow = from_arrow and not isinstance(value, str)
-    if (value := unpacked(value, "the tool call")) is None:
-        return []
-    calls = []
-    for call in value if isinstance(value, list) else [value]:
-        function = (call.get("function") or call) if isinstance(call, dict) else call
-        if not isinstance(function, dict):
-            raise RowError(f"the tool call is {kind_of(function)}, not an object")
-        name = required_text(function.get("name"), "the tool call's name")
-        call_id = optional_text(call.get("id"), "the tool call's id")
-        key = next((key for key in _ARGUMENTS if function.get(key) is not None), "arguments")
-        arguments = _arguments(row, name, function.get(key), from_arrow)
-        calls.append(
-            ({"id": call_id} if call_id else {})
-            | {"type": "function", "function": {"name": name, "arguments": arguments}}
-        )
-    return calls
-
-
-def _arguments(row: Row, name: str, value: Any, from_arrow: bool) -> dict[str, Any]:
+    Arguments that were given as JSON text keep all their nulls.
+    """
     what = f"`arguments` of {name[:40]}"
-    given = unpacked(value, what)
-    if not isinstance(given, dict | None):
-        raise RowError(f"{what} is {kind_of(given)}, not an object")
-    check_structure(given, what)
+    parsed = parse_if_string(value, what)
+    if not isinstance(parsed, dict | None):
+        raise RowError(f"{what} is {describe_type(parsed)}, not an object")
+    check_structure(parsed, what)
     if not isinstance(value, dict):
-        return given or {}
-    own = _without_nulls(value) if from_arrow else value
-    for tool in row.tools or [] if None in own.values() else []:
-        if (known := _parameters(tool)) is not None and tool["function"].get("name") == name:
-            own = {key: item for key, item in own.items() if item is not None or key in known}
-    return own
+        return parsed or {}
+    if from_arrow:
+        return _without_nulls(value)
+    if None not in value.values():
+        return value
+    # A null argument that the tool does not declare was added by a table that the rows came from.
+    for tool in row.tools or []:
+        declared = _declared_parameters(tool)
+        if declared is not None and tool["function"].get("name") == name:
+            value = {
+                key: item for key, item in value.items() if item is not None or key in declared
+            }
+    return value
+
+
+def _declared_parameters(tool: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns the schema of each of a tool's parameters by name, or None if it declares none."""
+    node: Any = tool
+    for key in ("function", "parameters", "properties"):
+        node = node.get(key) if isinstance(node, dict) else None
+    return node if isinstance(node, dict) else None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Returns a copy of nested lists and dicts, without the dict keys whose value is None."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value

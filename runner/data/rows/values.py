@@ -1,22 +1,28 @@
-"""Checks the values that a row is built from."""
+"""Checks and converts the field values that a row is built from.
+
+Each `what` argument names the value in error messages, as in "`prompt` is empty".
+"""
 
 import json
-import math
 import re
 from typing import Any
 
 from runner.config.text import DAMAGED
 from runner.data.files import records
+from runner.data.files.cells import is_null as is_null
 from runner.data.files.json_files import parse_json
 from runner.data.files.records import MAX_NESTING, TOO_DEEP, RowError
 
-
-def is_null(value: Any) -> bool:
-    """Null, or the NaN that pandas writes for it."""
-    return value is None or (isinstance(value, float) and math.isnan(value))
+_TYPE_NAMES: dict[type, str] = {
+    list: "a list",
+    dict: "an object",
+    str: "text",
+    bytes: "binary data",
+}
 
 
 def required_text(value: Any, what: str) -> str:
+    """Returns a field's value as text, and raises `RowError` if it is null or blank."""
     text = optional_text(value, what)
     if not text or text.isspace():
         raise RowError(f"{what} is {'null' if is_null(value) else 'empty'}")
@@ -24,12 +30,15 @@ def required_text(value: Any, what: str) -> str:
 
 
 def optional_text(value: Any, what: str) -> str:
-    """A string as it is, a number or truth value as JSON spells it, and null as nothing."""
+    """Returns a field's value as text: "" for null, and a number or boolean as JSON spells it.
+
+    Raises `RowError` for a list, an object, bytes, and text that is too long or not valid Unicode.
+    """
     if type(value) is not str:
         if is_null(value):
             return ""
         if isinstance(value, list | dict | bytes):
-            raise RowError(f"{what} is {kind_of(value)}, not text")
+            raise RowError(f"{what} is {describe_type(value)}, not text")
         return json.dumps(value) if isinstance(value, bool) else str(value)
     if len(value) > records.MAX_ROW_CHARACTERS:
         raise RowError(f"{what} is over the limit of {records.MAX_ROW_CHARACTERS:,} characters")
@@ -37,11 +46,12 @@ def optional_text(value: Any, what: str) -> str:
         try:
             value.encode()
         except UnicodeEncodeError as error:
-            raise _unencodable(value, error.start, what) from None
+            raise _invalid_unicode(value, error.start, what) from None
     return value
 
 
-def _unencodable(text: str, position: int, what: str) -> RowError:
+def _invalid_unicode(text: str, position: int, what: str) -> RowError:
+    """Returns the error for undecodable bytes or a lone surrogate at `position` in the text."""
     before = re.sub(r"\s+", " ", text[max(position - 20, 0) : position])
     if text[position] == DAMAGED:
         return RowError(
@@ -53,13 +63,16 @@ def _unencodable(text: str, position: int, what: str) -> RowError:
     )
 
 
-def kind_of(value: Any) -> str:
-    kinds: dict[type, str] = {list: "a list", dict: "an object", str: "text", bytes: "binary data"}
-    return "null" if is_null(value) else kinds.get(type(value), "a single value")
+def describe_type(value: Any) -> str:
+    """Returns the words for a value's type in an error message, such as "a list" or "null"."""
+    return "null" if is_null(value) else _TYPE_NAMES.get(type(value), "a single value")
 
 
-def unpacked(value: Any, what: str) -> Any:
-    """A structure that may be written as a JSON string, as in a CSV cell. Blank is None."""
+def parse_if_string(value: Any, what: str) -> Any:
+    """Parses a string as JSON, because a CSV cell can hold a list or an object only as a string.
+
+    Null and a blank string give None. Any other value is returned unchanged.
+    """
     if not isinstance(value, str):
         return None if is_null(value) else value
     try:
@@ -69,11 +82,12 @@ def unpacked(value: Any, what: str) -> Any:
 
 
 def check_structure(value: Any, what: str, depth: int = 1) -> None:
-    """Refuses what a chat template could not write out as JSON."""
+    """Raises `RowError` for a nested value that a chat template could not render as JSON."""
     if isinstance(value, list | dict):
         if depth > MAX_NESTING:
             raise RowError(f"{what} {TOO_DEEP}")
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+        items = [*value.keys(), *value.values()] if isinstance(value, dict) else value
+        for item in items:
             check_structure(item, what, depth + 1)
     elif isinstance(value, str):
         optional_text(value, what)

@@ -1,0 +1,226 @@
+"""Converts one record into a `Row`, once it is known which key holds which field of its format."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from runner.config.objective_settings import RowKind
+from runner.data.files.records import RowError, plain_name
+from runner.data.rows import row_flags
+from runner.data.rows.conversations import history_turns, read_turns, require_answer
+from runner.data.rows.formats import ANSWER_FIELDS, CHAT_FORMATS, FORMATS, Keys
+from runner.data.rows.pairs import read_pair
+from runner.data.rows.row import NO_ANSWER, Message, Row
+from runner.data.rows.tools import read_tools
+from runner.data.rows.values import optional_text, parse_if_string, required_text
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Says which key holds each field of a data format, in records that have the same keys."""
+
+    format: str
+    columns: dict[str, str]
+    """The record key for each of the format's fields that is present."""
+    unused: Keys = ()
+    """The record keys that hold none of the format's fields."""
+    flags: Keys = ()
+    """The unused keys that still affect the row, such as a label that calls its answer bad."""
+    from_arrow: bool = False
+    """Whether the records were read through Arrow, which adds null keys to nested objects."""
+
+    def field(self, fields: dict[str, Any], name: str) -> tuple[Any, str]:
+        """Returns a field's value, or None if it is absent, and its name for error messages."""
+        key = self.columns.get(name)
+        return (None, name) if key is None else (fields[key], f"`{key}`")
+
+
+def convert_record(place: str, fields: dict[str, Any], layout: Layout, kind: RowKind) -> Row:
+    """Returns a record as the `kind` of row that the objective needs, or raises `RowError`."""
+    row = Row(place, layout.format, unused_fields=layout.unused, fields=fields)
+    if "group" in layout.columns:
+        value, what = layout.field(fields, "group")
+        row.group = required_text(value, f"{what}, which data.group_by names,")
+    if kind == "pairs":
+        return _as_pair(row, fields, layout)
+    if kind == "prompts":
+        return _as_prompt(row, fields, layout)
+    return _as_supervised_row(row, fields, layout)
+
+
+def _as_supervised_row(row: Row, fields: dict[str, Any], layout: Layout) -> Row:
+    """Fills `row` with the record's plain text, or with its prompt and answer, and returns it."""
+    if layout.format == "text":
+        row.text = required_text(*layout.field(fields, "text"))
+        return row
+    what = read_prompt(row, fields, layout)
+    if layout.format not in CHAT_FORMATS:
+        what = _read_answer(row, fields, layout)
+    require_answer(row.messages or [], what)
+    _apply_flags(row, fields, layout)
+    return row
+
+
+def _as_pair(row: Row, fields: dict[str, Any], layout: Layout) -> Row:
+    """Returns the record as a preference pair: the chosen row, which holds the rejected one."""
+    what = read_prompt(row, fields, layout)
+    row.format = "pairs"
+    _apply_flags(row, fields, layout)
+    chosen = layout.field(fields, "chosen")
+    rejected = layout.field(fields, "rejected")
+    return read_pair(row, what, chosen, rejected, layout.from_arrow)
+
+
+def _as_prompt(row: Row, fields: dict[str, Any], layout: Layout) -> Row:
+    """Fills `row` with a prompt to sample answers for, and returns it.
+
+    The record's answer is kept if it has one, because the built-in rewards compare samples with it.
+    """
+    what = read_prompt(row, fields, layout)
+    row.format = "prompts"
+    _apply_flags(row, fields, layout)
+    if row.prompt_turns and (row.messages or [])[-1]["role"] == "assistant":
+        raise RowError(f"{what} ends with an assistant's turn, and a sample cannot continue one")
+    if layout.columns.keys() & ANSWER_FIELDS:
+        with suppress(RowError):  # The answer may be any value that a user's reward understands.
+            _read_answer(row, fields, layout)
+    messages = row.messages or []
+    if messages and messages[-1]["role"] != "assistant":
+        messages.append(NO_ANSWER)
+    require_answer(messages, what)
+    row.prompt_turns = len(messages) - 1
+    row.masked_turns = ()
+    return row
+
+
+def read_prompt(row: Row, fields: dict[str, Any], layout: Layout) -> str:
+    """Fills `row` with a record's tools and messages, except an answer that has its own field.
+
+    Returns the name of the field that holds the prompt, for use in error messages.
+    """
+    if "tools" in layout.columns:
+        row.tools = read_tools(*layout.field(fields, "tools"), layout.from_arrow)
+    if "history" in layout.columns:
+        _read_history(row, fields, layout)
+    if layout.format == "pairs":  # Both sides contain the prompt, so it has no field of its own.
+        what = "messages"
+        row.messages = messages = []
+    else:
+        value, what = layout.field(fields, FORMATS[layout.format].required[0])
+        messages = _read_prompt_field(row, value, what, fields, layout)
+    if "system" in layout.columns:
+        _add_system(row, messages, *layout.field(fields, "system"))
+    return what
+
+
+def _read_history(row: Row, fields: dict[str, Any], layout: Layout) -> None:
+    """Adds the earlier turns in the `history` field to `row`. Any other content is left unused."""
+    key = layout.columns["history"]
+    turns = history_turns(fields[key])
+    if turns is None:
+        row.unused_fields += (key,)
+    elif turns:
+        read_turns(row, turns, f"`{key}`", layout.from_arrow)
+
+
+def _read_prompt_field(
+    row: Row, value: Any, what: str, fields: dict[str, Any], layout: Layout
+) -> list[Message]:
+    """Adds the prompt `value`, a conversation or a text, to the row's messages and returns them."""
+    if layout.format in CHAT_FORMATS:
+        return read_turns(row, value, what, layout.from_arrow)
+    turns = _as_turns(value) if layout.format == "prompt_completion" else None
+    if turns is not None:
+        messages = read_turns(row, turns, what, layout.from_arrow and turns is value)
+        row.prompt_turns = len(messages)
+        if "context" in layout.columns:
+            row.unused_fields += (layout.columns["context"],)
+        return messages
+    parts = [required_text(value, what), _context(row, fields, layout)]
+    question = {"role": "user", "content": "\n\n".join(filter(str.strip, parts))}
+    row.messages = [*(row.messages or []), question]
+    return row.messages
+
+
+def _as_turns(value: Any) -> list[Any] | None:
+    """Returns the turns of a prompt or completion in TRL's conversational form, or None for text.
+
+    In a table's cell, the list of turns is a JSON string.
+    """
+    if type(value) is str and value.startswith("[{"):
+        with suppress(RowError):
+            turns = parse_if_string(value, "")
+            if all(type(turn) is dict and "role" in turn for turn in turns):
+                return turns
+    return value if type(value) is list else None
+
+
+def _context(row: Row, fields: dict[str, Any], layout: Layout) -> str:
+    """Returns the text to append to the question: Alpaca's `input`, or the `context` passages.
+
+    A context that is neither text nor a list of texts is left unused.
+    """
+    if layout.format == "alpaca":
+        return optional_text(*layout.field(fields, "input"))
+    value, what = layout.field(fields, "context")
+    passages = value if type(value) is list else [value]
+    if any(isinstance(passage, list | dict) for passage in passages):
+        row.unused_fields += (layout.columns["context"],)
+        return ""
+    return "\n\n".join(optional_text(passage, what) for passage in passages)
+
+
+def _add_system(row: Row, messages: list[Message], value: Any, what: str) -> None:
+    """Inserts the `system` field's value as the first message, unless there is a system message."""
+    if messages and messages[0]["role"] == "system":
+        if type(value) is str and value.strip() not in ("", messages[0]["content"].strip()):
+            row.unused_fields += (what.strip("`"),)
+        return
+    system = optional_text(value, what)
+    if system.strip():
+        messages.insert(0, {"role": "system", "content": system})
+        if row.prompt_turns:
+            row.prompt_turns += 1
+        row.masked_turns = tuple(turn + 1 for turn in row.masked_turns)
+
+
+def _read_answer(row: Row, fields: dict[str, Any], layout: Layout) -> str:
+    """Appends the record's answer field, a text or a list of turns, to the row's messages.
+
+    Returns the name of that field, for use in error messages.
+    """
+    value, what = layout.field(fields, "output" if layout.format == "alpaca" else "completion")
+    messages = row.messages or []
+    turns = None
+    if row.prompt_turns:
+        turns = _as_turns(value)
+    elif type(value) is list and value and all(type(turn) is dict for turn in value):
+        turns = value
+        # Preference data often repeats the question inside each side, so the copy is dropped.
+        if messages and messages[-1] in read_turns(Row("", ""), turns, what):
+            messages.pop()
+    if turns is None and messages and messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": required_text(value, what)})
+    else:
+        answer = [{"role": "assistant", "content": value}] if turns is None else turns
+        read_turns(row, answer, what, layout.from_arrow and turns is value)
+        # If a tool call was merged into the prompt's last assistant turn, that turn is trained.
+        row.prompt_turns = min(row.prompt_turns, len(row.messages or []) - 1)
+    return what
+
+
+def _apply_flags(row: Row, fields: dict[str, Any], layout: Layout) -> None:
+    """Masks the answers of a row that is labelled bad, and refuses media or a rejected answer."""
+    for key in layout.flags:
+        name = plain_name(key)
+        if name in row_flags.VERDICT_FIELDS:
+            is_good = row_flags.verdict(name, fields[key])
+            if is_good is None:
+                continue
+            row.unused_fields = tuple(unused for unused in row.unused_fields if unused != key)
+            if not is_good:
+                row.masked_turns += tuple(row.answers)
+        elif not row_flags.is_blank(fields[key]):
+            is_media = name in row_flags.MEDIA_FIELDS
+            cause = "only text is trained" if is_media else "pairs need objective=dpo"
+            raise RowError(f"it has `{key}`, and {cause}; data.ignore={key} leaves that out")
