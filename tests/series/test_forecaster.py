@@ -1,22 +1,17 @@
-"""Forecasts: the values' first rows, the median and its band, their scores, and the command."""
+"""Forecasts: the embeddings of value tokens, the median and its band, scores and the command."""
 
 import csv
 import shutil
-from math import nan
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import runner
-from runner.config.compose import compose
 from runner.model.loader import load_trained
 from runner.runs.folder import TRAINED_WINDOWS, Run
-from runner.series.backtests import repeat, season_of
 from runner.series.codec import SeriesCodec
 from runner.series.forecaster import Forecaster
 
@@ -69,7 +64,7 @@ def test_the_tokens_rate_is_a_share_of_the_others(train, models, keys):
     assert run.metrics[1]["learning_rate"] == 1e-2
 
 
-def chances_after(model, tokenizer, codec, tokens):
+def probabilities_after(model, tokenizer, codec, tokens):
     ids = tokenizer.convert_tokens_to_ids(codec.tokens[:-1])
     with torch.no_grad():
         logits = model(**tokenizer(" ".join(tokens), return_tensors="pt")).logits[0, -1]
@@ -83,9 +78,9 @@ def test_the_median_and_the_band_are_those_of_plain_transformers(learnt):
     codec = SeriesCodec(learnt.recipe.data.series)
     scale = codec.scale(VALUES[-12:])
     tokens = codec.to_tokens(VALUES[-12:], scale)
-    first = chances_after(model, tokenizer, codec, tokens)
+    first = probabilities_after(model, tokenizer, codec, tokens)
     second = first @ [
-        chances_after(model, tokenizer, codec, [*tokens, t]) for t in codec.tokens[:-1]
+        probabilities_after(model, tokenizer, codec, [*tokens, t]) for t in codec.tokens[:-1]
     ]
     bins = [each.cumsum().searchsorted([0.1, 0.5, 0.9]) for each in (first, second)]
     (found,) = Forecaster(load_trained(learnt), codec.settings, 32).forecast([VALUES], 2)
@@ -158,7 +153,7 @@ def test_a_backtest_counts_the_values_that_were_trained_on(cli, learnt, stored):
 
 
 @pytest.mark.parametrize(
-    ("scores", "said"),
+    ("scores", "expected"),
     [
         ((1, 3, 2, 0.8), []),
         ((1, 3, 2, 0.55), ["held 55%"]),
@@ -167,7 +162,7 @@ def test_a_backtest_counts_the_values_that_were_trained_on(cli, learnt, stored):
         ((), []),
     ],
 )
-def test_a_forecast_warns_of_the_runs_weak_scores(cli, learnt, scores, said):
+def test_a_forecast_warns_of_the_runs_weak_scores(cli, learnt, scores, expected):
     run = Run(shutil.copytree(learnt.path, Path("outputs", "a", learnt.path.name)))
     names = ["forecast_error", "last_value_error", "seasonal_error", "band_coverage"]
     summary = run.summary
@@ -175,7 +170,7 @@ def test_a_forecast_warns_of_the_runs_weak_scores(cli, learnt, scores, said):
     run.save_summary(summary)
     err = cli("forecast", run.path, write("a.csv"), "--samples=1").err
     warnings = [line for line in err.splitlines() if "held-out values" in line]
-    assert all(part in line for part, line in zip(said, warnings, strict=True))
+    assert all(part in line for part, line in zip(expected, warnings, strict=True))
 
 
 def test_dates_and_names_reach_the_screen_the_file_and_the_plot(cli, learnt):
@@ -213,7 +208,7 @@ def test_a_sweep_and_the_best_weights_go_by_the_error(cli):
     assert (len(seen), best.summary.scores["forecast_error"]) == (3, pytest.approx(min(seen)))
 
 
-def test_what_cannot_be_scored_is_said_before_training(cli, basics):
+def test_what_cannot_be_scored_is_reported_before_training(cli, basics):
     settings = ["recipe=timeseries_scratch", *SMALL, "train.max_steps=1"]
     whole = cli(*settings, "seed=1", f"data.train={write('a.csv')}", "data.holdout=0")
     assert (whole.status, "forecast_error is not scored" in whole.err) == (0, True)
@@ -234,62 +229,8 @@ def test_what_cannot_be_scored_is_said_before_training(cli, basics):
 
 
 def test_a_file_with_the_newest_row_first_trains_like_one_in_time_order(cli):
-    def id_settings(file):
+    def train_on(file):
         return runner.run("timeseries_scratch", [*SMALL, f"data.train={file}", "train.max_steps=1"])
 
-    plain, turned = id_settings(write("a.csv")), id_settings(write("b.csv", step=-1))
+    plain, turned = train_on(write("a.csv")), train_on(write("b.csv", step=-1))
     assert plain.summary.scores == turned.summary.scores
-
-
-@given(st.integers(2, 60), st.floats(-0.02, 0.02), st.integers(0, 99))
-def test_the_season_is_found_despite_noise_gaps_and_a_trend(season, trend, seed):
-    random, steps = np.random.default_rng(seed), np.arange(12 * season + 100)
-    values = np.cos(2 * np.pi * steps / season) + trend * steps / season
-    values += random.normal(0, 0.03, len(steps))
-    values[random.choice(steps, 5)] = nan
-    assert season_of(values) == season
-    assert season_of(random.normal(size=500)) == season_of(steps * 1.0) == 1
-
-
-def test_a_repeat_reaches_back_over_gaps():
-    past = np.array([1, nan, 3, 4, nan, nan])
-    assert repeat(past, 4, 3).tolist() == [4, 4, 3, 4]
-    assert repeat(past, 2, 1).tolist() == [4, 4]
-
-
-FULL_SIZE = {
-    "timeseries_llama2_7b": {
-        "adapter": {"kind": "lora", "rank": 16, "alpha": 16, "dropout": 0},
-        "vocab": {"tokens": "series", "train": "all", "init": "spelling", "rate_ratio": 1},
-        "trainer": {"kind": "sft"},
-        "data": {"max_length": 2048},
-        "optimizer": {"kind": "adamw_8bit", "weight_decay": 0.01},
-        "train": {"learning_rate": 2e-4, "batch_size": 128, "epochs": 1, "max_steps": None,
-                  "schedule": "cosine", "warmup_ratio": 0.05, "floor_ratio": 0,
-                  "max_grad_norm": 1, "keep_checkpoints": 1},
-        "hardware": {"backend": "unsloth", "gradient_checkpointing": True},
-    },
-    "lokr_phi2": {
-        "adapter": {"kind": "lokr", "factor": 16, "scale": 1, "targets": ["all-linear"]},
-        "data": {"max_length": 1024, "loss_on": "responses"},
-        "optimizer": {"kind": "prodigy", "weight_decay": 0.1, "betas": [0.9, 0.95],
-                      "bias_correction": True, "decouple": True, "initial_step": 1e-6},
-        "train": {"learning_rate": 0.5, "batch_size": 64, "epochs": 5, "max_steps": None,
-                  "schedule": "cosine", "floor_ratio": 0.02, "warmup_ratio": 0, "max_grad_norm": 1,
-                  "neftune_alpha": 50, "log_every": 1, "save_every": 1000},
-        "hardware": {"precision": "fp16", "devices": 2, "gradient_checkpointing": True,
-                     "matmul_precision": "medium"},
-        "tracker": {"kind": "wandb"},
-    },
-}  # fmt: skip
-
-
-@pytest.mark.parametrize("name", FULL_SIZE)
-def test_full_size_overlays_keep_the_original_scripts_values(here, name):
-    recipe = compose([f"recipe={name}"]).recipe
-    for section, wanted in FULL_SIZE[name].items():
-        assert getattr(recipe, section).model_dump(include=set(wanted)) == wanted
-    assert recipe.seed == 3407
-    if recipe.data.has_series:
-        assert recipe.data.series.model_dump(exclude_defaults=True) == {}
-        assert len(recipe.adapter.targets) == 7

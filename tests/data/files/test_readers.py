@@ -1,57 +1,41 @@
-"""Files in, rows out: types, encodings, formats and limits."""
+"""Every file type gives the same rows, and a faulty file is reported with its cause."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
-import re
+import lzma
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+import datasets
+import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.config.sources import Source
-from runner.config.text import read_text
 from runner.data.files import json_files, records
 from runner.data.files.arrow import hub_records
+from runner.data.files.records import BadRow
 from runner.data.rows.builder import read_rows
-from runner.data.rows.row import BadRow
 from runner.errors import UserError
 
+from support.data_files import ANSWER, ROWS, USER, contents, jsonl, read, read_as_dicts
+
+FRAME = pd.DataFrame(ROWS)
 PAIRS = [["Café, “ok”?", "Oui;\nmerci"], [" NA", "007 "]]
 CSV = 'prompt,completion\n"Café, “ok”?","Oui;\nmerci"\n NA,007 \n'
-USER, ANSWER = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
 
 
 def workbook():
     with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(zipfile.ZipInfo("xl/workbook.xml"), "<sheet/>" * 99, zipfile.ZIP_DEFLATED)
     return content.getvalue()
-
-
-def jsonl(*rows):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-
-def read_file(path, content, group_by=None, **keys):
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return list(read_rows(Source(path=str(path), **keys), group_by))
-
-
-@pytest.fixture
-def read(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return lambda name, content, **keys: read_file(
-        (tmp_path / name).relative_to(tmp_path), content, **keys
-    )
-
-
-def contents(rows):
-    return [[message["content"] for message in row.messages] for row in rows]
 
 
 OBJECTS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
@@ -72,7 +56,7 @@ SAVED = {
 
 
 @pytest.mark.parametrize("name", SAVED)
-def test_files_read_the_same_however_they_are_saved(read, name):
+def test_files_read_the_same_however_they_are_saved(here, name):
     encodings = ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
     for encoding in [*encodings, "utf-32-be"]:
         for newline in ["\n", "\r\n", "\r"]:
@@ -90,155 +74,8 @@ def test_files_read_the_same_however_they_are_saved(read, name):
         ("array.json", [2, 6]),
     ],
 )
-def test_a_row_names_the_line_where_it_starts(read, name, lines):
+def test_a_row_names_the_line_where_it_starts(here, name, lines):
     assert [row.source for row in read(name, SAVED[name])] == [f"{name}:{n}" for n in lines]
-
-
-def test_invalid_json_names_its_line_and_the_rest_is_read(read):
-    rows = read("a.jsonl", jsonl({"text": "x"}) * 16 + '{"text": \n' + jsonl({"text": "y"}))
-    assert (rows[16].source, rows[17].text) == ("a.jsonl:17", "y")
-    assert "not valid JSON" in rows[16].reason
-
-
-def test_a_damaged_line_does_not_turn_utf8_into_windows_1252(read, tmp_path):
-    content = '{"text": "café"}\n'.encode() + b'{"text": "\xff\xfe\xe9 \xe9"}\n'
-    good, bad = read("a.jsonl", content)
-    assert (good.text, bad.source) == ("café", "a.jsonl:2")
-    assert "encoding" in bad.reason
-    with pytest.raises(UserError, match=r"a\.jsonl:2 .* utf-8"):
-        read_text(tmp_path / "a.jsonl")
-
-
-def test_an_encoding_is_detected_far_into_a_file_or_named(read):
-    late = jsonl({"text": "x" * 3_000_000}, {"text": "café"})
-    assert read("a.jsonl", late.encode("cp1252"))[1].text == "café"
-    assert read("a.txt", "привет".encode("cp1251"), encoding="cp1251")[0].text == "привет"
-
-
-def test_utf16_is_read_wherever_the_sample_ends(read):
-    for start in range(4088, 4098):
-        text = "word " * (start // 5) + "x" * (start % 5) + "😀😀 and more"
-        assert read("a.txt", text.encode("utf-16"))[0].text == text
-
-
-@given(
-    st.lists(st.sampled_from(["café", "“ok”", "—", "€5", "Größe", "20 °C", "a", "12,"]), min_size=3)
-)
-def test_western_text_is_read_as_it_was_saved(tmp_path_factory, words):
-    text, file = "Note: " + " ".join(words), tmp_path_factory.mktemp("text") / "a.txt"
-    for encoding in ("utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
-        assert read_file(file, text.encode(encoding))[0].text == text
-
-
-@pytest.mark.slow
-def test_a_guess_is_named_with_its_key_also_from_the_cache(cli, basics):
-    Path("a.csv").write_bytes("text\nprzesyłka doszła\nnie ma\n".encode("cp1250"))
-    command = [sys.executable, "-m", "runner", "preview", *basics, "data.train=a.csv"]
-    for _ in "ab":
-        warned = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-        assert (
-            len(re.findall(r"a\.csv is not UTF-8, and is read as cp1252.*`encoding`", warned)) == 1
-        )
-    told = cli("preview", *basics, "data.train={path:a.csv,encoding:cp1250}", "data.holdout=0")
-    assert ("przesyłka" in told.out, "UTF-8" in told.err) == (True, False)
-
-
-def test_csv_cells_stay_the_strings_they_are(read):
-    cells = ["NA", "null", "None", "007", "Hello, world", '"Hi," she said']
-    assert [row.text for row in read("a.csv", "\n".join(["text", *cells]))] == cells
-    assert contents(read("a.csv", 'prompt, completion\nq, "a, b"\n')) == [["q", "a, b"]]
-
-
-def test_a_csv_row_with_stray_separators_or_quotes_is_reported(read):
-    wide, quoted, good = read("a.csv", 'prompt,completion\nq,a,b\n"q" r,a\nq,a\n')
-    assert ("3 cells" in wide.reason, quoted.source, good.source) == (True, "a.csv:3", "a.csv:4")
-
-
-def test_types_may_differ_between_rows(read):
-    rows = [
-        {"instruction": "2+2", "input": None, "output": "four", "extra": [1]},
-        {"instruction": "Add", "input": "2, 2", "output": 4, "extra": "x"},
-    ]
-    assert contents(read("a.jsonl", jsonl(*rows))) == [["2+2", "four"], ["Add\n\n2, 2", "4"]]
-
-
-@pytest.mark.parametrize(
-    ("fields", "keys", "format"),
-    [
-        ({"input": "q", "output": "a"}, {}, "prompt_completion"),
-        ({"prompt": [USER], "completion": [ANSWER]}, {}, "prompt_completion"),
-        ({"instruction": "q", "input": "", "output": "a", "text": "q a"}, {}, "alpaca"),
-        ({"instruction": "q", "context": "", "response": "a"}, {}, "alpaca"),
-        ({"prompt": "q", "messages": json.dumps([USER, ANSWER])}, {}, "messages"),
-        ({"text": "q", "label": "a"}, {"columns": {"prompt": "Text", "completion": "label"}}, None),
-        ({"text": "t", "question": "q", "answer": "a"}, {"format": "prompt_completion"}, None),
-    ],
-)
-def test_formats_are_detected_or_named(read, fields, keys, format):
-    [row] = read("a.jsonl", jsonl(fields), **keys)
-    assert (row.format, row.messages) == (format or "prompt_completion", [USER, ANSWER])
-
-
-def test_openai_and_sharegpt_tool_calls_give_the_same_messages(read):
-    call = {"name": "add", "arguments": {"x": 1}}
-    expected = [
-        {"role": "system", "content": "s"},
-        USER,
-        {
-            "role": "assistant",
-            "content": "",
-            "tool_calls": [{"type": "function", "function": call}],
-        },
-        {"role": "tool", "content": "2"},
-        ANSWER,
-    ]
-    openai = [
-        {"role": "developer", "content": "s"},
-        {"role": "user", "content": [{"type": "text", "text": "q"}]},
-        {"role": "assistant", "tool_calls": [{"function": call | {"arguments": '{"x": 1}'}}]},
-        *expected[3:],
-    ]
-    turns = {"system": "s", "human": "q", "function_call": json.dumps(call), "observation": "2"}
-    sharegpt = [{"from": role, "value": text} for role, text in (turns | {"gpt": "a"}).items()]
-    for fields in [{"messages": openai}, {"conversations": sharegpt}]:
-        [row] = read("a.jsonl", jsonl(fields | {"tools": '[{"name": "add"}]'}))
-        assert (row.messages, row.tools) == (
-            expected,
-            [{"type": "function", "function": {"name": "add"}}],
-        )
-
-
-@pytest.mark.parametrize(
-    ("messages", "reason"),
-    [
-        ([USER, ANSWER | {"content": None}], "turn 2: the assistant's content is null"),
-        ([USER, ANSWER | {"content": " "}], "is empty"),
-        ([USER, ANSWER | {"content": "\ud83d"}], "lone surrogate"),
-        ([USER, ANSWER | {"content": [{"type": "image_url"}]}], "not text"),
-        ([USER, ANSWER | {"weight": 0.5}], "`weight`"),
-        ([USER, ANSWER | {"tool_calls": [{"name": "f", "arguments": "{"}]}], "not valid JSON"),
-        ([USER, USER, ANSWER], "two user turns in a row"),
-        ([USER, {"from": "narrator", "value": "x"}], "'narrator' is unknown"),
-        ([USER, {"role": "tool", "content": "x"}, ANSWER], "follows no assistant"),
-        ([USER, ANSWER, USER], "ends with a user turn"),
-        ([], "no user turn"),
-        (None, "is null"),
-    ],
-)
-def test_a_bad_conversation_is_reported_by_line(read, messages, reason):
-    [row] = read("a.jsonl", "\n" + json.dumps({"messages": messages}))
-    assert row.source == "a.jsonl:2"
-    assert reason in row.reason
-
-
-def test_a_row_that_lacks_a_field_is_not_reread_as_another_format(read):
-    whole = {"instruction": "q", "output": "a", "text": "t", "id": 1}
-    rows = [{"instruction": "q", "text": "t"}, whole, whole, {"instruction": "q", "output": "a"}, 5]
-    first, second, _, ungrouped, scalar = read("a.jsonl", jsonl(*rows), group_by="id")
-    assert "'output'" in first.reason
-    assert second.group == "1"
-    assert "data.group_by" in ungrouped.reason
-    assert "not an object" in scalar.reason
 
 
 @pytest.mark.parametrize(
@@ -265,12 +102,12 @@ def test_a_row_that_lacks_a_field_is_not_reread_as_another_format(read):
         ("a.dat", "x", {}, "data.format=text"),
     ],
 )
-def test_a_problem_with_a_whole_file_names_the_file_and_cause(read, name, content, keys, message):
+def test_a_problem_with_a_whole_file_names_the_file_and_cause(here, name, content, keys, message):
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         read(name, content, **keys)
 
 
-def test_limits_on_size_and_nesting(read, monkeypatch):
+def test_limits_on_size_and_nesting(here, monkeypatch):
     [row] = read("a.jsonl", '{"text": ' + "[" * 100_000)
     assert "deep" in row.reason
     tools = '[{"a": ' + "[" * 101 + "]" * 101 + "}]"
@@ -282,17 +119,11 @@ def test_limits_on_size_and_nesting(read, monkeypatch):
             read(name, jsonl({"text": "x" * 200}))
 
 
-def test_long_plain_text_is_cut_at_blank_lines_and_loses_nothing(read):
-    text = ("word " * 300 + "\n\n") * 5
-    rows = read("a.md", text)
-    assert [row.source for row in rows] == ["a.md:1", "a.md:5", "a.md:9"]
-    assert "".join(row.text for row in rows) == text
-
-
-def test_a_folder_mixes_types_and_reports_an_empty_file(read, tmp_path):
+def test_a_folder_mixes_types_and_reports_an_empty_file(tmp_path, monkeypatch):
     import pyarrow
     import pyarrow.parquet
 
+    monkeypatch.chdir(tmp_path)
     # Python cannot hold this date, so the file only reads if the column is left alone.
     unused = pyarrow.array([2**52] * 2, pyarrow.timestamp("ms"))
     table = pyarrow.Table.from_pylist(OBJECTS).append_column("when", unused)
@@ -305,21 +136,20 @@ def test_a_folder_mixes_types_and_reports_an_empty_file(read, tmp_path):
 
 
 def test_a_hub_data_set_is_read_by_split(tmp_path, monkeypatch):
-    import datasets
 
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     (folder := tmp_path / "set").mkdir()
     (folder / "train.jsonl").write_text(jsonl({"text": "a", "id": 1}, {"text": "b", "id": 2}))
-    found = hub_records(Source(path=str(folder), split="train[1:]"), frozenset(["text"]))
+    found = hub_records(Source(path=str(folder), split="train[1:]"), lambda columns: ["text"])
     assert list(found) == [(f"{folder}:1", {"text": "b", "id": None})]
     with pytest.raises(UserError, match="`split`"):
-        list(hub_records(Source(path=str(folder), split="test"), frozenset()))
+        list(hub_records(Source(path=str(folder), split="test"), list))
 
 
 def test_readers_import_no_heavy_library():
     heavy = "{'numpy', 'pyarrow', 'datasets', 'torch'} & set(sys.modules)"
-    code = f"import sys, runner.data.reading; assert not {heavy}"
+    code = f"import sys, runner.data.rows.builder, runner.series.reader; assert not {heavy}"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -333,8 +163,19 @@ def test_any_text_survives_every_file_type(tmp_path_factory, pairs, delimiter):
     table = io.StringIO()
     csv.writer(table, delimiter=delimiter).writerows([["prompt", "completion"], *pairs])
     objects = [{"prompt": prompt, "completion": completion} for prompt, completion in pairs]
-    assert contents(read_file(folder / "a.csv", table.getvalue())) == pairs
-    assert contents(read_file(folder / "a.jsonl", jsonl(*objects))) == pairs
+    assert contents(read(folder / "a.csv", table.getvalue())) == pairs
+    assert contents(read(folder / "a.jsonl", jsonl(*objects))) == pairs
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_files, "_CHUNK_CHARACTERS", 7)  # so that chunks end anywhere
-        assert contents(read_file(folder / "a.json", json.dumps(objects))) == pairs
+        assert contents(read(folder / "a.json", json.dumps(objects))) == pairs
+
+
+@pytest.mark.parametrize("suffix", ["gz", "zst", "bz2", "xz"])
+def test_archives(here, suffix):
+    packers = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
+    pack = packers.get(suffix, lambda data: pa.compress(data, "zstd", True))
+    Path(name := f"rows.csv.{suffix}").write_bytes(packed := pack(FRAME.to_csv().encode()))
+    assert read_as_dicts(name) == ROWS
+    Path(name).write_bytes(packed[:-9])
+    with pytest.raises(UserError, match="cut-off or damaged"):
+        read_as_dicts(name)

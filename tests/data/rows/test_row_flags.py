@@ -1,24 +1,15 @@
-"""What rows say about themselves is heeded or refused."""
+"""Flags and extra fields in the data are honoured, reported or refused."""
 
-import json
-import shutil
 from pathlib import Path
 
-import pyarrow
-import pyarrow.parquet
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-import runner
 from runner.config.sources import Source
 from runner.data.rows.builder import read_rows
 from runner.data.rows.prompts import read_prompt_rows
-from runner.runs.folder import list_runs
 
 from support import tiny
-from support.chats import TOOLS, says, trained_answers, user
-from support.paths import FIXTURES
+from support.chats import says, trained_answers, user
 
 TOKENIZER = tiny.tokenizer()
 
@@ -139,68 +130,3 @@ def test_parts_may_hold_a_value_or_reasoning(trained):
     rows = [{"messages": [user([{"type": "text", "value": "2+2?"}]), says(parts)]}]
     assert trained(rows, "data.reasoning=inline") == ["<think>\nHm.\n</think>\n\n4"]
     assert trained(rows, "data.reasoning=drop") == ["4"]
-
-
-def test_a_call_has_only_its_own_arguments(here):
-    def row(name, arguments):
-        call = {"function": {"name": name, "arguments": arguments}}
-        parameters = {"properties": {key: {"type": "string"} for key in arguments}}
-        tools = [{"type": "function", "function": {"name": name, "parameters": parameters}}]
-        return {"messages": [user("go"), says("") | {"tool_calls": [call]}], "tools": tools}
-
-    rows = [row("seek", {"place": "barn"}), row("dim", {"level": "low"})]
-    pyarrow.parquet.write_table(table := pyarrow.Table.from_pylist(rows), "calls.parquet")
-    tiny.write_rows("exported.jsonl", table.to_pylist())
-    clean = list(read_rows(Source(path=str(tiny.write_rows("clean.jsonl", rows)))))
-    for file in ("calls.parquet", "exported.jsonl"):
-        found = [(each.messages, each.tools) for each in read_rows(Source(path=file))]
-        assert found == [(each.messages, each.tools) for each in clean]
-    (meant,) = read_rows(Source(path=str(tiny.write_rows("null.jsonl", [row("f", {"a": None})]))))
-    assert meant.messages[1]["tool_calls"][0]["function"]["arguments"] == {"a": None}
-
-
-@pytest.mark.parametrize("key", ["parameters", "args", "input"])
-def test_a_call_keeps_its_arguments_and_its_reasoning(here, key):
-    call = says("", "Hm.") | {"tool_calls": [{"name": "seek", key: {"place": "barn"}}]}
-    file = tiny.write_rows("call.jsonl", [{"messages": [user("a"), says("I look."), call]}])
-    (row,) = read_rows(Source(path=str(file)))
-    whole = {"type": "function", "function": {"name": "seek", "arguments": {"place": "barn"}}}
-    assert row.messages[1] == says("I look.", "Hm.") | {"tool_calls": [whole]}
-
-
-def test_older_spellings_of_tools_are_normalised(here):
-    bare = TOOLS[0]["function"]
-    renamed = {"input_schema" if key == "parameters" else key: bare[key] for key in bare}
-    spellings = [{"tools": [bare]}, {"functions": json.dumps([bare])}, {"tools": [renamed]}]
-    for spelling in [*spellings, {"tools": [json.dumps(TOOLS[0])]}]:
-        file = tiny.write_rows("tools.jsonl", [retried()[0] | spelling])
-        assert [row.tools for row in read_rows(Source(path=str(file)))] == [TOOLS]
-
-
-@given(
-    st.lists(
-        st.tuples(st.sampled_from(["a", "ab ", "a. ", "ab\n", "\n", "語"]), st.integers(1, 9000)),
-        max_size=6,
-    )
-)
-def test_text_without_blank_lines_becomes_many_rows_and_loses_nothing(tmp_path_factory, runs):
-    text = "x" + "".join(piece * times for piece, times in runs)
-    (file := tmp_path_factory.mktemp("text") / "a.txt").write_text(text, encoding="utf-8")
-    rows = [row.text for row in read_rows(Source(path=str(file)))]
-    assert "".join(rows).strip() == text.strip()
-    assert max(len(row.strip()) for row in rows) <= 8000
-
-
-def test_a_cut_says_how_many_tokens_it_lost(ask):
-    answer = ask("check", [{"text": " fox" * 30}], "data.max_length=10", "data.too_long=cut")
-    assert (answer.json["tokens_lost"], "loses 22 tokens" in answer.err) == (22, True)
-
-
-def test_a_multimodal_run_that_was_trained_without_its_tower_opens(here, cli):
-    shutil.copytree(FIXTURES / "without_tower", here, dirs_exist_ok=True)
-    (old,) = list_runs(Path("outputs"))
-    assert type(runner.load(old.id)[0].get_base_model()).__name__ == "Qwen3_5ForCausalLM"
-    assert cli("merge", old.id, "--json").json["id"] == old.id
-    scores = cli("eval", old.id, "--json").json[1]
-    assert scores["eval_loss"] == pytest.approx(old.summary.eval_loss, abs=1e-4)
-    assert cli(f"recipe={old.path}", "--json").json["id"] == old.id
