@@ -30,7 +30,7 @@ def check_destination(path: Path, runs: Iterable[Run], inputs: Iterable[Path]) -
 def write_rows(
     path: Path, own: list[Fields], added: dict[str, list[Any]], inputs: Sequence[Path]
 ) -> None:
-    """Writes the rows in `own`, extended by the columns in `added`, in the type that `path` names.
+    """Writes the rows in `own`, plus the columns in `added`, in the file type of `path`.
 
     An added column whose name is taken gets a number, so that no field is lost. The output keeps
     the Parquet column types and the byte-order mark of the `inputs` that the rows were read from.
