@@ -1,4 +1,4 @@
-"""What `eval` reports: runs and their bases on any data, compared row by row."""
+"""Scores finished runs and their bases on any data, and compares them row by row, for `eval`."""
 
 import math
 from collections.abc import Iterator
@@ -6,97 +6,135 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import runner.system.preload  # noqa: F401
-from runner.config.objective_settings import scores_that_differ
 from runner.config.schema import Hardware
 from runner.export.rebuild import make_loadable, merge
 from runner.model.loader import hardware_for
+from runner.runs.summary import Lineage
+from runner.scoring.comparison import (
+    Comparison,
+    Measurement,
+    Obstacle,
+    Verdict,
+    compare,
+    experiment_of,
+)
 from runner.scoring.eval_request import EvalRequest
 from runner.scoring.finished_runs import Job, Scored
-from runner.scoring.intervals import (
-    SIGNIFICANT,
-    covers_the_same,
-    intervals_of,
-    p_value,
-    scores_of,
-    too_few,
-)
-from runner.scoring.metrics import LOSS, metric_named
+from runner.scoring.intervals import intervals_of, score, scores_of
+from runner.scoring.metrics import LOSS, Metric, metric_named
 
 
 @dataclass
 class Result:
+    """The scores that `eval` took of one model, which is a run or the base of a run."""
+
     case: EvalRequest
+    """The run, with the data and the metrics that it was scored on."""
     is_base: bool
     scored: Scored
-    p_values: dict[str, dict[str, float]] = field(default_factory=dict)
-    """Against `base` and the first run, by score."""
+    comparisons: dict[str, dict[str, Comparison]] = field(default_factory=dict)
+    """The comparisons with the base and the first run, by that result's label and the score."""
 
     @property
     def label(self) -> str:
         return "base" if self.is_base else self.case.run.id
 
-    def as_json(self) -> dict[str, Any]:
-        recipe, rows = self.case.recipe, self.scored.rows
-        scores = scores_of(rows, recipe.scorers)
-        losses = {name: scores[name] for name in list(scores)[:2] if LOSS.name in scores}
-        per_token = losses and self.case.sets[0].scan.kind == "answers"
+    @property
+    def p_values(self) -> dict[str, dict[str, float]]:
+        """Returns the p-value of each tested comparison, by the other result's label and the score.
+
+        A run that differs only in its seed is left out, because its gap is noise.
+        """
         return {
+            label: {name: gap.p_value for name, gap in by_score.items() if gap.p_value is not None}
+            for label, by_score in self.comparisons.items()
+            if not _differ_only_in_seed(by_score)
+        }
+
+    def as_json(self) -> dict[str, Any]:
+        """Returns this result as one row of `eval --json`."""
+        recipe = self.case.recipe
+        scores = scores_of(self.scored.rows, recipe.scorers)
+        row: dict[str, Any] = {
             "kind": "base" if self.is_base else "run",
             "id": None if self.is_base else self.case.run.id,
             "name": (recipe.model.source or [""])[0] if self.is_base else recipe.name,
             "examples": self.scored.examples,
-            **losses,
-            **({"perplexity": math.exp(min(scores[LOSS.name], 700))} if per_token else {}),
-            **scores,
-            "intervals": intervals_of(rows, recipe.scorers),
-            "p_values": self.p_values,
         }
-
-    def differs_only_in_seed(self, other: "Result") -> bool:
-        ours, theirs = (each.case.run.identity for each in (self, other))
-        return bool(
-            ours and theirs and not other.is_base and ours | {"seed": 0} == theirs | {"seed": 0}
-        )
-
-    def verdicts_against(self, other: "Result") -> Iterator[str]:
-        if self.differs_only_in_seed(other):
-            yield "they differ only in their seed, so the gap between them is noise"
-            return
-        ours, theirs, names = self.as_json(), other.as_json(), dict[str, list[str]]()
-        for name, chance in self.p_values[other.label].items():
-            metric = metric_named(name, self.case.recipe.scorers)
-            verdict = "better" if metric.cost(ours[name] - theirs[name]) < 0 else "worse"
-            verdict = verdict if chance < SIGNIFICANT else "cannot be told apart"
-            names.setdefault(verdict, []).append(name)
-        few = too_few(self.scored.examples) * (list(names) == ["cannot be told apart"])
-        yield from (f"{verdict} in {', '.join(each)}{few}" for verdict, each in names.items())
-        if not names:
-            yield "they were scored on different rows or tokens; see data.eval and data.loss_on"
+        if LOSS.name in scores:
+            # The two losses come first, so that the perplexity stands next to them.
+            row |= {name: scores[name] for name in list(scores)[:2]}
+            if self.case.sets[0].scan.kind == "answers":
+                row["perplexity"] = math.exp(min(scores[LOSS.name], 700))
+        intervals = intervals_of(self.scored.rows, recipe.scorers)
+        return row | scores | {"intervals": intervals, "p_values": self.p_values}
 
     def compare_with(self, other: "Result") -> None:
-        """On the sets that have the same rows. Seeds are not tested, as their gap is noise."""
-        if self.differs_only_in_seed(other):
-            return
-        digests = {each.name: each.digest for each in other.case.sets}
-        same = {each.name for each in self.case.sets if each.digest == digests.get(each.name)}
-        unlike = scores_that_differ(
-            [each.case.recipe.objective.model_dump() for each in (self, other)]
-        )
-        plain = {each.name for each in self.case.sets if each.scan.kind == "answers"}
-        found = self.p_values[other.label] = {}
-        for name, rows in self.scored.rows.items():
+        """Compares each score with the other result's, and keeps the outcome in `comparisons`."""
+        by_score = {}
+        for name in self.scored.rows:
             metric = metric_named(name, self.case.recipe.scorers)
-            theirs = other.scored.rows.get(name) if name.rpartition("/")[0] in same else None
-            if name.rpartition("/")[2] in unlike and name.rpartition("/")[0] not in plain:
-                continue
-            if theirs and metric.ranks_runs and covers_the_same(metric, rows, theirs):
-                found[name] = p_value(metric, [rows], [theirs])
+            by_score[name] = compare(metric, self._measurement(metric), other._measurement(metric))
+        self.comparisons[other.label] = by_score
+
+    def verdicts_against(self, other: "Result") -> Iterator[str]:
+        """Yields phrases such as "better in eval_loss" for a result that this was compared with."""
+        by_score = self.comparisons[other.label]
+        if _differ_only_in_seed(by_score):
+            yield "they differ only in their seed, so the gap between them is noise"
+            return
+        tested: dict[Verdict, list[str]] = {}
+        refused: dict[Obstacle, list[str]] = {}
+        for name, comparison in by_score.items():
+            if comparison.obstacle is None:
+                tested.setdefault(comparison.verdict, []).append(name)
+            elif comparison.obstacle not in (Obstacle.MISSING_SCORE, Obstacle.NO_DIRECTION):
+                refused.setdefault(comparison.obstacle, []).append(name)
+
+        if not tested and Obstacle.OTHER_OBJECTIVE not in refused:
+            yield (
+                "they were scored on different rows or tokens; "
+                "see data.eval, data.loss_on and data.max_length"
+            )
+            return
+        for verdict, names in tested.items():
+            caveat = by_score[names[0]].caveat if list(tested) == [Verdict.TIED] else ""
+            yield f"{verdict.value} in {', '.join(names)}{caveat}"
+        for obstacle, names in refused.items():
+            yield f"not compared in {', '.join(names)} ({obstacle})"
+
+    def _measurement(self, metric: Metric) -> Measurement:
+        rows = self.scored.rows.get(metric.name)
+        if not rows:
+            return Measurement()
+        held_out = {held_out.name: held_out for held_out in self.case.sets}[metric.held_out_set]
+        run = self.case.run
+        lineage = run.summary.lineage or Lineage()
+        return Measurement(
+            scores=[score(metric, rows)],
+            rows=[rows],
+            set_digest=held_out.digest,
+            has_pairs=held_out.scan.kind == "pairs",
+            objective=self.case.recipe.objective.model_dump(),
+            tokenizer_hash=None if self.is_base else lineage.tokenizer_hash,
+            experiment=None if self.is_base else experiment_of(run.identity),
+            seed=self.case.recipe.seed,
+        )
+
+
+def _differ_only_in_seed(by_score: dict[str, Comparison]) -> bool:
+    return any(comparison.verdict is Verdict.SEED_ONLY for comparison in by_score.values())
 
 
 def _hardware_of(case: EvalRequest) -> Hardware:
-    """In 16 bits, the micro-batches and the threads move a score, so they are those of training."""
+    """Returns the hardware settings to score a run with on this machine.
+
+    In 16 bits, the micro-batch size, padding and `hardware.threads` change a score slightly, so on
+    the device that trained the run they are taken from training, unless the user overrides them.
+    """
     recipe = case.run.recipe
-    trained, here = recipe.hardware, hardware_for(recipe, case.hardware)
+    trained = recipe.hardware
+    here = hardware_for(recipe, case.hardware)
     if here.precision == "fp32" or here.device != trained.device:
         return here
     as_trained = trained.model_dump(include={"threads", "padded"})
@@ -104,29 +142,36 @@ def _hardware_of(case: EvalRequest) -> Hardware:
     return hardware_for(recipe, as_trained | case.hardware)
 
 
+def _base_key(case: EvalRequest, hardware: Hardware) -> str:
+    """Returns a text that is equal for two runs whose bases would get the same scores."""
+    lineage = case.run.summary.lineage or Lineage()
+    settings = case.recipe.model_dump_json(include={"model", "data", "metrics", "objective"})
+    return f"{lineage.base_revision}{settings}{hardware.model_dump_json()}"
+
+
 def evaluate(
     cases: list[EvalRequest], wants_predictions: bool
 ) -> Iterator[tuple[Result, list[Result]]]:
-    """Each result, with those that it is compared with. A base that runs share is scored once."""
+    """Scores each run and its base, and yields each result with the results it was compared with.
+
+    A run is compared with its base and with the first run. A base that runs share is scored once.
+    """
     bases: dict[str, Result] = {}
-    first: list[Result] = []
+    first: Result | None = None
     for case in cases:
         make_loadable(case.run)
-        recipe, hardware = case.recipe, _hardware_of(case)
+        recipe = case.recipe
+        hardware = _hardware_of(case)
         if hardware.precision != "fp32" and recipe.merge and recipe.scorers:
-            merge(case.run)  # Its stored scores are of model/, which `clean` may have removed.
+            merge(case.run)  # The stored scores are of model/, which `clean` may have removed.
         job = Job(case.run, recipe, case.sets, hardware, wants_predictions=wants_predictions)
-        key = str(case.run.summary.lineage and case.run.summary.lineage.base_revision)
-        key += recipe.model_dump_json(include={"model", "data", "metrics", "objective"})
-        key += hardware.model_dump_json()
+        key = _base_key(case, hardware)
         if recipe.model.source and key not in bases:
             bases[key] = Result(case, True, job.score(of_base=True))
             yield bases[key], []
-        result, others = (
-            Result(case, False, job.score(of_base=False)),
-            [*filter(None, [bases.get(key)]), *first],
-        )
+        result = Result(case, False, job.score(of_base=False))
+        others = [other for other in (bases.get(key), first) if other]
         for other in others:
             result.compare_with(other)
-        first = first or [result]
+        first = first or result
         yield result, others

@@ -1,4 +1,4 @@
-"""What this machine can run, found without importing torch into this process."""
+"""Finds this machine's GPUs, cores and memory, without importing torch into this process."""
 
 import functools
 import importlib.util
@@ -16,6 +16,11 @@ from pathlib import Path
 from runner.config.schema import Hardware, Recipe
 from runner.errors import UserError
 
+CONCURRENT_JOBS = "RUNNER_CONCURRENT_JOBS"
+"""The environment variable that tells a sweep's job how many jobs share this machine's cores.
+
+It is not a recipe key, so it reaches the job's ranks but is never stored with the run.
+"""
 _ASK_TORCH = """
 import json, torch
 cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
@@ -27,10 +32,12 @@ print(json.dumps([[c.name, c.total_memory, c.major >= 8] for c in cards]))
 class Gpu:
     name: str
     memory: int
+    """The GPU's total memory, in bytes."""
     has_bf16: bool
 
 
 def _torch_has_gpu_support() -> bool:
+    """Returns whether torch was built for CUDA or ROCm, by reading its version file."""
     spec = importlib.util.find_spec("torch")
     if not spec or not spec.origin:
         return False
@@ -44,6 +51,7 @@ def user_cache() -> Path:
 
 @functools.cache
 def gpus() -> list[Gpu]:
+    """Returns the GPUs that torch can use. A subprocess asks torch, and the answer is cached."""
     drivers = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
     no_driver = sys.platform == "linux" and not any(map(os.path.exists, drivers))
     if no_driver or not _torch_has_gpu_support():
@@ -74,6 +82,7 @@ def _has_mps() -> bool:
 
 
 def _container_limit(name: str) -> list[int]:
+    """Returns the numbers in a cgroup file, or none if it is missing or sets no limit."""
     try:
         return [int(part) for part in Path("/sys/fs/cgroup", name).read_text().split()]
     except (OSError, ValueError):
@@ -81,12 +90,12 @@ def _container_limit(name: str) -> list[int]:
 
 
 def usable_cores() -> int:
-    """A container may see many more cores than it is allowed to use."""
+    """Returns how many cores this process may use, which a container's quota may limit."""
     import psutil
 
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     cores = allowed or 1
-    if cores > 4:  # On few cores, a second thread on each still helps.
+    if cores > 4:  # Hyperthreads count only on small machines, where they still help.
         cores = min(cores, psutil.cpu_count(logical=False) or cores)
     quota = _container_limit("cpu.max") or (
         _container_limit("cpu/cpu.cfs_quota_us") + _container_limit("cpu/cpu.cfs_period_us")
@@ -96,13 +105,31 @@ def usable_cores() -> int:
     return cores
 
 
+def stated_threads(hardware: Hardware, ranks: int) -> int | None:
+    """Returns the threads that `hardware.threads` or `OMP_NUM_THREADS` asks for, or None.
+
+    With several ranks the variable is ignored, because torchrun sets it to 1 for all of them.
+    """
+    if hardware.threads:
+        return hardware.threads
+    variable = os.environ.get("OMP_NUM_THREADS", "")
+    if ranks == 1 and variable.isdigit():
+        return max(1, int(variable))
+    return None
+
+
 def threads_per_rank(hardware: Hardware, ranks: int) -> int:
-    # torchrun sets OMP_NUM_THREADS to 1 for all its ranks.
-    asked = os.environ.get("OMP_NUM_THREADS", "") if ranks == 1 else ""
-    return hardware.threads or max(1, int(asked) if asked.isdigit() else usable_cores() // ranks)
+    """Returns the CPU threads for each of a run's processes on this machine.
+
+    Unless the user states a number, the cores are split evenly among the ranks of all the jobs
+    that a sweep runs at a time.
+    """
+    jobs = int(os.environ.get(CONCURRENT_JOBS, 1))
+    return stated_threads(hardware, ranks) or max(1, usable_cores() // (jobs * ranks))
 
 
 def memory_bytes(device: str) -> int:
+    """Returns the memory of the smallest GPU for `cuda`, or else the RAM that may be used."""
     if device == "cuda":
         return min(gpu.memory for gpu in gpus())
     import psutil
@@ -111,44 +138,54 @@ def memory_bytes(device: str) -> int:
     return min([psutil.virtual_memory().total, *limits])
 
 
-def _obstacle(hardware: Hardware, device: str) -> str | None:
-    cards, unsloth = gpus() if device == "cuda" else [], hardware.backend == "unsloth"
-    other = ", or add hardware.device=cpu" if hardware.precision == "bf16" else ""
-    rules = [
-        (unsloth and not cards,
-         "Unsloth needs a CUDA GPU. Type hardware=auto, or hardware=4bit for 4 bits."),
-        (unsloth and not importlib.util.find_spec("unsloth"),
-         'Unsloth is not installed. Run pip install ".[unsloth]", or type hardware=auto.'),
-        (device == "cuda" and not cards,
-         f"There is no CUDA GPU that torch can use. Type hardware=cpu{other}."),
-        (device == "mps" and not _has_mps(),
-         "MPS needs a Mac with Apple silicon. Type hardware=auto."),
-        (device == "cpu" and hardware.precision == "fp16",
-         "fp16 needs a GPU. Type hardware=cpu, or hardware=bf16 hardware.device=cpu."),
-        *((hardware.precision == "bf16" and not card.has_bf16,
-           f"{card.name} has no bf16. Type hardware=auto, or hardware=fp16.")
-          for card in cards[:1]),
-        (hardware.devices > len(cards) > 0 and "WORLD_SIZE" not in os.environ,
-         f"There are only {len(cards)} GPUs. Type hardware.devices={len(cards)}."),
-        (device == "mps" and hardware.devices > 1,
-         "MPS is one device. Type hardware.devices=1, or hardware=cpu."),
-    ]  # fmt: skip
-    return next((reason for broken, reason in rules if broken), None)
+def _why_unsupported(hardware: Hardware, device: str) -> str | None:
+    """Returns why this machine cannot run these settings on this device, or None if it can."""
+    cards = gpus() if device == "cuda" else []
+    if hardware.backend == "unsloth":
+        if not cards:
+            return "Unsloth needs a CUDA GPU. Type hardware=auto, or hardware=4bit for 4 bits."
+        if not importlib.util.find_spec("unsloth"):
+            return 'Unsloth is not installed. Run pip install ".[unsloth]", or type hardware=auto.'
+    if device == "cuda":
+        if not cards:
+            other = ", or add hardware.device=cpu" if hardware.precision == "bf16" else ""
+            return f"There is no CUDA GPU that torch can use. Type hardware=cpu{other}."
+        if hardware.precision == "bf16" and not cards[0].has_bf16:
+            return f"{cards[0].name} has no bf16. Type hardware=auto, or hardware=fp16."
+        if hardware.devices > len(cards) and "WORLD_SIZE" not in os.environ:
+            return f"There are only {len(cards)} GPUs. Type hardware.devices={len(cards)}."
+    elif device == "mps":
+        if not _has_mps():
+            return "MPS needs a Mac with Apple silicon. Type hardware=auto."
+        if hardware.devices > 1:
+            return "MPS is one device. Type hardware.devices=1, or hardware=cpu."
+    elif hardware.precision == "fp16":
+        return "fp16 needs a GPU. Type hardware=cpu, or hardware=bf16 hardware.device=cpu."
+    return None
+
+
+def _best_device() -> str:
+    if gpus():
+        return "cuda"
+    return "mps" if _has_mps() else "cpu"
 
 
 def resolve_hardware(recipe: Recipe) -> Recipe:
-    """Replace each `auto` by what this machine offers, or refuse; never fall back.
+    """Returns the recipe with an `auto` device and precision replaced by what this machine offers.
 
-    On a GPU without bf16 the precision depends on the model, so `settle_precision` chooses it.
+    Settings that the machine cannot run are refused, with no fallback. On a GPU without bf16 the
+    precision stays `auto`, because it depends on the model; `settle_precision` chooses it later.
     """
     hardware = recipe.hardware
-    device, precision = hardware.device, hardware.precision
-    if device == "auto":
-        device = "cuda" if gpus() else "mps" if _has_mps() else "cpu"
-    if obstacle := _obstacle(hardware, device):
-        raise UserError(f"hardware: {obstacle}")
+    device = _best_device() if hardware.device == "auto" else hardware.device
+    if reason := _why_unsupported(hardware, device):
+        raise UserError(f"hardware: {reason}")
+    precision = hardware.precision
     if precision == "auto":
-        precision = "fp32" if device != "cuda" else "bf16" if gpus()[0].has_bf16 else "auto"
+        if device != "cuda":
+            precision = "fp32"
+        elif gpus()[0].has_bf16:
+            precision = "bf16"
     tracker = recipe.tracker.kind
     if tracker not in ("trackio", "none") and not importlib.util.find_spec(tracker):
         raise UserError(f'tracker={tracker} is an extra. Run pip install ".[{tracker}]".')

@@ -1,4 +1,4 @@
-"""The report's charts: loss curves, quality against cost, and a heat map of the swept settings."""
+"""Draws the report's charts: loss curves, quality against cost, and a heat map of the settings."""
 
 import base64
 import io
@@ -50,7 +50,7 @@ class Chart:
     title: str
     caption: str
     image: str
-    """A data URI. As an image, an SVG shares no ids with the others and can run nothing."""
+    """The SVG as a data URI. In an <img>, it can run no script and its ids clash with no others."""
 
 
 @contextmanager
@@ -62,56 +62,67 @@ def chart_style() -> Iterator[None]:
 
 
 def new_axes(height: float = 3.4) -> Axes:
-    # Small, so that a phone shows the text near full size. Fixed margins halve the drawing time.
+    """Returns the axes of a new figure, which is small so that its text is legible on a phone."""
     figure = Figure(figsize=(5.2, height))
+    # Fixed margins halve the drawing time.
     figure.subplots_adjust(left=0.14, right=0.97, bottom=0.52 / height, top=1 - 0.1 / height)
     return figure.add_subplot()
 
 
 def as_image(axes: Axes) -> str:
+    """Returns the axes' figure as an SVG in a data URI."""
     svg = io.BytesIO()
     axes.figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
 def score_ceiling(scores: Sequence[float]) -> float:
-    """The worst score that a scale should reach, so that a diverged run flattens no others."""
-    best, middle = min(scores), statistics.median(scores)
+    """Returns the highest loss that a chart's scale should include, leaving out outliers.
+
+    Otherwise a diverged run would squeeze all others together.
+    """
+    best = min(scores)
+    middle = statistics.median(scores)
     reach = best + max(4 * (middle - best), 0.1 * abs(best))
     return max(score for score in scores if score <= reach)
 
 
-# From Okabe and Ito's palette, which colour-blind readers can tell apart.
+# These are from Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 
 
 def colour_of(position: int) -> str:
-    """Only the leading groups get a colour; more could not be told apart."""
+    """Returns the colour for a position in the ranking. All but the first few are grey."""
     return COLOURS[position] if position < len(COLOURS) else FAINT
 
 
 def _worst_first(ranking: Ranking) -> Iterator[tuple[int, Group]]:
-    """The order to draw in, so that the best lies on top."""
+    """Yields each group with its rank from 0, worst first, to draw the best on top."""
     return reversed(list(enumerate(ranking.groups)))
 
 
 def _heading(quantity: str) -> str:
-    """A score's own name stays as it is typed."""
+    """Returns a chart's heading: a phrase is capitalized, and a name such as `chrf` is not."""
     return quantity.capitalize() if " " in quantity else quantity
 
 
 def _series(trial: Trial, name: str) -> tuple[list[int], list[float]]:
+    """Returns the steps at which the trial logged a finite value of `name`, and those values."""
     rows = [row for row in trial.metrics if is_number(row.get(name))]
     return [row["step"] for row in rows], [row[name] for row in rows]
 
 
 def loss_curves(ranking: Ranking, name: str, quantity: str) -> Chart | None:
-    curves = [
-        (position, group.status, *series)
-        for position, group in _worst_first(ranking)
-        for trial in group.trials
-        if (series := _series(trial, name))[0]
-    ]
+    """Draws each trial's logged values of `name` by step, on an axis labelled `quantity`.
+
+    Returns None if no trial has logged that value.
+    """
+    curves = []
+    for position, group in _worst_first(ranking):
+        for trial in group.trials:
+            steps, values = _series(trial, name)
+            if steps:
+                curves.append((position, group.status, steps, values))
     if not curves:
         return None
     axes = new_axes()
@@ -133,9 +144,12 @@ def loss_curves(ranking: Ranking, name: str, quantity: str) -> Chart | None:
     # The scale holds the best run's curve and the start of each leading one.
     losses = [value for *_, values in curves for value in values]
     starts = [values[0] for position, *_, values in curves if position < len(COLOURS)]
-    low, high = min(losses), max(curves[-1][-1] + starts)
+    *_, best_values = curves[-1]
+    low = min(losses)
+    high = max(best_values + starts)
+    top = high + 0.3 * (high - low)
     caption = ""
-    if low < high and max(losses) > (top := high + 0.3 * (high - low)):
+    if low < high and max(losses) > top:
         axes.set_ylim(low - 0.05 * (top - low), top)
         beyond = sum(max(values) > top for *_, values in curves)
         caption = f"Off the top of the scale: {count(beyond, 'run')}."
@@ -143,23 +157,24 @@ def loss_curves(ranking: Ranking, name: str, quantity: str) -> Chart | None:
 
 
 def quality_against(ranking: Ranking, name: str, cost: str) -> Chart | None:
-    """One point for each ranked group, against the field `name` of its summaries."""
-    points = [
-        (position, group, statistics.fmean(costs))
-        for position, group in _worst_first(ranking)
-        if group.place and all(costs := [getattr(each.summary, name) for each in group.trials])
-    ]
+    """Draws each ranked group's score against the summary field `name`, labelled as `cost`.
+
+    Returns None if there would be fewer than two points.
+    """
+    points = []
+    for position, group in _worst_first(ranking):
+        costs = [getattr(trial.summary, name) for trial in group.trials]
+        if group.place and all(costs):
+            points.append((position, group, statistics.fmean(costs)))
     if len(points) < 2:
         return None
     axes = new_axes()
     means = [group.mean for _, group, _ in points]
-    lowest, ceiling = (
-        min(means),
-        score_ceiling(means) if ranking.metric.lower_is_better else max(means),
-    )
-    top = ceiling + 0.1 * (ceiling - lowest or ceiling)
+    ceiling = score_ceiling(means) if ranking.metric.lower_is_better else max(means)
+    top = ceiling + 0.1 * (ceiling - min(means) or ceiling)
     for position, group, spent in points:
-        colour, beyond = colour_of(position), group.mean > top
+        colour = colour_of(position)
+        beyond = group.mean > top
         axes.errorbar(
             spent,
             min(group.mean, top),
@@ -171,7 +186,8 @@ def quality_against(ranking: Ranking, name: str, cost: str) -> Chart | None:
             markerfacecolor=colour if group.status == "finished" else "white",
         )
     spending = [spent for *_, spent in points]
-    if (span := max(spending) / min(spending)) >= 8:
+    span = max(spending) / min(spending)
+    if span >= 8:
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 200 else (1,)))
         axes.xaxis.set_minor_formatter(NullFormatter())
@@ -191,24 +207,30 @@ def quality_against(ranking: Ranking, name: str, cost: str) -> Chart | None:
 
 _USUAL_KEYS = ("adapter.rank", "train.learning_rate")
 _SHADES = LinearSegmentedColormap.from_list("scores", ["#08467d", "#3f92c7", "#cfe6f5"])
-# Beyond these, a cell is too small for its text.
-_MOST_COLUMNS, _MOST_ROWS = 6, 10
+# With more columns or rows than these, a heat map's cells are too small for their text.
+_MOST_COLUMNS = 6
+_MOST_ROWS = 10
 
 
 def _axis_keys(ranking: Ranking) -> list[str]:
-    """The rows' key, if two vary, and the columns'."""
+    """Returns up to two keys for the heat map's axes. The last one is the columns' key."""
     usual = [key for key in _USUAL_KEYS if key in ranking.differing]
     keys = usual if len(usual) == 2 else ranking.label_keys[:2]
     return sorted(keys, key=lambda key: key == "train.learning_rate")
 
 
 def _values(groups: list[Group], key: str) -> dict[str, Any]:
+    """Returns the distinct values of a setting in ascending order, keyed by their text."""
     values = [group.best.settings.get(key) for group in groups]
     values.sort(key=lambda value: (value if is_number(value) else math.inf, canonical(value)))
     return {canonical(value): value for value in values}
 
 
 def heat_map(ranking: Ranking) -> Chart | None:
+    """Draws the best score for each value of one or two settings that vary between the trials.
+
+    Returns None if no setting varies or no trial is ranked.
+    """
     keys = _axis_keys(ranking)
     if not keys or not any(group.place for group in ranking.groups):
         return None
@@ -223,9 +245,10 @@ def heat_map(ranking: Ranking) -> Chart | None:
 
     axes = new_axes(height=min(1.1 + 0.58 * len(rows), 5))
     axes.figure.set_layout_engine("constrained")  # Tick labels are the user's values, of any width.
-    cost, worst = ranking.metric.cost, score_ceiling if ranking.metric.lower_is_better else max
+    cost = ranking.metric.cost
+    worst = score_ceiling if ranking.metric.lower_is_better else max
     finals = [
-        cost(each.mean) for each in cells.values() if each.place and each.status == "finished"
+        cost(group.mean) for group in cells.values() if group.place and group.status == "finished"
     ]
     scale = Normalize(min(finals), worst(finals)) if finals else Normalize(0, 1)
     with_text = len(columns) <= _MOST_COLUMNS and len(rows) <= _MOST_ROWS
@@ -246,18 +269,24 @@ def heat_map(ranking: Ranking) -> Chart | None:
 def _draw_cell(
     axes: Axes, column: int, row: int, group: Group, shade: float, with_text: bool
 ) -> None:
-    score, remark, ink = formatting.score_text(group.mean), "", MUTED
+    """Draws one cell of the heat map. `shade` runs from 0 for the best score to 1 for the worst."""
+    score = formatting.score_text(group.mean)
+    remark = ""
+    ink = MUTED
     if not group.place:
         failed = group.status == "failed"
         look: dict[str, Any] = {"facecolor": "#fbe4e1" if failed else "#f1f3f6"}
-        score, remark = "", "no score" if group.status == "finished" else group.status
+        score = ""
+        remark = "no score" if group.status == "finished" else group.status
     elif group.status == "paused":
-        # Kept off the colour scale: an earlier step's score says little about the final one.
+        # A paused trial gets no colour, as an earlier step's score says little about the final one.
         look = {"facecolor": "#f7f8fa", "hatch": "////"}
         remark = f"at step {group.best.summary.steps}"
     else:
-        look, ink = {"facecolor": _SHADES(shade)}, "white" if shade < 0.5 else INK
-        remark = "best" if group.place == 1 else ""
+        look = {"facecolor": _SHADES(shade)}
+        ink = "white" if shade < 0.5 else INK
+        if group.place == 1:
+            remark = "best"
     axes.add_patch(Rectangle((column - 0.48, row - 0.47), 0.96, 0.94, linewidth=0, **look))
     if with_text:
         shift = 0.15 if score and remark else 0
@@ -267,6 +296,7 @@ def _draw_cell(
 
 
 def _name_axis(axis: Axis, key: str, values: list[Any], most: int) -> None:
+    """Labels an axis of the heat map with a setting's key and at most `most` of its values."""
     ticks = range(0, len(values), math.ceil(len(values) / most) or 1)
     width = 14 if most == _MOST_ROWS else max(9, 44 // len(ticks))
     axis.set_ticks(

@@ -1,109 +1,135 @@
-"""Where a run goes wrong: which labels it confuses, and its worst held-out rows."""
+"""Finds where a run goes wrong: which labels it confuses, and its worst held-out rows."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from runner.config.scores import OF_LOG_PROBS
+from runner.config.scores import OF_LOG_PROBS, ScoreName
 from runner.errors import RunnerError
 from runner.runs.folder import PREDICTIONS, Run
+from runner.runs.summary import Rows
 from runner.scoring import sets
 from runner.scoring.intervals import row_scores
 from runner.scoring.metrics import LOSS, Metric, metric_named
 
-WORST_ROWS, MOST_PAIRS = 25, 15
+WORST_ROWS = 25
+MOST_PAIRS = 15
 _MOST_LABELS_IN_A_MATRIX = 12
 Answers = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Confusions:
+    """The confusion matrix of a run whose answers are class labels."""
+
     counts: Counter[tuple[str, str]]
-    """By reference and prediction."""
+    """The number of held-out rows for each pair of a reference and a prediction."""
     labels: list[str]
 
     @property
     def fits_a_matrix(self) -> bool:
+        """Whether there are few enough labels to show the whole matrix on the page."""
         return len(self.labels) <= _MOST_LABELS_IN_A_MATRIX
 
     def rows_of(self, label: str) -> int:
-        return sum(times for (wanted, _), times in self.counts.items() if wanted == label)
+        """Returns the number of held-out rows whose reference is this label."""
+        return sum(times for (reference, _), times in self.counts.items() if reference == label)
 
     def others(self, label: str) -> int:
-        """Answers that are no reference's label."""
-        return self.rows_of(label) - sum(self.counts[label, each] for each in self.labels)
+        """Returns how many rows with this reference got an answer that is not among `labels`."""
+        known = sum(self.counts[label, predicted] for predicted in self.labels)
+        return self.rows_of(label) - known
 
     @property
     def has_others(self) -> bool:
+        """Whether any row got an answer that is not among `labels`."""
         return any(map(self.others, self.labels))
 
     @property
     def mistakes(self) -> list[tuple[tuple[str, str], int]]:
+        """Returns each wrong (reference, prediction) pair with its count, the commonest first."""
         return [(pair, times) for pair, times in self.counts.most_common() if pair[0] != pair[1]]
 
 
 def confusions(run: Run) -> Confusions | None:
-    """For a task whose answers are labels."""
+    """Returns the confusion matrix of the run's stored answers, or None if they are not labels."""
     counts = Counter((row["reference"], row["prediction"]) for row in run.read(PREDICTIONS) or [])
-    labels = {wanted for wanted, _ in counts}
-    if not labels - {""} or not (
-        run.recipe.data.choices
-        or "macro_f1" in run.recipe.metrics
-        or len(labels) <= counts.total() / 3
-    ):
+    labels = {reference for reference, _ in counts}
+    if not labels - {""}:
         return None
-    return Confusions(
-        counts, sorted(labels | {said for _, said in counts if run.recipe.data.choices})
-    )
+    recipe = run.recipe
+    if recipe.data.choices:
+        return Confusions(counts, sorted(labels | {predicted for _, predicted in counts}))
+    references_repeat = len(labels) <= counts.total() / 3
+    if "macro_f1" in recipe.metrics or references_repeat:
+        return Confusions(counts, sorted(labels))
+    return None
 
 
-def _rows_as_read(run: Run) -> Answers:
-    """For a run without stored answers, if its data is still there and the same."""
+def _rows_from_data_files(run: Run) -> Answers:
+    """Reads the run's held-out rows again. Returns none if its data is gone or has changed."""
     try:
         scan = sets.main_scan(run.recipe)
-        if not scan or (held_out := sets.HeldOutSet("", scan)).digest != run.row_scores.sets.get(
-            ""
-        ):
+        if not scan:
+            return []
+        held_out = sets.HeldOutSet("", scan)
+        if held_out.digest != run.row_scores.sets.get(""):
             return []
         rows = [(row.source, row.text, row.messages) for row in held_out.rows()]
     except RunnerError:
         return []
-    found = []
+    answers = []
     for place, number in enumerate(held_out.order.tolist()):
         source, text, messages = rows[number]
-        prompt, reference = (
-            [turn["content"] for turn in messages[-2:]] if messages else (text, None)
-        )
-        found.append({"row": place, "source": source, "prompt": prompt, "reference": reference})
-    return found
+        if messages:
+            prompt, reference = (turn["content"] for turn in messages[-2:])
+        else:
+            prompt, reference = text, None
+        answers.append({"row": place, "source": source, "prompt": prompt, "reference": reference})
+    return answers
+
+
+def _add_row_scores(answers: Answers, metric: Metric, rows: Rows, prefix: str) -> None:
+    """Adds each row's `loss` and `score`, under that prefix, or None where none is stored."""
+    losses = row_scores(LOSS, rows[LOSS.name]).tolist() if LOSS.name in rows else None
+    scores = row_scores(metric, rows[metric.name]).tolist() if metric.name in rows else None
+    for index, answer in enumerate(answers):
+        answer[f"{prefix}loss"] = None if losses is None else losses[answer["row"]]
+        answer[f"{prefix}score"] = None if scores is None else scores[index]
 
 
 def worst_rows(run: Run) -> tuple[Metric, Answers]:
-    """By the first of its metrics and then by the loss, each row with its `score` and `loss`."""
-    stored, answers = run.row_scores, run.read(PREDICTIONS)
-    task = [name for name in stored.rows if name not in OF_LOG_PROBS and "/" not in name]
-    metric = metric_named(task[0], run.recipe.scorers) if task and answers else LOSS
+    """Returns the run's worst held-out rows, and the metric that they were chosen by.
+
+    That is the run's first metric, with ties going to the higher loss, or the loss if the run has
+    no stored answers. Each row has the `score` and `loss` of the run and of its base.
+    """
+    stored = run.row_scores
+    answers = run.read(PREDICTIONS)
+    task_scores = [
+        name
+        for name in stored.rows
+        if name not in OF_LOG_PROBS and not ScoreName.parse(name).held_out_set
+    ]
+    metric = metric_named(task_scores[0], run.recipe.scorers) if task_scores and answers else LOSS
     if metric.name not in stored.rows:
         return LOSS, []
-    answers = answers or _rows_as_read(run)
-    for whose, rows in (("", stored.rows), ("base_", stored.initial_rows)):
-        values = {m: row_scores(m, rows[m.name]).tolist() for m in {LOSS, metric} if m.name in rows}
-        for index, row in enumerate(answers):
-            row[f"{whose}loss"] = values[LOSS][row["row"]] if LOSS in values else None
-            row[f"{whose}score"] = values[metric][index] if metric in values else None
+    answers = answers or _rows_from_data_files(run)
+    _add_row_scores(answers, metric, stored.rows, "")
+    _add_row_scores(answers, metric, stored.initial_rows, "base_")
     answers = [row for row in answers if not math.isnan(row["score"])]
-    if metric is not LOSS:
-        answers = [
-            row
-            for row in answers
-            if metric.kind in (None, "valid_json", "reward")
-            or row["prediction"] != row["reference"]
-        ]
-    answers.sort(
-        key=lambda row: (
-            -metric.cost(row["score"]),
-            -loss if (loss := row["loss"] or 0) >= 0 else 0,
-        )
+    compares_with_reference = metric is not LOSS and metric.kind not in (
+        None,
+        "valid_json",
+        "reward",
     )
-    return metric, answers[:WORST_ROWS]
+    if compares_with_reference:
+        answers = [row for row in answers if row["prediction"] != row["reference"]]
+
+    def worst_first(row: dict[str, Any]) -> tuple[float, float]:
+        loss = row["loss"] or 0
+        # The comparison is false for NaN, the loss of a row that was too long.
+        return -metric.cost(row["score"]), -loss if loss >= 0 else 0
+
+    return metric, sorted(answers, key=worst_first)[:WORST_ROWS]

@@ -1,4 +1,4 @@
-"""`report.html`: a ranking as one file that needs no network and no script."""
+"""Renders a ranking as `report.html`, a single file that needs no network and no script."""
 
 from collections import Counter
 from pathlib import Path
@@ -17,6 +17,7 @@ from runner.system.console import count, printable
 
 
 def _overview(ranking: Ranking) -> str:
+    """Returns the line under the title, which counts the runs, their steps and their time."""
     summaries = [trial.summary for trial in ranking.trials]
     statuses = Counter(summary.status for summary in summaries)
     parts = [", ".join(f"{number} {status}" for status, number in statuses.items())]
@@ -28,10 +29,12 @@ def _overview(ranking: Ranking) -> str:
 
 
 def latest_samples(trial: Trial) -> dict[str, Any] | None:
+    """Returns the trial's last logged row that holds sample answers, or None if it has none."""
     return next((row for row in reversed(trial.metrics) if row.get("samples")), None)
 
 
 def render(template: str, trials: list[Trial], **values: Any) -> str:
+    """Fills an HTML template with these values, and hides the trials' private texts in it."""
     private = {text for trial in trials for text in trial.private}
     environment = jinja2.Environment(
         finalize=lambda value: value if isinstance(value, Markup) else hide(private, value),
@@ -46,7 +49,7 @@ def render(template: str, trials: list[Trial], **values: Any) -> str:
         "duration": formatting.duration,
         "grouped": lambda number: formatting.ABSENT if number is None else f"{number:,}",
         "interval": interval_text,
-        # A narrow screen breaks a label after an underscore, and not in a word.
+        # This lets a narrow screen break a label after an underscore, and not within a word.
         "breakable": lambda text: escape(text).replace("_", Markup("_<wbr>")),
         "mean": formatting.mean_text,
         "score": formatting.score_text,
@@ -58,15 +61,13 @@ def render(template: str, trials: list[Trial], **values: Any) -> str:
 
 
 def report_page(ranking: Ranking, title: str) -> str:
-    quality = ranking.metric.title
-    # A score that is taken only at pauses and at the end has no curve.
-    logged = (
-        row["step"]
-        for trial in ranking.trials
-        for row in trial.metrics
-        if ranking.metric.name in row
+    """Returns the HTML page that compares the ranked runs."""
+    trials = ranking.trials
+    # Only a score that training takes from step 0 on has a curve. For others, the loss is drawn.
+    has_curve = any(
+        row["step"] == 0 and ranking.metric.name in row for trial in trials for row in trial.metrics
     )
-    curve = ranking.metric if 0 in logged else LOSS
+    curve = ranking.metric if has_curve else LOSS
     with charts.chart_style():
         grid = charts.heat_map(ranking)
         plots = [
@@ -75,17 +76,21 @@ def report_page(ranking: Ranking, title: str) -> str:
             charts.quality_against(ranking, "trainable_parameters", "trainable parameters"),
             charts.quality_against(ranking, "elapsed_seconds", "time in seconds"),
         ]
-    trials = ranking.trials
     names = dict.fromkeys(name for trial in trials for name in trial.summary.scores)
-    shown = [n for n in names if n != ranking.metric.name and not n.endswith(BITS_PER_BYTE.name)]
+    other_metrics = [
+        metric_named(name)
+        for name in names
+        if name != ranking.metric.name and not name.endswith(BITS_PER_BYTE.name)
+    ]
+    samples = [(trial, latest_samples(trial)) for trial in trials]
     return render(
         "page.html",
         trials,
-        others=list(map(metric_named, shown)),
+        others=other_metrics,
         title=title,
         ranking=ranking,
         overview=_overview(ranking),
-        quality=quality,
+        quality=ranking.metric.title,
         columns=formatting.short_names(ranking.label_keys),
         named=len({trial.summary.name for trial in trials}) > 1 or not ranking.label_keys,
         seeded="seed" in ranking.differing,
@@ -95,5 +100,5 @@ def report_page(ranking: Ranking, title: str) -> str:
         coloured=len(charts.COLOURS),
         faint=charts.FAINT,
         alerts=[(trial, alert) for trial in trials for alert in trial.summary.alerts],
-        samples=[(trial, row) for trial in trials if (row := latest_samples(trial))],
+        samples=[(trial, row) for trial, row in samples if row],
     )

@@ -1,4 +1,4 @@
-"""The report on one run: its scores before and after, its curves, and its mistakes."""
+"""Renders the report on one run: its scores before and after, its curves, and its mistakes."""
 
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -8,57 +8,67 @@ from runner.config.private import hide
 from runner.report import charts, mistakes
 from runner.report.page import latest_samples, render
 from runner.runs.folder import Run
-from runner.scoring.intervals import SIGNIFICANT, p_value, too_few
+from runner.scoring.comparison import Measurement, Obstacle, compare
 from runner.scoring.metrics import metric_named
 from runner.sweeps.ranking import Ranking
 
 
 def _score_rows(run: Run) -> Iterator[dict[str, Any]]:
-    summary, stored, entries = run.summary, run.row_scores, run.recipe.scorers
+    """Yields a table row for each score: its value before and after training, and the verdict."""
+    summary = run.summary
+    stored = run.row_scores
+    scorers = run.recipe.scorers
     for name, after in summary.scores.items():
-        metric, before, change = metric_named(name, entries), summary.initial_scores.get(name), ""
-        if (
-            metric.ranks_runs
-            and name in stored.rows
-            and name in stored.initial_rows
-            and before is not None
-        ):
-            change = "better" if metric.cost(after) < metric.cost(before) else "worse"
-            if p_value(metric, [stored.rows[name]], [stored.initial_rows[name]]) >= SIGNIFICANT:
-                change = "cannot be told apart" + too_few(len(stored.rows[name]))
-        values = [
+        metric = metric_named(name, scorers)
+        before = summary.initial_scores.get(name)
+        change = ""
+        if before is not None and name in stored.rows and name in stored.initial_rows:
+            trained = Measurement([after], [stored.rows[name]])
+            initial = Measurement([before], [stored.initial_rows[name]])
+            comparison = compare(metric, trained, initial)
+            if comparison.obstacle is not Obstacle.NO_DIRECTION:
+                change = comparison.text
+        sides = [
             (before, summary.initial_intervals.get(name)),
             (after, summary.intervals.get(name)),
         ]
-        yield {"metric": metric, "sides": values, "change": change}
+        yield {"metric": metric, "sides": sides, "change": change}
 
 
 def run_page(run: Run, ranking: Ranking) -> str:
-    """`ranking` holds this run alone."""
-    (trial,), recipe = ranking.trials, run.recipe
-    curves = dict.fromkeys([recipe.objective.scores[0], recipe.best_by])
+    """Returns the HTML report on a single run. `ranking` must hold that run and no other."""
+    (trial,) = ranking.trials
+    recipe = run.recipe
     with charts.chart_style():
-        own = ("train_reward", "training reward") if recipe.rewards else ("loss", "training loss")
-        plots = [charts.loss_curves(ranking, *own)]
-        plots += [charts.loss_curves(ranking, name, metric_named(name).title) for name in curves]
+        if recipe.rewards:
+            plots = [charts.loss_curves(ranking, "train_reward", "training reward")]
+        else:
+            plots = [charts.loss_curves(ranking, "loss", "training loss")]
+        for name in dict.fromkeys([recipe.objective.scores[0], recipe.best_by]):
+            plots.append(charts.loss_curves(ranking, name, metric_named(name).title))
     worst_by, worst = mistakes.worst_rows(run)
-    parent = trial.summary.lineage and trial.summary.lineage.base_run
 
-    def name_in(path: str) -> str:
+    def file_name(path: str) -> str:
         return PurePath(hide(recipe.private, path)).name
 
+    lineage = trial.summary.lineage
+    base = None
+    if lineage and lineage.base_run:
+        base = f"run {lineage.base_run}"
+    elif recipe.model.source:
+        base = file_name(recipe.model.source[0])
     return render(
         "run.html",
         [trial],
         title=f"{trial.summary.name}: {run.id}",
         summary=trial.summary,
-        base=f"run {parent}" if parent else recipe.model.source and name_in(recipe.model.source[0]),
+        base=base,
         scores=list(_score_rows(run)),
         plots=[plot for plot in plots if plot],
         confusions=mistakes.confusions(run),
         most_pairs=mistakes.MOST_PAIRS,
         worst_by=worst_by,
-        worst=[row | {"source": name_in(row["source"])} for row in worst],
+        worst=[row | {"source": file_name(row["source"])} for row in worst],
         has_metrics=bool(recipe.scorers),
         samples=latest_samples(trial),
     )

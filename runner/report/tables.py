@@ -1,4 +1,4 @@
-"""A ranking as a table for the terminal, and as `leaderboard.csv`."""
+"""Renders a ranking as a table for the terminal, and as `leaderboard.csv`."""
 
 import csv
 import io
@@ -24,7 +24,10 @@ _CSV_FIELDS = ("train_loss", "steps", "trainable_parameters",
 
 
 def ranking_table(ranking: Ranking) -> Table:
-    """One row a group. Every cell is `Text`, as rich would read markup in a string."""
+    """Returns the ranking as a terminal table, with one row for all seeds of a setting.
+
+    Every cell is a `Text`, because rich would interpret markup in a plain string.
+    """
     keys = ranking.label_keys
     in_columns = 0 < len(keys) <= _MOST_SETTING_COLUMNS
     table = Table(
@@ -37,29 +40,34 @@ def ranking_table(ranking: Ranking) -> Table:
     )
     table.add_column("#", justify="right", no_wrap=True)
     table.add_column("run", no_wrap=True)
-    for name in formatting.short_names(keys).values() if in_columns else ["recipe"]:
+    setting_names = list(formatting.short_names(keys).values()) if in_columns else ["recipe"]
+    for name in setting_names:
         table.add_column(Text(name), overflow="fold")
-    has_intervals = any(ranking.metric.name in each.summary.intervals for each in ranking.trials)
-    for name in (ranking.metric.title, *["95% interval"] * has_intervals, "steps", "time"):
+    metric = ranking.metric
+    has_intervals = any(metric.name in trial.summary.intervals for trial in ranking.trials)
+    score_names = [metric.title, "95% interval"] if has_intervals else [metric.title]
+    for name in (*score_names, "steps", "time"):
         table.add_column(Text(name), justify="right", no_wrap=True)
     table.add_column("status", no_wrap=True)
+
     for group in ranking.groups:
-        best, summaries = group.best, [trial.summary for trial in group.trials]
-        values = [
-            formatting.shortened(formatting.value_text(best.settings.get(key)), 40) for key in keys
-        ]
-        cells = [
-            str(group.place or "")
-            + "~" * any(tied and each is group for each, tied in ranking.ties),
-            "\n".join(printable(summary.id or formatting.ABSENT) for summary in summaries),
-            *(values if in_columns else [ranking.label(best)]),
-            formatting.mean_text(group),
-            *[
-                "\n".join(
-                    interval_text(each.intervals.get(ranking.metric.name)) for each in summaries
-                )
-            ]
-            * has_intervals,
+        best = group.best
+        summaries = [trial.summary for trial in group.trials]
+        place = str(group.place or "")
+        if best is not ranking.winner and ranking.is_tied(best):
+            place += "~"
+        ids = (printable(summary.id or formatting.ABSENT) for summary in summaries)
+        cells = [place, "\n".join(ids)]
+        if in_columns:
+            values = (formatting.value_text(best.settings.get(key)) for key in keys)
+            cells += [formatting.shortened(value, 40) for value in values]
+        else:
+            cells.append(ranking.label(best))
+        cells.append(formatting.mean_text(group))
+        if has_intervals:
+            intervals = (summary.intervals.get(metric.name) for summary in summaries)
+            cells.append("\n".join(map(interval_text, intervals)))
+        cells += [
             "\n".join(str(summary.steps) for summary in summaries),
             "\n".join(formatting.duration(summary.elapsed_seconds) for summary in summaries),
             group.status,
@@ -70,6 +78,7 @@ def ranking_table(ranking: Ranking) -> Table:
 
 
 def _footnotes(ranking: Ranking) -> Iterator[str]:
+    """Yields the lines under the table, which explain its symbols and give the trials' errors."""
     if any(group.spread is not None for group in ranking.groups):
         yield "± is the standard deviation over seeds."
     if any(tied for _, tied in ranking.ties):
@@ -82,15 +91,20 @@ def _footnotes(ranking: Ranking) -> Iterator[str]:
 
 
 def leaderboard_csv(ranking: Ranking) -> str:
-    """One row a trial. Seeds share their group's rank, and a trial with no place has none."""
+    """Returns the ranking as CSV, with one row for each trial.
+
+    The seeds of one setting share their rank, and a trial that could not be ranked has none.
+    """
     seeded = any(group.spread is not None for group in ranking.groups)
-    over_seeds = ["seeds_mean", "seeds_spread"] if seeded else []
-    rows: list[list[Any]] = [
-        ["rank", "id", "status", *ranking.differing, *over_seeds, *LOSS_METRICS, *_CSV_FIELDS]
-    ]
     names = dict.fromkeys(name for trial in ranking.trials for name in trial.summary.scores)
-    further, ranked_by = [name for name in names if name not in LOSS_METRICS], ranking.metric.name
-    rows[0] += [*further, f"{ranked_by}_low", f"{ranked_by}_high", "tied_with_winner"]
+    further = [name for name in names if name not in LOSS_METRICS]
+    ranked_by = ranking.metric.name
+    header = ["rank", "id", "status", *ranking.differing]
+    if seeded:
+        header += ["seeds_mean", "seeds_spread"]
+    header += [*LOSS_METRICS, *_CSV_FIELDS, *further]
+    header += [f"{ranked_by}_low", f"{ranked_by}_high", "tied_with_winner"]
+    rows: list[list[Any]] = [header]
     rows += [
         [
             group.place,
@@ -113,7 +127,7 @@ def leaderboard_csv(ranking: Ranking) -> str:
 
 
 def _csv_cell(value: Any) -> str:
-    """A setting that is text stays text, even where it looks like a number with a sign."""
+    """Returns a value as a CSV cell. Text that a spreadsheet would run as a formula is escaped."""
     if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
         return "'" + value
     return "" if isinstance(value, float) and not is_number(value) else table_cell(value)

@@ -1,4 +1,4 @@
-"""What one command asks of a run. None of it is part of the recipe, or of the id."""
+"""The options of one command for a run, which belong neither to the recipe nor to the run's id."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,21 +9,26 @@ from runner.runs.folder import Run
 
 @dataclass(frozen=True)
 class Request:
+    """How a command wants a recipe to be run, such as from scratch or only up to a pause."""
+
     fresh: bool = False
+    """Whether to set a stored run aside and train from the start, as `--fresh` asks."""
     config_dir: Path | None = None
+    """A further folder in which to look for recipes and config groups."""
     pause_at: float | None = None
-    """A share of the schedule, at which a sweep wants the run to pause."""
+    """The share of the training steps after which a sweep wants the run to pause."""
     score: str = "auto"
-    """What the sweep compares its paused trials by."""
+    """The name of the metric by which a sweep compares its paused trials."""
     group: str | None = None
-    """The sweep's name, under which trackers list the run."""
+    """The name of the sweep that the run belongs to, under which trackers list it."""
     wait: bool = False
-    """Wait for another process that holds the run, instead of refusing."""
+    """Whether to wait for another process that holds the run's lock, instead of refusing."""
     trust_code: bool = False
+    """Whether the user has allowed the code that the recipe names, with `--trust-code`."""
     arguments: Sequence[str] = ()
-    """The command line, for a message that offers variants of it."""
+    """The command-line arguments, from which a message can build a command to suggest."""
     for_fresh_run: bool = False
-    """This is a stage of a run that `--fresh` was typed for."""
+    """Whether this run is an earlier stage of a run that was started with `--fresh`."""
 
     @property
     def starts_anew(self) -> bool:
@@ -31,6 +36,7 @@ class Request:
         return self.fresh or self.for_fresh_run
 
     def for_stage(self) -> "Request":
+        """Returns the request for an earlier stage that trains this run's base model."""
         return Request(
             config_dir=self.config_dir,
             wait=True,
@@ -39,7 +45,7 @@ class Request:
         )
 
     def is_met_by(self, run: Run) -> bool:
-        """Whether the run has already been trained as far as is asked."""
+        """Returns whether the run has already been trained as far as this request asks."""
         if self.fresh or not run.exists:
             return False
         summary = run.summary
@@ -48,16 +54,23 @@ class Request:
         planned = summary.planned_steps or 0
         pause = pause_step(planned, self.pause_at)
         if pause == summary.steps and self.score not in ("auto", *summary.scores):
-            return False
+            return False  # The run paused at the right step, but lacks the sweep's score there.
         return pause is not None and pause <= summary.steps < planned and summary.status != "failed"
 
     def steps_left_in(self, run: Run | None) -> range | None:
-        """Those that it asks for. They are not known before a run has started."""
-        if self.fresh or not (run and run.exists and (summary := run.summary).planned_steps):
+        """Returns the steps that the run still has to train for this request.
+
+        They are not known, and None is returned, if the run has not started or is to start again.
+        """
+        if self.fresh or not (run and run.exists):
             return None
+        summary = run.summary
         planned = summary.planned_steps
+        if not planned:
+            return None
         return range(summary.steps, pause_step(planned, self.pause_at) or planned)
 
 
 def pause_step(planned_steps: int, share: float | None) -> int | None:
+    """Returns the step, at least 1, at this share of the schedule, or None if there is no share."""
     return None if share is None else max(1, round(planned_steps * share))

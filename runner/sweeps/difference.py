@@ -1,119 +1,123 @@
-"""What `diff` shows: how two runs differ in their settings, their data and their scores."""
+"""Finds how two runs differ in their settings, their data and their scores, for `diff`."""
 
 from pathlib import PurePath
 from typing import Any
 
 from runner.config.migrations import REVISION, revision_of
-from runner.config.objective_settings import scores_that_differ
 from runner.runs.folder import Run
 from runner.runs.identity import SCORING
 from runner.runs.summary import Lineage
-from runner.scoring.intervals import SIGNIFICANT, covers_the_same, p_value, too_few
-from runner.scoring.metrics import metric_named
-from runner.sweeps.trial_results import Trial, apart_from_seed, canonical, trial_of
+from runner.scoring.comparison import Verdict, compare
+from runner.scoring.metrics import Metric, metric_named
+from runner.sweeps.trial_results import Trial, canonical, trial_of
 
 Json = dict[str, Any]
-_BY_CONTENT = ("data.train", "data.eval", "model.source", "data.template", "vocab.tokens",
-               "train.init_from")  # fmt: skip
+_COUNTED_BY_CONTENT = ("data.train", "data.eval", "model.source", "data.template", "vocab.tokens",
+                       "train.init_from")  # fmt: skip
+_DIGITS_SHOWN = 12
 
 
-def _pairs(one: Json, other: Json) -> dict[str, list[Any]]:
-    both = {key: [one.get(key), other.get(key)] for key in one | other}
+def _differing(first: Json, second: Json) -> dict[str, list[Any]]:
+    """Returns the two values of each key on which the mappings differ."""
+    both = {key: [first.get(key), second.get(key)] for key in first | second}
     return {key: pair for key, pair in both.items() if canonical(pair[0]) != canonical(pair[1])}
 
 
-def _settings(runs: list[Run], trials: list[Trial]) -> dict[str, list[Any]]:
-    """A file counts by what it holds, as it does in the id."""
-    first, second = (
-        each.deciding_settings | {k: x for k, x in each.settings.items() if k.startswith(SCORING)}
-        for each in trials
+def _short(digest: str | None) -> str | None:
+    return digest and digest[:_DIGITS_SHOWN]
+
+
+def _shown_settings(trial: Trial) -> Json:
+    """Returns the settings that decide how a run is trained or scored."""
+    scoring = {key: value for key, value in trial.settings.items() if key.startswith(SCORING)}
+    return trial.deciding_settings | scoring
+
+
+def _setting_differences(runs: list[Run], trials: list[Trial]) -> dict[str, list[Any]]:
+    """Returns the settings that differ. Files count by content and not by path, as in the id."""
+    first, second = map(_shown_settings, trials)
+    differences = _differing(first, second)
+    first_identity, second_identity = (run.identity for run in runs)
+    if first_identity is None or second_identity is None:
+        return differences
+
+    in_id = _differing(first_identity, second_identity)
+    for section in _COUNTED_BY_CONTENT:
+        keys = [key for key in differences if f"{key}.".startswith(f"{section}.")]
+        if section not in in_id:
+            for key in keys:
+                del differences[key]
+        elif not keys:
+            edited = f"{second.get(section)}, with other contents"
+            differences[section] = [first.get(section), edited]
+    user_code = {key: list(map(_short, pair)) for key, pair in in_id.items() if "code of " in key}
+    revisions = _differing(
+        {REVISION: revision_of(first_identity)}, {REVISION: revision_of(second_identity)}
     )
-    found, hashed = _pairs(first, second), [run.identity for run in runs]
-    if hashed[0] is None or hashed[1] is None:
-        return found
-    in_id = _pairs(hashed[0], hashed[1])
-    for key in _BY_CONTENT:
-        if key not in in_id:
-            found = {k: pair for k, pair in found.items() if not f"{k}.".startswith(f"{key}.")}
-        elif not any(f"{k}.".startswith(f"{key}.") for k in found):
-            found[key] = [first.get(key), f"{second.get(key)}, with other contents"]
-    own_code = {k: [x and x[:12] for x in pair] for k, pair in in_id.items() if "code of " in k}
-    revisions = _pairs(*({REVISION: revision_of(each or {})} for each in hashed))
-    return found | own_code | revisions
+    return differences | user_code | revisions
 
 
-def _data(trial: Trial, other: Trial) -> Json:
-    """A file that the other run has too, under any name, is left out."""
-    summary, lineage = trial.summary, trial.summary.lineage or Lineage()
+def _data_facts(trial: Trial, other: Trial) -> Json:
+    """Returns a run's data files and row counts, without files that the other run also read."""
+    summary = trial.summary
+    lineage = summary.lineage or Lineage()
     shared = (other.summary.lineage or Lineage()).data_hashes.values()
-    files = {PurePath(f).name: x[:12] for f, x in lineage.data_hashes.items() if x not in shared}
+    files = {
+        f"file {PurePath(file).name}": _short(digest)
+        for file, digest in lineage.data_hashes.items()
+        if digest not in shared
+    }
     counts = summary.data.model_dump(exclude={"formats", "parts_left_out"}) if summary.data else {}
     return {
-        **{f"file {name}": digest for name, digest in files.items()},
+        **files,
         **counts,
         "train_examples": summary.train_examples,
         "eval_examples": summary.eval_examples,
-        "held_out_hash": lineage.held_out_hash and lineage.held_out_hash[:12],
-        "tokenizer_hash": lineage.tokenizer_hash and lineage.tokenizer_hash[:12],
+        "held_out_hash": _short(lineage.held_out_hash),
+        "tokenizer_hash": _short(lineage.tokenizer_hash),
     }
 
 
-def _why_not_compared(name: str, runs: list[Run], trials: list[Trial]) -> str | None:
-    recipes, (held_out, _, kind) = [run.stored_recipe for run in runs], name.rpartition("/")
-    metric, stored = metric_named(name, recipes[0].scorers), [each.row_scores for each in trials]
-    rows = [each.rows.get(name) for each in stored]
-    lineages = [each.summary.lineage or Lineage() for each in trials]
-    sets = [each.sets.get(held_out) for each in stored]
-    if not all(sets):
-        sets = [each.held_out_hash for each in lineages]
-    if any(name not in each.summary.scores for each in trials):
-        return "only one has it"
-    if sets[0] != sets[1]:
-        return "on different rows"
-    if kind in scores_that_differ(each.objective.model_dump() for each in recipes):
-        return "under different objectives"
-    if not (rows[0] and rows[1]):
-        return "no scores by row; see `eval`"
-    if len(rows[0]) != len(rows[1]) or not covers_the_same(metric, rows[0], rows[1]):
-        return "over different tokens"
-    if not metric.ranks_runs:
-        return "not one to rank by"
-    seeds_only = runs[0] != runs[1] and apart_from_seed(trials[0]) == apart_from_seed(trials[1])
-    return "only the seed differs, so the gap is noise" if seeds_only else None
+def _other_facts(trial: Trial) -> Json:
+    versions = (trial.summary.lineage or Lineage()).library_versions
+    return trial.summary.model_dump(include={"status", "steps"}) | versions
 
 
-def _score(name: str, runs: list[Run], trials: list[Trial]) -> Json:
-    values = [each.summary.scores.get(name) for each in trials]
-    found: Json = {
-        "values": values,
-        "intervals": [each.summary.intervals.get(name) for each in trials],
-        "p_value": None,
+def _score_difference(metric: Metric, first: Trial, second: Trial) -> Json:
+    """Returns the two runs' values and intervals in one metric, with the verdict on their gap."""
+    comparison = compare(metric, first.measurement(metric), second.measurement(metric))
+    if comparison.verdict is Verdict.BETTER:
+        verdict = f"{first.summary.id} is better"
+    elif comparison.verdict is Verdict.WORSE:
+        verdict = f"{second.summary.id} is better"
+    elif comparison.verdict is Verdict.SEED_ONLY:
+        verdict = "not compared: only the seed differs, so the gap is noise"
+    elif comparison.verdict is Verdict.UNTESTED:
+        verdict = "not compared: no scores by row; see `eval`"
+    else:
+        verdict = comparison.text
+    return {
+        "values": [trial.summary.scores.get(metric.name) for trial in (first, second)],
+        "intervals": [trial.summary.intervals.get(metric.name) for trial in (first, second)],
+        "p_value": comparison.p_value,
+        "verdict": verdict,
     }
-    if reason := _why_not_compared(name, runs, trials):
-        return found | {"verdict": f"not compared: {reason}"}
-    metric = metric_named(name, runs[0].stored_recipe.scorers)
-    first, second = ([each.row_scores.rows[name]] for each in trials)
-    better = min(trials, key=lambda each: metric.cost(each.summary.scores[name])).summary.id
-    chance = p_value(metric, first, second)
-    tie = "cannot be told apart" + too_few(len(first[0]))
-    verdict = f"{better} is better" if chance < SIGNIFICANT else tie
-    return found | {"p_value": chance, "verdict": verdict}
 
 
 def difference(first: Run, second: Run) -> Json:
-    """From what the runs have stored; no model is loaded. Each value is a pair."""
-    runs = [first, second]
-    trials = list(map(trial_of, runs))
-    names = dict.fromkeys(name for each in trials for name in each.summary.scores)
-    one, other = (
-        each.summary.model_dump(include={"status", "steps"})
-        | (each.summary.lineage or Lineage()).library_versions
-        for each in trials
-    )
+    """Returns how two runs differ, as `diff --json` prints it, with each value as a pair.
+
+    It uses only what the runs have stored, and loads no model.
+    """
+    one, other = trial_of(first), trial_of(second)
+    scorers = first.stored_recipe.scorers
     return {
         "runs": [first.id, second.id],
-        "settings": _settings(runs, trials),
-        "data": _pairs(_data(*trials), _data(*reversed(trials))),
-        "other": _pairs(one, other),
-        "scores": {name: _score(name, runs, trials) for name in names},
+        "settings": _setting_differences([first, second], [one, other]),
+        "data": _differing(_data_facts(one, other), _data_facts(other, one)),
+        "other": _differing(_other_facts(one), _other_facts(other)),
+        "scores": {
+            name: _score_difference(metric_named(name, scorers), one, other)
+            for name in one.summary.scores | other.summary.scores
+        },
     }

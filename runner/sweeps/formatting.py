@@ -1,4 +1,4 @@
-"""Settings and figures as short text, the same in the terminal and on the page."""
+"""Formats settings and scores as short text, for both the terminal and the HTML report."""
 
 import json
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ ABSENT = "–"
 
 
 def value_text(value: Any) -> str:
+    """Returns a setting's value as short, printable text, with a dash for None."""
     if value is None:
         return ABSENT
     if isinstance(value, float):
@@ -21,13 +22,16 @@ def value_text(value: Any) -> str:
 
 
 def shortened(text: str, width: int) -> str:
-    """Keeps the end, which is where paths and model names differ."""
+    """Returns the text on one line of at most `width` characters, cutting off its start if needed.
+
+    The end is kept, because that is where paths and model names differ.
+    """
     line = " ".join(text.split())
     return line if len(line) <= width else "…" + line[1 - width :]
 
 
 def short_names(keys: Sequence[str]) -> dict[str, str]:
-    """Each key's last part, where that alone says which key it is."""
+    """Maps each dotted key to its last part, or to itself if that part alone would be unclear."""
     ends = [key.rpartition(".")[2] for key in keys]
     vague = {"kind", "source", "train", "eval", "path"}
     return {
@@ -37,6 +41,7 @@ def short_names(keys: Sequence[str]) -> dict[str, str]:
 
 
 def label(trial: Trial, keys: Sequence[str]) -> str:
+    """Returns a label such as `rank=4, seed=1` from these keys, or else the trial's name."""
     pairs = [
         f"{name}={shortened(value_text(trial.settings[key]), 40)}"
         for key, name in short_names(keys).items()
@@ -52,6 +57,7 @@ def score_text(score: float | None) -> str:
 
 
 def mean_text(group: Group) -> str:
+    """Returns a group's mean score as text, with the standard deviation if it has several seeds."""
     spread = "" if group.spread is None else f" ± {score_text(group.spread)}"
     return score_text(group.mean) + spread
 

@@ -1,4 +1,4 @@
-"""Jobs, each a stretch of one trial's training, and how a Hydra launcher runs them."""
+"""Defines a sweep's jobs, and runs them through a Hydra launcher such as submitit."""
 
 import base64
 import json
@@ -28,29 +28,40 @@ from runner.system.console import count, log, screen
 
 @dataclass(frozen=True)
 class Job:
+    """One call that trains a recipe as far as its request asks: to a pause, or to the end."""
+
     recipe: Recipe
     request: Request
     quiet: bool = False
+    """Whether the job shows only errors on the screen."""
     steps: range | None = None
-    """Those that it will train, if that is known."""
+    """The training steps that the job will take, or None if they are not known yet."""
 
     def __call__(self) -> Run:
         screen.setLevel(logging.ERROR if self.quiet else logging.INFO)
         return experiment.run(self.recipe, self.request)
 
     def as_override(self) -> str:
-        """The whole recipe travels with the job: editing its file cannot reach a queued trial."""
+        """Returns the job encoded as one Hydra override, for a launcher to pass on.
+
+        The override holds the whole recipe, so editing its file cannot change a queued trial.
+        """
         text = json.dumps([self.recipe.model_dump(), asdict(self.request)], default=str)
         return f"++job=j{base64.b32encode(text.encode()).decode().rstrip('=')}"
 
     @classmethod
     def from_value(cls, value: str) -> "Job":
-        recipe, request = json.loads(base64.b32decode(value[1:] + "=" * (-len(value[1:]) % 8)))
-        request["config_dir"] = request["config_dir"] and Path(request["config_dir"])
+        """Returns the job that `as_override` has encoded in this value."""
+        encoded = value.removeprefix("j")
+        padding = "=" * (-len(encoded) % 8)
+        recipe, request = json.loads(base64.b32decode(encoded + padding))
+        if request["config_dir"]:
+            request["config_dir"] = Path(request["config_dir"])
         return cls(Recipe.model_validate(recipe), Request(**request))
 
 
 def _run_under_submitit(job: Job) -> Run:
+    """Runs a job inside a submitit task, in such a way that Slurm can requeue and resume it."""
     import submitit
 
     if int(os.environ.get("SLURM_RESTART_COUNT", 0)):
@@ -63,17 +74,19 @@ def _run_under_submitit(job: Job) -> Run:
         return job()
     except Interrupted as stop:
         if stop.signal_number == signals.TIME_LIMIT:
-            signal.raise_signal(stop.signal_number)  # Saved; submitit's handler now requeues.
+            # The run is saved, so submitit's handler can requeue the job.
+            signal.raise_signal(stop.signal_number)
         # Leave no result, so that a job that Slurm requeues is still waited for.
         os._exit(stop.exit_status)
 
 
 @dataclass(frozen=True)
 class Task:
-    """The function that Hydra's launchers call."""
+    """The function that Hydra's launchers call to run one job from its composed config."""
 
     request: Request
     is_single_run: bool = False
+    """Whether the command is no sweep, and only sends one run to a launcher."""
 
     def __call__(self, config: Any) -> Any:
         run_job = _run_under_submitit if "SUBMITIT_EXECUTOR" in os.environ else Job.__call__
@@ -91,10 +104,11 @@ class Task:
 
 
 Report = Callable[[int, Run | RunnerError], None]
-"""Takes a job's number and its outcome."""
+"""A callback that receives a job's index in the launched list, and its run or its error."""
 _REQUEUES = 100
 # Slurm's default, one core and its share of memory, would starve a GPU and kill the merge.
-_CORES_PER_GPU, _GB_PER_GPU = 4, 32
+_CORES_PER_GPU = 4
+_GB_PER_GPU = 32
 _GPU_KEYS = ("gres", "gpus_per_task", "gpus_per_node")
 # Slurm refuses a job that asks for one resource in two ways.
 _EXCLUDED_BY = {
@@ -105,14 +119,14 @@ _EXCLUDED_BY = {
 
 
 def ask_for_resources(launcher: Any, hardware: Hardware) -> None:
-    """Fill in from the hardware profile what the user has left at submitit's default."""
-    own_ranks = hardware.nodes == 1  # On one node, the runner starts the processes itself.
+    """Sets submitit's nodes, GPUs, cores and memory from `hardware`, unless the user set them."""
+    one_task = hardware.nodes == 1  # On one node, the runner starts the ranks itself.
     on_gpu = hardware.device == "cuda" or any(map(launcher.get, _GPU_KEYS))
     cores = hardware.threads or (_CORES_PER_GPU if on_gpu else 1)
     wanted = {
         "nodes": hardware.nodes,
-        "tasks_per_node": 1 if own_ranks else hardware.devices,
-        "cpus_per_task": cores * (hardware.devices if own_ranks else 1),
+        "tasks_per_node": 1 if one_task else hardware.devices,
+        "cpus_per_task": cores * hardware.devices if one_task else cores,
         "gpus_per_node": hardware.devices if hardware.device == "cuda" else None,
         "mem_gb": _GB_PER_GPU * hardware.devices if on_gpu else None,
         "max_num_timeout": _REQUEUES,
@@ -126,10 +140,13 @@ def ask_for_resources(launcher: Any, hardware: Hardware) -> None:
 
 @dataclass
 class HydraLauncher:
+    """Runs a sweep's jobs through the launcher that `hydra/launcher` names."""
+
     task: Task
     context: Any
     config: Any
     launched: int = 0
+    """The number of jobs launched so far, from which Hydra numbers the next ones."""
 
     def _launch(self, jobs: list[Job]) -> list[Run | RunnerError]:
         config = self.config.copy()
@@ -143,12 +160,16 @@ class HydraLauncher:
             line for line in config.hydra.overrides.task if re.fullmatch("recipe=[^,]*", line)
         ]
         shared = [*recipe, f"++output_dir={quote(jobs[0].recipe.output_dir)}"]
-        first, self.launched = self.launched, self.launched + len(jobs)
+        first = self.launched
+        self.launched += len(jobs)
         results = launcher.launch([[*shared, job.as_override()] for job in jobs], first)
         return [result.return_value for result in results]
 
     def launch(self, jobs: list[Job], report: Report) -> None:
-        # A launch asks for one set of resources.
+        """Runs the jobs and reports each outcome.
+
+        Jobs with different hardware are launched apart, as a launch asks for one set of resources.
+        """
         by_hardware: dict[Hardware, list[int]] = {}
         for number, job in enumerate(jobs):
             by_hardware.setdefault(job.recipe.hardware, []).append(number)
@@ -159,11 +180,13 @@ class HydraLauncher:
                 report(number, outcome)
 
     def _launch_despite_deaths(self, jobs: list[Job]) -> list[Run | RunnerError]:
+        """Returns each job's outcome, even if one job dies and makes the launcher raise."""
         try:
             return self._launch(jobs)
         except Exception as error:
             if len(jobs) == 1:
                 return [RunFailed(f"The launcher failed: {first_line(error)}")]
-        # The launcher does not say whose job died. Asked one by one, finished jobs answer at once.
+        # The launcher does not say which job died, so each is launched again alone. The finished
+        # ones return at once.
         again = [replace(job, request=replace(job.request, fresh=False)) for job in jobs]
         return [self._launch_despite_deaths([job])[0] for job in again]

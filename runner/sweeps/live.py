@@ -17,31 +17,39 @@ from runner.system.console import printable
 
 
 def _latest(metrics: list[dict[str, Any]], name: str, step: int) -> str:
+    """Returns the last logged value of `name` as text, with its step unless that is `step`."""
     row = next((row for row in reversed(metrics) if name in row), None)
-    return f"{row[name]:.4f}" + f" at {row['step']}" * (row["step"] != step) if row else ""
+    if row is None:
+        return ""
+    text = f"{row[name]:.4f}"
+    return text if row["step"] == step else f"{text} at {row['step']}"
 
 
 def progress_cells(entry: Entry) -> list[str]:
+    """Returns a trial's status for the table, and its step and latest losses once it has begun."""
+    run = entry.run
     with suppress(RunnerError, OSError):  # The trial's process may be renaming its folder.
-        if (run := entry.run) and run.exists:
+        if run and run.exists:
             summary, metrics = run.summary, run.metrics
             logged = metrics[-1]["step"] if metrics else 0
             step = max(logged, run.live_step if summary.status == "running" else summary.steps)
-            losses = (
-                _latest(metrics, name, step) for name in ("loss", entry.recipe.objective.scores[0])
-            )
-            status = "failed" if entry.error else summary.status
-            return [status, f"{step}/{summary.planned_steps}", *losses]
+            return [
+                "failed" if entry.error else summary.status,
+                f"{step}/{summary.planned_steps}",
+                _latest(metrics, "loss", step),
+                _latest(metrics, entry.recipe.objective.scores[0], step),
+            ]
     return ["failed" if entry.error else "waiting"]
 
 
 def live_table(trials: Trials) -> AbstractContextManager[Any]:
+    """Returns a context that shows the trials' progress on stderr, if that is a terminal."""
     console = Console(stderr=True)
 
-    def table() -> Table:
+    def draw() -> Table:
         keys = short_names(trials.space.keys)
         title = metric_named(trials.space.first.recipe.objective.scores[0]).title
-        shown = Table(*keys.values(), "status", "step", "loss", title, box=None)
+        table = Table(*keys.values(), "status", "step", "loss", title, box=None)
         rows = [
             [*(entry.values.get(key, "") for key in keys), *progress_cells(entry)]
             for entry in trials.distinct
@@ -49,9 +57,9 @@ def live_table(trials: Trials) -> AbstractContextManager[Any]:
         if len(rows) > console.height - 3:
             rows.sort(key=lambda cells: "running" not in cells)
         for cells in rows:
-            shown.add_row(*(Text(printable(cell)) for cell in cells))
-        return shown
+            table.add_row(*(Text(printable(cell)) for cell in cells))
+        return table
 
     if not sys.stderr.isatty():
         return nullcontext()
-    return Live(console=console, get_renderable=table, transient=True, refresh_per_second=1)
+    return Live(console=console, get_renderable=draw, transient=True, refresh_per_second=1)

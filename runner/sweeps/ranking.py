@@ -1,4 +1,4 @@
-"""Which trial is best, and how far that answer can be trusted."""
+"""Ranks trials by a metric, and says how far the winner's lead can be trusted."""
 
 import math
 import statistics
@@ -8,44 +8,45 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from runner.config.objective_settings import scores_that_differ
-from runner.config.scores import REWARD, name_of
-from runner.errors import UserError
-from runner.runs.summary import Lineage
-from runner.scoring.intervals import SIGNIFICANT, p_value
-from runner.scoring.metrics import (
-    ACCURACY,
-    BITS_PER_BYTE,
-    LOSS,
-    LOSS_METRICS,
-    Metric,
-    interval_text,
-    metric_named,
-)
+from runner.config.scores import ScoreName
+from runner.scoring.comparison import Comparison, Verdict, compare
+from runner.scoring.metrics import BITS_PER_BYTE, LOSS, LOSS_METRICS, Metric, interval_text
 from runner.sweeps import formatting
+from runner.sweeps.comparability import (
+    choose_metric,
+    has_many_tokenizers,
+    obstacle_to_ranking,
+    why_not_ranked,
+)
 from runner.sweeps.trial_results import (
     Group,
     Trial,
     apart_from_seed,
     differing_keys,
+    distinguishing_keys,
     is_number,
-    telling_keys,
 )
 from runner.system.console import count
 
-_FEW_EXAMPLES, _MOST_NAMED = 10, 8
+_FEW_EXAMPLES = 10
+_MOST_TIES_NAMED = 8
 STATUS_ORDER = ("finished", "paused", "running", "interrupted", "failed")
+_IS_TIED = {Verdict.TIED: True, Verdict.SEED_ONLY: True, Verdict.BETTER: False}
 
 
 @dataclass
 class Ranking:
+    """Trials in order of one metric, with a winner or the reason why there is none."""
+
     metric: Metric
     groups: list[Group]
-    """Best first."""
+    """The trials, with the seeds of one setting grouped together, best first."""
     refusal: str | None
-    """Why there is no winner."""
+    """The message that says why there is no winner, or None if there is one."""
     swept: Sequence[str] = ()
+    """The keys that the sweep varied."""
     notes: list[str] = field(default_factory=list)
+    """Sentences that qualify the verdict, such as that the winner lies on the grid's edge."""
 
     @property
     def trials(self) -> list[Trial]:
@@ -57,197 +58,170 @@ class Ranking:
 
     @cached_property
     def differing(self) -> list[str]:
+        """Returns the keys that affect results and differ between the trials."""
         return differing_keys(self.trials)
 
     @cached_property
     def label_keys(self) -> list[str]:
-        """The fewest keys that tell the trials apart, as swapping a group changes many."""
+        """Returns the keys to label trials with: the swept ones, and any more that they need.
+
+        Not every differing key is used, because swapping a Hydra config group changes many.
+        """
         keys = [key for key in self.differing if key != "seed"]
-        others = sorted(keys, key=lambda key: not key.endswith(".kind"))
-        typed = [key for key in self.swept if key in keys]
-        return list(dict.fromkeys(typed + telling_keys(self.trials, typed + others)))
+        kinds_first = sorted(keys, key=lambda key: not key.endswith(".kind"))
+        swept = [key for key in self.swept if key in keys]
+        return list(dict.fromkeys(swept + distinguishing_keys(self.trials, swept + kinds_first)))
 
     def label(self, trial: Trial) -> str:
         return formatting.label(trial, self.label_keys)
 
     @cached_property
     def rivals(self) -> list[Group]:
-        """The other finished groups. A paused trial was scored at an earlier step."""
+        """Returns the finished groups with a score, other than the winner's.
+
+        Paused trials are no rivals, because they were scored at an earlier step.
+        """
         others = [] if self.refusal else self.groups[1:]
         return [group for group in others if group.status == "finished" and group.scores]
 
-    def _rows(self, group: Group) -> list[Any]:
-        rows = [trial.row_scores.rows.get(self.metric.name) for trial in group.trials]
-        return rows if all(rows) else []
+    @cached_property
+    def comparisons(self) -> list[Comparison]:
+        """Returns the comparison of the winner's group with each of `rivals`, in their order."""
+        if not self.rivals:
+            return []
+        winner = self.groups[0].measurement(self.metric)
+        return [
+            compare(self.metric, winner, rival.measurement(self.metric)) for rival in self.rivals
+        ]
 
     @cached_property
     def ties(self) -> list[tuple[Group, bool | None]]:
-        """For each rival, whether it cannot be told from the winner; None where that is unknown.
+        """Returns each rival with whether it is tied with the winner, or None if that is unknown.
 
-        To be told apart, their gap has to stand out from both the rows' and the seeds' noise.
+        Two groups are tied unless their gap stands out from both the rows' and the seeds' noise.
         """
-        found: list[tuple[Group, bool | None]] = []
-        for group in self.rivals:
-            top, rows = self.groups[0], self._rows(group)
-            if abs(group.mean - top.mean) <= _seed_noise(top, group):
-                found.append((group, True))
-            elif rows and (own := self._rows(top)) and len(own[0]) == len(rows[0]):
-                found.append((group, p_value(self.metric, own, rows) >= SIGNIFICANT))
-            else:
-                found.append((group, None))
-        return found
+        return [
+            (rival, _IS_TIED.get(comparison.verdict))
+            for rival, comparison in zip(self.rivals, self.comparisons, strict=True)
+        ]
+
+    @cached_property
+    def _tied_by_trial(self) -> dict[int, bool | None]:
+        groups = [(self.groups[0], True), *self.ties] if self.winner else []
+        return {id(trial): tied for group, tied in groups for trial in group.trials}
 
     def is_tied(self, trial: Trial) -> bool | None:
-        """Whether it cannot be told from the winner, as the winner and its other seeds cannot."""
-        known = [(self.groups[0], True), *self.ties] if self.winner else []
-        return next((tied for group, tied in known if any(trial is t for t in group.trials)), None)
+        """Returns whether the trial cannot be told apart from the winner, or None if unknown.
+
+        The winner itself and its other seeds count as tied.
+        """
+        return self._tied_by_trial.get(id(trial))
 
     @property
     def verdict(self) -> str:
+        """Returns the text that names the winner and its ties, or says why there is no winner."""
         if self.refusal:
             return f"No winner. {self.refusal}"
+        return " ".join(filter(None, [self._winner_sentence(), self._ties_sentence()]))
+
+    def _winner_sentence(self) -> str:
         group = self.groups[0]
-        best, seeds = group.best, len(group.trials)
-        opening = "Best: " if len(self.groups) > 1 else ""
-        text = f"{opening}{self.label(best)} ({best.summary.id}), with "
+        summary = group.best.summary
+        text = "Best: " if len(self.groups) > 1 else ""
+        text += f"{self.label(group.best)} ({summary.id}), with "
         text += f"{self.metric.title} {formatting.mean_text(group)}"
-        if seeds > 1:
-            text += f" over {seeds} seeds"
-        elif interval := best.summary.intervals.get(self.metric.name):
+        if len(group.trials) > 1:
+            text += f" over {len(group.trials)} seeds"
+        elif interval := summary.intervals.get(self.metric.name):
             text += f" (95%: {interval_text(interval)})"
-        if is_number(initial := best.summary.initial_scores.get(self.metric.name)):
+        initial = summary.initial_scores.get(self.metric.name)
+        if is_number(initial):
             text += f", from {formatting.score_text(initial)} before training"
-        if tied := [self.label(group.best) for group, is_tied in self.ties if is_tied]:
-            more = f"; and {len(tied) - _MOST_NAMED} more" * (len(tied) > _MOST_NAMED)
-            text += f". It cannot be told apart from {'; '.join(tied[:_MOST_NAMED])}{more}"
-        elif self.ties and all(is_tied is False for _, is_tied in self.ties):
-            text += ". Row by row, it is better than every other finished run"
-        elif seeds > 1 and len(self.groups) == 1:
-            text += ". The runs differ only in their seed, so they cannot be told apart"
         return text + "."
 
-
-def _lineages(trials: Sequence[Trial]) -> list[Lineage]:
-    scored = [each.summary for each in trials if each.summary.status in ("finished", "paused")]
-    return [summary.lineage for summary in scored if summary.lineage and summary.scores]
-
-
-def _has_many_tokenizers(trials: Sequence[Trial]) -> bool:
-    return len({lineage.tokenizer_hash for lineage in _lineages(trials)}) > 1
-
-
-def _scored_on(trials: Sequence[Trial], metric: Metric) -> set[Any]:
-    """One value for each set of rows, or for a loss of tokens, that the trials were scored on."""
-    if metric.name in LOSS_METRICS:
-        return {lineage.held_out_hash for lineage in _lineages(trials)}
-    name, is_loss = metric.name.rpartition("/")[0], metric.kind in LOSS_METRICS
-    return {
-        (trial.row_scores.sets[name], is_loss and trial.settings.get("data.loss_on"))
-        for trial in trials
-        if name in trial.row_scores.sets
-    }
-
-
-def _objectives(trials: Sequence[Trial]) -> list[dict[str, Any]]:
-    own = (
-        [(k, x) for k, x in each.settings.items() if k.startswith("objective.")] for each in trials
-    )
-    return [{key.removeprefix("objective."): x for key, x in each} for each in own if each]
-
-
-def _usual_metric(trials: Sequence[Trial]) -> Metric:
-    objectives, many_tokenizers = _objectives(trials), _has_many_tokenizers(trials)
-    kinds = {each["kind"] for each in objectives}
-    if kinds == {"grpo"}:
-        return metric_named(REWARD)
-    on_pairs = kinds and not kinds & {"sft", "grpo"}
-    if on_pairs and (many_tokenizers or scores_that_differ(objectives)):
-        return ACCURACY
-    return BITS_PER_BYTE if many_tokenizers else LOSS
-
-
-def choose_metric(trials: Sequence[Trial], name: str) -> Metric:
-    if name == "auto":
-        return _usual_metric(trials)
-    keys = ("objective.rewards", "metrics")
-    entries = [entry for trial in trials for key in keys for entry in trial.settings.get(key) or []]
-    known = dict.fromkeys(
-        [*LOSS_METRICS, *map(name_of, entries), *(n for t in trials for n in t.summary.scores)]
-    )
-    if name not in known and name.rpartition("/")[2] not in known:
-        raise UserError(f"Cannot rank by {name}; choose auto, {' or '.join(known)}.")
-    return metric_named(name, entries)
+    def _ties_sentence(self) -> str:
+        tied = [self.label(group.best) for group, is_tied in self.ties if is_tied]
+        if len(tied) > _MOST_TIES_NAMED:
+            tied[_MOST_TIES_NAMED:] = [f"and {len(tied) - _MOST_TIES_NAMED} more"]
+        if tied:
+            return f"It cannot be told apart from {'; '.join(tied)}."
+        if self.ties and all(is_tied is False for _, is_tied in self.ties):
+            return "Row by row, it is better than every other finished run."
+        if len(self.groups) == 1 and len(self.groups[0].trials) > 1:
+            return "The runs differ only in their seed, so they cannot be told apart."
+        return ""
 
 
 def rank(trials: Sequence[Trial], metric: str = "auto", swept: Sequence[str] = ()) -> Ranking:
-    chosen, many_tokenizers = choose_metric(trials, metric), _has_many_tokenizers(trials)
-    obstacle = None
-    if len(_scored_on(trials, chosen)) > 1:
-        obstacle = (
-            "The runs were scored on different held-out data, so their scores cannot be compared. "
-            "Give them the same data.eval and data.loss_on."
-        )
-    elif many_tokenizers and chosen.kind == LOSS.name:
-        obstacle = (
-            "The runs use different tokenizers, so their losses per token cannot be compared. "
-            f"Rank them by {BITS_PER_BYTE.name}."
-        )
-    elif chosen.name in scores_that_differ(_objectives(trials)):
-        obstacle = (
-            f"The runs' objectives give {chosen.name} different meanings. Rank them by a metric"
-            + f", or by {ACCURACY.name}" * (chosen is LOSS)
-            + "."
-        )
-    groups = _ordered_groups(trials, chosen, by_score=obstacle is None)
-    ranking = Ranking(chosen, groups, obstacle or _nothing_to_rank(groups, chosen), swept)
-    if many_tokenizers and chosen is BITS_PER_BYTE and not obstacle:
+    """Ranks the trials by the named metric. `swept` are the keys that a sweep varied.
+
+    If the scores cannot be compared, there is no winner and trials are ordered by progress only.
+    """
+    chosen = choose_metric(trials, metric)
+    obstacle = why_not_ranked(trials, chosen)
+    groups = _group_seeds(trials, chosen)
+    if obstacle:
+        groups.sort(key=lambda group: (_progress(group.best), not group.scores))
+        return Ranking(chosen, groups, obstacle, swept)
+
+    _assign_places(groups, chosen)
+    ranking = Ranking(chosen, groups, _why_nothing_to_rank(groups, chosen), swept)
+    if chosen is BITS_PER_BYTE and has_many_tokenizers(trials):
         ranking.notes.append("The tokenizers differ, so the scores are bits per byte.")
-    if not ranking.refusal:
-        ranking.notes += [*_edge_notes(ranking), *_noise_notes(ranking), *_gap_notes(ranking)]
+    if ranking.winner:
+        ranking.notes += [*_edge_notes(ranking), *_noise_notes(ranking), *_limit_notes(ranking)]
     return ranking
 
 
 def _progress(trial: Trial) -> tuple[int, int]:
-    """Sorts finished trials first, then paused ones from the furthest back."""
+    """Returns a sort key that puts finished trials first, then paused ones with the most steps."""
     summary = trial.summary
     return STATUS_ORDER.index(summary.status), -summary.steps if summary.status == "paused" else 0
 
 
-def _ordered_groups(trials: Sequence[Trial], metric: Metric, by_score: bool) -> list[Group]:
+def _group_seeds(trials: Sequence[Trial], metric: Metric) -> list[Group]:
+    """Groups the trials that differ only in their seed. A trial without a score stays alone."""
     members: dict[Any, list[Trial]] = {}
     repeats: Counter[Any] = Counter()
     for trial in trials:
-        experiment = apart_from_seed(trial), _progress(trial)
+        setting = apart_from_seed(trial), trial.experiment, _progress(trial)
         # The same seed twice says nothing about noise, so a repeat starts another group.
-        repeats[seeded := (experiment, trial.settings.get("seed"))] += 1
-        key = id(trial) if trial.score(metric) is None else (experiment, repeats[seeded])
+        with_seed = setting, trial.settings.get("seed")
+        repeats[with_seed] += 1
+        key = id(trial) if trial.score(metric) is None else (setting, repeats[with_seed])
         members.setdefault(key, []).append(trial)
     groups = []
     for seeds in members.values():
         seeds.sort(key=lambda trial: metric.cost(trial.score(metric) or 0))
-        groups.append(Group(seeds, [x for each in seeds if (x := each.score(metric)) is not None]))
-    groups.sort(
-        key=lambda group: (
-            _progress(group.best),
-            not group.scores,
-            by_score and metric.cost(group.mean),
-            by_score and _mean_loss(group),  # Shares of hits are often equal.
-        )
-    )
-    if by_score:
-        for place, group in enumerate((group for group in groups if group.scores), start=1):
-            group.place = place
+        scores = [trial.score(metric) for trial in seeds]
+        groups.append(Group(seeds, [score for score in scores if score is not None]))
     return groups
 
 
+def _assign_places(groups: list[Group], metric: Metric) -> None:
+    """Sorts the groups in place by progress and then score, and numbers those with a score."""
+    # Accuracies are often equal. The loss then decides, if it can be compared.
+    trials = [trial for group in groups for trial in group.trials]
+    loss_breaks_ties = metric is LOSS or not obstacle_to_ranking(trials, LOSS)
+
+    def order(group: Group) -> tuple[Any, ...]:
+        tie_break = _mean_loss(group) if loss_breaks_ties else 0
+        return _progress(group.best), not group.scores, metric.cost(group.mean), tie_break
+
+    groups.sort(key=order)
+    for place, group in enumerate((group for group in groups if group.scores), start=1):
+        group.place = place
+
+
 def _mean_loss(group: Group) -> float:
-    return statistics.fmean(each.summary.scores.get(LOSS.name, math.inf) for each in group.trials)
+    return statistics.fmean(trial.summary.scores.get(LOSS.name, math.inf) for trial in group.trials)
 
 
-def _nothing_to_rank(groups: list[Group], metric: Metric) -> str | None:
+def _why_nothing_to_rank(groups: list[Group], metric: Metric) -> str | None:
+    """Returns a message if none of the sorted groups is finished and has a score, or else None."""
     if not groups or groups[0].status != "finished":
-        failed = groups and all(group.status == "failed" for group in groups)
-        return "Every run failed." if failed else "No run has finished."
+        all_failed = groups and all(group.status == "failed" for group in groups)
+        return "Every run failed." if all_failed else "No run has finished."
     if groups[0].scores:
         return None
     evaluated = any(group.best.summary.eval_examples for group in groups)
@@ -256,9 +230,10 @@ def _nothing_to_rank(groups: list[Group], metric: Metric) -> str | None:
 
 
 def _edge_notes(ranking: Ranking) -> Iterator[str]:
+    """Yields a note for each swept key whose best value is the smallest or the largest tried."""
     for key in ranking.swept:
-        # Failed trials count: a rate that diverged has been tried.
-        tried = {value for trial in ranking.trials if is_number(value := trial.settings.get(key))}
+        # Failed trials count, because a learning rate that diverged has been tried.
+        tried = set(filter(is_number, (trial.settings.get(key) for trial in ranking.trials)))
         value = ranking.groups[0].best.settings.get(key)
         if key != "seed" and len(tried) >= 3 and value in (min(tried), max(tried)):
             end = "smallest" if value == min(tried) else "largest"
@@ -268,46 +243,53 @@ def _edge_notes(ranking: Ranking) -> Iterator[str]:
             )
 
 
-def _seed_noise(*pair: Group) -> float:
-    """Two standard errors of the gap between the means, or 0 if neither has several seeds."""
-    variances = [group.spread**2 for group in pair if group.spread is not None] or [0]
-    return 2 * math.sqrt(statistics.fmean(variances) * sum(1 / len(each.scores) for each in pair))
-
-
 def _noise_notes(ranking: Ranking) -> Iterator[str]:
-    top = ranking.groups[0]
-    for second in ranking.rivals[:1]:
-        if (noise := _seed_noise(top, second)) and (lead := abs(second.mean - top.mean)) <= noise:
-            yield (
-                f"The winner is within the seeds' noise of the runner-up, "
-                f"{ranking.label(second.best)}: it leads by {lead:.4f}, and the noise is "
-                f"{noise:.4f}."
-            )
-
-
-def _gap_notes(ranking: Ranking) -> Iterator[str]:
-    """What the winner's score leaves out."""
-    top = ranking.groups[0]
-    experiment = apart_from_seed(top.best)
-    if left_out := sum(
-        apart_from_seed(trial) == experiment and group.status != "finished"
-        for group in ranking.groups
-        for trial in group.trials
-    ):
-        yield f"The winner's score leaves out {count(left_out, 'seed')} that did not finish."
-    if 0 < (rows := top.best.summary.eval_examples or 0) < _FEW_EXAMPLES:
-        yield f"The scores rest on only {count(rows, 'held-out example')}; data.eval can give more."
-    if unknown := sum(
-        tied is None and bool(group.best.summary.path) for group, tied in ranking.ties
-    ):
+    """Yields a note if the winner's lead over the runner-up is within the noise between seeds."""
+    if not ranking.rivals:
+        return
+    runner_up = ranking.rivals[0]
+    lead = abs(runner_up.mean - ranking.groups[0].mean)
+    noise = ranking.comparisons[0].seed_noise
+    if noise and lead <= noise:
         yield (
-            f"{count(unknown, 'run')} could not be compared with the winner row by row, for want "
-            "of stored scores for each row. `eval RUN RUN` compares any runs."
+            f"The winner is within the seeds' noise of the runner-up, "
+            f"{ranking.label(runner_up.best)}: it leads by {lead:.4f}, and the noise is "
+            f"{noise:.4f}."
         )
-    task = [
-        name for name in top.best.summary.scores if name not in LOSS_METRICS and "/" not in name
+
+
+def _limit_notes(ranking: Ranking) -> Iterator[str]:
+    """Yields notes on what the ranking leaves out, such as unfinished seeds and unscored runs."""
+    winner = ranking.groups[0].best
+    setting = apart_from_seed(winner)
+    unfinished = [trial for trial in ranking.trials if trial.summary.status != "finished"]
+    left_out = sum(apart_from_seed(trial) == setting for trial in unfinished)
+    if left_out:
+        yield f"The winner's score leaves out {count(left_out, 'seed')} that did not finish."
+
+    examples = winner.summary.eval_examples or 0
+    if 0 < examples < _FEW_EXAMPLES:
+        few = count(examples, "held-out example")
+        yield f"The scores rest on only {few}; data.eval can give more."
+
+    untested = [group for group, tied in ranking.ties if tied is None and group.best.summary.path]
+    if untested:
+        yield (
+            f"{count(len(untested), 'run')} could not be compared with the winner row by row, for "
+            "want of stored scores for each row. `eval RUN RUN` compares any runs."
+        )
+
+    task_scores = [
+        name
+        for name in winner.summary.scores
+        if name not in LOSS_METRICS and not ScoreName.parse(name).held_out_set
     ]
-    if task and ranking.rivals and ranking.metric.name in LOSS_METRICS:
-        yield f"The ranking is by loss. sweep.metric={task[0]} or report --metric changes that."
-    if unscored := sum(group.status == "finished" and not group.scores for group in ranking.groups):
+    if task_scores and ranking.rivals and ranking.metric.name in LOSS_METRICS:
+        yield (
+            f"The ranking is by loss. sweep.metric={task_scores[0]} or report --metric changes "
+            "that."
+        )
+
+    unscored = sum(group.status == "finished" and not group.scores for group in ranking.groups)
+    if unscored:
         yield f"Not ranked, for want of a held-out score: {count(unscored, 'finished run')}."

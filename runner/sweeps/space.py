@@ -1,4 +1,4 @@
-"""What a sweep varies: axes from the command line and from the recipe."""
+"""Reads the keys and values that a sweep varies, from the command line and from the recipe."""
 
 import itertools
 import math
@@ -19,81 +19,108 @@ from runner.config.overrides import (
 )
 from runner.errors import UserError
 
-RATE, RANK = "train.learning_rate", "adapter.rank"
+RATE = "train.learning_rate"
+RANK = "adapter.rank"
 Point = tuple[str, ...]
-"""One `key=value` for each axis."""
+"""The swept values of one trial, as one `key=value` override for each swept key."""
 
 
 @dataclass(frozen=True)
 class Axis:
+    """One swept key, with the values that it takes."""
+
     key: str
     values: list[str]
-    """The choices, or the two ends of an interval."""
+    """The values to choose from, as text. For an interval, these are its two ends."""
     interval: IntervalSweep | None = None
 
     @classmethod
     def of(cls, override: Override) -> "Axis":
-        key, sweep = override.key_or_group, override.value()
+        key = override.key_or_group
+        sweep = override.value()
         if isinstance(sweep, IntervalSweep):
             return cls(key, [str(sweep.start), str(sweep.end)], sweep)
         if not override.is_sweep_override():
             return cls(key, [typed_value(override)])
         return cls(key, sweep_values(override))
 
-    def lines(self) -> list[str]:
+    def overrides(self) -> list[str]:
         return [f"{self.key}={value}" for value in self.values]
 
 
 @dataclass(frozen=True)
 class Space:
+    """All the recipes that a sweep can try."""
+
     fixed: list[str]
+    """The command-line overrides that all trials share."""
     axes: list[Axis]
     first: Composed
-    """One point of the sweep, whose `sweep` and `hydra` settings stand for all."""
+    """The recipe at each axis's first value. Its `sweep` and `hydra` settings apply to all."""
     compose: Composer
 
     @property
     def keys(self) -> list[str]:
-        searched = [RANK, RATE] * (self.first.recipe.sweep.kind == "auto")
-        return list(dict.fromkeys([*(axis.key for axis in self.axes), *searched]))
+        """Returns the keys that vary between trials, including those that `sweep=auto` searches."""
+        keys = [axis.key for axis in self.axes]
+        if self.first.recipe.sweep.kind == "auto":
+            keys += [RANK, RATE]
+        return list(dict.fromkeys(keys))
 
     def grid(self) -> list[Point]:
+        """Returns every combination of the axes' values. Refuses an axis that is an interval."""
         if ranges := [axis.key for axis in self.axes if axis.interval]:
             raise UserError(f"{ranges[0]}: an interval needs sweep=tpe.")
-        return list(itertools.product(*(axis.lines() for axis in self.axes)))
+        return list(itertools.product(*(axis.overrides() for axis in self.axes)))
 
     def corners(self) -> list[Point]:
-        """Each choice and each end of an interval, once."""
-        start = [axis.lines()[0] for axis in self.axes]
+        """Returns a point for each choice and each end of an interval, varying one axis at a time.
+
+        A TPE sweep checks these before it starts, as it cannot know its trials in advance.
+        """
+        start = [axis.overrides()[0] for axis in self.axes]
         points = [
-            (*start[:number], line, *start[number + 1 :])
+            (*start[:number], override, *start[number + 1 :])
             for number, axis in enumerate(self.axes)
-            for line in axis.lines()
+            for override in axis.overrides()
         ]
         return list(dict.fromkeys(points)) or [()]
 
 
 def read_space(arguments: Sequence[str], config_dir: Path | None) -> Space:
-    typed = parse_overrides(arguments)
-    fixed = [str(each.input_line) for each in typed if not each.is_sweep_override()]
-    axes = [Axis.of(each) for each in typed if each.is_sweep_override()]
+    """Returns the search space that the command-line overrides and the recipe define together."""
+    overrides = parse_overrides(arguments)
+    fixed = [str(override.input_line) for override in overrides if not override.is_sweep_override()]
+    axes = [Axis.of(override) for override in overrides if override.is_sweep_override()]
     compose = Composer(config_dir)
-    first = compose([*fixed, *(axis.lines()[0] for axis in axes)])
-    in_recipe = dict(first.hydra.sweeper.get("params") or {}) | first.recipe.sweep.over
-    if first.recipe.sweep.kind == "auto":
-        if any(axis.key == RATE for axis in axes):
-            raise UserError(f"{RATE}: sweep=auto finds the rate. Type one to start from, or none.")
-        if listed := [key for key in (RANK, RATE) if in_recipe.pop(key, None) is not None]:
-            first.notices.append(
-                f"sweep=auto replaces the recipe's list of {' and '.join(listed)}."
-            )
-    for key, values in in_recipe.items():
-        if key.lstrip("+") not in {each.key_or_group for each in typed}:
-            text = f"choice({','.join(map(spell, values))})" if isinstance(values, list) else values
-            axes.append(Axis.of(parse_override(f"{key}={text}")))
-    if own := [axis.key for axis in axes if axis.key.split(".")[0] in ("sweep", "output_dir")]:
-        raise UserError(f"{own[0]}: a sweep takes one value of it.")
+    first = compose([*fixed, *(axis.overrides()[0] for axis in axes)])
+    if first.recipe.sweep.kind == "auto" and any(axis.key == RATE for axis in axes):
+        raise UserError(f"{RATE}: sweep=auto finds the rate. Type one to start from, or none.")
+    axes += _recipe_axes(first, {override.key_or_group for override in overrides})
+    for axis in axes:
+        if axis.key.split(".")[0] in ("sweep", "output_dir"):
+            raise UserError(f"{axis.key}: a sweep takes one value of it.")
+    # Only a sweeper that tries every combination is limited. The others sample from the space.
     is_ours_or_basic = first.hydra.sweeper._target_.endswith((".RecipeSweeper", ".BasicSweeper"))
-    if is_ours_or_basic and first.recipe.sweep.kind != "tpe":  # The others only draw from it.
+    if is_ours_or_basic and first.recipe.sweep.kind != "tpe":
         require_few_enough(math.prod(len(axis.values) for axis in axes))
     return Space(fixed, axes, first, compose)
+
+
+def _recipe_axes(composed: Composed, overridden_keys: set[str]) -> list[Axis]:
+    """Returns the axes that the recipe lists, except for keys that the command line overrides.
+
+    Under `sweep=auto`, lists of rates and ranks are left out too, and `composed` gets a notice.
+    """
+    listed = dict(composed.hydra.sweeper.get("params") or {}) | composed.recipe.sweep.over
+    if composed.recipe.sweep.kind == "auto":
+        replaced = " and ".join(key for key in (RANK, RATE) if listed.get(key) is not None)
+        if replaced:
+            composed.notices.append(f"sweep=auto replaces the recipe's list of {replaced}.")
+        listed = {key: values for key, values in listed.items() if key not in (RANK, RATE)}
+    axes = []
+    for key, values in listed.items():
+        if key.lstrip("+") not in overridden_keys:
+            text = f"choice({','.join(map(spell, values))})" if isinstance(values, list) else values
+            axes.append(Axis.of(parse_override(f"{key}={text}")))
+    return axes

@@ -1,4 +1,4 @@
-"""Which trials train how far: all of them, the best of each rung, or what Optuna proposes."""
+"""Successive halving and TPE, which compare trials at pauses (rungs) and stop the weak ones."""
 
 import math
 from collections.abc import Iterable
@@ -7,114 +7,217 @@ from statistics import fmean
 from typing import Any
 
 from runner.config.groups import Halving, Tpe
+from runner.config.schema import Recipe
+from runner.data.scan import scan_data
+from runner.errors import UserError
 from runner.runs.request import pause_step
-from runner.scoring.metrics import metric_named
-from runner.sweeps.ranking import choose_metric
+from runner.scoring.comparison import Measurement, Obstacle, obstacle_among
+from runner.scoring.metrics import ACCURACY, LOSS, Metric, metric_named
+from runner.scoring.sets import held_out_sets
+from runner.sweeps.comparability import (
+    default_metric,
+    explain,
+    obstacle_to_ranking,
+    why_not_ranked,
+)
 from runner.sweeps.space import RATE, Axis, Point
 from runner.sweeps.trials import Entry, Trials
 from runner.system.console import count, log
 
 
-def scores_at(
+def _planned_measurement(recipe: Recipe, metric: Metric) -> Measurement:
+    """Returns what is known before training about how the recipe will be scored in a metric."""
+    if metric.held_out_set:
+        sets = {held_out.name: held_out for held_out in held_out_sets(recipe)}
+        scan = sets[metric.held_out_set].scan
+        digest: str | None = sets[metric.held_out_set].digest
+    else:
+        scan = scan_data(recipe)
+        digest = scan.held_out_hash
+    return Measurement(
+        set_digest=digest,
+        has_pairs=scan.kind == "pairs",
+        objective=recipe.objective.model_dump(),
+        loss_on=recipe.data.loss_on if scan.has_conversations else None,
+    )
+
+
+def require_comparable_recipes(entries: list[Entry]) -> None:
+    """Refuses, before any training, trials whose recipes show that they cannot be compared.
+
+    A difference that shows only in the tokens, as from `data.max_length`, is found at a rung.
+    """
+    first = entries[0].recipe
+    if first.sweep.metric == "auto":
+        metric = default_metric([entry.as_trial() for entry in entries])
+    else:
+        metric = metric_named(first.sweep.metric, first.scorers)
+    planned = [_planned_measurement(entry.recipe, metric) for entry in entries]
+    obstacle = obstacle_among(metric, planned)
+    all_hold_out_rows = all(scan_data(entry.recipe).held_out_hash for entry in entries)
+    if obstacle is Obstacle.OTHER_ROWS or not all_hold_out_rows:
+        raise UserError(
+            f"sweep={first.sweep.kind} compares trials, so they need the same held-out data. "
+            "Set data.eval."
+        )
+    if obstacle:
+        alternatives = [ACCURACY.name] if metric is LOSS and planned[0].has_pairs else []
+        reason = explain(obstacle, metric, alternatives)
+        raise UserError(f"sweep={first.sweep.kind} compares trials as they train. {reason}")
+
+
+def _require_comparable_scores(trials: Trials, entries: list[Entry]) -> None:
+    """Stops the sweep at a rung if the entries' scores in its metric cannot be compared."""
+    settings = trials.space.first.recipe.sweep
+    metric = _metric_for(trials, settings.metric)
+    if reason := why_not_ranked([entry.as_trial() for entry in entries], metric):
+        raise UserError(
+            f"sweep={settings.kind} compares trials as they train. {reason} "
+            "The trials are kept, and a sweep by another metric continues them."
+        )
+
+
+def _without_failed(entries: Iterable[Entry]) -> list[Entry]:
+    return [entry for entry in entries if not entry.error]
+
+
+def _launched(trials: Trials) -> list[Entry]:
+    """Returns the trials that this command has launched and that have not failed."""
+    return _without_failed(entry for entry in trials.distinct if entry.launched)
+
+
+def _metric_for(trials: Trials, name: str) -> Metric:
+    """Returns the named metric, or for `auto` the one that suits the trials launched so far."""
+    if name == "auto":
+        return default_metric([entry.as_trial() for entry in _launched(trials)])
+    return metric_named(name, trials.space.first.recipe.scorers)
+
+
+def costs_at(
     trials: Trials, entries: list[Entry], share: float | None, name: str
 ) -> dict[Entry, float]:
-    """Lower is better. A trial that an earlier command took past the rung unscored is left out."""
-    scored = [entry.as_trial() for entry in trials.distinct if entry.launched and not entry.error]
-    metric = (
-        choose_metric(scored, name)
-        if name == "auto"
-        else metric_named(name, trials.space.first.recipe.scorers)
-    )
-    scores = {}
+    """Returns each entry's score at a share of its schedule, signed so that lower is better.
+
+    A `share` of None means the end. A trial that an earlier command trained past that step without
+    scoring it there is left out.
+    """
+    metric = _metric_for(trials, name)
+    costs = {}
     for entry in entries:
         trial = entry.as_trial()
         step = pause_step(trial.summary.planned_steps or 0, share)
         at_rung = [row for row in trial.metrics if row["step"] == step and metric.name in row]
         if at_rung:
-            scores[entry] = metric.cost(at_rung[0][metric.name])
+            costs[entry] = metric.cost(at_rung[0][metric.name])
         elif (step is None or trial.summary.steps < step) and metric.name in trial.summary.scores:
-            scores[entry] = metric.cost(trial.summary.scores[metric.name])
-    return scores
-
-
-def _healthy(entries: list[Entry]) -> list[Entry]:
-    return [entry for entry in entries if not entry.error]
+            costs[entry] = metric.cost(trial.summary.scores[metric.name])
+    return costs
 
 
 def by_setting(entries: Iterable[Entry]) -> list[list[Entry]]:
-    """Seeds of one setting stay together, and count by their mean."""
+    """Groups the entries that differ only in their seed."""
     groups: dict[Point, list[Entry]] = {}
     for entry in entries:
-        groups.setdefault(entry.setting("seed"), []).append(entry)
+        groups.setdefault(entry.point_without("seed"), []).append(entry)
     return list(groups.values())
 
 
-def _met_rung(entries: list[Entry], share: float) -> float:
-    """The share to pause at: this rung, or just past it if earlier commands paused trials there."""
-    shares = [share]
-    name = entries[0].recipe.objective.scores[0] if entries else ""
-    for run in (entry.run for entry in entries if entry.run and entry.run.exists):
-        if (summary := run.summary).status == "paused" and (planned := summary.planned_steps):
-            rung = pause_step(planned, share) or 0
-            scored = [row["step"] for row in run.metrics if name in row]
-            step = min((each for each in scored if each >= rung), default=0)
-            if rung < step < 2 * rung:
-                shares.append(step / planned)
+def _share_to_pause_at(entries: list[Entry], rung: float) -> float:
+    """Returns the share of the schedule at which to compare the entries for this rung.
+
+    That is the rung itself, unless an earlier command paused a trial later, but less than twice as
+    far. All trials then pause there, so that the stored one can compete.
+    """
+    shares = [rung]
+    for entry in entries:
+        if not (entry.run and entry.run.exists):
+            continue
+        summary = entry.run.summary
+        if summary.status != "paused" or not summary.planned_steps:
+            continue
+        rung_step = pause_step(summary.planned_steps, rung) or 0
+        name = entries[0].recipe.objective.scores[0]
+        scored_steps = [row["step"] for row in entry.run.metrics if name in row]
+        next_scored = min((step for step in scored_steps if step >= rung_step), default=0)
+        if rung_step < next_scored < 2 * rung_step:
+            shares.append(next_scored / summary.planned_steps)
     return max(shares)
 
 
+def _rank_at_rung(
+    trials: Trials, entries: list[Entry], share: float, name: str
+) -> list[list[Entry]]:
+    """Returns the entries that have a score at this rung, grouped by setting, best first."""
+    _require_comparable_scores(trials, entries)
+    costs = costs_at(trials, entries, share, name)
+    # Early on, many trials have the same accuracy. The loss then decides, if it can be compared.
+    tie_breaks = {}
+    if name != "auto":
+        results = [entry.as_trial() for entry in entries]
+        if not obstacle_to_ranking(results, _metric_for(trials, "auto")):
+            tie_breaks = costs_at(trials, entries, share, "auto")
+
+    def mean_costs(seeds: list[Entry]) -> tuple[float, float]:
+        cost = fmean(costs[entry] for entry in seeds)
+        return cost, fmean(tie_breaks.get(entry, math.inf) for entry in seeds)
+
+    return sorted(by_setting(costs), key=mean_costs)
+
+
 def _at_next_higher_rate(leader: Entry, entries: list[Entry]) -> list[Entry]:
-    """The leader's settings at that rate, with all their seeds."""
+    """Returns the entries, of any seed, with the leader's settings and the next higher rate."""
     rates = {
         entry: entry.recipe.train.learning_rate
         for entry in entries
-        if entry.setting("seed", RATE) == leader.setting("seed", RATE)
+        if entry.point_without("seed", RATE) == leader.point_without("seed", RATE)
     }
     higher = min((rate for rate in rates.values() if rate > rates[leader]), default=None)
     return [entry for entry, rate in rates.items() if rate == higher]
 
 
 def halving(trials: Trials, settings: Halving) -> None:
-    going, leader = trials.distinct, None
+    """Trains all trials to the first rung, and only the best of each rung further."""
+    active = trials.distinct
+    leader = None
     for rung in sorted(settings.rungs):
-        share = rung if trials.request.fresh else _met_rung(going, rung)
-        trials.advance(going, share)
-        going = _healthy(going)
-        # Early on, many trials have the same share of hits. Their losses then decide.
-        scores, losses = (
-            scores_at(trials, going, share, name) for name in (settings.metric, "auto")
-        )
-        ranked = sorted(
-            by_setting(scores),
-            key=lambda group: [
-                fmean(by.get(each, math.inf) for each in group) for by in (scores, losses)
-            ],
-        )
-        leader = ranked[0][0] if ranked else leader
-        stopped = list(chain(*ranked[math.ceil(len(ranked) / settings.reduction) :]))
-        going = [entry for entry in going if entry not in stopped]
-        log.info(f"At {share:.0%} of the schedule, {count(len(going), 'trial')} left.")
+        share = rung if trials.request.fresh else _share_to_pause_at(active, rung)
+        trials.advance(active, share)
+        active = _without_failed(active)
+        ranked = _rank_at_rung(trials, active, share, settings.metric)
+        if ranked:
+            leader = ranked[0][0]
+        survivors = math.ceil(len(ranked) / settings.reduction)
+        stopped = set(chain(*ranked[survivors:]))
+        active = [entry for entry in active if entry not in stopped]
+        log.info(f"At {share:.0%} of the schedule, {count(len(active), 'trial')} left.")
     # A high rate's loss is noisy until the schedule lowers it, later than any affordable rung.
     if leader and settings.try_higher_rate:
-        for twin in _healthy(_at_next_higher_rate(leader, trials.distinct)):
-            if twin not in going:
-                log.info(f"Also finishing {twin.label}, as high rates look bad early.")
-                going.insert(0, twin)
-    trials.advance(going, None)
+        for entry in _without_failed(_at_next_higher_rate(leader, trials.distinct)):
+            if entry not in active:
+                log.info(f"Also finishing {entry.label}, as high rates look bad early.")
+                active.insert(0, entry)
+    trials.advance(active, None)
 
 
 def _suggest(proposal: Any, axis: Axis) -> str:
-    if interval := axis.interval:
-        low, high, logarithmic = interval.start or 0, interval.end or 0, "log" in interval.tags
-        if isinstance(low, int) and isinstance(high, int):
-            return f"{axis.key}={proposal.suggest_int(axis.key, low, high, log=logarithmic)}"
-        value = proposal.suggest_float(axis.key, low, high, log=logarithmic)
-        return f"{axis.key}={min(max(float(f'{value:.3g}'), low), high)}"
-    return f"{axis.key}={proposal.suggest_categorical(axis.key, axis.values)}"
+    """Returns the `key=value` override that an Optuna trial proposes for one axis."""
+    interval = axis.interval
+    if not interval:
+        return f"{axis.key}={proposal.suggest_categorical(axis.key, axis.values)}"
+    low, high = interval.start or 0, interval.end or 0
+    logarithmic = "log" in interval.tags
+    if isinstance(low, int) and isinstance(high, int):
+        return f"{axis.key}={proposal.suggest_int(axis.key, low, high, log=logarithmic)}"
+    value = proposal.suggest_float(axis.key, low, high, log=logarithmic)
+    rounded = float(f"{value:.3g}")
+    return f"{axis.key}={min(max(rounded, low), high)}"
 
 
 def tpe(trials: Trials, settings: Tpe, at_a_time: int) -> None:
-    """The search is seeded and runs are reused, so replaying it continues an interrupted sweep."""
+    """Trains the trials that Optuna proposes, and stops those that are below the median at a rung.
+
+    The search is seeded and stored runs are reused, so repeating it continues an interrupted sweep.
+    """
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -124,22 +227,27 @@ def tpe(trials: Trials, settings: Tpe, at_a_time: int) -> None:
         pruner=optuna.pruners.MedianPruner(n_startup_trials=min(warm_up, 3)),
     )
     states = optuna.trial.TrialState
-    while (left := settings.trials - len(study.trials)) > 0:
-        proposals = [study.ask() for _ in range(min(left, at_a_time))]
-        points = [tuple(_suggest(each, axis) for axis in trials.space.axes) for each in proposals]
-        going = dict(zip(proposals, trials.enter(trials.prepare(points)), strict=True))
+    while len(study.trials) < settings.trials:
+        batch_size = min(settings.trials - len(study.trials), at_a_time)
+        proposals = [study.ask() for _ in range(batch_size)]
+        axes = trials.space.axes
+        points = [tuple(_suggest(proposal, axis) for axis in axes) for proposal in proposals]
+        active = dict(zip(proposals, trials.register(trials.prepare(points)), strict=True))
         for rung, share in enumerate([*sorted(settings.rungs), None]):
-            trials.advance(list(going.values()), share)
-            scores = scores_at(trials, _healthy(list(going.values())), share, settings.metric)
-            for proposal, entry in list(going.items()):
+            trials.advance(list(active.values()), share)
+            entries = _without_failed(active.values())
+            # The first trial stands for all earlier batches, which were compared with it.
+            _require_comparable_scores(trials, [*_launched(trials)[:1], *entries])
+            costs = costs_at(trials, entries, share, settings.metric)
+            for proposal, entry in list(active.items()):
                 if entry.error:
                     study.tell(proposal, state=states.FAIL)
                 elif share is None:
-                    study.tell(proposal, scores[entry])
+                    study.tell(proposal, costs[entry])
                 else:
-                    if entry in scores:
-                        proposal.report(scores[entry], rung)
+                    if entry in costs:
+                        proposal.report(costs[entry], rung)
                     if not proposal.should_prune():
                         continue
                     study.tell(proposal, state=states.PRUNED)
-                del going[proposal]
+                del active[proposal]

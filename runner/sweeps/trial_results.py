@@ -1,10 +1,11 @@
-"""Runs as a comparison sees them, and the settings that tell them apart."""
+"""The stored results of runs as a ranking needs them, and the settings that tell runs apart."""
 
 import json
 import math
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -13,43 +14,74 @@ from runner.config.keys import flatten
 from runner.config.migrations import REVISION
 from runner.config.private import hide
 from runner.config.schema import Recipe
+from runner.config.scores import PREFERENCE_ACCURACY, ScoreName
 from runner.config.yaml_files import recipe_settings
-from runner.runs.folder import Run
+from runner.runs import checkpoints
+from runner.runs.folder import Run, read_json
 from runner.runs.identity import BOOKKEEPING, steering_intervals
-from runner.runs.summary import RowScores, Status, Summary
+from runner.runs.summary import Lineage, RowScores, Status, Summary
+from runner.scoring.comparison import Measurement, experiment_of
 from runner.scoring.metrics import Metric
 
 
 def is_number(value: Any) -> TypeGuard[float]:
+    """Returns whether the value is a finite int or float. A bool does not count."""
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def canonical(value: Any) -> str:
-    """A setting as text, so that lists and mappings can be compared and put in sets."""
+    """Returns a setting as text, so that lists and mappings can be compared and put in sets."""
     return json.dumps(float(value) if is_number(value) else value, sort_keys=True, default=str)
 
 
 @dataclass
 class Trial:
+    """The results and settings of one run, or of a sweep's trial that failed before it began."""
+
     summary: Summary
     settings: dict[str, Any]
-    """By dotted key."""
+    """The recipe's settings, by dotted key such as `train.learning_rate`."""
     metrics: list[dict[str, Any]]
+    """The rows of the run's `metrics.jsonl`."""
     private: Sequence[str] = ()
     """Texts that no report may show. They are already hidden in the settings and metrics."""
 
     def score(self, metric: Metric) -> float | None:
-        """None for a failed or interrupted trial, whose last score is from an arbitrary step."""
+        """Returns the score to rank this trial by, or None if it has no finite one.
+
+        Only finished and paused trials have one, as any other's is from an arbitrary step.
+        """
         value = self.summary.scores.get(metric.name)
         return value if self.summary.status in ("finished", "paused") and is_number(value) else None
 
     @cached_property
     def row_scores(self) -> RowScores:
-        return Run(Path(self.summary.path)).row_scores if self.summary.path else RowScores()
+        """Returns the stored scores of each held-out row. They are empty if none are stored."""
+        if not self.summary.path:
+            return RowScores()
+        run = Run(Path(self.summary.path))
+        if self.summary.status == "paused" and run.exists:
+            return _row_scores_at_pause(run)
+        return run.row_scores
+
+    @cached_property
+    def experiment(self) -> str:
+        """Returns a text that is equal for runs that were trained alike, apart from their seed."""
+        identity = Run(Path(self.summary.path)).identity if self.summary.path else None
+        return experiment_of(identity) or apart_from_seed(self)
+
+    @property
+    def objective(self) -> dict[str, Any]:
+        """Returns the settings under `objective`, without that prefix."""
+        return {
+            key.removeprefix("objective."): value
+            for key, value in self.settings.items()
+            if key.startswith("objective.")
+        }
 
     @property
     def deciding_settings(self) -> dict[str, Any]:
-        """The settings, without those that change no result."""
+        """Returns the settings without those that change no result, such as the tracker."""
         # Migrations spell out an earlier revision's defaults, so the other keys show what differs.
         inert = {*BOOKKEEPING, "hardware.threads", REVISION} - {*steering_intervals(self.settings)}
         prefixes = tuple(f"{key}." for key in inert)
@@ -59,15 +91,46 @@ class Trial:
             if not f"{key}.".startswith(prefixes) and value != {}
         }
 
+    def measurement(self, metric: Metric) -> Measurement:
+        """Returns the trial's score in a metric, with all that is stored on how it was taken."""
+        summary = self.summary
+        lineage = summary.lineage or Lineage()
+        score = summary.scores.get(metric.name)
+        rows = self.row_scores.rows.get(metric.name)
+        set_name = metric.held_out_set
+        # The summary describes only the run's own data, so a further set may have conversations.
+        may_have_conversations = set_name or (summary.data and summary.data.template)
+        return Measurement(
+            scores=[] if score is None else [score],
+            rows=[rows] if rows else [],
+            set_digest=self.row_scores.sets.get(set_name),
+            held_out_hash=None if set_name else lineage.held_out_hash,
+            has_pairs=str(ScoreName(set_name, PREFERENCE_ACCURACY)) in summary.scores,
+            objective=self.objective,
+            tokenizer_hash=lineage.tokenizer_hash,
+            loss_on=self.settings.get("data.loss_on") if may_have_conversations else None,
+            experiment=self.experiment,
+            seed=self.settings.get("seed"),
+        )
+
+
+def _row_scores_at_pause(run: Run) -> RowScores:
+    """Reads a paused run's row scores from its checkpoint, as it has no `row_scores.json` yet."""
+    state = read_json(checkpoints.last_folder(run) / checkpoints.STATE) or {}
+    with suppress(ValueError):
+        return RowScores.model_validate(state.get("row_scores"))
+    return RowScores()
+
 
 @dataclass
 class Group:
-    """Trials that differ only in their seed and got equally far, best first."""
+    """Trials that differ only in their seed and were trained equally far, best first."""
 
     trials: list[Trial]
     scores: list[float]
+    """Each trial's score in the ranking's metric. It is empty if the group has none."""
     place: int | None = None
-    """None when the group has no score, or none that can be compared."""
+    """The group's rank, from 1. It is None if the group has no score that can be compared."""
 
     @property
     def best(self) -> Trial:
@@ -79,15 +142,23 @@ class Group:
 
     @property
     def mean(self) -> float:
+        """Returns the mean score over the seeds, or infinity if there is no score."""
         return statistics.fmean(self.scores) if self.scores else math.inf
 
     @property
     def spread(self) -> float | None:
-        """The standard deviation over seeds."""
+        """Returns the standard deviation of the score over the seeds, or None for one seed."""
         return statistics.stdev(self.scores) if len(self.scores) > 1 else None
+
+    def measurement(self, metric: Metric) -> Measurement:
+        """Returns the scores of all seeds in the ranking's metric, as one side of a comparison."""
+        rows = [trial.row_scores.rows.get(metric.name, []) for trial in self.trials]
+        best = self.best.measurement(metric)
+        return replace(best, scores=self.scores, rows=rows if all(rows) else [])
 
 
 def settings_of(recipe: Recipe) -> dict[str, Any]:
+    """Returns the recipe's settings by dotted key, with its private texts hidden."""
     return hide(recipe.private, flatten(recipe_settings(recipe.replace(private=[]))))
 
 
@@ -99,7 +170,10 @@ def trial_of(run: Run) -> Trial:
 
 
 def apart_from_seed(trial: Trial) -> str:
-    """Equal for repeats of one experiment. A path may have held other bytes for each run."""
+    """Returns a text that is equal for trials with the same settings and inputs but any seed.
+
+    The inputs count by their hashes too, because one path may have held other bytes for each run.
+    """
     lineage = trial.summary.lineage
     inputs = lineage and [sorted(lineage.data_hashes.values()), lineage.base_revision]
     scored_on = lineage and [lineage.held_out_hash, lineage.tokenizer_hash]
@@ -107,23 +181,29 @@ def apart_from_seed(trial: Trial) -> str:
 
 
 def differing_keys(trials: Sequence[Trial]) -> list[str]:
+    """Returns the keys that affect results and do not have the same value in all trials."""
     # A trial that failed before it had a folder may know only some of its settings.
     known = [(trial.deciding_settings, trial.summary.id is not None) for trial in trials]
-    return [
-        key
-        for key in dict.fromkeys(key for settings, _ in known for key in settings)
-        if len({canonical(each.get(key)) for each, whole in known if whole or key in each}) > 1
-    ]
+
+    def values_of(key: str) -> set[str]:
+        return {
+            canonical(settings.get(key))
+            for settings, is_complete in known
+            if is_complete or key in settings
+        }
+
+    keys = dict.fromkeys(key for settings, _ in known for key in settings)
+    return [key for key in keys if len(values_of(key)) > 1]
 
 
-def telling_keys(trials: Sequence[Trial], candidates: Iterable[str]) -> list[str]:
-    """The candidates that tell more trials apart than those before them do."""
+def distinguishing_keys(trials: Sequence[Trial], candidates: Iterable[str]) -> list[str]:
+    """Returns each candidate key that tells more trials apart than the keys before it do."""
 
-    def kinds(keys: list[str]) -> int:
+    def distinct_trials(keys: list[str]) -> int:
         return len({canonical([trial.settings.get(key) for key in keys]) for trial in trials})
 
     chosen: list[str] = []
     for key in candidates:
-        if kinds([*chosen, key]) > kinds(chosen):
+        if distinct_trials([*chosen, key]) > distinct_trials(chosen):
             chosen.append(key)
     return chosen

@@ -1,4 +1,4 @@
-"""A sweep's trials: checked before any starts, then advanced together."""
+"""Checks all trials of a sweep before any starts, and then trains them to a given point."""
 
 import logging
 import sys
@@ -31,7 +31,8 @@ from runner.sweeps.workers import Workers, default_workers, needs_own_process
 from runner.system.console import log
 from runner.upgrade import check_earlier_sweep
 
-_SHAPES_THE_MODEL = (
+# Trials that agree in these keys pass or fail the checks before training alike.
+_CHECKED_KEYS = (
     "model",
     "data",
     "objective",
@@ -53,13 +54,18 @@ _SHAPES_THE_MODEL = (
 
 @dataclass(eq=False)
 class Entry:
+    """The sweep's record of one trial: its swept values, its recipe, and how it has fared."""
+
     point: Point
     resolved: ResolvedRecipe
     run: Run | None
-    """Known early on this machine. Elsewhere the id depends on the hardware that the job gets."""
+    """The trial's run. Under a launcher it is None until the job has returned, because the id
+    depends on the hardware that the job gets."""
     error: str | None = None
+    """The first line of the error that the trial failed with, if it did."""
     diverged: bool = False
     launched: bool = False
+    """Whether this command has already asked for the trial to be trained."""
 
     @property
     def recipe(self) -> Recipe:
@@ -71,59 +77,80 @@ class Entry:
 
     @property
     def values(self) -> dict[str, str]:
-        return {key: value for key, _, value in (line.partition("=") for line in self.point)}
+        """Returns the trial's value of each swept key, as text."""
+        parts = (override.partition("=") for override in self.point)
+        return {key: value for key, _, value in parts}
 
-    def setting(self, *apart_from: str) -> Point:
-        return tuple(line for line in self.point if line.partition("=")[0] not in apart_from)
+    def point_without(self, *keys: str) -> Point:
+        """Returns the trial's `key=value` overrides, except for those of the given keys."""
+        return tuple(override for override in self.point if override.partition("=")[0] not in keys)
 
-    def has_met(self, request: Request) -> bool:
-        run = self.run
-        met = run and request.is_met_by(run) and recovery.are_whole(self.resolved)
-        return bool(run and met and not final_scores.is_due(run, self.recipe))
+    def satisfies(self, request: Request) -> bool:
+        """Returns whether the stored run is undamaged, and trained and scored as far as asked."""
+        if not (self.run and request.is_met_by(self.run) and recovery.are_whole(self.resolved)):
+            return False
+        return not final_scores.is_due(self.run, self.recipe)
 
     def as_trial(self) -> Trial:
+        """Returns the trial's stored results. A trial that has no run yet counts as failed."""
         if self.run and self.run.exists:
             trial = trial_of(self.run)
         else:
             summary = Summary(name=public_name(self.recipe), status="failed")
             trial = Trial(summary, settings_of(self.recipe), [], self.recipe.private)
         if self.error:
-            trial.summary.status, trial.summary.error = "failed", self.error
+            trial.summary.status = "failed"
+            trial.summary.error = self.error
         return trial
 
 
 @dataclass
 class Trials:
+    """All trials of one sweep, and the launcher that trains them."""
+
     space: Space
     request: Request
     launcher: Workers | HydraLauncher
     entries: dict[Point, Entry] = field(default_factory=dict)
+    """The registered trials by their swept values. Several points may share one entry."""
     _stages: dict[str, Run] = field(default_factory=dict)
+    """The earlier stages that this command has trained as bases, by their recipe as JSON."""
     _first_trials: list[ResolvedRecipe] = field(default_factory=list)
+    """The trials of the first call of `prepare`, whose ids name the sweep's folder."""
 
     @property
     def folder(self) -> Path:
-        """It is named for the trials that were prepared first, and exists once any has started."""
+        """Returns the sweep's folder, which exists once any trial has started."""
         return _folder_for(self._first_trials)
+
+    @property
+    def distinct(self) -> list[Entry]:
+        """Returns each registered trial once, even if several points resolve to its run."""
+        return list(dict.fromkeys(self.entries.values()))
 
     @property
     def _is_local(self) -> bool:
         return isinstance(self.launcher, Workers)
 
     @property
-    def _apart(self) -> RunInSubprocess:
+    def _in_subprocess(self) -> RunInSubprocess:
         return self.launcher.ask if isinstance(self.launcher, Workers) else in_new_process
 
     def _resolve(self, recipe: Recipe) -> ResolvedRecipe | PendingStage:
-        resolved = resolve(recipe, self.request.config_dir, self._is_local, self._apart)
+        """Resolves a recipe, and checks its data as far as that needs no model."""
+        resolved = resolve(recipe, self.request.config_dir, self._is_local, self._in_subprocess)
         scan_data(resolved.recipe)
         check_sets(resolved.recipe, import_functions=False)
         return resolved
 
-    def _entry(self, point: Point, resolved: ResolvedRecipe | PendingStage) -> Entry:
-        """A stage is trained once, before any trial, with the whole machine to itself."""
+    def _new_entry(self, point: Point, resolved: ResolvedRecipe | PendingStage) -> Entry:
+        """Returns a point's entry, after training any earlier stage that is to be its base.
+
+        Each stage is trained once, with the whole machine to itself.
+        """
         while isinstance(resolved, PendingStage):
-            if (key := resolved.stage.model_dump_json()) not in self._stages:
+            key = resolved.stage.model_dump_json()
+            if key not in self._stages:
                 self._stages[key] = self.run_one(Job(resolved.stage, self.request.for_stage()))
             resolved = self._resolve(resolved.based_on(self._stages[key].path))
         if self.request.fresh:
@@ -131,6 +158,7 @@ class Trials:
         return Entry(point, resolved, resolved.run if self._is_local else None)
 
     def run_one(self, job: Job) -> Run:
+        """Runs a single job through the launcher, and returns its run or raises its error."""
         outcomes: list[Run | RunnerError] = []
         self.launcher.launch([job], lambda _, outcome: outcomes.append(outcome))
         if isinstance(outcomes[0], RunnerError):
@@ -138,92 +166,111 @@ class Trials:
         return outcomes[0]
 
     def prepare(self, points: list[Point]) -> list[Entry]:
-        """Reports the mistakes of all points together, before any stage is trained."""
-        recipes, found, problems = [], {}, dict[str, str]()
-        for point in (point for point in points if point not in self.entries):
+        """Composes and checks each point's recipe, and returns the points' entries.
+
+        The mistakes of all points are reported together, before any earlier stage is trained.
+        """
+        recipes: list[Recipe] = []
+        resolved: dict[Point, ResolvedRecipe | PendingStage] = {}
+        problems: dict[str, str] = {}
+        for point in points:
+            if point in self.entries:
+                continue
             try:
                 composed = self.space.compose([*self.space.fixed, *point])
                 trust.require_for_recipe(composed, self.request.trust_code)
-                found[point] = self._resolve(composed.recipe)
+                resolved[point] = self._resolve(composed.recipe)
                 recipes.append(composed.recipe)
             except UserError as error:
                 problems.setdefault(str(error), " ".join(point))
         if problems:
             raise UserError("\n".join(f"{where}: {problem}" for problem, where in problems.items()))
-        if not self._has_begun(list(found.values())):
-            check_earlier_sweep(recipes, self.request, self._is_local, self._apart)
-        entries = [self.entries.get(point) or self._entry(point, found[point]) for point in points]
-        self._first_trials = self._first_trials or [entry.resolved for entry in entries]
+        if not self._has_begun(list(resolved.values())):
+            check_earlier_sweep(recipes, self.request, self._is_local, self._in_subprocess)
+        entries = [
+            self.entries.get(point) or self._new_entry(point, resolved[point]) for point in points
+        ]
+        if not self._first_trials:
+            self._first_trials = [entry.resolved for entry in entries]
         return entries
 
     def _has_begun(self, trials: list[ResolvedRecipe | PendingStage]) -> bool:
+        """Returns whether this or an earlier command has already created the sweep's folder."""
         if self._first_trials:
             return self.folder.is_dir()
-        resolved = [each for each in trials if isinstance(each, ResolvedRecipe)]
+        resolved = [trial for trial in trials if isinstance(trial, ResolvedRecipe)]
         return len(resolved) == len(trials) and _folder_for(resolved).is_dir()
 
     def check_models(self, entries: list[Entry]) -> None:
-        """Checks targets, templates and lengths in a child, which also fills the token cache."""
-        distinct = {  # Of each shape, the largest stays.
-            _shape_of(entry.resolved): entry.resolved
-            for entry in sorted(entries, key=lambda each: _size_of(each.recipe))
-            if entry.recipe.sweep.kind == "auto" or not entry.has_met(self.request)
-        }
-        largest, recipes = 0, [entry.recipe for entry in entries]
-        if distinct:
-            job = partial(_check_trials, list(distinct.values()), self._is_local)
-            largest = self._apart(job, max(recipes, key=needs_own_process))
-        if isinstance(self.launcher, Workers):
-            self.launcher.limit = recipes[0].sweep.workers or default_workers(recipes, largest)
+        """Checks the trials' adapter targets, templates and lengths, and sets the worker count.
 
-    def enter(self, entries: list[Entry]) -> list[Entry]:
-        """Points that come to the same run are one trial."""
+        The checks run in a child process, which also fills the token cache. Of trials that would
+        be checked alike, only the one that needs the most memory is checked.
+        """
+        largest: dict[str, ResolvedRecipe] = {}
+        for entry in sorted(entries, key=lambda entry: _memory_factors(entry.recipe)):
+            if entry.recipe.sweep.kind == "auto" or not entry.satisfies(self.request):
+                largest[_check_key(entry.resolved)] = entry.resolved
+        recipes = [entry.recipe for entry in entries]
+        peak_bytes = 0
+        if largest:
+            job = partial(_check_trials, list(largest.values()), self._is_local)
+            peak_bytes = self._in_subprocess(job, max(recipes, key=needs_own_process))
+        if isinstance(self.launcher, Workers):
+            self.launcher.limit = recipes[0].sweep.workers or default_workers(recipes, peak_bytes)
+
+    def register(self, entries: list[Entry]) -> list[Entry]:
+        """Adds the entries to the sweep and returns them. Points with one run id share an entry."""
         by_id = {entry.resolved.id: entry for entry in self.entries.values()}
         for entry in entries:
-            self.entries[entry.point] = same = by_id.setdefault(entry.resolved.id, entry)
+            registered = by_id.setdefault(entry.resolved.id, entry)
+            self.entries[entry.point] = registered
             for key in SCORING:
-                if attrgetter(key)(same.recipe) != attrgetter(key)(entry.recipe):
+                if attrgetter(key)(registered.recipe) != attrgetter(key)(entry.recipe):
                     raise UserError(
                         f"{key} changes no weights, so it cannot be swept. `eval` takes it."
                     )
         return [self.entries[entry.point] for entry in entries]
 
-    @property
-    def distinct(self) -> list[Entry]:
-        return list(dict.fromkeys(self.entries.values()))
-
     def advance(self, entries: list[Entry], pause_at: float | None) -> None:
         """Trains each trial to a share of its own steps, or to its end if `pause_at` is None."""
         with storage.explaining(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
-        jobs: dict[Entry, Job] = {}
+        due: list[Entry] = []
+        jobs: list[Job] = []
         for entry in dict.fromkeys(entries):
             fresh = self.request.fresh and not entry.launched
             request = replace(self.request, fresh=fresh, pause_at=pause_at, wait=True)
             entry.launched = True
-            if not entry.error and not entry.has_met(request):
-                recipe, steps = entry.recipe.replace(merge=False), request.steps_left_in(entry.run)
-                jobs[entry] = Job(recipe, request, quiet=True, steps=steps)
-        if order := list(jobs):
-            self.launcher.launch(list(jobs.values()), lambda n, outcome: _settle(order[n], outcome))
+            if not entry.error and not entry.satisfies(request):
+                steps = request.steps_left_in(entry.run)
+                due.append(entry)
+                jobs.append(
+                    Job(entry.recipe.replace(merge=False), request, quiet=True, steps=steps)
+                )
+        if jobs:
+            self.launcher.launch(jobs, lambda number, outcome: _record(due[number], outcome))
 
 
 def _folder_for(trials: list[ResolvedRecipe]) -> Path:
-    recipe, ids = trials[0].recipe, sorted(trial.id for trial in trials)
+    """Returns the folder of a sweep, named by a digest of these trials' ids and its settings."""
+    recipe = trials[0].recipe
+    ids = sorted(trial.id for trial in trials)
     digest = digest_value([ids, recipe.sweep.model_dump(exclude={"workers", "over"})])
     name = f"{slug(public_name(recipe))}-{recipe.sweep.kind}-s{digest[:12]}"
     return storage.inside(Path(recipe.output_dir), "sweeps", name)
 
 
-def _shape_of(trial: ResolvedRecipe) -> str:
-    return str([trial.only(*_SHAPES_THE_MODEL), trial.recipe.metrics, trial.recipe.hardware])
+def _check_key(trial: ResolvedRecipe) -> str:
+    """Returns a text that is equal for trials in which `check_models` finds the same faults."""
+    return str([trial.only(*_CHECKED_KEYS), trial.recipe.metrics, trial.recipe.hardware])
 
 
-def _size_of(recipe: Recipe) -> tuple[float, ...]:
-    """Memory grows with each of these."""
-    adapter = recipe.adapter
-    of_lora = (adapter.rank, adapter.dropout) if isinstance(adapter, Lora) else ()
-    return recipe.train.batch_size, *of_lora
+def _memory_factors(recipe: Recipe) -> tuple[float, ...]:
+    """Returns the settings that a trial's memory grows with, as a sort key."""
+    if isinstance(recipe.adapter, Lora):
+        return recipe.train.batch_size, recipe.adapter.rank, recipe.adapter.dropout
+    return (recipe.train.batch_size,)
 
 
 def _check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
@@ -232,22 +279,31 @@ def _check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
     return check_trials(trials, on_this_machine)
 
 
-def _settle(entry: Entry, outcome: Run | RunnerError) -> None:
+def _record(entry: Entry, outcome: Run | RunnerError) -> None:
+    """Stores a job's outcome in its trial's entry, and logs it."""
     if isinstance(outcome, Run):
-        entry.run, summary = outcome, outcome.summary
-        outcome.claim()
-        shown = [
-            n
-            for n in summary.scores
-            if n in (entry.recipe.objective.scores[0], entry.recipe.sweep.metric)
-        ]
-        score = "".join(f", {metric_named(n).title} {summary.scores[n]:.4f}" for n in shown)
-        level = logging.DEBUG if sys.stderr.isatty() else logging.INFO  # A terminal has the table.
-        log.log(level, f"{entry.label}: {summary.status} at step {summary.steps}{score}")
-        return
-    entry.error, entry.diverged = first_line(outcome), isinstance(outcome, Diverged)
+        _record_run(entry, outcome)
+    else:
+        _record_failure(entry, outcome)
+
+
+def _record_run(entry: Entry, run: Run) -> None:
+    entry.run = run
+    summary = run.summary
+    run.claim()
+    message = f"{entry.label}: {summary.status} at step {summary.steps}"
+    for name, score in summary.scores.items():
+        if name in (entry.recipe.objective.scores[0], entry.recipe.sweep.metric):
+            message += f", {metric_named(name).title} {score:.4f}"
+    # On a terminal, the live table already shows this.
+    log.log(logging.DEBUG if sys.stderr.isatty() else logging.INFO, message)
+
+
+def _record_failure(entry: Entry, error: RunnerError) -> None:
+    entry.error = first_line(error)
+    entry.diverged = isinstance(error, Diverged)
     log.warning(f"{entry.label} failed: {entry.error}")
-    # A killed process could not say so in its own summary.
+    # A process that was killed could not write its failure to its own summary.
     if entry.run and entry.run.exists and entry.run.summary.status == "interrupted":
         with (
             suppress(RunnerError),

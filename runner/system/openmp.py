@@ -1,19 +1,22 @@
-"""How long an idle OpenMP thread spins before it sleeps.
+"""Chooses how long an idle OpenMP thread spins before it sleeps.
 
-By default it spins for long, on a core that the thread it waits for may need. But each sleep has to
-be woken from, which takes a tenth of a step on a virtual machine that is otherwise idle.
+With OpenMP's long default, a spinning thread can block a core that the thread it waits for needs.
+Without any spinning, waking the threads takes a tenth of a step on an idle virtual machine.
 """
 
 import re
 from contextlib import suppress
 from pathlib import Path
 
-# Work that starts later must not make the run collapse, so even the first is short.
-_ALONE, _BESIDE_OTHER_WORK = 3000, 1000
+# Even on an idle machine the spin is short, as other work may start later and need the cores.
+_SPINS_WHEN_ALONE = 3000
+_SPINS_BESIDE_OTHER_WORK = 1000
 
 
 def spin_count(load: Path = Path("/proc/loadavg")) -> int:
+    """Returns the value for `GOMP_SPINCOUNT`, which is higher if nothing else is running."""
     with suppress(OSError):
-        if re.search(r" 1/", load.read_text()):  # Linux counts the running threads there.
-            return _ALONE
-    return _BESIDE_OTHER_WORK
+        # The file holds "running/total" threads, and this process is one of the running ones.
+        if re.search(r" 1/", load.read_text()):
+            return _SPINS_WHEN_ALONE
+    return _SPINS_BESIDE_OTHER_WORK

@@ -11,7 +11,8 @@ import pytest
 
 from runner.report.page import report_page
 from runner.runs.summary import Alert, Lineage, Summary
-from runner.sweeps.ranking import Trial, rank
+from runner.sweeps.ranking import rank
+from runner.sweeps.trial_results import Trial
 
 RANK, RATE = "adapter.rank", "train.learning_rate"
 MARKUP = '</title><script>console.error("ran")</script><img src="missing.png"><i id="injected">'

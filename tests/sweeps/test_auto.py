@@ -106,9 +106,11 @@ class Landscape:
         ratio = recipe.train.learning_rate / self.best_rate
         if ratio > self.cliff:
             return 0.3 + random.Random(ratio).uniform(0, 0.01)
-        ratio *= 1 if is_final else self.early_bias
+        if not is_final:
+            ratio *= self.early_bias
         rank = getattr(recipe.adapter, "rank", 1)
-        return (1 + is_final) * (1 - 0.3 / rank**0.5) / (1 + 0.15 * math.log(ratio) ** 2)
+        scale = 2 if is_final else 1
+        return scale * (1 - 0.3 / rank**0.5) / (1 + 0.15 * math.log(ratio) ** 2)
 
     def launch(self, jobs, report):
         for number, job in enumerate(jobs):
@@ -159,7 +161,7 @@ def test_seeds_go_together_and_other_keys_get_a_search_each(basics):
         assert {(each.seed, each.train.learning_rate) for each in best} == {(1, 0.04), (2, 0.04)}
 
 
-def test_a_recipes_own_grid_gives_way_and_a_typed_list_of_ranks_stays(basics):
+def test_a_recipes_own_grid_gives_way_and_a_command_line_list_of_ranks_stays(basics):
     Path("grid.yaml").write_text("sweep: {over: {train.learning_rate: [1, 2], adapter.rank: [1]}}")
     found, _ = Landscape(0.01).search("recipe=grid.yaml", *basics[:-2], "train.max_steps=50")
     assert found[0].adapter.rank == 64

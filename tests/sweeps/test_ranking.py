@@ -1,53 +1,15 @@
-"""The rules of a ranking, and its table and CSV."""
-
-import csv
-import io
-import subprocess
-import sys
+"""The rules of a ranking."""
 
 import pytest
-from rich.console import Console
 
 from runner.config.schema import Recipe
 from runner.config.yaml_files import recipe_to_yaml
 from runner.errors import UserError
-from runner.report.tables import leaderboard_csv, ranking_table
 from runner.runs.folder import Run
-from runner.runs.summary import Lineage, Summary
 from runner.sweeps.ranking import rank
-from runner.sweeps.trial_results import Trial, settings_of, trial_of
+from runner.sweeps.trial_results import settings_of, trial_of
 
-RANK, RATE = "adapter.rank", "train.learning_rate"
-
-
-def trial(run_id, loss, settings=None, status="finished", steps=300, lineage=None, **fields):
-    known = Lineage(**{"held_out_hash": "fables", "tokenizer_hash": "bpe"} | (lineage or {}))
-    summary = Summary(
-        id=run_id, name="snip", status=status, steps=steps, eval_loss=loss, lineage=known, **fields
-    )
-    return Trial(summary, settings or {"model.source": run_id}, [])
-
-
-def unopened(error, settings):
-    return Trial(Summary(name="snip", status="failed", error=error), settings, [])
-
-
-def seeds(name, losses, settings):
-    return [trial(f"{name}{n}", loss, settings | {"seed": n}) for n, loss in enumerate(losses)]
-
-
-def ids(ranking):
-    return [each.summary.id for each in ranking.trials]
-
-
-def shown(ranking, width=80):
-    console = Console(file=io.StringIO(), width=width)
-    console.print(ranking_table(ranking))
-    return console.file.getvalue()
-
-
-def csv_rows(ranking):
-    return list(csv.DictReader(io.StringIO(leaderboard_csv(ranking), newline="")))
+from support.rankings import RANK, RATE, csv_rows, ids, seeds, shown, trial, unopened
 
 
 def test_finished_trials_come_first_then_the_furthest_paused():
@@ -98,7 +60,8 @@ def test_only_another_seed_on_the_same_data_joins_a_group(seed, data):
 def test_a_lead_within_the_noise_is_noted(gap, noisy):
     losses = [2.0, 2.1, 2.2]
     trials = seeds("a", losses, {RANK: 2}) + seeds("b", [x + gap for x in losses], {RANK: 4})
-    assert ["noise" in note for note in rank(trials, swept=[RANK, "seed"]).notes] == [True] * noisy
+    notes = rank(trials, swept=[RANK, "seed"]).notes
+    assert ["noise" in note for note in notes] == ([True] if noisy else [])
 
 
 @pytest.mark.parametrize(
@@ -108,7 +71,7 @@ def test_a_lead_within_the_noise_is_noted(gap, noisy):
 def test_a_winner_on_the_edge_is_noted(losses, end):
     trials = [trial(f"r{n}", loss, {RANK: 2**n}) for n, loss in enumerate(losses)]
     notes = rank(trials, swept=[RANK, "adapter"]).notes
-    assert [RANK in note and end in note for note in notes] == [True] * bool(end)
+    assert [RANK in note and end in note for note in notes] == ([True] if end else [])
     assert rank(trials).notes == []
 
 
@@ -170,50 +133,7 @@ def test_a_trial_is_read_from_a_run_folder(tmp_path):
     assert (read.settings[RANK], read.metrics) == (4, [{"step": 1, "loss": 2.0}])
 
 
-def test_the_table_fits_80_columns_with_whole_ids():
-    trials = [
-        each
-        for n in range(12)
-        for each in seeds(f"r{n:011x}", [2.0, 2.5], {RANK: 2**n, RATE: 0.0003125 * (n + 1)})
-    ]
-    trials[0].summary.status, trials[1].summary.elapsed_seconds = "interrupted", 754.0
-    text = shown(rank(trials, swept=[RANK, RATE]))
-    assert all(each.summary.id in text for each in trials)
-    assert "…" not in text
-
-
-def test_the_table_shows_users_text_as_it_is():
-    key, markup = "train.args.[b]", "[/red]\x1b[2J"
-    text = shown(rank([trial("a", 1.0, {key: markup}), unopened(markup, {key: "[link=x]"})]))
-    assert text.count(r"[/red]\x1b[2J") == 2
-    assert "[b]" in text
-    assert "[link=x]" in text
-
-
-@pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1"])
-def test_formulas_stay_text_in_the_csv(text):
-    trials = [
-        trial("a", 1.25, {"data.template": text, "train.args.shift": -0.5}, path=text),
-        unopened(text, {"data.template": 'two\rlines, "quoted"', "train.args.shift": -2}),
-    ]
-    first, failed = csv_rows(rank(trials))
-    assert first["data.template"] == first["path"] == failed["error"] == "'" + text
-    assert (first["train.args.shift"], failed["train.args.shift"]) == ("-0.5", "-2")
-    assert (first["rank"], first["eval_loss"], failed["rank"], failed["id"]) == (
-        "1",
-        "1.25",
-        "",
-        "",
-    )
-    assert failed["data.template"] == 'two\rlines, "quoted"'
-
-
-def test_ranking_and_tables_import_nothing_slow():
-    code = "import sys, runner.report.tables; assert not {'matplotlib', 'torch'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
 @pytest.mark.parametrize(("examples", "noted"), [(2, True), (10, False)])
 def test_a_score_on_few_examples_says_so(examples, noted):
     notes = rank([trial("one", 3.0, eval_examples=examples)]).notes
-    assert ["only 2 held-out examples" in note for note in notes] == [True] * noted
+    assert ["only 2 held-out examples" in note for note in notes] == ([True] if noted else [])

@@ -1,22 +1,23 @@
-"""A trial has the threads of its recipe run alone, and so its bits. Idle threads give way."""
+"""The CPU threads of a sweep's trials: a share of the cores, or the number that the user states."""
 
-import json
 import os
-import subprocess
-import sys
-import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
 
+import runner
 from runner.config import machine
 from runner.config.compose import compose
+from runner.model import base, runtime
+from runner.model.loaded_base import LoadedBase
+from runner.resolve import resolve
 from runner.runs.folder import open_run
 from runner.runs.request import Request
-from runner.sweeps import scheduling, workers
+from runner.sweeps import workers
 from runner.sweeps.launchers import Job
-from runner.system import openmp
+from runner.system.processes import Child
 
 from support import tiny
 from support.preference_rows import DPO, PAIRS
@@ -50,14 +51,11 @@ def assert_trials_are_as_if_alone(sweep, train, *settings):
     return winner, settings
 
 
-@pytest.mark.parametrize("asked", ["", "3"])
-@pytest.mark.sampled(1)
-def test_a_winner_matches_its_recipe_alone_where_threads_change_the_bits(
-    asked, sweep, train, models, monkeypatch
+@pytest.mark.slow
+def test_with_stated_threads_a_winner_matches_its_recipe_alone_where_threads_change_the_bits(
+    sweep, train, models, monkeypatch
 ):
-    if not asked and machine.usable_cores() == 1:
-        pytest.skip("needs two cores")
-    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
     norms = f"model.source={models('gpt2')}", "adapter=none"
     winner, settings = assert_trials_are_as_if_alone(sweep, train, *norms)
     on_one = train(*settings, "hardware.threads=1", "output_dir=one")
@@ -77,7 +75,7 @@ def test_a_winner_matches_its_recipe_alone_where_threads_change_the_bits(
     ],
 )
 @pytest.mark.sampled(1)
-def test_a_winner_matches_its_recipe_alone_with_any_adapter_and_threads(
+def test_a_winner_matches_its_recipe_alone_with_any_adapter_and_stated_threads(
     threads, settings, wide, sweep, train, monkeypatch
 ):
     tiny.write_rows("pairs.jsonl", PAIRS)
@@ -86,117 +84,88 @@ def test_a_winner_matches_its_recipe_alone_with_any_adapter_and_threads(
 
 
 @pytest.mark.parametrize(
-    ("typed", "asked", "slots", "crowded", "advice"),
+    ("overrides", "variable", "jobs", "expected"),
     [
-        ([], "", 8, True, "Each has 8 threads"),
-        ([], "", 2, True, ""),
-        ([], "", 1, False, ""),
-        ([], "1", 8, False, ""),
-        (["hardware.threads=2"], "", 4, False, ""),
-        (["hardware.threads=2"], "1", 8, True, ""),
-        (["hardware.devices=2"], "1", 2, True, ""),
+        ([], "", 1, 8),
+        ([], "", 2, 4),
+        ([], "", 3, 2),
+        ([], "", 16, 1),
+        ([], "6", 4, 6),
+        (["hardware.threads=3"], "6", 4, 3),
+        (["hardware.devices=2"], "", 2, 2),
+        (["hardware.devices=2"], "1", 1, 4),
     ],
 )
-def test_when_trials_have_more_threads_than_cores(
-    typed, asked, slots, crowded, advice, basics, monkeypatch
+def test_a_job_gets_its_share_of_the_cores_unless_threads_are_stated(
+    overrides, variable, jobs, expected, basics, monkeypatch
 ):
-    for module in (machine, scheduling):
-        monkeypatch.setattr(module, "usable_cores", lambda: 8)
-    monkeypatch.setenv("OMP_NUM_THREADS", asked)
-    recipe = compose([*basics, *typed]).recipe
-    assert scheduling.are_crowded([Job(recipe, Request())], slots) == crowded
-    assert scheduling.advice_on_threads(recipe.hardware, slots).split(",")[0].strip() == advice
+    monkeypatch.setattr(machine, "usable_cores", lambda: 8)
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    recipe = compose([*basics, *overrides]).recipe
+
+    def threads():
+        return machine.threads_per_rank(recipe.hardware, recipe.hardware.devices)
+
+    assert workers._work(threads, recipe, jobs) == expected
+    assert machine.CONCURRENT_JOBS not in os.environ
 
 
 @pytest.mark.parametrize(
-    ("typed", "expected"), [([], 4), (["adapter=none"], 4), (["hardware.threads=2"], 2)]
+    ("overrides", "variable", "expected"),
+    [([], "", 4), (["adapter=none"], "", 4), (["hardware.threads=2"], "", 2), ([], "4", 1)],
 )
-def test_there_is_a_worker_for_each_core_or_stated_share(basics, monkeypatch, typed, expected):
+def test_there_is_a_worker_for_each_core_or_stated_share(
+    basics, monkeypatch, overrides, variable, expected
+):
     monkeypatch.setattr(workers, "usable_cores", lambda: 4)
-    recipe = compose([*basics, *typed]).recipe
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    recipe = compose([*basics, *overrides]).recipe
     assert workers.default_workers([recipe], bytes_per_trial=1) == expected
 
 
-class WatchesTheFlag(Job):
-    """The first ends once the second has looked. The second then waits to be alone."""
+@pytest.fixture
+def cores(monkeypatch):
+    """The number of usable cores, in a test where no number of threads is stated."""
+    if machine.usable_cores() == 1:
+        pytest.skip("needs two cores")
+    monkeypatch.setenv("OMP_NUM_THREADS", "")
+    return machine.usable_cores()
+
+
+def test_trials_share_the_cores_and_nothing_stored_depends_on_it(cores, sweep, monkeypatch):
+    started, start = [], Child.__init__
+    monkeypatch.setattr(Child, "__init__", lambda *a, **k: started.append(1) or start(*a, **k))
+    halving = ["train.learning_rate=1e-5,1e-4,1e-2", "sweep=halving", "sweep.rungs=[0.5]"]
+    winner, *paused = sweep(*halving, "sweep.workers=2").json
+    # The winner alone goes on from the rung, with all cores, in a worker that is already there.
+    assert [trial["threads"] for trial in (winner, *paused)] == [cores, cores // 2, cores // 2]
+    assert len(started) == 2
+
+    (best,) = Path("outputs/sweeps").glob("*/best.yaml")
+    assert compose([f"recipe={best}"]).recipe.hardware.threads is None
+    assert open_run(paused[0]["id"]).recipe.hardware.threads is None
+    one_at_a_time = sweep(*halving, "sweep.workers=1").json
+    assert [trial["id"] for trial in one_at_a_time] == [trial["id"] for trial in (winner, *paused)]
+    assert list(Path("outputs/sweeps").glob("*/best.yaml")) == [best]
+    resumed = runner.run(paused[0]["path"]).summary
+    assert (resumed.resumed_from, resumed.threads) == (3, cores)
+
+
+class ReportsItsWorker(Job):
+    """A job that loads its base, and returns its threads, its process and the base's uses."""
 
     def __call__(self):
-        flag, looked = Path(os.environ[openmp.CROWDED]), Path("looked").absolute()
-        at_first = flag.is_file()
-        if self.quiet:
-            looked.touch()
-        for _ in range(600):
-            if not flag.is_file() if self.quiet else looked.exists():
-                break
-            time.sleep(0.1)
-        return at_first, flag.is_file()
+        with runtime.configured(self.recipe.hardware):
+            base.load_base(self.recipe, None)
+            LoadedBase._kept.model.uses = getattr(LoadedBase._kept.model, "uses", 0) + 1
+            return torch.get_num_threads(), os.getpid(), LoadedBase._kept.model.uses
 
 
-def test_trials_are_crowded_until_one_is_left(basics, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", str(machine.usable_cores()))
-    jobs = [WatchesTheFlag(compose(basics).recipe, Request(), quiet) for quiet in (False, True)]
-    seen, launcher = {}, workers.Workers(limit=2)
-    try:
-        launcher.launch(jobs, seen.__setitem__)
-    finally:
-        launcher.close()
-    assert seen == {0: (True, True), 1: (True, False)}
-
-
-COUNT_SLEEPS = """
-import json, os, pathlib, psutil, resource, time
-from runner import openmp
-openmp.prefer_sleep()
-import torch
-from runner.config.schema import Hardware
-from runner.model.runtime import configured
-
-def sleeps():
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
-    for _ in range(100):
-        torch.ones(1 << 16)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before
-
-with configured(Hardware(device="cpu", threads=2)):
-    crowded, threads = sleeps(), psutil.Process().num_threads()
-    os.remove("flag")
-    while psutil.Process().num_threads() > threads - len(os.sched_getaffinity(0)) - 1:
-        time.sleep(0.1)
-    print(json.dumps([torch.get_num_threads(), crowded, sleeps()]))
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux" or machine.usable_cores() < 2, reason="GNU's OpenMP")
-def test_idle_threads_sleep_while_crowded_and_then_spin_again(here):
-    Path("flag").touch()
-    environment = os.environ | {openmp.CROWDED: "flag", "GOMP_SPINCOUNT": "infinite"}
-    script = [sys.executable, "-c", COUNT_SLEEPS]
-    shown = subprocess.check_output(script, env=environment, timeout=120)
-    threads, crowded, alone = json.loads(shown)
-    assert threads == 2
-    assert alone < 20 < 50 < crowded
-
-
-@pytest.mark.parametrize(
-    ("own", "expected"),
-    [
-        ({}, ["1000", "3000"]),
-        ({"GOMP_SPINCOUNT": "7"}, ["7"]),
-        ({"OMP_WAIT_POLICY": "active"}, ["None"]),
-    ],
-)
-def test_idle_threads_soon_sleep_unless_the_user_says_otherwise(own, expected):
-    environment = {key: value for key, value in os.environ.items() if key != "GOMP_SPINCOUNT"}
-    script = "import os, runner; print(os.environ.get('GOMP_SPINCOUNT'))"
-    shown = subprocess.check_output([sys.executable, "-c", script], env=environment | own)
-    assert shown.decode().strip() in expected
-
-
-@pytest.mark.parametrize(
-    ("load", "expected"),
-    [("1/120", 3000), ("2/120", 1000), ("11/120", 1000), ("0/0", 1000), (None, 1000)],
-)
-def test_they_sleep_soonest_unless_nothing_else_is_known_to_run(load, expected, tmp_path):
-    if load:
-        (tmp_path / "loadavg").write_text(f"1.01 0.50 0.31 {load} 4211\n")
-    assert openmp.spin_count(tmp_path / "loadavg") == expected
+def test_a_warm_worker_changes_its_threads_and_keeps_its_base(cores, basics):
+    job = ReportsItsWorker(resolve(compose(basics).recipe).recipe, Request())
+    together, alone = {}, {}
+    with closing(workers.Workers(limit=2)) as pool:
+        pool.launch([job, job], together.__setitem__)
+        pool.launch([job], alone.__setitem__)
+    assert [threads for threads, _, _ in together.values()] == [cores // 2, cores // 2]
+    assert alone[0] == (cores, together[0][1], 2)

@@ -14,21 +14,19 @@ from safetensors.torch import load_file, save_file
 import runner
 from runner import experiment, inspection
 from runner.config.compose import compose
-from runner.engine.core import Step
 from runner.errors import UserError
 from runner.model import base
 from runner.model.loaded_base import LoadedBase
 from runner.resolve import resolve
 from runner.runs.folder import open_run
 from runner.runs.request import Request
-from runner.sweeps import scheduling, trials, workers
+from runner.sweeps import trials, workers
 from runner.sweeps.launchers import Job
 from runner.sweeps.space import read_space
 from runner.system.processes import Child
 from runner.training.trainer import RecipeTrainer
 
 from support import tiny
-from support.preference_rows import DPO, PAIRS
 
 
 def process_of(trial):
@@ -108,56 +106,18 @@ def test_the_bases_own_dropout_is_on_where_no_evaluation_comes_first(
     tiny.assert_same_weights(warm(*settings), train(*settings, "output_dir=alone"))
 
 
-@pytest.mark.parametrize(
-    ("settings", "shared"),
-    [
-        (["train.max_grad_norm=0.01"], 1),
-        (["train.warmup_ratio=0.5", "optimizer.weight_decay=0.1", "adapter.dropout=0.1"], 2),
-        ([*DPO, "train.warmup_ratio=0.5"], 2),
-        ([*VARIANTS[0], "hardware.quantization=nf4"], 1),
-    ],
-)
-@pytest.mark.sampled(2)
-def test_trials_that_differ_only_in_their_rate_share_their_first_steps(
-    settings, shared, warm, train, loads, monkeypatch
-):
-    tiny.write_rows("pairs.jsonl", PAIRS)
-    numbers, real = [], Step.gradients
-    monkeypatch.setattr(Step, "gradients", lambda *a: numbers.append(a[2]) or real(*a))
-    settings = [*settings, "train.max_steps=3"]
-    _, _, last = (warm(*settings, f"train.learning_rate={x}") for x in (1e-3, 0.1, 0.01))
-    assert numbers == [0, 1, 2, *range(shared, 3), *range(shared, 3)]
-    alone = train(*settings, "merge=false", "output_dir=alone")
-    tiny.assert_same_weights(last, alone)
-    assert last.metrics == alone.metrics
-    summary = last.summary
-    assert summary.tokens_per_second * summary.training_seconds < 0.9 * summary.tokens_seen
+def test_the_longest_job_starts_first(basics):
+    recipe, steps = compose(basics).recipe, [range(8, 33), range(30, 33), range(3, 33)]
+    jobs = [Job(recipe, Request(), steps=each) for each in steps]
+    assert workers._longest_first(jobs) == [2, 0, 1]
 
 
-@pytest.mark.parametrize("other", ["seed=1", "adapter.alpha=3", "train.batch_size=3"])
+@pytest.mark.parametrize("other", ["seed=1", "adapter.alpha=3", "train.learning_rate=0.1"])
 @pytest.mark.sampled(1)
-def test_a_trial_that_differs_in_more_computes_its_own(other, warm, train, loads):
+def test_a_trial_takes_nothing_over_from_the_one_before(other, warm, train, loads):
     warm("train.max_steps=1")
     settings = ["train.max_steps=1", other]
     tiny.assert_same_weights(warm(*settings), train(*settings, "output_dir=alone"))
-
-
-def test_a_worker_stays_with_one_rank_and_then_helps_with_another(basics):
-    recipe = compose(basics).recipe
-    queue = scheduling.Queue(
-        [
-            Job(recipe.replace("adapter", rank=rank).replace("train", learning_rate=x), Request())
-            for rank in (4, 8, 16)
-            for x in (1e-3, 1e-2)
-        ]
-    )
-    assert [queue.take(slot) for slot in (0, 1, 1, 1, 0, 0)] == [0, 2, 3, 4, 1, 5]
-
-
-def test_the_longest_job_starts_first(basics):
-    recipe, steps = compose(basics).recipe, [range(8, 33), range(30, 33), range(3, 33)]
-    queue = scheduling.Queue([Job(recipe, Request(), steps=each) for each in steps])
-    assert [queue.take(slot) for slot in (0, 1, 1)] == [2, 0, 1]
 
 
 def test_a_paused_trial_says_how_many_steps_it_has_left(basics):
@@ -175,7 +135,7 @@ def trainers_alive():
 def test_a_worker_holds_no_trainer_but_the_last(basics):
     def job(seed):
         recipe = resolve(compose([*basics, f"seed={seed}"]).recipe).recipe
-        return partial(workers._work, Job(recipe, Request(pause_at=0.2), quiet=True), recipe, "")
+        return partial(workers._work, Job(recipe, Request(pause_at=0.2), quiet=True), recipe, 1)
 
     worker = Child(job(0), share_imports=True)
     for work in (job(1), job(2), trainers_alive):
@@ -218,11 +178,15 @@ def test_a_worker_takes_trial_after_trial_until_one_fails(sweep):
     assert [each["status"] for each in trials] == ["finished"] * 3 + ["failed"]
 
 
-@pytest.mark.parametrize(("typed", "processes"), [([], 1), (["model.trust_remote_code=true"], 3)])
-def test_the_first_worker_also_does_what_precedes_the_trials(typed, processes, sweep, monkeypatch):
+@pytest.mark.parametrize(
+    ("overrides", "processes"), [([], 1), (["model.trust_remote_code=true"], 3)]
+)
+def test_the_first_worker_also_does_what_precedes_the_trials(
+    overrides, processes, sweep, monkeypatch
+):
     started, real = [], Child.__init__
     monkeypatch.setattr(Child, "__init__", lambda *a, **k: started.append(1) or real(*a, **k))
-    answer = sweep("seed=1,2", "sweep.workers=1", "merge=false", *typed)
+    answer = sweep("seed=1,2", "sweep.workers=1", "merge=false", *overrides)
     assert (answer.status, len(started)) == (0, processes)
 
 
@@ -264,16 +228,16 @@ def test_workers_are_counted_by_the_largest_trial_in_any_order(basics, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("typed", "highest"),
+    ("overrides", "highest"),
     [("adapter.rank=4", 32), ("adapter.rank=48", 48), ("adapter.rank=2,8", 8)],
 )
-def test_a_search_is_checked_at_the_highest_rank_it_may_try(sweep, monkeypatch, typed, highest):
+def test_a_search_is_checked_at_the_highest_rank_it_may_try(sweep, monkeypatch, overrides, highest):
     def stop(checked, on_this_machine):
         raise UserError(f"Checked {[each.recipe.adapter.rank for each in checked]}.")
 
     monkeypatch.setattr(inspection, "check_trials", stop)
     monkeypatch.setattr(workers.Workers, "ask", lambda self, job, recipe: job())
-    assert f"Checked [{highest}]." in sweep("sweep=auto", "sweep.max_rank=32", typed).err
+    assert f"Checked [{highest}]." in sweep("sweep=auto", "sweep.max_rank=32", overrides).err
 
 
 def test_a_search_that_may_not_fit_names_the_rank(sweep, monkeypatch):

@@ -1,0 +1,232 @@
+"""Decides whether two sets of scores can be compared, and what the gap between them means.
+
+Sweeps, `report`, `diff` and `eval` all ask `compare`, so they never disagree about two runs.
+"""
+
+import json
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, StrEnum
+from typing import Any
+
+from runner.config.objective_settings import scores_that_differ
+from runner.config.scores import ScoreName
+from runner.scoring.intervals import SIGNIFICANT, p_value
+from runner.scoring.metrics import ACCURACY, BITS_PER_BYTE, LOSS, LOSS_METRICS, Metric
+
+# Tokenizers differ in the spaces that they spell, so one text can give slightly different counts.
+_BYTE_COUNT_TOLERANCE = 0.02
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One side of a comparison: a model's scores in one metric, and how they were taken.
+
+    Every field may be left out if it is not known, as before training or for a run of an early
+    release. A fact that is not known never stands in the way of a comparison.
+    """
+
+    scores: Sequence[float] = ()
+    """The score of each seed. A single run has one."""
+    rows: Sequence[list[list[float]]] = ()
+    """For each seed, the two numbers of each held-out row that its score was computed from."""
+    set_digest: str | None = None
+    """A digest of the rows of the held-out set."""
+    held_out_hash: str | None = None
+    """The run's stored hash of its held-out rows and `data.loss_on`, used without `set_digest`."""
+    has_pairs: bool = False
+    """Whether the held-out rows are preference pairs, whose loss the objective defines."""
+    objective: dict[str, Any] | None = None
+    """The recipe's settings under `objective`."""
+    tokenizer_hash: str | None = None
+    loss_on: str | None = None
+    """The recipe's `data.loss_on`, or None if the data has no conversations for it to apply to."""
+    experiment: str | None = None
+    """A text that is equal for runs that were trained in the same way, apart from their seed."""
+    seed: int | None = None
+
+
+class Obstacle(StrEnum):
+    """Why two scores cannot be compared. Each value completes the phrase "not compared: ..."."""
+
+    MISSING_SCORE = "only one has it"
+    OTHER_ROWS = "on different rows"
+    OTHER_OBJECTIVE = "under different objectives"
+    OTHER_TOKENS = "over different tokens"
+    NO_DIRECTION = "not one to rank by"
+
+
+class Verdict(Enum):
+    """What the gap between two scores says about the first of them."""
+
+    BETTER = "better"
+    WORSE = "worse"
+    TIED = "cannot be told apart"
+    SEED_ONLY = "only the seed differs"
+    UNTESTED = "not tested"
+    """The scores can be ranked, but no test was asked for or the rows' scores are not stored."""
+    NOT_COMPARABLE = "not compared"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The answer of `compare`: a verdict, with the reason or the figures behind it."""
+
+    verdict: Verdict
+    obstacle: Obstacle | None = None
+    """Why the scores cannot be compared. It is set only with `Verdict.NOT_COMPARABLE`."""
+    p_value: float | None = None
+    """The p-value of the paired test over the held-out rows, if the verdict rests on that test."""
+    row_count: int = 0
+    """The number of held-out rows that `p_value` rests on."""
+    seed_noise: float = 0.0
+    """Two standard errors of the gap over seeds, or 0 if neither side has several seeds."""
+
+    @property
+    def caveat(self) -> str:
+        """Returns a remark to append to a tie if the test had too few rows to show any gap.
+
+        Even a gap in every row comes up by chance in 2 of 2^rows cases.
+        """
+        if self.row_count and 2 / 2 ** min(self.row_count, 64) >= SIGNIFICANT:
+            return f" (too few rows: {self.row_count})"
+        return ""
+
+    @property
+    def text(self) -> str:
+        """Returns the verdict as a phrase for users, with its obstacle or its caveat."""
+        if self.obstacle:
+            return f"{self.verdict.value}: {self.obstacle}"
+        return self.verdict.value + self.caveat
+
+
+def compare(
+    metric: Metric, ours: Measurement, theirs: Measurement, *, test_gap: bool = True
+) -> Comparison:
+    """Returns whether `ours` can be compared with `theirs` in a metric, and which is better.
+
+    One side is called better only if the gap stands out from the noise of both the seeds and the
+    rows. With `test_gap=False`, only comparability is decided, which skips the permutation test.
+    """
+    if obstacle := _find_obstacle(metric, ours, theirs):
+        return Comparison(Verdict.NOT_COMPARABLE, obstacle)
+    if ours.experiment and ours.experiment == theirs.experiment and ours.seed != theirs.seed:
+        return Comparison(Verdict.SEED_ONLY)
+    if not (test_gap and ours.scores):
+        return Comparison(Verdict.UNTESTED)
+
+    gap = statistics.fmean(ours.scores) - statistics.fmean(theirs.scores)
+    noise = _seed_noise(ours, theirs)
+    has_rows = ours.rows and theirs.rows
+    if abs(gap) <= noise and (noise or not has_rows):
+        return Comparison(Verdict.TIED, seed_noise=noise)
+    if not has_rows:
+        return Comparison(Verdict.UNTESTED, seed_noise=noise)
+
+    chance = p_value(metric, ours.rows, theirs.rows) if gap else 1.0
+    if chance >= SIGNIFICANT:
+        verdict = Verdict.TIED
+    elif metric.cost(gap) < 0:
+        verdict = Verdict.BETTER
+    else:
+        verdict = Verdict.WORSE
+    return Comparison(verdict, p_value=chance, row_count=len(ours.rows[0]), seed_noise=noise)
+
+
+def obstacle_among(metric: Metric, measurements: Sequence[Measurement]) -> Obstacle | None:
+    """Returns why some two of the measurements cannot be compared, or None if all can.
+
+    To take linear time, each is compared only with two references: one that has row scores and one
+    that has none. The first has the smallest total weight, so that tolerances cannot add up.
+    """
+    with_rows = [side for side in measurements if side.rows]
+    references = [side for side in measurements if not side.rows][:1]
+    if with_rows:
+        references.insert(0, min(with_rows, key=lambda side: sum(_row_weights(side))))
+    for reference in references:
+        for side in measurements:
+            if side is reference:
+                continue
+            if obstacle := compare(metric, reference, side, test_gap=False).obstacle:
+                return obstacle
+    return None
+
+
+def experiment_of(identity: dict[str, Any] | None) -> str | None:
+    """Returns `Measurement.experiment` for a run, from the settings that its id is the hash of."""
+    return json.dumps(identity | {"seed": None}, sort_keys=True) if identity else None
+
+
+def _find_obstacle(metric: Metric, ours: Measurement, theirs: Measurement) -> Obstacle | None:
+    if bool(ours.scores) != bool(theirs.scores):
+        return Obstacle.MISSING_SCORE
+    if _have_other_rows(ours, theirs):
+        return Obstacle.OTHER_ROWS
+    if _have_other_objectives(metric, ours, theirs):
+        return Obstacle.OTHER_OBJECTIVE
+    if _cover_other_tokens(metric, ours, theirs):
+        return Obstacle.OTHER_TOKENS
+    if not metric.ranks_runs:
+        return Obstacle.NO_DIRECTION
+    return None
+
+
+def _known_to_differ(ours: str | None, theirs: str | None) -> bool:
+    return bool(ours and theirs and ours != theirs)
+
+
+def _have_other_rows(ours: Measurement, theirs: Measurement) -> bool:
+    if ours.rows and theirs.rows and len(ours.rows[0]) != len(theirs.rows[0]):
+        return True
+    if ours.set_digest and theirs.set_digest:
+        return ours.set_digest != theirs.set_digest
+    if _known_to_differ(ours.loss_on, theirs.loss_on):
+        return False  # The hashes differ in any case, so they say nothing about the rows.
+    return _known_to_differ(ours.held_out_hash, theirs.held_out_hash)
+
+
+def _have_other_objectives(metric: Metric, ours: Measurement, theirs: Measurement) -> bool:
+    """Returns whether the two objectives' settings give the metric different meanings."""
+    if not (ours.objective and theirs.objective):
+        return False
+    if metric.kind == LOSS.name and not ours.has_pairs:
+        return False  # On plain rows, the loss is the cross-entropy under every objective.
+    affected = scores_that_differ([ours.objective, theirs.objective])
+    return ScoreName.parse(metric.name).metric in affected
+
+
+def _cover_other_tokens(metric: Metric, ours: Measurement, theirs: Measurement) -> bool:
+    """Returns whether two scores that come from log-probabilities were taken over other tokens.
+
+    The tokenizer, the template, `data.loss_on` and `data.max_length` can each cause that. The rows'
+    weights show it where they are stored; otherwise only the tokenizer and `data.loss_on` can.
+    """
+    if metric.kind not in (*LOSS_METRICS, ACCURACY.name):
+        return False
+    has_rows = ours.rows and theirs.rows
+    # A pair has the weight 1 however many tokens it has, so its weight hides the tokenizer.
+    weights_count_tokens = has_rows and not ours.has_pairs
+    other_tokenizer = _known_to_differ(ours.tokenizer_hash, theirs.tokenizer_hash)
+    if metric.kind == LOSS.name and other_tokenizer and not weights_count_tokens:
+        return True
+    if not has_rows:
+        return metric.kind in LOSS_METRICS and _known_to_differ(ours.loss_on, theirs.loss_on)
+    our_weights, their_weights = _row_weights(ours), _row_weights(theirs)
+    if metric.kind == BITS_PER_BYTE.name:
+        return not math.isclose(sum(our_weights), sum(their_weights), rel_tol=_BYTE_COUNT_TOLERANCE)
+    return our_weights != their_weights
+
+
+def _row_weights(side: Measurement) -> list[float]:
+    """Returns what each held-out row counts for in the score: its tokens, bytes or pairs."""
+    return [weight for _, weight in side.rows[0]]
+
+
+def _seed_noise(*sides: Measurement) -> float:
+    """Returns two standard errors of the gap between the sides' means, or 0 for single runs."""
+    variances = [statistics.stdev(side.scores) ** 2 for side in sides if len(side.scores) > 1]
+    if not variances:
+        return 0.0
+    return 2 * math.sqrt(statistics.fmean(variances) * sum(1 / len(side.scores) for side in sides))

@@ -1,0 +1,124 @@
+"""Chooses the metric that ranks a set of trials, and explains why they cannot be ranked by one."""
+
+from collections.abc import Sequence
+
+from runner.config.scores import REWARD, Entry, ScoreName, name_of
+from runner.errors import UserError
+from runner.scoring.comparison import Measurement, Obstacle, obstacle_among
+from runner.scoring.metrics import (
+    ACCURACY,
+    BITS_PER_BYTE,
+    LOSS,
+    LOSS_METRICS,
+    Metric,
+    metric_named,
+)
+from runner.sweeps.trial_results import Trial
+
+_MOST_ALTERNATIVES = 3
+
+
+def has_many_tokenizers(trials: Sequence[Trial]) -> bool:
+    """Returns whether the finished and paused trials with scores use more than one tokenizer."""
+    hashes = {
+        summary.lineage.tokenizer_hash
+        for summary in (trial.summary for trial in trials)
+        if summary.status in ("finished", "paused") and summary.scores and summary.lineage
+    }
+    return len(hashes) > 1
+
+
+def default_metric(trials: Sequence[Trial]) -> Metric:
+    """Returns the metric that `sweep.metric=auto` stands for among these trials.
+
+    That is the reward under GRPO, and otherwise the loss. Where tokenizers or the objectives'
+    settings differ, it is preference accuracy on pairs and bits per byte on other rows.
+    """
+    objectives = [objective for trial in trials if (objective := trial.objective)]
+    kinds = {objective["kind"] for objective in objectives}
+    if kinds == {"grpo"}:
+        return metric_named(REWARD)
+    many_tokenizers = has_many_tokenizers(trials)
+    if kinds and not kinds & {"sft", "grpo"}:
+        losses = [Measurement(has_pairs=True, objective=objective) for objective in objectives]
+        if many_tokenizers or obstacle_among(LOSS, losses):
+            return ACCURACY
+    return BITS_PER_BYTE if many_tokenizers else LOSS
+
+
+def choose_metric(trials: Sequence[Trial], name: str) -> Metric:
+    """Returns the metric of that name, or the default for `auto`. Refuses a name no trial knows."""
+    if name == "auto":
+        return default_metric(trials)
+    entries: list[Entry] = []
+    for trial in trials:
+        entries += trial.settings.get("objective.rewards") or []
+        entries += trial.settings.get("metrics") or []
+    known = dict.fromkeys([*LOSS_METRICS, *map(name_of, entries), *_score_names(trials)])
+    if name not in known and ScoreName.parse(name).metric not in known:
+        raise UserError(f"Cannot rank by {name}; choose auto, {' or '.join(known)}.")
+    return metric_named(name, entries)
+
+
+def _score_names(trials: Sequence[Trial]) -> list[str]:
+    return list(dict.fromkeys(name for trial in trials for name in trial.summary.scores))
+
+
+def _scored(trials: Sequence[Trial], metric: Metric) -> list[Trial]:
+    return [trial for trial in trials if trial.score(metric) is not None]
+
+
+def obstacle_to_ranking(trials: Sequence[Trial], metric: Metric) -> Obstacle | None:
+    """Returns why the trials that have a score in this metric cannot be ranked by it, or None."""
+    return obstacle_among(metric, [trial.measurement(metric) for trial in _scored(trials, metric)])
+
+
+def why_not_ranked(trials: Sequence[Trial], metric: Metric) -> str | None:
+    """Returns None if the metric can rank the trials, or else a message on why not and what can."""
+    obstacle = obstacle_to_ranking(trials, metric)
+    if obstacle is None:
+        return None
+    scored = _scored(trials, metric)
+    alternatives = []
+    for name in _score_names(scored):
+        other = choose_metric(scored, name)
+        if len(_scored(scored, other)) == len(scored) and not obstacle_to_ranking(scored, other):
+            alternatives.append(other)
+    alternatives.sort(key=lambda other: other.kind in LOSS_METRICS)
+    names = [other.name for other in alternatives[:_MOST_ALTERNATIVES]]
+    return explain(obstacle, metric, names, has_many_tokenizers(scored))
+
+
+def explain(
+    obstacle: Obstacle, metric: Metric, alternatives: Sequence[str], many_tokenizers: bool = False
+) -> str:
+    """Returns a message on what keeps runs from being ranked by a metric, and what to do instead.
+
+    `alternatives` are the names of scores that the same runs can be ranked by.
+    """
+    if obstacle is Obstacle.OTHER_ROWS:
+        reason = (
+            "The runs were scored on different held-out data, so their scores cannot be compared. "
+            "Give them the same data.eval."
+        )
+    elif obstacle is Obstacle.OTHER_OBJECTIVE:
+        reason = f"The runs' objectives give {metric.name} different meanings."
+    elif obstacle is Obstacle.NO_DIRECTION:
+        reason = f"No run is better or worse than another in {metric.name}."
+    elif many_tokenizers and metric.kind == LOSS.name:
+        reason = "The runs use different tokenizers, so their losses per token cannot be compared."
+    else:
+        reason = (
+            f"The runs' {metric.name} is taken over different tokens of the held-out rows, so it "
+            "cannot be compared. data.max_length, data.loss_on and the template decide which "
+            "tokens count."
+        )
+    if alternatives:
+        choices = " or ".join(alternatives)
+        return f"{reason} Rank them by {choices}, with sweep.metric or report --metric."
+    if obstacle is Obstacle.OTHER_ROWS:
+        return reason
+    advice = "Rank them by a metric of their answers, such as sweep.metric=token_f1."
+    if obstacle is Obstacle.OTHER_TOKENS:
+        advice += " `eval RUN RUN` can also score finished runs with the same data settings."
+    return f"{reason} {advice}"
