@@ -1,7 +1,8 @@
-"""Everything short of training: what `check` and `preview` show, and what a sweep checks first."""
+"""Plans a recipe without training it, for `check`, `preview` and the start of a sweep."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import runner.system.preload  # noqa: F401
 from runner.config.schema import Recipe
 from runner.config.scores import name_of
 from runner.data.scan import rename
+from runner.data.store import Example
 from runner.model import runtime
 from runner.model.adapters import trained_count
 from runner.model.memory import MemoryEstimate, keys_to_fit
@@ -23,6 +25,7 @@ from runner.runs.cache import cache_of
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.lineage import check_initial_weights
 from runner.runs.pinning import precision_notice
+from runner.runs.summary import DataCounts
 from runner.scoring import sets
 from runner.system.console import log
 from runner.training.preflight import (
@@ -33,9 +36,101 @@ from runner.training.preflight import (
 )
 from runner.training.trackers import check_tracker
 
+_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+# In a parameter's name, PEFT's own part starts with one of these and follows the layer's name.
+_PEFT_PREFIXES = ("lora_", "lokr_", "modules_to_save", "token_adapter")
+
+
+@dataclass(frozen=True)
+class CheckedSet:
+    """What `check` found about one further held-out set, which `data.also_eval` names."""
+
+    rows: int
+    overlap: int
+    """The number of the set's rows whose prompt, or whole text, is also trained on."""
+    losses: list[str]
+    """The names of the set's scores that need no generated answer."""
+    metrics: list[str]
+    """The names of the set's scores of generated answers or forecasts."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """What training a recipe would do: its data, its steps, its parameters and its memory."""
+
+    id: str | None
+    """The run's id, or None while it depends on an earlier stage that is not trained yet."""
+    objective: str
+    status: str
+    """The status of the recipe's existing run, or `new` if it has none."""
+    data: DataCounts
+    """The data's formats, and the numbers of rows that were read, cut, split and dropped."""
+    train_examples: int
+    eval_examples: int
+    train_tokens: int
+    eval_tokens: int
+    trained_tokens: int
+    """The number of tokens in the training examples that count in the loss."""
+    trained_percent: float
+    """`trained_tokens` as a percentage of `train_tokens`."""
+    lengths: dict[str, int]
+    """Percentiles of the training examples' lengths in tokens, from `min` to `max`."""
+    duplicates: int
+    """The number of training rows that repeat another training row."""
+    overlap: int
+    """The number of held-out rows that are also trained on."""
+    prompt_overlap: int
+    """The number of held-out rows whose prompt is trained on, ignoring case and spacing."""
+    files_left_out: dict[str, str]
+    """For each file in a data folder that is not read, the reason."""
+    metrics: list[str]
+    choices: list[str]
+    """The answers that generation is restricted to. The list is empty if any answer is allowed."""
+    also_eval: dict[str, CheckedSet]
+    steps: int
+    epochs: float
+    base_parameters: int
+    trainable_parameters: int
+    trainable_by_target: dict[str, int]
+    """The number of trainable parameters in each kind of layer, such as `q_proj`."""
+    adapted: dict[str, int]
+    """The number of weight matrices of each kind that training adapts."""
+    not_adapted: dict[str, int]
+    """The number of weight matrices of each kind that training leaves as they are."""
+    untrained_tokens: list[str]
+    """The tokens that the recipe needs but whose embeddings the base model never learnt."""
+    device: str
+    precision: str
+    padded_because: str | None
+    """The reason why batches are padded, or None if they are packed."""
+    estimated_peak_memory_mb: int
+    available_memory_mb: int
+    fits: bool
+    """Whether the estimated peak memory is within the device's available memory."""
+    to_save_memory: list[str]
+    """The overrides that would together make the run fit. The list is empty if it fits."""
+    callbacks: list[str]
+    pending: list[str]
+    """The work that has to come before training, such as an earlier stage or a download."""
+    code: list[str] = field(default_factory=list)
+    """Descriptions of the code that training would run, apart from the runner and its libraries."""
+
+    def as_json(self) -> dict[str, Any]:
+        """Returns the fields as one dict, in which the counts of `data` take that field's place."""
+        fields: dict[str, Any] = {}
+        for name, value in asdict(self).items():
+            if name == "data":
+                fields |= self.data.model_dump()
+            else:
+                fields[name] = value
+        return fields
+
 
 def _stand_in(stage: RunPlan) -> Path:
-    """A stage's config and tokenizer, which are all that planning needs of its result."""
+    """Returns a folder that stands in for an untrained stage's model when the next is planned.
+
+    The folder holds only a config and a tokenizer, because planning needs no weights.
+    """
 
     def save(folder: Path) -> None:
         stage.skeleton.config.save_pretrained(folder)
@@ -46,134 +141,160 @@ def _stand_in(stage: RunPlan) -> Path:
 
 
 def _plan(resolved: ResolvedRecipe) -> RunPlan:
+    """Plans the run with the runtime set up for the CPU, whichever device the recipe trains on."""
     with runtime.configured(resolved.recipe.hardware.model_copy(update={"device": "cpu"})):
         return plan_run(resolved)
 
 
 def plan_ahead(recipe: Recipe, config_dir: Path | None = None) -> tuple[RunPlan, list[str]]:
-    """The plan, and the stages still to be trained. While there are any, its id means nothing."""
+    """Returns the recipe's plan, and the names of the earlier stages that are not trained yet.
+
+    While there are such stages, the plan's id is not the one that the run will get.
+    """
     resolved = resolve(recipe, config_dir)
-    if isinstance(resolved, PendingStage):
-        stage, earlier = plan_ahead(resolved.stage, config_dir)
-        return plan_ahead(resolved.based_on(_stand_in(stage)))[0], [*earlier, resolved.name]
-    return _plan(resolved), []
+    if not isinstance(resolved, PendingStage):
+        return _plan(resolved), []
+    stage_plan, earlier_stages = plan_ahead(resolved.stage, config_dir)
+    plan, _ = plan_ahead(resolved.based_on(_stand_in(stage_plan)))
+    return plan, [*earlier_stages, resolved.name]
+
+
+def _layer_of(parameter_name: str) -> str:
+    """Returns the last name of the layer that a parameter belongs to, such as `q_proj`."""
+    parts = parameter_name.split(".")
+    peft_parts = [index for index, part in enumerate(parts) if part.startswith(_PEFT_PREFIXES)]
+    layer_path = parts[: peft_parts[0]] if peft_parts else parts[:-1]
+    return next(part for part in reversed(layer_path) if part != "base_layer")
 
 
 def _parameters_by_target(plan: RunPlan) -> dict[str, int]:
     counts: Counter[str] = Counter()
     for name, parameter in trainable(plan.skeleton).items():
-        parts = name.split(".")
-        own = ("lora_", "lokr_", "modules_to_save", "token_adapter")
-        end = next((n for n, part in enumerate(parts) if part.startswith(own)), len(parts) - 1)
-        layer = next(part for part in reversed(parts[:end]) if part != "base_layer")
-        counts[layer] += trained_count(parameter)
+        counts[_layer_of(name)] += trained_count(parameter)
     return dict(counts)
 
 
-def check(recipe: Recipe, config_dir: Path | None) -> dict[str, Any]:
-    plan, stages = plan_ahead(recipe, config_dir)
+def _further_sets(plan: RunPlan) -> dict[str, CheckedSet]:
+    """Describes each held-out set of `data.also_eval`, by its name."""
+    return {
+        held_out.name: CheckedSet(
+            rows=len(held_out.order),
+            overlap=held_out.overlap(plan.scan),
+            losses=held_out.loss_names,
+            metrics=held_out.score_names,
+        )
+        for held_out in sets.check_sets(plan.recipe)
+        if held_out.name
+    }
 
-    data, hardware, model = plan.data, plan.recipe.hardware, plan.recipe.model
+
+def _pending_work(recipe: Recipe, stages: list[str]) -> list[str]:
+    """Describes what has to be trained or downloaded before the recipe itself can be trained."""
+    pending = [f"train the stage {name}" for name in stages]
+    model = recipe.model
+    if model.source and model.revision and not hub.has_weights(model):
+        pending.append(f"download the weights of {model.source[0]}")
+    return pending
+
+
+def check(recipe: Recipe, config_dir: Path | None) -> Check:
+    """Plans the recipe, gives the errors and warnings of training, and returns its figures."""
+    plan, stages = plan_ahead(recipe, config_dir)
     check_plan(plan)
     warn_about_plan(plan)
     plan, untrained_tokens = with_untrained_rows(plan)
     adapted, not_adapted = coverage(plan.bare_model(), plan.recipe)
     if notice := precision_notice(plan.recipe):
         log.warning(notice)
-    needed, available = MemoryEstimate(plan).peak_bytes(), runtime.device_memory(hardware)
-    pending, run = [f"train the stage {name}" for name in stages], plan.resolved.run
-    if model.source and model.revision and not hub.has_weights(model):
-        pending.append(f"download the weights of {model.source[0]}")
+
+    data = plan.data
+    hardware = plan.recipe.hardware
+    needed_bytes = MemoryEstimate(plan).peak_bytes()
+    available_bytes = runtime.device_memory(hardware)
+    run = plan.resolved.run
     lengths = data.train.lengths()
-    percentiles = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
-    return {
-        "id": None if stages else plan.resolved.id,
-        "objective": plan.recipe.objective.kind,
-        "status": run.summary.status if run.exists else "new",
-        **data.counts.model_dump(),
-        "train_examples": len(data.train),
-        "eval_examples": len(data.eval),
-        "train_tokens": int(lengths.sum()),
-        "eval_tokens": int(data.eval.lengths().sum()),
-        "trained_tokens": data.trained_tokens,
-        "trained_percent": 100 * data.trained_tokens / int(lengths.sum()),
-        "lengths": {name: round(np.percentile(lengths, q)) for name, q in percentiles.items()},
-        "duplicates": plan.scan.duplicates,
-        "overlap": plan.scan.overlap,
-        "prompt_overlap": plan.scan.prompt_overlap,
-        "files_left_out": {
+    return Check(
+        id=None if stages else plan.resolved.id,
+        objective=plan.recipe.objective.kind,
+        status=run.summary.status if run.exists else "new",
+        data=data.counts,
+        train_examples=len(data.train),
+        eval_examples=len(data.eval),
+        train_tokens=int(lengths.sum()),
+        eval_tokens=int(data.eval.lengths().sum()),
+        trained_tokens=data.trained_tokens,
+        trained_percent=100 * data.trained_tokens / int(lengths.sum()),
+        lengths={name: round(np.percentile(lengths, q)) for name, q in _PERCENTILES.items()},
+        duplicates=plan.scan.duplicates,
+        overlap=plan.scan.overlap,
+        prompt_overlap=plan.scan.prompt_overlap,
+        files_left_out={
             str(file): reason
             for source in plan.recipe.data.local_sources
             for file, reason in source.listing().left_out.items()
         },
-        "metrics": list(map(name_of, plan.recipe.scorers)),
-        "choices": sets.choices_of(plan.recipe),
-        "also_eval": {
-            each.name: {
-                "rows": len(each.order),
-                "overlap": each.overlap(plan.scan),
-                "losses": each.loss_names,
-                "metrics": each.score_names,
-            }
-            for each in sets.check_sets(plan.recipe)
-            if each.name
-        },
-        "steps": plan.batches.steps,
-        "epochs": plan.batches.steps / plan.batches.steps_per_epoch,
-        "base_parameters": plan.base_parameters,
-        "trainable_parameters": plan.trainable_parameters,
-        "trainable_by_target": _parameters_by_target(plan),
-        "adapted": adapted,
-        "not_adapted": not_adapted,
-        "untrained_tokens": untrained_tokens,
-        "device": hardware.device,
-        "precision": hardware.precision,
-        "padded_because": plan.padded_because,
-        "estimated_peak_memory_mb": round(needed / 2**20),
-        "available_memory_mb": round(available / 2**20),
-        "fits": needed <= available,
-        "to_save_memory": keys_to_fit(plan, available),
-        "callbacks": [entry["_target_"] for entry in plan.recipe.train.callbacks],
-        "pending": pending,
-    }
+        metrics=list(map(name_of, plan.recipe.scorers)),
+        choices=sets.choices_of(plan.recipe),
+        also_eval=_further_sets(plan),
+        steps=plan.batches.steps,
+        epochs=plan.batches.steps / plan.batches.steps_per_epoch,
+        base_parameters=plan.base_parameters,
+        trainable_parameters=plan.trainable_parameters,
+        trainable_by_target=_parameters_by_target(plan),
+        adapted=adapted,
+        not_adapted=not_adapted,
+        untrained_tokens=untrained_tokens,
+        device=hardware.device,
+        precision=hardware.precision,
+        padded_because=plan.padded_because,
+        estimated_peak_memory_mb=round(needed_bytes / 2**20),
+        available_memory_mb=round(available_bytes / 2**20),
+        fits=needed_bytes <= available_bytes,
+        to_save_memory=keys_to_fit(plan, available_bytes),
+        callbacks=[entry["_target_"] for entry in plan.recipe.train.callbacks],
+        pending=_pending_work(plan.recipe, stages),
+    )
 
 
-def preview(plan: RunPlan, limit: int, held_out: bool) -> Iterator[dict[str, Any]]:
-    data = plan.data
+def first_examples(
+    plan: RunPlan, limit: int, held_out: bool
+) -> Iterator[tuple[str, Sequence[Example]]]:
+    """Yields the first `limit` training or held-out examples, after the warnings about the plan.
+
+    Each comes as its source and its token sequences: one, or the chosen and the rejected one.
+    """
     warn_about_plan(plan)
-    rows = data.eval if held_out else data.train
-    for index in range(min(limit, len(rows))):
-        (group,), source = rows.groups([index]), rename(rows.source(index), data.moved)
-        own, *others = (
-            {"input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()}
-            for row in group.rows
-        )
-        yield {"source": source, **own} | ({"rejected": others[0]} if others else {})
+    examples = plan.data.eval if held_out else plan.data.train
+    for index in range(min(limit, len(examples))):
+        (group,) = examples.groups([index])
+        yield rename(examples.source(index), plan.data.moved), group.rows
 
 
 def check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
-    """Raises what the trials would raise before loading; returns the most memory that one needs.
+    """Raises the errors that a sweep's trials would raise before they load their model.
 
-    The base is downloaded here, once and in sight, as the trials themselves are quiet.
+    Returns the most bytes of memory that one trial needs, or 0 if they run on other machines. The
+    base model is downloaded here, once and with visible progress, because trials print nothing.
     """
     plans = list(map(_plan, trials))
 
-    one_for_each_data = {plan.data.key: plan for plan in plans}.values()
-    for plan in one_for_each_data:
+    one_plan_per_dataset = {plan.data.key: plan for plan in plans}.values()
+    for plan in one_plan_per_dataset:
         warn_about_plan(plan)
-    needs, warnings = [0], []
+    peak_bytes = 0
+    warnings = []
     for plan in plans:
         check_trainer(plan)
         check_initial_weights(plan.resolved, plan.data.tokenizer_hash)
         if on_this_machine:
             check_tracker(plan.recipe)
             rank = getattr(plan.recipe.adapter, "rank", None)
-            warnings += hardware_warnings(plan, "A trial" + f" of rank {rank}" * bool(rank))
-            needs.append(MemoryEstimate(plan).peak_bytes())
+            warnings += hardware_warnings(plan, f"A trial of rank {rank}" if rank else "A trial")
+            peak_bytes = max(peak_bytes, MemoryEstimate(plan).peak_bytes())
     for warning in dict.fromkeys(warnings):
         log.warning(warning)
     for plan in plans:
         hub.fetch_weights(plan.recipe.model)
-    for plan in one_for_each_data:
+    for plan in one_plan_per_dataset:
         with_untrained_rows(plan)
-    return max(needs)
+    return peak_bytes

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from runner.api.option_limits import UsageError
 from runner.cli.parsing import COMMANDS
 from runner.errors import REPORTED, UserError, did_you_mean
 from runner.system import signals
@@ -19,7 +20,7 @@ USAGE = "\n".join(
         "  python -m runner recipe=snip_lora sweep=auto                      find rate and rank",
         "  python -m runner -m recipe=snip_lora adapter.rank=2,4,8 [sweep=halving]   sweep",
         "  python -m runner COMMAND ...\n",
-        *(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items()),
+        *(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()),
         "\n  --fresh            move the run's old folder aside and train again",
         "  --json             print the result as JSON; every command takes it",
         "  --cfg job          print the composed recipe; Hydra's other flags work too",
@@ -32,36 +33,57 @@ USAGE = "\n".join(
 )
 
 
+def _run_command(name: str, arguments: list[str]) -> None:
+    """Imports the module of a named command, and runs it."""
+    module = importlib.import_module(f"runner.cli.{name}")
+    from runner.runs.locks import claiming
+
+    # Only training can be continued, so the message of an interrupt does not offer that here.
+    with signals.raising("Interrupted."), claiming():
+        try:
+            module.command(arguments)
+        except UsageError as error:
+            raise UserError(f"{error} See `python -m runner {name} --help`.") from None
+
+
+def _unknown_command(word: str) -> UserError:
+    if word in ("train", "run", "fit", "sweep"):
+        hint = " To train, leave that word out, as in recipe=NAME; -m or sweep=auto sweeps."
+    else:
+        hint = did_you_mean(word, COMMANDS) or f" To train a recipe, type recipe={word}."
+    return UserError(f"{word}: no such command.{hint}")
+
+
 def _dispatch(arguments: list[str]) -> int:
+    """Runs the command that the first argument names, or else trains. Returns the exit status."""
     first = arguments[0] if arguments else "--help"
     if first in COMMANDS:
-        module = importlib.import_module(f"runner.cli.{COMMANDS[first][0]}")
-        from runner.runs.locks import claiming
-
-        # Only training has anything to continue.
-        with signals.raising("Interrupted."), claiming():
-            return getattr(module, f"{first}_command")(arguments[1:]) or 0
+        _run_command(first, arguments[1:])
+        return 0
     if first == "help" or {"--help", "-h"} & {first, *arguments}:
         print(USAGE)
         return 0
-    if "=" not in first and first[0] not in "-~":
-        hint = did_you_mean(first, COMMANDS) or f" To train a recipe, type recipe={first}."
-        if first in ("train", "run", "fit", "sweep"):
-            hint = " To train, leave that word out, as in recipe=NAME; -m or sweep=auto sweeps."
-        raise UserError(f"{first}: no such command.{hint}")
-    from runner.cli.training import train_command
+    if "=" not in first and not first.startswith(("-", "~")):
+        raise _unknown_command(first)
+    from runner.cli import train
 
-    return train_command(arguments)
+    return train.command(arguments)
+
+
+def _make_stdout_accept_any_text() -> None:
+    """Makes stdout escape the characters that it cannot encode, as a model may write any."""
+    out = sys.stdout
+    if isinstance(out, io.TextIOWrapper) and (out.errors == "strict" or out.encoding != "utf-8"):
+        # An ASCII stream only means that no locale is set.
+        encoding = "utf-8" if out.encoding == "ascii" else out.encoding
+        out.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    # Starting up makes many objects and little garbage.
+    """Runs a command line, by default this process's own, and returns its exit status."""
+    # Starting up makes many objects and little garbage, so collections are made rare.
     gc.set_threshold(100_000)
-    out = sys.stdout
-    if isinstance(out, io.TextIOWrapper) and (out.errors == "strict" or out.encoding != "utf-8"):
-        # A model may write any character, and ASCII only means that no locale is set.
-        encoding = "utf-8" if out.encoding == "ascii" else out.encoding
-        out.reconfigure(encoding=encoding, errors="backslashreplace")
+    _make_stdout_accept_any_text()
     outlive_reader()
     status = 0
     try:
@@ -73,7 +95,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prefix = "Error: " if isinstance(error, Exception) else ""
         print(prefix + printable(str(error)), file=sys.stderr)
         return error.exit_status
-    except BrokenPipeError:  # As in `preview | head`.
+    except BrokenPipeError:  # The reader of stdout has left, as in `preview | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return status
     except OSError as error:

@@ -1,35 +1,42 @@
-"""The commands, and what their arguments have in common."""
+"""The list of commands, and a parser for the arguments that several of them take."""
 
 import argparse
-import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from runner.api.option_limits import OPTION_LIMITS
 from runner.errors import UserError
 
-# The module of each command is imported only when it is used.
+# Each command's summary. Its code is the function `command` in `runner/cli/NAME.py`, which is
+# imported only when the command is used.
 COMMANDS = {
-    "recipes": ("library", "list recipes, and each group's options"),
-    "init": ("library", "write recipes/NAME.yaml for your data"),
-    "check": ("inspecting", "everything short of training"),
-    "preview": ("inspecting", "rows as the model sees them"),
-    "runs": ("managing", "list and sort runs"),
-    "report": ("managing", "draw one run, or compare several, in an HTML page"),
-    "diff": ("managing", "how two runs differ in settings, data and scores"),
-    "merge": ("managing", "merge a run's adapter into model/, or rebuild what is damaged"),
-    "export": ("managing", "write a run as GGUF, for llama.cpp and Ollama"),
-    "generate": ("generating", "answer a prompt, a file of prompts, or chat"),
-    "eval": ("evaluating", "score runs and their base on any data"),
-    "forecast": ("forecasting", "continue a numeric series"),
-    "clean": ("tidying", "free the space of what can be made again"),
-    "rm": ("tidying", "delete runs"),
+    "recipes": "list recipes, and each group's options",
+    "init": "write recipes/NAME.yaml for your data",
+    "check": "everything short of training",
+    "preview": "rows as the model sees them",
+    "runs": "list and sort runs",
+    "report": "draw one run, or compare several, in an HTML page",
+    "diff": "how two runs differ in settings, data and scores",
+    "merge": "merge a run's adapter into model/, or rebuild what is damaged",
+    "export": "write a run as GGUF, for llama.cpp and Ollama",
+    "generate": "answer a prompt, a file of prompts, or chat",
+    "eval": "score runs and their base on any data",
+    "forecast": "continue a numeric series",
+    "clean": "free the space of what can be made again",
+    "rm": "delete runs",
 }
 
 
 class Parser(argparse.ArgumentParser):
+    """The argument parser of one command. It takes `--json`, and its errors are `UserError`s.
+
+    Each `takes_...` method adds a common group of arguments, and returns the parser.
+    """
+
     def __init__(self, command: str = "") -> None:
-        summary = COMMANDS[command][1] if command else None
+        summary = COMMANDS[command] if command else None
         super().__init__(
             f"python -m runner {command}".strip(), description=summary, allow_abbrev=False
         )
@@ -51,6 +58,7 @@ class Parser(argparse.ArgumentParser):
         return self
 
     def takes_runs(self, name: str, how_many: str | int | None = None) -> "Parser":
+        """Adds a positional argument that names runs; `how_many` is argparse's `nargs`."""
         self.add_argument(
             name, nargs=how_many, metavar="RUN", help="a run's folder, or a prefix of its id"
         )
@@ -69,11 +77,9 @@ class Parser(argparse.ArgumentParser):
         return self
 
     def read(self, arguments: list[str]) -> argparse.Namespace:
+        """Parses the arguments in any order, and accepts `output_dir=DIR` for `--output-dir`."""
         if "--output-dir" in self._option_string_actions:
-            arguments = [
-                f"--output-dir={each.partition('=')[2]}" if each.startswith("output_dir=") else each
-                for each in arguments
-            ]
+            arguments = [re.sub("^output_dir=", "--output-dir=", word) for word in arguments]
         return self.parse_intermixed_args(arguments)
 
 
@@ -83,18 +89,13 @@ def _folder(text: str) -> Path:
     return Path(text).absolute()
 
 
-def number(
-    kind: type[int] | type[float], low: float, high: float = math.inf
-) -> Callable[[str], float]:
+def number_for(option: str) -> Callable[[str], float]:
+    """Returns an argparse `type` that reads a number within the limits of this API option."""
+
     def read(text: str) -> float:
         try:
-            if low <= (value := kind(text)) <= high and math.isfinite(value):
-                return value
-        except ValueError:
-            pass
-        limits = f"from {low:g}" + (f" to {high:g}" if high < math.inf else " up")
-        raise argparse.ArgumentTypeError(
-            f"expected a {'whole ' * (kind is int)}number {limits}, not {text}"
-        )
+            return OPTION_LIMITS[option].read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
 
     return read

@@ -1,23 +1,19 @@
-"""The data for `eval`, `generate` and `forecast`, read before any model library is imported."""
+"""Works out which rows and metrics `eval` scores a run on, before any model library is imported."""
 
 import hashlib
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from runner.config.compose import compose, with_overrides
 from runner.config.objective_settings import Sft
-from runner.config.schema import Data, Recipe
+from runner.config.schema import Recipe
 from runner.config.scores import FORECAST_ERROR, name_of
 from runner.config.sources import Column, Source
-from runner.data.rows.prompts import PromptRow, read_prompt_rows
-from runner.data.rows.row import BadRow
-from runner.data.scan import Scan, first_notes, scan_data
+from runner.data.scan import Scan, scan_data
 from runner.errors import UserError
 from runner.runs import trust
 from runner.runs.cache import digest_value
@@ -25,8 +21,6 @@ from runner.runs.folder import Run
 from runner.runs.lineage import base_run, changed_files
 from runner.runs.summary import Lineage
 from runner.scoring import sets
-from runner.series.reader import read_series
-from runner.series.timeline import NumberSeries
 from runner.system.console import count, log, warn_once
 
 _HARDWARE_KEYS = ("device", "precision", "quantization", "matmul_precision", "threads",
@@ -35,30 +29,49 @@ _HARDWARE_KEYS = ("device", "precision", "quantization", "matmul_precision", "th
 
 @dataclass(frozen=True)
 class EvalRequest:
+    """One run to evaluate, with the checked rows, metrics and hardware to evaluate it with."""
+
     run: Run
     recipe: Recipe
-    """The run's, with what was typed."""
+    """The run's recipe with the command-line overrides for data and metrics applied."""
     sets: list[sets.HeldOutSet]
+    """The held-out sets to score the run on. The main set, if there is one, comes first."""
     hardware: dict[str, Any]
-    """The keys under `hardware` that were typed."""
+    """The values that the command-line overrides give to keys under `hardware`."""
+
+
+def training_columns(run: Run) -> dict[Column, str]:
+    """Returns the `data.columns` with which the run read its first training source."""
+    data = run.recipe.data
+    return data.complete(data.train[0]).columns or {}
+
+
+def _any_starts_with(keys: list[str], *prefixes: str) -> bool:
+    return any(key.startswith(prefixes) for key in keys)
 
 
 def _require_held_out_rows(
-    run: Run, recipe: Recipe, found: sets.HeldOutSet, typed: list[str]
+    run: Run, recipe: Recipe, held_out: sets.HeldOutSet, overridden: list[str]
 ) -> None:
-    """Split anew, an edited file would give rows that the run was trained on."""
-    rows = hashlib.sha256(np.sort(found.scan.digests(found.is_split_off)[:, 0]).data).hexdigest()
+    """Refuses rows that differ from those that the run held out, unless overrides explain that.
+
+    A new split of an edited file would hold out rows that the run was trained on. If the
+    `overridden` keys explain the difference, there is only a warning.
+    """
+    row_digests = np.sort(held_out.scan.digests(held_out.is_split_off)[:, 0])
+    digest = hashlib.sha256(row_digests.data).hexdigest()
     stored = (run.summary.lineage or Lineage()).held_out_hash
-    if stored in (rows, digest_value([rows, run.recipe.data.loss_on])):
+    if stored in (digest, digest_value([digest, run.recipe.data.loss_on])):
         return
-    moved = any(key.startswith("data.train") for key in typed)
-    has_data_keys = any(key.startswith("data.") for key in typed)
-    if not moved and (changed := changed_files(run, recipe.data.eval or recipe.data.train)):
-        raise UserError(
-            f"{changed[0]} has changed since run {run.id} was trained, so the rows that it held "
-            "out are not known. Put it back, or type data.eval=FILE. summary.json has the scores."
-        )
-    if not (recipe.data.eval or has_data_keys):
+    if not _any_starts_with(overridden, "data.train"):
+        changed = changed_files(run, recipe.data.eval or recipe.data.train)
+        if changed:
+            raise UserError(
+                f"{changed[0]} has changed since run {run.id} was trained, so the rows that it "
+                "held out are not known. Put it back, or type data.eval=FILE. "
+                "summary.json has the scores."
+            )
+    if not (recipe.data.eval or _any_starts_with(overridden, "data.")):
         raise UserError(
             f"This release reads the data of run {run.id} otherwise, so the rows that it held out "
             "are not known. Type data.eval=FILE. summary.json has the scores."
@@ -67,19 +80,22 @@ def _require_held_out_rows(
     log.warning(f"These are not the very rows that run {run.id} held out{doubt}.")
 
 
-def _sets_at_hand(recipe: Recipe) -> Iterator[tuple[str, list[Source]]]:
-    """A run may have been handed on without the files of its further sets."""
+def _available_further_sets(recipe: Recipe) -> dict[str, list[Source]]:
+    """Returns the sets of `data.also_eval` whose files exist, and warns of the others.
+
+    A run may have been handed on without those files.
+    """
+    available = {}
     for name, sources in recipe.data.also_eval.items():
         try:
-            _ = [source.files() for source in sources if not source.on_hub]
-            yield name, sources
+            for source in sources:
+                if not source.on_hub:
+                    source.files()  # Raises if the files are missing.
         except UserError as error:
             log.warning(f"data.also_eval.{name} is left out. {error}")
-
-
-def _columns_of(run: Run) -> dict[Column, str]:
-    data = run.recipe.data
-    return data.complete(data.train[0]).columns or {}
+        else:
+            available[name] = sources
+    return available
 
 
 def _scan_if_readable(recipe: Recipe) -> Scan | None:
@@ -89,129 +105,150 @@ def _scan_if_readable(recipe: Recipe) -> Scan | None:
         return None
 
 
-def _read_as_its_base_did(recipe: Recipe) -> Recipe:
-    """A stage is often scored on the file of the run that it refines, which has other columns."""
-    parent = base_run(recipe)
-    if not (parent and (columns := _columns_of(parent))):
+def _with_base_columns_if_needed(recipe: Recipe) -> Recipe:
+    """Returns the recipe with its base run's `data.columns`, if only those suit the new rows.
+
+    A later stage is often scored on a file of the run that it refines, which has other columns.
+    """
+    base = base_run(recipe)
+    columns = training_columns(base) if base else {}
+    if not (base and columns):
         return recipe
-    own = _scan_if_readable(recipe)
-    if own and (own.has_conversations or not own.unused_fields):
+    scan = _scan_if_readable(recipe)
+    if scan and (scan.has_conversations or not scan.unused_fields):
         return recipe
     as_base = recipe.replace("data", columns=columns, format="auto").replace("sweep", metric="auto")
-    as_base = as_base if recipe.rewards else as_base.replace(objective=Sft())
+    if not recipe.rewards:
+        as_base = as_base.replace(objective=Sft())
     if not _scan_if_readable(as_base):
         return recipe
-    log.info(f"The rows are read with the data.columns of the base, run {parent.id}.")
+    log.info(f"The rows are read with the data.columns of the base, run {base.id}.")
     return as_base
 
 
-def _warn_of_trained_rows(run: Run, found: sets.HeldOutSet) -> None:
-    """As far as the training files are still here and the same."""
+def _warn_of_trained_rows(run: Run, held_out: sets.HeldOutSet) -> None:
+    """Warns of evaluation rows whose prompt the run was trained on.
+
+    The check is skipped unless the run's training files are local and unchanged.
+    """
     data = run.recipe.data
     with suppress(UserError):
-        if any(each.on_hub for each in data.train + (data.eval or [])):
+        if any(source.on_hub for source in data.train + (data.eval or [])):
             return
-        if not changed_files(run, data.train) and (rows := found.overlap(scan_data(run.recipe))):
+        if changed_files(run, data.train):
+            return
+        if rows := held_out.overlap(scan_data(run.recipe)):
             log.warning(
                 f"data.eval: {count(rows, 'row')} with a prompt that {run.id} was trained on."
             )
 
 
 def _chosen_hardware(overrides: list[str]) -> dict[str, Any]:
-    """What a profile such as `hardware=cpu` and keys under `hardware` set."""
+    """Returns the values that hardware overrides set, and refuses keys that only training uses.
+
+    An override is either a profile such as `hardware=cpu`, or one key under `hardware`.
+    """
     if not overrides:
         return {}
     composed = compose(overrides)
     chosen = {key.removeprefix("hardware.") for key in composed.typed}
     if "hardware" in chosen:
         chosen |= composed.written["hardware"].keys() & _HARDWARE_KEYS
-    if others := sorted(chosen - {"hardware", *_HARDWARE_KEYS}):
+    if refused := sorted(chosen - {"hardware", *_HARDWARE_KEYS}):
         raise UserError(
-            f"hardware.{others[0]} applies only to training. "
+            f"hardware.{refused[0]} applies only to training. "
             f"eval takes {', '.join(_HARDWARE_KEYS)}."
         )
     return composed.recipe.hardware.model_dump(include=chosen)
 
 
+def _overridden_keys(overrides: list[str]) -> list[str]:
+    """Returns the key of each override, and refuses any but `metrics` and those under `data`."""
+    keys = [override.lstrip("+~").partition("=")[0] for override in overrides]
+    for key in keys:
+        if not key.startswith("data.") and key != "metrics":
+            raise UserError(
+                f"{key}: eval takes only metrics and keys under data and hardware, "
+                "as data.eval=FILE."
+            )
+    return keys
+
+
+def _recipe_for_rows(
+    run: Run, overrides: list[str], overridden: list[str], needs_answers: bool
+) -> Recipe:
+    """Returns the run's recipe with the overrides applied, set up to read the rows to score."""
+    # These keys steer training by a score, which the overrides may take away.
+    recipe = run.recipe.replace("train", best_by="eval_loss", keep_best=False, patience=None)
+    recipe = with_overrides(recipe, overrides)
+    if not _any_starts_with(overridden, "data.also_eval"):
+        recipe = recipe.replace("data", also_eval=_available_further_sets(recipe))
+    has_main_set = recipe.data.eval or run.summary.eval_examples
+    if not has_main_set and (needs_answers or not recipe.data.also_eval):
+        raise UserError(f"{run.path} held nothing out; type data.eval=FILE.")
+    has_layout = _any_starts_with(overridden, "data.columns", "data.format")
+    if _any_starts_with(overridden, "data.eval") and not has_layout:
+        return _with_base_columns_if_needed(recipe)
+    return recipe
+
+
+def _for_plain_text(recipe: Recipe, scan: Scan, keeps_metrics: bool) -> Recipe:
+    """Returns the recipe without the rewards, metrics and choices that need questions and answers.
+
+    With `keeps_metrics`, the user has named the metrics, so only the rewards are dropped.
+    """
+    if recipe.rewards:
+        recipe = recipe.replace(objective=Sft()).replace("sweep", metric="auto")
+    if keeps_metrics:
+        return recipe
+    forecasts = FORECAST_ERROR in recipe.metrics and "series" in scan.formats
+    if recipe.metrics and not forecasts:
+        log.info("This data has no answers, so only its losses are scored.")
+    recipe = recipe.replace(metrics=[FORECAST_ERROR] if forecasts else [])
+    return recipe.replace("data", choices=None)
+
+
 def eval_request_for(
     run: Run, overrides: list[str], exact_match: bool, wants_answers: bool
 ) -> EvalRequest:
-    """The rows to score a run on: `data.eval`, or else those that it held out."""
-    of_hardware = [each for each in overrides if re.match(r"\+*hardware[.=]", each)]
-    overrides = [each for each in overrides if each not in of_hardware]
-    hardware = _chosen_hardware(of_hardware)
-    typed = [each.lstrip("+~").partition("=")[0] for each in overrides]
-    if others := [key for key in typed if not key.startswith("data.") and key != "metrics"]:
-        raise UserError(
-            f"{others[0]}: eval takes only metrics and keys under data and hardware, "
-            "as data.eval=FILE."
-        )
-    unsteered = {"best_by": "eval_loss", "keep_best": False, "patience": None}
-    recipe = with_overrides(run.recipe.replace("train", **unsteered), overrides)
-    if not any(key.startswith("data.also_eval") for key in typed):
-        recipe = recipe.replace("data", also_eval=dict(_sets_at_hand(recipe)))
-    answered = exact_match or wants_answers
-    if not (
-        recipe.data.eval or run.summary.eval_examples or (recipe.data.also_eval and not answered)
-    ):
-        raise UserError(f"{run.path} held nothing out; type data.eval=FILE.")
-    is_new_file = any(key.startswith("data.eval") for key in typed)
-    if is_new_file and not any(key.startswith(("data.columns", "data.format")) for key in typed):
-        recipe = _read_as_its_base_did(recipe)
+    """Checks and returns what to score a run on: `data.eval`, or else the rows that it held out.
+
+    `exact_match` adds that metric. `wants_answers` says that the caller needs generated answers,
+    so data without questions is refused.
+    """
+    hardware_overrides = [line for line in overrides if re.match(r"\+*hardware[.=]", line)]
+    overrides = [line for line in overrides if line not in hardware_overrides]
+    hardware = _chosen_hardware(hardware_overrides)
+    overridden = _overridden_keys(overrides)
+    is_new_file = _any_starts_with(overridden, "data.eval")
+    names_metrics = "metrics" in overridden
+    needs_answers = exact_match or wants_answers
+
+    recipe = _recipe_for_rows(run, overrides, overridden, needs_answers)
     scan = sets.main_scan(recipe)
-    is_text = scan and not sets.HeldOutSet("", scan).has_answers
-    if scan and is_text and is_new_file and scan.unused_fields and run.is_chat:
-        warn_once(scan.unused_notice)
-    if is_text and answered:
-        flag = "--exact-match" if exact_match else "--out"
-        raise UserError(f"{flag} needs questions and answers; this data is plain text.")
-    if is_text and recipe.rewards:  # There is no prompt to earn a reward on.
-        recipe = recipe.replace(objective=Sft()).replace("sweep", metric="auto")
-    if scan and is_text and "metrics" not in typed:
-        kept = [
-            each for each in recipe.metrics if each == FORECAST_ERROR and "series" in scan.formats
-        ]
-        if recipe.metrics and not kept:
-            log.info("This data has no answers, so only its losses are scored.")
-        recipe = recipe.replace(metrics=kept).replace("data", choices=None)
+    if scan and not sets.HeldOutSet("", scan).has_answers:
+        if is_new_file and scan.unused_fields and run.is_chat:
+            warn_once(scan.unused_notice)
+        if needs_answers:
+            flag = "--exact-match" if exact_match else "--out"
+            raise UserError(f"{flag} needs questions and answers; this data is plain text.")
+        recipe = _for_plain_text(recipe, scan, keeps_metrics=names_metrics)
     if exact_match and "exact_match" not in map(name_of, recipe.metrics):
         recipe = recipe.replace(metrics=[*recipe.metrics, "exact_match"])
     if recipe.data.choices == run.recipe.data.choices == "auto":
         recipe = recipe.replace("data", choices=sets.stored_choices(run))
-    trust.require_for_scoring(run, recipe.rewards, [] if "metrics" in typed else recipe.metrics)
-    sets.warn_about_sets(recipe, found := sets.held_out_sets(recipe))
-    for note in scan.notes if scan else []:
-        warn_once(note)
-    if scan and is_new_file:
-        _warn_of_trained_rows(run, found[0])
-    elif scan:
-        _require_held_out_rows(run, recipe, found[0], typed)
+
+    # Metrics that the user names in this very command need no further permission.
+    trust.require_for_scoring(run, recipe.rewards, [] if names_metrics else recipe.metrics)
+    held_out_sets = sets.held_out_sets(recipe)
+    sets.warn_about_sets(recipe, held_out_sets)
+    if scan:
+        for note in scan.notes:
+            warn_once(note)
+        if is_new_file:
+            _warn_of_trained_rows(run, held_out_sets[0])
+        else:
+            _require_held_out_rows(run, recipe, held_out_sets[0], overridden)
     trust.require_base(run)
     sets.import_metrics(recipe)
-    return EvalRequest(run, recipe, found, hardware)
-
-
-def prompts_for(run: Run, file: Path, column: str | None) -> list[PromptRow]:
-    """A file's rows, read with the run's own columns unless `column` names the prompt."""
-    own = {str(field): name for field, name in _columns_of(run).items()}
-    columns = {"prompt": column} if column else own
-    return read_prompt_rows(file, columns, run.recipe.data.ignore, bool(column))
-
-
-def read_all_series(
-    file: str, column: str | None, names: str | None, trained_on: Data
-) -> list[NumberSeries]:
-    """Columns that are not named are those that the run was trained on, if the file has them."""
-    typed: dict[Column, str | None] = {"values": column, "series": names}
-    source = Source(path=file, columns={field: name for field, name in typed.items() if name})
-    trained = (
-        each for each in map(trained_on.complete, trained_on.train) if each.format == "series"
-    )
-    found = []
-    for each in read_series(source, trained_on.ignore, next(trained).columns):
-        if isinstance(each, BadRow):
-            raise UserError(f"{each.source}: {each.reason}")
-        found.append(each)
-    for note in first_notes([note for each in found for note in each.notes]):
-        log.warning(note)
-    return found
+    return EvalRequest(run, recipe, held_out_sets, hardware)

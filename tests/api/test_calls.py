@@ -99,7 +99,7 @@ def test_errors_name_their_cause(train, settings):
         (lambda: runner.run(None, settings | {"metrics": [lambda: 1]}, data=ROWS), "in a module"),
         (lambda: runner.run(None, settings | {"sweep": "auto"}, data=ROWS), "runner.sweep"),
         (lambda: runner.generate(run, "a", temprature=1), "takes no temprature"),
-        (lambda: runner.generate(run, "a", top_p=2), "top-p: expected a number"),
+        (lambda: runner.generate(run, "a", top_p=2), "top_p: expected a number"),
         (lambda: runner.generate(None, "a"), "Expected a run"),
         (lambda: runner.evaluate("nothing"), "is no run folder"),
     ]:

@@ -1,4 +1,4 @@
-"""Files of predictions, and `init` on a table of labels."""
+"""The files of predictions that `eval --out` and `generate --out` write."""
 
 import csv
 import datetime
@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import runner
-from runner.config.compose import compose
 from runner.data.files.writer import table_cell
 from runner.generation import generator
 
@@ -136,7 +135,7 @@ def test_a_table_saved_as_text_is_read_by_the_runs_columns(run, cli):
     ]
 
 
-def test_a_stopped_job_goes_on(run, cli, monkeypatch):
+def test_a_stopped_job_resumes(run, cli, monkeypatch):
     write_tickets("in.csv", 9)
     command = [
         "generate",
@@ -156,55 +155,3 @@ def test_a_stopped_job_goes_on(run, cli, monkeypatch):
     assert "9 rows; 4 are kept" in cli(*command, "--out=out.csv").err
     assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()
     assert not list(Path().glob(".*partial"))
-
-
-def rows_with(**columns):
-    return [{name: make(n) for name, make in columns.items()} for n in range(30)]
-
-
-def words(n):
-    return f"Ticket number {n} about something"
-
-
-@pytest.mark.parametrize(
-    ("rows", "columns"),
-    [
-        (rows_with(text=words, category=lambda n: "ab"[n % 2]), ("text", "category")),
-        (rows_with(id=str, Review=words, Stars=lambda n: n % 5), ("Review", "Stars")),
-        (
-            rows_with(text=words, label=lambda n: n % 2, label_text=lambda n: "ab"[n % 2]),
-            ("text", "label_text"),
-        ),
-        (
-            rows_with(sentence=words, label=lambda n: n % 2 > 0, user_id=lambda n: n % 3),
-            ("sentence", "label"),
-        ),
-        (rows_with(question=words, answer=lambda n: ["yes", "no"][n % 2]), ()),
-        (rows_with(text=words, source=lambda n: "ab"[n % 2]), None),
-        (rows_with(text=words, category=str), None),
-        (rows_with(question=words, answer=lambda n: f"<think>So.</think>{n % 2}"), None),
-        (rows_with(question=words, answer=words, category=lambda n: "ab"[n % 2]), None),
-    ],
-)
-def test_init_recognises_labels(cli, rows, columns):
-    tiny.write_rows("data.jsonl", rows)
-    assert cli("init", "mine", "data.train=data.jsonl").status == 0
-    recipe = compose(["recipe=mine"]).recipe
-    assert tuple(recipe.data.columns.values()) == (columns or ())
-    expected = (
-        (None, [], "auto")
-        if columns is None
-        else ("auto", ["exact_match", "macro_f1"], "exact_match")
-    )
-    assert (recipe.data.choices, recipe.metrics, recipe.sweep.metric) == expected
-
-
-def test_init_asks_which_of_two_columns_is_the_label(cli):
-    tiny.write_rows(
-        "data.jsonl",
-        rows_with(text=words, topic=lambda n: "ab"[n % 2], sentiment=lambda n: "xyz"[n % 3]),
-    )
-    assert (
-        "'topic', 'sentiment' could be the label" in cli("init", "a", "data.train=data.jsonl").err
-    )
-    assert "choices" not in cli("init", "b", "data.train=data.jsonl", "data.format=text").out

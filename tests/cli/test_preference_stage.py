@@ -13,8 +13,14 @@ from runner.runs import checksums
 from support import tiny
 
 LABELS = ["red", 'a "b" \\', "${oc.env:HOME}"]
+
+
 TEXTS = [f"the fox {'ran ' * n}home" for n in range(12)]
+
+
 ROWS = [{"text": text, "category": LABELS[n % 3]} for n, text in enumerate(TEXTS)]
+
+
 COLUMNS = "data.columns={prompt:text,completion:category}"
 
 
@@ -86,17 +92,3 @@ def test_the_grammar_spells_each_choice_and_goes_with_them(classifier, train, cl
     assert train("data.train=tickets.jsonl", COLUMNS).id == classifier.id
     assert cli("export", classifier.id, "--json").json["grammar"] is None
     assert not (folder / gguf.GRAMMAR).exists()
-
-
-@pytest.mark.parametrize(
-    ("typed", "advice"),
-    [
-        ("train recipe=snip_lora", "leave that word out"),
-        ("init mine rows.jsonl", "data.train=rows.jsonl"),
-        ("diff r123", "required: OTHER_RUN"),
-        ("generate r123 I lost my card", "needs quotes"),
-    ],
-)
-def test_a_slip_gets_the_right_advice(cli, typed, advice):
-    answer = cli(*typed.split())
-    assert (answer.status, advice in answer.err) == (2, True), answer.err

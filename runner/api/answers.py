@@ -1,0 +1,212 @@
+"""`answer`, `answer_file` and `chat`: the three modes of the `generate` command.
+
+Unlike the `generate` function, they can stream their text, and compare a run with its base model.
+"""
+
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner.api.calls import RunReference, api_function, open_for_loading
+from runner.api.generation import GenerationOptions, allowed_answers, prompts_for, sampling_for
+from runner.data.files.writer import check_destination, write_rows
+from runner.data.rows.prompts import PromptRow
+from runner.data.rows.row import Prompt
+from runner.export.rebuild import make_loadable
+from runner.generation.answer_cache import Journal
+from runner.report.plain_text import short_path
+from runner.runs import storage
+from runner.runs.folder import Run
+from runner.system.console import count, log
+
+if TYPE_CHECKING:
+    from runner.generation.generator import Conversation
+    from runner.generation.replies import Reply
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A prompt, with a run's reply to it and optionally the reply of the run's base model."""
+
+    prompt: str
+    reply: "Reply"
+    base_reply: "Reply | None"
+    """The base model's reply, or None if no comparison was asked for."""
+    is_chat: bool
+    """Whether the run is a chat model. If not, a reply continues the prompt's text."""
+
+    def as_json(self) -> dict[str, Any]:
+        fields = {"prompt": self.prompt, **self.reply.as_json()}
+        if self.base_reply:
+            fields |= {f"base_{key}": value for key, value in self.base_reply.as_json().items()}
+        return fields
+
+
+class Chat:
+    """A conversation with a run's loaded model, which remembers its turns. `chat` starts one."""
+
+    def __init__(self, trained: "Conversation", base: "Conversation | None", is_chat: bool) -> None:
+        self._trained = trained
+        self._base = base
+        self._is_chat = is_chat
+
+    def say(self, text: str, on_text: Callable[[str], None] | None = None) -> Answer:
+        """Sends a message and returns the answer. After a tool call, the message is its result.
+
+        `on_text` receives the run's reply piece by piece as it is generated. For a text model, it
+        first receives the message that the reply continues.
+        """
+        if on_text and not self._is_chat:
+            on_text(text)
+        reply = self._trained.say(text, on_text)
+        base_reply = self._base.say(text) if self._base else None
+        return Answer(text, reply, base_reply, self._is_chat)
+
+    def forget(self) -> None:
+        """Drops all turns so far, so that the next message starts a new conversation."""
+        self._trained.forget()
+        if self._base:
+            self._base.forget()
+
+
+class _Models:
+    """Loads a run's trained model or its base model for generation, with the same options."""
+
+    def __init__(self, run: Run, options: GenerationOptions | None) -> None:
+        make_loadable(run)
+        self.run = run
+        self.options = options or GenerationOptions()
+        self._choices = allowed_answers(run, self.options)
+
+    def conversation(self, with_base: bool) -> "Conversation":
+        """Loads the base model or the trained one, and returns a new conversation with it."""
+        sampling = sampling_for(self.options)
+
+        from runner.generation.generator import Conversation, Generator
+        from runner.model.loader import load_base, load_trained
+
+        loaded = load_base(self.run) if with_base else load_trained(self.run)
+        generator = Generator(loaded, self._choices)
+        return Conversation(generator, sampling, self.options.system, self.options.tools)
+
+    def replies(
+        self, prompts: list[Prompt], progress_folder: Path | None, with_base: bool
+    ) -> Iterator["Reply"]:
+        """Loads the base model or the trained one, and yields its reply to each prompt.
+
+        Replies are also saved in `progress_folder`, from which a stopped job continues.
+        """
+        sampling = sampling_for(self.options)
+
+        from runner.generation.generator import Generator
+        from runner.model.loader import load_base, load_trained
+
+        loaded = load_base(self.run) if with_base else load_trained(self.run)
+        journal = Journal("Base" if with_base else self.run.id, progress_folder, loaded.stamp)
+        yield from Generator(loaded, self._choices).answers(prompts, sampling, journal)
+
+
+@api_function
+def chat(
+    run: RunReference,
+    options: GenerationOptions | None = None,
+    *,
+    compare: bool = False,
+    output_dir: str | Path = "outputs",
+    trust_code: bool = False,
+) -> Chat:
+    """Loads a run's model and starts a conversation with it.
+
+    With `compare`, the base model answers each message too, so both models stay in memory.
+    """
+    models = _Models(open_for_loading(run, output_dir, trust_code), options)
+    base = models.conversation(with_base=True) if compare else None
+    return Chat(models.conversation(with_base=False), base, models.run.is_chat)
+
+
+@api_function
+def answer(
+    run: RunReference,
+    prompt: str,
+    options: GenerationOptions | None = None,
+    *,
+    compare: bool = False,
+    on_text: Callable[[str], None] | None = None,
+    output_dir: str | Path = "outputs",
+    trust_code: bool = False,
+) -> Answer:
+    """Returns a run's answer to one prompt, and with `compare` also its base model's.
+
+    `on_text` receives the run's reply piece by piece as it is generated.
+    """
+    models = _Models(open_for_loading(run, output_dir, trust_code), options)
+    # The base model answers first and is then freed, as a device may not hold both models.
+    base_reply = models.conversation(with_base=True).say(prompt) if compare else None
+    is_chat = models.run.is_chat
+    reply = Chat(models.conversation(with_base=False), None, is_chat).say(prompt, on_text).reply
+    return Answer(prompt, reply, base_reply, is_chat)
+
+
+def _prediction_column(rows: list[PromptRow], replies: list["Reply"], is_chat: bool) -> list[str]:
+    """Returns one prediction for each row. A row without a prompt has no reply, and gets ""."""
+    texts = (reply.prediction if is_chat else reply.text for reply in replies)
+    return [next(texts) if prompt else "" for _, prompt in rows]
+
+
+def _write_answers(out: Path, file: Path, rows: list[PromptRow], answers: list[Answer]) -> None:
+    """Writes the rows of `file` to `out`, with the run's and any base model's predictions."""
+    is_chat = answers[0].is_chat
+    replies = [answer.reply for answer in answers]
+    columns = {"prediction": _prediction_column(rows, replies, is_chat)}
+    base_replies = [answer.base_reply for answer in answers if answer.base_reply]
+    if base_replies:
+        columns["base_prediction"] = _prediction_column(rows, base_replies, is_chat)
+    write_rows(out, [fields for fields, _ in rows], columns, [file])
+
+
+@api_function
+def answer_file(
+    run: RunReference,
+    file: str | Path,
+    options: GenerationOptions | None = None,
+    *,
+    column: str | None = None,
+    out: str | Path | None = None,
+    compare: bool = False,
+    on_answer: Callable[[Answer], None] | None = None,
+    output_dir: str | Path = "outputs",
+    trust_code: bool = False,
+) -> list[Answer]:
+    """Returns a run's answer to each prompt in a file. Rows with an empty prompt are skipped.
+
+    `out` names a file that gets all rows with a `prediction`; a job that is stopped then continues
+    at the next call. `compare` adds the base model's replies, and `on_answer` receives each answer
+    as soon as it is ready.
+    """
+    models = _Models(open_for_loading(run, output_dir, trust_code), options)
+    options = models.options
+    rows = prompts_for(models.run, Path(file), column)
+    prompts = [prompt.given(options.system, options.tools) for _, prompt in rows if prompt]
+    progress_folder = None
+    if out:
+        out = Path(out)
+        progress_folder = storage.inside(out.absolute().parent, f".{out.name}.partial")
+        check_destination(out, [models.run], filter(None, [Path(file), options.tool_file]))
+
+    # The base model answers first and is then freed, as a device may not hold both models.
+    base_replies = list(models.replies(prompts, progress_folder, with_base=True)) if compare else []
+    answers = []
+    is_chat = models.run.is_chat
+    for index, reply in enumerate(models.replies(prompts, progress_folder, with_base=False)):
+        base_reply = base_replies[index] if compare else None
+        answers.append(Answer(prompts[index].text, reply, base_reply, is_chat))
+        if on_answer:
+            on_answer(answers[-1])
+
+    if out and progress_folder:
+        _write_answers(Path(out), Path(file), rows, answers)
+        shutil.rmtree(progress_folder, ignore_errors=True)
+        log.info(f"Wrote {count(len(rows), 'row')} to {short_path(out)}.")
+    return answers

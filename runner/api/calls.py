@@ -1,0 +1,116 @@
+"""What the API's functions share: their decorator, and the reading of their common arguments."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from runner.config.compose import Composed
+from runner.config.overrides import quote
+from runner.config.python_values import as_lines
+from runner.data.files.in_memory import ROWS_FOLDER, save_rows
+from runner.errors import UserError
+from runner.runs import storage
+from runner.runs.folder import Run
+from runner.runs.locks import claiming
+from runner.runs.trust import open_with_trust
+from runner.system.console import warn_once
+
+Overrides = Sequence[str] | Mapping[str, Any]
+"""Changes to a recipe: a list of command-line overrides, or a dict from keys to values."""
+Rows = Iterable[Any] | Path
+"""Rows of data: a list of dicts, a DataFrame, a Dataset, or the path of a file."""
+RunReference = Run | str | Path
+"""A way to name a run: the `Run` itself, its folder, or a prefix of its id."""
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def api_function(function: Callable[P, T]) -> Callable[P, T]:
+    """Makes each call of a public function behave like one command of the command line.
+
+    An unknown keyword is a `UserError`, warnings that earlier calls gave are given again, and
+    `rm` and `clean` in other processes keep the runs that the call opens until it returns.
+    """
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        known = inspect.signature(function).parameters
+        unknown = [name for name in keywords if name not in known]
+        if unknown:
+            raise UserError(f"{function.__name__} takes no {unknown[0]}, but {', '.join(known)}.")
+        warn_once.cache_clear()
+        with claiming():
+            return function(*arguments, **keywords)
+
+    return call
+
+
+def folder_or_id(run: RunReference) -> str | Path:
+    """Returns the folder or the id prefix by which the run can be looked up."""
+    if isinstance(run, Run):
+        return run.path
+    if not isinstance(run, str | Path):
+        raise UserError(f"Expected a run, its folder or its id, and not {run!r:.60}.")
+    return run
+
+
+def as_run_list(runs: RunReference | Sequence[RunReference]) -> list[RunReference]:
+    """Returns a list for an argument that names either one run or several."""
+    if isinstance(runs, Sequence) and not isinstance(runs, str):
+        return list(runs)
+    return [runs]
+
+
+def open_for_loading(run: RunReference, output_dir: str | Path, trust_code: bool) -> Run:
+    """Opens a run whose model will be loaded. A `Run` that is already trusted stays trusted."""
+    opened = open_with_trust(folder_or_id(run), output_dir, trust_code)
+    if isinstance(run, Run) and run.trusted:
+        return Run(opened.path, trusted=True)
+    return opened
+
+
+def config_folder(config_dir: str | Path | None) -> Path | None:
+    """Returns `config_dir` as an absolute path, and refuses a folder that does not exist."""
+    if config_dir is None:
+        return None
+    if not Path(config_dir).is_dir():
+        raise UserError(f"config_dir: there is no folder {config_dir}.")
+    return Path(config_dir).absolute()
+
+
+def override_lines(
+    recipe: str | Path | None, overrides: Overrides, sweeps: bool = False
+) -> list[str]:
+    """Returns the recipe's name and the overrides as texts in Hydra's override grammar.
+
+    With `sweeps`, a list in a dict of overrides becomes a sweep over its values.
+    """
+    lines = as_lines(overrides, sweeps)
+    if recipe:
+        return [f"recipe={quote(str(recipe))}", *lines]
+    return lines
+
+
+def with_saved_rows(
+    lines: list[str],
+    data: Rows | None,
+    eval_data: Rows | None,
+    compose: Callable[[list[str]], Composed],
+) -> list[str]:
+    """Saves rows from memory as files, and returns `lines` with overrides that name those files.
+
+    The files go into the recipe's output folder, so that a run can be resumed and scored later.
+    `compose` gives that recipe, and must refuse one whose output folder the user has not allowed.
+    """
+    rows_by_key = {"data.train": data, "data.eval": eval_data}
+    given = {key: rows for key, rows in rows_by_key.items() if rows is not None}
+    if not given:
+        return lines
+    placeholders = [f"{key}=rows" for key in given]
+    output_dir = Path(compose([*lines, *placeholders]).recipe.output_dir)
+    folder = storage.inside(output_dir.expanduser().absolute(), ROWS_FOLDER)
+    files = {key: save_rows(key, rows, folder) for key, rows in given.items()}
+    return [*lines, *as_lines(files)]

@@ -1,0 +1,74 @@
+"""`recipes` and `compose`: which recipes, options and keys exist, and what a recipe comes to."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from runner.api.calls import Overrides, api_function, config_folder, override_lines
+from runner.config import schema_docs
+from runner.config.compose import compose as compose_lines
+from runner.config.library import GROUPS, Library, description
+from runner.config.schema import Recipe
+from runner.config.yaml_files import recipe_settings
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """The recipes and the config groups' options that can be chosen by name."""
+
+    recipes: dict[str, str]
+    """The one-line description of each recipe, by the recipe's name."""
+    options: dict[str, dict[str, str]]
+    """For each config group, such as `model`, the description of each option by its name."""
+
+    def as_json(self) -> dict[str, dict[str, str]]:
+        return {"recipe": self.recipes, **self.options}
+
+
+@dataclass(frozen=True)
+class ComposedRecipe:
+    """The settings that would really run: a recipe with its overrides and all defaults."""
+
+    recipe: Recipe
+    hydra: DictConfig = field(repr=False)
+    """Hydra's own settings, such as its launcher and its sweeper."""
+
+    def as_json(self) -> dict[str, Any]:
+        return recipe_settings(self.recipe) | {"sweep": self.recipe.sweep.model_dump()}
+
+
+@api_function
+def recipes(*, config_dir: str | Path | None = None) -> Catalog:
+    """Lists the recipes and each config group's options, including those in `config_dir`."""
+    library = Library(config_folder(config_dir))
+
+    def descriptions(group: str) -> dict[str, str]:
+        return {name: description(file) for name, file in library.options(group).items()}
+
+    return Catalog(descriptions("recipe"), {group: descriptions(group) for group in GROUPS})
+
+
+@api_function
+def recipe_keys() -> str:
+    """Returns the reference of every recipe key, as Markdown."""
+    return schema_docs.key_reference()
+
+
+@api_function
+def recipe_schema() -> dict[str, Any]:
+    """Returns the JSON Schema of a recipe file."""
+    return schema_docs.json_schema()
+
+
+@api_function
+def compose(
+    recipe: str | Path | None = None,
+    overrides: Overrides = (),
+    *,
+    config_dir: str | Path | None = None,
+) -> ComposedRecipe:
+    """Returns a recipe with its overrides and all defaults applied, as `--cfg job` prints it."""
+    composed = compose_lines(override_lines(recipe, overrides), config_folder(config_dir))
+    return ComposedRecipe(composed.recipe, composed.hydra)

@@ -1,0 +1,187 @@
+"""`evaluate`: scoring finished runs and their base models on any data."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner.api.calls import (
+    Overrides,
+    Rows,
+    RunReference,
+    api_function,
+    as_run_list,
+    open_for_loading,
+)
+from runner.config.python_values import as_lines
+from runner.data.files.in_memory import save_rows
+from runner.data.files.writer import check_destination, write_rows
+from runner.errors import UserError
+from runner.report.plain_text import short_path
+from runner.report.result_text import evaluation_text
+from runner.runs.destinations import files_read_by
+from runner.scoring.eval_request import EvalRequest, eval_request_for
+from runner.system.console import count, log, printable
+
+if TYPE_CHECKING:
+    from runner.evaluation import Result
+
+_FIELDS_BESIDE_SCORES = ("kind", "id", "name", "examples", "intervals", "p_values")
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The scores of one model, which is a run or a base model, on the evaluated rows."""
+
+    id: str | None
+    """The run's id, or None for a base model."""
+    name: str
+    """The recipe's name, or the source of a base model."""
+    examples: int
+    """The number of examples that were scored."""
+    scores: dict[str, float]
+    intervals: dict[str, tuple[float, float]]
+    """The 95% interval of each score that has one."""
+    p_values: dict[str, dict[str, float]]
+    """The p-value of each score against other models, under `base` and the first run's id."""
+    predictions: list[dict[str, Any]] = field(repr=False)
+    """Each row's fields with the model's `prediction`. It is empty if no answer was generated."""
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation:
+    """The scores of some runs and of their base models. It prints as `eval`'s table."""
+
+    runs: list[Scores]
+    bases: list[Scores]
+    """The scores of the base models. A base that several runs share is listed once."""
+    rows: list[dict[str, Any]]
+    """One dict for each scored model, as `eval --json` prints them."""
+    verdicts: list[str]
+    """A sentence for each comparison of a run with its base or with the first run."""
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """The scores of the first run."""
+        return self.runs[0].scores
+
+    @property
+    def predictions(self) -> list[dict[str, Any]]:
+        """The predictions of the first run, each with the fields of its row."""
+        return self.runs[0].predictions
+
+    def as_json(self) -> list[dict[str, Any]]:
+        return self.rows
+
+    def __repr__(self) -> str:
+        lines = [evaluation_text(self.rows), "", *map(printable, self.verdicts)]
+        return "\n".join(lines).rstrip()
+
+
+def _scores_of(result: "Result", row: dict[str, Any]) -> Scores:
+    """Returns one model's scores, from its result and that result's JSON row."""
+    return Scores(
+        id=row["id"],
+        name=row["name"],
+        examples=row["examples"],
+        scores={name: value for name, value in row.items() if name not in _FIELDS_BESIDE_SCORES},
+        intervals=row["intervals"],
+        p_values=row["p_values"],
+        predictions=[
+            prediction.fields | {"prediction": prediction.answer}
+            for prediction in result.scored.predictions
+        ],
+    )
+
+
+def _evaluation_of(compared: list[tuple["Result", list["Result"]]]) -> Evaluation:
+    """Builds the evaluation from each model's result and the results that it is compared with."""
+    evaluation = Evaluation(runs=[], bases=[], rows=[], verdicts=[])
+    for result, others in compared:
+        row = result.as_json()
+        evaluation.rows.append(row)
+        models = evaluation.bases if result.is_base else evaluation.runs
+        models.append(_scores_of(result, row))
+        for other in others:
+            verdict = "; ".join(result.verdicts_against(other))
+            evaluation.verdicts.append(f"{result.label} against {other.label}: {verdict}.")
+    return evaluation
+
+
+def _check_prediction_file(path: Path, requests: list[EvalRequest]) -> None:
+    """Refuses a file that would overwrite an input, and runs whose rows cannot share one table."""
+    inputs = (file for request in requests for file in files_read_by(request.recipe))
+    check_destination(path, [request.run for request in requests], inputs)
+    row_sources = {
+        tuple(question.prompt.source for question in request.sets[0].questions)
+        for request in requests
+    }
+    if len(row_sources) > 1:
+        raise UserError("--out: these runs held out different rows. Type data.eval=FILE.")
+
+
+def _write_predictions(path: Path, results: list["Result"]) -> None:
+    """Writes the evaluated rows to a file, with a column of predictions for each run."""
+    columns = {}
+    for result in results:
+        name = f"prediction_{result.label}" if len(results) > 1 else "prediction"
+        columns[name] = [prediction.answer for prediction in result.scored.predictions]
+    rows = [prediction.fields for prediction in results[0].scored.predictions]
+    data = results[0].case.recipe.data
+    local_sources = [source for source in data.eval or data.train if not source.on_hub]
+    write_rows(path, rows, columns, [file for source in local_sources for file in source.files()])
+    log.info(f"Wrote {count(len(rows), 'row')} to {short_path(path)}.")
+
+
+def _score(requests: list[EvalRequest], wants_predictions: bool, out: Path | None) -> Evaluation:
+    if out:
+        _check_prediction_file(out, requests)
+
+    from runner import evaluation  # This imports torch, so every check comes before it.
+
+    compared = list(evaluation.evaluate(requests, wants_predictions))
+    if out:
+        _write_predictions(out, [result for result, _ in compared if not result.is_base])
+    return _evaluation_of(compared)
+
+
+@api_function
+def evaluate(
+    run: RunReference | Sequence[RunReference],
+    overrides: Overrides = (),
+    *,
+    data: Rows | None = None,
+    eval_data: Rows | None = None,
+    metrics: Sequence[Any] | None = None,
+    predictions: bool = False,
+    exact_match: bool = False,
+    out: str | Path | None = None,
+    output_dir: str | Path = "outputs",
+    trust_code: bool = False,
+) -> Evaluation:
+    """Scores one or more runs and their base models on `data`, or else on their held-out rows.
+
+    `eval_data` is another name for `data`. `metrics` replaces the runs' metrics, and `exact_match`
+    adds that metric. `predictions` generates answers even if no metric needs them, and `out` also
+    writes them to a file.
+    """
+    if data is not None and eval_data is not None:
+        raise UserError("data and eval_data both name the rows to score; give one.")
+    rows = data if eval_data is None else eval_data
+    runs = [open_for_loading(reference, output_dir, trust_code) for reference in as_run_list(run)]
+    if not runs:
+        raise UserError("evaluate needs at least one run.")
+    wants_predictions = predictions or bool(out)
+    with tempfile.TemporaryDirectory() as folder:
+        settings: dict[str, Any] = {}
+        if metrics is not None:
+            settings["metrics"] = metrics
+        if rows is not None:
+            settings["data.eval"] = save_rows("data", rows, Path(folder))
+        lines = [*as_lines(overrides), *as_lines(settings)]
+        requests = [
+            eval_request_for(opened, lines, exact_match, wants_predictions)
+            for opened in dict.fromkeys(runs)
+        ]
+        return _score(requests, wants_predictions, Path(out) if out else None)

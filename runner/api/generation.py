@@ -1,0 +1,177 @@
+"""`generate`: a run's replies to prompts, and the options that steer them."""
+
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+from runner.api.calls import Rows, RunReference, api_function, open_for_loading
+from runner.api.option_limits import checked_or_none
+from runner.data.files.in_memory import is_conversation, save_rows
+from runner.data.files.records import RowError
+from runner.data.rows.prompts import PromptRow, read_prompt_rows, read_tool_file
+from runner.data.rows.tools import read_tools
+from runner.errors import as_sentence
+from runner.export.rebuild import make_loadable
+from runner.runs.folder import Run
+from runner.scoring.eval_request import training_columns
+from runner.scoring.sets import stored_choices
+
+if TYPE_CHECKING:
+    from runner.generation.replies import Reply
+    from runner.generation.sampling import Sampling
+
+_SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed")
+
+
+@dataclass(kw_only=True)
+class GenerationOptions:
+    """The options of the `generate` command that steer an answer. None stands for the default.
+
+    The values are checked when the object is made.
+    """
+
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    """The sampling temperature; 0 is greedy. The default is 0 for chat and 0.8 for text models."""
+    top_p: float | None = None
+    top_k: int | None = None
+    """The number of most likely tokens to sample from, or 0 for all."""
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    system: str | None = None
+    """A system prompt that replaces the run's, for prompts that do not bring their own."""
+    tools: Any = None
+    """The tools to offer the model: a list of their JSON schemas, or the `Path` of such a list."""
+    any_answer: bool = False
+    """Whether the model may give answers outside the run's `data.choices`."""
+    tool_file: Path | None = field(default=None, init=False)
+    """The file that `tools` was read from, if any. No output may overwrite it."""
+
+    def __post_init__(self) -> None:
+        for name in _SAMPLING:
+            setattr(self, name, checked_or_none(name, getattr(self, name)))
+        if isinstance(self.tools, Path):
+            self.tool_file = self.tools
+            self.tools = read_tool_file(self.tool_file)
+        else:
+            with as_sentence("tools", RowError):
+                self.tools = read_tools(self.tools, "it", from_arrow=False)
+
+
+def sampling_for(options: GenerationOptions) -> "Sampling":
+    """Returns the options' sampling settings. This imports torch, so call it after the checks."""
+    import runner.system.preload  # noqa: F401
+    from runner.generation.sampling import Sampling
+
+    values = {name: getattr(options, name) for name in _SAMPLING}
+    return Sampling(**{name: value for name, value in values.items() if value is not None})
+
+
+def allowed_answers(run: Run, options: GenerationOptions) -> list[str]:
+    """Returns the answers that the model is restricted to, or an empty list if it is free."""
+    return [] if options.any_answer else stored_choices(run)
+
+
+def prompts_for(run: Run, file: Path, column: str | None) -> list[PromptRow]:
+    """Reads a file of prompts with the run's training columns, unless `column` names the prompt."""
+    if column:
+        columns = {"prompt": column}
+    else:
+        columns = {str(role): name for role, name in training_columns(run).items()}
+    return read_prompt_rows(file, columns, run.recipe.data.ignore, bool(column))
+
+
+def _replies_to(run: Run, rows: list[PromptRow], options: GenerationOptions) -> list["Reply"]:
+    """Returns one reply for each row. A row with an empty prompt gets an empty reply."""
+    make_loadable(run)
+    sampling = sampling_for(options)
+    choices = allowed_answers(run, options)
+
+    from runner.generation.generator import Generator
+    from runner.generation.replies import Reply
+    from runner.model.loader import load_trained
+
+    prompts = [prompt.given(options.system, options.tools) for _, prompt in rows if prompt]
+    generator = Generator(load_trained(run), choices)
+    replies = iter(list(generator.answers(prompts, sampling)))
+    return [next(replies) if prompt else Reply("", "") for _, prompt in rows]
+
+
+@overload
+def generate(
+    run: RunReference,
+    prompts: str,
+    *,
+    max_new_tokens: int | None = ...,
+    temperature: float | None = ...,
+    top_p: float | None = ...,
+    top_k: int | None = ...,
+    repetition_penalty: float | None = ...,
+    seed: int | None = ...,
+    system: str | None = ...,
+    tools: Any = ...,
+    column: str | None = ...,
+    any_answer: bool = ...,
+    output_dir: str | Path = ...,
+    trust_code: bool = ...,
+) -> "Reply": ...
+@overload
+def generate(
+    run: RunReference,
+    prompts: Rows,
+    *,
+    max_new_tokens: int | None = ...,
+    temperature: float | None = ...,
+    top_p: float | None = ...,
+    top_k: int | None = ...,
+    repetition_penalty: float | None = ...,
+    seed: int | None = ...,
+    system: str | None = ...,
+    tools: Any = ...,
+    column: str | None = ...,
+    any_answer: bool = ...,
+    output_dir: str | Path = ...,
+    trust_code: bool = ...,
+) -> "list[Reply]": ...
+@api_function
+def generate(
+    run: RunReference,
+    prompts: str | Rows,
+    *,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    repetition_penalty: float | None = None,
+    seed: int | None = None,
+    system: str | None = None,
+    tools: Any = None,
+    column: str | None = None,
+    any_answer: bool = False,
+    output_dir: str | Path = "outputs",
+    trust_code: bool = False,
+) -> "Reply | list[Reply]":
+    """Returns a run's reply to one text or conversation, or a list of replies to many prompts.
+
+    `column` names the field of a row that holds its prompt. `GenerationOptions` describes the
+    sampling options. The model is loaded at each call, so pass all prompts at once.
+    """
+    opened = open_for_loading(run, output_dir, trust_code)
+    options = GenerationOptions(
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        system=system,
+        tools=tools,
+        any_answer=any_answer,
+    )
+    is_single = isinstance(prompts, str) or is_conversation(prompts)
+    with tempfile.TemporaryDirectory() as folder:
+        file = save_rows("prompts", [prompts] if is_single else prompts, Path(folder), "prompt")
+        rows = prompts_for(opened, Path(file), column)
+    replies = _replies_to(opened, rows, options)
+    return replies[0] if is_single else replies

@@ -1,0 +1,172 @@
+"""`check` and `preview`: what a recipe would train, found out without training it."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner.api.calls import (
+    Overrides,
+    Rows,
+    api_function,
+    config_folder,
+    override_lines,
+    with_saved_rows,
+)
+from runner.api.option_limits import checked
+from runner.config.compose import Composed, compose
+from runner.config.schema import Hardware, Recipe
+from runner.data.scan import scan_data
+from runner.resolve import resolve
+from runner.runs import trust
+from runner.scoring.sets import check_sets
+
+if TYPE_CHECKING:
+    from runner.data.store import Example
+    from runner.inspection import Check
+
+
+@dataclass(frozen=True)
+class PreviewRow:
+    """One training example as the model sees it. For a preference pair, it is the chosen side."""
+
+    source: str
+    """The file and the line that the example comes from."""
+    input_ids: list[int]
+    labels: list[int]
+    """For each token, its id if it is trained, and -100 if it is not."""
+    rejected: "PreviewRow | None"
+    """The rejected side of a preference pair, or None for any other example."""
+    _tokenizer: Any = field(repr=False, compare=False)
+
+    @property
+    def trained_tokens(self) -> int:
+        """The number of tokens that count in the loss. The first token is never predicted."""
+        return sum(label >= 0 for label in self.labels[1:])
+
+    def spans(self) -> list[tuple[str, bool]]:
+        """Returns the decoded text in consecutive pieces, each with whether it is trained."""
+        decode = partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
+        tokens = zip(self.input_ids, self.labels, strict=True)
+        spans = []
+        previous_ids: list[int] = []
+        for is_trained, group in groupby(tokens, lambda token: token[1] >= 0):
+            ids = [token_id for token_id, _ in group]
+            # A piece that is decoded alone may lose its leading space, so the last one precedes it.
+            text = decode(previous_ids + ids)[len(decode(previous_ids)) :]
+            spans.append((text, is_trained))
+            previous_ids = ids
+        return spans
+
+    def as_json(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {
+            "source": self.source,
+            "input_ids": self.input_ids,
+            "labels": self.labels,
+        }
+        if self.rejected:
+            fields["rejected"] = {
+                "input_ids": self.rejected.input_ids,
+                "labels": self.rejected.labels,
+            }
+        return fields
+
+
+def _compose_allowed(
+    lines: list[str],
+    data: Rows | None,
+    eval_data: Rows | None,
+    config_dir: Path | None,
+    trust_code: bool,
+) -> Composed:
+    """Composes the recipe with any rows from memory, and refuses code that is not allowed."""
+
+    def compose_quietly(lines: list[str]) -> Composed:
+        composed = compose(lines, config_dir)
+        trust.require_for_recipe(composed, trust_code, trains=False)
+        return composed
+
+    composed = compose(with_saved_rows(lines, data, eval_data, compose_quietly), config_dir)
+    composed.show_notices()
+    trust.require_for_recipe(composed, trust_code, trains=False)
+    return composed
+
+
+def _resolve_and_scan(recipe: Recipe, config_dir: Path | None) -> Recipe:
+    """Returns the resolved recipe, after all the checks of its data that need no model library."""
+    resolved = resolve(recipe, config_dir).recipe
+    scan_data(resolved)
+    check_sets(resolved, import_functions=False)
+    return resolved
+
+
+@api_function
+def check(
+    recipe: str | Path | None = None,
+    overrides: Overrides = (),
+    *,
+    data: Rows | None = None,
+    eval_data: Rows | None = None,
+    trust_code: bool = False,
+    config_dir: str | Path | None = None,
+) -> "Check":
+    """Does everything short of training a recipe, and returns its rows, steps and memory needs.
+
+    Wrong settings or data raise the error that training would raise.
+    """
+    folder = config_folder(config_dir)
+    lines = override_lines(recipe, overrides)
+    composed = _compose_allowed(lines, data, eval_data, folder, trust_code)
+    resolved = _resolve_and_scan(composed.recipe, folder)
+    permissions = trust.code_of(replace(composed, recipe=resolved))
+
+    from runner import inspection  # This imports torch, so the quick checks come before it.
+
+    result = inspection.check(composed.recipe, folder)
+    return replace(result, code=[permission.description for permission in permissions])
+
+
+def _preview_row(source: str, sides: Sequence["Example"], tokenizer: Any) -> PreviewRow:
+    """Builds a row from its one tokenized example, or from the chosen and the rejected one."""
+    chosen, *others = sides
+    rejected = _preview_row(source, others, tokenizer) if others else None
+    return PreviewRow(
+        source, chosen.input_ids.tolist(), chosen.labels.tolist(), rejected, tokenizer
+    )
+
+
+@api_function
+def preview(
+    recipe: str | Path | None = None,
+    overrides: Overrides = (),
+    *,
+    rows: int | None = 3,
+    held_out: bool = False,
+    data: Rows | None = None,
+    eval_data: Rows | None = None,
+    trust_code: bool = False,
+    config_dir: str | Path | None = None,
+) -> Iterator[PreviewRow]:
+    """Returns an iterator over a recipe's first training examples, as the model sees them.
+
+    `rows` is their number, or None for all. `held_out` gives the held-out examples instead.
+    """
+    limit = sys.maxsize if rows is None else checked("rows", rows)
+    folder = config_folder(config_dir)
+    lines = override_lines(recipe, overrides)
+    composed = _compose_allowed(lines, data, eval_data, folder, trust_code)
+    # Examples are the same on any hardware, so a GPU recipe can be previewed on a laptop.
+    on_cpu = composed.recipe.replace(hardware=Hardware(device="cpu"))
+    on_cpu = on_cpu.replace("tracker", kind="none")
+    _resolve_and_scan(on_cpu, folder)
+
+    from runner import inspection  # This imports torch, so the quick checks come before it.
+
+    plan, _ = inspection.plan_ahead(on_cpu, folder)
+    return (
+        _preview_row(source, sides, plan.vocabulary.tokenizer)
+        for source, sides in inspection.first_examples(plan, limit, held_out)
+    )

@@ -1,0 +1,232 @@
+"""`run`, `sweep` and `train`: training one recipe, or a sweep over its settings."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner import experiment
+from runner.api.calls import (
+    Overrides,
+    Rows,
+    api_function,
+    config_folder,
+    override_lines,
+    with_saved_rows,
+)
+from runner.config.compose import Composed, compose, uses_launcher
+from runner.config.schema import Recipe
+from runner.engine.ranks import is_leader, launched_size
+from runner.errors import RunFailed, UserError
+from runner.runs.folder import Run
+from runner.runs.request import Request
+from runner.runs.summary import Summary
+from runner.runs.trust import require_for_recipe
+
+if TYPE_CHECKING:
+    from runner.sweeps.driver import Result
+    from runner.sweeps.ranking import Ranking
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep:
+    """The outcome of a sweep. It prints as the table of its ranked trials, with the verdict."""
+
+    winner: Run | None
+    """The best run. It is None if the trials cannot be ranked, and `verdict` then says why."""
+    runs: list[Run]
+    """The trials' runs, best first."""
+    trials: list[Summary]
+    """The summaries of all trials, including those that failed before they had a folder."""
+    verdict: str
+    """The text that names the winner, and says how sure its lead is."""
+    folder: Path
+    """The sweep's folder, which holds its report, its leaderboard and `best.yaml`."""
+    has_failures: bool
+    """Whether a trial failed. A rate that `sweep=auto` found to be too high does not count."""
+    ranking: "Ranking" = field(compare=False)
+    """The full ranking, with its ties and notes, from which the table is drawn."""
+
+    @property
+    def report(self) -> Path:
+        """The path of the sweep's HTML report."""
+        return self.folder / "report.html"
+
+    def as_json(self) -> list[dict[str, Any]]:
+        return [
+            trial.summary.as_json() | {"tied_with_winner": self.ranking.is_tied(trial)}
+            for trial in self.ranking.trials
+        ]
+
+    def __repr__(self) -> str:
+        from runner.report.result_text import ranking_text
+
+        return "\n".join([ranking_text(self.ranking), "", self.verdict, *self.ranking.notes])
+
+
+@dataclass(frozen=True)
+class Training:
+    """What `train` did. If a third-party Hydra sweeper ran, both `run` and `sweep` are None."""
+
+    recipe: Recipe
+    """The recipe with its overrides. For a sweep, each swept key has its first value."""
+    run: Run | None = None
+    """The run, if a single one was asked for."""
+    sweep: Sweep | None = None
+    """The sweep, if one was asked for."""
+
+
+def _compose_allowed(
+    lines: list[str], config_dir: Path | None, trust_code: bool, sweeps: bool
+) -> Composed:
+    """Composes the recipe, or a sweep's first trial, and refuses code that is not allowed."""
+    if sweeps:
+        from runner.sweeps.space import read_space
+
+        composed = read_space(lines, config_dir).first
+    else:
+        composed = compose(lines, config_dir)
+    require_for_recipe(composed, trust_code)
+    return composed
+
+
+def _equivalent_command(lines: list[str], config_dir: Path | None, sweeps: bool) -> list[str]:
+    """Returns the command-line arguments that do what a call does, to be shown in messages."""
+    arguments = ["-m", *lines] if sweeps else list(lines)
+    if config_dir:
+        arguments.append(f"--config-dir={config_dir}")
+    return arguments
+
+
+def _wants_sweep(composed: Composed) -> bool:
+    """Returns whether the recipe or its Hydra settings ask for a sweep, even without `-m`."""
+    hydra = composed.hydra
+    is_multirun = getattr(hydra.mode, "name", None) == "MULTIRUN"
+    return bool(composed.recipe.is_sweep or is_multirun or hydra.sweeper.get("params"))
+
+
+def _sweep_of(result: "Result", recipe: Recipe) -> Sweep:
+    ranking = result.ranking
+    # The user has just trained these runs, so they may run the model code that the recipe allows.
+    trusted = recipe.model.trust_remote_code or recipe.model.allow_pickle
+
+    def run_of(summary: Summary) -> Run:
+        return Run(Path(str(summary.path)), trusted)
+
+    summaries = [trial.summary for trial in ranking.trials]
+    return Sweep(
+        winner=run_of(ranking.winner.summary) if ranking.winner else None,
+        runs=[run_of(summary) for summary in summaries if summary.id],
+        trials=summaries,
+        verdict=ranking.verdict,
+        folder=result.folder,
+        has_failures=result.has_failures,
+        ranking=ranking,
+    )
+
+
+def _train_through_hydra(
+    lines: list[str], recipe: Recipe, request: Request, is_sweep: bool
+) -> Training:
+    """Trains with Hydra's configured sweeper and launcher, either a sweep or a single run."""
+    from runner.sweeps.driver import Result, multirun
+    from runner.sweeps.launchers import Task
+
+    result = multirun(lines, Task(request, is_single_run=not is_sweep))
+    if isinstance(result, Result):
+        return Training(recipe, sweep=_sweep_of(result, recipe))
+    return Training(recipe, run=result if isinstance(result, Run) else None)
+
+
+@api_function
+def run(
+    recipe: str | Path | None = None,
+    overrides: Overrides = (),
+    *,
+    data: Rows | None = None,
+    eval_data: Rows | None = None,
+    fresh: bool = False,
+    trust_code: bool = False,
+    config_dir: str | Path | None = None,
+) -> Run:
+    """Trains a recipe and returns its run. An unfinished run is resumed, and a finished one reused.
+
+    `data` and `eval_data` replace the recipe's training and held-out rows. `fresh` moves an
+    existing run aside and trains again.
+    """
+    folder = config_folder(config_dir)
+    composer = partial(_compose_allowed, config_dir=folder, trust_code=trust_code, sweeps=False)
+    lines = with_saved_rows(override_lines(recipe, overrides), data, eval_data, composer)
+    composed = composer(lines)
+    composed.show_notices()
+    arguments = _equivalent_command(lines, folder, sweeps=False)
+    if composed.recipe.is_sweep:
+        command = shlex.join(["python", "-m", "runner", *arguments])
+        raise UserError(f"This is a sweep; start it with runner.sweep, or `{command}`.")
+    return experiment.run(composed.recipe, Request(fresh, folder, arguments=arguments))
+
+
+@api_function
+def sweep(
+    recipe: str | Path | None = None,
+    overrides: Overrides = (),
+    *,
+    data: Rows | None = None,
+    eval_data: Rows | None = None,
+    fresh: bool = False,
+    trust_code: bool = False,
+    config_dir: str | Path | None = None,
+) -> Sweep:
+    """Trains and ranks a recipe with several settings, as `-m` does. Raises if every trial fails.
+
+    In a dict of overrides, a list sweeps its key. A key that itself takes a list is swept by a
+    list of lists.
+    """
+    folder = config_folder(config_dir)
+    composer = partial(_compose_allowed, config_dir=folder, trust_code=trust_code, sweeps=True)
+    lines = override_lines(recipe, overrides, sweeps=True)
+    lines = with_saved_rows(lines, data, eval_data, composer)
+    composed = composer(lines)
+    composed.show_notices()
+    arguments = _equivalent_command(lines, folder, sweeps=True)
+    request = Request(fresh, folder, trust_code=trust_code, arguments=arguments)
+    result = _train_through_hydra(lines, composed.recipe, request, is_sweep=True).sweep
+    if result is None:
+        raise UserError("hydra/sweeper: only the runner's own sweeper gives a winner.")
+    if all(trial.status == "failed" for trial in result.trials):
+        raise RunFailed(f"Every trial failed. The first: {result.trials[0].error}")
+    return result
+
+
+@api_function
+def train(
+    recipe: str | Path | None = None,
+    overrides: Overrides = (),
+    *,
+    multirun: bool = False,
+    fresh: bool = False,
+    trust_code: bool = False,
+    config_dir: str | Path | None = None,
+    command_line: Sequence[str] | None = None,
+) -> Training:
+    """Trains whatever the recipe describes, be it one run or a sweep, as the command line does.
+
+    Unlike `run` and `sweep`, it hands a single run to a configured Hydra launcher, and returns a
+    sweep whose trials all failed. `multirun` is `-m`. `command_line` holds the arguments that
+    messages quote when they suggest a command.
+    """
+    folder = config_folder(config_dir)
+    lines = override_lines(recipe, overrides, sweeps=multirun)
+    composed = _compose_allowed(lines, folder, trust_code, sweeps=multirun)
+    if is_leader():
+        composed.show_notices()
+    is_sweep = multirun or _wants_sweep(composed)
+    if is_sweep and launched_size() > 1:
+        raise UserError("Start a sweep without torchrun, and type hardware.devices for its trials.")
+    arguments = command_line or _equivalent_command(lines, folder, sweeps=multirun)
+    request = Request(fresh, folder, trust_code=trust_code, arguments=arguments)
+    if is_sweep or uses_launcher(composed.hydra):
+        return _train_through_hydra(lines, composed.recipe, request, is_sweep)
+    return Training(composed.recipe, run=experiment.run(composed.recipe, request))

@@ -1,0 +1,105 @@
+"""The `check` command, which does everything short of training and prints what it found."""
+
+from collections.abc import Iterator
+
+from runner import api
+from runner.cli.output import print_json, print_rows, suggest
+from runner.cli.parsing import Parser
+from runner.data.files.records import list_names
+
+# `api.Check` is only named in quotes here, because importing it imports torch.
+Line = tuple[str, str]
+"""One line of the printed table: its label and its text."""
+
+
+def _listed(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name} {value:,}" for name, value in counts.items()) or "none"
+
+
+def _data_lines(check: "api.Check") -> Iterator[Line]:
+    """Yields the lines about the data's format, and its numbers of rows and tokens."""
+    data = check.data
+    template = f"; {data.template} template" if data.template else ""
+    yield "Format", _listed(data.formats) + template
+    yield "Unused fields", ", ".join(data.unused_fields) or "none"
+    examples = f"{check.train_examples:,} + {check.eval_examples:,} held out"
+    yield "Rows", f"{data.rows_read:,} read; examples: {examples}"
+    if data.conversations_split:
+        reason = "so that each answer follows its own prompt"
+        yield "Split chats", f"{data.conversations_split:,}, {reason}"
+    share = "in prompts" if check.objective == "grpo" else f"{check.trained_percent:.1f}% trained"
+    yield "Tokens", f"{check.train_tokens:,} ({share}) + {check.eval_tokens:,} held out"
+    yield "Lengths", f"{_listed(check.lengths)} (limit {data.max_length:,})"
+
+
+def _data_problem_lines(check: "api.Check") -> Iterator[Line]:
+    """Yields the lines about rows that are cut, left out, repeated or hold special tokens."""
+    data = check.data
+    too_long = f"{data.rows_cut:,} cut, {data.rows_split:,} split"
+    too_long += f", {data.rows_dropped_too_long:,} dropped"
+    if data.rows_cut:
+        too_long += f"; the cuts lose {data.tokens_lost:,} tokens"
+    yield "Too long", too_long
+    marked = f"; {data.rows_marked_bad:,} left out as marked" if data.rows_marked_bad else ""
+    yield "Bad rows", f"{data.rows_dropped_bad:,} dropped{marked}"
+    if "pairs" in data.formats:
+        yield "Equal pairs", f"{data.pairs_equal:,} left out"
+    if data.parts_left_out:
+        yield "Left out", _listed(data.parts_left_out)
+    overlap = f"{check.overlap:,} held-out rows are also trained on"
+    if check.prompt_overlap > check.overlap:
+        overlap += f", and {check.prompt_overlap:,} have a prompt that is"
+    yield "Duplicates", f"{check.duplicates:,} in training; {overlap}"
+    yield "Special tokens", f"{data.rows_with_special_tokens:,} rows have one in their own text"
+
+
+def _training_lines(check: "api.Check") -> Iterator[Line]:
+    """Yields the lines about the steps, the trained parameters, the hardware and the memory."""
+    yield "Steps", f"{check.steps:,} ({check.epochs:.3g} epochs)"
+    parameters = f"{check.trainable_parameters:,} of {check.base_parameters:,}"
+    yield "Trainable", f"{parameters}: {_listed(check.trainable_by_target)}"
+    yield "Adapted", _listed(check.adapted)
+    yield "Not adapted", _listed(check.not_adapted)
+    padded = f"; padded, as {check.padded_because}" if check.padded_because else ""
+    yield "Hardware", f"{check.device}, {check.precision}{padded}"
+    memory = f"{check.estimated_peak_memory_mb:,} of {check.available_memory_mb:,} MB"
+    verdict = "fits" if check.fits else f"does not fit; try {', '.join(check.to_save_memory)}"
+    yield "Memory", f"about {memory}: {verdict}"
+
+
+def _scoring_lines(check: "api.Check") -> Iterator[Line]:
+    """Yields the lines about the metrics, the allowed answers and the further held-out sets."""
+    if check.metrics:
+        yield "Metrics", ", ".join(check.metrics)
+    if check.choices:
+        yield "Choices", f"{len(check.choices):,}: {list_names(check.choices)}"
+    for name, held_out in check.also_eval.items():
+        scores = ", ".join([*held_out.losses[:1], *held_out.metrics])
+        rows = f"{held_out.rows:,} rows, {held_out.overlap:,} also trained on"
+        yield f"Set {name}", f"{rows}: {scores}"
+
+
+def _lines(check: "api.Check") -> Iterator[Line]:
+    yield "Run", f"{check.id or 'its id follows from the stage'}, {check.status}"
+    if check.objective != "sft":
+        yield "Objective", check.objective
+    yield from _data_lines(check)
+    yield from _data_problem_lines(check)
+    yield from _training_lines(check)
+    yield from _scoring_lines(check)
+    for description in check.code:
+        yield "Runs code", description
+    for task in check.pending:
+        yield "Pending", task
+
+
+def command(arguments: list[str]) -> None:
+    options = Parser("check").takes_recipe().takes_trust().read(arguments)
+    check = api.check(
+        None, options.overrides, trust_code=options.trust_code, config_dir=options.config_dir
+    )
+    if options.json:
+        print_json(check.as_json())
+    else:
+        print_rows(_lines(check))
+        suggest(["preview", *arguments], arguments or ["--run"])

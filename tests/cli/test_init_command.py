@@ -1,0 +1,79 @@
+"""The `init` command writes a recipe that runs, and recognises a table of labels."""
+
+import pytest
+
+from runner.config.compose import compose
+
+from support import tiny
+
+
+def test_init_writes_a_runnable_recipe_and_overwrites_nothing(cli):
+    assert (
+        cli("init", "mine", "data.train=rows.jsonl", "adapter=dora", "train.max_steps=5").status
+        == 0
+    )
+    recipe = compose(["recipe=mine"]).recipe
+    assert (recipe.adapter.dora, recipe.train.max_steps, recipe.data.train[0].path) == (
+        True,
+        5,
+        "rows.jsonl",
+    )
+    assert "Instruct" in recipe.model.source[0]
+    assert "25 rows of prompt_completion" in cli("recipes", "--json").json["recipe"]["mine"]
+    assert cli("init", "mine").status == 2
+    assert cli("init", "longer", "recipe=mine", "train.epochs=9").status == 0
+    assert compose(["recipe=longer"]).recipe.train == recipe.train.model_copy(
+        update={"max_steps": None, "epochs": 9}
+    )
+
+
+def rows_with(**columns):
+    return [{name: make(n) for name, make in columns.items()} for n in range(30)]
+
+
+def words(n):
+    return f"Ticket number {n} about something"
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"),
+    [
+        (rows_with(text=words, category=lambda n: "ab"[n % 2]), ("text", "category")),
+        (rows_with(id=str, Review=words, Stars=lambda n: n % 5), ("Review", "Stars")),
+        (
+            rows_with(text=words, label=lambda n: n % 2, label_text=lambda n: "ab"[n % 2]),
+            ("text", "label_text"),
+        ),
+        (
+            rows_with(sentence=words, label=lambda n: n % 2 > 0, user_id=lambda n: n % 3),
+            ("sentence", "label"),
+        ),
+        (rows_with(question=words, answer=lambda n: ["yes", "no"][n % 2]), ()),
+        (rows_with(text=words, source=lambda n: "ab"[n % 2]), None),
+        (rows_with(text=words, category=str), None),
+        (rows_with(question=words, answer=lambda n: f"<think>So.</think>{n % 2}"), None),
+        (rows_with(question=words, answer=words, category=lambda n: "ab"[n % 2]), None),
+    ],
+)
+def test_init_recognises_labels(cli, rows, columns):
+    tiny.write_rows("data.jsonl", rows)
+    assert cli("init", "mine", "data.train=data.jsonl").status == 0
+    recipe = compose(["recipe=mine"]).recipe
+    assert tuple(recipe.data.columns.values()) == (columns or ())
+    expected = (
+        (None, [], "auto")
+        if columns is None
+        else ("auto", ["exact_match", "macro_f1"], "exact_match")
+    )
+    assert (recipe.data.choices, recipe.metrics, recipe.sweep.metric) == expected
+
+
+def test_init_asks_which_of_two_columns_is_the_label(cli):
+    tiny.write_rows(
+        "data.jsonl",
+        rows_with(text=words, topic=lambda n: "ab"[n % 2], sentiment=lambda n: "xyz"[n % 3]),
+    )
+    assert (
+        "'topic', 'sentiment' could be the label" in cli("init", "a", "data.train=data.jsonl").err
+    )
+    assert "choices" not in cli("init", "b", "data.train=data.jsonl", "data.format=text").out
