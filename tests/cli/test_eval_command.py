@@ -10,7 +10,7 @@ from support.facts import run_on_facts
 
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory, models):
-    return run_on_facts(tmp_path_factory, models)
+    return run_on_facts(tmp_path_factory.getbasetemp(), models)
 
 
 def test_eval_scores_the_run_and_its_base(tuned, cli):

@@ -13,7 +13,7 @@ from support.facts import FACTS, run_on_facts
 
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory, models):
-    return run_on_facts(tmp_path_factory, models)
+    return run_on_facts(tmp_path_factory.getbasetemp(), models)
 
 
 def test_a_tuned_model_answers_its_facts_and_stops_as_in_a_plain_pipeline(tuned, cli):

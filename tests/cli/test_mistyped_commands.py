@@ -7,7 +7,7 @@ from support.facts import run_on_facts
 
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory, models):
-    return run_on_facts(tmp_path_factory, models)
+    return run_on_facts(tmp_path_factory.getbasetemp(), models)
 
 
 def test_a_wrong_word_in_place_of_a_run_says_what_to_type(tuned, cli):

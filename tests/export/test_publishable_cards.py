@@ -11,7 +11,7 @@ from support.facts import run_on_facts
 
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory, models):
-    return run_on_facts(tmp_path_factory, models)
+    return run_on_facts(tmp_path_factory.getbasetemp(), models)
 
 
 def test_model_cards_can_be_published(tuned):

@@ -14,9 +14,10 @@ FACTS = {
 
 
 @functools.cache
-def run_on_facts(tmp_path_factory, models):
+def run_on_facts(temporary_root, models):
     """Returns a run that knows `FACTS`. It is trained once and shared, so do not change it."""
-    folder = tmp_path_factory.mktemp("facts")
+    folder = temporary_root / "facts"
+    folder.mkdir(exist_ok=True)
     file = tiny.write_rows(
         folder / "facts.jsonl", [{"question": q, "answer": a} for q, a in FACTS.items()]
     )
