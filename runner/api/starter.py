@@ -34,6 +34,8 @@ _BATCH_SIZE = 8
 # A small dataset gets as many epochs as give it this many steps, up to `_MOST_EPOCHS`.
 _ENOUGH_STEPS = 100
 _MOST_EPOCHS = 10
+# These options of `model` have no pretrained weights, so they cannot take an adapter.
+_FROM_SCRATCH = ("snip", "snip_llama")
 _LABEL_METRICS = ["exact_match", "macro_f1"]
 _SCHEMA_FILE = "recipe.schema.json"
 _COMMENTS = {
@@ -64,8 +66,6 @@ def _suggested_options(scan: Scan, chosen: dict[str, str]) -> dict[str, str]:
     """Returns a model and an adapter that suit the data, overridden by the `chosen` options."""
     is_text = set(scan.formats) <= {"text", "series"}
     options = {"model": "smollm2" if is_text else "smollm2_instruct", "adapter": "all_linear"}
-    if chosen.get("model") in ("snip", "snip_llama"):
-        options["adapter"] = "none"
     return options | chosen
 
 
@@ -228,6 +228,8 @@ def _recipe_text(name: str, lines: Sequence[str], config_dir: Path | None) -> st
     parent = chosen.pop("recipe", None)
     if parent is not None and (parent == name or not library.find("recipe", parent)):
         raise UserError(f"recipe={parent}: to extend a recipe, give its name and a new one.")
+    if not parent and chosen.get("model") in _FROM_SCRATCH and "adapter" not in chosen:
+        return _recipe_text(name, [*lines, "adapter=none"], config_dir)
     recipe = compose(lines, config_dir).recipe
     try:
         scan, columns = (scan_data(recipe), None) if parent else _scan_or_find_labels(recipe)

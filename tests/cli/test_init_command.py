@@ -77,3 +77,10 @@ def test_init_asks_which_of_two_columns_is_the_label(cli):
         "'topic', 'sentiment' could be the label" in cli("init", "a", "data.train=data.jsonl").err
     )
     assert "choices" not in cli("init", "b", "data.train=data.jsonl", "data.format=text").out
+
+
+@pytest.mark.parametrize("model", ["snip", "snip_llama"])
+def test_init_gives_a_model_from_scratch_no_adapter(cli, model):
+    answer = cli("init", "mine", "data.train=rows.jsonl", f"model={model}")
+    assert answer.status == 0, answer.err
+    assert compose(["recipe=mine"]).recipe.adapter.kind == "none"
