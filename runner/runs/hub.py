@@ -1,6 +1,7 @@
-"""A Hub repository's commit and files. The local cache comes first, so a push changes no id.
+"""Finds a Hub repository's commit and files, and downloads the files that are missing.
 
-Importing huggingface_hub takes time, so that is left until a file is missing.
+The local cache is asked before the Hub, so that a push to the repository changes no run's id.
+huggingface_hub is imported on use, because help, typos and local models should not wait for it.
 """
 
 import json
@@ -12,8 +13,9 @@ from typing import Any
 from runner.config.schema import Model
 from runner.errors import UserError, as_sentence
 
-# Transformers takes a file that it failed to get for one that does not exist. The last of these
-# stands for all in the cache.
+# We download these ourselves, because transformers treats a failed download as a file that does
+# not exist. tokenizer_config.json comes last, so that finding it in the cache shows that the
+# others were fetched.
 _TOKENIZER_FILES = ("tokenizer.json", "chat_template.jinja", "special_tokens_map.json",
                     "added_tokens.json", "generation_config.json",
                     "tokenizer_config.json")  # fmt: skip
@@ -22,62 +24,108 @@ PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json",
 SAFE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 NO_SAFETENSORS = "it has no safetensors. To load .bin weights, type model.allow_pickle=true"
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_NO_FOLDER = Path(os.devnull)
 
 
-def _repository(repo_id: str, repo_type: str = "model") -> Path:
-    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    home = os.environ.get("HF_HOME") or f"{user_cache}/huggingface"
-    cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
-    name = "--".join([f"{repo_type}s", *repo_id.split("/")])
-    return Path(os.path.expandvars(cache or f"{home}/hub")).expanduser() / name
+def _cached_commit(repo_id: str, revision: str | None, repo_type: str) -> str | None:
+    """Returns the commit that the local cache has recorded for a branch or tag, or None."""
+    from huggingface_hub import errors, resolve_revision
+
+    try:
+        cached = resolve_revision(
+            repo_id, revision=revision, repo_type=repo_type, local_files_only=True
+        )
+    except (errors.RevisionResolutionError, errors.HFValidationError):
+        return None
+    return cached.resolved
 
 
 def commit_of(repo_id: str, revision: str | None, repo_type: str = "model") -> str:
-    if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
+    """Returns the commit that a revision names. The Hub is asked only if the cache lacks it."""
+    if revision and _COMMIT.fullmatch(revision):
         return revision
-    reference = _repository(repo_id, repo_type) / "refs" / (revision or "main")
-    if not reference.is_file():
-        from runner.runs.downloads import download
+    if commit := _cached_commit(repo_id, revision, repo_type):
+        return commit
+    from runner.runs.downloads import download
 
-        # Asking records the commit even where the repository has no such file.
-        download(
-            repo_id, "config.json" if repo_type == "model" else "README.md", revision, repo_type
-        )
-        if not reference.is_file():
-            raise UserError(f"{repo_id} was not found, on disk or on the Hub. Check the name")
-    return reference.read_text().strip()
+    # Requesting a file records the commit in the cache, even if the repository lacks that file.
+    download(repo_id, "config.json" if repo_type == "model" else "README.md", revision, repo_type)
+    if commit := _cached_commit(repo_id, revision, repo_type):
+        return commit
+    raise UserError(f"{repo_id} was not found, on disk or on the Hub. Check the name")
 
 
 def folder_of(source: str, commit: str | None) -> Path:
-    """Where the files of a pinned model are, or will be."""
-    return _repository(source) / "snapshots" / commit if commit else Path(source)
+    """Returns a model's local folder: the cached snapshot of `commit`, or else `source` itself.
+
+    Nothing is downloaded. If the cache has no such snapshot, the result is a path that holds no
+    files, so call this again after a download.
+    """
+    if not commit:
+        return Path(source)
+    if not _COMMIT.fullmatch(commit):  # A branch or tag, in a recipe that is not pinned yet.
+        return _NO_FOLDER
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        # Ignoring every file turns off the check that the snapshot is complete.
+        snapshot = snapshot_download(
+            source, revision=commit, local_files_only=True, ignore_patterns="*"
+        )
+    except (errors.LocalEntryNotFoundError, errors.HFValidationError):
+        return _NO_FOLDER
+    return Path(snapshot)
 
 
 def stamp_of(model: Model, *more: Path) -> list[tuple[str, int, int]]:
-    """Changes with any file of a model that is a folder, or of further folders."""
-    folders = [Path(source) for source in model.source or [] if not model.revision]
-    files = [file for folder in [*folders, *more] for file in sorted(folder.iterdir())]
-    return [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.suffix != ".md"]
+    """Returns the name, size and modification time of each file of a local model and of `more`.
+
+    The result serves as a cache key. Markdown files are left out, and so is a Hub model, whose
+    commit already identifies its files.
+    """
+    model_folders = [] if model.revision else [Path(source) for source in model.source or []]
+    stamps = []
+    for folder in [*model_folders, *more]:
+        for file in sorted(folder.iterdir()):
+            if file.suffix != ".md":
+                stat = file.stat()
+                stamps.append((file.name, stat.st_size, stat.st_mtime_ns))
+    return stamps
 
 
-def _fetch(source: str, commit: str | None, name: str, shown: bool = False) -> bool:
-    """Whether the model has such a file. If so, it is now on disk."""
+def _is_known_to_be_absent(repo_id: str, commit: str, name: str) -> bool:
+    """Returns whether the local cache has recorded that the commit has no file of this name."""
+    from huggingface_hub import _CACHED_NO_EXIST, errors, try_to_load_from_cache
+
+    try:
+        return try_to_load_from_cache(repo_id, name, revision=commit) is _CACHED_NO_EXIST
+    except errors.HFValidationError:
+        return False
+
+
+def _fetch(source: str, commit: str | None, name: str, show_progress: bool = False) -> bool:
+    """Downloads a model's file unless it is on disk, and returns whether the model has the file."""
     if (folder_of(source, commit) / name).is_file():
         return True
-    if not commit or (_repository(source) / ".no_exist" / commit / name).exists():
+    if not commit or _is_known_to_be_absent(source, commit, name):
         return False
     from runner.runs.downloads import download
 
     with as_sentence("model.source"):
-        return download(source, name, commit, shown=shown) is not None
+        return download(source, name, commit, show_progress=show_progress) is not None
 
 
 def has_file(model: Model, name: str) -> bool:
+    """Returns whether the base model's file of this name is on disk. Nothing is downloaded."""
     return (folder_of((model.source or [])[0], model.revision) / name).is_file()
 
 
 def config_of(model: Model) -> dict[str, Any]:
-    """The base's `config.json`. Transformers will say what is wrong with a damaged one."""
+    """Returns the base model's `config.json`, or `model.architecture` if there is no base.
+
+    A damaged file gives an empty dict, because transformers will explain the damage on loading.
+    """
     if not model.source:
         return model.architecture or {}
     _fetch(model.source[0], model.revision, "config.json")
@@ -89,19 +137,22 @@ def config_of(model: Model) -> dict[str, Any]:
 
 
 def fetch_tokenizer(source: str, commit: str | None) -> None:
-    cached = (folder_of(source, commit) / name for name in ("vocab.json", _TOKENIZER_FILES[-1]))
-    if not any(file.is_file() for file in cached):
-        for name in ("config.json", *_TOKENIZER_FILES):
-            _fetch(source, commit, name)
+    """Downloads a model's config and tokenizer files, unless its tokenizer is already on disk."""
+    folder = folder_of(source, commit)
+    if (folder / "vocab.json").is_file() or (folder / "tokenizer_config.json").is_file():
+        return
+    for name in ("config.json", *_TOKENIZER_FILES):
+        _fetch(source, commit, name)
 
 
 def fetch_processor(source: str, commit: str | None) -> None:
-    """A multimodal model's files for images and sound, which its export keeps."""
+    """Downloads the processor files of a multimodal model, so that its export can include them."""
     for name in (*PROCESSOR_FILES, "chat_template.json"):
         _fetch(source, commit, name)
 
 
 def _shards(file: Path) -> list[str]:
+    """Returns the names of the shards that an index lists, or a single weight file's own name."""
     if file.suffix != ".json":
         return [file.name]
     try:
@@ -111,25 +162,28 @@ def _shards(file: Path) -> list[str]:
 
 
 def _weight_names(model: Model) -> tuple[str, ...]:
-    return SAFE_WEIGHTS + _PICKLED_WEIGHTS * model.allow_pickle
+    return (*SAFE_WEIGHTS, *_PICKLED_WEIGHTS) if model.allow_pickle else SAFE_WEIGHTS
 
 
 def has_weights(model: Model) -> bool:
+    """Returns whether all the base model's weights are on disk, in a format that it may load."""
     folder = folder_of((model.source or [])[0], model.revision)
-    return any(
-        file.is_file() and all((folder / shard).is_file() for shard in _shards(file))
-        for file in (folder / name for name in _weight_names(model))
-    )
+    for name in _weight_names(model):
+        file = folder / name
+        if file.is_file() and all((folder / shard).is_file() for shard in _shards(file)):
+            return True
+    return False
 
 
 def fetch_weights(model: Model) -> None:
+    """Downloads the missing weight files of a base model from the Hub, and shows the progress."""
     if not model.source or not model.revision or has_weights(model):
         return
     source, commit = model.source[0], model.revision
     for name in _weight_names(model):
-        if _fetch(source, commit, name, shown=not name.endswith(".json")):
+        if _fetch(source, commit, name, show_progress=not name.endswith(".json")):
             for shard in _shards(folder_of(source, commit) / name):
-                _fetch(source, commit, shard, shown=True)
+                _fetch(source, commit, shard, show_progress=True)
             return
     cause = "it has no weights" if model.allow_pickle else NO_SAFETENSORS
     raise UserError(f"model.source: {cause}.")
