@@ -1,7 +1,7 @@
 """Settles all that a recipe leaves open: paths, hardware, stages and Hub revisions.
 
-`resolve` is the only way to a run's id. It trains nothing and tokenizes nothing, and it imports
-the model libraries only to merge a base run that has no `model/`.
+`resolve` is the only way to get a run's id. It neither trains nor tokenizes, and it imports the
+model libraries only to merge a base run that has no `model/` folder.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,12 +19,13 @@ from runner.config.schema import STAGE_PREFIX, TRAINING_REVISION, Recipe
 from runner.errors import RunFailed, RunnerError, UserError
 from runner.export.rebuild import merge
 from runner.runs import exports, hub, locks, trust
+from runner.runs.folder import Run
 from runner.runs.identity import ResolvedRecipe, identify
 from runner.runs.lineage import initial_run
 from runner.runs.pinning import (
-    Missing,
-    Unmerged,
-    Unreachable,
+    HubUnreachable,
+    RunNotMerged,
+    SourceNotFound,
     find_model,
     initial_weights,
     pin_data,
@@ -35,30 +36,36 @@ from runner.system.processes import Child
 
 T = TypeVar("T")
 RunInSubprocess = Callable[[Callable[[], Any], Recipe], Any]
-"""Runs a job for a recipe in another process, and returns its result."""
+"""A function that runs a job for a recipe in another process, and returns the job's result."""
 
 
 @dataclass(frozen=True)
 class PendingStage:
-    """The recipe's base is a stage that has no finished model yet."""
+    """The result of resolving a recipe whose base model must first be trained by another recipe."""
 
     recipe: Recipe
+    """The recipe that is waiting for its base model."""
     name: str
+    """The name by which `model.source` refers to the recipe that trains the base model."""
     stage: Recipe
+    """The recipe that must be trained first, to produce the base model."""
 
     def based_on(self, folder: Path) -> Recipe:
-        """The recipe with this run or model folder in the stage's place."""
-        places = self.recipe.model.source or []
-        earlier = places[: places.index(STAGE_PREFIX + self.name)]
-        return self.recipe.replace("model", source=[*earlier, str(folder)])
+        """Returns the waiting recipe with a run or model folder in place of its stage."""
+        sources = self.recipe.model.source or []
+        preferred = sources[: sources.index(STAGE_PREFIX + self.name)]
+        return self.recipe.replace("model", source=[*preferred, str(folder)])
 
 
 def _stage_recipe(name: str, child: Recipe, config_dir: Path | None) -> Recipe:
-    """A stage inherits the output folder, the device, an earlier revision and the texts to hide."""
-    lines = [f"recipe={quote(name)}"]
+    """Composes the recipe `name`, which trains the base model of the recipe `child`.
+
+    The stage inherits the child's output folder, device, private texts and training revision.
+    """
+    overrides = [f"recipe={quote(name)}"]
     if child.training_revision < TRAINING_REVISION:
-        lines.append(f"{migrations.REVISION}={child.training_revision}")
-    recipe = compose(lines, config_dir).recipe
+        overrides.append(f"{migrations.REVISION}={child.training_revision}")
+    recipe = compose(overrides, config_dir).recipe
     private = list(dict.fromkeys([*recipe.private, *child.private]))
     recipe = recipe.replace(output_dir=child.output_dir, merge=True, private=private)
     return recipe.replace("hardware", device=child.hardware.device)
@@ -68,22 +75,32 @@ def in_new_process(job: Callable[[], T], recipe: Recipe) -> T:
     return Child(job, share_imports=recipe.hardware.device == "cpu").result()
 
 
-def _with_libraries(job: Callable[[], T], recipe: Recipe, apart: RunInSubprocess | None) -> T:
-    if apart:
-        return apart(job, recipe)
-    # Unsloth has to be imported before transformers.
-    return in_new_process(job, recipe) if recipe.hardware.backend == "unsloth" else job()
+def _run_model_job(
+    job: Callable[[], T], recipe: Recipe, in_subprocess: RunInSubprocess | None
+) -> T:
+    """Runs a job that imports the model libraries, in another process if that is required."""
+    if in_subprocess:
+        return in_subprocess(job, recipe)
+    if recipe.hardware.backend == "unsloth":
+        # This process will import Unsloth later, which has to come before transformers.
+        return in_new_process(job, recipe)
+    return job()
 
 
-def _find_model(
-    place: str, recipe: Recipe, apart: RunInSubprocess | None
+def _find_or_merge_model(
+    source: str, recipe: Recipe, in_subprocess: RunInSubprocess | None
 ) -> tuple[str, str | None]:
+    """Returns a model's folder, or its Hub id and commit. An unmerged run is merged first."""
     try:
-        return find_model(place, recipe)
-    except Unmerged as unmerged:  # As after `clean`, or for a trial that did not win.
+        return find_model(source, recipe)
+    except RunNotMerged as unmerged:  # It was cleaned, or is a trial that did not win.
         run = trust.open_with_trust(unmerged.folder, recipe.output_dir, trust_code=False)
-        _with_libraries(partial(merge, run), recipe, apart)
-    return find_model(place, recipe)
+        _run_model_job(partial(merge, run), recipe, in_subprocess)
+    return find_model(source, recipe)
+
+
+def _has_merged_model(run: Run) -> bool:
+    return run.is_finished and exports.is_whole(run, run.model_dir)
 
 
 def _pin_base(
@@ -91,64 +108,91 @@ def _pin_base(
     config_dir: Path | None,
     stages: Sequence[str],
     on_this_machine: bool,
-    apart: RunInSubprocess | None,
+    in_subprocess: RunInSubprocess | None,
 ) -> Recipe | PendingStage:
-    misses: list[RunnerError] = []
-    for place in recipe.model.source or []:
-        if place.startswith(STAGE_PREFIX):
-            name = place.removeprefix(STAGE_PREFIX)
+    """Returns the recipe with `model.source` pinned to the first of its entries that is available.
+
+    If that entry is a stage that has no merged model yet, a `PendingStage` is returned instead.
+    """
+    failures: list[RunnerError] = []
+    for entry in recipe.model.source or []:
+        if entry.startswith(STAGE_PREFIX):
+            name = entry.removeprefix(STAGE_PREFIX)
             if name in stages:
                 raise UserError(
                     f"model.source: stages form a cycle: {' -> '.join([*stages, name])}."
                 )
-            earlier = _stage_recipe(name, recipe, config_dir)
-            stage = resolve(earlier, config_dir, on_this_machine, apart, [*stages, name])
-            run = None if isinstance(stage, PendingStage) else stage.run
-            if not (run and run.is_finished and exports.is_whole(run, run.model_dir)):
+            stage_recipe = _stage_recipe(name, recipe, config_dir)
+            stage = resolve(
+                stage_recipe, config_dir, on_this_machine, in_subprocess, [*stages, name]
+            )
+            if isinstance(stage, PendingStage) or not _has_merged_model(stage.run):
                 return PendingStage(recipe, name, stage.recipe)
-            place = str(run.path)
+            entry = str(stage.run.path)
         try:
-            source, commit = _find_model(place, recipe, apart)
-        except (Missing, Unreachable) as miss:
-            misses.append(miss)
+            source, commit = _find_or_merge_model(entry, recipe, in_subprocess)
+        except (SourceNotFound, HubUnreachable) as failure:
+            failures.append(failure)
             continue
-        if misses:
-            log.info(f"Base model: {source}, as {'; '.join(map(str, misses))}.")
+        if failures:
+            log.info(f"Base model: {source}, as {'; '.join(map(str, failures))}.")
         return recipe.replace("model", source=[source], revision=commit)
-    kind = UserError if all(isinstance(miss, Missing) for miss in misses) else RunFailed
-    raise kind(f"model.source: {'; '.join(map(str, misses))}.")
+    message = f"model.source: {'; '.join(map(str, failures))}."
+    if all(isinstance(failure, SourceNotFound) for failure in failures):
+        raise UserError(message)
+    raise RunFailed(message)
+
+
+def _pin_tokenizer(recipe: Recipe, in_subprocess: RunInSubprocess | None) -> Recipe:
+    """Pins the pretrained tokenizer of a recipe that trains from scratch, if it names one."""
+    tokenizer = recipe.model.tokenizer
+    if not (tokenizer and tokenizer.source):
+        return recipe
+    source, commit = _find_or_merge_model(tokenizer.source, recipe, in_subprocess)
+    tokenizer = tokenizer.model_copy(update={"source": source})
+    return recipe.replace("model", tokenizer=tokenizer, revision=commit)
+
+
+def _pin_initial_weights(recipe: Recipe) -> Recipe:
+    """Pins `train.init_from` to a weights file, and claims the run that holds the file."""
+    if not recipe.train.init_from:
+        return recipe
+    weights = initial_weights(recipe.train.init_from, recipe.output_dir)
+    recipe = recipe.replace("train", init_from=str(weights))
+    if origin := initial_run(recipe):
+        origin.claim()
+    return recipe
 
 
 def resolve(
     recipe: Recipe,
     config_dir: Path | None = None,
     on_this_machine: bool = True,
-    apart: RunInSubprocess | None = None,
+    in_subprocess: RunInSubprocess | None = None,
     stages: Sequence[str] = (),
 ) -> ResolvedRecipe | PendingStage:
-    """A job that a launcher will run elsewhere keeps its hardware open until it is there.
+    """Pins a recipe's paths, hardware, base model and data, and returns it with its run id.
 
-    With `apart`, any model library is imported in that process, and not in this one.
-    `stages` are the names of those that led to this recipe.
+    If another recipe must train the base model first, a `PendingStage` is returned instead. Without
+    `on_this_machine`, the hardware stays open, for a job that a launcher will run elsewhere.
+    `in_subprocess` runs any merge, so that this process imports no model library. `stages` names
+    the stages that led to this recipe, to detect a cycle.
     """
     recipe = with_absolute_paths(recipe)
     locks.claim(Path(recipe.output_dir))
-    recipe = pin_data(resolve_hardware(recipe) if on_this_machine else recipe)
+    if on_this_machine:
+        recipe = resolve_hardware(recipe)
+    recipe = pin_data(recipe)
     if recipe.model.source:
-        pinned = _pin_base(recipe, config_dir, stages, on_this_machine, apart)
+        pinned = _pin_base(recipe, config_dir, stages, on_this_machine, in_subprocess)
         if isinstance(pinned, PendingStage):
             return pinned
         recipe = pinned
-    elif (tokenizer := recipe.model.tokenizer) and tokenizer.source:
-        source, commit = _find_model(tokenizer.source, recipe, apart)
-        tokenizer = tokenizer.model_copy(update={"source": source})
-        recipe = recipe.replace("model", tokenizer=tokenizer, revision=commit)
-    if reference := recipe.train.init_from:
-        weights = initial_weights(reference, recipe.output_dir)
-        recipe = recipe.replace("train", init_from=str(weights))
-        if origin := initial_run(recipe):
-            origin.claim()
-    recipe = settle_precision(recipe) if on_this_machine else recipe
+    else:
+        recipe = _pin_tokenizer(recipe, in_subprocess)
+    recipe = _pin_initial_weights(recipe)
+    if on_this_machine:
+        recipe = settle_precision(recipe)
     if recipe.training_revision < TRAINING_REVISION:
         recipe = migrations.with_earlier_max_length(recipe, hub.config_of(recipe.model))
     resolved = identify(recipe)

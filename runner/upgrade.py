@@ -1,7 +1,7 @@
-"""What a command does when an earlier training revision has a run of its recipe.
+"""Decides what a command does when an earlier training revision has a run of its recipe.
 
-A finished run is named, and the recipe gets a new one. An unfinished run or sweep stops the
-command, since only the user knows whether to continue it or to start anew.
+If that run is finished, a message names it, and the recipe gets a new run. An unfinished run or
+sweep stops the command, because only the user knows whether to continue it or to start anew.
 """
 
 import csv
@@ -22,30 +22,37 @@ from runner.runs.lineage import cannot_resume
 from runner.runs.request import Request
 from runner.system.console import log
 
-_MOST_NAMED = 5
+_MOST_IDS_SHOWN = 5
 
 
 def _earlier_run(
     recipe: Recipe,
     request: Request,
     on_this_machine: bool = True,
-    apart: RunInSubprocess | None = None,
+    in_subprocess: RunInSubprocess | None = None,
 ) -> ResolvedRecipe | None:
-    """Its run may have only its backups left."""
+    """Returns the recipe as an earlier training revision resolved it, if it had a run then.
+
+    A run of which only backups are left counts too.
+    """
     if recipe.training_revision != TRAINING_REVISION:  # The user has chosen a revision.
         return None
     output_dir = Path(absolute(recipe.output_dir))
     for revision in migrations.EARLIER_REVISIONS:
         if any(runs_of_revision(output_dir, revision)) or ids_only_in_backups(recipe):
             earlier = migrations.with_earlier_defaults(recipe.replace(training_revision=revision))
-            resolved = resolve(earlier, request.config_dir, on_this_machine, apart)
+            resolved = resolve(earlier, request.config_dir, on_this_machine, in_subprocess)
             if not isinstance(resolved, PendingStage) and resolved.is_of_earlier_revision:
                 return resolved
     return None
 
 
 def _run_with_other_inputs(recipe: Recipe) -> Run | None:
-    """The run that saved this very recipe, though the recipe no longer gives that run's id."""
+    """Returns an earlier revision's run that stored exactly this recipe, or None.
+
+    The recipe no longer gives that run's id, so its data or its base model must be read
+    differently.
+    """
     if recipe.training_revision == TRAINING_REVISION:
         return None
     for run, _ in runs_of_revision(Path(absolute(recipe.output_dir)), recipe.training_revision):
@@ -55,12 +62,14 @@ def _run_with_other_inputs(recipe: Recipe) -> Run | None:
     return None
 
 
-def _place(earlier: ResolvedRecipe) -> Path:
+def _location(earlier: ResolvedRecipe) -> Path:
+    """Returns the run's folder or, if the run is gone, the folder of its backups."""
     backups = Path(earlier.recipe.backup.dir or "", earlier.id)
     return earlier.run.path if earlier.run.exists else backups
 
 
 def _ask_to_choose(subject: str, earlier: ResolvedRecipe, request: Request) -> UserError:
+    """Returns an error that offers one command to continue earlier work and one to start anew."""
     command = shlex.join(["python", "-m", "runner", *request.arguments])
     return UserError(
         f"{subject}, and this release has other defaults. To continue it:\n"
@@ -70,21 +79,26 @@ def _ask_to_choose(subject: str, earlier: ResolvedRecipe, request: Request) -> U
 
 
 def check_earlier_run(recipe: Recipe, request: Request) -> None:
-    """For a recipe that has no run of today's revision yet."""
+    """Stops the command if an earlier revision left this recipe's run unfinished.
+
+    If that run is finished, or `--fresh` was given, a message only names it. Call this for a recipe
+    that has no run of the current revision yet.
+    """
     if run := _run_with_other_inputs(recipe):
         if not (run.is_finished or request.starts_anew):
             raise cannot_resume(run, "its data or its base is no longer read as it was.")
         log.info(f"This is a new run: the data or the base of {run.path} is no longer the same.")
-    if not (earlier := _earlier_run(recipe, request)):
+    earlier = _earlier_run(recipe, request)
+    if not earlier:
         return
-    place = _place(earlier)
+    location = _location(earlier)
     if not (earlier.run.is_finished or request.starts_anew):
-        raise _ask_to_choose(f"An earlier release left {place} unfinished", earlier, request)
-    log.info(f"This is a new run: an earlier release trained {place}, which stays as it is.")
+        raise _ask_to_choose(f"An earlier release left {location} unfinished", earlier, request)
+    log.info(f"This is a new run: an earlier release trained {location}, which stays as it is.")
 
 
 def _ranked_ids(output_dir: Path) -> set[str]:
-    """The trials of all sweeps that came to their end, paused and failed ones included."""
+    """Returns the ids of all trials, even paused or failed ones, of the sweeps that have ended."""
     ids = set()
     for file in output_dir.glob("sweeps/*/leaderboard.csv"):
         with file.open(encoding="utf-8", errors="replace", newline="") as stream:
@@ -93,23 +107,32 @@ def _ranked_ids(output_dir: Path) -> set[str]:
 
 
 def check_earlier_sweep(
-    trials: Iterable[Recipe], request: Request, on_this_machine: bool, apart: RunInSubprocess
+    trials: Iterable[Recipe],
+    request: Request,
+    on_this_machine: bool,
+    in_subprocess: RunInSubprocess,
 ) -> None:
-    """For trials of a sweep that has not begun under today's revision."""
-    found = {
-        earlier.id: earlier
-        for recipe in trials
-        if (earlier := _earlier_run(recipe, request, on_this_machine, apart))
-    }
-    if not found:
+    """Stops the command if an earlier revision left a sweep over these trials unfinished.
+
+    If that sweep has ended, or `--fresh` was given, a message only names its trials. Call this for
+    a sweep that has not begun under the current revision.
+    """
+    earlier_trials = {}
+    for recipe in trials:
+        if earlier := _earlier_run(recipe, request, on_this_machine, in_subprocess):
+            earlier_trials[earlier.id] = earlier
+    if not earlier_trials:
         return
-    ranked = _ranked_ids(Path(next(iter(found.values())).recipe.output_dir))
-    for earlier in found.values():
-        # A sweep merges none of its trials until the end, which tells them from single runs.
+    first_trial = next(iter(earlier_trials.values()))
+    ranked = _ranked_ids(Path(first_trial.recipe.output_dir))
+    for earlier in earlier_trials.values():
+        # A sweep trains its trials with merge=false, so a run with merge=true was no trial.
         was_single_run = earlier.run.is_finished and earlier.run.stored_recipe.merge
         if not (earlier.id in ranked or was_single_run or request.starts_anew):
-            subject = f"An earlier release left this sweep unfinished, with {_place(earlier)}"
+            subject = f"An earlier release left this sweep unfinished, with {_location(earlier)}"
             raise _ask_to_choose(subject, earlier, request)
-    ids = list(found)
-    named = ", ".join(ids if len(ids) <= _MOST_NAMED else [*ids[:_MOST_NAMED], "..."])
+    ids = list(earlier_trials)
+    named = ", ".join(ids[:_MOST_IDS_SHOWN])
+    if len(ids) > _MOST_IDS_SHOWN:
+        named += ", ..."
     log.info(f"These are new trials: those of an earlier release stay as they are ({named}).")

@@ -1,4 +1,4 @@
-"""Digests of files and values, and work that is done once for each digest."""
+"""Computes digests of files and values, and caches work on disk under the digest of a key."""
 
 import functools
 import hashlib
@@ -19,62 +19,77 @@ from runner.system.console import log
 
 KINDS = ("digests", "scan", "tokens", "tokenizer", "choices", "reference",
          "baseline", "stand-in", "answers")  # fmt: skip
-_ENTRY = re.compile(r"(\.unfinished-)?[0-9a-f]{24}(-[0-9a-f]{8})?")
-_WORTH_REMEMBERING = 4 << 20
-# An edit within one tick of the file system's clock would not change the times.
+_ENTRY_NAME = re.compile(r"(\.unfinished-)?[0-9a-f]{24}(-[0-9a-f]{8})?")
+_SMALLEST_CACHED_FILE = 4 << 20
+# A file's digest is cached only once the file is this old, because another edit within one tick
+# of the file system's clock would leave its timestamps unchanged.
 _SETTLED_NS = 2_000_000_000
 
 
 def digest_value(value: Any) -> str:
+    """Returns the SHA-256 of a value's JSON form, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 @functools.lru_cache(maxsize=256)
 def _is_intact(folder: Path, *stamps: object) -> bool:
-    """Remembered until one of its files is touched, as a sweep asks for each of its trials."""
+    """Returns whether a cache entry's files match their checksums.
+
+    The result is memoized until the files' `stamps` change, because a sweep asks for each trial.
+    """
     return not checksums.fault_in(folder, checksums.files_in(folder))
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
+    """Returns the file's inode, size and timestamps, which change whenever the file does."""
     stat = path.stat()
     return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 @dataclass(frozen=True)
 class Cache:
+    """The cache in `OUTPUT_DIR/.cache`. An entry is found by its kind and a JSON-like key."""
+
     output_dir: Path
 
     def file_digest(self, path: Path) -> str:
+        """Returns a file's SHA-256. A large file is hashed again only after it has changed."""
         try:
             stat = path.stat()
-            if stat.st_size < _WORTH_REMEMBERING:
+            if stat.st_size < _SMALLEST_CACHED_FILE:
                 return digest_file(path)
-            memo = self._path("digests", _stamp(path))
+            entry = self._path("digests", _stamp(path))
             with suppress(OSError, ValueError):
-                digest, check = memo.read_text().split()
-                if check == digest_value(digest):
+                digest, checksum = entry.read_text().split()
+                if checksum == digest_value(digest):
                     return digest
-            settled = time.time_ns() - stat.st_ctime_ns > _SETTLED_NS
+            is_settled = time.time_ns() - stat.st_ctime_ns > _SETTLED_NS
             digest = digest_file(path)
         except OSError as error:
             raise UserError(f"{path}: {error.strerror}.") from None
-        if settled:
+        if is_settled:
             with suppress(RunFailed):
-                storage.write_text(memo, f"{digest} {digest_value(digest)}")
+                storage.write_text(entry, f"{digest} {digest_value(digest)}")
         return digest
 
     def folder_of(self, kind: str) -> Path:
+        """Returns the folder that holds all cache entries of one kind."""
         return storage.inside(self.output_dir, ".cache", kind)
 
     def _path(self, kind: str, key: Any) -> Path:
         return self.folder_of(kind) / digest_value(key)[:24]
 
     def entries(self) -> list[Path]:
-        """Only what has our own kind of name, as `output_dir` may be a home folder."""
-        found = (path for kind in KINDS for path in self.output_dir.glob(f".cache/{kind}/*"))
-        return [path for path in found if _ENTRY.fullmatch(path.name)]
+        """Returns the paths of all cache entries.
+
+        Only names of the form that this class writes count, because `output_dir` may be a home
+        folder whose `.cache` holds other programs' files.
+        """
+        paths = (path for kind in KINDS for path in self.output_dir.glob(f".cache/{kind}/*"))
+        return [path for path in paths if _ENTRY_NAME.fullmatch(path.name)]
 
     def has(self, kind: str, key: Any) -> bool:
+        """Returns whether the cache has an undamaged entry for this key."""
         path = self._path(kind, key)
         try:
             return _is_intact(path, *map(_stamp, sorted(path.iterdir())))
@@ -82,7 +97,10 @@ class Cache:
             return False
 
     def folder(self, kind: str, key: Any, fill: Callable[[Path], None]) -> Path:
-        """The folder for `key`, filled by the first process that asks, and again if damaged."""
+        """Returns the cached folder for `key`, and first calls `fill` if it is missing or damaged.
+
+        Only one process fills a folder, while any others wait for it.
+        """
         path = self._path(kind, key)
         if not self.has(kind, key):
             with locks.hold(self.output_dir, path.name, f"the {kind} cache", wait=True):
@@ -96,6 +114,8 @@ class Cache:
         return path
 
     def value(self, kind: str, key: Any, compute: Callable[[], Any]) -> Any:
+        """Returns the cached JSON value for `key`, and first calls `compute` if there is none."""
+
         def fill(folder: Path) -> None:
             (folder / "value.json").write_text(json.dumps(compute()))
 

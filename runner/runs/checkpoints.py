@@ -1,4 +1,7 @@
-"""A run's checkpoints: written whole, checksummed, backed up, verified before use, pruned last."""
+"""Writes, backs up, verifies and prunes a run's checkpoint folders.
+
+A checkpoint is written atomically and with checksums, and older ones are removed only afterwards.
+"""
 
 import json
 import re
@@ -24,67 +27,81 @@ BEST_WEIGHTS = "best_weights.safetensors"
 OPTIMIZER = "optimizer.pt"
 STATE = "state.json"
 FILES = (WEIGHTS, BEST_WEIGHTS, OPTIMIZER, STATE, METRICS, checksums.CHECKSUMS)
-_BACKUP = ".tar.gz"
-_UNREADABLE = (tarfile.TarError, EOFError, zlib.error)
+_BACKUP_SUFFIX = ".tar.gz"
+_ARCHIVE_ERRORS = (tarfile.TarError, EOFError, zlib.error)
 
 
-def by_step(folder: Path, suffix: str = "") -> list[Path]:
-    """Oldest first."""
+def _checkpoints_in(folder: Path, suffix: str = "") -> list[Path]:
+    """Returns the paths named `checkpoint-STEP` plus `suffix` in a folder, oldest first."""
     pattern = re.compile(rf"checkpoint-(\d+){re.escape(suffix)}")
-    found = [(pattern.fullmatch(path.name), path) for path in folder.glob("checkpoint-*")]
-    return [path for _, path in sorted((int(match[1]), path) for match, path in found if match)]
+    numbered = []
+    for path in folder.glob("checkpoint-*"):
+        if match := pattern.fullmatch(path.name):
+            numbered.append((int(match[1]), path))
+    return [path for _, path in sorted(numbered)]
 
 
 def list_checkpoints(run: Run) -> list[Path]:
-    return by_step(run.path / "checkpoints")
+    """Returns the run's checkpoint folders, oldest first, without verifying them."""
+    return _checkpoints_in(run.path / "checkpoints")
 
 
 def fault_in(checkpoint: Path) -> str | None:
-    has_best = (checkpoint / BEST_WEIGHTS).exists()
-    required = [WEIGHTS, OPTIMIZER, STATE, METRICS, *[BEST_WEIGHTS] * has_best]
+    """Describes the first missing or damaged file of a checkpoint, or returns None."""
+    required = [WEIGHTS, OPTIMIZER, STATE, METRICS]
+    if (checkpoint / BEST_WEIGHTS).exists():
+        required.append(BEST_WEIGHTS)
     return checksums.fault_in(checkpoint, required)
 
 
 def last_folder(run: Run) -> Path:
+    """Returns the checkpoint folder for the last step in the run's summary. It may not exist."""
     return run.path / "checkpoints" / f"checkpoint-{run.summary.steps}"
 
 
 def final_weights(run: Run) -> Path:
-    """The file of those that a finished run ended with."""
-    if not run.is_finished or not (folder := last_folder(run)).is_dir():
+    """Returns the verified file of a finished run's weights: its best if kept, else its last."""
+    if not run.is_finished or not last_folder(run).is_dir():
         raise UserError(f"{run.path} has no final checkpoint.")
+    folder = last_folder(run)
     if fault := fault_in(folder):
         raise UserError(f"{folder} is damaged: {fault}.")
     return folder / (BEST_WEIGHTS if (folder / BEST_WEIGHTS).exists() else WEIGHTS)
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
-    state, now = json.loads((checkpoint / STATE).read_bytes()), library_versions()
+    """Returns a checkpoint's state for resuming, and warns if library versions have changed."""
+    state = json.loads((checkpoint / STATE).read_bytes())
     if state["format_version"] > FORMAT_VERSION:
         raise UserError(f"{checkpoint} was written by a newer release; upgrade to resume it.")
-    then = state["library_versions"]
-    if changed := [
-        f"{name} {then[name]} -> {now.get(name)}" for name in then if then[name] != now.get(name)
-    ]:
-        log.warning(f"Resuming under other library versions: {', '.join(changed)}.")
+    installed = library_versions()
+    changes = [
+        f"{name} {version} -> {installed.get(name)}"
+        for name, version in state["library_versions"].items()
+        if version != installed.get(name)
+    ]
+    if changes:
+        log.warning(f"Resuming under other library versions: {', '.join(changes)}.")
     log.info(f"Resuming from step {state['steps']}.")
     return migrate_checkpoint_state(state)
 
 
 def _backups_of(resolved: ResolvedRecipe) -> list[Path]:
+    """Returns the run's backup archives in `backup.dir`, oldest first."""
     folder = resolved.recipe.backup.dir
-    return by_step(Path(folder, resolved.id), _BACKUP) if folder else []
+    return _checkpoints_in(Path(folder, resolved.id), _BACKUP_SUFFIX) if folder else []
 
 
 def has_begun(resolved: ResolvedRecipe) -> bool:
+    """Returns whether training of this recipe has started: it has a summary or a backup."""
     return resolved.run.exists or bool(_backups_of(resolved))
 
 
 def backed_up_state(resolved: ResolvedRecipe) -> dict[str, Any]:
-    """That of the run's newest backup that can be read. Nothing is unpacked."""
+    """Returns the state in the run's newest readable backup, or {}. No file is written."""
     for archive in reversed(_backups_of(resolved)):
-        with suppress(*_UNREADABLE, KeyError, ValueError), tarfile.open(archive, "r:gz") as tar:
-            if state := tar.extractfile(f"{archive.name.removesuffix(_BACKUP)}/{STATE}"):
+        with suppress(*_ARCHIVE_ERRORS, KeyError, ValueError), tarfile.open(archive, "r:gz") as tar:
+            if state := tar.extractfile(f"{archive.name.removesuffix(_BACKUP_SUFFIX)}/{STATE}"):
                 return json.load(state)
     return {}
 
@@ -93,29 +110,34 @@ class Checkpoints:
     """Writes, backs up and finds a run's checkpoints. The caller must hold the run's lock."""
 
     def __init__(self, resolved: ResolvedRecipe) -> None:
-        self._resolved, self._run, self._recipe = resolved, resolved.run, resolved.recipe
+        self._resolved = resolved
+        self._run = resolved.run
         self._folder = storage.inside(self._run.path, "checkpoints")
         backups = resolved.recipe.backup.dir
-        self._backups = storage.inside(Path(backups), resolved.id) if backups else None
+        self._backup_folder = storage.inside(Path(backups), resolved.id) if backups else None
         self._background = ThreadPoolExecutor(max_workers=1)
-        self._jobs: dict[str, Future[None]] = {}
+        self._backup_jobs: dict[str, Future[None]] = {}
 
     def set_aside(self) -> None:
-        """For `--fresh`: renames the whole run and its backups, and deletes nothing."""
-        if self._backups and self._backups.is_dir():
-            storage.set_aside(self._backups, "old")
+        """Renames the run's folder and its backups for `--fresh`, so that nothing is deleted."""
+        if self._backup_folder and self._backup_folder.is_dir():
+            storage.set_aside(self._backup_folder, "old")
         if self._run.path.exists():
             log.info(f"The old run is now {storage.set_aside(self._run.path, 'old')}.")
 
     def rewind(self) -> Path | None:
-        """Takes the run back to its newest usable checkpoint, or else backup, or else its start."""
-        had_progress = bool(by_step(self._folder)) or len(self._run.metrics) > 1
+        """Rewinds the run to its newest usable checkpoint, and returns that checkpoint's folder.
+
+        If no checkpoint is usable, a backup is restored. If no backup is usable either, the run
+        starts again at step 0 and the result is None.
+        """
+        had_progress = bool(_checkpoints_in(self._folder)) or len(self._run.metrics) > 1
         for folder in (self._run.path, self._folder):
             storage.clear_leftovers(folder)
         checkpoint = self._newest_usable() or self._restore_backup()
         if had_progress and not checkpoint:
             log.warning("No checkpoint is usable; starting over from step 0.")
-        # Steps after the checkpoint will be taken again, and must show once.
+        # The steps after the checkpoint will be repeated, and must not be in the metrics twice.
         metrics = (checkpoint / METRICS).read_text(encoding="utf-8") if checkpoint else ""
         storage.write_text(self._run.path / METRICS, metrics)
         return checkpoint
@@ -127,7 +149,10 @@ class Checkpoints:
         keep: int,
         replaced: Path | None,
     ) -> None:
-        """Then removes `replaced`, and all but the newest `keep`."""
+        """Writes a checkpoint, removes old ones, and starts its backup in the background.
+
+        The checkpoint `replaced` is removed, and so are all but the newest `keep`.
+        """
         path = self._folder / f"checkpoint-{state['steps']}"
         versions = {"format_version": FORMAT_VERSION, "library_versions": library_versions()}
         with storage.atomic_folder(path) as scratch:
@@ -137,29 +162,39 @@ class Checkpoints:
             checksums.seal(scratch)
         if replaced and replaced != path:
             storage.remove(replaced)
-        for old in by_step(self._folder)[:-keep]:
+        for old in _checkpoints_in(self._folder)[:-keep]:
             storage.remove(old)
-        if self._backups:
+        if self._backup_folder:
             # Open files stay readable even if the checkpoint is pruned meanwhile.
             files = {f"{path.name}/{file.name}": file.open("rb") for file in path.iterdir()}
-            archive = self._backups / (path.name + _BACKUP)
-            self._jobs[path.name] = self._background.submit(self._back_up, archive, files)
+            archive = self._backup_folder / (path.name + _BACKUP_SUFFIX)
+            self._backup_jobs[path.name] = self._background.submit(self._back_up, archive, files)
 
     def backup_failures(self, wait: bool) -> list[str]:
-        """Each failure is reported once."""
-        ended = [name for name, job in self._jobs.items() if wait or job.done()]
-        errors = {name: self._jobs.pop(name).exception() for name in ended}
-        return [f"{name}: {first_line(error)}" for name, error in errors.items() if error]
+        """Returns a message for each backup that has failed since the last call.
+
+        With `wait`, this first waits for the backups that are still being written.
+        """
+        failures = []
+        for name, job in list(self._backup_jobs.items()):
+            if wait or job.done():
+                del self._backup_jobs[name]
+                if error := job.exception():
+                    failures.append(f"{name}: {first_line(error)}")
+        return failures
 
     def _newest_usable(self) -> Path | None:
-        for checkpoint in reversed(by_step(self._folder)):
-            if not (fault := fault_in(checkpoint)):
+        """Returns the newest undamaged checkpoint, and renames any damaged ones that are newer."""
+        for checkpoint in reversed(_checkpoints_in(self._folder)):
+            fault = fault_in(checkpoint)
+            if not fault:
                 return checkpoint
             aside = storage.set_aside(checkpoint, "damaged")
             log.warning(f"{checkpoint.name} is damaged ({fault}); set aside as {aside.name}.")
         return None
 
     def _back_up(self, archive: Path, files: Mapping[str, BinaryIO]) -> None:
+        """Writes the open files into an archive, closes them, and prunes older archives."""
         with ExitStack() as stack:
             files = {name: stack.enter_context(file) for name, file in files.items()}
             scratch = stack.enter_context(storage.atomic_path(archive))
@@ -167,15 +202,18 @@ class Checkpoints:
             for name, file in files.items():
                 tar.addfile(tar.gettarinfo(arcname=name, fileobj=file), file)
         storage.clear_leftovers(archive.parent)
-        for old in by_step(archive.parent, _BACKUP)[: -self._recipe.backup.keep]:
+        for old in _checkpoints_in(archive.parent, _BACKUP_SUFFIX)[
+            : -self._resolved.recipe.backup.keep
+        ]:
             old.unlink()
 
     def _restore_backup(self) -> Path | None:
+        """Unpacks the newest usable backup and returns its checkpoint folder, or None."""
         for archive in reversed(_backups_of(self._resolved)):
-            checkpoint = self._folder / archive.name.removesuffix(_BACKUP)
+            checkpoint = self._folder / archive.name.removesuffix(_BACKUP_SUFFIX)
             try:
                 _unpack(archive, checkpoint)
-            except _UNREADABLE as error:
+            except _ARCHIVE_ERRORS as error:
                 log.warning(f"The backup {archive} is unusable: {first_line(error)}.")
             else:
                 log.info(f"Restored {checkpoint.name} from {archive}.")
@@ -184,7 +222,11 @@ class Checkpoints:
 
 
 def _unpack(archive: Path, checkpoint: Path) -> None:
-    """Unpacks only plain files with a checkpoint's own names, so nothing can land elsewhere."""
+    """Unpacks a backup archive into a checkpoint folder, and verifies its checksums.
+
+    Only regular files with a checkpoint's file names are accepted, so that an archive cannot write
+    anywhere else.
+    """
     allowed = {f"{checkpoint.name}/{name}": name for name in FILES}
     with storage.atomic_folder(checkpoint) as scratch, tarfile.open(archive, "r|gz") as tar:
         for member in tar:

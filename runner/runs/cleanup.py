@@ -1,4 +1,4 @@
-"""What `rm` and `clean` may delete. Nothing outside the output folder is ever touched."""
+"""Plans and performs the deletions of `rm` and `clean`, never outside the output folder."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -10,148 +10,190 @@ from runner.errors import UserError
 from runner.runs import checkpoints, exports, hub, locks, storage
 from runner.runs.cache import Cache
 from runner.runs.folder import ID_LENGTH, Run, run_folders
-from runner.runs.lineage import base_change
+from runner.runs.lineage import describe_base_change
 
-CardTest = Callable[[Run, Path], bool]
-"""Whether the user has edited the model card of one of a run's exports."""
+HasEditedCard = Callable[[Run, Path], bool]
+"""A function that tells whether the user has edited the model card in a run's export folder."""
 
 
 @dataclass(frozen=True)
 class Item:
+    """A file or folder that `rm` or `clean` plans to delete."""
+
     path: Path
     kind: str
+    """What the path holds, in words for the user, such as "run" or "older checkpoint"."""
     bytes: int
     lock: str | None = None
-    """The id of the run that it belongs to."""
+    """The id of the run whose lock must be held while the path is deleted, if any."""
 
 
 def disk_bytes(path: Path) -> int:
-    """Links count as themselves."""
-    inside = os.walk(path) if not path.is_symlink() else ()
+    """Returns the size of a file, or of all files in a folder. Links are not followed."""
+    files = [path]
+    if not path.is_symlink():
+        for folder, _, names in os.walk(path):
+            files += [Path(folder, name) for name in names]
     total = 0
-    for file in [path, *(Path(folder, name) for folder, _, names in inside for name in names)]:
+    for file in files:
         with suppress(OSError):  # A run may be pruning its checkpoints.
-            total += 0 if file.is_dir() else file.lstat().st_size
+            if not file.is_dir():
+                total += file.lstat().st_size
     return total
 
 
 def _id_of(run: Run) -> str:
-    """From the folder's name, as its summary may be damaged."""
+    """Returns a run's id from its folder's name, because its summary may be damaged."""
     return run.path.name.partition(".old_")[0][-ID_LENGTH:]
 
 
+def _is_set_aside(path: Path) -> bool:
+    """Returns whether this is the folder of a run that `--fresh` has renamed."""
+    return ".old_" in path.name
+
+
 def users_of(runs: list[Run], output_dir: Path) -> dict[Run, str]:
-    """Those of the runs that are training or in use, each with the process."""
+    """Maps each of the runs that is training or in use to a description of the process."""
     claimed = locks.claimed_runs(output_dir)
-    return {
-        run: claimed.get(run.path.name, "another process")
-        for run in runs
-        if run.path.name in claimed
-        or (".old_" not in run.path.name and locks.is_held(output_dir, _id_of(run)))
-    }
+    users = {}
+    for run in runs:
+        if run.path.name in claimed:
+            users[run] = claimed[run.path.name]
+        elif not _is_set_aside(run.path) and locks.is_held(output_dir, _id_of(run)):
+            users[run] = "another process"
+    return users
 
 
 def _is_inside(path: Path, output_dir: Path) -> bool:
-    """And not reached through a link that leads out of it."""
+    """Returns whether a path is no link, and lies in the output folder once it is resolved."""
     return not path.is_symlink() and output_dir.resolve() in path.resolve().parents
 
 
-def _inputs(run: Run, others: list[Run]) -> list[Path]:
-    """The models and weights that it is built on."""
+def _inputs(run: Run, all_runs: list[Run]) -> list[Path]:
+    """Returns the paths of the base model, tokenizer and initial weights that a run depends on."""
     try:
         recipe = run.stored_recipe
-    except UserError:  # Its summary still names the runs.
+    except UserError:  # The recipe is damaged, but the summary still names the runs.
         lineage = str((run.read("summary.json") or {}).get("lineage"))
-        return [each.path.resolve() for each in others if _id_of(each) in lineage]
-    model, tokenizer = recipe.model, recipe.model.tokenizer
-    named = [*(model.source or []), tokenizer and tokenizer.source, recipe.train.init_from]
-    return [Path(each).resolve() for each in named if each]
+        return [other.path.resolve() for other in all_runs if _id_of(other) in lineage]
+    tokenizer = recipe.model.tokenizer
+    paths = [*(recipe.model.source or []), tokenizer and tokenizer.source, recipe.train.init_from]
+    return [Path(path).resolve() for path in paths if path]
 
 
-def _overlap(one: Path, other: Path) -> bool:
-    return one.is_relative_to(other) or other.is_relative_to(one)
+def _overlaps_any(path: Path, others: list[Path]) -> bool:
+    """Returns whether `path` equals, contains or lies in one of the other paths."""
+    return any(path.is_relative_to(other) or other.is_relative_to(path) for other in others)
 
 
 def plan_removal(runs: list[Run], output_dir: Path) -> list[Item]:
-    every = run_folders(output_dir, set_aside=True)
-    inside = {run.path.resolve() for run in every if _is_inside(run.path, output_dir)}
+    """Returns the folders that `rm` deletes for these runs. Nothing is deleted yet.
+
+    A run is refused if it lies outside `output_dir`, is in use, or is needed by a run that stays.
+    """
+    all_runs = run_folders(output_dir, set_aside=True)
+    deletable = {run.path.resolve() for run in all_runs if _is_inside(run.path, output_dir)}
     chosen = {run.path.resolve(): run for run in runs}
-    staying = {run: _inputs(run, every) for run in every if run.path.resolve() not in chosen}
+    staying = {run: _inputs(run, all_runs) for run in all_runs if run.path.resolve() not in chosen}
     users = users_of(runs, output_dir)
     for path, run in chosen.items():
-        if path not in inside:
+        if path not in deletable:
             raise UserError(
                 f"{run.path} is no run in {output_dir}, and nothing outside that is deleted. "
                 "--output-dir names another."
             )
         if user := users.get(run):
             raise UserError(f"Run {_id_of(run)} is training or in use, by {user}. Stop that first.")
-        if built := [each for each in staying if any(_overlap(path, x) for x in staying[each])]:
-            names = (each.path if ".old_" in each.path.name else _id_of(each) for each in built)
+        dependents = [other for other, inputs in staying.items() if _overlaps_any(path, inputs)]
+        if dependents:
+            names = [
+                str(other.path) if _is_set_aside(other.path) else _id_of(other)
+                for other in dependents
+            ]
             raise UserError(
-                f"Other runs are built on {_id_of(run)}: {', '.join(map(str, names))}. "
+                f"Other runs are built on {_id_of(run)}: {', '.join(names)}. "
                 "To delete it, name them too."
             )
     return [
-        Item(path, "run", disk_bytes(path), None if ".old_" in path.name else _id_of(run))
+        Item(path, "run", disk_bytes(path), None if _is_set_aside(path) else _id_of(run))
         for path, run in chosen.items()
     ]
 
 
 def _can_merge_again(run: Run) -> bool:
+    """Returns whether merging the run's adapter again would recreate all of its `model/`."""
     with suppress(UserError):
         return (
             run.is_finished
             and not exports.added_files(run.model_dir)
-            and exports.is_whole(run, run.model_dir)  # Or else someone may have edited it.
+            and exports.is_whole(run, run.model_dir)  # A mismatch may be the user's edit.
             and exports.is_whole(run, run.adapter_dir)
             and hub.has_weights(run.stored_recipe.model)
-            and not base_change(run)
+            and not describe_base_change(run)
         )
     return False
 
 
-def _spare_in(run: Run, has_edited_card: CardTest) -> Iterator[tuple[Path, str]]:
+def _older_checkpoints(run: Run) -> list[Path]:
+    """Returns the checkpoints before the newest undamaged one, which no resume would use."""
     saved = checkpoints.list_checkpoints(run)
-    while saved[1:] and checkpoints.fault_in(saved[-1]):  # A resume would fall back on these.
+    while len(saved) > 1 and checkpoints.fault_in(saved[-1]):
         saved.pop()
-    yield from ((folder, "older checkpoint") for folder in saved[:-1])
-    for folder in (run.path, run.path / "checkpoints"):
-        yield from ((path, "unfinished write") for path in storage.leftovers(folder))
-    yield from ((path, "damaged copy") for path in run.path.glob("checkpoints/*.damaged_*"))
+    return saved[:-1]
+
+
+def _replaced_exports(run: Run, has_edited_card: HasEditedCard) -> Iterator[Path]:
+    """Yields the damaged copies of exports that were rebuilt, unless they hold the user's work."""
     for folder in (run.adapter_dir, run.model_dir):
+        copies = list(run.path.glob(f"{folder.name}.damaged_*"))
         with suppress(UserError):
-            if (aside := list(run.path.glob(f"{folder.name}.damaged_*"))) and run.is_finished:
-                for path in aside if exports.is_whole(run, folder) else []:
-                    if not (exports.added_files(path) or has_edited_card(run, path)):
-                        yield path, "damaged copy"
+            if copies and run.is_finished and exports.is_whole(run, folder):
+                for copy in copies:
+                    if not (exports.added_files(copy) or has_edited_card(run, copy)):
+                        yield copy
+
+
+def _cleanable_paths(run: Run, has_edited_card: HasEditedCard) -> Iterator[tuple[Path, str]]:
+    """Yields each path in a run's folder that can be deleted without loss, with what it holds."""
+    for path in _older_checkpoints(run):
+        yield path, "older checkpoint"
+    for folder in (run.path, run.path / "checkpoints"):
+        for path in storage.leftovers(folder):
+            yield path, "unfinished write"
+    for path in run.path.glob("checkpoints/*.damaged_*"):
+        yield path, "damaged copy"
+    for path in _replaced_exports(run, has_edited_card):
+        yield path, "damaged copy"
     is_merged = run.model_dir.is_dir() and run.adapter_dir.is_dir()
     if is_merged and _can_merge_again(run) and not has_edited_card(run, run.model_dir):
         yield run.model_dir, "merged model"
 
 
-def plan_cleaning(runs: list[Run], output_dir: Path, has_edited_card: CardTest) -> list[Item]:
-    """Of these runs, or else of all and the cache."""
-    every = run_folders(output_dir, set_aside=True)
-    needed = [path for run in every for path in _inputs(run, every)]
-    users = users_of(runs or every, output_dir)
-    found: list[tuple[Path, str, str | None]] = [
-        (path, kind, _id_of(run))
-        for run in runs or every
-        if _is_inside(run.path, output_dir) and run not in users
-        for path, kind in _spare_in(run, has_edited_card)
-    ]
-    if not runs and not locks.any_user(output_dir):  # A run reads its tokens as it goes.
-        found += [(path, "cache", None) for path in Cache(output_dir.absolute()).entries()]
+def plan_cleaning(runs: list[Run], output_dir: Path, has_edited_card: HasEditedCard) -> list[Item]:
+    """Returns what `clean` deletes in these runs or, if none is given, in all runs and the cache.
+
+    Whatever is in use, or is an input of any run, is left out. Nothing is deleted yet.
+    """
+    all_runs = run_folders(output_dir, set_aside=True)
+    needed = [path for run in all_runs for path in _inputs(run, all_runs)]
+    users = users_of(runs or all_runs, output_dir)
+    candidates: list[tuple[Path, str, str | None]] = []
+    for run in runs or all_runs:
+        if _is_inside(run.path, output_dir) and run not in users:
+            for path, kind in _cleanable_paths(run, has_edited_card):
+                candidates.append((path, kind, _id_of(run)))
+    # A run reads its tokens from the cache for as long as it trains.
+    if not runs and not locks.any_user(output_dir):
+        candidates += [(path, "cache", None) for path in Cache(output_dir.absolute()).entries()]
     return [
         Item(path, kind, disk_bytes(path), lock)
-        for path, kind, lock in found
-        if _is_inside(path, output_dir) and not any(_overlap(path.resolve(), x) for x in needed)
+        for path, kind, lock in candidates
+        if _is_inside(path, output_dir) and not _overlaps_any(path.resolve(), needed)
     ]
 
 
 def delete(items: list[Item], output_dir: Path) -> None:
-    """For items that were planned inside the same `locks.deleting` block."""
+    """Deletes the items. Call this in the same `locks.deleting` block that planned them."""
     locks.remove_stale_claims(output_dir)
     for item in items:
         run_lock = item.lock and locks.hold(output_dir, item.lock, f"Run {item.lock}", wait=False)
@@ -159,5 +201,5 @@ def delete(items: list[Item], output_dir: Path) -> None:
             if item.path.exists():
                 storage.remove(item.path)
         if item.kind == "run":
-            with suppress(OSError):  # Its recipe's folder, if that is now empty.
+            with suppress(OSError):  # The recipe's folder is removed only if it is empty.
                 item.path.parent.rmdir()

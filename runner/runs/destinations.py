@@ -16,21 +16,23 @@ from runner.runs.checksums import digest_file
 from runner.runs.folder import Run
 from runner.runs.lineage import base_run, initial_run
 
-_OWN_FILES = (folder.SUMMARY, folder.IDENTITY, folder.METRICS, folder.ROW_SCORES,
+_RUN_FILES = (folder.SUMMARY, folder.IDENTITY, folder.METRICS, folder.ROW_SCORES,
               folder.PREDICTIONS, folder.CHOICES, folder.TRAINED_WINDOWS, RECIPE,
               folder.LOG)  # fmt: skip
-_OWN_FOLDERS = re.compile(r"adapter|model|reference|checkpoints|gguf(-\w+)?|\.cache")
+_RUN_FOLDERS = re.compile(r"adapter|model|reference|checkpoints|gguf(-\w+)?|\.cache")
 
 
 def files_read_by(recipe: Recipe) -> Iterator[Path]:
-    """Its data, template, tokens, code, starting weights and base, as far as they are here."""
-    data, model = recipe.data, recipe.model
+    """Yields the local paths that a recipe reads: data, template, tokens, code and weights."""
+    data = recipe.data
+    model = recipe.model
     for source in chain(data.train, data.eval or [], *data.also_eval.values()):
         with suppress(UserError):
             listing = source.listing()
             yield from (*listing.files, *listing.left_out)
-    named = [data.template, recipe.vocab.tokens, recipe.train.init_from]
-    yield from (Path(each) for each in named if isinstance(each, str))
+    for setting in (data.template, recipe.vocab.tokens, recipe.train.init_from):
+        if isinstance(setting, str):
+            yield Path(setting)
     for target in targets_of([*recipe.scorers, *recipe.train.callbacks]):
         with suppress(UserError):
             yield from own_files(target).values()
@@ -39,31 +41,32 @@ def files_read_by(recipe: Recipe) -> Iterator[Path]:
             yield from hub.folder_of(source_name, model.revision).glob("*")
 
 
-def _with_stages(runs: Iterable[Run]) -> list[Run]:
-    """The runs, and all that they are built on or were started from."""
-    found = list(runs)
-    for run in found:
+def _with_ancestors(runs: Iterable[Run]) -> list[Run]:
+    """Returns the runs, and recursively each run that gave one its base or initial weights."""
+    all_runs = list(runs)
+    for run in all_runs:  # The loop also visits the runs that it appends.
         recipe = run.stored_recipe
-        earlier = base_run(recipe), initial_run(recipe)
-        found += [each for each in earlier if each and each not in found]
-    return found
+        for parent in (base_run(recipe), initial_run(recipe)):
+            if parent and parent not in all_runs:
+                all_runs.append(parent)
+    return all_runs
 
 
 def _is_same_file(path: Path, other: Path) -> bool:
     try:
         return path.samefile(other)
-    except (OSError, ValueError):  # An inline template, for one, is no file's name.
+    except (OSError, ValueError):  # `other` may be missing, or be the text of an inline template.
         return False
 
 
 def _owner_of(path: Path) -> Path | None:
-    """The folder of a run or a sweep that keeps one of its own files at this path."""
+    """Returns the folder of the run or sweep that uses this path for its own files, or None."""
     for parent in path.parents:
         name = path.relative_to(parent).parts[0]
         is_run = (parent / RECIPE).exists() and any(
-            (parent / each).exists() for each in (folder.SUMMARY, folder.IDENTITY)
+            (parent / record).exists() for record in (folder.SUMMARY, folder.IDENTITY)
         )
-        if is_run and (name in _OWN_FILES or _OWN_FOLDERS.fullmatch(name)):
+        if is_run and (name in _RUN_FILES or _RUN_FOLDERS.fullmatch(name)):
             return parent
         if parent.parent.name == "sweeps" and name in ("leaderboard.csv", BEST):
             return parent
@@ -71,19 +74,26 @@ def _owner_of(path: Path) -> Path | None:
 
 
 def require_free(flag: str, path: Path, runs: Iterable[Run], inputs: Iterable[Path] = ()) -> None:
-    """`inputs` are the files that the command reads, beside those of its runs."""
+    """Refuses an output path that belongs to a run or a sweep, or that is an input file.
+
+    The input files are `inputs`, and all that `runs` and their ancestors were trained from. `flag`
+    is the command-line option that the message names.
+    """
     if owner := _owner_of(path.resolve()):
         raise UserError(f"{flag} {path}: that file belongs to {owner}. Name another.")
-    if not next(each for each in path.absolute().parents if each.exists()).is_dir():
+    nearest_existing = next(parent for parent in path.absolute().parents if parent.exists())
+    if not nearest_existing.is_dir():
         raise UserError(f"{flag} {path}: a part of that path is a file, not a folder.")
     if not path.is_file():
         return
-    if any(_is_same_file(path, each) for each in inputs):
+    if any(_is_same_file(path, file) for file in inputs):
         raise UserError(f"{flag} {path}: that is an input file. Name another.")
     digest = digest_file(path)
-    for run in _with_stages(runs):
+    for run in _with_ancestors(runs):
         lineage = run.summary.lineage
-        # Data that has moved since is known by its content.
-        has_moved = lineage and digest in lineage.data_hashes.values()
-        if has_moved or any(_is_same_file(path, x) for x in files_read_by(run.stored_recipe)):
+        # A data file that has moved since training is recognized by its content.
+        is_run_data = lineage and digest in lineage.data_hashes.values()
+        if is_run_data or any(
+            _is_same_file(path, file) for file in files_read_by(run.stored_recipe)
+        ):
             raise UserError(f"{flag} {path}: that is an input file of run {run.id}. Name another.")

@@ -1,4 +1,4 @@
-"""Whether a run's `adapter/` and `model/` are still as they were written."""
+"""Checks whether a run's exports, `adapter/` and `model/`, are still as they were written."""
 
 import json
 from pathlib import Path
@@ -8,22 +8,26 @@ from runner.runs.checksums import CHECKSUMS
 from runner.runs.folder import Run
 
 _TEMPLATE = "chat_template.jinja"
+_EXPORT_SUFFIXES = (".json", ".safetensors", ".jinja", ".model", ".py")
 
 
-def _needed(run: Run, folder: Path) -> list[str]:
+def _required_files(run: Run, folder: Path) -> list[str]:
+    """Returns the names of the files that the run's export in `folder` must have."""
     index = folder / "model.safetensors.index.json"
     if folder == run.adapter_dir:
-        own = ["adapter_config.json", "adapter_model.safetensors"]
+        names = ["adapter_config.json", "adapter_model.safetensors"]
     elif any(folder.glob("model-*-of-*.safetensors")) or index.exists():
-        own = ["config.json", index.name]
+        names = ["config.json", index.name]
     else:
-        own = ["config.json", "model.safetensors"]
-    usual = ["tokenizer.json", "tokenizer_config.json", "generation_config.json"]
-    return [*own, *usual, *[_TEMPLATE] * run.is_chat]
+        names = ["config.json", "model.safetensors"]
+    names += ["tokenizer.json", "tokenizer_config.json", "generation_config.json"]
+    if run.is_chat:
+        names.append(_TEMPLATE)
+    return names
 
 
-def _is_whole(file: Path) -> bool:
-    """As far as its format tells. A shard that is missing shows in its index."""
+def _is_well_formed(file: Path) -> bool:
+    """Returns whether a file can be parsed in its format. An index's shards are checked too."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -32,54 +36,68 @@ def _is_whole(file: Path) -> bool:
                 return True
         if file.suffix == ".json":
             shards = json.loads(file.read_bytes()).get("weight_map", {}).values()
-            return all(_is_whole(file.with_name(name)) for name in set(shards))
-        return "\0" not in (text := file.read_text(encoding="utf-8")) and bool(text)
+            return all(_is_well_formed(file.with_name(name)) for name in set(shards))
+        text = file.read_text(encoding="utf-8")
+        return bool(text) and "\0" not in text
     except (SafetensorError, OSError, ValueError, AttributeError):
         return False
 
 
-def _fault_in_form(run: Run, folder: Path) -> str | None:
-    """For an export without checksums, as the first release wrote them."""
-    for name in _needed(run, folder):
-        if not _is_whole(folder / name):
+def _is_template_truncated(run: Run, folder: Path) -> bool:
+    """Returns whether an export's chat template is only the start of the other export's."""
+    template = (folder / _TEMPLATE).read_bytes()
+    for export in (run.adapter_dir, run.model_dir):
+        if (export / _TEMPLATE).is_file():
+            other = (export / _TEMPLATE).read_bytes()
+            if other != template and other.startswith(template):
+                return True
+    return False
+
+
+def _check_without_checksums(run: Run, folder: Path) -> str | None:
+    """Describes a missing or malformed file of an export, or returns None.
+
+    This is for exports of the first release, which wrote no checksums.
+    """
+    for name in _required_files(run, folder):
+        if not _is_well_formed(folder / name):
             return f"{name} is {'damaged' if (folder / name).exists() else 'missing'}"
-    twins = (each / _TEMPLATE for each in (run.adapter_dir, run.model_dir))
-    if run.is_chat:
-        own = (folder / _TEMPLATE).read_bytes()
-        if any(text != own and text.startswith(own) for text in map(_content, twins)):
-            return f"{_TEMPLATE} is cut short"
+    if run.is_chat and _is_template_truncated(run, folder):
+        return f"{_TEMPLATE} is cut short"
     return None
 
 
-def _content(file: Path) -> bytes:
-    return file.read_bytes() if file.is_file() else b""
-
-
 def fault_in(run: Run, folder: Path, reread: bool = False) -> str | None:
-    """Unless it is to be `reread`, a large file is hashed again only once it has been touched."""
+    """Describes what is missing or damaged in a run's export folder, or returns None.
+
+    A large file's cached digest is used while the file is unchanged. With `reread`, every file is
+    hashed again.
+    """
     if not folder.is_dir():
         return "it is missing"
     if not (folder / CHECKSUMS).exists():
-        return _fault_in_form(run, folder)
+        return _check_without_checksums(run, folder)
     digest = checksums.digest_file if reread else run.cache.file_digest
-    return checksums.fault_in(folder, _needed(run, folder), digest)
+    return checksums.fault_in(folder, _required_files(run, folder), digest)
 
 
 def is_whole(run: Run, folder: Path) -> bool:
+    """Returns whether a run's export folder exists and is undamaged."""
     return not fault_in(run, folder)
 
 
 def damaged(run: Run, reread: bool = False) -> list[Path]:
-    """An export that is not there at all may have been removed on purpose."""
+    """Returns the run's export folders that are damaged.
+
+    A missing folder does not count, because it may have been removed on purpose.
+    """
     folders = (run.adapter_dir, run.model_dir)
     return [folder for folder in folders if folder.is_dir() and fault_in(run, folder, reread)]
 
 
 def added_files(folder: Path) -> list[str]:
-    """What someone has put there since, and nothing would make again."""
+    """Returns the files that someone has added to an export, which a rebuild would not restore."""
     names = checksums.files_in(folder)
     if (folder / CHECKSUMS).exists():
-        return sorted({*names} - checksums.listed_in(folder).keys())
-    return [
-        n for n in names if not n.endswith((".json", ".safetensors", ".jinja", ".model", ".py"))
-    ]
+        return sorted(set(names) - checksums.read_checksums(folder).keys())
+    return [name for name in names if not name.endswith(_EXPORT_SUFFIXES)]

@@ -1,4 +1,4 @@
-"""A run's id: the hash of all that decides its results, and of nothing else."""
+"""Computes a run's id, which is the hash of all that decides its results and of nothing else."""
 
 import functools
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from runner.config.data_folders import data_suffix
 from runner.config.input_files import absolute, listed_tokens, series_tokens, template_setting
 from runner.config.private import hide
 from runner.config.schema import TRAINING_REVISION, Data, Recipe
-from runner.config.scores import name_of, targets_of
+from runner.config.scores import ScoreName, name_of, targets_of
 from runner.config.sources import Source
 from runner.config.user_code import own_files
 from runner.errors import as_sentence
@@ -25,15 +25,17 @@ _MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".model", ".txt", ".jinja", 
 _LIBRARIES = ("recipe-runner", "torch", "transformers", "peft", "trl", "accelerate", "tokenizers",
               "bitsandbytes", "prodigyopt", "unsloth")  # fmt: skip
 
-# They decide only how a run is scored, unless `train.best_by` goes by that score.
+# These keys decide only how a run is scored. They count in the id only if `train.best_by` names
+# a score that depends on them.
 SCORING = ("metrics", "data.choices", "data.max_new_tokens", "data.also_eval")
-# Keys and sections that say only what is recorded, and where.
+# These keys and sections say only what is recorded and where, so they do not count in the id.
 BOOKKEEPING = ("name", "output_dir", "merge", "tracker", "alerts", "backup", "samples", "sweep",
                "private", "train.log_every", "train.eval_every", "train.save_every",
                "train.keep_checkpoints", *SCORING)  # fmt: skip
 _SPEED_ONLY = ("hardware.device", "hardware.devices", "hardware.nodes", "hardware.threads",
                "hardware.tokens_per_pass", "hardware.padded",
                "hardware.gradient_checkpointing")  # fmt: skip
+# These keys say where and how to find files. The id hashes what the files hold instead.
 _COUNTED_BY_CONTENT = ("data", "model.source", "model.revision", "model.allow_pickle",
                        "model.tokenizer.source", "vocab.tokens", "train.init_from")  # fmt: skip
 
@@ -44,7 +46,7 @@ class ResolvedRecipe:
 
     recipe: Recipe
     settings: dict[str, Any]
-    """What the id is the hash of."""
+    """The flat settings that are hashed into the run's id."""
 
     @functools.cached_property
     def id(self) -> str:
@@ -52,12 +54,12 @@ class ResolvedRecipe:
 
     @property
     def public_settings(self) -> dict[str, Any]:
-        """The settings as `identity.json` has them, without private texts."""
+        """The hashed settings as `identity.json` shows them, with private texts hidden."""
         return hide(self.recipe.private, self.settings)
 
     @property
     def is_of_earlier_revision(self) -> bool:
-        """Whether it stands for a run that an earlier revision stored."""
+        """Whether this recipe belongs to a run that an earlier training revision stored."""
         return self.recipe.training_revision < TRAINING_REVISION
 
     @property
@@ -65,16 +67,22 @@ class ResolvedRecipe:
         return run_for(self.recipe, self.id)
 
     def under_todays_revision(self) -> "ResolvedRecipe":
-        """The same recipe as a new run. Today's code starts no run under an earlier id."""
+        """Returns the same recipe with an id of the current training revision.
+
+        A new run needs this, because the current code never starts a run under an earlier
+        revision's id.
+        """
         if not self.is_of_earlier_revision:
             return self
         return identify(self.recipe.replace(training_revision=TRAINING_REVISION))
 
     def only(self, *prefixes: str) -> dict[str, Any]:
+        """Returns the id's settings whose keys start with one of the prefixes."""
         return {key: value for key, value in self.settings.items() if key.startswith(prefixes)}
 
 
 def describe_source(source: Source, cache: Cache) -> dict[str, Any]:
+    """Returns a data source's settings for hashing, with file digests in place of local paths."""
     described = source.model_dump(exclude_defaults=True)
     if not source.on_hub:
         described["path"] = [
@@ -84,6 +92,7 @@ def describe_source(source: Source, cache: Cache) -> dict[str, Any]:
 
 
 def describe_data(data: Data, cache: Cache) -> dict[str, Any]:
+    """Returns the `data` settings that count in a run's id, with files replaced by digests."""
     left_out = {"train", "eval", "template", *(key.removeprefix("data.") for key in SCORING)}
     unused = {"holdout", "split_seed"} if data.eval else set()
     described = data.model_dump(exclude_defaults=True, exclude=left_out | unused)
@@ -96,25 +105,33 @@ def describe_data(data: Data, cache: Cache) -> dict[str, Any]:
 
 
 def model_files(folder: str, cache: Cache) -> dict[str, str]:
+    """Returns the digest of each weight, config, tokenizer and code file in a model's folder."""
     files = (file for file in sorted(Path(folder).iterdir()) if file.suffix in _MODEL_SUFFIXES)
     return {file.name: cache.file_digest(file) for file in files}
 
 
 def _describe_model(source: str, commit: str | None, cache: Cache) -> str:
+    """Returns what identifies a model: its Hub commit, or else a digest of its folder's files."""
     return commit or digest_value(model_files(source, cache))
 
 
 def steering_intervals(settings: dict[str, Any]) -> list[str]:
-    """The `*_every` keys that decide results under these settings, and not only the record."""
+    """Returns the `train.*_every` keys that can change the trained weights under these settings.
+
+    A callback may act on any event, and `keep_best` and `patience` act on evaluations.
+    """
     if settings.get("train.callbacks"):
         return ["train.log_every", "train.eval_every", "train.save_every"]
-    return ["train.eval_every"] * bool(
-        settings.get("train.keep_best") or settings.get("train.patience")
-    )
+    if settings.get("train.keep_best") or settings.get("train.patience"):
+        return ["train.eval_every"]
+    return []
 
 
 def code_digests(key: str, entries: list[Any], cache: Cache) -> dict[str, str]:
-    """Of the user's own files behind the entries that have a `_target_`."""
+    """Returns the digests of the user's source files that the entries' `_target_`s import.
+
+    `key` is the recipe key that holds the entries, for error messages.
+    """
     digests: dict[str, str] = {}
     for target in targets_of(entries):
         with as_sentence(f"{key}: {target}"):
@@ -123,21 +140,32 @@ def code_digests(key: str, entries: list[Any], cache: Cache) -> dict[str, str]:
     return digests
 
 
-def _behind_best_by(recipe: Recipe, cache: Cache) -> dict[str, Any]:
-    data, (held_out, _, score) = recipe.data, recipe.train.best_by.rpartition("/")
-    sources = data.also_eval.get(held_out, [])
-    found: dict[str, Any] = {"data.also_eval": [describe_source(each, cache) for each in sources]}
-    if entries := [entry for entry in recipe.metrics if name_of(entry) == score]:
-        found |= {"metrics": entries, **code_digests("metrics", entries, cache)}
+def _best_by_settings(recipe: Recipe, cache: Cache) -> dict[str, Any]:
+    """Returns the scoring settings that count in the id, because `train.best_by` relies on them."""
+    data = recipe.data
     train = recipe.train
-    if entries or (recipe.rewards and (train.keep_best or train.patience or train.callbacks)):
-        found |= {"data.choices": data.choices, "data.max_new_tokens": data.max_new_tokens}
-    return {key: value for key, value in found.items() if value}
+    best_by = ScoreName.parse(train.best_by)
+    sources = data.also_eval.get(best_by.held_out_set, [])
+    settings: dict[str, Any] = {
+        "data.also_eval": [describe_source(source, cache) for source in sources]
+    }
+    metrics = [entry for entry in recipe.metrics if name_of(entry) == best_by.metric]
+    if metrics:
+        settings |= {"metrics": metrics, **code_digests("metrics", metrics, cache)}
+    scores_steer_training = train.keep_best or train.patience or train.callbacks
+    if metrics or (recipe.rewards and scores_steer_training):
+        settings |= {"data.choices": data.choices, "data.max_new_tokens": data.max_new_tokens}
+    return {key: value for key, value in settings.items() if value}
 
 
 def settings_for_id(recipe: Recipe) -> dict[str, Any]:
-    """Flat, and without keys at their default, so that a new key leaves old ids alone."""
-    cache, model, train = cache_of(recipe), recipe.model, recipe.train
+    """Returns the flat settings that are hashed into a run's id.
+
+    Keys at their default are left out, so that adding a key to the schema changes no existing id.
+    """
+    cache = cache_of(recipe)
+    model = recipe.model
+    train = recipe.train
     described = recipe.model_dump(exclude_defaults=True)
     for key in (*BOOKKEEPING, *_SPEED_ONLY, *_COUNTED_BY_CONTENT):
         keys.remove(described, key)
@@ -146,7 +174,8 @@ def settings_for_id(recipe: Recipe) -> dict[str, Any]:
     settings[migrations.REVISION] = recipe.training_revision
     if model.source:
         settings["model.source"] = _describe_model(model.source[0], model.revision, cache)
-    elif model.tokenizer and (source := model.tokenizer.source):
+    elif model.tokenizer and model.tokenizer.source:
+        source = model.tokenizer.source
         settings["model.tokenizer.source"] = _describe_model(source, model.revision, cache)
     if tokens := listed_tokens(recipe) + series_tokens(recipe):
         settings["vocab.tokens"] = digest_value(tokens)
@@ -156,23 +185,27 @@ def settings_for_id(recipe: Recipe) -> dict[str, Any]:
         settings[key] = getattr(train, key.removeprefix("train."))
     settings |= code_digests("train.callbacks", train.callbacks, cache)
     settings |= code_digests("objective.rewards", recipe.rewards, cache)
-    settings |= _behind_best_by(recipe, cache)
+    settings |= _best_by_settings(recipe, cache)
     if train.epochs == 1:
         del settings["train.epochs"]
     return settings
 
 
 def runs_of_revision(output_dir: Path, revision: int) -> Iterator[tuple[Run, dict[str, Any]]]:
-    """Each with its identity. One that has lost its identity may be of any revision."""
+    """Yields each stored run of a training revision, with the content of its `identity.json`.
+
+    A run whose `identity.json` cannot be read may be of any revision, so it is yielded with {}.
+    """
     for run in list_runs(output_dir):
-        if not isinstance(identity := read_json(run.path / IDENTITY), dict):
+        identity = read_json(run.path / IDENTITY)
+        if not isinstance(identity, dict):
             yield run, {}
         elif migrations.revision_of(identity) == revision:
             yield run, identity
 
 
 def ids_only_in_backups(recipe: Recipe) -> set[str]:
-    """Of the runs in its `backup.dir` whose folders are gone."""
+    """Returns the ids of the runs that have backups in `backup.dir` but are no longer stored."""
     if not recipe.backup.dir:
         return set()
     archives = Path(absolute(recipe.backup.dir)).glob(f"{'?' * ID_LENGTH}/checkpoint-*")
@@ -180,41 +213,62 @@ def ids_only_in_backups(recipe: Recipe) -> set[str]:
     return {archive.parent.name for archive in archives} - stored
 
 
-def identify(recipe: Recipe) -> ResolvedRecipe:
-    """Gives a pinned recipe its id.
+def _match_earlier_run(recipe: Recipe, settings: dict[str, Any]) -> ResolvedRecipe | None:
+    """Returns the recipe with the id of the run or backup that its earlier revision stored, if any.
 
-    A recipe of an earlier revision takes the id of the run that this revision stored for it. If
-    there is none, today's code will train it, so it gets an id of today's revision.
+    `settings` are what the current revision would hash for the recipe.
+    """
+    for run, stored in runs_of_revision(Path(recipe.output_dir), recipe.training_revision):
+        identity = migrations.as_earlier_identity(recipe, settings, stored, run.path)
+        candidate = ResolvedRecipe(recipe, identity)
+        if run.path.name.endswith(candidate.id):
+            return candidate
+    if backed_up_ids := ids_only_in_backups(recipe):
+        for identity in migrations.possible_earlier_identities(recipe, settings):
+            candidate = ResolvedRecipe(recipe, identity)
+            if candidate.id in backed_up_ids:
+                return candidate
+    return None
+
+
+def identify(recipe: Recipe) -> ResolvedRecipe:
+    """Gives an id to a recipe whose paths, hardware and Hub revisions are already pinned.
+
+    A recipe of an earlier training revision takes the id of the run that was stored for it. If
+    there is no such run, the current code will train it, so it gets an id of the current revision.
     """
     settings = settings_for_id(recipe)
     if recipe.training_revision < TRAINING_REVISION:
-        for run, stored in runs_of_revision(Path(recipe.output_dir), recipe.training_revision):
-            earlier = migrations.as_earlier_identity(recipe, settings, stored, run.path)
-            if run.path.name.endswith((resolved := ResolvedRecipe(recipe, earlier)).id):
-                return resolved
-        if backed_up := ids_only_in_backups(recipe):
-            for earlier in migrations.possible_earlier_identities(recipe, settings):
-                if (resolved := ResolvedRecipe(recipe, earlier)).id in backed_up:
-                    return resolved
-    today = {migrations.REVISION: TRAINING_REVISION}
-    return ResolvedRecipe(recipe.replace(**today), settings | today)
+        earlier = _match_earlier_run(recipe, settings)
+        if earlier:
+            return earlier
+    current = {migrations.REVISION: TRAINING_REVISION}
+    return ResolvedRecipe(recipe.replace(**current), settings | current)
 
 
-def why_new(resolved: ResolvedRecipe) -> str | None:
-    """One line on a stored run that differs from this one only in a key or two."""
+def explain_new_run(resolved: ResolvedRecipe) -> str | None:
+    """Returns a message naming a stored run that differs from this new one in only one or two keys.
+
+    The closest run is named, and the newest among equals. If there is none, the result is None.
+    """
     if resolved.run.path.exists():
         return None
-    ours, close = resolved.public_settings, []
-    for run, theirs in runs_of_revision(resolved.run.output_dir, TRAINING_REVISION):
-        differing = sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
+    settings = resolved.public_settings
+    candidates = []
+    for run, stored in runs_of_revision(resolved.run.output_dir, TRAINING_REVISION):
+        differing = sorted(key for key in settings | stored if settings.get(key) != stored.get(key))
         if 0 < len(differing) <= 2:
-            line = f"it differs from {run.path.name} only in {' and '.join(differing)}"
-            close.append((len(differing), -run.path.stat().st_mtime, f"This is a new run: {line}."))
-    return min(close)[2] if close else None
+            reason = f"it differs from {run.path.name} only in {' and '.join(differing)}"
+            candidates.append((len(differing), -run.path.stat().st_mtime, reason))
+    if not candidates:
+        return None
+    _, _, reason = min(candidates)
+    return f"This is a new run: {reason}."
 
 
 @functools.cache
 def library_versions() -> dict[str, str]:
+    """Returns the installed version of each library that can affect a run's results."""
     versions = {}
     for name in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):

@@ -1,4 +1,4 @@
-"""What a run was made from, and whether that is still what lies on disk."""
+"""Records the base model and data that a run was made from, and detects later changes to them."""
 
 import os
 import re
@@ -16,31 +16,42 @@ from runner.runs.folder import ID_LENGTH, Run
 from runner.runs.identity import ResolvedRecipe, library_versions, model_files
 from runner.runs.summary import Lineage
 
-# A base's folder may gain notes and results, which no library reads.
+# Only changes to these files count, because a base model's folder may gain notes and results.
 _READ_BY_LIBRARIES = re.compile(r"config|token|template|vocab|merges|model|\.py$")
-_SHAPES_THE_UPDATE = {"kind", "rank", "alpha", "dora", "rslora", "factor", "scale"}
+# These adapter keys decide how the adapter's stored weights change the base model.
+_ADAPTER_FORM_KEYS = {"kind", "rank", "alpha", "dora", "rslora", "factor", "scale"}
+_REMEDY = "Put it back, or run the recipe again with model.source where it now lies"
 
 
 def _base_folder(recipe: Recipe) -> str | None:
+    """Returns the folder of a pinned recipe's base, or None for a Hub model or a new model."""
     return recipe.model.source[0] if recipe.model.source and not recipe.model.revision else None
 
 
 def base_run(recipe: Recipe) -> Run | None:
-    """The run whose `model/` is this pinned recipe's base."""
+    """Returns the run whose `model/` folder is this pinned recipe's base model, or None."""
     folder = _base_folder(recipe)
-    return parent if folder and (parent := Run(Path(folder).parent)).exists else None
+    if not folder:
+        return None
+    parent = Run(Path(folder).parent)
+    return parent if parent.exists else None
 
 
 def initial_run(recipe: Recipe) -> Run | None:
-    """The run that holds the weights of this pinned recipe's `train.init_from`."""
-    around = Path(recipe.train.init_from).parents[:3] if recipe.train.init_from else ()
-    return next((run for run in map(Run, around) if run.exists), None)
+    """Returns the run that holds the weights in a pinned recipe's `train.init_from`, or None."""
+    if not recipe.train.init_from:
+        return None
+    folders = Path(recipe.train.init_from).parents[:3]
+    return next((run for run in map(Run, folders) if run.exists), None)
 
 
-def lineage_of(resolved: ResolvedRecipe, **known: str | None) -> Lineage:
+def lineage_of(resolved: ResolvedRecipe, **other_fields: str | None) -> Lineage:
+    """Returns the record of a run's base model, data files and library versions."""
     recipe = resolved.recipe
-    folder, cache, hashes = _base_folder(recipe), cache_of(recipe), {}
+    folder = _base_folder(recipe)
+    cache = cache_of(recipe)
     parent = base_run(recipe)
+    hashes = {}
     for source in [*recipe.data.train, *(recipe.data.eval or [])]:
         if source.on_hub:
             hashes[source.path] = str(source.revision)
@@ -54,61 +65,69 @@ def lineage_of(resolved: ResolvedRecipe, **known: str | None) -> Lineage:
         init_from=recipe.train.init_from,
         data_hashes=hashes,
         library_versions=library_versions(),
-        **known,
+        **other_fields,
     )
 
 
-def _differences(then: Lineage, now: dict[str, str]) -> list[str]:
-    if digest_value(now) == then.base_revision:
+def _changed_base_files(lineage: Lineage, current: dict[str, str]) -> list[str]:
+    """Returns the names of the base's files whose `current` digests differ from the lineage's."""
+    if digest_value(current) == lineage.base_revision:
         return []
-    if not then.base_files:  # The first release kept one digest for them all.
+    recorded = lineage.base_files
+    if not recorded:  # The first release recorded only one digest for the whole folder.
         return ["its files"]
-    changed = (name for name in now | then.base_files if now.get(name) != then.base_files.get(name))
+    changed = (name for name in current | recorded if current.get(name) != recorded.get(name))
     return sorted(filter(_READ_BY_LIBRARIES.search, changed))
 
 
-def base_change(run: Run) -> str | None:
-    """What has become of a base that is a folder. One on the Hub is pinned by its commit."""
-    folder, then = _base_folder(run.recipe), run.summary.lineage
-    if not (folder and then):
+def describe_base_change(run: Run) -> str | None:
+    """Describes how a run's local base model has changed or vanished, or returns None.
+
+    A base model from the Hub cannot change, because it is pinned by its commit.
+    """
+    folder = _base_folder(run.recipe)
+    lineage = run.summary.lineage
+    if not (folder and lineage):
         return None
     if not os.path.isdir(folder):
         parent = Run(Path(folder).parent)
-        remedy = f"`python -m runner merge {parent.path}` makes it again" if parent.exists else ""
-        return f"is gone from {folder}. {remedy or _REMEDY}"
-    if changed := _differences(then, model_files(folder, run.cache)):
+        if parent.exists:
+            return f"is gone from {folder}. `python -m runner merge {parent.path}` makes it again"
+        return f"is gone from {folder}. {_REMEDY}"
+    if changed := _changed_base_files(lineage, model_files(folder, run.cache)):
         return f"has changed since it was trained: {', '.join(changed[:3])} in {folder}. {_REMEDY}"
     return None
 
 
-_REMEDY = "Put it back, or run the recipe again with model.source where it now lies"
-
-
 def require_same_base(run: Run) -> None:
-    if change := base_change(run):
+    """Refuses a run whose local base model has changed or vanished since training."""
+    if change := describe_base_change(run):
         raise UserError(f"The base model of run {run.id} {change}.")
 
 
 def changed_files(run: Run, sources: list[Source]) -> list[Path]:
-    """Those of the sources' files that the run did not read as they are now."""
-    read = set((run.summary.lineage or Lineage()).data_hashes.values())
-    files = [file for each in sources if not each.on_hub for file in each.files()]
-    return [file for file in files if run.cache.file_digest(file) not in read]
+    """Returns the sources' local files whose content matches no data file that the run read."""
+    recorded = set((run.summary.lineage or Lineage()).data_hashes.values())
+    files = [file for source in sources if not source.on_hub for file in source.files()]
+    return [file for file in files if run.cache.file_digest(file) not in recorded]
 
 
 def has_lost_inputs(run: Run) -> bool:
-    """Whether its base or its data is no longer where its recipe says."""
+    """Returns whether the base model or data at the recipe's paths is missing or has changed."""
     data = run.recipe.data
     try:
-        return bool(changed_files(run, [*data.train, *(data.eval or [])]) or base_change(run))
+        return bool(
+            changed_files(run, [*data.train, *(data.eval or [])]) or describe_base_change(run)
+        )
     except UserError:
         return True
 
 
 def cannot_resume(run: Run, cause: str) -> UserError:
+    """Returns the error for an earlier release's run that cannot be resumed, with what to do."""
     saved = checkpoints.list_checkpoints(run)
     weights = shlex.quote(str(saved[-1])) if saved else "CHECKPOINT"
-    run_id = run.path.name[-ID_LENGTH:]  # A run that is known by its backups has no summary.
+    run_id = run.path.name[-ID_LENGTH:]  # A run that has only backups left has no summary.
     return UserError(
         f"Run {run_id} is of an earlier release, and cannot be resumed: {cause}\n"
         f"To start a new run from its weights, add train.init_from={weights}. "
@@ -118,7 +137,10 @@ def cannot_resume(run: Run, cause: str) -> UserError:
 
 @contextmanager
 def explaining_lost_rows(resolved: ResolvedRecipe) -> Iterator[None]:
-    """An earlier revision's run cannot be resumed if today's code does not make the same rows."""
+    """Turns a `UserError` in the block into a refusal to resume, for an earlier revision's run.
+
+    Such a run can be resumed only if the current code builds the same rows from its data.
+    """
     try:
         yield
     except UserError as error:
@@ -127,25 +149,34 @@ def explaining_lost_rows(resolved: ResolvedRecipe) -> Iterator[None]:
         raise cannot_resume(resolved.run, str(error)) from error
 
 
-def check_initial_weights(resolved: ResolvedRecipe, tokenizer_hash: str) -> None:
-    """Weights of the same shapes would load, and mean something else."""
+def _origin_mismatch(origin: Run, resolved: ResolvedRecipe, tokenizer_hash: str) -> str | None:
+    """Describes how the run `origin` differs from a recipe in adapter, tokenizer or base, if so."""
     recipe = resolved.recipe
-    if not (origin := initial_run(recipe)):
+    lineage = origin.summary.lineage or Lineage()
+    origin_adapter = origin.recipe.adapter.model_dump(include=_ADAPTER_FORM_KEYS)
+    adapter = recipe.adapter.model_dump(include=_ADAPTER_FORM_KEYS)
+    for key, value in origin_adapter.items():
+        if value != adapter.get(key):
+            return f"another model or adapter: adapter.{key}={value}, not {adapter.get(key)}"
+    if lineage.tokenizer_hash != tokenizer_hash:
+        return "another tokenizer"
+    if lineage.base_revision == resolved.settings.get("model.source"):
+        return None
+    folder = _base_folder(recipe)
+    if not folder:
+        return "another base model"
+    if changed := _changed_base_files(lineage, model_files(folder, cache_of(recipe))):
+        return f"another base model than {folder} is now; they differ in {', '.join(changed[:3])}"
+    return None
+
+
+def check_initial_weights(resolved: ResolvedRecipe, tokenizer_hash: str) -> None:
+    """Refuses `train.init_from` weights of a run with another adapter, tokenizer or base model.
+
+    Such weights may have the right shapes and load without error, but would mean something else.
+    """
+    origin = initial_run(resolved.recipe)
+    if not origin:
         return
-    then, folder = origin.summary.lineage or Lineage(), _base_folder(recipe)
-    theirs, ours = (
-        each.adapter.model_dump(include=_SHAPES_THE_UPDATE) for each in (origin.recipe, recipe)
-    )
-    if other := next((key for key in theirs if theirs[key] != ours.get(key)), None):
-        cause = f"another model or adapter: adapter.{other}={theirs[other]}, not {ours.get(other)}"
-    elif then.tokenizer_hash != tokenizer_hash:
-        cause = "another tokenizer"
-    elif then.base_revision == resolved.settings.get("model.source"):
-        return
-    elif not folder:
-        cause = "another base model"
-    elif changed := _differences(then, model_files(folder, cache_of(recipe))):
-        cause = f"another base model than {folder} is now; they differ in {', '.join(changed[:3])}"
-    else:
-        return
-    raise UserError(f"train.init_from: {origin.path} has {cause}.")
+    if mismatch := _origin_mismatch(origin, resolved, tokenizer_hash):
+        raise UserError(f"train.init_from: {origin.path} has {mismatch}.")

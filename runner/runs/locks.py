@@ -1,7 +1,7 @@
-"""Locks that the system releases when their process dies, so a stale one cannot exist.
+"""File locks that the operating system releases when their process dies, so none goes stale.
 
-A lock lets one process write. A claim only says that a process is using a run or the cache, so
-that `rm` and `clean` keep it, and any number of processes may have one.
+A lock lets one process write. A claim only says that a process is using a run or the cache, so that
+`rm` and `clean` keep it, and any number of processes may claim the same run.
 """
 
 import os
@@ -17,19 +17,21 @@ from runner.errors import RunFailed, RunnerError
 from runner.runs import storage
 from runner.system.console import log
 
-_DELETING, _CLAIM = "clean", "using-"
+_DELETION_LOCK = "clean"
+_CLAIM_PREFIX = "using-"
 
 
 class Busy(RunFailed):
-    """Another process holds the lock."""
+    """Raised when another process holds a lock and the caller has chosen not to wait."""
 
 
-def _file(output_dir: Path, name: str) -> Path:
-    # Outside the run's folder, which --fresh renames.
+def _lock_file(output_dir: Path, name: str) -> Path:
+    # A lock lies outside its run's folder, because --fresh renames that folder.
     return output_dir / ".locks" / f"{name}.lock"
 
 
 def _owner(file: Path) -> str:
+    """Returns a description of the process that holds this lock file, for messages."""
     try:
         return file.with_suffix(".owner").read_text(errors="replace")
     except OSError:
@@ -38,10 +40,15 @@ def _owner(file: Path) -> str:
 
 @contextmanager
 def hold(output_dir: Path, name: str, what: str, wait: bool) -> Iterator[None]:
+    """Holds the output folder's lock `name` during the block.
+
+    If another process holds the lock, this waits for it or, without `wait`, raises `Busy`. `what`
+    names the locked thing in messages.
+    """
     from filelock import FileLock, Timeout
 
     storage.inside(output_dir, ".locks")
-    path = _file(output_dir, name)
+    path = _lock_file(output_dir, name)
     try:
         lock = FileLock(storage.without_link(path))
         # `is_held` takes the lock for an instant, so one try is not enough.
@@ -64,43 +71,50 @@ def hold(output_dir: Path, name: str, what: str, wait: bool) -> Iterator[None]:
 
 
 def is_held(output_dir: Path, name: str) -> bool:
+    """Returns whether any process holds the output folder's lock `name`."""
     from filelock import FileLock, Timeout
 
-    path = _file(output_dir, name)
+    path = _lock_file(output_dir, name)
     try:
-        # Trying a lock empties its file, and no lock is ever taken through a link.
+        # Links are skipped, because trying a lock empties its file and `hold` never uses a link.
         if path.exists() and not (path.is_symlink() or path.parent.is_symlink()):
             with FileLock(path, timeout=0):
                 pass
     except Timeout:
         return True
     except OSError:
-        pass  # A read-only copy, which nobody can be training in.
+        pass  # The folder is read-only, so nobody can be training in it.
     return False
 
 
-def _held(output_dir: Path, prefix: str = "") -> Iterator[Path]:
+def _held_locks(output_dir: Path, prefix: str = "") -> Iterator[Path]:
+    """Returns the held lock files whose names start with `prefix`, except the deletion lock."""
     files = output_dir.glob(f".locks/{prefix}*.lock")
-    return (file for file in files if file.stem != _DELETING and is_held(output_dir, file.stem))
+    return (
+        file for file in files if file.stem != _DELETION_LOCK and is_held(output_dir, file.stem)
+    )
 
 
 @contextmanager
 def deleting(output_dir: Path) -> Iterator[None]:
-    """Nothing can be claimed meanwhile, so what is found to be unused stays so."""
-    with hold(output_dir, _DELETING, "`rm` or `clean`", wait=True):
+    """Blocks new claims during the block, so that a run found to be unused is safe to delete."""
+    with hold(output_dir, _DELETION_LOCK, "`rm` or `clean`", wait=True):
         yield
 
 
 @dataclass
 class _Claims:
-    """Those of one command. For each output folder, a locked file lists the runs."""
+    """The runs that one command has claimed against deletion.
 
-    name: str = field(default_factory=lambda: _CLAIM + uuid.uuid4().hex)
+    In each output folder, the command holds one lock, and lists its runs in a file beside the lock.
+    """
+
+    name: str = field(default_factory=lambda: _CLAIM_PREFIX + uuid.uuid4().hex)
     locks: ExitStack = field(default_factory=ExitStack)
     runs: dict[Path, set[str]] = field(default_factory=dict)
 
     def add(self, output_dir: Path, run: str) -> None:
-        file = _file(output_dir, self.name)
+        file = _lock_file(output_dir, self.name)
         with deleting(output_dir):
             if output_dir not in self.runs:
                 self.locks.callback(_remove_claim, file)
@@ -118,47 +132,53 @@ def _remove_claim(file: Path) -> None:
 
 
 def remove_stale_claims(output_dir: Path) -> None:
-    """Those of killed commands. For the holder of `deleting`."""
-    for file in output_dir.glob(f".locks/{_CLAIM}*.lock"):
+    """Removes the claim files that killed commands left. Call this inside `deleting`."""
+    for file in output_dir.glob(f".locks/{_CLAIM_PREFIX}*.lock"):
         if not is_held(output_dir, file.stem):
             _remove_claim(file)
 
 
-_current: ContextVar[_Claims | None] = ContextVar("claims", default=None)
+_current_claims: ContextVar[_Claims | None] = ContextVar("claims", default=None)
 
 
 @contextmanager
 def claiming() -> Iterator[None]:
-    """Whatever is claimed inside stays so until the outermost such block ends."""
-    if _current.get():
+    """Marks the span of a command: claims made inside last until the outermost such block ends."""
+    if _current_claims.get():
         yield
         return
-    token = _current.set(claims := _Claims())
+    claims = _Claims()
+    token = _current_claims.set(claims)
     try:
         with claims.locks:
             yield
     finally:
-        _current.reset(token)
+        _current_claims.reset(token)
 
 
 def claim(output_dir: Path, run: str = "") -> None:
-    """Claims the folder's cache, and the run whose folder has this name."""
-    claims, output_dir = _current.get(), output_dir.resolve()
+    """Protects the output folder's cache, and the run folder named `run`, from `rm` and `clean`.
+
+    The claim lasts until the `claiming` block ends. Outside such a block, this does nothing.
+    """
+    claims = _current_claims.get()
+    output_dir = output_dir.resolve()
     if claims and run not in claims.runs.get(output_dir, ()):
-        with suppress(OSError, RunnerError):  # Where nothing can be written, nothing is deleted.
+        # A folder that cannot be written needs no claim, because nothing there can be deleted.
+        with suppress(OSError, RunnerError):
             claims.add(output_dir, run)
 
 
 def claimed_runs(output_dir: Path) -> dict[str, str]:
-    """The name of each claimed run's folder, with a process that is using it."""
-    found: dict[str, str] = {}
-    for file in _held(output_dir, _CLAIM):
-        with suppress(OSError):  # Its command may just have ended.
+    """Maps the folder name of each claimed run to a description of a process that uses it."""
+    users: dict[str, str] = {}
+    for file in _held_locks(output_dir, _CLAIM_PREFIX):
+        with suppress(OSError):  # The claiming command may just have ended.
             names = file.with_suffix(".runs").read_text(encoding="utf-8").splitlines()
-            found |= dict.fromkeys(filter(None, names), _owner(file))
-    return found
+            users |= dict.fromkeys(filter(None, names), _owner(file))
+    return users
 
 
 def any_user(output_dir: Path) -> str | None:
-    """A process that holds any lock or claim there, and so may be reading the cache."""
-    return next(map(_owner, _held(output_dir)), None)
+    """Describes a process that holds a lock or a claim in the output folder, or returns None."""
+    return next(map(_owner, _held_locks(output_dir)), None)

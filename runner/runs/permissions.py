@@ -1,4 +1,7 @@
-"""The user's record of what runs may do. It lies outside every run, where no archive reaches."""
+"""Records the permissions that the user has granted to stored runs.
+
+The record lies in the user's state folder, so that an unpacked run archive cannot add to it.
+"""
 
 import os
 from collections.abc import Iterable
@@ -8,19 +11,21 @@ from typing import Any
 
 from runner.runs.cache import digest_value
 
-# Where the record cannot be written, a yes still holds for this process.
+# These are the digests of granted permissions that could not be written to the record. They still
+# hold for this process.
 _unrecorded: set[str] = set()
 
 
 @dataclass(frozen=True)
 class Permission:
-    """One thing that needs the user's yes."""
+    """Something that a stored run may do only with the user's consent, such as running code."""
 
     description: str
+    """The words that tell the user what would be run or used."""
     content: Any
-    """What the yes is for, such as the digests of some code. If it changes, the user is asked."""
+    """What exactly is allowed, such as the digests of source files. A change needs new consent."""
     key: str = ""
-    """The recipe's key that asks for it."""
+    """The recipe key that needs this permission, if there is one."""
 
     @property
     def digest(self) -> str:
@@ -28,11 +33,13 @@ class Permission:
 
 
 def record_folder() -> Path:
+    """Returns the folder that has an empty file, named by digest, for each granted permission."""
     state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
     return Path(state, "recipe-runner", "trusted")
 
 
 def grant(permissions: Iterable[Permission]) -> None:
+    """Records that the user has granted these permissions, for this and later commands."""
     for permission in not_granted(permissions):
         try:
             record_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -41,9 +48,9 @@ def grant(permissions: Iterable[Permission]) -> None:
             _unrecorded.add(permission.digest)
 
 
+def _is_granted(permission: Permission) -> bool:
+    return permission.digest in _unrecorded or os.path.exists(record_folder() / permission.digest)
+
+
 def not_granted(permissions: Iterable[Permission]) -> list[Permission]:
-    return [
-        each
-        for each in permissions
-        if each.digest not in _unrecorded and not os.path.exists(record_folder() / each.digest)
-    ]
+    return [permission for permission in permissions if not _is_granted(permission)]

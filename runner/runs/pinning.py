@@ -1,4 +1,4 @@
-"""Pins what a recipe names loosely: a model's place, Hub revisions, weights and precision."""
+"""Pins a recipe's loose references to exact model folders, Hub commits, weights and precision."""
 
 import re
 from pathlib import Path
@@ -11,22 +11,28 @@ from runner.errors import RunFailed, RunnerError, UserError, as_sentence
 from runner.runs import checkpoints, exports, hub
 from runner.runs.folder import Run, open_run
 
-# Their activations exceed 65,504, the largest number of fp16.
-_OVERFLOWING = ("gemma3", "qwen3_5", "gpt_oss")
+# Models of these types have activations above 65,504, which is the largest fp16 number.
+_OVERFLOW_IN_FP16 = ("gemma3", "qwen3_5", "gpt_oss")
+_HUB_MODEL_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def overflows_in_fp16(recipe: Recipe) -> bool:
-    return str(hub.config_of(recipe.model).get("model_type")).startswith(_OVERFLOWING)
+    return str(hub.config_of(recipe.model).get("model_type")).startswith(_OVERFLOW_IN_FP16)
 
 
 def settle_precision(recipe: Recipe) -> Recipe:
-    """For a recipe whose base is pinned. `resolve_hardware` has settled `auto` everywhere else."""
+    """Replaces `hardware.precision=auto` with fp16, or with fp32 if the base overflows in fp16.
+
+    The base must already be pinned. Only a CUDA GPU without bf16 still has `auto` here, because
+    `resolve_hardware` settles every other case.
+    """
     if recipe.hardware.precision != "auto" or recipe.hardware.device != "cuda":
         return recipe
     return recipe.replace("hardware", precision="fp32" if overflows_in_fp16(recipe) else "fp16")
 
 
 def precision_notice(recipe: Recipe) -> str | None:
+    """Returns a warning if the base model overflows in fp16 and that affects this run, or None."""
     hardware = recipe.hardware
     if hardware.device == "cpu" or not recipe.model.source or not overflows_in_fp16(recipe):
         return None
@@ -37,28 +43,28 @@ def precision_notice(recipe: Recipe) -> str | None:
     return None
 
 
-_HUB_MODEL = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+class SourceNotFound(UserError):
+    """Raised when an entry of `model.source` does not exist, so that the next one is tried."""
 
 
-class Missing(UserError):
-    """This place in `model.source` does not exist, so the next one is tried."""
+class HubUnreachable(RunFailed):
+    """Raised when the Hub fails for an entry of `model.source`, so that the next one is tried."""
 
 
-class Unreachable(RunFailed):
-    """The Hub did not answer for this place, so the next one is tried."""
+class RunNotMerged(UserError):
+    """Raised when `model.source` names a finished run that has no merged `model/` folder."""
 
-
-class Unmerged(UserError):
     def __init__(self, folder: Path) -> None:
         super().__init__(f"model.source: first run `python -m runner merge {folder}`.")
         self.folder = folder
 
 
-def _model_of(run: Run) -> str:
+def _merged_model_of(run: Run) -> str:
+    """Returns the `model/` folder of a run that serves as a base, after verifying it."""
     if not run.is_finished:
         raise UserError(f"model.source: the run {run.path} is {run.summary.status}; finish it.")
     if not run.model_dir.is_dir():
-        raise Unmerged(run.path)
+        raise RunNotMerged(run.path)
     if fault := exports.fault_in(run, run.model_dir):
         raise UserError(
             f"model.source: {run.model_dir} is damaged ({fault}). "
@@ -67,33 +73,37 @@ def _model_of(run: Run) -> str:
     return str(run.model_dir)
 
 
-def run_at(place: str, output_dir: str) -> Run | None:
-    """The run that a place in `model.source` names by its id, its folder or its `model/`."""
-    folder = Path(absolute(place))
-    if Run(folder).exists or re.fullmatch(r"r[0-9a-f]{3,}", place):
-        return open_run(place, output_dir)
+def run_at(source: str, output_dir: str) -> Run | None:
+    """Returns the run that a `model.source` entry names by id, folder or `model/`, or None."""
+    folder = Path(absolute(source))
+    if Run(folder).exists or re.fullmatch(r"r[0-9a-f]{3,}", source):
+        return open_run(source, output_dir)
     is_a_runs_model = folder.name == "model" and Run(folder.parent).exists
     return open_run(folder.parent) if is_a_runs_model else None
 
 
-def find_model(place: str, recipe: Recipe) -> tuple[str, str | None]:
-    """A folder, or a Hub id with its commit."""
-    if run := run_at(place, recipe.output_dir):
-        return _model_of(run), None
-    folder = Path(absolute(place))
+def find_model(source: str, recipe: Recipe) -> tuple[str, str | None]:
+    """Returns a `model.source` entry as (local folder, None) or as (Hub id, commit)."""
+    if run := run_at(source, recipe.output_dir):
+        return _merged_model_of(run), None
+    folder = Path(absolute(source))
     if (folder / "config.json").is_file():
         return str(folder), None
     if (folder / "adapter_config.json").is_file():
-        raise UserError(f"model.source: {place} holds an adapter; name its run or merged model.")
+        raise UserError(f"model.source: {source} holds an adapter; name its run or merged model.")
     if folder.exists():
-        raise UserError(f"model.source: {place} is no model folder: it has no config.json.")
-    if not _HUB_MODEL.fullmatch(place) or ("/" in place and folder.parent.is_dir()):
-        raise Missing(f"there is no folder {place}")
+        raise UserError(f"model.source: {source} is no model folder: it has no config.json.")
+    if not _HUB_MODEL_ID.fullmatch(source) or ("/" in source and folder.parent.is_dir()):
+        raise SourceNotFound(f"there is no folder {source}")
     try:
-        return place, hub.commit_of(place, recipe.model.revision)
+        return source, hub.commit_of(source, recipe.model.revision)
     except RunnerError as error:
-        cause = f"there is no run or folder {place}, and " * ("/" not in place) + str(error)
-        raise (Missing if isinstance(error, UserError) else Unreachable)(cause) from None
+        cause = str(error)
+        if "/" not in source:
+            cause = f"there is no run or folder {source}, and {cause}"
+        if isinstance(error, UserError):
+            raise SourceNotFound(cause) from None
+        raise HubUnreachable(cause) from None
 
 
 def _pin_source(source: Source) -> Source:
@@ -105,29 +115,40 @@ def _pin_source(source: Source) -> Source:
 
 
 def pin_data(recipe: Recipe) -> Recipe:
+    """Returns the recipe with the revision of each Hub data set pinned to a commit."""
     data = recipe.data
     return recipe.replace(
         "data",
         train=[_pin_source(source) for source in data.train],
         eval=data.eval and [_pin_source(source) for source in data.eval],
-        also_eval={name: list(map(_pin_source, each)) for name, each in data.also_eval.items()},
+        also_eval={
+            name: [_pin_source(source) for source in sources]
+            for name, sources in data.also_eval.items()
+        },
     )
 
 
+def _final_weights_of(run: Run) -> Path:
+    """Returns the file of a run's final weights, or raises with advice on what to name instead."""
+    try:
+        return checkpoints.final_weights(run)
+    except UserError as error:
+        has_checkpoints = bool(checkpoints.list_checkpoints(run))
+        hint = "Name one of its checkpoints." if has_checkpoints else "Use model.source instead."
+        raise UserError(f"{error} {hint}") from None
+
+
 def initial_weights(reference: str, output_dir: str) -> Path:
+    """Returns the weights file for `train.init_from`, which names a file, a checkpoint or a run."""
     path = Path(absolute(reference))
     with as_sentence("train.init_from"):
         folder = path.parent if path.is_file() else path
-        if not (folder / checkpoints.STATE).exists():
-            if path.is_file():
-                return path
-            run = open_run(reference, output_dir)
-            try:
-                return checkpoints.final_weights(run)
-            except UserError as error:
-                saved = checkpoints.list_checkpoints(run)
-                hint = "Name one of its checkpoints." if saved else "Use model.source instead."
-                raise UserError(f"{error} {hint}") from None
-        if fault := checkpoints.fault_in(folder):
+        is_checkpoint = (folder / checkpoints.STATE).exists()
+        fault = checkpoints.fault_in(folder) if is_checkpoint else None
+        if fault:
             raise UserError(f"{folder} is damaged: {fault}")
-    return path if path.is_file() else path / checkpoints.WEIGHTS
+        if path.is_file():
+            return path
+        if is_checkpoint:
+            return path / checkpoints.WEIGHTS
+        return _final_weights_of(open_run(reference, output_dir))

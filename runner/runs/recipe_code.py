@@ -1,4 +1,4 @@
-"""Finds the code that a recipe or a model's folder would run, without running any of it."""
+"""Lists the permissions for the code that a recipe or model would run, without running any."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,83 +18,114 @@ from runner.runs.checksums import digest_file
 from runner.runs.folder import read_json
 from runner.runs.permissions import Permission, record_folder
 
-# Files in which a model names code to import, and the keys that do it.
-_NAMES_CODE = {
+# A model can name code to import in each of these files, under the given key.
+_CODE_KEY_BY_FILE = {
     "config.json": "auto_map",
     "tokenizer_config.json": "auto_map",
     "adapter_config.json": "megatron_config",
 }
-_HYDRAS_OWN = (".BasicLauncher", ".BasicSweeper", ".RecipeSweeper")
+_DEFAULT_HYDRA_TARGETS = (".BasicLauncher", ".BasicSweeper", ".RecipeSweeper")
 _ROLES = {"train.callbacks": "callback", "objective.rewards": "reward", "metrics": "metric"}
 
 
-def _named_in(folder: Path) -> dict[str, Any]:
-    stored = {name: read_json(folder / name) for name in _NAMES_CODE}
-    return {
-        name: settings[_NAMES_CODE[name]]
-        for name, settings in stored.items()
-        if isinstance(settings, dict) and settings.get(_NAMES_CODE[name])
-    }
+def _code_references(folder: Path) -> dict[str, Any]:
+    """Returns the settings by which a model folder's config files name code, by file name."""
+    references = {}
+    for name, key in _CODE_KEY_BY_FILE.items():
+        settings = read_json(folder / name)
+        if isinstance(settings, dict) and settings.get(key):
+            references[name] = settings[key]
+    return references
 
 
 def has_code(folder: Path) -> bool:
-    return bool(_named_in(folder)) or (folder / "custom_generate").is_dir()
+    """Returns whether loading the model or adapter in this folder could run code that it names."""
+    return bool(_code_references(folder)) or (folder / "custom_generate").is_dir()
 
 
-def _code_in(folder: Path) -> list[Any]:
+def _describe_code(folder: Path) -> list[Any]:
+    """Returns what identifies a model folder's code: its references and its files' digests."""
     files = sorted(file for file in folder.rglob("*.py") if file.is_file())
-    return [_named_in(folder), {str(file.relative_to(folder)): digest_file(file) for file in files}]
+    return [
+        _code_references(folder),
+        {str(file.relative_to(folder)): digest_file(file) for file in files},
+    ]
 
 
-def of_export(folder: Path) -> list[Permission]:
-    return [Permission(f"the code in {folder}", _code_in(folder))] if has_code(folder) else []
+def export_permissions(folder: Path) -> list[Permission]:
+    """Returns the permission to run the code in an export's folder, or [] if it has no code."""
+    if not has_code(folder):
+        return []
+    return [Permission(f"the code in {folder}", _describe_code(folder))]
 
 
-def of_model(model: Model) -> Iterator[Permission]:
-    """A model that is not pinned yet, and not on disk, may have any code."""
-    tokenizer = model.tokenizer and model.tokenizer.source
-    for source in model.source or ([tokenizer] if tokenizer else []):
-        folder = hub.folder_of(source, model.revision)
-        on_hub = [source, model.revision] if model.revision or not folder.is_dir() else None
-        if model.trust_remote_code and model.revision:
-            hub.fetch_tokenizer(source, model.revision)
-        if model.trust_remote_code and (has_code(folder) or not (folder / "config.json").exists()):
-            key = "model.trust_remote_code"
-            content = [key, on_hub or _code_in(folder)]
-            yield Permission(f"the code that comes with {source} ({key})", content, key)
-        has_safetensors = any((folder / name).is_file() for name in hub.SAFE_WEIGHTS)
-        if model.allow_pickle and model.source and not has_safetensors:
-            key, digest = "model.allow_pickle", Cache(record_folder().parent).file_digest
-            content = [key, on_hub or list(map(digest, sorted(folder.glob("*.bin*"))))]
-            yield Permission(f"the pickled weights of {source} ({key})", content, key)
+def _source_permissions(model: Model, source: str) -> Iterator[Permission]:
+    """Yields the permissions for the remote code and the pickled weights of one model source."""
+    if not (model.trust_remote_code or model.allow_pickle):
+        return
+    # A local model folder is loaded in preference to a Hub model of the same name.
+    revision = None if Path(source, "config.json").is_file() else model.revision
+    if model.trust_remote_code and revision:
+        hub.fetch_tokenizer(source, revision)
+    folder = hub.folder_of(source, revision)
+    hub_reference = [source, revision] if revision or not folder.is_dir() else None
+    if model.trust_remote_code and (has_code(folder) or not (folder / "config.json").exists()):
+        key = "model.trust_remote_code"
+        content = [key, hub_reference or _describe_code(folder)]
+        yield Permission(f"the code that comes with {source} ({key})", content, key)
+    has_safetensors = any((folder / name).is_file() for name in hub.SAFE_WEIGHTS)
+    if model.allow_pickle and model.source and not has_safetensors:
+        key = "model.allow_pickle"
+        cache = Cache(record_folder().parent)
+        pickles = sorted(folder.glob("*.bin*"))
+        content = [key, hub_reference or [cache.file_digest(file) for file in pickles]]
+        yield Permission(f"the pickled weights of {source} ({key})", content, key)
 
 
-def _digests_behind(target: str) -> dict[str, str] | None:
-    """Of the user's modules that it imports. None if there is no such module to import."""
+def model_permissions(model: Model) -> Iterator[Permission]:
+    """Yields the permissions that loading a base model needs, for remote code and for pickles.
+
+    A model that is neither pinned nor on disk is assumed to have whichever its settings allow.
+    """
+    if model.source:
+        for source in model.source:
+            yield from _source_permissions(model, source)
+    elif model.tokenizer and model.tokenizer.source:
+        yield from _source_permissions(model, model.tokenizer.source)
+
+
+def _module_digests(target: str) -> dict[str, str] | None:
+    """Returns the digests of the user's modules that `target` imports, or None if it is missing."""
     try:
         return {module: digest_file(file) for module, file in own_files(target).items()}
     except UserError:
         return None
 
 
-def of_entries(key: str, entries: list[Any]) -> Iterator[Permission]:
-    """Of metrics, rewards or callbacks. A library's function counts too: it may do anything."""
+def entry_permissions(key: str, entries: list[Any]) -> Iterator[Permission]:
+    """Yields a permission for each `_target_` among a recipe's metrics, rewards or callbacks.
+
+    A function of an installed library needs one too, because it may do anything. `key` is the
+    recipe key that holds the entries.
+    """
     for entry in entries:
         for target in targets_of([entry]):
-            if (digests := _digests_behind(target)) is not None:
+            digests = _module_digests(target)
+            if digests is not None:
                 call = entry if key == "train.callbacks" else target
                 yield Permission(f"the {_ROLES[key]} {target}", [call, digests], key)
 
 
 def is_in_working_folder(entry: Any) -> bool:
+    """Returns whether a metric, reward or callback is the user's code in the working folder."""
     with suppress(UserError):
         files = [file for target in targets_of([entry]) for file in own_files(target).values()]
         return bool(files) and all(file.is_relative_to(Path.cwd()) for file in files)
     return False
 
 
-def entries_of(recipe: Recipe) -> dict[str, list[Any]]:
-    """Its callbacks, rewards and metrics, by their keys."""
+def code_entries(recipe: Recipe) -> dict[str, list[Any]]:
+    """Returns the recipe's callbacks, rewards and metrics, each under its recipe key."""
     return {
         "train.callbacks": recipe.train.callbacks,
         "objective.rewards": recipe.rewards,
@@ -102,20 +133,22 @@ def entries_of(recipe: Recipe) -> dict[str, list[Any]]:
     }
 
 
-def of_scorers(recipe: Recipe) -> list[Permission]:
-    rewards = of_entries("objective.rewards", recipe.rewards)
-    return [*rewards, *of_entries("metrics", recipe.metrics)]
+def scorer_permissions(recipe: Recipe) -> list[Permission]:
+    """Returns the permissions that the recipe's rewards and metrics need."""
+    rewards = entry_permissions("objective.rewards", recipe.rewards)
+    return [*rewards, *entry_permissions("metrics", recipe.metrics)]
 
 
-def of_recipe(recipe: Recipe) -> list[Permission]:
-    callbacks = of_entries("train.callbacks", recipe.train.callbacks)
-    return [*callbacks, *of_scorers(recipe), *of_model(recipe.model)]
+def recipe_permissions(recipe: Recipe) -> list[Permission]:
+    """Returns the permissions that the recipe's callbacks, rewards, metrics and model need."""
+    callbacks = entry_permissions("train.callbacks", recipe.train.callbacks)
+    return [*callbacks, *scorer_permissions(recipe), *model_permissions(recipe.model)]
 
 
-def of_hydra(settings: DictConfig) -> Iterator[Permission]:
-    """Launchers, sweepers and callbacks other than the default ones."""
+def hydra_permissions(settings: DictConfig) -> Iterator[Permission]:
+    """Yields a permission for each Hydra launcher, sweeper or callback that is not a default."""
     hydra: Any = OmegaConf.to_container(settings)
     for key, target in keys.flatten(hydra, "hydra.").items():
-        if key.endswith("._target_") and not str(target).endswith(_HYDRAS_OWN):
+        if key.endswith("._target_") and not str(target).endswith(_DEFAULT_HYDRA_TARGETS):
             key = key.removesuffix("._target_")
-            yield Permission(f"{target} ({key})", [key, target, _digests_behind(str(target))], key)
+            yield Permission(f"{target} ({key})", [key, target, _module_digests(str(target))], key)

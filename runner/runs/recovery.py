@@ -1,4 +1,4 @@
-"""Writes a finished run's damaged small files again, from its recipe and its last checkpoint."""
+"""Restores a finished run's damaged record files from its recipe and its last checkpoint."""
 
 import json
 from collections.abc import Iterator
@@ -14,39 +14,48 @@ from runner.runs.lineage import has_lost_inputs
 from runner.system.console import log
 
 
-def _needs_recipe(run: Run) -> bool:
+def _is_recipe_stale(run: Run) -> bool:
+    """Returns whether the run's `recipe.yaml` is damaged, or names inputs that moved or changed."""
     try:
         return has_lost_inputs(run)
     except UserError:
         return True
 
 
-def _lost(resolved: ResolvedRecipe) -> Iterator[tuple[str, str]]:
-    """Each such file's name, and what it should hold."""
-    run, summary = resolved.run, resolved.run.summary
+def _files_to_restore(resolved: ResolvedRecipe) -> Iterator[tuple[str, str]]:
+    """Yields the name and the correct text of each damaged record file that can be restored."""
+    run = resolved.run
+    summary = run.summary
     if read_json(run.path / IDENTITY) not in (resolved.public_settings, resolved.settings):
         yield IDENTITY, json.dumps(resolved.public_settings, indent=2)
-    if _needs_recipe(run):  # This recipe has the same id, so it names the same bytes.
+    if _is_recipe_stale(run):  # The resolved recipe has the run's id, so its inputs are the same.
         yield RECIPE, recipe_to_yaml(resolved.recipe)
+    checkpoint = checkpoints.last_folder(run)
     rows, _ = read_metrics(run.path / METRICS)
-    last = checkpoints.last_folder(run)
-    lacks_rows = len(rows) < len(read_metrics(last / METRICS)[0])
+    checkpoint_rows, _ = read_metrics(checkpoint / METRICS)
+    lacks_rows = len(rows) < len(checkpoint_rows)
     lacks_scores = summary.intervals and not read_json(run.path / ROW_SCORES)
-    if (lacks_rows or lacks_scores) and not checkpoints.fault_in(last):
-        if lacks_rows:
-            yield METRICS, (last / METRICS).read_text(encoding="utf-8")
-        if lacks_scores and (scores := read_json(last / checkpoints.STATE).get("row_scores")):
-            yield ROW_SCORES, json.dumps(scores)
+    if not (lacks_rows or lacks_scores) or checkpoints.fault_in(checkpoint):
+        return
+    if lacks_rows:
+        yield METRICS, (checkpoint / METRICS).read_text(encoding="utf-8")
+    if lacks_scores:
+        row_scores = read_json(checkpoint / checkpoints.STATE).get("row_scores")
+        if row_scores:
+            yield ROW_SCORES, json.dumps(row_scores)
 
 
 def are_whole(resolved: ResolvedRecipe) -> bool:
-    return not (resolved.run.is_finished and any(_lost(resolved)))
+    """Returns False if the run is finished and has record files that `restore` would rewrite."""
+    return not (resolved.run.is_finished and any(_files_to_restore(resolved)))
 
 
 def restore(resolved: ResolvedRecipe) -> None:
+    """Rewrites a finished run's identity, recipe, metrics and row scores where they are damaged."""
     if are_whole(resolved):
         return
-    with (run := resolved.run).writing():
-        for name, text in list(_lost(resolved)):
+    run = resolved.run
+    with run.writing():
+        for name, text in list(_files_to_restore(resolved)):
             log.warning(f"{Path(run.path, name)} was damaged or out of date, and is written again.")
             storage.write_text(run.path / name, text)

@@ -1,4 +1,4 @@
-"""Writes that appear whole or not at all, even if the power fails."""
+"""Writes files and folders atomically, so that even a power failure leaves none half-written."""
 
 import os
 import shutil
@@ -11,22 +11,27 @@ from tempfile import TemporaryDirectory
 
 from runner.errors import RunFailed, RunnerError, UserError, first_line
 
-_UNFINISHED = ".unfinished-"
+_SCRATCH_PREFIX = ".unfinished-"
 
 
 def inside(folder: Path, *names: str) -> Path:
-    """A path to write at, below a folder that may be anyone's, and so may hold links."""
+    """Joins `names` onto `folder`, and refuses a path on which any of them is a symbolic link.
+
+    The folder may come from someone else, and a link in it could redirect a write anywhere.
+    """
+    path = folder
     for name in names:
-        if (folder := folder / name).is_symlink():
+        path = path / name
+        if path.is_symlink():
             raise UserError(
-                f"{folder} is a link, and nothing is written through one. Remove it. To keep runs "
+                f"{path} is a link, and nothing is written through one. Remove it. To keep runs "
                 "on another disk, set output_dir, or make the output folder itself a link."
             )
-    return folder
+    return path
 
 
 def without_link(file: Path) -> Path:
-    """For a file of our own that is written in place: removes a link that has taken its name."""
+    """Removes a symbolic link at this path, if any, and returns the path as safe to write."""
     if file.is_symlink():
         file.unlink(missing_ok=True)
     return file
@@ -43,12 +48,14 @@ def _flush(path: Path) -> None:
 
 
 def flush_all(path: Path) -> None:
+    """Forces a file, or a folder with all that it holds, out to the disk."""
     for written in [*path.rglob("*"), path]:
         _flush(written)
 
 
 def _scratch_beside(path: Path) -> Path:
-    return path.with_name(f"{_UNFINISHED}{path.name}-{uuid.uuid4().hex[:8]}")
+    """Returns an unused temporary name in the same folder as `path`."""
+    return path.with_name(f"{_SCRATCH_PREFIX}{path.name}-{uuid.uuid4().hex[:8]}")
 
 
 def _delete(path: Path) -> None:
@@ -60,7 +67,7 @@ def _delete(path: Path) -> None:
 
 @contextmanager
 def explaining(path: Path) -> Iterator[None]:
-    """Turns a full or read-only disk into a short error."""
+    """Turns a disk error in the block into a short `RunFailed` that says `path` was not written."""
     try:
         yield
     except Exception as error:
@@ -74,8 +81,12 @@ def explaining(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """Yields a free name; the file or folder made there then becomes `path`."""
-    scratch, replaced = _scratch_beside(path), _scratch_beside(path)
+    """Yields a temporary path, and then moves what the block wrote there to `path`.
+
+    The block may write a file or a folder. If the block fails, `path` is left as it was.
+    """
+    scratch = _scratch_beside(path)
+    replaced = _scratch_beside(path)
     try:
         with explaining(path):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -92,10 +103,12 @@ def atomic_path(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty temporary folder, which replaces `path` if the block succeeds."""
     with atomic_path(path) as scratch:
         scratch.mkdir()
         yield scratch
-        # safetensors lets only the owner read its files. The new folder shows what the umask says.
+        # safetensors lets only the owner read its files, so they are given the mode that the umask
+        # allows, which is read off the new folder.
         mode = scratch.stat().st_mode & 0o666
         for file in scratch.rglob("*.safetensors"):
             with suppress(PermissionError):  # Some mounted file systems have no modes.
@@ -103,34 +116,43 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 def scratch_folder(beside: Path) -> TemporaryDirectory[str]:
-    """On the same disk as the run, as the system's temporary folder may be in memory."""
-    return TemporaryDirectory(prefix=_UNFINISHED, dir=beside.parent)
+    """Returns a temporary folder next to `beside`, because the system's own may be in memory."""
+    return TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=beside.parent)
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes a UTF-8 text file atomically, and creates its folder if needed."""
     with atomic_path(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
 def remove(path: Path) -> None:
-    """Renames first, so that a kill cannot leave half a folder under the real name."""
+    """Deletes a file or folder. It is renamed first, so a kill leaves no part under its name."""
     _delete(path.rename(_scratch_beside(path)))
 
 
 def leftovers(folder: Path, name: str = "") -> list[Path]:
-    return sorted(folder.glob(f"{_UNFINISHED}{name}*"))
+    """Returns the temporary paths of unfinished writes in a folder, optionally only for `name`."""
+    return sorted(folder.glob(f"{_SCRATCH_PREFIX}{name}*"))
 
 
 def clear_leftovers(folder: Path, name: str = "") -> None:
-    """Delete what killed writers left. Only for the holder of the lock on `name`."""
+    """Deletes the temporary paths that killed processes left in a folder.
+
+    The caller must hold the lock for what is written there, or a write in progress could be
+    deleted.
+    """
     for path in leftovers(folder, name):
         _delete(path)
 
 
 def set_aside(path: Path, label: str) -> Path:
+    """Renames a path by adding `label` and the time, and returns the new path."""
     stamp = time.strftime("%Y%m%d_%H%M%S")
     return path.rename(path.with_name(f"{path.name}.{label}_{stamp}_{uuid.uuid4().hex[:4]}"))
 
 
 def free_bytes(path: Path) -> int:
-    return shutil.disk_usage(next(each for each in [path, *path.parents] if each.exists())).free
+    """Returns the free space on the disk of `path`, which need not exist yet."""
+    nearest_existing = next(folder for folder in [path, *path.parents] if folder.exists())
+    return shutil.disk_usage(nearest_existing).free

@@ -1,4 +1,7 @@
-"""What a run reports: `summary.json`, and its parts, each of which has one writer."""
+"""Defines the content of a run's `summary.json` and `row_scores.json`.
+
+The trainer writes the `Counters`, the evaluator the `Scores`, and the recorder the `Usage`.
+"""
 
 from typing import Any, Literal, Self
 
@@ -8,7 +11,7 @@ from runner.config.private import hide
 
 FORMAT_VERSION = 1
 Status = Literal["running", "finished", "interrupted", "paused", "failed"]
-_OWN_FIELDS = ("eval_loss", "eval_bits_per_byte")
+_SCORES_WITH_A_FIELD = ("eval_loss", "eval_bits_per_byte")
 
 
 class _Record(BaseModel):
@@ -16,6 +19,8 @@ class _Record(BaseModel):
 
 
 class Alert(_Record):
+    """A warning or error raised during training, which the summary and the tracker keep."""
+
     step: int
     level: Literal["warn", "error"]
     title: str
@@ -23,25 +28,32 @@ class Alert(_Record):
 
 
 class Lineage(_Record):
+    """The base model, data, libraries and device that a run was made from."""
+
     base_model: str | None = None
     base_revision: str | None = None
-    """A Hub commit, or the digest of a folder's files."""
+    """The base model's Hub commit or, for a local model, one digest of its folder's files."""
     base_files: dict[str, str] = {}
-    """The digest of each of those files."""
+    """The digest of each file of a local base model, by file name."""
     base_run: str | None = None
+    """The id of the run whose merged model is the base, if there is one."""
     init_from: str | None = None
     data_hashes: dict[str, str] = {}
+    """The digest of each local data file, and the commit of each Hub data set, by path."""
     held_out_hash: str | None = None
-    """Equal for runs whose held-out scores can be compared."""
+    """A digest of the held-out rows. Runs' held-out scores are comparable only if it is equal."""
     tokenizer_hash: str | None = None
     library_versions: dict[str, str] = {}
     device: str | None = None
 
 
 class DataCounts(_Record):
+    """Counts of the data rows that were read, and of those truncated, split or left out."""
+
     formats: dict[str, int] = {}
+    """The number of rows in each data format."""
     template: str | None = None
-    """None when there is no conversation in the data."""
+    """The name of the chat template, or None if the data has no conversations."""
     max_length: int = 0
     rows_read: int = 0
     rows_cut: int = 0
@@ -50,20 +62,26 @@ class DataCounts(_Record):
     rows_dropped_bad: int = 0
     rows_with_special_tokens: int = 0
     rows_marked_bad: int = 0
-    """Left out, as the data marks all their answers as bad or as not to be trained."""
+    """The number of rows left out because the data marks all their answers as bad or ignored."""
     pairs_equal: int = 0
-    """Left out, as their two sides are the same, or are once they are cut."""
+    """The number of preference pairs left out because their sides are equal after truncation."""
     tokens_lost: int = 0
-    """From the ends of the rows that were cut."""
+    """The number of tokens that truncation removed from the ends of rows."""
     conversations_split: int = 0
-    """Into several examples, so that each answer follows the prompt that it is served with."""
+    """The number of conversations that were split into several examples.
+
+    Splitting makes each answer follow exactly the prompt that it will be served with.
+    """
     parts_left_out: dict[str, int] = {}
-    """What the template has no form for: `reasoning`, `text_beside_calls`, `tools`, `greetings`."""
+    """Counts of the conversation parts that were left out because the template cannot render them.
+
+    The keys are `reasoning`, `text_beside_calls`, `tools` and `greetings`.
+    """
     unused_fields: list[str] = []
 
 
 class Verification(_Record):
-    """How far the logits of an export, read back from disk, are from its origin's."""
+    """How much the logits of a reloaded export differ from those of the model it was made from."""
 
     max_difference: float
     relative_difference: float
@@ -71,7 +89,7 @@ class Verification(_Record):
 
 
 class Counters(_Record):
-    """What the trainer counts."""
+    """The part of a run's summary that the trainer counts: steps, tokens, loss and speed."""
 
     steps: int = 0
     train_loss: float | None = None
@@ -79,20 +97,22 @@ class Counters(_Record):
     tokens_seen: int = 0
     trained_tokens: int = 0
     training_seconds: float = 0.0
-    """Inside optimizer steps: no loading, evaluating or saving."""
+    """The time spent in optimizer steps, without loading, evaluating or saving."""
     tokens_per_second: float | None = None
     tokens_per_pass: int | None = None
+    """The token budget of one micro-batch."""
     threads: int | None = None
-    """The CPU threads of each process. In a sweep, this is the trial's share of the cores."""
+    """The number of CPU threads of each process. In a sweep, that is the trial's share."""
 
 
 class Scores(_Record):
-    """What the evaluator finds, by the metrics' names."""
+    """The part of a run's summary that holds its held-out scores, before and after training."""
 
     scores: dict[str, float] = {}
     initial_scores: dict[str, float] = {}
     best_step: int | None = None
-    # Copies from the two above. Runs of commit 30ad813 have only these.
+    # These fields repeat entries of `scores` and `initial_scores`. Runs of the first release have
+    # only these fields.
     initial_eval_loss: float | None = None
     initial_eval_bits_per_byte: float | None = None
     eval_loss: float | None = None
@@ -100,76 +120,92 @@ class Scores(_Record):
 
     @model_validator(mode="before")
     @classmethod
-    def _in_both_places(cls, stored: dict[str, Any]) -> dict[str, Any]:
-        for when in ("", "initial_"):
-            own = {name: stored.get(when + name) for name in _OWN_FIELDS}
-            scores = stored.get(f"{when}scores") or {n: x for n, x in own.items() if x is not None}
-            stored = stored | {f"{when}scores": scores} | {when + n: scores.get(n) for n in own}
-        return stored
+    def _sync_score_fields(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """Copies the losses from the score dicts to their fields, or back if a dict is empty."""
+        synced = dict(stored)
+        for prefix in ("", "initial_"):
+            scores = stored.get(f"{prefix}scores")
+            if not scores:
+                fields = {name: stored.get(prefix + name) for name in _SCORES_WITH_A_FIELD}
+                scores = {name: value for name, value in fields.items() if value is not None}
+            synced[f"{prefix}scores"] = scores
+            for name in _SCORES_WITH_A_FIELD:
+                synced[prefix + name] = scores.get(name)
+        return synced
 
 
 Rows = dict[str, list[list[float]]]
-"""For each score, two numbers for each held-out row, in the order of the rows' digests."""
+"""Maps a score's name to two numbers for each held-out row, in the order of the rows' digests.
+
+The numbers are the row's numerator and denominator or, for macro F1, its predicted and true class.
+"""
 
 
 class RowScores(_Record):
-    """`row_scores.json`: what intervals and comparisons are computed from."""
+    """The per-row scores in `row_scores.json`, from which intervals and comparisons are made."""
 
     rows: Rows = {}
     initial_rows: Rows = {}
     sets: dict[str, str] = {}
-    """A digest of the rows of each set. The run's own has no name."""
+    """A digest of each held-out set's rows, by set name. The main set's name is empty."""
 
 
 class Usage(_Record):
-    """What the recorder notes."""
+    """The part of a run's summary that the recorder keeps: time, peak memory and alerts."""
 
     elapsed_seconds: float = 0.0
     peak_memory_mb: float | None = None
     peak_memory_percent: float | None = None
-    """Of the card, on a CUDA GPU."""
+    """The peak memory as a percentage of the GPU's total. It is set only on CUDA."""
     alerts: list[Alert] = []
 
 
 class Summary(Usage, Scores, Counters):
+    """The content of a run's `summary.json`: its status, counts, scores and lineage."""
+
     format_version: int = FORMAT_VERSION
     id: str | None = None
-    """None only for a sweep's trial that failed before it had a folder."""
+    """The run's id. It is None only for a sweep's trial that failed before it had a folder."""
     name: str
     path: str | None = None
     status: Status
     error: str | None = None
     planned_steps: int | None = None
     resumed_from: int | None = None
+    """The step from which the run was last resumed, or None if it never was."""
     train_examples: int | None = None
     eval_examples: int | None = None
     base_parameters: int | None = None
     trainable_parameters: int | None = None
     trainable_percent: float | None = None
     intervals: dict[str, tuple[float, float]] = {}
-    """95% intervals of `scores`. One held-out row gives none."""
+    """The 95% confidence interval of each score. A set with only one row has no interval."""
     initial_intervals: dict[str, tuple[float, float]] = {}
     scored_with: str | None = None
-    """A digest of the metrics, choices and further sets that `scores` come from, if any."""
+    """A digest of the metrics, choices and extra held-out sets that the run was scored with."""
     padded_because: str | None = None
+    """The reason why rows were padded instead of packed, or None if they were packed."""
     data: DataCounts | None = None
     exports: dict[str, Verification] = {}
     lineage: Lineage | None = None
 
     def updated(self, changes: dict[str, Any]) -> Self:
+        """Returns a validated copy of the summary with these fields changed."""
         return self.model_validate(self.model_dump() | changes)
 
     def without(self, private: list[str]) -> Self:
-        """With these texts hidden wherever a name, a path or a message may hold them."""
-        shown = self.model_dump(include={"name", "path", "error"})
-        changes = hide(private, shown)
-        changes["alerts"] = [x.model_dump() | {"text": hide(private, x.text)} for x in self.alerts]
+        """Returns a copy with the private texts hidden in names, paths and messages."""
+        changes = hide(private, self.model_dump(include={"name", "path", "error"}))
+        changes["alerts"] = [
+            alert.model_dump() | {"text": hide(private, alert.text)} for alert in self.alerts
+        ]
         if lineage := self.lineage:
-            places = hide(private, lineage.model_dump(include={"base_model", "init_from"}))
+            paths = hide(private, lineage.model_dump(include={"base_model", "init_from"}))
             files = {hide(private, file): digest for file, digest in lineage.data_hashes.items()}
-            changes["lineage"] = lineage.model_copy(update=places | {"data_hashes": files})
+            changes["lineage"] = lineage.model_copy(update=paths | {"data_hashes": files})
         return self.updated(changes)
 
     def as_json(self) -> dict[str, Any]:
+        """Returns the summary as a JSON object, in which each score is also a top-level key."""
         first = ("format_version", "id", "name", "path", "status")
         return dict.fromkeys(first) | self.model_dump(mode="json") | self.scores

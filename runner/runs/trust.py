@@ -1,8 +1,8 @@
-"""A stored run may be anyone's, so whatever it could do beyond training needs the user's yes.
+"""Requires the user's consent before a stored run, which may be anyone's, does more than train.
 
-That is running code, reading the environment, and writing outside its own output folder. The user
-says yes by `--trust-code`, or by training a recipe of their own with their own code. Where a file
-lies proves nothing, so each yes is kept in the record of `runs/permissions.py`.
+Consent is needed to run code, to read the environment, and to write outside the run's output
+folder. The user gives it with `--trust-code`, or by training their own recipe with their own code.
+A file's location proves nothing about its author, so `runs/permissions.py` records each consent.
 """
 
 import re
@@ -25,32 +25,42 @@ from runner.runs.folder import Run, open_run
 from runner.runs.lineage import require_same_base
 from runner.runs.permissions import Permission, grant, not_granted
 
-_DESTINATIONS = ("output_dir", "backup.dir")
-_HARMLESS = "the callback transformers.EarlyStoppingCallback"
+_DESTINATION_KEYS = ("output_dir", "backup.dir")
+_HARMLESS_CALLBACK = "the callback transformers.EarlyStoppingCallback"
 _REFERENCE_TO_A_KEY = re.compile(r"\$\{[\w.]+\}")
 _INTERPOLATION = re.compile(r"(?<!\\)(\\\\)*\$\{")
 
 
-def _refuse(whose: Path, permissions: list[Permission], otherwise: str = "") -> None:
+def _refuse_if_any(folder: Path, permissions: list[Permission], otherwise: str = "") -> None:
+    """Raises an error that lists the missing `permissions`, if there are any.
+
+    `otherwise` is appended to the message, to offer an alternative to `--trust-code`.
+    """
     if permissions:
-        lines = "".join(f"\n  {each.description}" for each in permissions)
+        lines = "".join(f"\n  {permission.description}" for permission in permissions)
         raise UserError(
-            f"{whose} would run or use:{lines}\nTo allow that, type --trust-code{otherwise}."
+            f"{folder} would run or use:{lines}\nTo allow that, type --trust-code{otherwise}."
         )
 
 
-def _of_exports(run: Run) -> list[Permission]:
-    return [*recipe_code.of_export(run.adapter_dir), *recipe_code.of_export(run.model_dir)]
+def _permissions_of_exports(run: Run) -> list[Permission]:
+    return [
+        *recipe_code.export_permissions(run.adapter_dir),
+        *recipe_code.export_permissions(run.model_dir),
+    ]
 
 
 def open_with_trust(reference: str | Path, output_dir: str | Path, trust_code: bool) -> Run:
-    """Opens a run to use it. With `trust_code`, all the code that it names now is allowed."""
+    """Opens a stored run, and marks it as trusted if the user has allowed its model's code.
+
+    With `trust_code`, all the code that the run names at this moment is allowed from now on.
+    """
     run = open_run(reference, output_dir)
     recipe = run.stored_recipe
     if trust_code:
-        grant([*_of_exports(run), *recipe_code.of_scorers(recipe)])
+        grant([*_permissions_of_exports(run), *recipe_code.scorer_permissions(recipe)])
     with suppress(RunnerError):  # The base may be out of reach, and `model/` does not need it.
-        code = [*_of_exports(run), *recipe_code.of_model(recipe.model)]
+        code = [*_permissions_of_exports(run), *recipe_code.model_permissions(recipe.model)]
         if trust_code:
             grant(code)
         elif code and not not_granted(code):
@@ -59,127 +69,166 @@ def open_with_trust(reference: str | Path, output_dir: str | Path, trust_code: b
 
 
 def require_for_loading(run: Run, *exports: Path) -> None:
-    remote_code = run.stored_recipe.model.trust_remote_code
-    # PEFT imports what an adapter names, whatever it is told.
-    with_code = (each for each in exports if remote_code or each == run.adapter_dir)
-    code = [found for each in with_code for found in recipe_code.of_export(each)]
-    # A recipe that allows its base's code says nothing of a folder that someone else filled.
-    _refuse(run.path, not_granted(code) if run.trusted else code)
+    """Refuses to load the run's export folders if that would run code that is not allowed."""
+    allows_remote_code = run.stored_recipe.model.trust_remote_code
+    needed = []
+    for folder in exports:
+        # PEFT imports the code that an adapter names even without `trust_remote_code`.
+        if allows_remote_code or folder == run.adapter_dir:
+            needed += recipe_code.export_permissions(folder)
+    # A trusted run's exports are checked too, because someone else may have filled the folders.
+    _refuse_if_any(run.path, not_granted(needed) if run.trusted else needed)
 
 
 def require_base(run: Run, *exports: Path) -> None:
-    """Before it is loaded, with these exports: it is the one that was trained on, and may run."""
+    """Refuses to load a run's base model if it has changed or would run code that is not allowed.
+
+    The `exports` that will be loaded with the base are checked for code too.
+    """
     require_same_base(run)
     require_for_loading(run, *exports)
     if not run.trusted:
-        _refuse(run.path, list(recipe_code.of_model(run.stored_recipe.model)))
+        _refuse_if_any(run.path, list(recipe_code.model_permissions(run.stored_recipe.model)))
 
 
 def require_for_converting(run: Run) -> None:
-    """llama.cpp's converter runs some models' own code without asking."""
-    _refuse(run.path, not_granted(recipe_code.of_export(run.model_dir)))
+    """Refuses a GGUF conversion if the run's merged model has code that is not allowed.
+
+    llama.cpp's converter runs some models' code without asking.
+    """
+    _refuse_if_any(run.path, not_granted(recipe_code.export_permissions(run.model_dir)))
 
 
 def require_for_scoring(run: Run, rewards: list[Any], metrics: list[Any]) -> None:
-    _refuse(run.path, not_granted(recipe_code.of_entries("objective.rewards", rewards)))
-    own = not_granted(recipe_code.of_entries("metrics", metrics))
-    _refuse(run.path, own, "; to leave it out, metrics=[]")
+    """Refuses to score with a stored run's reward or metric functions that are not allowed."""
+    for_rewards = recipe_code.entry_permissions("objective.rewards", rewards)
+    _refuse_if_any(run.path, not_granted(for_rewards))
+    for_metrics = recipe_code.entry_permissions("metrics", metrics)
+    _refuse_if_any(run.path, not_granted(for_metrics), "; to leave it out, metrics=[]")
 
 
 def code_of(composed: Composed) -> list[Permission]:
-    """All that training would run, apart from the runner and its libraries."""
-    return [*recipe_code.of_recipe(composed.recipe), *recipe_code.of_hydra(composed.hydra)]
+    """Returns a permission for each piece of custom code that training this recipe would run."""
+    return [
+        *recipe_code.recipe_permissions(composed.recipe),
+        *recipe_code.hydra_permissions(composed.hydra),
+    ]
 
 
-def _destination(key: str, path: Any) -> Permission:
+def _destination_permission(key: str, path: Any) -> Permission:
     return Permission(f"the folder {path}, to write in ({key})", [key, path], key)
 
 
-def _for_hydra(file: Path) -> Iterator[Permission]:
-    """No release saves these sections, and each could name any code."""
+def _hydra_section_permissions(file: Path) -> Iterator[Permission]:
+    """Yields a permission for each `hydra`, `defaults` or `sweep` section of a stored recipe.
+
+    No release saves these sections, and each of them could name any code.
+    """
     stored = read_yaml(file)
     for key in (*FOR_HYDRA, "sweep"):
         if key in stored:
             yield Permission(f"its own settings under `{key}`", [key, stored[key]])
 
 
-def _of_stored_file(file: Path) -> Iterator[Permission]:
-    """The folders that it names to write in, and what it reads from the environment."""
+def _stored_file_permissions(file: Path) -> Iterator[Permission]:
+    """Yields permissions for the folders that a stored recipe writes in, and for its resolvers.
+
+    A resolver is an interpolation such as `${oc.env:NAME}`, which can read the environment.
+    """
     stored = read_yaml(file)
-    for key in _DESTINATIONS:
+    for key in _DESTINATION_KEYS:
         if path := keys.get(stored, key):
-            yield _destination(key, path)
+            yield _destination_permission(key, path)
     for key, value in keys.flatten(stored).items():
         for text in texts_in(value):
             if _INTERPOLATION.search(_REFERENCE_TO_A_KEY.sub("_", text)):
                 yield Permission(f"the interpolation {text} ({key})", [key, text], key)
 
 
-def _of_stages(recipe: Recipe, library: Library) -> Iterator[Permission]:
-    for place in recipe.model.source or []:
-        if place.startswith(STAGE_PREFIX):
+def _stage_permissions(recipe: Recipe, library: Library) -> Iterator[Permission]:
+    """Yields a permission for each recipe file that `model.source` would train as a stage."""
+    for source in recipe.model.source or []:
+        if source.startswith(STAGE_PREFIX):
             with suppress(UserError):  # There is no such recipe, and resolving it will say so.
-                text = read_text(library.recipe_file(place.removeprefix(STAGE_PREFIX)))
-                yield Permission(f"the stage {place}", [place, text], "model.source")
+                text = read_text(library.recipe_file(source.removeprefix(STAGE_PREFIX)))
+                yield Permission(f"the stage {source}", [source, text], "model.source")
 
 
-def _writes_nearby(key: str, composed: Composed, file: Path) -> bool:
-    """Whether the key's folder lies in an output folder that the user has chosen."""
+def _is_in_chosen_output_dir(key: str, composed: Composed, file: Path) -> bool:
+    """Returns whether the folder that `key` names lies in an output folder that the user chose.
+
+    `key` is `output_dir` or `backup.dir`. The user's choices are `outputs`, an `output_dir` on the
+    command line and, for `output_dir` only, the output folder around the stored recipe `file`.
+    """
     recipe = composed.recipe
     chosen: list[Path | None] = [Path("outputs")]
-    if key == "output_dir":  # The run's own name decides what counts as the folder around it.
+    # The run's own name decides which folder counts as the one around it, so that folder is not
+    # trusted for backups.
+    if key == "output_dir":
         chosen.append(output_dir_of(file, recipe.name, recipe.private))
     if "output_dir" in composed.typed:
         chosen.append(Path(absolute(recipe.output_dir)))
     path = recipe.output_dir if key == "output_dir" else recipe.backup.dir
-    real = Path(absolute(path or "outputs")).resolve()
-    return any(folder and real.is_relative_to(folder.resolve()) for folder in chosen)
+    real_path = Path(absolute(path or "outputs")).resolve()
+    return any(folder and real_path.is_relative_to(folder.resolve()) for folder in chosen)
+
+
+def _needs_consent(permission: Permission, composed: Composed, file: Path) -> bool:
+    """Returns whether a stored recipe's permission is neither harmless nor the user's choice."""
+    overridden_keys = {key.replace("/", ".") for key in composed.typed}
+    if permission.key in overridden_keys or permission.description == _HARMLESS_CALLBACK:
+        return False
+    if permission.content[0] in _DESTINATION_KEYS:
+        return not _is_in_chosen_output_dir(permission.key, composed, file)
+    return True
 
 
 def require_for_recipe(composed: Composed, trust_code: bool, trains: bool = True) -> None:
-    """For `recipe=RUN` and a sweep's `best.yaml`. Any other recipe is the user's own word."""
-    by_folder = Path(str(composed.typed.get("recipe"))).expanduser().is_dir()
-    typed = {key.replace("/", ".") for key in composed.typed}
-    for file in (each.path for each in composed.files if each.group == "recipe"):
-        if not (may_be_stored(file) or (by_folder and file.name == RECIPE)):
+    """Refuses a run's or a sweep's stored recipe if it needs a permission that is not granted.
+
+    Any other recipe file is the user's own, and needs none. `trust_code` grants the permissions.
+    Hydra's settings are checked only if the command `trains`.
+    """
+    is_named_by_folder = Path(str(composed.typed.get("recipe"))).expanduser().is_dir()
+    recipe_files = [source.path for source in composed.files if source.group == "recipe"]
+    for file in recipe_files:
+        if not (may_be_stored(file) or (is_named_by_folder and file.name == RECIPE)):
             continue
-        asked = [
-            *recipe_code.of_recipe(composed.recipe),
-            *_of_stages(composed.recipe, composed.library),
-            *_of_stored_file(file),
+        requested = [
+            *recipe_code.recipe_permissions(composed.recipe),
+            *_stage_permissions(composed.recipe, composed.library),
+            *_stored_file_permissions(file),
         ]
         if trains:
-            asked += [*recipe_code.of_hydra(composed.hydra), *_for_hydra(file)]
+            requested += recipe_code.hydra_permissions(composed.hydra)
+            requested += _hydra_section_permissions(file)
         needed = [
-            each
-            for each in asked
-            if each.key not in typed
-            and each.description != _HARMLESS
-            and not (each.content[0] in _DESTINATIONS and _writes_nearby(each.key, composed, file))
+            permission for permission in requested if _needs_consent(permission, composed, file)
         ]
         if trust_code:
-            grant([*needed, *_of_exports(Run(file.parent))])
-        _refuse(file.parent, not_granted(needed))
+            grant([*needed, *_permissions_of_exports(Run(file.parent))])
+        _refuse_if_any(file.parent, not_granted(needed))
 
 
 def remember_recipe(recipe: Recipe) -> None:
-    """The user has asked for this pinned recipe, so its run may use their code and folders again.
+    """Grants the permissions for the user's own code and folders in a recipe that they train.
 
-    Code from elsewhere, such as a library's function or a model's, needs a yes of its own.
+    The stored run can then use them again without asking. Code from outside the working folder,
+    such as a library's function or a model's code, still needs separate consent.
     """
-    for key, entries in recipe_code.entries_of(recipe).items():
-        own = [each for each in entries if recipe_code.is_in_working_folder(each)]
-        grant(recipe_code.of_entries(key, own))
-    for key, path in zip(_DESTINATIONS, (recipe.output_dir, recipe.backup.dir), strict=True):
+    for key, entries in recipe_code.code_entries(recipe).items():
+        local_entries = [entry for entry in entries if recipe_code.is_in_working_folder(entry)]
+        grant(recipe_code.entry_permissions(key, local_entries))
+    for key, path in zip(_DESTINATION_KEYS, (recipe.output_dir, recipe.backup.dir), strict=True):
         if path:
-            grant([_destination(key, escape(path))])
+            grant([_destination_permission(key, escape(path))])
 
 
 def remember_export(folder: Path) -> None:
-    """For one that was just written, whose code came from a base that was allowed to run."""
-    grant(recipe_code.of_export(folder))
+    """Allows the code in a newly written export, because it came from a base that was allowed."""
+    grant(recipe_code.export_permissions(folder))
 
 
 def remember_best_recipe(file: Path, composed: Composed) -> None:
-    """For a `best.yaml` that was just written from the user's own recipe."""
-    grant([*_of_stored_file(file), *_of_stages(composed.recipe, composed.library)])
+    """Grants what a sweep's new `best.yaml` needs, because it came from the user's own recipe."""
+    grant([*_stored_file_permissions(file), *_stage_permissions(composed.recipe, composed.library)])

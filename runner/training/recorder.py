@@ -1,27 +1,19 @@
-"""All that a training run writes and shows: its folder, summary, metrics, alerts and progress.
+"""Writes the records of a training run: its folder, summary, metrics, checkpoints and alerts.
 
 Only rank 0 has a recorder.
 """
 
 import json
-import logging
 import math
-import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from transformers import TrainingArguments
 
 from runner.config.private import hide, public_name
 from runner.config.saved import RECIPE
-from runner.config.schema import Recipe
-from runner.config.scores import name_of
 from runner.config.yaml_files import recipe_to_yaml
 from runner.errors import Diverged, RunFailed, RunnerError, first_line
 from runner.model import runtime
@@ -30,73 +22,26 @@ from runner.model.traits import CausalLM
 from runner.runs import storage
 from runner.runs.cache import digest_value
 from runner.runs.checkpoints import Checkpoints, read_state
-from runner.runs.folder import IDENTITY, METRICS, ROW_SCORES, Run, RunLog
-from runner.runs.identity import why_new
+from runner.runs.folder import IDENTITY, LOG, METRICS, ROW_SCORES, RunLog
+from runner.runs.identity import explain_new_run
 from runner.runs.lineage import lineage_of
 from runner.runs.request import Request
-from runner.runs.summary import Alert, Counters, Summary, Usage, Verification
+from runner.runs.summary import Alert, Summary, Usage, Verification
 from runner.scoring.intervals import intervals_of
-from runner.scoring.metrics import metric_named
-from runner.system.console import count, log, screen
+from runner.system.console import count, log
+from runner.training.progress_display import ProgressDisplay
 from runner.training.trackers import Tracker, open_tracker
 
-
-class Display:
-    def __init__(self, run: Run, recipe: Recipe, steps: int) -> None:
-        self._scores = [*recipe.objective.scores, recipe.best_by, recipe.sweep.metric]
-        rewards = (f"train_{name_of(each)}" for each in recipe.rewards)
-        self._figures = {
-            "train_reward",
-            *rewards,
-            "answer_tokens",
-            "equal_groups",
-            "train_accuracy",
-        }
-        self._run, self._steps, self._status, self._next_showing = run, steps, "", 0.0
-        self._live = sys.stderr.isatty() and screen.level <= logging.INFO
-        self._bar = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(bar_width=20),
-            MofNCompleteColumn(),
-            TextColumn("{task.fields[status]}"),
-            console=Console(stderr=True),
-            transient=True,
-            disable=not self._live,
-            refresh_per_second=4,
-        )
-        self._task = self._bar.add_task(recipe.name, total=steps, status="")
-
-    def start(self) -> None:
-        self._bar.start()
-
-    def advance(self, counters: Counters, loss: float) -> None:
-        step = counters.steps
-        left = timedelta(seconds=round((self._steps - step) * counters.training_seconds / step))
-        self._status = f"{counters.tokens_per_second:,.0f} tokens/s  {left} left"
-        self._bar.update(self._task, completed=step, status=f"loss {loss:.4f}  {self._status}")
-        if (now := time.monotonic()) >= self._next_showing:
-            self._run.show_step(step)
-            self._next_showing = now + 1
-
-    def show(self, row: dict[str, Any]) -> None:
-        parts = [f"step {row['step']}/{self._steps}"]
-        if "loss" in row:
-            parts += [f"loss {row['loss']:.4f}", self._status]
-        parts += [f"{name} {x:.3g}" for name, x in row.items() if name in self._figures]
-        parts += [f"{metric_named(n).title} {x:.4f}" for n, x in row.items() if n in self._scores]
-        log.log(logging.DEBUG if self._live else logging.INFO, "  ".join(parts))
-
-    def close(self) -> None:
-        self._run.show_step(None)
-        self._bar.stop()
-
-
-_LOSS_TOO_HIGH, _NO_SIGNAL = "Loss too high", "No learning signal"
+_LOSS_TOO_HIGH = "Loss too high"
+_NO_SIGNAL = "No learning signal"
 _STEPS_WITHOUT_SIGNAL = 10
 
 
-def _first_summary(plan: RunPlan, stored: dict[str, Any]) -> Summary:
-    recipe, data, held_out_hash = plan.recipe, plan.data, plan.scan.held_out_hash
+def _initial_summary(plan: RunPlan, stored: dict[str, Any]) -> Summary:
+    """Returns the summary that a run starts with. `stored` is a checkpoint's state, or empty."""
+    recipe = plan.recipe
+    data = plan.data
+    held_out_hash = plan.scan.held_out_hash
     if held_out_hash and data.counts.template:
         held_out_hash = digest_value([held_out_hash, recipe.data.loss_on])
     return Summary(
@@ -124,59 +69,73 @@ def _first_summary(plan: RunPlan, stored: dict[str, Any]) -> Summary:
 
 
 class Recorder:
-    """Opens the run's folder: new, or back at its last good checkpoint.
+    """A context manager that writes everything that a run records while it trains.
 
-    However the `with` block ends, the summary says so. It is for the holder of the run's lock.
+    Creating a recorder makes the run's folder, or rewinds the folder to its last good checkpoint.
+    Leaving the `with` block saves how the run ended. The caller must hold the run's lock.
     """
 
     def __init__(self, plan: RunPlan, request: Request, run_log: RunLog) -> None:
-        resolved, self._recipe, self._group = plan.resolved, plan.recipe, request.group
+        resolved = plan.resolved
+        self._recipe = plan.recipe
+        self._tracker_group = request.group
         if request.fresh:
             Checkpoints(resolved).set_aside()
-        elif reason := why_new(resolved):
+        elif reason := explain_new_run(resolved):
             log.info(reason)
-        self.run, self._checkpoints = resolved.run, Checkpoints(resolved)
+        self.run = resolved.run
+        self._checkpoints = Checkpoints(resolved)
         self.resumed_from = self._checkpoints.rewind()
+        """The folder of the checkpoint that training resumes from, or None at step 0."""
         self.stored = read_state(self.resumed_from) if self.resumed_from else {}
-        """The state that the checkpoint holds. Each part takes its own keys from it."""
-        is_extra = (
-            self.stored.get("pausing") and self.stored["steps"] % plan.recipe.train.save_every
-        )
-        self._only_for_pause = self.resumed_from if is_extra else None
+        """The state saved in the checkpoint that training resumes from. It is empty at step 0."""
+        # A checkpoint that was saved only because a sweep paused the run is replaced by the next.
+        self._pause_checkpoint = None
+        if self.stored.get("pausing") and self.stored["steps"] % plan.recipe.train.save_every:
+            self._pause_checkpoint = self.resumed_from
         storage.write_text(self.run.path / RECIPE, recipe_to_yaml(plan.recipe))
         storage.write_text(self.run.path / IDENTITY, json.dumps(resolved.public_settings, indent=2))
         run_log.write_to(self.run)
-        self.summary = _first_summary(plan, self.stored)
-        # When the run would have begun, had this process done all of it.
-        self._began = run_log.opened - self.summary.elapsed_seconds
-        self.display = Display(self.run, plan.recipe, plan.batches.steps)
+        self.summary = _initial_summary(plan, self.stored)
+        # The start is moved back by the time that the run took before this process resumed it.
+        self._start_time = run_log.opened - self.summary.elapsed_seconds
+        self.display = ProgressDisplay(self.run, plan.recipe, plan.batches.steps)
         self._tracker = Tracker()
 
     def __enter__(self) -> Self:
-        self.run.save_summary(self.summary)
+        self._save_summary()
         return self
 
     def start(self, args: TrainingArguments, model: CausalLM) -> None:
-        """The tracker gets the run from its first step, so that each step shows there once."""
+        """Starts the progress display and the tracker.
+
+        A resumed run replays its earlier metrics and alerts, so that the tracker has every step.
+        """
         self.display.start()
-        self._tracker = open_tracker(self._recipe, self.run, self._group, args, model)
+        self._tracker = open_tracker(self._recipe, self.run, self._tracker_group, args, model)
         for row in self.run.metrics:
             self._tracker.log(row)
         for alert in self.summary.alerts:
             self._tracker.alert(alert)
 
     def record(self, row: dict[str, Any]) -> None:
-        file, alerts = self.run.path / METRICS, self._recipe.alerts
+        """Sends a row to `metrics.jsonl`, the tracker and the display, and checks its loss."""
+        file = self.run.path / METRICS
         with storage.explaining(file), file.open("a", encoding="utf-8") as metrics:
             metrics.write(json.dumps(row) + "\n")
         self._tracker.log(row)
         self.display.show(row)
-        watched = alerts.loss_above is not None and row["step"] >= alerts.after_step
-        if watched and "loss" in row and row["loss"] > alerts.loss_above:
+        alerts = self._recipe.alerts
+        is_watched = alerts.loss_above is not None and row["step"] >= alerts.after_step
+        if is_watched and "loss" in row and row["loss"] > alerts.loss_above:
             text = f"{row['loss']:.4f} is above {alerts.loss_above:g}."
             self._warn_once(row["step"], _LOSS_TOO_HIGH, text)
 
     def watch_signal(self, step: int, steps_without: int, done: bool) -> None:
+        """Warns once if GRPO has had no learning signal for many steps, or for the whole run.
+
+        `steps_without` counts the latest steps in which each prompt's samples had equal rewards.
+        """
         if steps_without >= _STEPS_WITHOUT_SIGNAL or (done and steps_without == step):
             text = (
                 f"for {count(steps_without, 'step')}, each prompt's samples all had the same "
@@ -186,59 +145,91 @@ class Recorder:
             )
             self._warn_once(step, _NO_SIGNAL, text)
 
-    def _warn_once(self, step: int, title: str, text: str) -> None:
-        if all(alert.title != title for alert in self.summary.alerts):
-            self._alert(Alert(step=step, level="warn", title=title, text=text))
-
     def save_checkpoint(self, state: dict[str, Any], save_tensors: Callable[[Path], None]) -> None:
-        self.summary = summary = self.summary.updated(state)
-        self._report_backups(wait=False)
-        peak, summary.peak_memory_percent = runtime.peak_memory(self._recipe.hardware)
-        summary.peak_memory_mb = round(max(peak, summary.peak_memory_mb or 0), 1)
-        summary.elapsed_seconds = time.monotonic() - self._began
-        usage, keep = summary.model_dump(include={*Usage.model_fields}), self._to_keep(state)
-        self._checkpoints.write(state | usage, save_tensors, keep, self._only_for_pause)
-        self._only_for_pause = None
-        self.run.save_summary(summary)
+        """Writes a checkpoint of the trainer's `state`, and saves the updated summary.
 
-    def _to_keep(self, state: dict[str, Any]) -> int:
-        """At a pause, the checkpoints that later ones will push out go at once."""
-        train, planned = self._recipe.train, self.summary.planned_steps or 0
-        to_come = math.ceil(planned / train.save_every) - state["steps"] // train.save_every
-        return max(1, train.keep_checkpoints - to_come * state["pausing"])
+        `save_tensors` writes the weights and the optimizer into the folder that it is given.
+        """
+        self.summary = self.summary.updated(state)
+        self._report_backup_failures(wait=False)
+        self._update_usage()
+        usage = self.summary.model_dump(include=set(Usage.model_fields))
+        keep = self._checkpoints_to_keep(state)
+        self._checkpoints.write(state | usage, save_tensors, keep, self._pause_checkpoint)
+        self._pause_checkpoint = None
+        self._save_summary()
 
     def stop(self, state: dict[str, Any]) -> None:
-        """Training has ended, for whatever reason, in this state."""
+        """Takes the trainer's last `state` when its loop ends, for whatever reason.
+
+        If training is complete, this also writes the per-row scores and computes their intervals.
+        The status is "paused" until `finish` or an error changes it.
+        """
         self.summary = self.summary.updated(state | {"status": "paused"})
         self.display.close()
-        self._report_backups(wait=True)
-        if state["done"] and (rows := state["row_scores"])["rows"]:
-            storage.write_text(self.run.path / ROW_SCORES, json.dumps(rows))
-            self.summary.intervals = intervals_of(rows["rows"], self._recipe.scorers)
-            self.summary.initial_intervals = intervals_of(
-                rows["initial_rows"], self._recipe.scorers
-            )
+        self._report_backup_failures(wait=True)
+        if state["done"] and state["row_scores"]["rows"]:
+            row_scores = state["row_scores"]
+            storage.write_text(self.run.path / ROW_SCORES, json.dumps(row_scores))
+            scorers = self._recipe.scorers
+            self.summary.intervals = intervals_of(row_scores["rows"], scorers)
+            self.summary.initial_intervals = intervals_of(row_scores["initial_rows"], scorers)
 
     def finish(self, exports: dict[str, Verification]) -> None:
-        self.summary.exports, self.summary.status = exports, "finished"
-        self.summary.elapsed_seconds = time.monotonic() - self._began
+        """Marks the run as finished, and records how each of its exports was verified."""
+        self.summary.exports = exports
+        self.summary.status = "finished"
+        self.summary.elapsed_seconds = time.monotonic() - self._start_time
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        unexpected = isinstance(error, Exception) and not isinstance(error, RunnerError)
+        """Saves the summary and closes the tracker. An unexpected error becomes `RunFailed`."""
+        if error:
+            self._record_error(error)
+        try:
+            self._save_summary()
+        except RunFailed:
+            if not error:  # A full disk must not hide the error that stopped the run.
+                raise
+        self._tracker.close(self.summary.status)
+        if isinstance(error, Exception) and not isinstance(error, RunnerError):
+            raise RunFailed(f"{self.summary.error}\nDetails: {self.run.path / LOG}") from error
+
+    def _save_summary(self) -> None:
+        self.run.save_summary(self.summary, self._recipe.private)
+
+    def _update_usage(self) -> None:
+        """Brings the summary's peak memory and elapsed time up to date."""
+        summary = self.summary
+        peak_mb, summary.peak_memory_percent = runtime.peak_memory(self._recipe.hardware)
+        summary.peak_memory_mb = round(max(peak_mb, summary.peak_memory_mb or 0), 1)
+        summary.elapsed_seconds = time.monotonic() - self._start_time
+
+    def _checkpoints_to_keep(self, state: dict[str, Any]) -> int:
+        """Returns how many of the newest checkpoints to keep after this save.
+
+        A run that a sweep pauses frees disk early: it drops the checkpoints that its remaining
+        saves would push out anyway.
+        """
+        train = self._recipe.train
+        keep = train.keep_checkpoints
+        if state["pausing"]:
+            planned_saves = math.ceil((self.summary.planned_steps or 0) / train.save_every)
+            remaining_saves = planned_saves - state["steps"] // train.save_every
+            keep -= remaining_saves
+        return max(1, keep)
+
+    def _record_error(self, error: BaseException) -> None:
+        """Sets the summary's status and message from the error or signal that stopped the run."""
         if isinstance(error, Diverged):
             self._alert_on_divergence(error)
-        if error:
-            log.debug("The run stopped", exc_info=error)
-            self.summary.status = "failed" if isinstance(error, Exception) else "interrupted"
-        if isinstance(error, Exception):
-            self.summary.error = f"{type(error).__name__}: " * unexpected + first_line(error)
-        with suppress(*[RunFailed] * bool(error)):  # A full disk must not hide the first error.
-            self.run.save_summary(self.summary)
-        self._tracker.close(self.summary.status)
-        if unexpected:
-            raise RunFailed(
-                f"{self.summary.error}\nDetails: {self.run.path / 'run.log'}"
-            ) from error
+        log.debug("The run stopped", exc_info=error)
+        if not isinstance(error, Exception):
+            self.summary.status = "interrupted"
+            return
+        self.summary.status = "failed"
+        self.summary.error = first_line(error)
+        if not isinstance(error, RunnerError):
+            self.summary.error = f"{type(error).__name__}: {self.summary.error}"
 
     def _alert(self, alert: Alert) -> None:
         alert.text = hide(self._recipe.private, alert.text)
@@ -246,16 +237,22 @@ class Recorder:
         self._tracker.alert(alert)
         log.warning(f"{alert.title} at step {alert.step}: {alert.text}")
 
-    def _alert_on_divergence(self, error: Diverged) -> None:
-        what, value, step = error.args
-        advice = ["a lower train.learning_rate"] if self.summary.steps else []
-        if self._recipe.hardware.precision == "fp16":
-            advice.insert(0, "hardware.precision=bf16 or fp32, as some models overflow in fp16")
-        hint = f"Try {', or '.join(advice)}" if advice else "The base model gives that untrained"
-        title, text = f"Non-finite {what}", f"it is {value}. {hint}."
-        self._alert(Alert(step=step, level="error", title=title, text=text))
+    def _warn_once(self, step: int, title: str, text: str) -> None:
+        if all(alert.title != title for alert in self.summary.alerts):
+            self._alert(Alert(step=step, level="warn", title=title, text=text))
 
-    def _report_backups(self, wait: bool) -> None:
+    def _alert_on_divergence(self, error: Diverged) -> None:
+        quantity, value, step = error.args
+        advice = []
+        if self._recipe.hardware.precision == "fp16":
+            advice.append("hardware.precision=bf16 or fp32, as some models overflow in fp16")
+        if self.summary.steps:
+            advice.append("a lower train.learning_rate")
+        hint = f"Try {', or '.join(advice)}" if advice else "The base model gives that untrained"
+        text = f"it is {value}. {hint}."
+        self._alert(Alert(step=step, level="error", title=f"Non-finite {quantity}", text=text))
+
+    def _report_backup_failures(self, wait: bool) -> None:
         for failure in self._checkpoints.backup_failures(wait):
             step = self.summary.steps
             self._alert(Alert(step=step, level="warn", title="Backup failed", text=failure))
