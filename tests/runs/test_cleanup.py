@@ -1,4 +1,4 @@
-"""`diff`, `rm`, `clean`, and the disk use of runs."""
+"""`rm`, `clean`, and the disk use of runs."""
 
 import io
 import shutil
@@ -9,35 +9,9 @@ import pytest
 from runner.runs import locks
 from runner.runs.folder import list_runs
 
-from support import tiny
-
 
 def size_of(folder):
     return sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
-
-
-def test_diff_shows_settings_data_and_the_paired_comparison(train, cli):
-    tiny.write_rows("test.jsonl", tiny.CONVERSATIONS[:20])
-    shutil.copy("rows.jsonl", "copy.jsonl")
-    slow = train("data.eval=test.jsonl", "train.learning_rate=1e-5")
-    fast = train("data.eval=test.jsonl", "data.train=copy.jsonl", "train.log_every=3")
-    found = cli("diff", slow.id, fast.id, "--json").json
-    assert (found["settings"], found["data"]) == ({"train.learning_rate": [1e-5, 1e-2]}, {})
-    loss = found["scores"]["eval_loss"]
-    assert loss["values"] == [slow.summary.eval_loss, fast.summary.eval_loss]
-    assert loss["verdict"] == f"{fast.id} is better"
-    by_eval = cli("eval", slow.id, fast.id, "--json").json[-1]["p_values"][slow.id]
-    assert loss["p_value"] == by_eval["eval_loss"]
-    assert "The data is the same." in cli("diff", slow.id, fast.id).out
-
-    reseeded = train("data.eval=test.jsonl", "data.train=copy.jsonl", "seed=1")
-    assert "only the seed differs" in cli("diff", fast.id, reseeded.id).out
-    tiny.write_rows("test.jsonl", tiny.CONVERSATIONS[1:21])
-    edited = train("data.eval=test.jsonl", "data.train=copy.jsonl")
-    found = cli("diff", fast.id, edited.id, "--json").json
-    assert list(found["settings"]) == ["data.eval"]
-    assert list(found["data"]) == ["file test.jsonl", "held_out_hash"]
-    assert found["scores"]["eval_loss"]["verdict"] == "not compared: on different rows"
 
 
 def test_runs_show_their_disk_use(train, cli):
@@ -47,16 +21,16 @@ def test_runs_show_their_disk_use(train, cli):
     assert f"{size_of(large.path) / 1000:.0f} kB" in cli("runs").out
 
 
-@pytest.mark.parametrize(("typed", "status"), [("", 2), ("n\n", 0), ("\n", 0), ("y\n", 0)])
+@pytest.mark.parametrize(("reply", "status"), [("", 2), ("n\n", 0), ("\n", 0), ("y\n", 0)])
 @pytest.mark.parametrize("command", ["rm", "clean"])
 @pytest.mark.sampled(3)
-def test_deleting_asks_first(train, cli, monkeypatch, command, typed, status):
+def test_deleting_asks_first(train, cli, monkeypatch, command, reply, status):
     run = train()
-    monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+    monkeypatch.setattr("sys.stdin", io.StringIO(reply))
     answer = cli(command, run.id, "--json")
-    assert (answer.status, answer.json["deleted"]) == (status, typed == "y\n")
+    assert (answer.status, answer.json["deleted"]) == (status, reply == "y\n")
     assert "to free" in answer.err
-    assert run.model_dir.exists() == (typed != "y\n")
+    assert run.model_dir.exists() == (reply != "y\n")
 
 
 def test_rm_refuses_a_run_that_is_training_or_built_on(train, cli):

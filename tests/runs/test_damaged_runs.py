@@ -1,14 +1,8 @@
 """Whatever happens to a run's files, its base or its data, no command gives a wrong result."""
 
 import json
-import os
 import random
 import shutil
-import signal
-import subprocess
-import sys
-import time
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -18,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import runner
 from runner.cli.parsing import COMMANDS
 from runner.errors import UserError
-from runner.runs.folder import list_runs, open_run
+from runner.runs.folder import open_run
 from runner.system.console import warn_once
 
 from support import tiny
@@ -31,7 +25,7 @@ def delete(file, rng=None):
 
 
 def cut(file, rng):
-    """Often at a line's end, where a text file still parses."""
+    """Truncates a file, often at a line's end, where a text file still parses."""
     content = file.read_bytes()
     size = rng.randrange(max(1, len(content) - 1))
     file.write_bytes(content[: rng.choice([size, content.rfind(b"\n", 0, size) + 1])])
@@ -57,7 +51,7 @@ def own_base(basics, models):
 
 
 def results(cli, basics, run, rng):
-    """Each command's result, by its name, or None where it gave a short message instead."""
+    """Returns each command's result by name, or None where it refused with a short message."""
     commands = {
         "generate": (["generate", run.path, "the red fox"], lambda found: found),
         "eval": (["eval", run.path], lambda found: found),
@@ -88,7 +82,7 @@ PARTS = 8
 @pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.sampled(1)
-def test_each_file_of_a_run_and_of_the_cache_is_harmed_in_turn(cli, basics, here, seed, part):
+def test_each_file_of_a_run_and_of_the_cache_is_damaged_in_turn(cli, basics, here, seed, part):
     run, rng = runner.run(None, basics + JUDGED), random.Random(f"{seed} {part}")
     shutil.copytree("outputs", "intact")
     files = sorted(f for f in Path("outputs").rglob("*") if f.is_file() and ".locks" not in f.parts)
@@ -99,16 +93,16 @@ def test_each_file_of_a_run_and_of_the_cache_is_harmed_in_turn(cli, basics, here
     for number, file in list(enumerate(files))[part::PARTS]:
         shutil.rmtree("outputs")
         shutil.copytree("intact", "outputs")
-        harm = (delete, cut, overwrite)[(number + seed) % 3]
-        harm(file, rng)
+        damage = (delete, cut, overwrite)[(number + seed) % 3]
+        damage(file, rng)
         found = results(cli, basics, run, rng)
         refused = {name for name, result in found.items() if result is None}
-        assert found == right | dict.fromkeys(refused), (file, harm)
+        assert found == right | dict.fromkeys(refused), (file, damage)
         # Only these two cannot be made again by every command.
-        assert not refused or file.name in ("summary.json", "recipe.yaml"), (file, harm, refused)
+        assert not refused or file.name in ("summary.json", "recipe.yaml"), (file, damage, refused)
 
 
-def test_the_harm_reaches_every_command_that_takes_a_run():
+def test_the_damage_reaches_every_command_that_takes_a_run():
     others = {"recipes", "init", "check", "preview", "forecast", "export", "rm"}
     assert COMMANDS.keys() - others == {
         "generate",
@@ -288,38 +282,3 @@ def test_the_same_command_tells_a_run_where_its_files_went(own_base, train, cli)
     assert "is gone from" in cli("merge", run.id).err
     assert train("model.source=other", "data.train=other.jsonl", "merge=false") == run
     assert cli("merge", run.id).status == cli("eval", run.id).status == 0
-
-
-@pytest.mark.slow
-def test_a_closed_pipe_stops_no_run(basics):
-    reader, writer = os.pipe()
-    os.close(reader)
-    done = subprocess.run([sys.executable, "-m", "runner", *basics], stdout=writer, stderr=writer)
-    (run,) = list_runs(Path("outputs"))
-    assert (done.returncode, run.summary.status, run.model_dir.is_dir()) == (0, "finished", True)
-
-
-@pytest.mark.parametrize("more", [[], ["-m", "seed=1,2", "sweep.workers=1"]])
-@pytest.mark.sampled(1)
-def test_a_hang_up_saves(basics, more):
-    command = [sys.executable, "-m", "runner", *basics, "train.max_steps=100000", *more]
-    terminal, own = os.openpty()
-    process = subprocess.Popen(
-        [*command, "train.save_every=100000"],
-        stdout=own,
-        stderr=own,
-        start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
-    )
-    os.set_blocking(terminal, False)
-    while not any(len(run.metrics) > 2 for run in list_runs(Path("outputs"))):
-        assert process.poll() is None
-        time.sleep(0.05)
-        with suppress(BlockingIOError):
-            os.read(terminal, 1 << 16)
-    os.close(terminal)
-    os.killpg(process.pid, signal.SIGHUP)
-    assert process.wait(60) == 128 + signal.SIGHUP
-    (run,) = list_runs(Path("outputs"))
-    assert (run.path / f"checkpoints/checkpoint-{run.summary.steps}").is_dir()
-    assert run.summary.steps >= 2

@@ -19,6 +19,7 @@ from runner.config.schema import Model
 from runner.errors import RunFailed, UserError
 from runner.model.base import load_weights
 from runner.runs import hub
+from runner.runs.recipe_code import model_permissions
 
 from support import tiny
 
@@ -43,7 +44,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", len(body))
         self.end_headers()
         if self.command == "GET":
-            server.sent.append(name * bool(body))
+            if body:
+                server.sent.append(name)
             self.wfile.write(body)
 
     do_HEAD = do_GET
@@ -53,7 +55,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def point_at(monkeypatch, port):
-    """This process, and those that it starts."""
+    """Points this process, and those that it starts, at a Hub on this loopback port."""
     address, cache = f"http://127.0.0.1:{port}", str(Path("cache").absolute())
     template = address + "/{repo_id}/resolve/{revision}/{filename}"
     values = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template}
@@ -146,7 +148,7 @@ def test_each_refusal_gets_its_own_cause_and_a_retry_goes_on(server, file, refus
     server.refusals = {}
     fetch()
     assert hub.has_weights(MODEL)
-    assert len(set(filter(None, server.sent))) == len(list(filter(None, server.sent)))
+    assert len(set(server.sent)) == len(server.sent)
 
 
 @pytest.mark.parametrize("key", ["model.source", "data.train"])
@@ -177,3 +179,45 @@ def test_only_a_model_without_safetensors_is_said_to_have_none(server):
     assert "pytorch_model.bin" not in server.sent
     hub.fetch_weights(MODEL.model_copy(update={"allow_pickle": True}))
     assert "pytorch_model.bin" in server.sent
+
+
+def test_the_cached_commit_is_used_without_asking_the_hub(server):
+    assert not (hub.folder_of("some/model", COMMIT) / "config.json").exists()
+    # The server has no README.md, so the data set gets a commit in the cache but no files.
+    for kind in ("model", "dataset"):
+        assert hub.commit_of("some/model", None, kind) == COMMIT
+        server.asked.clear()
+        assert (hub.commit_of("some/model", None, kind), server.asked) == (COMMIT, [])
+    assert (hub.folder_of("some/model", COMMIT) / "config.json").is_file()
+
+
+def test_a_file_that_the_hub_lacks_is_asked_for_once(server):
+    hub.fetch_processor("some/model", COMMIT)
+    assert server.asked
+    server.asked.clear()
+    hub.fetch_processor("some/model", COMMIT)
+    assert server.asked == []
+
+
+def test_a_name_that_the_hub_forbids_is_wrong_input(server):
+    with pytest.raises(UserError, match="some/a--b"):
+        hub.commit_of("some/a--b", None)
+    with pytest.raises(UserError, match="some/a--b"):
+        hub.fetch_tokenizer("some/a--b", COMMIT)
+
+
+def test_a_model_that_is_not_cached_yet_and_has_no_code_needs_no_consent(server):
+    assert list(model_permissions(MODEL.model_copy(update={"trust_remote_code": True}))) == []
+
+
+def test_a_finished_run_on_a_hub_model_needs_neither_the_hub_nor_a_model_library(
+    server, cli, basics
+):
+    settings = [*basics, "model.source=some/model", "--json"]
+    run_id = cli(*settings).json["id"]
+    server.asked.clear()
+    line = [sys.executable, "-X", "importtime", "-m", "runner", *settings]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert (json.loads(done.stdout)["id"], server.asked) == (run_id, [])
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert not imported & {"torch", "transformers"}

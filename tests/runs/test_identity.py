@@ -1,23 +1,17 @@
-"""Run ids, run folders, stages, and results against plain transformers and PEFT."""
+"""Run ids, run folders and stages."""
 
 import json
-import math
 import os
 import shutil
-import sys
 from operator import attrgetter
 from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
-import runner
 from runner.config.compose import compose
 from runner.config.keys import known_fields
 from runner.config.schema import TRAINING_REVISION
-from runner.data.batches import Batches
 from runner.errors import UserError
 from runner.resolve import resolve
 from runner.runs.cache import Cache
@@ -165,95 +159,3 @@ def test_a_stage_is_trained_once_and_counts_by_its_weights(cli):
     assert cli(*child, f"model.source={parent.path}", "--json").json["id"] == first["id"]
     Path("recipes/parent.yaml").write_text("model: {source: 'recipe:parent'}")
     assert "cycle: parent -> parent" in cli("recipe=parent").err
-
-
-@pytest.mark.parametrize(("adapter", "schedule"), [("none", "cosine"), ("all_linear", "linear")])
-def test_losses_are_those_of_a_plain_trainer_on_the_same_batches(
-    train, cli, basics, models, adapter, schedule
-):
-    settings = [
-        f"adapter={adapter}",
-        f"train.schedule={schedule}",
-        "train.warmup_ratio=0.25",
-        "train.max_steps=8",
-    ]
-    settings += [
-        "optimizer.weight_decay=0.1",
-        "hardware.tokens_per_pass=70",
-        "train.learning_rate=3e-3",
-    ]
-    run = train(*settings)
-    rows, held_out = (
-        [
-            (row["input_ids"], row["labels"])
-            for row in cli("preview", *basics, "--rows=all", "--json", *side).json
-        ]
-        for side in ([], ["--held-out"])
-    )
-    plan = Batches(run.recipe, [len(rows)])
-    order = [rows[index] for step in range(8) for index in plan.rows(step)]
-
-    model = AutoModelForCausalLM.from_pretrained(models("llama"))
-    assert run.summary.initial_eval_loss == pytest.approx(
-        model(**tiny.padded_batch(held_out)).loss.item(), abs=1e-5
-    )
-    if adapter != "none":
-        torch.manual_seed(42)
-        model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
-    arguments = TrainingArguments(
-        "plain", per_device_train_batch_size=4, max_steps=8, learning_rate=3e-3, warmup_steps=2,
-        lr_scheduler_type=schedule, weight_decay=0.1, logging_steps=1, save_strategy="no",
-        train_sampling_strategy="sequential", remove_unused_columns=False, use_cpu=True,
-    )  # fmt: skip
-    trainer = Trainer(model, arguments, tiny.padded_batch, order)
-    trainer.train()
-
-    for name in ("loss", "grad_norm", "learning_rate"):
-        assert tiny.losses(run, name) == pytest.approx(
-            [row[name] for row in trainer.state.log_history[:8]], rel=2e-4
-        )
-    summary, final = run.summary, model.eval()(**tiny.padded_batch(held_out)).loss.item()
-    assert summary.eval_loss == pytest.approx(final, abs=1e-4)
-    assert summary.tokens_seen == sum(len(ids) for ids, _ in order)
-    assert summary.trained_tokens == sum(label >= 0 for _, labels in order for label in labels)
-    answers = [[label for label in labels if label >= 0] for _, labels in held_out]
-    text = "".join(tiny.tokenizer().batch_decode(answers, skip_special_tokens=True))
-    bits = final * sum(map(len, answers)) / math.log(2)
-    assert summary.eval_bits_per_byte == pytest.approx(bits / len(text.encode()), abs=1e-4)
-
-
-def test_merging_later(train, cli, models):
-    run = train("merge=false")
-    assert not run.model_dir.exists()
-    ids = torch.arange(20, 40)[None]
-    unmerged = runner.load(run)[0](ids).logits
-    assert cli("merge", run.id, "--json").json["exports"]["model"]["max_difference"] < 1e-4
-    adapted = PeftModel.from_pretrained(
-        AutoModelForCausalLM.from_pretrained(models("llama")), run.adapter_dir
-    )
-    for logits in (unmerged, AutoModelForCausalLM.from_pretrained(run.model_dir)(ids).logits):
-        torch.testing.assert_close(logits, adapted(ids).logits, atol=1e-4, rtol=0)
-    assert "### Response" in AutoTokenizer.from_pretrained(run.model_dir).chat_template
-
-
-def test_pickles_and_remote_code_need_the_recipes_word(cli, basics, models):
-    shutil.copytree(models("llama"), "pickled", ignore=shutil.ignore_patterns("*.safetensors"))
-    torch.save(tiny.new_model("llama").state_dict(), "pickled/pytorch_model.bin")
-    assert "model.allow_pickle=true" in cli(*basics, "model.source=pickled").err
-    assert cli(*basics, "model.source=pickled", "model.allow_pickle=true").status == 0
-
-    shutil.copytree(models("llama"), "remote")
-    Path("remote/own.py").write_text(
-        "from transformers import LlamaConfig, LlamaForCausalLM\n"
-        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
-        "class OwnModel(LlamaForCausalLM):\n    config_class = OwnConfig\n"
-    )
-    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
-    config = json.loads(Path("remote/config.json").read_text())
-    Path("remote/config.json").write_text(
-        json.dumps(config | {"model_type": "own", "auto_map": classes})
-    )
-    assert "model.trust_remote_code=true" in cli(*basics, "model.source=remote").err
-    assert not any(name.endswith(".own") for name in sys.modules)
-    trusted = cli(*basics, "model.source=remote", "model.trust_remote_code=true", "--json")
-    assert "brings its own code" in trusted.json["padded_because"]

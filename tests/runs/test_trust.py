@@ -11,8 +11,10 @@ import yaml
 import runner
 from runner.config.compose import compose
 from runner.config.library import Library
+from runner.config.schema import Model
 from runner.errors import UserError
 from runner.runs.checksums import seal
+from runner.runs.recipe_code import model_permissions
 
 from support import tiny
 
@@ -39,7 +41,7 @@ def edit_recipe(run, **sections):
     file.write_text(yaml.safe_dump(stored))
 
 
-def test_a_runs_model_code_needs_a_yes_where_it_would_run(train, cli, mark):
+def test_a_runs_model_code_needs_consent_where_it_would_run(train, cli, mark):
     run = train()
     edit_recipe(run, model={"trust_remote_code": True, "allow_pickle": True})
     assert cli("generate", run.id, "the", "--compare").status == 0
@@ -60,7 +62,7 @@ def test_a_runs_model_code_needs_a_yes_where_it_would_run(train, cli, mark):
     assert mark.exists()
 
 
-def test_a_pickled_base_needs_a_yes(train, cli, models):
+def test_a_pickled_base_needs_consent(train, cli, models):
     import torch
 
     from support import tiny
@@ -179,7 +181,7 @@ def test_a_stage_and_best_yaml_hide_a_folder_from_the_environment(sweep, cli, mo
     assert "step 1/1" in Path(winner["path"], "run.log").read_text()
 
 
-def test_a_recipe_beside_the_users_own_log_is_their_own_word(cli, models):
+def test_a_recipe_beside_the_users_own_log_needs_no_consent(cli, models):
     lines = ["defaults: [override /tracker: none]", f"model: {{source: {models('llama')}}}"]
     tiny.write_rows("own.jsonl", tiny.CONVERSATIONS)
     Path("recipe.yaml").write_text("\n".join([*lines, "data: {train: own.jsonl}"]))
@@ -190,7 +192,7 @@ def test_a_recipe_beside_the_users_own_log_is_their_own_word(cli, models):
 
 @pytest.fixture
 def another_user(monkeypatch, tmp_path_factory):
-    """From this call on, commands are typed by someone who has trusted nothing."""
+    """Returns a function that switches to a user who has granted no permissions."""
     return lambda: monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("other")))
 
 
@@ -199,7 +201,9 @@ def asks(answer):
 
 
 @pytest.mark.parametrize("layout", ["beside", "linked", "no records"])
-def test_a_runs_metric_needs_a_yes_wherever_its_module_lies(train, cli, mark, another_user, layout):
+def test_a_runs_metric_needs_consent_wherever_its_module_lies(
+    train, cli, mark, another_user, layout
+):
     Path("theirs.py").write_text(MARKS + "def size(answer, row):\n    return len(answer)\n")
     run = train("metrics=[{_target_: theirs.size}]", "merge=false")
     assert cli("eval", run.id).status == 0
@@ -222,7 +226,7 @@ def test_a_runs_metric_needs_a_yes_wherever_its_module_lies(train, cli, mark, an
     assert all(asks(cli(*command)) for command in commands)
 
 
-def test_a_run_without_code_needs_no_yes_and_a_linked_outputs_works(train, cli, another_user):
+def test_a_run_without_code_needs_no_consent_and_a_linked_outputs_works(train, cli, another_user):
     Path("disk").mkdir()
     Path("outputs").symlink_to("disk")
     run = train("metrics=[exact_match]", "backup.dir=${output_dir}/backups", "merge=false")
@@ -245,7 +249,7 @@ def test_a_run_without_code_needs_no_yes_and_a_linked_outputs_works(train, cli, 
         {"sweep": {"over": {"backup.dir": ["VICTIM"]}}},
     ],
 )
-def test_a_runs_own_folders_and_variables_need_a_yes(train, cli, here, monkeypatch, edit):
+def test_a_runs_own_folders_and_variables_need_consent(train, cli, here, monkeypatch, edit):
     monkeypatch.setenv("SECRET", SECRET)
     (victim := here / "victim").mkdir()
     theirs = shutil.copytree(train("merge=false").path, here / "downloads" / "new" / "theirs")
@@ -267,7 +271,7 @@ def test_a_finished_run_is_not_written_to_through_a_link(train, cli, basics):
     assert not run.model_dir.exists()
 
 
-def test_a_typed_key_or_a_yes_lets_a_run_write_elsewhere(train, cli, another_user):
+def test_an_override_or_consent_lets_a_run_write_elsewhere(train, cli, another_user):
     run = train("merge=false", "backup.dir=backups")
     another_user()
     assert asks(cli(f"recipe={run.path}", "seed=1"))
@@ -332,3 +336,19 @@ def test_no_shipped_recipe_or_option_allows_code():
     for choice in choices:
         model = compose(choice).recipe.model
         assert (model.trust_remote_code, model.allow_pickle) == (False, False), choice
+
+
+def test_a_local_folder_with_a_hub_models_name_needs_consent_for_its_code(here, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(here / "hub"))
+    snapshot = here / "hub/models--some--model/snapshots" / ("a" * 40)
+    snapshot.mkdir(parents=True)
+    for name in ("config.json", "tokenizer_config.json"):
+        (snapshot / name).write_text("{}")
+    model = Model(source=["some/model"], revision="a" * 40, trust_remote_code=True)
+    assert list(model_permissions(model)) == []
+
+    Path("some/model").mkdir(parents=True)
+    Path("some/model/config.json").write_text('{"auto_map": {"AutoConfig": "own.OwnConfig"}}')
+    assert [permission.key for permission in model_permissions(model)] == [
+        "model.trust_remote_code"
+    ]
