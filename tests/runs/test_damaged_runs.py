@@ -16,6 +16,7 @@ from runner.runs.folder import open_run
 from runner.system.console import warn_once
 
 from support import tiny
+from support.paths import FIXTURES
 
 JUDGED = ["metrics=[exact_match]", "data.choices=auto", "train.max_steps=2", "train.save_every=1"]
 
@@ -250,7 +251,7 @@ def test_a_project_works_after_it_is_moved(here, models, cli, monkeypatch, how):
 
 
 def test_a_moved_project_of_the_first_release_opens_and_resumes(cli, here):
-    shutil.copytree(Path(__file__).parent / "fixtures/moved_project", here, dirs_exist_ok=True)
+    shutil.copytree(FIXTURES / "moved_project", here, dirs_exist_ok=True)
     winner, child, paused = map(open_run, ("ra96d487f4aae", "rced1f0692502", "r3832a174cfb2"))
     assert cli("merge", child.id).status == 0
     losses = [row["eval_loss"] for row in cli("eval", child.id, "--json").json]
