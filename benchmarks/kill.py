@@ -20,7 +20,7 @@ from pathlib import Path
 import runner
 from runner.runs.folder import Run, list_runs
 from runner.system.console import screen
-from runner.system.processes import Child, Died, ended
+from runner.system.processes import Child, ChildDied, ended
 
 SHARED = ["data.train=sample:instructions.jsonl", "hardware=cpu", "hardware.threads=1"]
 SHARED += ["train.max_steps=12", "train.batch_size=4", "train.save_every=2", "train.eval_every=5"]
@@ -70,7 +70,7 @@ def kill_once(job: partial[Run], output_dir: Path, phase: str, delay: float) -> 
     child.signal(signal.SIGKILL)
     outcome = child.outcome()
     child.join()
-    if isinstance(outcome, Died):
+    if isinstance(outcome, ChildDied):
         return phase_of(output_dir)
     if not isinstance(outcome, Run):
         raise outcome

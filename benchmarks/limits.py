@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from measuring import measure
 
-from runner.data.rows.row import MAX_ROW_BYTES
+from runner.data.files.records import MAX_ROW_BYTES
 
 REFUSED, READ = 2, 0
 

@@ -45,12 +45,12 @@ class Interrupted(KeyboardInterrupt):
         self.exit_status = 128 + signal_number
 
 
-REPORTED = (RunnerError, Interrupted)
+REPORTED_ERRORS = (RunnerError, Interrupted)
 """The errors that end a command with a short message instead of a traceback."""
 
 
 @contextmanager
-def as_sentence(place: str, *other_errors: type[Exception]) -> Iterator[None]:
+def prefix_errors(place: str, *other_errors: type[Exception]) -> Iterator[None]:
     """Puts `place` before the message of a `RunnerError` from the block, and a full stop after.
 
     An error of one of the types in `other_errors` is treated alike, and becomes a `UserError`.

@@ -19,7 +19,7 @@ from runner.scoring.comparison import (
     experiment_of,
 )
 from runner.scoring.eval_request import EvalRequest
-from runner.scoring.finished_runs import Job, Scored
+from runner.scoring.finished_runs import Scored, ScoringJob
 from runner.scoring.intervals import intervals_of, score, scores_of
 from runner.scoring.metrics import LOSS, Metric, metric_named
 
@@ -164,7 +164,7 @@ def evaluate(
         hardware = _hardware_of(case)
         if hardware.precision != "fp32" and recipe.merge and recipe.scorers:
             merge(case.run)  # The stored scores are of model/, which `clean` may have removed.
-        job = Job(case.run, recipe, case.sets, hardware, wants_predictions=wants_predictions)
+        job = ScoringJob(case.run, recipe, case.sets, hardware, wants_predictions=wants_predictions)
         key = _base_key(case, hardware)
         if recipe.model.source and key not in bases:
             bases[key] = Result(case, True, job.score(of_base=True))

@@ -67,7 +67,7 @@ def _with_stages_trained(recipe: Recipe, request: Request) -> ResolvedRecipe:
         _check_rows(resolved.recipe)
         stage_run = _run(resolved.stage, request.for_stage())
         resolved = resolve(resolved.based_on(stage_run.path), request.config_dir)
-    return resolved.under_todays_revision() if request.fresh else resolved
+    return resolved.under_current_revision() if request.fresh else resolved
 
 
 def _is_usable(resolved: ResolvedRecipe) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from runner.config.private import hide
 from runner.config.saved import RECIPE
 from runner.config.schema import Recipe
-from runner.config.scores import FORECAST_ERROR, OF_LOG_PROBS, name_of
+from runner.config.scores import FORECAST_ERROR, LOG_PROB_METRICS, name_of
 from runner.config.yaml_files import recipe_to_yaml
 from runner.errors import RunFailed, UserError, described
 from runner.export.card import updating_cards
@@ -50,7 +50,7 @@ def _has_lost_files(run: Run, recipe: Recipe) -> bool:
     wanted = {PREDICTIONS: answered, CHOICES: recipe.data.choices}
     if any(needed and not read_json(run.path / name) for name, needed in wanted.items()):
         return True
-    further = scores.keys() - {*OF_LOG_PROBS}
+    further = scores.keys() - {*LOG_PROB_METRICS}
     return bool(further - (read_json(run.path / ROW_SCORES) or {}).get("rows", {}).keys())
 
 
@@ -68,13 +68,13 @@ def _score(run: Run, recipe: Recipe) -> tuple[Rows, Rows, list[dict[str, Any]]]:
         return {}, {}, []
     import_quietly("runner.scoring.finished_runs")
     from runner.model.loaded_base import LoadedBase
-    from runner.scoring.finished_runs import Job, Scored
+    from runner.scoring.finished_runs import Scored, ScoringJob
     from runner.scoring.sets import held_out_sets
 
     stored = run.row_scores
     hardware = recipe.replace("hardware", backend="transformers").hardware
     has_losses = LOSS.name in stored.rows and LOSS.name in stored.initial_rows
-    job = Job(run, recipe, held_out_sets(recipe), hardware, has_losses)
+    job = ScoringJob(run, recipe, held_out_sets(recipe), hardware, has_losses)
     if not job.sets:
         return {}, {}, []
     result = job.score(of_base=False)
@@ -105,7 +105,7 @@ def _score(run: Run, recipe: Recipe) -> tuple[Rows, Rows, list[dict[str, Any]]]:
 
 
 def _losses(scores: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in scores.items() if name in OF_LOG_PROBS}
+    return {name: value for name, value in scores.items() if name in LOG_PROB_METRICS}
 
 
 def _write_or_remove(path: Path, value: Any) -> None:

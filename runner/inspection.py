@@ -11,14 +11,14 @@ import numpy as np
 import runner.system.preload  # noqa: F401
 from runner.config.schema import Recipe
 from runner.config.scores import name_of
-from runner.data.scan import rename
+from runner.data.scan import with_current_path
 from runner.data.store import Example
 from runner.model import runtime
 from runner.model.adapters import trained_count
-from runner.model.memory import MemoryEstimate, keys_to_fit
+from runner.model.memory import MemoryEstimate, overrides_to_fit
 from runner.model.plan import RunPlan, plan_run, trainable
 from runner.model.targets import coverage
-from runner.model.token_rows import with_untrained_rows
+from runner.model.token_rows import with_untrained_tokens
 from runner.resolve import PendingStage, resolve
 from runner.runs import hub
 from runner.runs.cache import cache_of
@@ -29,8 +29,8 @@ from runner.runs.summary import DataCounts
 from runner.scoring import sets
 from runner.system.console import log
 from runner.training.preflight import (
+    check_callbacks_and_sets,
     check_plan,
-    check_trainer,
     hardware_warnings,
     warn_about_plan,
 )
@@ -202,7 +202,7 @@ def check(recipe: Recipe, config_dir: Path | None) -> Check:
     plan, stages = plan_ahead(recipe, config_dir)
     check_plan(plan)
     warn_about_plan(plan)
-    plan, untrained_tokens = with_untrained_rows(plan)
+    plan, untrained_tokens = with_untrained_tokens(plan)
     adapted, not_adapted = coverage(plan.bare_model(), plan.recipe)
     if notice := precision_notice(plan.recipe):
         log.warning(notice)
@@ -250,7 +250,7 @@ def check(recipe: Recipe, config_dir: Path | None) -> Check:
         estimated_peak_memory_mb=round(needed_bytes / 2**20),
         available_memory_mb=round(available_bytes / 2**20),
         fits=needed_bytes <= available_bytes,
-        to_save_memory=keys_to_fit(plan, available_bytes),
+        to_save_memory=overrides_to_fit(plan, available_bytes),
         callbacks=[entry["_target_"] for entry in plan.recipe.train.callbacks],
         pending=_pending_work(plan.recipe, stages),
     )
@@ -267,7 +267,7 @@ def first_examples(
     examples = plan.data.eval if held_out else plan.data.train
     for index in range(min(limit, len(examples))):
         (group,) = examples.groups([index])
-        yield rename(examples.source(index), plan.data.moved), group.rows
+        yield with_current_path(examples.source(index), plan.data.moved), group.rows
 
 
 def check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
@@ -284,7 +284,7 @@ def check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
     peak_bytes = 0
     warnings = []
     for plan in plans:
-        check_trainer(plan)
+        check_callbacks_and_sets(plan)
         check_initial_weights(plan.resolved, plan.data.tokenizer_hash)
         if on_this_machine:
             check_tracker(plan.recipe)
@@ -296,5 +296,5 @@ def check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
     for plan in plans:
         hub.fetch_weights(plan.recipe.model)
     for plan in one_plan_per_dataset:
-        with_untrained_rows(plan)
+        with_untrained_tokens(plan)
     return peak_bytes

@@ -100,7 +100,7 @@ def _find_or_merge_model(
 
 
 def _has_merged_model(run: Run) -> bool:
-    return run.is_finished and exports.is_whole(run, run.model_dir)
+    return run.is_finished and exports.is_intact(run, run.model_dir)
 
 
 def _pin_base(

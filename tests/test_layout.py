@@ -2,9 +2,11 @@
 
 import ast
 import os
+import re
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -16,16 +18,22 @@ from support.paths import ROOT
 
 # A module may import from its own line and from those below.
 LAYERS = [
-    {"__init__", "__main__", "api", "results"},
+    {"__main__"},
     {"cli"},
-    {"sweeps", "report", "starter"},
+    {"__init__", "api"},
+    {"sweeps", "report"},
     {"inspection", "evaluation"},
     {"experiment"},
     {"final_scores"},
     {"resolve", "upgrade"},
     {"export"},
     {"training"},
-    {"scoring", "engine", "generation", "model", "series", "data"},
+    {"scoring"},
+    {"engine"},
+    {"series"},
+    {"generation"},
+    {"model"},
+    {"data"},
     {"runs"},
     {"config"},
     {"system", "errors"},
@@ -41,14 +49,41 @@ def imports_of(file):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def source_files():
+    return sorted((ROOT / "runner").rglob("*.py"))
+
+
 def test_imports_point_down():
     depth = {name: number for number, layer in enumerate(LAYERS) for name in layer}
-    for file in (ROOT / "runner").rglob("*.py"):
-        own = file.relative_to(ROOT / "runner").parts[0].removesuffix(".py")
+    upward = set()
+    for file in source_files():
+        path = file.relative_to(ROOT / "runner")
+        layer = path.parts[0].removesuffix(".py")
         for name in imports_of(file):
             top, *rest = name.split(".")
-            assert top != "runner" or depth[rest[0]] >= depth[own], f"{file} imports {name}"
-            assert top not in HEAVY or own not in ("runs", "config"), f"{file} imports {name}"
+            if top == "runner" and depth[rest[0]] < depth[layer]:
+                upward.add((path.as_posix(), ".".join(rest[:2])))
+            assert top not in HEAVY or layer not in ("runs", "config"), f"{file} imports {name}"
+    assert upward == {("data/scan.py", "series.codec")}
+
+
+def test_the_cpu_fast_paths_are_behind_one_function():
+    outside = [file for file in source_files() if file.parent.name != "cpu"]
+    names = {name for file in outside for name in imports_of(file) if ".model.cpu" in name}
+    assert names == {"runner.model.cpu.fast_paths.fast_paths"}
+
+
+def test_only_commands_share_a_file_name():
+    names = Counter(file.stem for file in source_files() if file.stem != "__init__")
+    assert {name for name, count in names.items() if count > 1} <= COMMANDS.keys()
+
+
+def test_the_tests_mirror_the_source_and_import_no_other_test():
+    tests = list((ROOT / "tests").rglob("test_*.py"))
+    folders = {file.parent.relative_to(ROOT / "tests") for file in tests}
+    assert folders == {file.parent.relative_to(ROOT / "runner") for file in source_files()}
+    for file in [*tests, *(ROOT / "tests/support").glob("*.py")]:
+        assert not [name for name in imports_of(file) if re.search(r"(^|\.)test_", name)], file
 
 
 def test_no_modules_import_each_other_in_a_circle():
@@ -61,9 +96,8 @@ def test_no_modules_import_each_other_in_a_circle():
         & files.keys()
         for module, file in files.items()
     }
-    # It imports each command's module by name. Callbacks name the trainer only as a type.
-    needs["runner.cli.main"] |= {f"runner.cli.{module}" for module, _ in COMMANDS.values()}
-    needs["runner.training.callbacks"].remove("runner.training.trainer")
+    # The main module imports each command's module by its name.
+    needs["runner.cli.main"] |= {f"runner.cli.{name}" for name in COMMANDS}
     assert len(list(TopologicalSorter(needs).static_order())) == len(files)
 
 

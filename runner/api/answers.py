@@ -15,8 +15,8 @@ from runner.data.files.writer import check_destination, write_rows
 from runner.data.rows.prompts import PromptRow
 from runner.data.rows.row import Prompt
 from runner.export.rebuild import make_loadable
-from runner.generation.answer_cache import Journal
-from runner.report.plain_text import short_path
+from runner.generation.answer_cache import AnswerCache
+from runner.report.terminal_text import short_path
 from runner.runs import storage
 from runner.runs.folder import Run
 from runner.system.console import count, log
@@ -104,8 +104,10 @@ class _Models:
         from runner.model.loader import load_base, load_trained
 
         loaded = load_base(self.run) if with_base else load_trained(self.run)
-        journal = Journal("Base" if with_base else self.run.id, progress_folder, loaded.stamp)
-        yield from Generator(loaded, self._choices).answers(prompts, sampling, journal)
+        answer_cache = AnswerCache(
+            "Base" if with_base else self.run.id, progress_folder, loaded.stamp
+        )
+        yield from Generator(loaded, self._choices).answers(prompts, sampling, answer_cache)
 
 
 @api_function
@@ -188,7 +190,7 @@ def answer_file(
     models = _Models(open_for_loading(run, output_dir, trust_code), options)
     options = models.options
     rows = prompts_for(models.run, Path(file), column)
-    prompts = [prompt.given(options.system, options.tools) for _, prompt in rows if prompt]
+    prompts = [prompt.with_defaults(options.system, options.tools) for _, prompt in rows if prompt]
     progress_folder = None
     if out:
         out = Path(out)

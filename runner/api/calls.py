@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from runner.config.compose import Composed
 from runner.config.overrides import quote
-from runner.config.python_values import as_lines
+from runner.config.python_values import as_override_arguments
 from runner.data.files.in_memory import ROWS_FOLDER, save_rows
 from runner.errors import UserError
 from runner.runs import storage
@@ -88,7 +88,7 @@ def override_lines(
 
     With `sweeps`, a list in a dict of overrides becomes a sweep over its values.
     """
-    lines = as_lines(overrides, sweeps)
+    lines = as_override_arguments(overrides, sweeps)
     if recipe:
         return [f"recipe={quote(str(recipe))}", *lines]
     return lines
@@ -113,4 +113,4 @@ def with_saved_rows(
     output_dir = Path(compose([*lines, *placeholders]).recipe.output_dir)
     folder = storage.inside(output_dir.expanduser().absolute(), ROWS_FOLDER)
     files = {key: save_rows(key, rows, folder) for key, rows in given.items()}
-    return [*lines, *as_lines(files)]
+    return [*lines, *as_override_arguments(files)]

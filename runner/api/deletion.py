@@ -8,7 +8,7 @@ from typing import Any
 
 from runner.api.calls import RunReference, api_function, as_run_list, folder_or_id
 from runner.export.card import is_edited
-from runner.report.plain_text import short_path
+from runner.report.terminal_text import short_path
 from runner.runs import cleanup, locks
 from runner.runs.cleanup import Item
 from runner.runs.folder import Run, find_run, run_folders

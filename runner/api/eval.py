@@ -14,12 +14,12 @@ from runner.api.calls import (
     as_run_list,
     open_for_loading,
 )
-from runner.config.python_values import as_lines
+from runner.config.python_values import as_override_arguments
 from runner.data.files.in_memory import save_rows
 from runner.data.files.writer import check_destination, write_rows
 from runner.errors import UserError
-from runner.report.plain_text import short_path
 from runner.report.result_text import evaluation_text
+from runner.report.terminal_text import short_path
 from runner.runs.destinations import files_read_by
 from runner.scoring.eval_request import EvalRequest, eval_request_for
 from runner.system.console import count, log, printable
@@ -179,7 +179,7 @@ def evaluate(
             settings["metrics"] = metrics
         if rows is not None:
             settings["data.eval"] = save_rows("data", rows, Path(folder))
-        lines = [*as_lines(overrides), *as_lines(settings)]
+        lines = [*as_override_arguments(overrides), *as_override_arguments(settings)]
         requests = [
             eval_request_for(opened, lines, exact_match, wants_predictions)
             for opened in dict.fromkeys(runs)

@@ -14,13 +14,14 @@ from runner.config.schema import Data
 from runner.config.scores import FORECAST_ERROR
 from runner.config.sources import Column, Source
 from runner.data.files.in_memory import save_rows
+from runner.data.files.records import BadRow
 from runner.data.files.writer import check_destination, write_rows
-from runner.data.rows.row import BadRow, Window
+from runner.data.rows.row import Window
 from runner.data.scan import first_notes
-from runner.errors import UserError, as_sentence
+from runner.errors import UserError, prefix_errors
 from runner.export.rebuild import make_loadable
-from runner.report.plain_text import short_path
-from runner.runs.destinations import require_free
+from runner.report.terminal_text import short_path
+from runner.runs.destinations import require_safe_destination
 from runner.runs.folder import Run
 from runner.scoring.intervals import scores_of
 from runner.series import backtests
@@ -129,7 +130,7 @@ def _check_destinations(run: Run, file: str, out: Path | None, plot: Path | None
     if out:
         check_destination(out, [run], inputs)
     if plot:
-        require_free("--plot", plot, [run], inputs)
+        require_safe_destination("--plot", plot, [run], inputs)
 
 
 def _backtest_windows(
@@ -218,7 +219,7 @@ def _forecast_of(series: NumberSeries, quantiles: np.ndarray) -> Forecast:
 def _score_backtest(
     windows: list[Window], quantiles: np.ndarray, values_trained_on: int | None
 ) -> Backtest:
-    scores = scores_of(backtests.forecast_rows(windows, quantiles), [])
+    scores = scores_of(backtests.score_forecast_windows(windows, quantiles), [])
     return Backtest(
         mean_absolute_error=scores[FORECAST_ERROR],
         last_value_error=scores["last_value_error"],
@@ -314,7 +315,7 @@ def forecast(
         all_series = read_all_series(file, column, names, trained_on)
         _check_destinations(opened, file, table_file, plot_file)
     for series in all_series:
-        with as_sentence(_title(series)):
+        with prefix_errors(_title(series)):
             SeriesCodec.scale(series.values[-history:])  # Refuses a history that has no scale.
     windows_by_series = []
     if backtest:

@@ -11,7 +11,7 @@ from runner.data.files.in_memory import is_conversation, save_rows
 from runner.data.files.records import RowError
 from runner.data.rows.prompts import PromptRow, read_prompt_rows, read_tool_file
 from runner.data.rows.tools import read_tools
-from runner.errors import as_sentence
+from runner.errors import prefix_errors
 from runner.export.rebuild import make_loadable
 from runner.runs.folder import Run
 from runner.scoring.eval_request import training_columns
@@ -55,7 +55,7 @@ class GenerationOptions:
             self.tool_file = self.tools
             self.tools = read_tool_file(self.tool_file)
         else:
-            with as_sentence("tools", RowError):
+            with prefix_errors("tools", RowError):
                 self.tools = read_tools(self.tools, "it", from_arrow=False)
 
 
@@ -92,7 +92,7 @@ def _replies_to(run: Run, rows: list[PromptRow], options: GenerationOptions) -> 
     from runner.generation.replies import Reply
     from runner.model.loader import load_trained
 
-    prompts = [prompt.given(options.system, options.tools) for _, prompt in rows if prompt]
+    prompts = [prompt.with_defaults(options.system, options.tools) for _, prompt in rows if prompt]
     generator = Generator(load_trained(run), choices)
     replies = iter(list(generator.answers(prompts, sampling)))
     return [next(replies) if prompt else Reply("", "") for _, prompt in rows]

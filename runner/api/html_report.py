@@ -12,7 +12,7 @@ from runner.report.page import report_page
 from runner.report.run_page import run_page
 from runner.runs import storage
 from runner.runs.cache import digest_value
-from runner.runs.destinations import require_free
+from runner.runs.destinations import require_safe_destination
 from runner.runs.folder import Run, open_run
 from runner.scoring.metrics import LOSS_METRICS
 from runner.sweeps.ranking import rank
@@ -53,7 +53,7 @@ def _check_destination(path: Path, runs: list[Run]) -> None:
     """Refuses a folder, a file that a run holds or reads, and an existing file that is not HTML."""
     if path.is_dir():
         raise UserError(f"--out: {path} is a folder; name a file.")
-    require_free("--out", path, runs)
+    require_safe_destination("--out", path, runs)
     if path.is_file() and path.suffix.lower() not in (".html", ".htm"):
         with path.open("rb") as file:
             if not file.read(20).lower().startswith(b"<!doctype html"):

@@ -15,19 +15,20 @@ from runner.config.compose import compose, is_choice
 from runner.config.input_files import with_absolute_paths
 from runner.config.library import Library
 from runner.config.overrides import parse_overrides
-from runner.config.python_values import as_lines
+from runner.config.python_values import as_override_arguments
 from runner.config.schema import Recipe
 from runner.config.schema_docs import json_schema
 from runner.config.scores import targets_of
 from runner.config.yaml_files import escape, to_yaml
 from runner.data.class_labels import answers_are_labels, label_columns
-from runner.data.rows.formats import OtherKind
+from runner.data.rows.formats import WrongRowKind
 from runner.data.scan import Scan, scan_data
 from runner.errors import UserError
 from runner.runs import storage
 from runner.runs.folder import Run
 from runner.runs.pinning import run_at
-from runner.scoring.sets import label_of, stored_choices
+from runner.scoring.held_out_set import label_of
+from runner.scoring.sets import stored_choices
 from runner.system.console import count, log
 
 _BATCH_SIZE = 8
@@ -110,7 +111,7 @@ def _scan_or_find_labels(recipe: Recipe) -> tuple[Scan, dict[str, str] | None]:
         return scan_data(recipe), None
     try:
         scan = scan_data(recipe)
-    except OtherKind:
+    except WrongRowKind:
         raise
     except UserError:
         columns = label_columns(with_absolute_paths(recipe).data, is_text=False)
@@ -233,7 +234,7 @@ def _recipe_text(name: str, lines: Sequence[str], config_dir: Path | None) -> st
     recipe = compose(lines, config_dir).recipe
     try:
         scan, columns = (scan_data(recipe), None) if parent else _scan_or_find_labels(recipe)
-    except OtherKind:
+    except WrongRowKind:
         if parent or recipe.objective.kind != "sft" or "objective" in chosen:
             raise
         log.info("Set up for DPO, as the rows are pairs of a chosen and a rejected answer.")
@@ -275,6 +276,6 @@ def init(
     path = Path("recipes", f"{name}.yaml")
     if path.exists():
         raise UserError(f"{path} exists; pick another name, or edit it.")
-    storage.write_text(path, _recipe_text(name, as_lines(overrides), folder))
+    storage.write_text(path, _recipe_text(name, as_override_arguments(overrides), folder))
     storage.write_text(path.with_name(_SCHEMA_FILE), json.dumps(json_schema(), indent=1))
     return NewRecipe(name, path.absolute())

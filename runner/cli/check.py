@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from runner import api
 from runner.cli.output import print_json, print_rows, suggest
 from runner.cli.parsing import Parser
-from runner.data.files.records import list_names
+from runner.data.files.records import join_names
 
 # `api.Check` is only named in quotes here, because importing it imports torch.
 Line = tuple[str, str]
@@ -72,7 +72,7 @@ def _scoring_lines(check: "api.Check") -> Iterator[Line]:
     if check.metrics:
         yield "Metrics", ", ".join(check.metrics)
     if check.choices:
-        yield "Choices", f"{len(check.choices):,}: {list_names(check.choices)}"
+        yield "Choices", f"{len(check.choices):,}: {join_names(check.choices)}"
     for name, held_out in check.also_eval.items():
         scores = ", ".join([*held_out.losses[:1], *held_out.metrics])
         rows = f"{held_out.rows:,} rows, {held_out.overlap:,} also trained on"

@@ -7,7 +7,7 @@ from runner import api
 from runner.cli.output import print_json, print_rows
 from runner.cli.parsing import Parser
 from runner.export import gguf
-from runner.report.plain_text import short_path, size_text
+from runner.report.terminal_text import short_path, size_text
 from runner.system.console import log
 
 

@@ -3,7 +3,7 @@
 from runner import api
 from runner.cli.output import print_json, suggest
 from runner.cli.parsing import Parser
-from runner.report.plain_text import short_path
+from runner.report.terminal_text import short_path
 from runner.system.console import log
 
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from runner.api.option_limits import UsageError
 from runner.cli.parsing import COMMANDS
-from runner.errors import REPORTED, UserError, did_you_mean
+from runner.errors import REPORTED_ERRORS, UserError, did_you_mean
 from runner.system import signals
-from runner.system.console import outlive_reader, printable
+from runner.system.console import ignore_stderr_errors, printable
 
 USAGE = "\n".join(
     [
@@ -84,14 +84,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Starting up makes many objects and little garbage, so collections are made rare.
     gc.set_threshold(100_000)
     _make_stdout_accept_any_text()
-    outlive_reader()
+    ignore_stderr_errors()
     status = 0
     try:
         with signals.raising():
             status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
         sys.stdout.flush()
         return status
-    except REPORTED as error:
+    except REPORTED_ERRORS as error:
         prefix = "Error: " if isinstance(error, Exception) else ""
         print(prefix + printable(str(error)), file=sys.stderr)
         return error.exit_status

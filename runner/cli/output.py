@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterable
 from typing import Any, TextIO
 
-from runner.report.plain_text import aligned_lines
+from runner.report.terminal_text import aligned_lines
 from runner.system.console import log, printable
 
 

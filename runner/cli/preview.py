@@ -5,7 +5,7 @@ import sys
 from runner import api
 from runner.cli.output import print_json
 from runner.cli.parsing import Parser, number_for
-from runner.report.plain_text import short_path
+from runner.report.terminal_text import short_path
 from runner.system.console import log, printable
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from runner import api
 from runner.cli.output import print_json, print_prose
 from runner.cli.parsing import Parser
-from runner.report.plain_text import short_path
+from runner.report.terminal_text import short_path
 from runner.system.console import printable
 
 

@@ -7,7 +7,7 @@ from runner.api.run_list import SORT_FIELDS
 from runner.cli.output import print_json, print_rows
 from runner.cli.parsing import Parser
 from runner.config.scores import ScoreName
-from runner.report.plain_text import short_path, size_text
+from runner.report.terminal_text import short_path, size_text
 from runner.scoring.metrics import LOSS_METRICS
 from runner.system.console import log
 

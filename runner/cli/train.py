@@ -12,7 +12,7 @@ from runner.cli.output import print_json, print_prose, print_rows, suggest
 from runner.cli.parsing import Parser
 from runner.config.schema import Recipe
 from runner.engine.ranks import is_leader
-from runner.report.plain_text import short_path
+from runner.report.terminal_text import short_path
 from runner.runs.folder import Run, mlflow_database, tracker_folder
 from runner.runs.summary import Summary
 from runner.scoring.metrics import score_lines

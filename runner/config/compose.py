@@ -30,7 +30,7 @@ from runner.config.schema import Recipe
 from runner.config.yaml_files import escape, recipe_settings
 from runner.errors import UserError, first_line, with_full_stop
 from runner.system.console import log
-from runner.system.limits import LIMITS, runs_away
+from runner.system.limits import LIMITS, exceeds_limits
 
 # Setting a key here clears the keys listed with it, if their values came from an earlier layer.
 _CLEARED_BY = {
@@ -147,9 +147,9 @@ class Composed:
     """Messages about recipe values that a command-line option replaced or dropped."""
     files: list[LoadedFile]
     library: Library
-    typed: Settings
+    overrides: Settings
     """The value of each command-line override, by its key or config group."""
-    written: Settings
+    uninterpolated: Settings
     """The recipe's settings before their `${...}` interpolations were resolved."""
 
     def show_notices(self) -> None:
@@ -296,7 +296,7 @@ def _interpolated(settings: Settings) -> Settings:
         return settings
     config = OmegaConf.create(_with_scalar_defaults(settings))
     resolve = partial(OmegaConf.to_container, config, resolve=True)
-    if str(settings).count("${") > _FEW_INTERPOLATIONS and runs_away(resolve):
+    if str(settings).count("${") > _FEW_INTERPOLATIONS and exceeds_limits(resolve):
         raise UserError(
             f"The recipe's interpolations take more than {LIMITS} to resolve. Each `${{key}}` is "
             "expanded anew wherever it stands, so keys that repeat one another multiply."

@@ -1,8 +1,5 @@
 """The recipe's `data` section: which rows are read, and how they become training examples."""
 
-# A key's docstring is one cell of docs/keys.md, and pydantic copies mutable defaults.
-# ruff: noqa: E501, RUF012
-
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator

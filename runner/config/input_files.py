@@ -6,7 +6,7 @@ from pathlib import Path
 from runner.config.schema import Data, Recipe
 from runner.config.sources import SAMPLE_PREFIX, Source
 from runner.config.text import read_text, split_accents_note
-from runner.errors import UserError, as_sentence, did_you_mean
+from runner.errors import UserError, did_you_mean, prefix_errors
 from runner.system.console import warn_once
 
 TEMPLATE_NAMES = ("auto", "model", "alpaca", "chatml", "plain")
@@ -33,7 +33,7 @@ def _located(sources: list[Source], key: str) -> list[Source]:
         if not source.on_hub:
             if not source.path.startswith(SAMPLE_PREFIX):
                 source = source.model_copy(update={"path": absolute(source.path)})
-            with as_sentence(key):
+            with prefix_errors(key):
                 source.files()
         located.append(source)
     return located

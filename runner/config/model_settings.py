@@ -1,8 +1,5 @@
 """The recipe's sections on the model and where it runs: `model`, `vocab` and `hardware`."""
 
-# A key's docstring is one cell of docs/keys.md, and pydantic copies mutable defaults.
-# ruff: noqa: E501
-
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator

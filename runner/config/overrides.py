@@ -73,7 +73,7 @@ def parse_override(argument: str) -> Override:
     return parsed
 
 
-def require_few_enough(trials: float) -> None:
+def require_few_enough_trials(trials: float) -> None:
     """Raises an error if a sweep has more trials than `MOST_TRIALS`."""
     if not trials <= MOST_TRIALS:
         raise UserError(
@@ -87,7 +87,7 @@ def sweep_values(override: Override) -> list[str]:
     sweep = override.value()
     if isinstance(sweep, RangeSweep):  # A huge range must be refused before Hydra lists it.
         span = (sweep.stop or 0) - (sweep.start or 0)
-        require_few_enough(span / sweep.step if sweep.step else math.inf)
+        require_few_enough_trials(span / sweep.step if sweep.step else math.inf)
     if override.is_choice_sweep() or override.is_range_sweep():
         values = list(dict.fromkeys(override.sweep_string_iterator()))
         if values:
@@ -110,7 +110,7 @@ def single_values(overrides: Iterable[Override]) -> list[Override]:
     overrides = list(overrides)
     for override in overrides:
         if override.is_sweep_override():
-            key, value = override.key_or_group, typed_value(override)
+            key, value = override.key_or_group, override_value_text(override)
             raise UserError(f"{key}={value}: to sweep, add -m. {quoting_hint(key, value)}")
     return overrides
 
@@ -119,7 +119,7 @@ def parse_overrides(arguments: Sequence[str]) -> list[Override]:
     return [parse_override(argument) for argument in arguments]
 
 
-def typed_value(override: Override) -> str:
+def override_value_text(override: Override) -> str:
     """Returns the text after the `=` of a command-line override, before any parsing."""
     return (override.input_line or "").partition("=")[2]
 

@@ -60,6 +60,6 @@ def portable_settings(recipe: Recipe, composed: Composed) -> Settings:
         runs = [path for path in recipe.model.source or [] if hide(recipe.private, path) == path]
         settings["model"]["source"] = [*runs, *stages]
     settings = escape(settings)
-    _restore_variables(settings, composed.written, escape(recipe.private))
+    _restore_variables(settings, composed.uninterpolated, escape(recipe.private))
     _make_paths_relative(settings, recipe_settings(composed.recipe))
     return settings

@@ -12,7 +12,7 @@ from runner.config.library import GROUPS
 from runner.config.overrides import spell
 from runner.config.user_code import forget_imports, import_target
 from runner.config.yaml_files import escape
-from runner.errors import UserError, as_sentence
+from runner.errors import UserError, prefix_errors
 
 # These keys accept a list as one value, but in a sweep a flat list still means values to try.
 _SWEPT_BY_A_LIST = ("model.source",)
@@ -29,7 +29,7 @@ def _target_of(key: str, value: Any) -> str:
             f"{key}: code counts in a run's id by its file, so save {value!r:.60} in a module "
             "in the working folder, and import it from there."
         )
-    with as_sentence(f"{key}: {name}"):
+    with prefix_errors(f"{key}: {name}"):
         imported = import_target(name)
     if not behaves_alike(value, imported):
         raise UserError(
@@ -72,7 +72,9 @@ def _line(key: str, value: Any, annotation: str, sweeps: bool) -> str:
     return f"{key}={spell(escape(value))}"
 
 
-def as_lines(overrides: Sequence[str] | Mapping[str, Any], sweeps: bool = False) -> list[str]:
+def as_override_arguments(
+    overrides: Sequence[str] | Mapping[str, Any], sweeps: bool = False
+) -> list[str]:
     """Returns a Python caller's overrides (a string, a list or a dict) as `key=value` arguments.
 
     A dict's keys may be dotted or nested, and `${...}` in its strings is never interpolated.

@@ -14,7 +14,7 @@ from runner.config.yaml_files import escape, map_texts, read_yaml, texts_in, une
 from runner.errors import UserError
 
 RECIPE, BEST = "recipe.yaml", "best.yaml"
-FOR_HYDRA = ("hydra", "defaults")
+HYDRA_SECTIONS = ("hydra", "defaults")
 """The sections that Hydra itself reads. No release saves them, and both can run code."""
 PATHS = ("model.source", "model.tokenizer.source", "data.train", "data.eval", "data.also_eval",
           "data.template", "vocab.tokens", "train.init_from", "backup.dir")  # fmt: skip
@@ -162,7 +162,7 @@ def read_saved_recipe(file: Path) -> Recipe:
         stored = read_yaml(file)
     except UserError:
         raise _damaged(file, "is damaged" if file.exists() else "is missing") from None
-    settings = _relocated({key: stored[key] for key in stored if key not in FOR_HYDRA}, file)
+    settings = _relocated({key: stored[key] for key in stored if key not in HYDRA_SECTIONS}, file)
     settings = migrations.migrate_saved_recipe(settings, file)
     try:
         return migrations.with_earlier_defaults(Recipe.model_validate(unescape(settings)))

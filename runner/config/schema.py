@@ -24,7 +24,7 @@ from runner.config.scores import (
 )
 from runner.config.section import OneOrMore, Section, Seed, Switch, Word
 from runner.config.train_settings import Alerts, Backup, Samples, Train, Trainer
-from runner.config.trainer_args import has_effect, no_effect
+from runner.config.trainer_args import has_effect, no_effect_message
 
 __all__ = ["STAGE_PREFIX", "TRAINING_REVISION", "Data", "Hardware", "Model", "Recipe", "Train"]
 
@@ -164,7 +164,7 @@ class Recipe(Section):
     def _arguments_without_effect(self) -> Iterator[Conflict]:
         for name in self.train.args:
             if not self.can_use_argument(name):
-                yield f"train.args.{name}", no_effect(name)
+                yield f"train.args.{name}", no_effect_message(name)
 
     def _score_names(self) -> list[str]:
         """Returns the names of the objective's scores, the rewards and the metrics."""

@@ -14,14 +14,22 @@ from runner.errors import did_you_mean
 LOSSES = ("eval_loss", "eval_bits_per_byte")
 PREFERENCE_ACCURACY = "preference_accuracy"
 REWARD = "reward"
-OF_LOG_PROBS = (*LOSSES, PREFERENCE_ACCURACY)
+LOG_PROB_METRICS = (*LOSSES, PREFERENCE_ACCURACY)
 """The scores that training computes from log-probabilities, without generating an answer."""
-OF_TEXT = ("exact_match", "macro_f1", "token_f1", "rouge_l", "chrf", "number_match", "valid_json")
+TEXT_METRICS = (
+    "exact_match",
+    "macro_f1",
+    "token_f1",
+    "rouge_l",
+    "chrf",
+    "number_match",
+    "valid_json",
+)
 """The built-in metrics that score the text of a generated answer."""
 FORECAST_ERROR = "forecast_error"
-BESIDE_FORECAST = ("last_value_error", "seasonal_error", "band_coverage")
+FORECAST_COMPANIONS = ("last_value_error", "seasonal_error", "band_coverage")
 """The figures reported with `forecast_error` to put it in context. They never rank runs."""
-BUILT_IN = (*OF_TEXT, FORECAST_ERROR)
+BUILT_IN = (*TEXT_METRICS, FORECAST_ERROR)
 MOST_CHOICES = 1000
 Entry = str | dict[str, Any]
 """One metric or reward in a recipe: a built-in metric's name, or a dict that names a function.
@@ -93,7 +101,7 @@ def _checked_entries(entries: list[Entry]) -> list[Entry]:
     for entry in entries:
         if isinstance(entry, dict):
             _check_function(entry)
-        elif entry not in (*BUILT_IN, *OF_LOG_PROBS):
+        elif entry not in (*BUILT_IN, *LOG_PROB_METRICS):
             hint = did_you_mean({"accuracy": "exact_match"}.get(entry, entry.lower()), BUILT_IN)
             raise ValueError(
                 f"{entry} is unknown. Take {', '.join(BUILT_IN)}, or {_FUNCTION_HINT}.{hint}"
@@ -112,7 +120,7 @@ def _as_reward(entry: Entry) -> dict[str, Any]:
         _check_function(reward)
         return reward | {"weight": float(weight)}
     # Macro F1 is a score of a whole set, so one answer has none.
-    known = [name for name in OF_TEXT if name != "macro_f1"]
+    known = [name for name in TEXT_METRICS if name != "macro_f1"]
     name = reward.get("_target_", reward.get("name"))
     if name not in known or len(reward) > 1:
         hint = "" if name in known else did_you_mean(str(name), known)

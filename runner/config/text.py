@@ -66,7 +66,7 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
             raw = compression.open(file) if compression else file
             if not encoding:
                 encoding = _detect_encoding(path, raw)
-                name_guess(path, encoding)
+                warn_of_guessed_encoding(path, encoding)
             raw.seek(0)
             try:
                 stream = io.TextIOWrapper(raw, encoding, errors="mark_damage")
@@ -170,7 +170,7 @@ def split_accents_note(place: str, text: str) -> str | None:
     return None
 
 
-def name_guess(path: Path, encoding: str) -> None:
+def warn_of_guessed_encoding(path: Path, encoding: str) -> None:
     """Warns that the file is read in a guessed encoding, unless that encoding is UTF-8."""
     if encoding != "utf-8":
         warn_once(

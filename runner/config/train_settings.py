@@ -1,8 +1,5 @@
 """The recipe's sections on the training loop: `trainer`, `train`, `alerts`, `backup`, `samples`."""
 
-# A key's docstring is one cell of docs/keys.md, and pydantic copies mutable defaults.
-# ruff: noqa: E501, RUF012
-
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator

@@ -104,7 +104,7 @@ def has_effect(
     return name in _EFFECTIVE
 
 
-def no_effect(name: str) -> str:
+def no_effect_message(name: str) -> str:
     """Returns the error message for a `train.args` field that is unknown or has no effect."""
     if advice := look_up(name, _INSTEAD):
         return f"has no effect here, so leave it out; {advice}"

@@ -55,7 +55,7 @@ def _imports_of(module: str, file: Path) -> list[str]:
     return [name for name in names if name and name.partition(".")[0] != "runner"]
 
 
-def own_files(target: str) -> dict[str, Path]:
+def user_files(target: str) -> dict[str, Path]:
     """Returns the user's source files that a `_target_` depends on, by module name.
 
     These are the target's module, and the modules from the same folder tree that it imports,
@@ -94,7 +94,7 @@ def import_target(target: str) -> Any:
     files as they are on disk.
     """
     module_name, _, name = target.rpartition(".")
-    files = own_files(target)
+    files = user_files(target)
     if files:
         root = str(_root_of(module_name))
         if sys.path[0] != root:

@@ -72,7 +72,7 @@ def share_of(groups: Sequence[T], rank: int, ranks: int) -> list[T]:
     return _balance(groups, ranks)[rank]
 
 
-def packed_passes(groups: Sequence[T], tokens_per_pass: int) -> list[list[T]]:
+def packed_micro_batches(groups: Sequence[T], tokens_per_pass: int) -> list[list[T]]:
     """Returns the fewest micro-batches within the limit, evenly sized, as small ones are slow."""
     parts = math.ceil(sum(min(len(group), tokens_per_pass) for group in groups) / tokens_per_pass)
     while True:
@@ -82,7 +82,7 @@ def packed_passes(groups: Sequence[T], tokens_per_pass: int) -> list[list[T]]:
         parts += 1
 
 
-def padded_passes(groups: Sequence[Group], tokens_per_pass: int) -> list[list[Group]]:
+def padded_micro_batches(groups: Sequence[Group], tokens_per_pass: int) -> list[list[Group]]:
     """Returns micro-batches of rows of similar length. Padding counts towards the token limit."""
     micro_batches: list[list[Group]] = []
     for group in sorted(groups, key=lambda each: max(map(len, each.rows)), reverse=True):

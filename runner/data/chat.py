@@ -69,7 +69,7 @@ class _ConversationRenderer:
         self._tools = row.tools
         self._window = window
         self._messages = messages = row.messages or []
-        self._for_template = list(map(format.spell, messages))
+        self._for_template = list(map(format.for_template, messages))
         self._first_question = next(n for n, turn in enumerate(messages) if turn["role"] == "user")
         self._answers = [
             n for n in range(self._first_question, len(messages)) if self._has_role(n, "assistant")

@@ -21,11 +21,11 @@ from runner.data.renderer import (
     TOOL,
     Template,
     Unrenderable,
-    says,
+    assistant_turn,
     tool_call_turn,
 )
 from runner.data.rows.row import REASONING, Message, Tools
-from runner.errors import UserError, as_sentence
+from runner.errors import UserError, prefix_errors
 
 _THINK_BLOCK = re.compile(r"\s*(?P<open_tag><think>)?(?P<reasoning>.*?)</think>\s*", re.DOTALL)
 
@@ -69,16 +69,16 @@ class ChatFormat:
         self._added_tokens = [token for token in tokenizer.get_added_vocab() if token.strip()]
         self._reasoning_mode = reasoning
         self._knows_think = "</think>" in self.template.source or "</think>" in self._added_tokens
-        with as_sentence("data.template", Unrenderable):
+        with prefix_errors("data.template", Unrenderable):
             prompt = self.prompt([QUESTION])
-            turn, _ = self.template.render_turn([QUESTION], says(ANSWER), None, prompt)
+            turn, _ = self.template.render_turn([QUESTION], assistant_turn(ANSWER), None, prompt)
         if ANSWER not in turn:
             raise UserError("data.template: it does not show the assistant's content.")
         before_content, _, after_content = turn.rpartition(ANSWER)
         self.lead = before_content
         """The text that the template writes between the prompt and an answer's content."""
         self._opens_reasoning = prompt.rstrip().endswith("<think>")
-        self._history_probe = self.template.probe([QUESTION, says(ANSWER), QUESTION])
+        self._history_probe = self.template.probe([QUESTION, assistant_turn(ANSWER), QUESTION])
         self._stop = self._find_stop_token(after_content)
         if self._stop:
             self._tail = after_content.partition(self._stop)[2]
@@ -106,7 +106,7 @@ class ChatFormat:
 
     def prompt(self, messages: list[Message], tools: Tools = None) -> str:
         """Returns the prompt that asks for the assistant's next turn after these messages."""
-        messages = list(map(self.spell, messages))
+        messages = list(map(self.for_template, messages))
         return self.template.render(messages, tools, add_generation_prompt=True)
 
     def split_reasoning(self, message: Message) -> tuple[str, str]:
@@ -120,7 +120,7 @@ class ChatFormat:
         parts = dict.fromkeys([reasoning.strip(), block["reasoning"].strip()])
         return "\n\n".join(filter(None, parts)), content[block.end() :]
 
-    def spell(self, message: Message) -> Message:
+    def for_template(self, message: Message) -> Message:
         """Returns the message with its reasoning moved to where this template looks for it."""
         if message["role"] != "assistant":
             return message
@@ -141,7 +141,7 @@ class ChatFormat:
     def answer(self, before: list[Message], message: Message, tools: Tools) -> Answer:
         """Renders an assistant's `message` as the answer to the messages `before` it.
 
-        The caller must have passed each earlier message through `spell`.
+        The caller must have passed each earlier message through `for_template`.
         """
         prompt = self.template.render(before, tools, add_generation_prompt=True)
         reasoning, content = self.split_reasoning(message)
@@ -193,15 +193,15 @@ class ChatFormat:
         return any(probe.partition(TOOL)[0][-6:] in written for probe in self._call_probes)
 
     @cached_property
-    def reasoning_marks(self) -> tuple[str, str]:
+    def reasoning_tags(self) -> tuple[str, str]:
         """The strings that open and close reasoning in this template, without white space."""
         field = self._reasoning_field or REASONING
-        with_reasoning = self.template.probe([QUESTION, says(ANSWER, **{field: THOUGHT})])
+        with_reasoning = self.template.probe([QUESTION, assistant_turn(ANSWER, **{field: THOUGHT})])
         if THOUGHT not in with_reasoning or "<think>" in with_reasoning:
             return "<think>", "</think>"
         before, _, after = with_reasoning.partition(THOUGHT)
         prompt = self.template.probe([QUESTION], add_generation_prompt=True)
-        plain = self.template.probe([QUESTION, says(ANSWER)])
+        plain = self.template.probe([QUESTION, assistant_turn(ANSWER)])
         header = os.path.commonprefix([prompt, plain, before])
         return before[len(header) :].strip(), after.partition(ANSWER)[0].strip()
 
@@ -212,7 +212,7 @@ class ChatFormat:
         bare = _without_reasoning(message, content)
         if prompt.rstrip().endswith("</think>"):  # The prompt leaves no room for reasoning.
             return [bare]
-        forms = [self.spell(message)]
+        forms = [self.for_template(message)]
         if reasoning:
             if self._reasoning_mode == "inline":
                 forms.append(bare | {"content": _with_think_block(reasoning, content)})
@@ -257,7 +257,7 @@ class ChatFormat:
         for field in (REASONING, "thinking", "reasoning", "thought"):
             if field not in self.template.source:
                 continue
-            for turn in (says(ANSWER), tool_call_turn(1)):
+            for turn in (assistant_turn(ANSWER), tool_call_turn(1)):
                 if THOUGHT in self.template.probe([QUESTION, turn | {field: THOUGHT}]):
                     return field
         return None

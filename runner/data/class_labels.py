@@ -7,13 +7,12 @@ from typing import Any
 
 from runner.config.schema import Data
 from runner.config.scores import MOST_CHOICES
+from runner.data.files.cells import is_null, is_number
 from runner.data.files.readers import read_files
-from runner.data.files.records import list_names, plain_name
-from runner.data.rows.formats import KNOWN_NAMES
-from runner.data.rows.row import REASONING, BadRow, Message, Row
-from runner.data.rows.values import is_null
+from runner.data.files.records import BadRow, join_names, normalize_name
+from runner.data.rows.formats import KNOWN_FIELD_NAMES
+from runner.data.rows.row import REASONING, Message, Row
 from runner.errors import UserError
-from runner.series.numerals import is_number
 
 _LONGEST_LABEL = 80
 _MIN_ROWS_PER_LABEL = 2
@@ -70,7 +69,7 @@ def answers_are_labels(rows: Iterable[Row]) -> bool:
 
 def _records(data: Data) -> Iterator[dict[str, Any]]:
     for source in data.train:
-        for _, records in read_files(source, KNOWN_NAMES | _LABEL_WORDS, every_field=True):
+        for _, records in read_files(source, KNOWN_FIELD_NAMES | _LABEL_WORDS, every_field=True):
             for record in records:
                 if not isinstance(record, BadRow) and type(record[1]) is dict:
                     yield record[1]
@@ -82,12 +81,12 @@ def _read_columns(data: Data) -> tuple[dict[str, _Column], int]:
     The reading stops early, and no columns are returned, once none of them can hold labels.
     """
     columns: dict[str, _Column] = {}
-    ignored = set(map(plain_name, data.ignore))
+    ignored = set(map(normalize_name, data.ignore))
     rows = 0
     for record in _records(data):
         rows += 1
         for name, value in record.items():
-            if name not in ignored and plain_name(name) not in ignored:
+            if name not in ignored and normalize_name(name) not in ignored:
                 columns.setdefault(name, _Column()).add(value)
         if rows > MOST_CHOICES and all(column.values is None for column in columns.values()):
             return {}, rows
@@ -95,7 +94,7 @@ def _read_columns(data: Data) -> tuple[dict[str, _Column], int]:
 
 
 def _words_in(name: str) -> set[str]:
-    return set(plain_name(name).split("_"))
+    return set(normalize_name(name).split("_"))
 
 
 def label_columns(data: Data, is_text: bool) -> dict[str, str] | None:
@@ -110,7 +109,7 @@ def label_columns(data: Data, is_text: bool) -> dict[str, str] | None:
     texts = [name for name in columns if name not in candidates and columns[name].letters]
     if not texts:
         return None
-    prompt = max(texts, key=lambda name: (plain_name(name) == "text", columns[name].letters))
+    prompt = max(texts, key=lambda name: (normalize_name(name) == "text", columns[name].letters))
     is_short = columns[prompt].letters < _LONGEST_TEXT_WITH_UNNAMED_LABEL * rows
     if not candidates and (is_short or not is_text):
         candidates = [
@@ -122,7 +121,7 @@ def label_columns(data: Data, is_text: bool) -> dict[str, str] | None:
     if len(candidates) > 1:
         alternative = ", or data.format=text to train on the text alone" if is_text else ""
         raise UserError(
-            f"Any of the columns {list_names(candidates)} could be the label. Type "
+            f"Any of the columns {join_names(candidates)} could be the label. Type "
             f"data.columns.prompt={prompt} data.columns.completion=NAME{alternative}."
         )
     return {"prompt": prompt, "completion": candidates[0]} if candidates else None

@@ -14,9 +14,10 @@ from transformers import PreTrainedTokenizerFast
 from runner.config.schema import Data
 from runner.data.chat import Rendered, Span, render_chat
 from runner.data.chat_format import ChatFormat
+from runner.data.files.records import BadRow
 from runner.data.renderer import Unrenderable
-from runner.data.rows.row import BadRow, Row
-from runner.data.templates import first_ids
+from runner.data.rows.row import Row
+from runner.data.templates import text_start_ids
 
 # No tokenizer merges this private-use character with the text after it.
 _SEPARATOR = "\ue000"
@@ -69,8 +70,8 @@ class Encoder:
         self._backend.post_processor = None
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._bos = first_ids(tokenizer)
-        self._series_bos = first_ids(tokenizer, data.series.bos)
+        self._bos = text_start_ids(tokenizer)
+        self._series_bos = text_start_ids(tokenizer, data.series.bos)
         self._eos = [tokenizer.eos_token_id]
         self._format = ChatFormat(tokenizer, data.reasoning) if has_conversations else None
         self._loss_on = data.loss_on

@@ -11,9 +11,10 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from runner.data.rows.row import MAX_ROW_BYTES, Message, Tools
+from runner.data.files.records import MAX_ROW_BYTES
+from runner.data.rows.row import Message, Tools
 from runner.errors import UserError
-from runner.system.limits import LIMITS, runs_away
+from runner.system.limits import LIMITS, exceeds_limits
 
 # Markers for probing a template. They are plain letters, which no filter of a template escapes.
 ANSWER = "qzxanswerxzq"
@@ -67,7 +68,7 @@ def _in_call_style(style: _CallStyle, message: Message) -> Message:
     return message
 
 
-def says(content: str, **more: Any) -> Message:
+def assistant_turn(content: str, **more: Any) -> Message:
     """Returns an assistant's message with this content and any further fields."""
     return {"role": "assistant", "content": content, **more}
 
@@ -78,7 +79,7 @@ def tool_call_turn(number: int) -> Message:
     calls = [
         {"id": f"abcd1234{n}", "type": "function", "function": function} for n in range(number)
     ]
-    return says("", tool_calls=calls)
+    return assistant_turn("", tool_calls=calls)
 
 
 def _tool_result(call: Message, content: str) -> Message:
@@ -96,9 +97,9 @@ def _dummy_tools(name: str) -> Tools:
 def _render_samples(source: str, variables: dict[str, Any]) -> None:
     """Renders sample conversations that are long enough to expose a template's runaway cost."""
     question = QUESTION | {"content": "Hello " * 200}
-    chat = [question, says("Hello " * 200)] * 6
+    chat = [question, assistant_turn("Hello " * 200)] * 6
     call = tool_call_turn(1)
-    with_call = [question, call, _tool_result(call, "done"), says(ANSWER)]
+    with_call = [question, call, _tool_result(call, "done"), assistant_turn(ANSWER)]
     system = {"role": "system", "content": "Hello"}
     for messages in (chat[:1], chat[:2], chat, [system, *chat], with_call):
         for as_prompt, tools in ((False, None), (True, _dummy_tools(TOOL))):
@@ -115,7 +116,7 @@ def _require_bounded(source: str, variables: tuple[tuple[str, Any], ...]) -> Non
 
     Jinja's sandbox keeps a template away from files, but does not stop it from looping for hours.
     """
-    if runs_away(partial(_render_samples, source, dict(variables))):
+    if exceeds_limits(partial(_render_samples, source, dict(variables))):
         raise UserError(
             f"data.template: on a few short conversations, the chat template takes more than "
             f"{LIMITS}, or writes more than a row may hold. Look at its loops."
@@ -133,7 +134,7 @@ class Template:
         """The dummy tools that make a probe use the model's separate template for tools, if any."""
         for source in {self.source, self._tool_template}:
             _require_bounded(source, tuple(self._variables.items()))
-        exchange = [QUESTION, says(ANSWER)]
+        exchange = [QUESTION, assistant_turn(ANSWER)]
         self.takes_parts = False
         """Whether content must be a list of parts, as in some multimodal models' templates."""
         if ANSWER not in self.probe(exchange):
@@ -206,7 +207,7 @@ class Template:
         texts = [
             self._render_through_last([*anchored, message], tools),
             self.render(anchored, tools, add_generation_prompt=True),
-            self.render([*anchored, says(ANSWER)], tools).partition(ANSWER)[0],
+            self.render([*anchored, assistant_turn(ANSWER)], tools).partition(ANSWER)[0],
         ]
         if not all(ANCHOR in text for text in texts):
             raise _turn_not_shown(previous["role"])

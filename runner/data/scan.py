@@ -20,12 +20,12 @@ from runner.config.input_files import warn_of_split_accents, with_absolute_paths
 from runner.config.objective_settings import RowKind
 from runner.config.schema import Data, Recipe
 from runner.config.sources import Source
-from runner.config.text import name_guess, open_text, split_accents_note
+from runner.config.text import open_text, split_accents_note, warn_of_guessed_encoding
 from runner.data import split
 from runner.data.files.readers import BINARY_SUFFIXES
-from runner.data.files.records import Note, list_names
+from runner.data.files.records import BadRow, Note, join_names
 from runner.data.rows.builder import read_rows
-from runner.data.rows.row import NO_ANSWER, BadRow, Row
+from runner.data.rows.row import NO_ANSWER, Row
 from runner.data.split import HELD_OUT, TRAINED, UNDECIDED
 from runner.errors import UserError
 from runner.runs.cache import cache_of
@@ -172,7 +172,7 @@ def _warn_of_left_out(source: Source) -> None:
     for file, reason in left_out.items():
         by_reason.setdefault(reason, []).append(file.name)
     if by_reason:
-        reasons = "; ".join(f"{list_names(names)} ({why})" for why, names in by_reason.items())
+        reasons = "; ".join(f"{join_names(names)} ({why})" for why, names in by_reason.items())
         warn_once(f"{source.path}: {count(len(left_out), 'file')} left out: {reasons}.")
 
 
@@ -309,11 +309,11 @@ def load_findings(folder: Path, data: Data) -> tuple[dict[str, Any], dict[str, s
     names, findings = json.loads((folder / "findings.json").read_text())
     moved = {old: new for old, new in zip(names, _file_names(data), strict=True) if old != new}
     for key in findings.keys() & {"first_bad_rows", "notes"}:
-        findings[key] = [rename(line, moved) for line in findings[key]]
+        findings[key] = [with_current_path(line, moved) for line in findings[key]]
     return findings, moved
 
 
-def rename(place: str, moved: dict[str, str]) -> str:
+def with_current_path(place: str, moved: dict[str, str]) -> str:
     """Returns a `path:line` location with the file's new path, if `moved` lists the file."""
     for old, new in moved.items():
         if place.startswith(f"{old}:"):
@@ -333,10 +333,10 @@ def scan_data(recipe: Recipe) -> Scan:
     key = {k: v for k, v in describe_data(data, cache).items() if k not in _TOKEN_SETTINGS}
     folder = cache.folder("scan", [SCAN_VERSION, key, kind], partial(_write_scan, data, kind))
     findings, moved = load_findings(folder, data)
-    findings["first_unanswered"] = rename(findings["first_unanswered"], moved)
+    findings["first_unanswered"] = with_current_path(findings["first_unanswered"], moved)
     # The user is told of a guessed encoding on every use, though a cached scan opens no file.
     for (_, file), encoding in zip(_local_files(data), findings.pop("encodings"), strict=True):
-        name_guess(file, encoding)
+        warn_of_guessed_encoding(file, encoding)
     for source in data.local_sources:
         _warn_of_left_out(source)
     warn_of_split_accents(recipe)

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from runner.config.input_files import template_setting
 from runner.config.schema import Data
 from runner.data.renderer import Template, Unrenderable
-from runner.errors import UserError, as_sentence, did_you_mean
+from runner.errors import UserError, did_you_mean, prefix_errors
 
 DEFAULT_TEMPLATE = "alpaca"
 DEFAULT_DATE = "2024-07-26"
@@ -65,7 +65,7 @@ def adds_bos(tokenizer: PreTrainedTokenizerFast) -> bool:
     return bool(tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id])
 
 
-def first_ids(tokenizer: PreTrainedTokenizerFast, always: bool = False) -> list[int]:
+def text_start_ids(tokenizer: PreTrainedTokenizerFast, always: bool = False) -> list[int]:
     """Returns the ids to put before a plain text: BOS if the tokenizer adds one, or else none.
 
     With `always`, there is one id in any case. It is EOS if the tokenizer has no BOS.
@@ -172,12 +172,16 @@ def _check_arguments(template: str, arguments: dict[str, Any]) -> None:
             )
 
 
-def set_template(tokenizer: PreTrainedTokenizerFast, data: Data, keep_own: bool = False) -> str:
+def set_template(
+    tokenizer: PreTrainedTokenizerFast, data: Data, keep_model_template: bool = False
+) -> str:
     """Gives the tokenizer the recipe's chat template and settings, and returns a display name.
 
-    With `keep_own`, `data.template` is ignored, so a tokenizer that has a template keeps it.
+    With `keep_model_template`, `data.template` is ignored if the tokenizer has a template.
     """
-    name, chosen = choose_template(tokenizer, "auto" if keep_own else template_setting(data))
+    name, chosen = choose_template(
+        tokenizer, "auto" if keep_model_template else template_setting(data)
+    )
     if name != "model" and getattr(tokenizer, "response_template", None):
         tokenizer.response_template = None  # It parses only the model's own answer format.
     tokenizer.chat_template = chosen
@@ -192,6 +196,6 @@ def set_template(tokenizer: PreTrainedTokenizerFast, data: Data, keep_own: bool 
 def _system_content(template: Template, system: str) -> Any:
     """Returns the system prompt in the form that the template takes, and checks that it shows."""
     turns = [{"role": "system", "content": system}, {"role": "user", "content": "Hello"}]
-    with as_sentence("data.system", Unrenderable):
+    with prefix_errors("data.system", Unrenderable):
         template.require_shown(turns, 0, None)
     return [{"type": "text", "text": system}] if template.takes_parts else system

@@ -13,8 +13,9 @@ from transformers import PreTrainedTokenizerFast
 
 from runner.config.schema import Data
 from runner.data.encoder import EncodedRow, Encoder
+from runner.data.files.records import BadRow
 from runner.data.length_limits import Fitter, LengthLimits
-from runner.data.rows.row import BadRow, Row
+from runner.data.rows.row import Row
 from runner.data.scan import BadRows, Scan, load_findings, save_findings
 from runner.data.store import RowWriter, StoredRows
 from runner.errors import UserError

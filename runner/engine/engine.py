@@ -26,7 +26,7 @@ from runner.engine.ranks import ProcessGroup
 from runner.engine.weights import Weights, set_weights
 from runner.errors import RunFailed
 from runner.generation.decoder import Decoder, SampleTokens
-from runner.generation.sampling import Draft
+from runner.generation.sampling import SequenceState
 from runner.model import packing, runtime
 from runner.model.plan import trainable
 from runner.model.traits import CausalLM, has_expert_loss
@@ -136,26 +136,32 @@ class Engine:
             for group in block:
                 yield group, list(islice(values, len(group.rows)))
 
-    def decode(self, drafts: list[Draft], sample: SampleTokens) -> Iterator[list[Draft]]:
-        """Generates tokens for the drafts until each has ended, and yields them as they finish.
+    def decode(
+        self, sequences: list[SequenceState], sample: SampleTokens
+    ) -> Iterator[list[SequenceState]]:
+        """Generates tokens for the sequences until each has ended, and yields them as they finish.
 
         All samples of one prompt are generated on one rank, so that the prompt is computed once.
         """
         self.release()
         if self.group.size == 1:
-            yield from self._decoder.run(drafts, sample)
+            yield from self._decoder.run(sequences, sample)
             return
-        prompts = list(dict.fromkeys(tuple(draft.prompt) for draft in drafts))
+        prompts = list(dict.fromkeys(tuple(sequence.prompt) for sequence in sequences))
         local_prompts = set(prompts[self.group.rank :: self.group.size])
-        local = {n: draft for n, draft in enumerate(drafts) if tuple(draft.prompt) in local_prompts}
+        local = {
+            n: sequence
+            for n, sequence in enumerate(sequences)
+            if tuple(sequence.prompt) in local_prompts
+        }
 
-        def finish_local_drafts() -> dict[int, Draft]:
+        def finish_local_sequences() -> dict[int, SequenceState]:
             list(self._decoder.run(list(local.values()), sample))
             return local
 
-        for number, finished in self.group.run_and_gather(finish_local_drafts).items():
-            vars(drafts[number]).update(vars(finished))
-        yield drafts
+        for number, finished in self.group.run_and_gather(finish_local_sequences).items():
+            vars(sequences[number]).update(vars(finished))
+        yield sequences
 
     def whole_weights(self) -> Weights:
         """Returns the trained weights by name. They are the model's own tensors, not copies."""
@@ -226,7 +232,7 @@ class Engine:
                     alone += [[single] for single in part.parts(1)]
                 else:
                     together.append(part)
-        divide = batches.padded_passes if self.padded else batches.packed_passes
+        divide = batches.padded_micro_batches if self.padded else batches.packed_micro_batches
         return [*alone, *divide(together, limit)]
 
     def _halve_micro_batches(self, groups: list[Group]) -> None:

@@ -30,7 +30,7 @@ class ForwardPass:
         self._padded = padded
         self._neftune_alpha = neftune_alpha
         self._has_noise = bool(neftune_alpha) or traits.has_dropout(model)
-        self._rope_switch = traits.rope_switch(model.config)
+        self._rope_switch = traits.rope_rescale_length(model.config)
 
     def rescales_positions(self, rows: Sequence[Example]) -> bool:
         """Returns whether a row is so long that RoPE rescales the positions of its whole batch."""

@@ -41,7 +41,7 @@ def _root_cause(errors: dict[int, RunnerError]) -> RunnerError:
 
     def likelier_cause_first(rank: int) -> tuple[bool, bool]:
         error = errors[rank]
-        return not isinstance(error, processes.Died), "gloo" in str(error).lower()
+        return not isinstance(error, processes.ChildDied), "gloo" in str(error).lower()
 
     rank = min(errors, key=likelier_cause_first)
     error = errors[rank]

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, TypeVar
 
 from runner.config.machine import gpus
 from runner.config.schema import Hardware
-from runner.errors import REPORTED, UserError
+from runner.errors import REPORTED_ERRORS, UserError
 from runner.system.console import screen
 
 T = TypeVar("T")
@@ -78,7 +78,7 @@ class ProcessGroup:
             import torch
 
             torch.distributed.broadcast_object_list(box)
-        if isinstance(box[0], REPORTED):
+        if isinstance(box[0], REPORTED_ERRORS):
             raise box[0]
         return box[0]
 
@@ -86,7 +86,7 @@ class ProcessGroup:
         """Runs `work` on rank 0 alone. Every rank returns its result, or raises its error."""
         try:
             outcome: object = work() if self.is_leader else None
-        except REPORTED as error:
+        except REPORTED_ERRORS as error:
             outcome = error
         return self.broadcast(outcome)
 
@@ -121,11 +121,11 @@ class ProcessGroup:
         outcome: Any
         try:
             outcome = work()
-        except REPORTED as error:
+        except REPORTED_ERRORS as error:
             outcome = error
         results: dict[Any, T] = {}
         for outcome_of_rank in self.gather({self.rank: outcome}).values():
-            if isinstance(outcome_of_rank, REPORTED):
+            if isinstance(outcome_of_rank, REPORTED_ERRORS):
                 raise outcome_of_rank
             results |= outcome_of_rank
         return results
@@ -164,7 +164,7 @@ def on_rank_zero(hardware: Hardware, work: Callable[[], T]) -> T:
         return message
     try:
         return group.broadcast(work())
-    except REPORTED as error:
+    except REPORTED_ERRORS as error:
         with suppress(RuntimeError):  # The others may have ended with the same error.
             if group.listening:
                 group.broadcast(error)

@@ -145,7 +145,7 @@ def export_gguf(run: Run, quantize: str | None = None, llama_cpp: str | None = N
     """
     run.require_finished()
     folder = storage.inside(run.path, f"gguf-{quantize}" if quantize else "gguf")
-    fault = checksums.fault_in(folder, [WEIGHTS, MODELFILE])
+    fault = checksums.find_damage(folder, [WEIGHTS, MODELFILE])
     outdated = not fault and _is_outdated(folder)
     if outdated:
         log.warning(

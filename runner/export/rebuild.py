@@ -76,7 +76,7 @@ def _fault(run: Run, folder: Path, reread: bool) -> str | None:
     """Returns why the export `folder` cannot be used, or None if it is intact and verified."""
     # The process may have been killed after it wrote the folder, but before it saved the summary.
     unverified = None if folder.name in run.summary.exports else "it was never read back"
-    return exports.fault_in(run, folder, reread) or unverified
+    return exports.find_damage(run, folder, reread) or unverified
 
 
 def _restore_users_files(run: Run, aside: Path, folder: Path) -> None:
@@ -170,7 +170,7 @@ def repair(run: Run, reread: bool = False) -> list[Path]:
     """
     trained = _trained_dir(run)
     # Someone who keeps only model/ has deleted the rest on purpose.
-    is_wanted = not run.model_dir.is_dir() or checkpoints.last_folder(run).is_dir()
+    is_wanted = not run.model_dir.is_dir() or checkpoints.last_checkpoint(run).is_dir()
     lost = [trained] if is_wanted and not trained.is_dir() else []
     rebuilt = []
     for folder in [*lost, *exports.damaged(run, reread)]:
@@ -178,7 +178,9 @@ def repair(run: Run, reread: bool = False) -> list[Path]:
             if _ensure_export(run, folder, reread):
                 rebuilt.append(folder)
         except UserError as error:
-            if not (exports.is_whole(run, run.model_dir) or exports.is_whole(run, run.adapter_dir)):
+            if not (
+                exports.is_intact(run, run.model_dir) or exports.is_intact(run, run.adapter_dir)
+            ):
                 raise
             log.warning(str(error))
     return rebuilt

@@ -77,7 +77,7 @@ class _Merger:
         self.head_name = f"{embeddings.name_of(model, head)}.weight"
         settings = read_json(run.adapter_dir / "adapter_config.json")
         if recipe.adds_tokens or settings.get("trainable_token_indices"):
-            for table in (embedding, head, *embeddings.side_tables(model).values()):
+            for table in (embedding, head, *embeddings.extra_embeddings(model).values()):
                 lazy.load(table)
         embeddings.grow(model, len(tokenizer))
         self.shapes = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
@@ -176,7 +176,7 @@ def _write(
     run: Run, tokenizer: PreTrainedTokenizerFast, dtype: torch.dtype, folder: Path, scratch: str
 ) -> tuple[Checksums, Any]:
     """Writes the merged model to `folder`, and returns its expected tensor checksums and logits."""
-    lazy = LazyModel(run.recipe.model, dtype, scratch, loader.lacks_tower(run))
+    lazy = LazyModel(run.recipe.model, dtype, scratch, loader.trained_without_tower(run))
     merger = _Merger(lazy, run, tokenizer)
     model = lazy.model
     checksums: Checksums = {}
@@ -224,7 +224,7 @@ def _merge_quantized(
     """
     recipe = run.recipe
     precision = recipe.hardware.precision
-    model = base.load_weights(recipe.model, dtype, loader.lacks_tower(run))
+    model = base.load_weights(recipe.model, dtype, loader.trained_without_tower(run))
     if getattr(model, "is_quantized", False):  # Rounding to 4 bits again would lose the update.
         model = model.dequantize(dtype)
     model = loader.attach_adapter(model, run.adapter_dir, len(tokenizer))

@@ -16,7 +16,7 @@ from runner.export.verification import Checksums, Traits, checksum, probe, token
 from runner.model import base, runtime
 from runner.model.loader import attach_adapter, folder_settings, hardware_for, load_tokenizer
 from runner.model.plan import RunPlan, plan_run, trainable
-from runner.model.token_rows import with_untrained_rows
+from runner.model.token_rows import with_untrained_tokens
 from runner.model.traits import CausalLM
 from runner.runs import hub, storage
 from runner.runs.checkpoints import final_weights
@@ -114,7 +114,7 @@ def export_checkpoint(run: Run) -> Verification:
     recipe = run.recipe.replace(hardware=hardware_for(run.recipe))
     with runtime.configured(recipe.hardware):
         hub.fetch_weights(recipe.model)
-        plan, _ = with_untrained_rows(plan_run(ResolvedRecipe(recipe, run.identity or {})))
+        plan, _ = with_untrained_tokens(plan_run(ResolvedRecipe(recipe, run.identity or {})))
         if plan.data.tokenizer_hash != (run.summary.lineage or Lineage()).tokenizer_hash:
             raise UserError("Its recipe now gives another tokenizer than it was trained with.")
         model = plan.build_model()

@@ -37,7 +37,7 @@ class JobAnswers:
 
 
 @dataclass(frozen=True)
-class Journal:
+class AnswerCache:
     """Says where one model's generated answers are saved, and how progress is labelled."""
 
     title: str = ""

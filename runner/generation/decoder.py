@@ -14,7 +14,7 @@ from transformers import GenerationConfig
 
 from runner.config.schema import Hardware
 from runner.errors import RunFailed
-from runner.generation.sampling import Draft
+from runner.generation.sampling import SequenceState
 from runner.model import packing, runtime, traits
 from runner.model.base import context_length
 from runner.model.key_value_cache import KeyValueCache
@@ -22,10 +22,10 @@ from runner.model.loader import blank_generation_config
 from runner.model.padding import TOLERANCE, padding_reason
 from runner.model.traits import CausalLM
 
-SampleTokens = Callable[[list[Draft], Tensor], None]
-"""A function that adds the next token to each draft, given a row of logits for each."""
-Decode = Callable[[list[Draft], SampleTokens], Iterator[list[Draft]]]
-"""A function that generates until the drafts have ended: `Decoder.run` or `Engine.decode`."""
+SampleTokens = Callable[[list[SequenceState], Tensor], None]
+"""A function that adds the next token to each sequence, given a row of logits for each."""
+Decode = Callable[[list[SequenceState], SampleTokens], Iterator[list[SequenceState]]]
+"""A function that generates until the sequences have ended: `Decoder.run` or `Engine.decode`."""
 _MOST_ROWS = {"cpu": 128, "mps": 64, "cuda": 512}
 _TOKENS_PER_PASS = {"cpu": 1024, "mps": 1024, "cuda": 8192}
 _CACHE_BYTES_ON_HOST = 1 << 30
@@ -40,15 +40,17 @@ class Decoder:
         self._hardware = hardware
         self._most_rows = _MOST_ROWS[hardware.device]
         self._tokens_per_pass = _TOKENS_PER_PASS[hardware.device]
-        self._switch = traits.rope_switch(model.config) or inf
+        self._switch = traits.rope_rescale_length(model.config) or inf
 
-    def run(self, drafts: list[Draft], sample: SampleTokens) -> Iterator[list[Draft]]:
-        """Generates tokens until every draft has ended, and yields each batch as it finishes."""
+    def run(
+        self, sequences: list[SequenceState], sample: SampleTokens
+    ) -> Iterator[list[SequenceState]]:
+        """Generates tokens until every sequence has ended, and yields each batch as it finishes."""
         self._model.eval()
-        yield [draft for draft in drafts if draft.done]
+        yield [sequence for sequence in sequences if sequence.done]
         # Sorting puts prompts of similar length, and the samples of one prompt, in one batch.
-        left = sorted(drafts, key=lambda draft: (len(draft.prompt), draft.prompt))
-        while left := [draft for draft in left if not draft.done]:
+        left = sorted(sequences, key=lambda sequence: (len(sequence.prompt), sequence.prompt))
+        while left := [sequence for sequence in left if not sequence.done]:
             batch = self._next_batch(left)
             if not self._decode(batch, sample):
                 runtime.release_memory()
@@ -58,11 +60,11 @@ class Decoder:
                     )
                 self._most_rows = max(1, len(batch) // 2)
                 self._tokens_per_pass = max(64, self._tokens_per_pass // 2)
-            yield [draft for draft in batch if draft.done]
+            yield [sequence for sequence in batch if sequence.done]
 
     @torch.no_grad()
-    def _decode(self, batch: list[Draft], sample: SampleTokens) -> bool:
-        """Finishes a batch, or returns False if memory runs out. The drafts keep their tokens."""
+    def _decode(self, batch: list[SequenceState], sample: SampleTokens) -> bool:
+        """Finishes a batch, or returns False if memory runs out. No generated token is lost."""
         packed = self._can_pack and _reach(batch) <= self._switch
         try:
             with runtime.autocast(self._hardware):
@@ -80,8 +82,8 @@ class Decoder:
     def _can_pack(self) -> bool:
         return not padding_reason(self._model, self._hardware, _ANY_LENGTH)
 
-    def _next_batch(self, left: list[Draft]) -> list[Draft]:
-        """Returns as many of the next drafts as can be generated together.
+    def _next_batch(self, left: list[SequenceState]) -> list[SequenceState]:
+        """Returns as many of the next sequences as can be generated together.
 
         A row past RoPE's switch would rescale the positions of the others, and a padded row goes on
         growing until its whole batch has ended, so it must not outgrow the context.
@@ -89,9 +91,9 @@ class Decoder:
         context = inf if self._can_pack else context_length(self._model.config) or inf
         room = self._cache_tokens()
         size = 1
-        for draft in left[1 : self._most_rows]:
+        for sequence in left[1 : self._most_rows]:
             reach = _reach(left[: size + 1])
-            uneven = len(draft.tokens) != len(left[0].tokens) and not self._can_pack
+            uneven = len(sequence.tokens) != len(left[0].tokens) and not self._can_pack
             if reach * (size + 1) > room or reach > min(self._switch, context):
                 break
             if uneven and not self._ignores_padding:
@@ -112,11 +114,11 @@ class Decoder:
             return _CACHE_BYTES_ON_HOST / size
         return 0.3 * (runtime.device_memory(self._hardware) - torch.cuda.memory_allocated()) / size
 
-    def _decode_packed(self, batch: list[Draft], sample: SampleTokens) -> None:
+    def _decode_packed(self, batch: list[SequenceState], sample: SampleTokens) -> None:
         """Generates with packed rows. Shared prefixes are computed once, and ended rows leave."""
         cache = packing.empty_cache(self._hardware, self._model.device)
         # Each row's last token is left out of the prefill, because its logits are needed.
-        starts = [tuple(draft.tokens[:-1]) for draft in batch]
+        starts = [tuple(sequence.tokens[:-1]) for sequence in batch]
         distinct = list(dict.fromkeys(starts))
         with packing.prepare(self._model, self._hardware, padded=False):
             if len(batch) > 1:
@@ -125,9 +127,9 @@ class Decoder:
             self._prefill(cache, list(map(list, distinct)))
             cache.select(list(map(distinct.index, starts)))
             while True:
-                sample(batch, self._next_logits(cache, [draft.tokens for draft in batch]))
+                sample(batch, self._next_logits(cache, [sequence.tokens for sequence in batch]))
                 runtime.drop_shape_caches(self._hardware)
-                staying = _without_gaps([not draft.done for draft in batch])
+                staying = _without_gaps([not sequence.done for sequence in batch])
                 if not staying:
                     return
                 if len(staying) < len(batch):
@@ -139,13 +141,13 @@ class Decoder:
         while unfinished := int((cache.lengths < list(map(len, rows))).sum()):
             tokens_per_row = max(1, self._tokens_per_pass // unfinished)
             ids, counts = self._uncached_tokens(cache, rows, tokens_per_row)
-            packing.next_token_logits(self._model, ids, cache.begin_pass(counts), cache, [0])
+            packing.next_token_logits(self._model, ids, cache.begin_forward(counts), cache, [0])
 
     def _next_logits(self, cache: KeyValueCache, rows: list[list[int]]) -> Tensor:
         """Adds the rest of each row to the cache, and returns the logits of its next token."""
         ids, counts = self._uncached_tokens(cache, rows, _ANY_LENGTH)
         last_tokens = [end - 1 for end in accumulate(counts)]
-        positions = cache.begin_pass(counts)
+        positions = cache.begin_forward(counts)
         return packing.next_token_logits(self._model, ids, positions, cache, last_tokens)
 
     def _uncached_tokens(
@@ -156,9 +158,9 @@ class Decoder:
         new = [row[start : start + most] for row, start in zip(rows, starts, strict=True)]
         return torch.tensor([*chain(*new)], device=self._model.device), list(map(len, new))
 
-    def _decode_padded(self, batch: list[Draft], sample: SampleTokens) -> None:
+    def _decode_padded(self, batch: list[SequenceState], sample: SampleTokens) -> None:
         """Generates with transformers' `generate` on left-padded rows, but with our sampling."""
-        rows = [draft.tokens for draft in batch]
+        rows = [sequence.tokens for sequence in batch]
         lengths = np.array([[len(row)] for row in rows])
         width = lengths.max()
         mask = np.arange(width) >= width - lengths
@@ -169,22 +171,22 @@ class Decoder:
         def steer(so_far: Tensor, logits: Tensor) -> Tensor:
             """Samples the next tokens, and returns logits that make `generate` take them."""
             places = (lengths[:, 0] + so_far.shape[1] - width).tolist()
-            # A draft is ahead of its place when `data.choices` has settled several tokens at once.
+            # A sequence is ahead of its place when `data.choices` settles several tokens at once.
             due = [
                 row
-                for row, draft in enumerate(batch)
-                if not draft.done and len(draft.tokens) == places[row]
+                for row, sequence in enumerate(batch)
+                if not sequence.done and len(sequence.tokens) == places[row]
             ]
             if due:
                 sample([batch[row] for row in due], logits[due].float())
             tokens = [
-                [0 if draft.done else draft.tokens[place]]
-                for draft, place in zip(batch, places, strict=True)
+                [0 if sequence.done else sequence.tokens[place]]
+                for sequence, place in zip(batch, places, strict=True)
             ]
             return torch.zeros_like(logits).scatter_(1, torch.tensor(tokens, device=device), 1)
 
         def are_done(*unused: Any, **more: Any) -> Tensor:
-            return torch.full([len(batch)], all(draft.done for draft in batch), device=device)
+            return torch.full([len(batch)], all(sequence.done for sequence in batch), device=device)
 
         config = GenerationConfig(max_new_tokens=_reach(batch) - int(width), use_cache=True)
         with blank_generation_config(self._model):
@@ -201,24 +203,24 @@ class Decoder:
         """Whether left padding leaves the logits unchanged, as it may not in recurrent layers."""
         seen: list[Tensor] = []
 
-        def note(drafts: list[Draft], logits: Tensor) -> None:
+        def note(sequences: list[SequenceState], logits: Tensor) -> None:
             seen.append(logits[0])
-            for draft in drafts:
-                draft.add([3], ())
+            for sequence in sequences:
+                sequence.add([3], ())
 
         for prompts in ([[5, 6]], [[5, 6], [*range(5, 15)]]):
             with torch.no_grad(), runtime.autocast(self._hardware):
                 self._decode_padded(
-                    [Draft(each, 2, np.random.default_rng(0)) for each in prompts], note
+                    [SequenceState(each, 2, np.random.default_rng(0)) for each in prompts], note
                 )
         alone, padded = torch.stack(seen).chunk(2)
         return bool((padded - alone).norm() <= TOLERANCE[self._hardware.precision] * alone.norm())
 
 
-def _reach(batch: list[Draft]) -> int:
+def _reach(batch: list[SequenceState]) -> int:
     """Returns the greatest length that the batch can reach when it is padded to its longest row."""
-    longest = max(len(draft.prompt) + len(draft.written) for draft in batch)
-    return longest + max(draft.limit - len(draft.written) for draft in batch)
+    longest = max(len(sequence.prompt) + len(sequence.written) for sequence in batch)
+    return longest + max(sequence.limit - len(sequence.written) for sequence in batch)
 
 
 def _without_gaps(stays: list[bool]) -> list[int]:

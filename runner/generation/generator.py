@@ -10,22 +10,15 @@ import numpy as np
 from runner.config.schema import Data
 from runner.data.chat_format import ChatFormat
 from runner.data.encoder import Encoder
-from runner.data.renderer import QUESTION, Unrenderable, says
-from runner.data.rows.row import (
-    MAX_ROW_BYTES,
-    BadRow,
-    Message,
-    Prompt,
-    Row,
-    Tools,
-    exceeds_row_limit,
-)
-from runner.data.templates import first_ids
+from runner.data.files.records import MAX_ROW_BYTES, BadRow
+from runner.data.renderer import QUESTION, Unrenderable, assistant_turn
+from runner.data.rows.row import Message, Prompt, Row, Tools, exceeds_row_limit
+from runner.data.templates import text_start_ids
 from runner.errors import UserError
-from runner.generation.answer_cache import Journal
+from runner.generation.answer_cache import AnswerCache
 from runner.generation.decoder import Decode, Decoder
 from runner.generation.replies import Reply, ReplyReader
-from runner.generation.sampling import Draft, Sampling, draw
+from runner.generation.sampling import Sampling, SequenceState, sample_next_tokens
 from runner.model.base import context_length
 from runner.model.loader import LoadedModel
 from runner.model.tokenizer import stop_token_ids
@@ -72,7 +65,7 @@ class Generator:
         if (
             not self.chat
         ):  # An empty prompt becomes the end-of-text token, after which a text starts.
-            ids = first_ids(tokenizer) + ids or [tokenizer.eos_token_id]
+            ids = text_start_ids(tokenizer) + ids or [tokenizer.eos_token_id]
         choice = max(map(len, self._choice_of), default=1)
         if self._context and len(ids) + choice > self._context:
             raise UserError(
@@ -86,7 +79,10 @@ class Generator:
         if not self.choices:
             return {}
         encoder = Encoder(self.tokenizer, Data.model_construct(train=[]), 1 << 30, True)
-        rows = [Row(each, "messages", messages=[QUESTION, says(each)]) for each in self.choices]
+        rows = [
+            Row(each, "messages", messages=[QUESTION, assistant_turn(each)])
+            for each in self.choices
+        ]
         found: dict[tuple[int, ...], str] = {}
         for choice, encoded in zip(self.choices, encoder.encode(rows), strict=True):
             if isinstance(encoded, BadRow):
@@ -111,32 +107,36 @@ class Generator:
         """Returns the text that the model would write to give this message, and its token count."""
         assert self.format
         assert self._reader
-        before = [*map(self.format.spell, prompt.messages)]
+        before = [*map(self.format.for_template, prompt.messages)]
         answer = self.format.answer(before, message, prompt.tools)
         ids = self.tokenizer(answer.text, add_special_tokens=False).input_ids
-        return self._reader.opened_by(answer.prompt) + self._decode([], ids), len(ids)
+        return self._reader.reasoning_prefix(answer.prompt) + self._decode([], ids), len(ids)
 
-    def _draft(self, ids: list[int], sampling: Sampling, sample: int) -> Draft:
+    def _new_sequence(self, ids: list[int], sampling: Sampling, sample: int) -> SequenceState:
         """Starts an answer. Its random numbers depend only on the seed, prompt and `sample`."""
         choices = [list(each) for each in self._choice_of]
         limit = max(map(len, choices), default=sampling.max_new_tokens)
         if self._context:
             limit = min(limit, self._context - len(ids))
         seed = int(digest_value([sampling.seed, ids, sample]), 16)
-        return Draft(ids, limit, np.random.default_rng(seed), choices)
+        return SequenceState(ids, limit, np.random.default_rng(seed), choices)
 
-    def _finish(self, drafts: list[Draft], sampling: Sampling) -> Iterator[list[Draft]]:
+    def _finish(
+        self, sequences: list[SequenceState], sampling: Sampling
+    ) -> Iterator[list[SequenceState]]:
         if sampling.temperature is None:
             sampling = replace(sampling, temperature=0 if self.chat else TEXT_TEMPERATURE)
-        return self._generate(drafts, partial(draw, sampling=sampling, stops=self._stops))
+        return self._generate(
+            sequences, partial(sample_next_tokens, sampling=sampling, stops=self._stops)
+        )
 
     def tokens(
-        self, prompts: list[list[int]], sampling: Sampling, journal: Journal | None = None
+        self, prompts: list[list[int]], sampling: Sampling, answer_cache: AnswerCache | None = None
     ) -> Iterator[list[int]]:
         """Yields the generated token ids for each prompt, in order. Repeats get new samples."""
         samples = Counter[int]()
         job = [prompts, asdict(sampling), list(self._choice_of), self._stops]
-        with (journal or Journal()).open(job, len(prompts)) as answers:
+        with (answer_cache or AnswerCache()).open(job, len(prompts)) as answers:
             for start in range(0, len(prompts), _ROWS_AT_A_TIME):
                 rows = range(start, min(start + _ROWS_AT_A_TIME, len(prompts)))
                 row_of = {}
@@ -144,9 +144,9 @@ class Generator:
                     key = hash(tuple(prompts[row]))
                     samples[key] += 1
                     if row not in answers.rows:
-                        row_of[self._draft(prompts[row], sampling, samples[key])] = row
+                        row_of[self._new_sequence(prompts[row], sampling, samples[key])] = row
                 for batch in self._finish(list(row_of), sampling):
-                    answers.add({row_of[draft]: draft.written for draft in batch})
+                    answers.add({row_of[sequence]: sequence.written for sequence in batch})
                 yield from (answers.rows[row] for row in rows)
 
     def reply(self, prompt: Prompt, ids: list[int], written: list[int]) -> Reply:
@@ -164,7 +164,7 @@ class Generator:
         return bool(self.choices) or written[-1] in self._stops
 
     def answers(
-        self, prompts: Sequence[Prompt], sampling: Sampling, journal: Journal | None = None
+        self, prompts: Sequence[Prompt], sampling: Sampling, answer_cache: AnswerCache | None = None
     ) -> Iterator[Reply]:
         """Returns the replies in order. All prompts are checked before any is answered."""
         encoded = []
@@ -173,14 +173,14 @@ class Generator:
                 encoded.append(self.encode(prompt))
             except UserError as error:
                 raise UserError(f"{prompt.source}: {error}".removeprefix(": ")) from None
-        written = self.tokens(encoded, sampling, journal)
+        written = self.tokens(encoded, sampling, answer_cache)
         return (self.reply(*each) for each in zip(prompts, encoded, written, strict=True))
 
     def answer(self, prompt: Prompt, sampling: Sampling, show: Show | None = None) -> Reply:
         """Returns the reply to one prompt, and streams its text to `show` while it is generated."""
-        draft = self._draft(self.encode(prompt), sampling, 1)
+        sequence = self._new_sequence(self.encode(prompt), sampling, 1)
         shown = ""
-        opening = self._reader.opened_by(self._text(prompt)) if self._reader else ""
+        opening = self._reader.reasoning_prefix(self._text(prompt)) if self._reader else ""
 
         def show_up_to(text: str) -> None:
             nonlocal shown
@@ -189,11 +189,11 @@ class Generator:
                 shown = text
 
         if show and not self.choices:  # A token may end in the middle of a character.
-            draft.on_token = lambda ids: show_up_to(
-                opening + self._decode(draft.prompt, ids).rstrip("\ufffd")
+            sequence.on_token = lambda ids: show_up_to(
+                opening + self._decode(sequence.prompt, ids).rstrip("\ufffd")
             )
-        list(self._finish([draft], sampling))
-        reply = self.reply(prompt, draft.prompt, draft.written)
+        list(self._finish([sequence], sampling))
+        reply = self.reply(prompt, sequence.prompt, sequence.written)
         show_up_to(reply.text)
         return reply
 
@@ -218,7 +218,7 @@ class Conversation:
         turn = {"role": "user", "content": text}
         if self._turns and (calls := self._turns[-1].get("tool_calls")):
             turn |= {"role": "tool", "name": calls[0]["function"]["name"]}
-        prompt = Prompt([*self._turns, turn]).given(self._system, self._tools)
+        prompt = Prompt([*self._turns, turn]).with_defaults(self._system, self._tools)
         reply = self._generator.answer(prompt, self._sampling, show)
         self._turns += [turn, reply.as_message()]
         return reply

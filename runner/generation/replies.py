@@ -69,12 +69,12 @@ class ReplyReader:
         self._tokenizer = tokenizer
         self._format = format
 
-    def opened_by(self, prompt: str) -> str:
+    def reasoning_prefix(self, prompt: str) -> str:
         """Returns the reasoning start tag, such as `<think>`, if the prompt ends with it, else "".
 
         Any white space that follows the tag in the prompt is included.
         """
-        start_tag = self._format.reasoning_marks[0]
+        start_tag = self._format.reasoning_tags[0]
         stripped = prompt.rstrip()
         if start_tag and stripped.endswith(start_tag):
             return prompt[len(stripped) - len(start_tag) :]
@@ -85,7 +85,7 @@ class ReplyReader:
 
         `stop` is the text of the stop token that ended the generation, or empty if there was none.
         """
-        text = self.opened_by(prompt) + written
+        text = self.reasoning_prefix(prompt) + written
         reasoning, content = self._split_reasoning(text)
         if self._format.may_hold_call(written):
             parsed = self._parse_tool_calls(prompt, written + stop)
@@ -102,7 +102,7 @@ class ReplyReader:
 
     def _split_reasoning(self, text: str) -> tuple[str | None, str]:
         """Returns the reasoning with which `text` starts, or None, and the rest of the text."""
-        start_tag, end_tag = self._format.reasoning_marks
+        start_tag, end_tag = self._format.reasoning_tags
         stripped = text.lstrip()
         if start_tag and end_tag and stripped.startswith(start_tag):
             reasoning, _, content = stripped.removeprefix(start_tag).partition(end_tag)

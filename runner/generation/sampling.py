@@ -25,7 +25,7 @@ class Sampling:
 
 
 @dataclass(eq=False)
-class Draft:
+class SequenceState:
     """One sequence during generation: its prompt, the tokens generated so far, and its limits."""
 
     prompt: list[int]
@@ -68,7 +68,9 @@ class Draft:
             self.on_token(self.written)
 
 
-def draw(sequences: list[Draft], logits: Tensor, sampling: Sampling, stops: Sequence[int]) -> None:
+def sample_next_tokens(
+    sequences: list[SequenceState], logits: Tensor, sampling: Sampling, stops: Sequence[int]
+) -> None:
     """Picks the next token of each sequence from its row of `logits`, and appends it.
 
     `logits` may be modified in place. `stops` holds the ids of the stop tokens.
@@ -91,7 +93,7 @@ def draw(sequences: list[Draft], logits: Tensor, sampling: Sampling, stops: Sequ
         sequence.add([token], stops)
 
 
-def _sample(sequences: list[Draft], logits: Tensor, sampling: Sampling) -> Tensor:
+def _sample(sequences: list[SequenceState], logits: Tensor, sampling: Sampling) -> Tensor:
     """Samples one token id per row after top-k and top-p, with each sequence's random generator."""
     if sampling.top_k:
         logits = TopKLogitsWarper(sampling.top_k)(None, logits)

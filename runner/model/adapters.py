@@ -12,20 +12,16 @@ from runner.errors import UserError
 from runner.model.base import as_config_error
 from runner.model.cpu.fast_paths import fast_paths
 from runner.model.embeddings import is_tied, name_of
-from runner.model.targets import find_targets, whole_modules
-from runner.model.traits import CausalLM, language_modules
+from runner.model.targets import find_targets, fully_trained_modules
+from runner.model.traits import CausalLM, embedding_and_head, language_modules
 
 # With a rank this high, PEFT keeps both of LoKr's factors full.
 _FULL_RANK = 1_000_000
 
 
-def _token_layers(model: CausalLM) -> list[torch.nn.Module]:
-    return [model.get_input_embeddings(), model.get_output_embeddings()]
-
-
 def _vocabulary_options(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> dict[str, Any]:
     """Returns the PEFT options that train rows of the embedding and the head."""
-    names = [name_of(model, layer) for layer in _token_layers(model)]
+    names = [name_of(model, layer) for layer in embedding_and_head(model)]
     if recipe.vocab.train == "new" and not token_ids:
         return {}
     if recipe.adapter.kind == "lokr":
@@ -48,7 +44,7 @@ def _peft_config(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> Any:
         "revision": recipe.model.revision,
         **_vocabulary_options(model, recipe, token_ids),
     }
-    if whole := whole_modules(model, recipe):
+    if whole := fully_trained_modules(model, recipe):
         shared["modules_to_save"] = sorted({*whole, *shared.get("modules_to_save", [])})
         if isinstance(adapter, Lora) and name_of(model, model.get_output_embeddings()) in whole:
             shared["ensure_weight_tying"] = is_tied(model)
@@ -108,7 +104,9 @@ def add_adapter(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> Causal
     # PEFT trains single rows only with LoRA. With LoKr, whole layers are trained under a mask.
     masked = set()
     if recipe.adapter.kind == "lokr" and recipe.vocab.train == "new" and token_ids:
-        masked = {parameter for layer in _token_layers(model) for parameter in layer.parameters()}
+        masked = {
+            parameter for layer in embedding_and_head(model) for parameter in layer.parameters()
+        }
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()

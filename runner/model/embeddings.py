@@ -25,7 +25,7 @@ def name_of(model: PreTrainedModel, layer: torch.nn.Module) -> str:
     return next(name for name, module in model.named_modules() if module is layer)
 
 
-def side_tables(model: PreTrainedModel) -> dict[str, torch.nn.Embedding]:
+def extra_embeddings(model: PreTrainedModel) -> dict[str, torch.nn.Embedding]:
     """Returns by name all embeddings except the main input one, such as Gemma 4's per-layer one."""
     return {
         name: module
@@ -41,10 +41,10 @@ def grow(model: PreTrainedModel, size: int) -> None:
     """
     if size <= model.get_input_embeddings().weight.shape[0]:
         return
-    old_sizes = {name: table.num_embeddings for name, table in side_tables(model).items()}
+    old_sizes = {name: table.num_embeddings for name, table in extra_embeddings(model).items()}
     model.resize_token_embeddings(size, mean_resizing=False)
     # No adapter stores the side tables' new rows, so they are zeroed to be equal on every load.
-    for name, table in side_tables(model).items():
+    for name, table in extra_embeddings(model).items():
         table.weight.data[old_sizes[name] :] = 0
 
 

@@ -19,7 +19,7 @@ _SPARE_TOKENS = 32
 class KeyValueCache:
     """Holds every layer's keys and values for a batch of rows of different lengths.
 
-    A new cache has one empty row. Call `begin_pass` before each forward pass; the model's layers
+    A new cache has one empty row. Call `begin_forward` before each forward pass; the model's layers
     then call `attend` in order.
     """
 
@@ -60,7 +60,7 @@ class KeyValueCache:
                     layer[index] = cached[selected]
         self.lengths = self.lengths[order]
 
-    def begin_pass(self, counts: Sequence[int]) -> Tensor:
+    def begin_forward(self, counts: Sequence[int]) -> Tensor:
         """Prepares a forward pass in which row i adds `counts[i]` tokens, possibly zero.
 
         Returns the position ids of the new tokens, packed row after row.

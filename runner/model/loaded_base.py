@@ -86,7 +86,7 @@ class LoadedBase:
         if recipe is None or recipe.model != settings or recipe.adapter.kind == "none":
             cls._free_cached_base()
             return load()
-        key = (settings, options, hub.stamp_of(settings))
+        key = (settings, options, hub.file_stamps(settings))
         if cls._kept is None or cls._kept.key != key:
             cls._free_cached_base()
             cls._kept = cls(key, load())

@@ -53,7 +53,7 @@ def attach_adapter(model: CausalLM, folder: Path, vocabulary_size: int) -> Causa
     return PeftModel.from_pretrained(model, folder, torch_device="cpu")
 
 
-def lacks_tower(run: Run) -> bool:
+def trained_without_tower(run: Run) -> bool:
     """Returns whether the run was trained with a multimodal base loaded without its vision tower.
 
     Only runs of an early release were, and their weights fit the base only if it is loaded so.
@@ -112,7 +112,7 @@ def _keeps_precision(trained_on: Hardware, device: str) -> bool:
 def _stamp(settings: Model, hardware: Hardware, *more_folders: Path) -> list[Any]:
     """Returns a cache key for a model's outputs: its settings, files, hardware and libraries."""
     machine = hardware.model_dump(include={"device", "precision", "quantization"})
-    files = hub.stamp_of(settings, *more_folders)
+    files = hub.file_stamps(settings, *more_folders)
     return [settings.model_dump(), files, machine, library_versions()]
 
 
@@ -166,7 +166,7 @@ def load_trained(run: Run, hardware: Hardware | None = None, merged: bool = True
         trust.require_base(run, run.adapter_dir)
         settings = recipe.model
     with runtime.configured(hardware):
-        model = base.load_on_device(settings, dtype, hardware, lacks_tower(run))
+        model = base.load_on_device(settings, dtype, hardware, trained_without_tower(run))
         if not from_model_dir:
             model = attach_adapter(model, run.adapter_dir, len(tokenizer))
     adapter_folders = [] if from_model_dir else [run.adapter_dir]

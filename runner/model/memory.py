@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from runner.config.groups import Lora
 from runner.config.objective_settings import Grpo
 from runner.config.schema import Recipe
-from runner.data.batches import packed_passes, share_of
+from runner.data.batches import packed_micro_batches, share_of
 from runner.model.plan import RunPlan, build_skeleton, trainable
 from runner.model.runtime import device_memory
 from runner.model.traits import caps_attention, language_modules, without_adapter_wrapper
@@ -173,7 +173,7 @@ class MemoryEstimate:
         """Returns the estimated peak memory of one device. On a CPU, that covers all its ranks."""
         recipe = self.plan.recipe
         batches = self.plan.batches
-        # `keys_to_fit` tries a lower data.max_length without tokenizing again, so clip the lengths.
+        # `overrides_to_fit` tries a lower data.max_length without tokenizing, so clip the lengths.
         lengths = self.plan.data.train.lengths().clip(0, recipe.data.max_length).sum(1)
         samples = 1
         if isinstance(recipe.objective, Grpo):
@@ -186,7 +186,7 @@ class MemoryEstimate:
         for step in range(min(batches.steps, 50)):
             # Packing needs only each row's length, so a range stands in for the row.
             rows = [range(lengths[index]) for index in batches.rows(step)] * samples
-            for micro_batch in packed_passes(share_of(rows, 0, ranks), limit):
+            for micro_batch in packed_micro_batches(share_of(rows, 0, ranks), limit):
                 most_tokens = max(most_tokens, sum(map(len, micro_batch)))
         per_rank = self.fixed_bytes() + most_tokens * self.bytes_per_token()
         if recipe.hardware.device != "cpu":
@@ -274,7 +274,7 @@ def _fits_with(plan: RunPlan, changes: dict[str, Change], available: int) -> boo
     return MemoryEstimate(changed).peak_bytes() <= available
 
 
-def keys_to_fit(plan: RunPlan, available: int) -> list[str]:
+def overrides_to_fit(plan: RunPlan, available: int) -> list[str]:
     """Returns a minimal list of command-line overrides that make the run fit `available` bytes.
 
     The list is empty if the run already fits, and ends in "a smaller model" if nothing is enough.

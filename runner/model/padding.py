@@ -10,14 +10,14 @@ from runner.config.schema import Hardware
 from runner.errors import first_line
 from runner.model import attention, packing, traits
 from runner.model.runtime import autocast
-from runner.model.traits import CausalLM, after_head, known_padding_reason
+from runner.model.traits import CausalLM, known_padding_reason, scale_and_cap_logits
 
 TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
 _PROBE_TOKENS = 6
 
 
 def _plain_logits(model: CausalLM, ids: Tensor, hardware: Hardware) -> tuple[Tensor, bool]:
-    """Returns plain transformers' logits, and whether `after_head` matches the model's scaling.
+    """Returns plain transformers' logits, and whether we know how the model scales them.
 
     The head's output is replaced by large values for that test, because small ones hide a cap.
     """
@@ -29,9 +29,9 @@ def _plain_logits(model: CausalLM, ids: Tensor, hardware: Hardware) -> tuple[Ten
 
     with model.get_output_embeddings().register_forward_hook(enlarge), autocast(hardware):
         returned = model(input_ids=ids, use_cache=False).logits
-    expected = after_head(model.config, torch.tensor(1000.0)).item()
+    expected = scale_and_cap_logits(model.config, torch.tensor(1000.0)).item()
     is_known = bool(((returned.float() - expected).abs() <= 0.01 * expected).all())
-    return after_head(model.config, head_outputs[0]), is_known
+    return scale_and_cap_logits(model.config, head_outputs[0]), is_known
 
 
 def _packed_logits(

@@ -56,7 +56,7 @@ class RunPlan:
     def trainable_parameters(self) -> int:
         return sum(map(adapters.trained_count, trainable(self.skeleton).values()))
 
-    def try_side_by_side(self, model: CausalLM) -> "RunPlan":
+    def with_packing_tested(self, model: CausalLM) -> "RunPlan":
         """Tests packing on the loaded model, and returns the plan with a final `padded_because`."""
         recipe = self.recipe
         key = [_inputs_key(self.resolved), recipe.adapter.model_dump(exclude={"rank", "alpha"})]

@@ -219,7 +219,7 @@ def _refuse_unsupported(
         raise UserError("adapter.targets: this model's router is no plain layer; leave it out.")
 
 
-def whole_modules(model: PreTrainedModel, recipe: Recipe) -> list[str]:
+def fully_trained_modules(model: PreTrainedModel, recipe: Recipe) -> list[str]:
     """Returns the full names of the layers that `adapter.modules_to_save` trains in full.
 
     If the input embedding and the head are tied, naming one of them selects both.
@@ -279,7 +279,7 @@ def coverage(bare: PreTrainedModel, recipe: Recipe) -> tuple[dict[str, int], dic
     language_layers = dict(language_modules(bare))
     all_experts = expert_weights(bare)
     vocab_layers = embedding_and_head(bare) if _vocab_trains_embeddings(recipe) else ()
-    fully_trained = whole_modules(bare, recipe)
+    fully_trained = fully_trained_modules(bare, recipe)
     adapted = Counter[str]()
     frozen = Counter[str]()
     for name, weight in bare.named_parameters(remove_duplicate=False):

@@ -20,7 +20,7 @@ def _adapts_embeddings(plan: RunPlan) -> bool:
     return is_trained and not plan.vocabulary.trained_tokens
 
 
-def with_untrained_rows(plan: RunPlan) -> tuple[RunPlan, list[str]]:
+def with_untrained_tokens(plan: RunPlan) -> tuple[RunPlan, list[str]]:
     """Returns a plan that also trains the chat tokens that the base never learnt, and those tokens.
 
     The base model's weights must be on disk. If the tokens' rows have to stay frozen, a warning is

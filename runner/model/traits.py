@@ -57,7 +57,7 @@ def caps_attention(config: PreTrainedConfig) -> bool:
     return bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
 
 
-def after_head(config: PreTrainedConfig, logits: torch.Tensor) -> torch.Tensor:
+def scale_and_cap_logits(config: PreTrainedConfig, logits: torch.Tensor) -> torch.Tensor:
     """Applies to the head's raw logits the scaling and soft cap that the model's forward would."""
     text_config = config.get_text_config()
     multiplier = getattr(text_config, "logit_scale", None) or 1
@@ -77,14 +77,14 @@ def decoder_of(model: CausalLM) -> torch.nn.Module:
 def logits_of(model: CausalLM, states: torch.Tensor) -> torch.Tensor:
     """Returns the model's final float32 logits for the given last hidden states."""
     inner = without_adapter_wrapper(model)
-    return after_head(inner.config, inner.get_output_embeddings()(states).float())
+    return scale_and_cap_logits(inner.config, inner.get_output_embeddings()(states).float())
 
 
 def rope_type(config: PreTrainedConfig) -> str | None:
     return (getattr(config.get_text_config(), "rope_parameters", None) or {}).get("rope_type")
 
 
-def rope_switch(config: PreTrainedConfig) -> int | None:
+def rope_rescale_length(config: PreTrainedConfig) -> int | None:
     """Returns the sequence length above which the model rescales RoPE, or None if it never does.
 
     With `longrope` or `dynamic` RoPE, one longer row changes the position encoding of every row in

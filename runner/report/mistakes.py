@@ -5,11 +5,12 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from runner.config.scores import OF_LOG_PROBS, ScoreName
+from runner.config.scores import LOG_PROB_METRICS, ScoreName
 from runner.errors import RunnerError
 from runner.runs.folder import PREDICTIONS, Run
 from runner.runs.summary import Rows
 from runner.scoring import sets
+from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.intervals import row_scores
 from runner.scoring.metrics import LOSS, Metric, metric_named
 
@@ -73,7 +74,7 @@ def _rows_from_data_files(run: Run) -> Answers:
         scan = sets.main_scan(run.recipe)
         if not scan:
             return []
-        held_out = sets.HeldOutSet("", scan)
+        held_out = HeldOutSet("", scan)
         if held_out.digest != run.row_scores.sets.get(""):
             return []
         rows = [(row.source, row.text, row.messages) for row in held_out.rows()]
@@ -110,7 +111,7 @@ def worst_rows(run: Run) -> tuple[Metric, Answers]:
     task_scores = [
         name
         for name in stored.rows
-        if name not in OF_LOG_PROBS and not ScoreName.parse(name).held_out_set
+        if name not in LOG_PROB_METRICS and not ScoreName.parse(name).held_out_set
     ]
     metric = metric_named(task_scores[0], run.recipe.scorers) if task_scores and answers else LOSS
     if metric.name not in stored.rows:

@@ -3,7 +3,7 @@
 import io
 from typing import TYPE_CHECKING, Any
 
-from runner.report.plain_text import aligned_lines, short_path
+from runner.report.terminal_text import aligned_lines, short_path
 from runner.scoring.metrics import interval_text
 
 if TYPE_CHECKING:

@@ -37,7 +37,7 @@ def _is_intact(folder: Path, *stamps: object) -> bool:
 
     The result is memoized until the files' `stamps` change, because a sweep asks for each trial.
     """
-    return not checksums.fault_in(folder, checksums.files_in(folder))
+    return not checksums.find_damage(folder, checksums.files_in(folder))
 
 
 def _stamp(path: Path) -> tuple[int, ...]:

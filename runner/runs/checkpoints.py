@@ -46,25 +46,25 @@ def list_checkpoints(run: Run) -> list[Path]:
     return _checkpoints_in(run.path / "checkpoints")
 
 
-def fault_in(checkpoint: Path) -> str | None:
+def find_damage(checkpoint: Path) -> str | None:
     """Describes the first missing or damaged file of a checkpoint, or returns None."""
     required = [WEIGHTS, OPTIMIZER, STATE, METRICS]
     if (checkpoint / BEST_WEIGHTS).exists():
         required.append(BEST_WEIGHTS)
-    return checksums.fault_in(checkpoint, required)
+    return checksums.find_damage(checkpoint, required)
 
 
-def last_folder(run: Run) -> Path:
+def last_checkpoint(run: Run) -> Path:
     """Returns the checkpoint folder for the last step in the run's summary. It may not exist."""
     return run.path / "checkpoints" / f"checkpoint-{run.summary.steps}"
 
 
 def final_weights(run: Run) -> Path:
     """Returns the verified file of a finished run's weights: its best if kept, else its last."""
-    if not run.is_finished or not last_folder(run).is_dir():
+    if not run.is_finished or not last_checkpoint(run).is_dir():
         raise UserError(f"{run.path} has no final checkpoint.")
-    folder = last_folder(run)
-    if fault := fault_in(folder):
+    folder = last_checkpoint(run)
+    if fault := find_damage(folder):
         raise UserError(f"{folder} is damaged: {fault}.")
     return folder / (BEST_WEIGHTS if (folder / BEST_WEIGHTS).exists() else WEIGHTS)
 
@@ -186,7 +186,7 @@ class Checkpoints:
     def _newest_usable(self) -> Path | None:
         """Returns the newest undamaged checkpoint, and renames any damaged ones that are newer."""
         for checkpoint in reversed(_checkpoints_in(self._folder)):
-            fault = fault_in(checkpoint)
+            fault = find_damage(checkpoint)
             if not fault:
                 return checkpoint
             aside = storage.set_aside(checkpoint, "damaged")
@@ -237,5 +237,5 @@ def _unpack(archive: Path, checkpoint: Path) -> None:
                 raise tarfile.TarError(f"{member.name!r} is no file of a checkpoint")
             with (scratch / allowed[member.name]).open("wb") as file:
                 shutil.copyfileobj(content, file)
-        if fault := fault_in(scratch):
+        if fault := find_damage(scratch):
             raise tarfile.TarError(fault)

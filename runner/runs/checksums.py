@@ -53,7 +53,7 @@ def read_checksums(folder: Path) -> dict[str, str]:
     return {name: digest for digest, name in entries}
 
 
-def fault_in(
+def find_damage(
     folder: Path, required: Iterable[str], digest: Callable[[Path], str] = digest_file
 ) -> str | None:
     """Checks a folder against its checksums, and describes the first problem, or returns None.

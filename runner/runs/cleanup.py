@@ -126,8 +126,8 @@ def _can_merge_again(run: Run) -> bool:
         return (
             run.is_finished
             and not exports.added_files(run.model_dir)
-            and exports.is_whole(run, run.model_dir)  # A mismatch may be the user's edit.
-            and exports.is_whole(run, run.adapter_dir)
+            and exports.is_intact(run, run.model_dir)  # A mismatch may be the user's edit.
+            and exports.is_intact(run, run.adapter_dir)
             and hub.has_weights(run.stored_recipe.model)
             and not describe_base_change(run)
         )
@@ -137,7 +137,7 @@ def _can_merge_again(run: Run) -> bool:
 def _older_checkpoints(run: Run) -> list[Path]:
     """Returns the checkpoints before the newest undamaged one, which no resume would use."""
     saved = checkpoints.list_checkpoints(run)
-    while len(saved) > 1 and checkpoints.fault_in(saved[-1]):
+    while len(saved) > 1 and checkpoints.find_damage(saved[-1]):
         saved.pop()
     return saved[:-1]
 
@@ -147,7 +147,7 @@ def _replaced_exports(run: Run, has_edited_card: HasEditedCard) -> Iterator[Path
     for folder in (run.adapter_dir, run.model_dir):
         copies = list(run.path.glob(f"{folder.name}.damaged_*"))
         with suppress(UserError):
-            if copies and run.is_finished and exports.is_whole(run, folder):
+            if copies and run.is_finished and exports.is_intact(run, folder):
                 for copy in copies:
                     if not (exports.added_files(copy) or has_edited_card(run, copy)):
                         yield copy

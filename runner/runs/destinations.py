@@ -9,7 +9,7 @@ from pathlib import Path
 from runner.config.saved import BEST, RECIPE
 from runner.config.schema import Recipe
 from runner.config.scores import targets_of
-from runner.config.user_code import own_files
+from runner.config.user_code import user_files
 from runner.errors import UserError
 from runner.runs import folder, hub
 from runner.runs.checksums import digest_file
@@ -35,7 +35,7 @@ def files_read_by(recipe: Recipe) -> Iterator[Path]:
             yield Path(setting)
     for target in targets_of([*recipe.scorers, *recipe.train.callbacks]):
         with suppress(UserError):
-            yield from own_files(target).values()
+            yield from user_files(target).values()
     for source_name in [*(model.source or []), model.tokenizer and model.tokenizer.source]:
         if source_name:
             yield from hub.folder_of(source_name, model.revision).glob("*")
@@ -73,7 +73,9 @@ def _owner_of(path: Path) -> Path | None:
     return None
 
 
-def require_free(flag: str, path: Path, runs: Iterable[Run], inputs: Iterable[Path] = ()) -> None:
+def require_safe_destination(
+    flag: str, path: Path, runs: Iterable[Run], inputs: Iterable[Path] = ()
+) -> None:
     """Refuses an output path that belongs to a run or a sweep, or that is an input file.
 
     The input files are `inputs`, and all that `runs` and their ancestors were trained from. `flag`

@@ -67,7 +67,7 @@ def _check_without_checksums(run: Run, folder: Path) -> str | None:
     return None
 
 
-def fault_in(run: Run, folder: Path, reread: bool = False) -> str | None:
+def find_damage(run: Run, folder: Path, reread: bool = False) -> str | None:
     """Describes what is missing or damaged in a run's export folder, or returns None.
 
     A large file's cached digest is used while the file is unchanged. With `reread`, every file is
@@ -78,12 +78,12 @@ def fault_in(run: Run, folder: Path, reread: bool = False) -> str | None:
     if not (folder / CHECKSUMS).exists():
         return _check_without_checksums(run, folder)
     digest = checksums.digest_file if reread else run.cache.file_digest
-    return checksums.fault_in(folder, _required_files(run, folder), digest)
+    return checksums.find_damage(folder, _required_files(run, folder), digest)
 
 
-def is_whole(run: Run, folder: Path) -> bool:
+def is_intact(run: Run, folder: Path) -> bool:
     """Returns whether a run's export folder exists and is undamaged."""
-    return not fault_in(run, folder)
+    return not find_damage(run, folder)
 
 
 def damaged(run: Run, reread: bool = False) -> list[Path]:
@@ -92,7 +92,7 @@ def damaged(run: Run, reread: bool = False) -> list[Path]:
     A missing folder does not count, because it may have been removed on purpose.
     """
     folders = (run.adapter_dir, run.model_dir)
-    return [folder for folder in folders if folder.is_dir() and fault_in(run, folder, reread)]
+    return [folder for folder in folders if folder.is_dir() and find_damage(run, folder, reread)]
 
 
 def added_files(folder: Path) -> list[str]:

@@ -203,7 +203,7 @@ class Run:
         """The step that the run has reached while it is training, or 0 if it is not training."""
         return read_json(self.path / _LIVE_STEP) or 0
 
-    def show_step(self, step: int | None) -> None:
+    def write_live_step(self, step: int | None) -> None:
         """Writes the current step to a file for a sweep's live table. None removes the file.
 
         A failed write is ignored, because nothing else reads the file.

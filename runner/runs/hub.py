@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.schema import Model
-from runner.errors import UserError, as_sentence
+from runner.errors import UserError, prefix_errors
 
 # We download these ourselves, because transformers treats a failed download as a file that does
 # not exist. tokenizer_config.json comes last, so that finding it in the cache shows that the
@@ -78,7 +78,7 @@ def folder_of(source: str, commit: str | None) -> Path:
     return Path(snapshot)
 
 
-def stamp_of(model: Model, *more: Path) -> list[tuple[str, int, int]]:
+def file_stamps(model: Model, *more: Path) -> list[tuple[str, int, int]]:
     """Returns the name, size and modification time of each file of a local model and of `more`.
 
     The result serves as a cache key. Markdown files are left out, and so is a Hub model, whose
@@ -112,7 +112,7 @@ def _fetch(source: str, commit: str | None, name: str, show_progress: bool = Fal
         return False
     from runner.runs.downloads import download
 
-    with as_sentence("model.source"):
+    with prefix_errors("model.source"):
         return download(source, name, commit, show_progress=show_progress) is not None
 
 

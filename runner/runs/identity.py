@@ -15,8 +15,8 @@ from runner.config.private import hide
 from runner.config.schema import TRAINING_REVISION, Data, Recipe
 from runner.config.scores import ScoreName, name_of, targets_of
 from runner.config.sources import Source
-from runner.config.user_code import own_files
-from runner.errors import as_sentence
+from runner.config.user_code import user_files
+from runner.errors import prefix_errors
 from runner.runs.cache import Cache, cache_of, digest_value
 from runner.runs.folder import ID_LENGTH, IDENTITY, Run, list_runs, read_json, run_for
 
@@ -66,7 +66,7 @@ class ResolvedRecipe:
     def run(self) -> Run:
         return run_for(self.recipe, self.id)
 
-    def under_todays_revision(self) -> "ResolvedRecipe":
+    def under_current_revision(self) -> "ResolvedRecipe":
         """Returns the same recipe with an id of the current training revision.
 
         A new run needs this, because the current code never starts a run under an earlier
@@ -134,8 +134,8 @@ def code_digests(key: str, entries: list[Any], cache: Cache) -> dict[str, str]:
     """
     digests: dict[str, str] = {}
     for target in targets_of(entries):
-        with as_sentence(f"{key}: {target}"):
-            files = own_files(target)
+        with prefix_errors(f"{key}: {target}"):
+            files = user_files(target)
         digests |= {f"code of {name}": cache.file_digest(file) for name, file in files.items()}
     return digests
 

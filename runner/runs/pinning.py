@@ -7,7 +7,7 @@ from runner.config.input_files import absolute
 from runner.config.machine import gpus
 from runner.config.schema import Recipe
 from runner.config.sources import Source
-from runner.errors import RunFailed, RunnerError, UserError, as_sentence
+from runner.errors import RunFailed, RunnerError, UserError, prefix_errors
 from runner.runs import checkpoints, exports, hub
 from runner.runs.folder import Run, open_run
 
@@ -65,7 +65,7 @@ def _merged_model_of(run: Run) -> str:
         raise UserError(f"model.source: the run {run.path} is {run.summary.status}; finish it.")
     if not run.model_dir.is_dir():
         raise RunNotMerged(run.path)
-    if fault := exports.fault_in(run, run.model_dir):
+    if fault := exports.find_damage(run, run.model_dir):
         raise UserError(
             f"model.source: {run.model_dir} is damaged ({fault}). "
             f"`python -m runner merge {run.path}` rebuilds it."
@@ -109,7 +109,7 @@ def find_model(source: str, recipe: Recipe) -> tuple[str, str | None]:
 def _pin_source(source: Source) -> Source:
     if not source.on_hub:
         return source
-    with as_sentence("data"):
+    with prefix_errors("data"):
         commit = hub.commit_of(source.path, source.revision, "dataset")
     return source.model_copy(update={"revision": commit})
 
@@ -141,10 +141,10 @@ def _final_weights_of(run: Run) -> Path:
 def initial_weights(reference: str, output_dir: str) -> Path:
     """Returns the weights file for `train.init_from`, which names a file, a checkpoint or a run."""
     path = Path(absolute(reference))
-    with as_sentence("train.init_from"):
+    with prefix_errors("train.init_from"):
         folder = path.parent if path.is_file() else path
         is_checkpoint = (folder / checkpoints.STATE).exists()
-        fault = checkpoints.fault_in(folder) if is_checkpoint else None
+        fault = checkpoints.find_damage(folder) if is_checkpoint else None
         if fault:
             raise UserError(f"{folder} is damaged: {fault}")
         if path.is_file():

@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from runner.config import keys
 from runner.config.schema import Model, Recipe
 from runner.config.scores import targets_of
-from runner.config.user_code import own_files
+from runner.config.user_code import user_files
 from runner.errors import UserError
 from runner.runs import hub
 from runner.runs.cache import Cache
@@ -97,7 +97,7 @@ def model_permissions(model: Model) -> Iterator[Permission]:
 def _module_digests(target: str) -> dict[str, str] | None:
     """Returns the digests of the user's modules that `target` imports, or None if it is missing."""
     try:
-        return {module: digest_file(file) for module, file in own_files(target).items()}
+        return {module: digest_file(file) for module, file in user_files(target).items()}
     except UserError:
         return None
 
@@ -119,7 +119,7 @@ def entry_permissions(key: str, entries: list[Any]) -> Iterator[Permission]:
 def is_in_working_folder(entry: Any) -> bool:
     """Returns whether a metric, reward or callback is the user's code in the working folder."""
     with suppress(UserError):
-        files = [file for target in targets_of([entry]) for file in own_files(target).values()]
+        files = [file for target in targets_of([entry]) for file in user_files(target).values()]
         return bool(files) and all(file.is_relative_to(Path.cwd()) for file in files)
     return False
 

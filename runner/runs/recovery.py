@@ -30,12 +30,12 @@ def _files_to_restore(resolved: ResolvedRecipe) -> Iterator[tuple[str, str]]:
         yield IDENTITY, json.dumps(resolved.public_settings, indent=2)
     if _is_recipe_stale(run):  # The resolved recipe has the run's id, so its inputs are the same.
         yield RECIPE, recipe_to_yaml(resolved.recipe)
-    checkpoint = checkpoints.last_folder(run)
+    checkpoint = checkpoints.last_checkpoint(run)
     rows, _ = read_metrics(run.path / METRICS)
     checkpoint_rows, _ = read_metrics(checkpoint / METRICS)
     lacks_rows = len(rows) < len(checkpoint_rows)
     lacks_scores = summary.intervals and not read_json(run.path / ROW_SCORES)
-    if not (lacks_rows or lacks_scores) or checkpoints.fault_in(checkpoint):
+    if not (lacks_rows or lacks_scores) or checkpoints.find_damage(checkpoint):
         return
     if lacks_rows:
         yield METRICS, (checkpoint / METRICS).read_text(encoding="utf-8")
@@ -45,14 +45,14 @@ def _files_to_restore(resolved: ResolvedRecipe) -> Iterator[tuple[str, str]]:
             yield ROW_SCORES, json.dumps(row_scores)
 
 
-def are_whole(resolved: ResolvedRecipe) -> bool:
+def records_are_intact(resolved: ResolvedRecipe) -> bool:
     """Returns False if the run is finished and has record files that `restore` would rewrite."""
     return not (resolved.run.is_finished and any(_files_to_restore(resolved)))
 
 
 def restore(resolved: ResolvedRecipe) -> None:
     """Rewrites a finished run's identity, recipe, metrics and row scores where they are damaged."""
-    if are_whole(resolved):
+    if records_are_intact(resolved):
         return
     run = resolved.run
     with run.writing():

@@ -15,7 +15,7 @@ from runner.config import keys
 from runner.config.compose import Composed
 from runner.config.input_files import absolute
 from runner.config.library import Library
-from runner.config.saved import FOR_HYDRA, RECIPE, may_be_stored, output_dir_of
+from runner.config.saved import HYDRA_SECTIONS, RECIPE, may_be_stored, output_dir_of
 from runner.config.schema import STAGE_PREFIX, Recipe
 from runner.config.text import read_text
 from runner.config.yaml_files import escape, read_yaml, texts_in
@@ -125,7 +125,7 @@ def _hydra_section_permissions(file: Path) -> Iterator[Permission]:
     No release saves these sections, and each of them could name any code.
     """
     stored = read_yaml(file)
-    for key in (*FOR_HYDRA, "sweep"):
+    for key in (*HYDRA_SECTIONS, "sweep"):
         if key in stored:
             yield Permission(f"its own settings under `{key}`", [key, stored[key]])
 
@@ -166,7 +166,7 @@ def _is_in_chosen_output_dir(key: str, composed: Composed, file: Path) -> bool:
     # trusted for backups.
     if key == "output_dir":
         chosen.append(output_dir_of(file, recipe.name, recipe.private))
-    if "output_dir" in composed.typed:
+    if "output_dir" in composed.overrides:
         chosen.append(Path(absolute(recipe.output_dir)))
     path = recipe.output_dir if key == "output_dir" else recipe.backup.dir
     real_path = Path(absolute(path or "outputs")).resolve()
@@ -175,7 +175,7 @@ def _is_in_chosen_output_dir(key: str, composed: Composed, file: Path) -> bool:
 
 def _needs_consent(permission: Permission, composed: Composed, file: Path) -> bool:
     """Returns whether a stored recipe's permission is neither harmless nor the user's choice."""
-    overridden_keys = {key.replace("/", ".") for key in composed.typed}
+    overridden_keys = {key.replace("/", ".") for key in composed.overrides}
     if permission.key in overridden_keys or permission.description == _HARMLESS_CALLBACK:
         return False
     if permission.content[0] in _DESTINATION_KEYS:
@@ -189,7 +189,7 @@ def require_for_recipe(composed: Composed, trust_code: bool, trains: bool = True
     Any other recipe file is the user's own, and needs none. `trust_code` grants the permissions.
     Hydra's settings are checked only if the command `trains`.
     """
-    is_named_by_folder = Path(str(composed.typed.get("recipe"))).expanduser().is_dir()
+    is_named_by_folder = Path(str(composed.overrides.get("recipe"))).expanduser().is_dir()
     recipe_files = [source.path for source in composed.files if source.group == "recipe"]
     for file in recipe_files:
         if not (may_be_stored(file) or (is_named_by_folder and file.name == RECIPE)):

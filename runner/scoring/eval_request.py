@@ -21,6 +21,7 @@ from runner.runs.folder import Run
 from runner.runs.lineage import base_run, changed_files
 from runner.runs.summary import Lineage
 from runner.scoring import sets
+from runner.scoring.held_out_set import HeldOutSet
 from runner.system.console import count, log, warn_once
 
 _HARDWARE_KEYS = ("device", "precision", "quantization", "matmul_precision", "threads",
@@ -34,7 +35,7 @@ class EvalRequest:
     run: Run
     recipe: Recipe
     """The run's recipe with the command-line overrides for data and metrics applied."""
-    sets: list[sets.HeldOutSet]
+    sets: list[HeldOutSet]
     """The held-out sets to score the run on. The main set, if there is one, comes first."""
     hardware: dict[str, Any]
     """The values that the command-line overrides give to keys under `hardware`."""
@@ -51,7 +52,7 @@ def _any_starts_with(keys: list[str], *prefixes: str) -> bool:
 
 
 def _require_held_out_rows(
-    run: Run, recipe: Recipe, held_out: sets.HeldOutSet, overridden: list[str]
+    run: Run, recipe: Recipe, held_out: HeldOutSet, overridden: list[str]
 ) -> None:
     """Refuses rows that differ from those that the run held out, unless overrides explain that.
 
@@ -126,7 +127,7 @@ def _with_base_columns_if_needed(recipe: Recipe) -> Recipe:
     return as_base
 
 
-def _warn_of_trained_rows(run: Run, held_out: sets.HeldOutSet) -> None:
+def _warn_of_trained_rows(run: Run, held_out: HeldOutSet) -> None:
     """Warns of evaluation rows whose prompt the run was trained on.
 
     The check is skipped unless the run's training files are local and unchanged.
@@ -151,9 +152,9 @@ def _chosen_hardware(overrides: list[str]) -> dict[str, Any]:
     if not overrides:
         return {}
     composed = compose(overrides)
-    chosen = {key.removeprefix("hardware.") for key in composed.typed}
+    chosen = {key.removeprefix("hardware.") for key in composed.overrides}
     if "hardware" in chosen:
-        chosen |= composed.written["hardware"].keys() & _HARDWARE_KEYS
+        chosen |= composed.uninterpolated["hardware"].keys() & _HARDWARE_KEYS
     if refused := sorted(chosen - {"hardware", *_HARDWARE_KEYS}):
         raise UserError(
             f"hardware.{refused[0]} applies only to training. "
@@ -226,7 +227,7 @@ def eval_request_for(
 
     recipe = _recipe_for_rows(run, overrides, overridden, needs_answers)
     scan = sets.main_scan(recipe)
-    if scan and not sets.HeldOutSet("", scan).has_answers:
+    if scan and not HeldOutSet("", scan).has_answers:
         if is_new_file and scan.unused_fields and run.is_chat:
             warn_once(scan.unused_notice)
         if needs_answers:

@@ -8,7 +8,7 @@ from runner.config.schema import Hardware, Recipe
 from runner.data.templates import set_template
 from runner.engine.weights import set_weights
 from runner.errors import UserError
-from runner.generation.answer_cache import Journal
+from runner.generation.answer_cache import AnswerCache
 from runner.model import runtime
 from runner.model.loader import LoadedModel, load_base, load_trained
 from runner.runs import checksums, exports
@@ -16,11 +16,11 @@ from runner.runs.cache import cache_of
 from runner.runs.checkpoints import WEIGHTS
 from runner.runs.folder import Run
 from runner.runs.summary import Rows
+from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.metrics import Prediction
 from runner.scoring.predictions import in_digest_order
 from runner.scoring.reference import REFERENCE_FOLDER, ReferenceModel, Sums
 from runner.scoring.scorer import Scorer, objective_for
-from runner.scoring.sets import HeldOutSet
 
 
 @dataclass
@@ -41,9 +41,9 @@ def load_reference(run: Run, hardware: Hardware) -> LoadedModel:
     if run.recipe.starts_as_base:
         return load_base(run, hardware)
     folder = run.path / REFERENCE_FOLDER
-    if fault := checksums.fault_in(folder, [WEIGHTS]):
+    if fault := checksums.find_damage(folder, [WEIGHTS]):
         raise UserError(f"{folder} is damaged ({fault}), so pairs cannot be scored; see --fresh.")
-    if run.adapter_dir.is_dir() and (fault := exports.fault_in(run, run.adapter_dir)):
+    if run.adapter_dir.is_dir() and (fault := exports.find_damage(run, run.adapter_dir)):
         raise UserError(f"{run.adapter_dir} is damaged ({fault}); `merge` rebuilds it.")
     loaded = load_trained(run, hardware, merged=False)
     start = load_file(folder / WEIGHTS)
@@ -53,7 +53,7 @@ def load_reference(run: Run, hardware: Hardware) -> LoadedModel:
 
 
 @dataclass(frozen=True)
-class Job:
+class ScoringJob:
     """Scores a finished run or its base, with only one model in memory at a time."""
 
     run: Run
@@ -70,7 +70,7 @@ class Job:
         scored = Scored()
         with_losses = [held_out for held_out in self.sets if self._needs_losses(held_out)]
         references = {} if of_base else self._reference_sums(with_losses)
-        if not of_base and self._merging_rounds and with_losses and not with_losses[0].name:
+        if not of_base and self._merging_rounds and with_losses and with_losses[0].is_main:
             # Training took this set's losses on weights that no merge had rounded to 16 bits.
             self._score_unmerged(with_losses.pop(0), references, scored)
             if not (with_losses or self.wants_predictions or self.recipe.scorers):
@@ -98,7 +98,7 @@ class Job:
     @property
     def _has_unmerged_weights(self) -> bool:
         is_whole_model = self.run.recipe.adapter.kind == "none"
-        return is_whole_model or exports.is_whole(self.run, self.run.adapter_dir)
+        return is_whole_model or exports.is_intact(self.run, self.run.adapter_dir)
 
     @property
     def _answers_merged(self) -> bool:
@@ -111,7 +111,7 @@ class Job:
         return not (self._merging_rounds and was_unmerged and self._has_unmerged_weights)
 
     def _needs_losses(self, held_out: HeldOutSet) -> bool:
-        return bool(held_out.loss_names and (held_out.name or not self.has_main_losses))
+        return bool(held_out.loss_names) and not (held_out.is_main and self.has_main_losses)
 
     def _apply_template_settings(self, loaded: LoadedModel) -> None:
         """Updates the chat template if `eval` was given another system prompt or template args."""
@@ -119,7 +119,7 @@ class Job:
         trained = self.run.recipe.data
         has_changed = data.system != trained.system or data.template_args != trained.template_args
         if loaded.chat and has_changed:
-            set_template(loaded.tokenizer, data, keep_own=True)
+            set_template(loaded.tokenizer, data, keep_model_template=True)
 
     def _sums_of(self, scorer: Scorer, loaded: LoadedModel) -> Sums:
         reference = ReferenceModel(scorer.engine, loaded.stamp, cache_of(self.recipe))
@@ -156,23 +156,23 @@ class Job:
             scorer.warn_about_rows()
         scorer.reference = references.get(held_out.name)
         scored.rows |= scorer.score(held_out.loss_names, is_reference=of_base).rows
-        if not held_out.name:
+        if held_out.is_main:
             scored.examples = len(scorer.examples)
 
     def _add_answers(
         self, scorer: Scorer, loaded: LoadedModel, of_base: bool, scored: Scored
     ) -> None:
         held_out = scorer.held_out
-        is_main = not held_out.name
+        is_main = held_out.is_main
         wants_predictions = is_main and self.wants_predictions and not of_base
         if not (held_out.score_names or wants_predictions):
             return
         title = "Base" if of_base else self.run.id
         if not is_main:
             title += f", {held_out.name}"
-        journal = Journal(title, cache_of(self.recipe).folder_of("answers"), loaded.stamp)
+        answer_cache = AnswerCache(title, cache_of(self.recipe).folder_of("answers"), loaded.stamp)
         scores = scorer.score(
-            held_out.score_names, wants_predictions=wants_predictions, journal=journal
+            held_out.score_names, wants_predictions=wants_predictions, answer_cache=answer_cache
         )
         scored.rows |= scores.rows
         if is_main and scores.predictions:

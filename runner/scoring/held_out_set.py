@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.config.scores import FORECAST_ERROR, LOSSES, OF_LOG_PROBS, REWARD
+from runner.config.scores import FORECAST_ERROR, LOG_PROB_METRICS, LOSSES, REWARD
 from runner.data.rows.row import Message, Prompt, Row, Window
 from runner.data.scan import Scan
 from runner.runs.cache import digest_value
@@ -72,7 +72,7 @@ class HeldOutSet:
 
         A set whose rows are only prompts has none.
         """
-        names = {"answers": LOSSES, "pairs": OF_LOG_PROBS, "prompts": ()}[self.scan.kind]
+        names = {"answers": LOSSES, "pairs": LOG_PROB_METRICS, "prompts": ()}[self.scan.kind]
         return [self.prefix + name for name in names]
 
     @property

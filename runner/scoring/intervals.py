@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import ArrayLike
 
-from runner.config.scores import OF_TEXT, PREFERENCE_ACCURACY, Entry
+from runner.config.scores import PREFERENCE_ACCURACY, TEXT_METRICS, Entry
 from runner.runs.summary import Rows
 from runner.scoring.metrics import Metric, metric_named
 
@@ -87,7 +87,9 @@ def interval(metric: Metric, rows: ArrayLike) -> Interval | None:
     t = _Z + 2.4 / (size - 1) + 3.2 / (size - 1) ** 2
     wider = t / _Z * math.sqrt((size + 1) / (size - 1))
     floor = 0 if per_row.min() >= 0 else -math.inf
-    ceiling = top if metric.kind in (*OF_TEXT, "band_coverage", PREFERENCE_ACCURACY) else math.inf
+    ceiling = (
+        top if metric.kind in (*TEXT_METRICS, "band_coverage", PREFERENCE_ACCURACY) else math.inf
+    )
     return max(floor, value - wider * (middle - low)), min(ceiling, value + wider * (high - middle))
 
 

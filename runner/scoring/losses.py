@@ -20,7 +20,7 @@ from runner.model.base import length_limits
 from runner.model.loader import LoadedModel
 from runner.runs.cache import cache_of
 from runner.runs.summary import Rows
-from runner.scoring.sets import HeldOutSet
+from runner.scoring.held_out_set import HeldOutSet
 
 
 def with_chat_template(loaded: LoadedModel, recipe: Recipe, held_out: HeldOutSet) -> LoadedModel:

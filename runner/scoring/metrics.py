@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from runner.config.scores import (
-    BESIDE_FORECAST,
+    FORECAST_COMPANIONS,
     FORECAST_ERROR,
     PREFERENCE_ACCURACY,
     Entry,
@@ -18,7 +18,7 @@ from runner.config.scores import (
     name_of,
 )
 from runner.config.user_code import import_target
-from runner.errors import UserError, as_sentence, first_line
+from runner.errors import UserError, first_line, prefix_errors
 from runner.runs.cache import digest_value
 from runner.runs.summary import Summary
 from runner.scoring import text_metrics
@@ -84,7 +84,7 @@ class Metric:
         The exceptions are a forecast's baselines and `band_coverage`, which only help to interpret
         `forecast_error`.
         """
-        return self.kind not in BESIDE_FORECAST
+        return self.kind not in FORECAST_COMPANIONS
 
     @property
     def heading(self) -> str:
@@ -104,7 +104,7 @@ class Metric:
     def function(self) -> Callable[[str, dict[str, Any]], Any]:
         """The user's metric function, imported on first use and checked to take (answer, row)."""
         place = f"{self.recipe_key}: {self.target}"
-        with as_sentence(place):
+        with prefix_errors(place):
             function = import_target(str(self.target))
         try:
             with suppress(ValueError):  # Some built-in functions have no signature.
@@ -113,7 +113,7 @@ class Metric:
             raise UserError(f"{place} is no function of (answer, row).") from None
         return function
 
-    def of_row(self, row: Prediction) -> list[float]:
+    def score_row(self, row: Prediction) -> list[float]:
         """Scores one generated answer, and returns `[score, 1]`, where 1 is the row's weight.
 
         For `macro_f1`, it returns hashes of the answer and of the reference, as their class ids.

@@ -10,13 +10,13 @@ from runner.config.scores import REWARD
 from runner.data.renderer import Unrenderable
 from runner.data.rows.row import NO_ANSWER
 from runner.errors import UserError
-from runner.generation.answer_cache import Journal
+from runner.generation.answer_cache import AnswerCache
 from runner.generation.generator import Generator
 from runner.generation.replies import Reply
 from runner.generation.sampling import Sampling
 from runner.runs.summary import Rows
+from runner.scoring.held_out_set import HeldOutSet, Question
 from runner.scoring.metrics import Metric, Prediction
-from runner.scoring.sets import HeldOutSet, Question
 from runner.system.console import count, log
 
 _SLACK_TOKENS = 16
@@ -45,7 +45,10 @@ def prediction_of(
 
 
 def predict(
-    generator: Generator, held_out: HeldOutSet, max_new_tokens: int | None, journal: Journal
+    generator: Generator,
+    held_out: HeldOutSet,
+    max_new_tokens: int | None,
+    answer_cache: AnswerCache,
 ) -> list[Prediction]:
     """Returns a prediction for each question. An unusable prompt gets an empty answer.
 
@@ -61,11 +64,13 @@ def predict(
             prompts[index] = generator.encode(question.prompt)
             longest = max(longest, length)
     limit = max_new_tokens or longest + max(longest // 2, _SLACK_TOKENS)
-    answers = generator.tokens(list(prompts.values()), Sampling(limit, temperature=0), journal)
+    answers = generator.tokens(list(prompts.values()), Sampling(limit, temperature=0), answer_cache)
     generated = dict(zip(prompts, answers, strict=True))
-    if journal.title:
+    if answer_cache.title:
         cut_off = sum(not generator.ended(answer) for answer in generated.values())
-        _report_incomplete(journal.title, cut_off, limit, len(held_out.questions) - len(generated))
+        _report_incomplete(
+            answer_cache.title, cut_off, limit, len(held_out.questions) - len(generated)
+        )
     return [
         prediction_of(generator, question, prompts.get(index, []), generated.get(index))
         for index, question in enumerate(held_out.questions)
@@ -105,7 +110,7 @@ def score_predictions(
     with redirect_stdout(sys.stderr):  # A user's function may print, and stdout is for results.
         for metric in metrics:
             # They are scored in the file's order, so that an error names the first row that has it.
-            scores = {id(prediction): metric.of_row(prediction) for prediction in predictions}
+            scores = {id(prediction): metric.score_row(prediction) for prediction in predictions}
             rows[metric.name] = [scores[id(prediction)] for prediction in ordered]
     rewards = {
         metric: np.array(rows[metric.name])[:, 0] for metric in metrics if metric.weight is not None

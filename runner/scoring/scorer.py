@@ -14,17 +14,17 @@ from runner.data.tokenization import TokenizedData, warn_about_rows
 from runner.engine.engine import Engine
 from runner.engine.objectives import CrossEntropy, Objective, objective_of
 from runner.engine.ranks import ProcessGroup
-from runner.generation.answer_cache import Journal
+from runner.generation.answer_cache import AnswerCache
 from runner.generation.generator import Generator
 from runner.model.loader import LoadedModel
 from runner.model.padding import padding_reason
 from runner.runs.summary import Rows
 from runner.scoring import losses
+from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.metrics import Metric, Prediction
 from runner.scoring.predictions import predict, score_predictions
 from runner.scoring.reference import Sums, with_references
-from runner.scoring.sets import HeldOutSet
-from runner.series.backtests import forecast_rows
+from runner.series.backtests import score_forecast_windows
 from runner.series.forecaster import Forecaster
 
 _MICRO_BATCH_TOKENS = 2048
@@ -100,24 +100,24 @@ class Scorer:
         *,
         is_reference: bool = False,
         wants_predictions: bool = False,
-        journal: Journal | None = None,
+        answer_cache: AnswerCache | None = None,
     ) -> SetScores:
         """Returns the row scores of these names, and of those that are computed along with them.
 
         `is_reference` says that the model is the reference model itself, so every pair is a tie.
         """
         held_out = self.held_out
-        journal = journal or Journal()
+        answer_cache = answer_cache or AnswerCache()
         scores = SetScores()
         if any(name in names for name in held_out.loss_names):
             scores.rows |= self._losses(is_reference)
         if held_out.forecasts and held_out.prefix + FORECAST_ERROR in names:
-            scores.rows |= self._forecasts(journal.title)
+            scores.rows |= self._forecasts(answer_cache.title)
         metrics = self._metrics_for(names)
         if metrics or wants_predictions:
             generator = Generator(self._loaded, held_out.choices, self.engine.decode)
             limit = self._recipe.longest_answer
-            scores.predictions = predict(generator, held_out, limit, journal)
+            scores.predictions = predict(generator, held_out, limit, answer_cache)
             # A user's metric may have side effects, so only one rank calls it.
             apply_metrics = partial(score_predictions, held_out, scores.predictions, metrics)
             scores.rows |= self.engine.group.run_on_leader(apply_metrics)
@@ -159,5 +159,5 @@ class Scorer:
         forecasts = forecaster.forecast(
             [window.past for window in windows], settings.horizon, title
         )
-        rows = forecast_rows(windows, forecasts)
+        rows = score_forecast_windows(windows, forecasts)
         return {self.held_out.prefix + name: values for name, values in rows.items()}

@@ -7,25 +7,23 @@ from typing import Any
 from runner.config.objective_settings import Sft
 from runner.config.schema import Recipe
 from runner.config.scores import (
-    BESIDE_FORECAST,
+    FORECAST_COMPANIONS,
     FORECAST_ERROR,
+    LOG_PROB_METRICS,
     MOST_CHOICES,
-    OF_LOG_PROBS,
     PREFERENCE_ACCURACY,
     REWARD,
     ScoreName,
 )
 from runner.config.sources import Source
-from runner.data.rows.formats import OtherKind
+from runner.data.rows.formats import WrongRowKind
 from runner.data.scan import HasBadRows, Scan, scan_data
 from runner.errors import UserError
 from runner.runs.cache import cache_of
 from runner.runs.folder import CHOICES, Run
 from runner.runs.lineage import changed_files
 from runner.runs.summary import Summary
-from runner.scoring.held_out_set import HeldOutSet as HeldOutSet
-from runner.scoring.held_out_set import Question as Question
-from runner.scoring.held_out_set import label_of as label_of
+from runner.scoring.held_out_set import HeldOutSet, Question, label_of
 from runner.scoring.metrics import metrics_of
 from runner.system.console import count, log
 
@@ -33,7 +31,7 @@ from runner.system.console import count, log
 # `summary.json`, in `metrics.jsonl` and in the output of `eval --json`.
 _RESERVED_NAMES = {
     *Summary.model_fields, "auto", "kind", "examples", "perplexity", "p_values", "step", "loss",
-    "samples", "learning_rate", "grad_norm", "tied_with_winner", *BESIDE_FORECAST,
+    "samples", "learning_rate", "grad_norm", "tied_with_winner", *FORECAST_COMPANIONS,
     PREFERENCE_ACCURACY,
 }  # fmt: skip
 # Objectives other than SFT log figures under these names, so they are reserved there too.
@@ -100,7 +98,7 @@ def _scan_sources(recipe: Recipe, sources: list[Source], key: str, **changes: An
             recipe.replace("data", train=sources, **settings).replace("vocab", tokens=None)
         )
     except UserError as error:
-        if isinstance(error, OtherKind) and recipe.objective.kind != "sft":
+        if isinstance(error, WrongRowKind) and recipe.objective.kind != "sft":
             with suppress(UserError):  # SFT rows still have a loss, and answers to score.
                 return _scan_sources(_as_sft(recipe), sources, key, **changes)
         raise type(error)(str(error).replace("data.train", key)) from None
@@ -148,7 +146,7 @@ def _further_set(
     except UserError as error:
         with suppress(UserError):  # The recipe's format and columns may not fit this set.
             return _loss_only_set(recipe, name, format="auto", columns={})
-        if isinstance(error, OtherKind):  # That error's advice is about training data.
+        if isinstance(error, WrongRowKind):  # That error's advice is about training data.
             raise UserError(
                 f"{key}: objective={recipe.objective.kind} cannot score these rows. Name their "
                 "answers, as in {path: FILE, columns: {completion: chosen}}."
@@ -225,7 +223,7 @@ def _refuse_reserved_names(recipe: Recipe) -> None:
 
 def _require_ranking_scores(recipe: Recipe, sets: list[HeldOutSet]) -> None:
     """Refuses a `train.best_by` or `sweep.metric` that names a score which none of the sets has."""
-    allowed = {"auto", *OF_LOG_PROBS}
+    allowed = {"auto", *LOG_PROB_METRICS}
     for held_out in sets:
         allowed.update(held_out.loss_names, held_out.score_names)
     names = {"train.best_by": recipe.train.best_by, "sweep.metric": recipe.sweep.metric}

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from runner.config.scores import BESIDE_FORECAST, FORECAST_ERROR
+from runner.config.scores import FORECAST_COMPANIONS, FORECAST_ERROR
 from runner.data.rows.row import Row, Window
 from runner.data.scan import Scan, row_digest, scan_data
 from runner.errors import UserError
@@ -74,13 +74,13 @@ def _first_known(values: np.ndarray) -> float | None:
     return next((float(value) for value in values if not np.isnan(value)), None)
 
 
-def forecast_rows(windows: Sequence[Window], forecasts: np.ndarray) -> Rows:
+def score_forecast_windows(windows: Sequence[Window], forecasts: np.ndarray) -> Rows:
     """Scores each window's forecast, given an array of shape (windows, steps, quantiles).
 
     The scores are the absolute errors of the median and of two naive baselines, and the band's
     coverage. For each, returns one [sum, count] per window, taken over its known true values.
     """
-    rows: Rows = {name: [] for name in (FORECAST_ERROR, *BESIDE_FORECAST)}
+    rows: Rows = {name: [] for name in (FORECAST_ERROR, *FORECAST_COMPANIONS)}
     horizon = forecasts.shape[1]
     seasons: dict[int, int] = {}
     for window, (low, median, high) in zip(windows, forecasts.swapaxes(1, 2), strict=True):

@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Any
 
 from runner.data.files.cells import is_gap, is_number
-from runner.data.files.records import plain_name
+from runner.data.files.records import normalize_name
 
 Fields = dict[str, Any]
 Time = datetime | int
@@ -119,7 +119,7 @@ def find_date_formats(rows: list[Fields], taken: Sequence[str | None]) -> list[D
 
 def _candidate_columns(columns: list[str]) -> Iterator[tuple[str, ...]]:
     """Yields the sets of columns that could hold a date: combinations first, then single ones."""
-    by_plain_name = {plain_name(column): column for column in columns}
+    by_plain_name = {normalize_name(column): column for column in columns}
     for parts in _COLUMN_COMBINATIONS:
         if by_plain_name.keys() >= set(parts):
             yield tuple(by_plain_name[part] for part in parts)
@@ -132,7 +132,7 @@ def _fitting_formats(columns: tuple[str, ...], rows: list[Fields]) -> list[DateF
     texts = [_time_text(row, columns)[:60] for row in rows]
     patterns: list[str] = []
     for text in texts[:2]:
-        patterns += _candidate_patterns(text, plain_name(columns[0]))
+        patterns += _candidate_patterns(text, normalize_name(columns[0]))
     fitting = []
     for pattern in dict.fromkeys(patterns):
         format = DateFormat(columns, pattern)
@@ -165,7 +165,7 @@ def _time_text(fields: Fields, columns: tuple[str, ...]) -> str:
     """Joins a row's cells in the date columns into one text, such as "2024-03" or "2024-Q1"."""
     cells = [fields.get(name) for name in columns]
     text, *later_parts = ("" if is_gap(cell) else " ".join(str(cell).split()) for cell in cells)
-    for name, part in zip(map(plain_name, columns[1:]), later_parts, strict=True):
+    for name, part in zip(map(normalize_name, columns[1:]), later_parts, strict=True):
         if name in ("time", "hour"):
             text += f" {part:0>2}:00" if part.isdigit() else f" {part}"
         elif name == "quarter":

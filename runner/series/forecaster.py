@@ -10,11 +10,11 @@ from torch import Tensor
 
 from runner.config.sources import Series
 from runner.data.rows.row import Prompt
-from runner.data.templates import first_ids
+from runner.data.templates import text_start_ids
 from runner.generation.decoder import Decode, Decoder
 from runner.generation.generator import Generator
 from runner.generation.row_progress import RowProgress
-from runner.generation.sampling import Draft
+from runner.generation.sampling import SequenceState
 from runner.model.loader import LoadedModel
 from runner.series.backtests import QUANTILES
 from runner.series.codec import SeriesCodec
@@ -25,7 +25,7 @@ _PATHS_AT_A_TIME = 512
 
 
 @dataclass(eq=False)
-class _Path(Draft):
+class _Path(SequenceState):
     """One sampled continuation of a series."""
 
     quantiles: Sequence[float] = ()
@@ -55,7 +55,9 @@ class Forecaster:
         self._codec = SeriesCodec(settings)
         self._encode = Generator(replace(loaded, chat=False)).encode
         self._generate = decode or Decoder(loaded.model, loaded.hardware).run
-        self._first_ids = [] if first_ids(tokenizer) else first_ids(tokenizer, settings.bos)
+        self._first_ids = (
+            [] if text_start_ids(tokenizer) else text_start_ids(tokenizer, settings.bos)
+        )
         # Only the tokens of value bins may be sampled: no word, no gap and no end of text.
         self._bin_ids = tokenizer.convert_tokens_to_ids(self._codec.tokens[:-1])
         self._bin_columns = torch.tensor(self._bin_ids, device=loaded.model.device)
@@ -114,7 +116,7 @@ class Forecaster:
         list(self._generate(list(paths), self._sample_bins))
         return np.array(list(map(codec.to_values, (path.bins for path in paths), scales)))
 
-    def _sample_bins(self, paths: list[Draft], logits: Tensor) -> None:
+    def _sample_bins(self, paths: list[SequenceState], logits: Tensor) -> None:
         distributions = logits[:, self._bin_columns].float().softmax(-1).cumsum(-1).cpu().numpy()
         for path, cumulative in zip(paths, distributions, strict=True):
             assert isinstance(path, _Path)

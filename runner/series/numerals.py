@@ -5,8 +5,13 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from runner.data.files.cells import INFINITY, is_gap, normalize_numeral, possible_decimal_marks
-from runner.data.files.cells import is_number as is_number
+from runner.data.files.cells import (
+    INFINITY,
+    is_gap,
+    is_number,
+    normalize_numeral,
+    possible_decimal_marks,
+)
 from runner.data.files.records import RowError
 from runner.errors import UserError
 

@@ -12,9 +12,9 @@ from runner.data.files.records import (
     Record,
     RowError,
     find_column,
-    list_names,
+    join_names,
     no_such_column,
-    plain_name,
+    normalize_name,
 )
 from runner.data.rows.values import describe_type, parse_if_string
 from runner.errors import UserError
@@ -29,21 +29,21 @@ SAMPLE_ROWS = 1000
 
 
 def read_series(
-    source: Source, ignore: Sequence[str] = (), usual: Mapping[Column, str] | None = None
+    source: Source, ignore: Sequence[str] = (), defaults: Mapping[Column, str] | None = None
 ) -> Iterator[NumberSeries | BadRow]:
     """Yields the numeric series in a data source, and a `BadRow` for each row that is unusable.
 
-    A bad cell in a column of values becomes a missing value. `usual` names the columns to use if
+    A bad cell in a column of values becomes a missing value. `defaults` names the columns to use if
     the file has them and the source does not name its own.
     """
     user_columns = source.columns or {}
     value_column = user_columns.get("values", "values")
-    names = frozenset(map(plain_name, [value_column, *user_columns.values()]))
-    ignored = frozenset(map(plain_name, ignore))
+    names = frozenset(map(normalize_name, [value_column, *user_columns.values()]))
+    ignored = frozenset(map(normalize_name, ignore))
     series_source = source.model_copy(update={"format": "series"})
     for path, file_records in read_files(series_source, names, every_field=True):
         records = (_with_visible_fields(record, ignored) for record in file_records)
-        yield from _file_series(path, records, user_columns, usual or {})
+        yield from _file_series(path, records, user_columns, defaults or {})
 
 
 def _file_series(
@@ -75,7 +75,7 @@ def _with_visible_fields(record: Record | BadRow, ignored: frozenset[str]) -> Re
         return record
     place, value = record
     fields = value if isinstance(value, dict) else {"values": value}
-    return place, {name: fields[name] for name in fields if plain_name(name) not in ignored}
+    return place, {name: fields[name] for name in fields if normalize_name(name) not in ignored}
 
 
 def _choose_columns(
@@ -96,7 +96,7 @@ def _choose_columns(
     if cells and not any(is_number(cell) or _is_list(cell) for cell in cells):
         raise UserError(
             f"The column {value_column!r} of {path} holds no numbers, but such as "
-            f"{cells[0]!r:.40}. Name the series in data.columns.values, from {list_names(columns)}."
+            f"{cells[0]!r:.40}. Name the series in data.columns.values, from {join_names(columns)}."
         )
     if name_column == value_column:
         name_column = None
@@ -124,7 +124,7 @@ def _only_numeric_column(path: str, rows: list[Fields], columns: list[str]) -> s
         return numeric[0]
     problem = "several numeric columns:" if numeric else "no numeric column among"
     raise UserError(
-        f"{path} has {problem} {list_names(numeric or columns)}. "
+        f"{path} has {problem} {join_names(numeric or columns)}. "
         "Name the series in data.columns.values."
     )
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from runner.data.files.records import plain_name
+from runner.data.files.records import normalize_name
 from runner.errors import UserError
 from runner.series.calendars import Calendar, calendar_of
 from runner.series.dates import DateFormat, Fields
@@ -60,7 +60,7 @@ def in_time_order(
     (date_format, times), *rivals = _best_readings(readable, date_formats)
     rises, falls = _count_rises_and_falls(times)
     oldest_first = entries[::-1] if falls > rises else entries
-    is_year = date_format.is_counter and plain_name(date_format.columns[0]) == "year"
+    is_year = date_format.is_counter and normalize_name(date_format.columns[0]) == "year"
     # One series may have many rows in a year. Only years that start again suggest several series.
     if not is_year or (rises and falls):
         _refuse_mixed_series(readable, times, [*taken, *date_format.columns])

@@ -10,12 +10,12 @@ from hydra.core.override_parser.types import IntervalSweep, Override
 
 from runner.config.compose import Composed, Composer
 from runner.config.overrides import (
+    override_value_text,
     parse_override,
     parse_overrides,
-    require_few_enough,
+    require_few_enough_trials,
     spell,
     sweep_values,
-    typed_value,
 )
 from runner.errors import UserError
 
@@ -41,7 +41,7 @@ class Axis:
         if isinstance(sweep, IntervalSweep):
             return cls(key, [str(sweep.start), str(sweep.end)], sweep)
         if not override.is_sweep_override():
-            return cls(key, [typed_value(override)])
+            return cls(key, [override_value_text(override)])
         return cls(key, sweep_values(override))
 
     def overrides(self) -> list[str]:
@@ -103,7 +103,7 @@ def read_space(arguments: Sequence[str], config_dir: Path | None) -> Space:
     # Only a sweeper that tries every combination is limited. The others sample from the space.
     is_ours_or_basic = first.hydra.sweeper._target_.endswith((".RecipeSweeper", ".BasicSweeper"))
     if is_ours_or_basic and first.recipe.sweep.kind != "tpe":
-        require_few_enough(math.prod(len(axis.values) for axis in axes))
+        require_few_enough_trials(math.prod(len(axis.values) for axis in axes))
     return Space(fixed, axes, first, compose)
 
 

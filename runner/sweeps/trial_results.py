@@ -116,7 +116,7 @@ class Trial:
 
 def _row_scores_at_pause(run: Run) -> RowScores:
     """Reads a paused run's row scores from its checkpoint, as it has no `row_scores.json` yet."""
-    state = read_json(checkpoints.last_folder(run) / checkpoints.STATE) or {}
+    state = read_json(checkpoints.last_checkpoint(run) / checkpoints.STATE) or {}
     with suppress(ValueError):
         return RowScores.model_validate(state.get("row_scores"))
     return RowScores()

@@ -87,7 +87,9 @@ class Entry:
 
     def satisfies(self, request: Request) -> bool:
         """Returns whether the stored run is undamaged, and trained and scored as far as asked."""
-        if not (self.run and request.is_met_by(self.run) and recovery.are_whole(self.resolved)):
+        if not (
+            self.run and request.is_met_by(self.run) and recovery.records_are_intact(self.resolved)
+        ):
             return False
         return not final_scores.is_due(self.run, self.recipe)
 
@@ -154,7 +156,7 @@ class Trials:
                 self._stages[key] = self.run_one(Job(resolved.stage, self.request.for_stage()))
             resolved = self._resolve(resolved.based_on(self._stages[key].path))
         if self.request.fresh:
-            resolved = resolved.under_todays_revision()
+            resolved = resolved.under_current_revision()
         return Entry(point, resolved, resolved.run if self._is_local else None)
 
     def run_one(self, job: Job) -> Run:

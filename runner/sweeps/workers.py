@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from runner.config.machine import CONCURRENT_JOBS, gpus, memory_bytes, stated_threads, usable_cores
 from runner.config.schema import Hardware, Recipe
 from runner.config.scores import targets_of
-from runner.errors import REPORTED, Interrupted, RunFailed
+from runner.errors import REPORTED_ERRORS, Interrupted, RunFailed
 from runner.runs.folder import Run
 from runner.sweeps.launchers import Job, Report
 from runner.system import processes, signals
@@ -105,7 +105,7 @@ class Workers:
     def _finish(self, worker: processes.Child, recipe: Recipe, slot: int) -> Any:
         """Waits for a worker's result or error, and keeps the worker if it can take another job."""
         outcome = worker.outcome()
-        if isinstance(outcome, REPORTED) or needs_own_process(recipe):
+        if isinstance(outcome, REPORTED_ERRORS) or needs_own_process(recipe):
             worker.join()
         else:
             environment = self._gpu_environment(recipe.hardware, slot)
@@ -119,7 +119,7 @@ class Workers:
         """
         worker = self._start(job, recipe, slot=0, concurrent_jobs=1)
         outcome = self._finish(worker, recipe, slot=0)
-        if isinstance(outcome, REPORTED):
+        if isinstance(outcome, REPORTED_ERRORS):
             raise outcome
         return outcome
 

@@ -45,7 +45,7 @@ class _ErrorIgnoringFile(io.FileIO):
             return len(data)
 
 
-def outlive_reader() -> None:
+def ignore_stderr_errors() -> None:
     """Makes stderr ignore write errors, so that a closed pipe or terminal does not stop a run."""
     stream = sys.__stderr__
     if stream and stream is sys.stderr:

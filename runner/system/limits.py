@@ -40,7 +40,7 @@ def _run_with_limits(job: Callable[[], object], memory_in_use: int) -> int:
     return 0
 
 
-def runs_away(job: Callable[[], object]) -> bool:
+def exceeds_limits(job: Callable[[], object]) -> bool:
     """Runs the job in a forked process, and returns whether it exceeded the time or memory limit.
 
     Any other error of the job is ignored here, since the caller's real call will raise it.

@@ -12,14 +12,14 @@ from multiprocessing.connection import Connection, wait
 from types import ModuleType
 from typing import Any, TypeVar
 
-from runner.errors import REPORTED, RunFailed, described
+from runner.errors import REPORTED_ERRORS, RunFailed, described
 from runner.system import signals
-from runner.system.console import outlive_reader
+from runner.system.console import ignore_stderr_errors
 
 T = TypeVar("T")
 
 
-class Died(RunFailed):
+class ChildDied(RunFailed):
     """The error for a child process that ended without sending a result or an error."""
 
 
@@ -45,7 +45,7 @@ def _outcome_of(job: Callable[[], Any]) -> Any:
     try:
         with signals.raising():
             return job()
-    except REPORTED as error:
+    except REPORTED_ERRORS as error:
         return error
     except Exception as error:
         traceback.print_exc()
@@ -59,14 +59,14 @@ def _child_main(pipe: Connection, environment: dict[str, str], job: Callable[[],
         os.setpgrp()
     os.environ.update(environment)
     os.dup2(2, 1)  # Only the parent prints results.
-    outlive_reader()
+    ignore_stderr_errors()
     sys.stdout = sys.stderr
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     with suppress(EOFError):
         while True:
             outcome = _outcome_of(job)
             pipe.send(outcome)
-            if isinstance(outcome, REPORTED):
+            if isinstance(outcome, REPORTED_ERRORS):
                 return
             job = pipe.recv()
 
@@ -122,13 +122,13 @@ class Child:
             code = self._process.exitcode
             how = f"by {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
             hint = " (often a lack of memory)" if code == -9 else ""
-            return Died(f"Its process was ended {how}{hint}.")
+            return ChildDied(f"Its process was ended {how}{hint}.")
 
     def result(self) -> Any:
         """Waits for the job and ends the child. Returns the result or raises the error."""
         outcome = self.outcome()
         self.join()
-        if isinstance(outcome, REPORTED):
+        if isinstance(outcome, REPORTED_ERRORS):
             raise outcome
         return outcome
 

@@ -20,6 +20,7 @@ from runner.model.plan import RunPlan
 from runner.runs.cache import cache_of
 from runner.runs.summary import Rows, RowScores, Scores
 from runner.scoring import sets
+from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.intervals import scores_of
 from runner.scoring.metrics import LOSS, metric_named
 from runner.scoring.reference import ReferenceModel
@@ -62,7 +63,7 @@ class Evaluator:
         self._loaded = LoadedModel(
             engine.model, plan.vocabulary.tokenizer, recipe.hardware, is_chat
         )
-        held_out = sets.HeldOutSet("", plan.scan)
+        held_out = HeldOutSet("", plan.scan)
         self._loss_scorer = Scorer(recipe, held_out, self._loaded, engine, plan.data)
         if reference:
             self._take_reference_scores(reference)

@@ -19,10 +19,10 @@ from runner.generation.sampling import Sampling
 from runner.model.loader import LoadedModel
 from runner.model.plan import RunPlan
 from runner.runs.cache import digest_value
+from runner.scoring.held_out_set import Question
 from runner.scoring.metrics import metrics_of
 from runner.scoring.predictions import prediction_of, reward_of
 from runner.scoring.reference import ReferenceModel, with_references
-from runner.scoring.sets import Question
 from runner.training.starting_model import TokenReference, reference_at_start
 
 Tokens = list[int]
@@ -128,7 +128,7 @@ class SampleFeed(Feed):
         scores = {}
         with redirect_stdout(sys.stderr):
             for reward in self._rewards:
-                values = [reward.of_row(prediction)[0] for prediction in predictions]
+                values = [reward.score_row(prediction)[0] for prediction in predictions]
                 scores[reward] = np.reshape(values, (len(rows), -1))
         by_name = {reward.name: values for reward, values in scores.items()}
         return {REWARD: reward_of(scores)} | by_name

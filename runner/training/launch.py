@@ -13,7 +13,7 @@ from runner.model import runtime
 from runner.model.adapters import require_magnitudes
 from runner.model.memory import MemoryEstimate
 from runner.model.plan import RunPlan, plan_run, trainable
-from runner.model.token_rows import with_untrained_rows
+from runner.model.token_rows import with_untrained_tokens
 from runner.model.traits import CausalLM, switch_off_dropout
 from runner.runs import hub
 from runner.runs.identity import ResolvedRecipe
@@ -31,7 +31,7 @@ def _load(plan: RunPlan) -> tuple[RunPlan, CausalLM]:
     require_magnitudes(model)
     if init_from := plan.recipe.train.init_from:
         set_initial_weights(trainable(model), load_file(init_from))
-    plan = plan.try_side_by_side(model)
+    plan = plan.with_packing_tested(model)
     if plan.padded_because:
         log.info(f"Padding rows, as {plan.padded_because}.")
     return plan, model
@@ -95,7 +95,7 @@ def _follow(resolved: ResolvedRecipe) -> None:
     """Runs on every rank but 0: loads the model, waits for the resume point, and trains."""
     with runtime.configured(resolved.recipe.hardware):
         hub.fetch_weights(resolved.recipe.model)
-        plan, _ = with_untrained_rows(plan_run(resolved))
+        plan, _ = with_untrained_tokens(plan_run(resolved))
         plan, model = _load(plan)
         _train(plan, model, ProcessGroup.current().broadcast(), recorder=None)
 

@@ -7,10 +7,10 @@ from runner.data.tokenization import warn_about_rows
 from runner.errors import UserError
 from runner.model import runtime
 from runner.model.loader import LoadedModel
-from runner.model.memory import MemoryEstimate, keys_to_fit
+from runner.model.memory import MemoryEstimate, overrides_to_fit
 from runner.model.plan import RunPlan
 from runner.model.targets import find_targets
-from runner.model.token_rows import with_untrained_rows
+from runner.model.token_rows import with_untrained_tokens
 from runner.model.tokenizer import token_warnings
 from runner.model.traits import expert_weights, without_adapter_wrapper
 from runner.runs import checkpoints, hub, storage
@@ -23,7 +23,7 @@ from runner.training.callbacks import callback_makers
 from runner.training.trackers import check_tracker
 
 
-def check_trainer(plan: RunPlan) -> None:
+def check_callbacks_and_sets(plan: RunPlan) -> None:
     """Raises a UserError if the recipe's callbacks, metrics or held-out sets cannot be used."""
     callback_makers(plan)
     is_chat = bool(plan.vocabulary.template)
@@ -37,7 +37,7 @@ def check_trainer(plan: RunPlan) -> None:
 def check_plan(plan: RunPlan) -> None:
     """Raises a UserError for unusable callbacks or scoring, a full disk or a bad `init_from`."""
     recipe = plan.recipe
-    check_trainer(plan)
+    check_callbacks_and_sets(plan)
     existing_checkpoints = len(checkpoints.list_checkpoints(plan.resolved.run))
     needed = MemoryEstimate(plan).disk_bytes(existing_checkpoints)
     free = storage.free_bytes(Path(recipe.output_dir))
@@ -96,7 +96,7 @@ def hardware_warnings(plan: RunPlan, subject: str = "This run") -> list[str]:
     if notice := precision_notice(plan.recipe):
         warnings.append(notice)
     available = runtime.device_memory(plan.recipe.hardware)
-    if overrides := keys_to_fit(plan, available):
+    if overrides := overrides_to_fit(plan, available):
         needed = MemoryEstimate(plan).peak_bytes()
         warnings.append(
             f"{subject} needs about {needed / 2**30:,.1f} GB of memory, and the device has "
@@ -148,5 +148,5 @@ def prepare_to_train(plan: RunPlan) -> RunPlan:
     for warning in hardware_warnings(plan):
         log.warning(warning)
     hub.fetch_weights(recipe.model)
-    final_plan, _ = with_untrained_rows(plan)
+    final_plan, _ = with_untrained_tokens(plan)
     return final_plan

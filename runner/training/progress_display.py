@@ -58,7 +58,7 @@ class ProgressDisplay:
         self._bar.update(self._task, completed=step, status=f"loss {loss:.4f}  {self._speed_text}")
         now = time.monotonic()
         if now >= self._next_step_write:
-            self._run.show_step(step)
+            self._run.write_live_step(step)
             self._next_step_write = now + 1
 
     def show(self, row: dict[str, Any]) -> None:
@@ -75,5 +75,5 @@ class ProgressDisplay:
         log.log(logging.DEBUG if self._has_bar else logging.INFO, "  ".join(parts))
 
     def close(self) -> None:
-        self._run.show_step(None)
+        self._run.write_live_step(None)
         self._bar.stop()

@@ -131,7 +131,7 @@ class Recorder:
             text = f"{row['loss']:.4f} is above {alerts.loss_above:g}."
             self._warn_once(row["step"], _LOSS_TOO_HIGH, text)
 
-    def watch_signal(self, step: int, steps_without: int, done: bool) -> None:
+    def check_reward_signal(self, step: int, steps_without: int, done: bool) -> None:
         """Warns once if GRPO has had no learning signal for many steps, or for the whole run.
 
         `steps_without` counts the latest steps in which each prompt's samples had equal rewards.

@@ -302,7 +302,7 @@ class RecipeTrainer(Trainer):
             progress.save_due = True
         self._record_row()
         if self._recorder:
-            self._recorder.watch_signal(step, progress.steps_without_signal, progress.done)
+            self._recorder.check_reward_signal(step, progress.steps_without_signal, progress.done)
         stop_signal = self._stop_signal_of_any_rank()
         if progress.save_due or stop_signal or self._is_pausing:
             self._write_checkpoint()

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner.config.compose import compose
-from runner.data.batches import Batches, packed_passes, padded_passes, share_of
+from runner.data.batches import Batches, packed_micro_batches, padded_micro_batches, share_of
 from runner.data.store import Example, Group
 
 RECIPE = compose([]).recipe
@@ -38,12 +38,12 @@ def test_weights_set_each_sources_share():
 def test_micro_batches_lose_no_row_and_keep_their_limit(lengths, limit, ranks):
     rows = [Group((Example(np.zeros(length), np.zeros(length)),)) for length in lengths]
     shares = [share_of(rows, rank, ranks) for rank in range(ranks)]
-    for parts in (shares, packed_passes(rows, limit), padded_passes(rows, limit)):
+    for parts in (shares, packed_micro_batches(rows, limit), padded_micro_batches(rows, limit)):
         assert sorted(id(row) for part in parts for row in part) == sorted(map(id, rows))
     assert all(
-        len(part) == 1 or sum(map(len, part)) <= limit for part in packed_passes(rows, limit)
+        len(part) == 1 or sum(map(len, part)) <= limit for part in packed_micro_batches(rows, limit)
     )
-    for part in padded_passes(rows, limit):
+    for part in padded_micro_batches(rows, limit):
         assert len(part) == 1 or len(part) * max(map(len, part)) <= limit
     loads = [sum(map(len, share)) for share in shares]
     assert max(loads) - min(loads) <= max(lengths)

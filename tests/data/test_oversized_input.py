@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from runner.config.sources import Source
+from runner.data.files.records import MAX_ROW_BYTES
 from runner.data.rows.builder import read_rows
-from runner.data.rows.row import MAX_ROW_BYTES
 
 from support.short_refusals import refusal
 

@@ -8,8 +8,9 @@ from transformers import PreTrainedTokenizerFast
 
 from runner.config.schema import Data, Hardware
 from runner.data.encoder import Encoder
+from runner.data.files.records import BadRow
 from runner.data.length_limits import Fitter, LengthLimits
-from runner.data.rows.row import BadRow, Prompt, Row
+from runner.data.rows.row import Prompt, Row
 from runner.data.templates import choose_template
 from runner.generation.generator import Generator
 from runner.model.loader import LoadedModel

@@ -12,7 +12,7 @@ from runner.config.schema import Data, Hardware
 from runner.data.rows.row import Prompt
 from runner.data.templates import set_template
 from runner.generation import decoder
-from runner.generation.answer_cache import Journal
+from runner.generation.answer_cache import AnswerCache
 from runner.generation.generator import Generator
 from runner.generation.sampling import Sampling
 from runner.model import packing
@@ -179,16 +179,18 @@ def test_choices_are_as_transformers_restricts_them(llama, hardware):
 
 def test_a_stopped_job_goes_on_with_the_same_answers(llama, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("runner.generation.generator._ROWS_AT_A_TIME", 4)
-    sampling, journal = Sampling(5, temperature=1), Journal("Job", tmp_path, "llama")
+    sampling, answer_cache = Sampling(5, temperature=1), AnswerCache("Job", tmp_path, "llama")
     expected = list(generator_for(llama).tokens(PROMPTS, sampling))
-    job = generator_for(llama).tokens(PROMPTS, sampling, journal)
+    job = generator_for(llama).tokens(PROMPTS, sampling, answer_cache)
     next(job)
     job.close()
     (file,) = tmp_path.glob("[!.]*")
     file.write_text(file.read_text() + '\n[[[5, [9, 9]]], "wrong checksum"]\n[[[6, [1')
-    assert list(generator_for(llama).tokens(PROMPTS, sampling, journal)) == expected
+    assert list(generator_for(llama).tokens(PROMPTS, sampling, answer_cache)) == expected
     assert "8 rows; 4 are kept" in capsys.readouterr().err
     sizes = watch_passes(monkeypatch)
-    assert list(generator_for(llama).tokens(PROMPTS, sampling, journal)) == expected
+    assert list(generator_for(llama).tokens(PROMPTS, sampling, answer_cache)) == expected
     assert not sizes
-    assert list(generator_for(llama).tokens(PROMPTS, Sampling(5, 1, seed=1), journal)) != expected
+    assert (
+        list(generator_for(llama).tokens(PROMPTS, Sampling(5, 1, seed=1), answer_cache)) != expected
+    )

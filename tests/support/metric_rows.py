@@ -21,5 +21,6 @@ def reference_library(name):
 
 def rows_for(name, pairs):
     return [
-        metric_named(name).of_row(Prediction("f:1", {}, "", wanted, said)) for said, wanted in pairs
+        metric_named(name).score_row(Prediction("f:1", {}, "", wanted, said))
+        for said, wanted in pairs
     ]

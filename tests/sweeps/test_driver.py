@@ -232,7 +232,7 @@ def test_the_live_table_moves_between_logged_steps(train):
     metrics = run.path / "metrics.jsonl"
     metrics.write_text("".join(metrics.read_text().splitlines(keepends=True)[:2]))
     run.save_summary(run.summary.model_copy(update={"status": "running", "steps": 0}))
-    run.show_step(5)
+    run.write_live_step(5)
     with locks.hold(run.output_dir, run.id, "", wait=False):
         cells = progress_cells(Entry((), resolve(run.recipe), run))
     start, logged = run.metrics

@@ -371,7 +371,9 @@ def test_every_argument_works_or_is_refused_with_what_to_use():
         "debug",
     }
     for name in ("ddp_timeout", "prediction_loss_only", "torch_empty_cache_steps", "pad_token"):
-        assert re.search(r"no effect .*; use (hardware|train)\.\w+", trainer_args.no_effect(name))
+        assert re.search(
+            r"no effect .*; use (hardware|train)\.\w+", trainer_args.no_effect_message(name)
+        )
 
 
 def test_an_argument_that_would_change_nothing_is_refused(cli, basics):

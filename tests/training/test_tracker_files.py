@@ -10,7 +10,7 @@ import pytest
 
 def test_wandb_offline(train):
     run = train("tracker=wandb")
-    (record,) = run.path.glob(f"wandb/offline-run-*/run-{run.id}.wandb")
+    (record,) = run.path.glob(f"wandb/offline-run-*/run-{run.id}_*.wandb")
     assert b"eval_bits_per_byte" in record.read_bytes()
 
 

@@ -10,7 +10,7 @@ from typing import TextIO
 from runner.config.sources import Source
 from runner.data.files import records
 from runner.data.files.formulas import has_prediction_column, unescape_formula
-from runner.data.files.records import BadRow, Note, Records, bounded_lines, plain_name
+from runner.data.files.records import BadRow, Note, Records, bounded_lines, normalize_name
 from runner.data.files.table_headers import HEADER_LINES, ONE_COLUMN, Header, find_header
 from runner.errors import UserError
 
@@ -86,7 +86,7 @@ def _column_names(place: str, titles: list[str], names: frozenset[str]) -> list[
     for number, title in enumerate(map(str.strip, titles), 1):
         if title not in columns:
             columns[title] = None
-        elif plain_name(title) in names:
+        elif normalize_name(title) in names:
             raise UserError(f"{place} has two columns named {title!r}. Rename or remove one.")
         else:
             columns[f"{title} ({number})"] = None

@@ -2,7 +2,7 @@
 
 import re
 
-from runner.data.files.records import plain_name
+from runner.data.files.records import normalize_name
 
 # Text that already has apostrophes before a formula gets one more, so that escaping is reversible.
 _FORMULA = re.compile(r"'*\s*[=+@-]\s*\S")
@@ -30,4 +30,4 @@ def has_prediction_column(titles: list[str]) -> bool:
 
     Only such a table has escaped formulas. In any other, a leading apostrophe is part of the text.
     """
-    return any(_PREDICTION_COLUMN.fullmatch(plain_name(title)) for title in titles)
+    return any(_PREDICTION_COLUMN.fullmatch(normalize_name(title)) for title in titles)

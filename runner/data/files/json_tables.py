@@ -6,7 +6,7 @@ from typing import Any
 
 from runner.config.data_folders import parts_of
 from runner.config.sources import Source
-from runner.data.files.records import MAX_CELLS, Note, list_names, plain_name
+from runner.data.files.records import MAX_CELLS, Note, join_names, normalize_name
 from runner.errors import UserError
 
 Json = dict[str, Any]
@@ -20,7 +20,7 @@ def rows_inside(
     The object may be a table as pandas writes it, a dict of columns, or a list of rows under a key.
     `names` are the fields that a row is expected to have.
     """
-    known_fields = {key: value for key, value in document.items() if plain_name(key) in names}
+    known_fields = {key: value for key, value in document.items() if normalize_name(key) in names}
     if any(isinstance(value, str) or _holds_turns(value) for value in known_fields.values()):
         return None
     if all(isinstance(value, dict) for value in document.values()):
@@ -41,11 +41,11 @@ def _holds_turns(value: Any) -> bool:
     """Returns whether the value is a list of chat turns, judging by its first item."""
     if not isinstance(value, list) or not value or not isinstance(value[0], dict):
         return False
-    return any(plain_name(key) in ("role", "from") for key in value[0])
+    return any(normalize_name(key) in ("role", "from") for key in value[0])
 
 
 def _has_known_name(keys: Iterable[str], names: frozenset[str]) -> bool:
-    return any(plain_name(key) in names for key in keys)
+    return any(normalize_name(key) in names for key in keys)
 
 
 def _rows_from_nested_objects(
@@ -99,10 +99,10 @@ def _choose_row_list(path: Path, row_lists: Json, source: Source, note: Note) ->
     chosen = next((key for key in wanted if key in row_lists), None)
     if chosen is None:
         raise UserError(
-            f"{path} has rows under {list_names(row_lists)}. Set the source's `subset`."
+            f"{path} has rows under {join_names(row_lists)}. Set the source's `subset`."
         )
     if others := [key for key in row_lists if key != chosen]:
         note(
-            f"{path}: the rows under {chosen!r} are read, and not those under {list_names(others)}."
+            f"{path}: the rows under {chosen!r} are read, and not those under {join_names(others)}."
         )
     return row_lists[chosen]

@@ -12,7 +12,7 @@ from runner.data.files.arrow import SelectColumns, arrow_records, hub_records, p
 from runner.data.files.delimited import table_records
 from runner.data.files.json_files import json_records
 from runner.data.files.plain_text import text_records
-from runner.data.files.records import BadRow, Note, Records, peek, plain_name
+from runner.data.files.records import BadRow, Note, Records, normalize_name, peek
 from runner.data.files.workbooks import workbook_records
 from runner.errors import UserError
 from runner.system.console import warn_once
@@ -96,10 +96,10 @@ def _text_file_records(path: Path, source: Source, names: frozenset[str], note: 
 
 def _known_columns(names: frozenset[str], extra: frozenset[str], columns: list[str]) -> list[str]:
     """Returns the columns that are in `names` or `extra`, or all if none is in `names`."""
-    if not any(plain_name(column) in names for column in columns):
+    if not any(normalize_name(column) in names for column in columns):
         return columns
     wanted = names | extra
-    return [column for column in columns if plain_name(column) in wanted]
+    return [column for column in columns if normalize_name(column) in wanted]
 
 
 def _read_slice(

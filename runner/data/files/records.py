@@ -71,7 +71,7 @@ def bounded_lines(path: Path, stream: TextIO) -> Iterator[str]:
 
 
 @lru_cache(maxsize=1 << 16)  # The cache can hold the column names of the widest Excel sheet.
-def plain_name(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Normalizes a field's name for comparison, so that " System-Prompt" gives "system_prompt"."""
     name = unicodedata.normalize("NFKC", name).casefold()
     return re.sub(r"[\s_\-\ufeff\u200b]+", "_", name).strip("_")
@@ -79,11 +79,11 @@ def plain_name(name: str) -> str:
 
 def find_column(name: str, columns: Iterable[str]) -> list[str]:
     """Returns the column with exactly this name, or else all that match it once normalized."""
-    matches = [column for column in columns if plain_name(column) == plain_name(name)]
+    matches = [column for column in columns if normalize_name(column) == normalize_name(name)]
     return [name] if name in matches else matches
 
 
-def list_names(names: Iterable[str]) -> str:
+def join_names(names: Iterable[str]) -> str:
     """Returns the names quoted and joined by commas for a message. A long list is shortened."""
     quoted = [repr(name[:40]) for name in names]
     if len(quoted) > _MAX_NAMES_LISTED:
@@ -95,5 +95,5 @@ def no_such_column(path: str, field: str, name: str, columns: list[str]) -> User
     """Returns the error for `data.columns.FIELD=NAME` when the file has no column of that name."""
     return UserError(
         f"{path} has no field {name!r}, which data.columns.{field} names."
-        f"{did_you_mean(name, columns)} Its fields are {list_names(columns)}."
+        f"{did_you_mean(name, columns)} Its fields are {join_names(columns)}."
     )

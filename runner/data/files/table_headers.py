@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runner.data.files.cells import is_gap, is_number
-from runner.data.files.records import plain_name
+from runner.data.files.records import normalize_name
 from runner.errors import UserError
 
 HEADER_LINES = 50
@@ -62,7 +62,7 @@ def find_header(
     candidates = {option: _candidate_by_names(rows, names) for option, rows in samples.items()}
     if not any(candidates.values()):
         for index, cells in one_column.items():
-            if plain_name(cells[0]) in names:
+            if normalize_name(cells[0]) in names:
                 return Header(delimiter or ONE_COLUMN, index)
         candidates = {option: _candidate_by_shape(rows) for option, rows in samples.items()}
     if not any(candidates.values()):
@@ -91,7 +91,7 @@ def _candidate_by_names(rows: _Sample, names: frozenset[str]) -> _Candidate | No
     """Returns the first row of several cells that holds field `names`, scored by how many."""
     most_filled = max(map(_count_filled, rows.values()), default=0)
     for index, cells in rows.items():
-        known = sum(plain_name(cell.strip(' "')[:200]) in names for cell in cells)
+        known = sum(normalize_name(cell.strip(' "')[:200]) in names for cell in cells)
         if known > 1:
             return _Candidate(known, index)
         if known == 1 and len(cells) > 1:

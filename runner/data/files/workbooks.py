@@ -13,7 +13,7 @@ from typing import Any
 
 from runner.config.sources import Source
 from runner.data.files.delimited import cell_records
-from runner.data.files.records import MAX_CELLS, Note, Records, list_names, plain_name
+from runner.data.files.records import MAX_CELLS, Note, Records, join_names, normalize_name
 from runner.data.files.table_headers import HEADER_LINES, ONE_COLUMN, find_header
 from runner.errors import UserError, did_you_mean, first_line
 
@@ -70,18 +70,20 @@ def _choose_sheet(
     if wanted is not None:
         if wanted not in sheets:
             hint = did_you_mean(wanted, sheets)
-            raise UserError(f"{path} has no sheet {wanted!r}, but {list_names(sheets)}.{hint}")
+            raise UserError(f"{path} has no sheet {wanted!r}, but {join_names(sheets)}.{hint}")
         return sheets[wanted]
     heads = {title: list(islice(_rows(path, sheets[title]), HEADER_LINES)) for title in sheets}
 
     def rank(title: str) -> tuple[bool, bool]:
-        has_header = any(plain_name(cell[:200]) in names for row in heads[title] for cell in row)
+        has_header = any(
+            normalize_name(cell[:200]) in names for row in heads[title] for cell in row
+        )
         return sheets[title].sheet_state != "visible", not has_header
 
     filled = sorted((title for title in sheets if any(map(any, heads[title]))), key=rank)
     if len(filled) > 1:
         note(
-            f"{path}: only the sheet {filled[0]!r} is read, and not {list_names(filled[1:])}. "
+            f"{path}: only the sheet {filled[0]!r} is read, and not {join_names(filled[1:])}. "
             'A source\'s `subset` names one, as in "data.train={path:FILE,subset:NAME}".'
         )
     return sheets[filled[0] if filled else next(iter(sheets))]

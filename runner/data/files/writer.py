@@ -12,7 +12,7 @@ from runner.data.files.cells import is_null
 from runner.data.files.formulas import escape_formula
 from runner.errors import UserError
 from runner.runs import storage
-from runner.runs.destinations import require_free
+from runner.runs.destinations import require_safe_destination
 from runner.runs.folder import Run
 from runner.system.console import log
 
@@ -24,19 +24,19 @@ def check_destination(path: Path, runs: Iterable[Run], inputs: Iterable[Path]) -
     """Refuses an `--out` path of an unknown type, or one that would overwrite a run or an input."""
     if path.is_dir() or path.suffix.lower() not in SUFFIXES:
         raise UserError(f"--out {path}: name a file that ends in one of {', '.join(SUFFIXES)}.")
-    require_free("--out", path, runs, inputs)
+    require_safe_destination("--out", path, runs, inputs)
 
 
 def write_rows(
-    path: Path, own: list[Fields], added: dict[str, list[Any]], inputs: Sequence[Path]
+    path: Path, records: list[Fields], added: dict[str, list[Any]], inputs: Sequence[Path]
 ) -> None:
-    """Writes the rows in `own`, plus the columns in `added`, in the file type of `path`.
+    """Writes the rows in `records`, plus the columns in `added`, in the file type of `path`.
 
     An added column whose name is taken gets a number, so that no field is lost. The output keeps
     the Parquet column types and the byte-order mark of the `inputs` that the rows were read from.
     """
-    names = list(dict.fromkeys(name for row in own for name in row))
-    rows = list(map(dict, own))
+    names = list(dict.fromkeys(name for row in records for name in row))
+    rows = list(map(dict, records))
     for wanted, values in added.items():
         name = _unused_name(wanted, names)
         if name != wanted:

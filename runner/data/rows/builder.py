@@ -15,7 +15,7 @@ from runner.data.files.records import (
     Records,
     RowError,
     find_column,
-    plain_name,
+    normalize_name,
 )
 from runner.data.rows.format_detection import choose_format, match_columns
 from runner.data.rows.formats import ANSWER_FIELDS, Keys, known_names
@@ -50,8 +50,8 @@ def read_rows(
     user_columns = list((source.columns or {}).values())
     if group_by:
         user_columns.append(group_by)
-    names = known_names(kind) | set(map(plain_name, user_columns))
-    ignored = set(map(plain_name, ignore))
+    names = known_names(kind) | set(map(normalize_name, user_columns))
+    ignored = set(map(normalize_name, ignore))
     for path, records in read_files(source, names, every_field, note, extra_columns=ROW_FLAGS):
         yield from _file_rows(source, path, records, group_by, ignored, kind)
 
@@ -109,7 +109,7 @@ def _user_columns(source: Source, kind: RowKind) -> dict[str, str]:
 
 
 def _without_ignored(keys: Keys, ignored: set[str]) -> Keys:
-    return tuple(key for key in keys if plain_name(key) not in ignored)
+    return tuple(key for key in keys if normalize_name(key) not in ignored)
 
 
 def _sample_keys(records: Iterable[Record | BadRow]) -> list[Keys]:
@@ -151,7 +151,7 @@ def _layout(
         flag_names = ROW_FLAGS.difference(REJECTED_FIELDS)
     else:
         flag_names = ROW_FLAGS
-    flags = tuple(key for key in unused if plain_name(key) in flag_names)
+    flags = tuple(key for key in unused if normalize_name(key) in flag_names)
     return Layout(format, columns, unused, flags, from_arrow)
 
 

@@ -7,7 +7,7 @@ import json
 from typing import Any
 
 from runner.data.files.cells import is_null
-from runner.data.files.records import RowError, plain_name
+from runner.data.files.records import RowError, normalize_name
 from runner.data.rows import row_flags
 from runner.data.rows.row import REASONING, Message, Row
 from runner.data.rows.tools import read_calls
@@ -137,7 +137,7 @@ def _read_turn(row: Row, turn: Any, from_arrow: bool) -> tuple[Message, bool]:
     if not isinstance(turn, dict):
         raise RowError(f"it is {describe_type(turn)}, not an object with a role and content")
     if not turn.keys() <= _KNOWN_KEYS:
-        turn = {plain_name(key): value for key, value in turn.items()}
+        turn = {normalize_name(key): value for key, value in turn.items()}
         _note_unknown_keys(row, turn)
     speaker = _speaker(turn)
     role = ROLES[speaker]
@@ -170,7 +170,7 @@ def _speaker(turn: dict[str, Any]) -> str:
     spelling = turn.get("role") or turn.get("from")
     if not isinstance(spelling, str):
         raise RowError("it has no `role` or `from`")
-    speaker = plain_name(spelling)
+    speaker = normalize_name(spelling)
     if speaker not in ROLES:
         reason = f"the role {spelling[:40]!r} is unknown"
         if hint := did_you_mean(speaker, ROLES):

@@ -10,9 +10,9 @@ from runner.config.objective_settings import RowKind
 from runner.data.files.records import (
     RowError,
     find_column,
-    list_names,
+    join_names,
     no_such_column,
-    plain_name,
+    normalize_name,
 )
 from runner.data.rows.formats import (
     ANSWER_FIELDS,
@@ -21,7 +21,7 @@ from runner.data.rows.formats import (
     FORMATS_BY_KIND,
     FormatFields,
     Keys,
-    OtherKind,
+    WrongRowKind,
 )
 from runner.errors import UserError
 
@@ -74,14 +74,14 @@ def match_columns(
             if kind == "prompts" and field in ANSWER_FIELDS:
                 continue  # The answer is optional, and a user's reward can read any field itself.
             raise RowError(
-                f"the {field} could be any of {list_names(candidates)}; set data.columns.{field}"
+                f"the {field} could be any of {join_names(candidates)}; set data.columns.{field}"
             )
         if candidates:
             matched[field] = candidates[0]
         elif field in fields.required:
             raise RowError(
                 f"there is no field {columns.get(field, field)!r}, which the {format} format "
-                f"needs, among {list_names(keys)}"
+                f"needs, among {join_names(keys)}"
             )
     return matched
 
@@ -90,16 +90,16 @@ def _require_kind(path: str, keys: list[str], columns: Mapping[str, str], kind: 
     """Refuses plain rows if the objective needs preference pairs, and pairs if it needs answers."""
     rejected = _candidate_keys("rejected", tuple(keys), columns)
     if kind == "pairs" and not rejected and "rejected" not in columns:
-        raise OtherKind(
-            f"{path} has the fields {list_names(keys)}, and this objective needs pairs: `chosen` "
+        raise WrongRowKind(
+            f"{path} has the fields {join_names(keys)}, and this objective needs pairs: `chosen` "
             "and `rejected`. Name yours with data.columns.chosen=NAME data.columns.rejected=NAME, "
             "or to train on plain rows, type objective=sft."
         )
     user_chose_a_side = columns.keys() & {"text", "messages", "conversations", *ANSWER_FIELDS}
     if kind == "answers" and rejected and not user_chose_a_side:
         chosen = next(iter(_candidate_keys("chosen", tuple(keys), columns)), "NAME")
-        raise OtherKind(
-            f"{path} holds pairs of a better and a worse answer ({list_names(rejected)}). To "
+        raise WrongRowKind(
+            f"{path} holds pairs of a better and a worse answer ({join_names(rejected)}). To "
             "train on them, type objective=dpo. To train on the better side alone, type "
             f"data.columns.completion={chosen}, or for whole chats data.columns.messages={chosen}."
         )
@@ -111,7 +111,7 @@ def _allowed_formats(
     """Returns the formats that agree with the user's `data.format` and `data.columns`."""
     formats = FORMATS_BY_KIND[kind]
     if requested and requested not in formats:
-        raise OtherKind(f"{path}: data.format={requested} has no {kind}. Type data.format=auto.")
+        raise WrongRowKind(f"{path}: data.format={requested} has no {kind}. Type data.format=auto.")
     allowed = {
         format: fields
         for format, fields in formats.items()
@@ -120,10 +120,10 @@ def _allowed_formats(
     if allowed:
         return allowed
     if requested:
-        conflict = f"{requested} has {list_names(formats[requested].all)}"
+        conflict = f"{requested} has {join_names(formats[requested].all)}"
     else:
         conflict = "no format has those"
-    raise UserError(f"{path}: data.columns sets the fields {list_names(columns)}, but {conflict}.")
+    raise UserError(f"{path}: data.columns sets the fields {join_names(columns)}, but {conflict}.")
 
 
 def _no_format_fits(
@@ -144,11 +144,11 @@ def _no_format_fits(
     expected = f"the {requested}" if requested else "a known"
     needs = "; ".join(" and ".join(fields.required) for fields in allowed.values())
     message = (
-        f"{path} has the fields {list_names(keys)}, not those of {expected} format ({needs}). "
+        f"{path} has the fields {join_names(keys)}, not those of {expected} format ({needs}). "
         f"Name yours, as in {', or for plain text '.join(overrides)}."
     )
     if kind != "answers":
-        return OtherKind(message)
+        return WrongRowKind(message)
     if _fitting_formats(FORMATS_BY_KIND["prompts"], tuple(keys), columns):
         message += " Rows with only a prompt are for objective=grpo."
     return UserError(message)
@@ -177,7 +177,7 @@ def _fitting_formats(
     # Alpaca's `input` is also an alias of `prompt`, but next to an instruction it is not one.
     if "alpaca" in fits and "prompt_completion" in fits:
         prompt_keys = _candidate_keys("prompt", keys, columns)
-        if list(map(plain_name, prompt_keys)) == ["input"]:
+        if list(map(normalize_name, prompt_keys)) == ["input"]:
             fits.remove("prompt_completion")
     # Next to an instruction or a conversation, `text` is a rendered copy of it. Next to a question,
     # `text` could be the real content, so both formats stay.
@@ -197,7 +197,7 @@ def _candidate_keys(field: str, keys: Keys, columns: Mapping[str, str]) -> list[
     """
     if field in columns:
         return find_column(columns[field], keys)
-    assigned = {plain_name(name) for name in columns.values()}
-    free = [key for key in keys if plain_name(key) not in assigned]
+    assigned = {normalize_name(name) for name in columns.values()}
+    free = [key for key in keys if normalize_name(key) not in assigned]
     aliases = FIELD_ALIASES.get(field, ())
-    return find_column(field, free) or [key for key in free if plain_name(key) in aliases]
+    return find_column(field, free) or [key for key in free if normalize_name(key) in aliases]

@@ -9,7 +9,7 @@ from runner.errors import UserError
 Keys = tuple[str, ...]
 
 
-class OtherKind(UserError):
+class WrongRowKind(UserError):
     """Raised if the data is not the kind that the objective needs, such as plain rows for DPO."""
 
 
@@ -88,4 +88,4 @@ def known_names(kind: RowKind) -> frozenset[str]:
     return frozenset(names)
 
 
-KNOWN_NAMES = known_names("answers")
+KNOWN_FIELD_NAMES = known_names("answers")

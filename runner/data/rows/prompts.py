@@ -11,13 +11,20 @@ from runner.config.sources import Source
 from runner.config.text import open_text, read_text
 from runner.data.files.cells import is_null
 from runner.data.files.readers import BINARY_SUFFIXES, is_arrow, read_files
-from runner.data.files.records import BadRow, Records, RowError, find_column, list_names, plain_name
+from runner.data.files.records import (
+    BadRow,
+    Records,
+    RowError,
+    find_column,
+    join_names,
+    normalize_name,
+)
 from runner.data.rows.conversations import require_question
-from runner.data.rows.formats import FIELD_ALIASES, FORMATS, KNOWN_NAMES
+from runner.data.rows.formats import FIELD_ALIASES, FORMATS, KNOWN_FIELD_NAMES
 from runner.data.rows.record_conversion import Layout, read_prompt
 from runner.data.rows.row import Prompt, Row, Tools
 from runner.data.rows.tools import read_tools
-from runner.errors import UserError, as_sentence
+from runner.errors import UserError, prefix_errors
 from runner.system.console import count, log
 
 _FORMAT_BY_COLUMN = {
@@ -37,28 +44,28 @@ PromptRow = tuple[dict[str, Any], Prompt | None]
 
 
 def read_prompt_rows(
-    path: Path, columns: Mapping[str, str], ignore: Sequence[str] = (), typed: bool = False
+    path: Path, columns: Mapping[str, str], ignore: Sequence[str] = (), required: bool = False
 ) -> list[PromptRow]:
     """Returns the fields and the prompt of each row of a file. In plain text, each line is a row.
 
     A prompt is built as in training, without the row's final answer. `columns` are the run's
-    `data.columns`, which are preferred where the file has them. With `typed`, they come from the
+    `data.columns`, which are preferred where the file has them. With `required`, they come from the
     command line, and the file must have them.
     """
     run_formats = {
-        plain_name(columns[field]): format
+        normalize_name(columns[field]): format
         for field, format in _FORMAT_BY_FIELD.items()
         if field in columns
     }
     formats = dict(run_formats)
-    if not typed:
+    if not required:
         for name, format in _FORMAT_BY_COLUMN.items():
             formats.setdefault(name, format)
-    if typed or _has_fields(path, formats, run_formats):
+    if required or _has_fields(path, formats, run_formats):
         source = Source(path=str(path.absolute()), format="prompt_completion")
-        files = read_files(source, KNOWN_NAMES.union(run_formats), every_field=True)
+        files = read_files(source, KNOWN_FIELD_NAMES.union(run_formats), every_field=True)
         records = (record for _, file_records in files for record in file_records)
-        ignored = set(map(plain_name, ignore))
+        ignored = set(map(normalize_name, ignore))
         rows = _prompts_from_records(
             records, formats, columns, ignored, is_arrow(source, str(path))
         )
@@ -74,7 +81,7 @@ def read_prompt_rows(
 def read_tool_file(path: Path) -> Tools:
     """Returns the tool definitions in the JSON file that `--tools` names."""
     text = read_text(path)
-    with as_sentence(f"--tools {path}", RowError):
+    with prefix_errors(f"--tools {path}", RowError):
         return read_tools(text, "it", from_arrow=False)
 
 
@@ -92,8 +99,8 @@ def _has_fields(path: Path, prompt_columns: Collection[str], run_columns: Collec
         head = stream.read(1 << 20) if is_table else stream.readline(1000)
     cells = re.split(r'[,;\t|"\n]', head)
     if not is_table:  # Spreadsheets also save tables as .txt.
-        return any(plain_name(cell) in run_columns for cell in cells)
-    if any(plain_name(cell[:200]) in prompt_columns for cell in cells[:1000]):
+        return any(normalize_name(cell) in run_columns for cell in cells)
+    if any(normalize_name(cell[:200]) in prompt_columns for cell in cells[:1000]):
         return True
     expected = _expected_columns(prompt_columns)
     log.warning(f"{path} has no column {expected}, so each whole line is a prompt. See --column.")
@@ -133,7 +140,7 @@ def _prompts_from_records(
             fields = {"prompt": fields}
         elif not isinstance(fields, dict):
             fields = {}
-        with as_sentence(place, RowError):
+        with prefix_errors(place, RowError):
             layout = _prompt_layout(fields, formats, columns, ignored, from_arrow)
             rows.append((fields, _read_prompt_only(place, fields, layout)))
     return rows
@@ -150,15 +157,15 @@ def _prompt_layout(
 
     `formats` maps the column names that may hold the prompt, best first, to their data formats.
     """
-    keys = [key for key in fields if plain_name(key) not in ignored]
+    keys = [key for key in fields if normalize_name(key) not in ignored]
     prompt_key = _first_key(formats, keys)
     if prompt_key is None:
         raise RowError(
-            f"there is no field {_expected_columns(formats)} among {list_names(fields)}; "
+            f"there is no field {_expected_columns(formats)} among {join_names(fields)}; "
             "see --column"
         )
     keys.remove(prompt_key)
-    format = formats[plain_name(prompt_key)]
+    format = formats[normalize_name(prompt_key)]
     matched = {FORMATS[format].required[0]: prompt_key}
     for field in FORMATS[format].optional:
         if key := _first_key([columns.get(field, field), *FIELD_ALIASES.get(field, ())], keys):

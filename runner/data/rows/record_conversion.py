@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.config.objective_settings import RowKind
-from runner.data.files.records import RowError, plain_name
+from runner.data.files.records import RowError, normalize_name
 from runner.data.rows import row_flags
 from runner.data.rows.conversations import history_turns, read_turns, require_answer
 from runner.data.rows.formats import ANSWER_FIELDS, CHAT_FORMATS, FORMATS, Keys
@@ -212,7 +212,7 @@ def _read_answer(row: Row, fields: dict[str, Any], layout: Layout) -> str:
 def _apply_flags(row: Row, fields: dict[str, Any], layout: Layout) -> None:
     """Masks the answers of a row that is labelled bad, and refuses media or a rejected answer."""
     for key in layout.flags:
-        name = plain_name(key)
+        name = normalize_name(key)
         if name in row_flags.VERDICT_FIELDS:
             is_good = row_flags.verdict(name, fields[key])
             if is_good is None:

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from runner.data.files.records import MAX_ROW_BYTES as MAX_ROW_BYTES
-from runner.data.files.records import BadRow as BadRow
+from runner.data.files.records import MAX_ROW_BYTES
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
@@ -109,7 +108,7 @@ class Prompt:
         """Returns a prompt that consists of one user message."""
         return cls([{"role": "user", "content": text}])
 
-    def given(self, system: str | None, tools: Tools) -> "Prompt":
+    def with_defaults(self, system: str | None, tools: Tools) -> "Prompt":
         """Returns a copy that has this system prompt and these tools, unless it has its own."""
         messages = self.messages
         if system and messages[0]["role"] != "system":

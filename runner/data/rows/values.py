@@ -9,7 +9,7 @@ from typing import Any
 
 from runner.config.text import DAMAGED
 from runner.data.files import records
-from runner.data.files.cells import is_null as is_null
+from runner.data.files.cells import is_null
 from runner.data.files.json_files import parse_json
 from runner.data.files.records import MAX_NESTING, TOO_DEEP, RowError
 
