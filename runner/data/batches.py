@@ -43,7 +43,7 @@ class Batches:
         return self._order[position * self._batch_size :][: self._batch_size].tolist()
 
     def _epoch_order(self, epoch: int) -> np.ndarray:
-        drawn = []
+        picked = []
         starts = accumulate(self._sizes, initial=0)
         for start, size, quota in zip(starts, self._sizes, self._quotas, strict=False):
             if size:
@@ -51,8 +51,8 @@ class Batches:
                 cycle, skip = divmod(epoch * quota, size)
                 cycles = range(cycle, cycle + math.ceil((skip + quota) / size))
                 stream = np.concatenate([_shuffled(size, self._seed, start, c) for c in cycles])
-                drawn.append(start + stream[skip : skip + quota])
-        rows = np.concatenate(drawn)
+                picked.append(start + stream[skip : skip + quota])
+        rows = np.concatenate(picked)
         return rows[_shuffled(len(rows), self._seed, epoch)]
 
 

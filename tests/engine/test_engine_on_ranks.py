@@ -16,7 +16,7 @@ from runner.generation.sampling import Sampling
 from runner.model.loader import LoadedModel
 
 from support import tiny
-from support.gradients import CPU, alone, assert_close, gradients, some_rows, stock
+from support.gradients import CPU, alone, assert_close, by_transformers, gradients, some_rows
 
 TWO = CPU.model_copy(update={"devices": 2})
 PROMPTS = [[20, 21, 22], [30, 31], [20, 21, 22], [40]]
@@ -81,4 +81,4 @@ def test_a_step_goes_through_the_hooks_of_a_sharded_base():
     results = rank_launcher.run_on_each_device(step_on_a_sharded_base, TWO)
     for kind, (loss, arrays) in results.items():
         actual = loss, {name: torch.from_numpy(array) for name, array in arrays.items()}
-        assert_close(actual, stock(with_lora(kind), some_rows()))
+        assert_close(actual, by_transformers(with_lora(kind), some_rows()))

@@ -67,8 +67,8 @@ def test_flash_attention_is_used_where_the_card_has_it(train, monkeypatch):
 def test_an_adapters_input_is_not_copied_to_float32(train):
     seen = set()
 
-    def watch(stepper):
-        for name, layer in stepper.model.named_modules():
+    def watch(engine):
+        for name, layer in engine.model.named_modules():
             if name.endswith("down_proj.lora_A.default"):
                 layer.register_forward_pre_hook(
                     lambda own, inputs: seen.add((own.training, inputs[0].dtype))
@@ -83,8 +83,8 @@ def test_an_adapters_input_is_not_copied_to_float32(train):
     ("optimizer", "peak"), [("adamw", 0.01), ("adamw_8bit", 0.01), ("prodigy", 1)]
 )
 def test_an_overflow_does_not_hold_the_schedule_back(train, optimizer, peak):
-    def overflow_once(stepper):
-        weight = next(each for each in stepper.model.parameters() if each.requires_grad)
+    def overflow_once(engine):
+        weight = next(each for each in engine.model.parameters() if each.requires_grad)
         factors = [torch.inf]
         weight.register_hook(lambda gradient: gradient * (factors.pop() if factors else 1))
 

@@ -1,4 +1,4 @@
-"""The training step against the stock model on a padded batch."""
+"""The training step against plain transformers on a padded batch."""
 
 import copy
 
@@ -19,7 +19,7 @@ from runner.model.memory import LOGITS_PER_CHUNK
 from runner.model.padding import padding_reason
 
 from support import tiny
-from support.gradients import CPU, alone, assert_close, gradients, ours, some_rows, stock
+from support.gradients import CPU, alone, assert_close, by_transformers, gradients, ours, some_rows
 
 PADDED = {
     "bloom": "attention cannot be replaced",
@@ -30,21 +30,21 @@ PADDED = {
 
 
 @pytest.mark.parametrize("kind", [kind for kind in tiny.KINDS if kind != "spare_rows"])
-def test_loss_and_gradients_are_the_stock_models_for_any_cut(kind):
+def test_loss_and_gradients_are_the_plain_models_for_any_micro_batches(kind):
     model, rows = tiny.new_model(kind), some_rows()
     reason = padding_reason(model, CPU, max_length=64)
     assert PADDED[kind] in reason if kind in PADDED else reason is None
-    expected = stock(model, rows)
+    expected = by_transformers(model, rows)
     for tokens_per_pass in (1, 50, 4096):
         assert_close(ours(model, rows, tokens_per_pass, padded=bool(reason)), expected)
 
 
 @pytest.mark.parametrize("kind", [x for x in tiny.KINDS if x not in (*PADDED, "spare_rows")])
 @pytest.mark.parametrize("in_blocks", [False, True])
-def test_several_openings_are_each_computed_once(kind, in_blocks, monkeypatch):
+def test_several_prefixes_are_each_computed_once(kind, in_blocks, monkeypatch):
     model, sizes = tiny.new_model(kind), []
     rows = [row for pair in zip(some_rows(1), some_rows(2), strict=True) for row in pair]
-    expected = stock(model, rows)
+    expected = by_transformers(model, rows)
     monkeypatch.setattr(blocked_attention.BlockedKernel, "is_faster", lambda *_: in_blocks)
     monkeypatch.setattr(blocked_attention, "QUERIES_PER_BLOCK", 12)
     monkeypatch.setattr(blocked_attention, "MOST_KEYS_KEPT", 20)
@@ -64,17 +64,19 @@ def test_several_openings_are_each_computed_once(kind, in_blocks, monkeypatch):
         (4000, True, 9, False),
     ],
 )
-def test_blocks_are_for_short_rows_in_a_wide_model_or_with_an_opening(length, shares, heads, suits):
+def test_blocks_are_for_short_rows_in_a_wide_model_or_with_a_shared_prefix(
+    length, shares, heads, suits
+):
     kernel = blocked_attention.BlockedKernel(
         [length] * 2, torch.arange(2 * length) if shares else None
     )
     assert kernel.is_faster(torch.empty(1, heads, 64)) == suits
 
 
-def test_whole_blocks_give_the_stock_loss():
+def test_whole_blocks_give_the_plain_loss():
     model = tiny.new_model("gpt2")
     rows = [Example(ids, ids) for ids in np.random.RandomState(0).randint(9, 300, (3, 256))]
-    assert_close(ours(model, rows, 4096), stock(model, rows))
+    assert_close(ours(model, rows, 4096), by_transformers(model, rows))
 
 
 def with_lora(kind, fused, dropout=0.0):
@@ -93,7 +95,9 @@ def with_lora(kind, fused, dropout=0.0):
 def test_fused_lora_is_pefts_lora(kind):
     model = with_lora(kind, fused=True)
     assert any(isinstance(layer, FusedLora) for layer in model.modules())
-    assert_close(ours(model, some_rows(), 60), stock(with_lora(kind, fused=False), some_rows()))
+    assert_close(
+        ours(model, some_rows(), 60), by_transformers(with_lora(kind, fused=False), some_rows())
+    )
 
 
 @pytest.fixture
@@ -110,11 +114,11 @@ def on_onednn(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "phi"])
 @pytest.mark.parametrize("lora", [None, "fused", "plain"])
-def test_onednn_gives_the_stock_gradients_and_leaves_the_stock_layers(on_onednn, kind, lora):
+def test_onednn_gives_the_plain_gradients_and_leaves_the_plain_layers(on_onednn, kind, lora):
     def new(fused=False):
         return with_lora(kind, fused) if lora else tiny.new_model(kind)
 
-    expected, model = stock(new(), some_rows()), new(lora == "fused")
+    expected, model = by_transformers(new(), some_rows()), new(lora == "fused")
     kinds = list(map(type, model.modules()))
     assert not on_onednn
     for tokens_per_pass in (1, 4096):
@@ -169,7 +173,7 @@ def test_a_row_cannot_see_its_neighbour():
 
 def test_logits_are_taken_in_chunks_and_only_for_labels(monkeypatch):
     model, rows, sizes = tiny.new_model("untied"), some_rows(), []
-    expected = stock(model, rows)
+    expected = by_transformers(model, rows)
     monkeypatch.setitem(LOGITS_PER_CHUNK, "cpu", 2000)
     model.lm_head.register_forward_hook(lambda layer, given, logits: sizes.append(logits.numel()))
     assert_close(ours(model, rows, 4096), expected)
@@ -192,9 +196,9 @@ def test_neftune_scales_noise_by_each_rows_own_length(padded):
     assert short.max().item() == pytest.approx(8 / (26 * 64) ** 0.5, rel=0.004)
 
 
-def test_running_out_of_memory_halves_the_pass_and_keeps_the_result():
+def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_result():
     model, rows, room = tiny.new_model("llama"), some_rows(), [45]
-    expected = stock(model, rows)
+    expected = by_transformers(model, rows)
 
     def overflow(layer, given):
         if given[0].shape[1] > room[0]:
@@ -207,18 +211,18 @@ def test_running_out_of_memory_halves_the_pass_and_keeps_the_result():
         ours(model, rows, 4096)
 
 
-def test_a_large_vocabulary_rounds_as_in_the_stock_loss():
+def test_a_large_vocabulary_rounds_as_in_the_plain_loss():
     """Torch's softmax drops its smallest terms, so an exact sum would be over 1e-5 away."""
     model, rows = tiny.new_model("untied"), some_rows()
     model.resize_token_embeddings(150_000, mean_resizing=False)
     torch.nn.init.normal_(model.lm_head.weight, std=0.5)
     model.lm_head.requires_grad_(False)
-    assert ours(model, rows, 4096)[0] == pytest.approx(stock(model, rows)[0], abs=1e-5)
+    assert ours(model, rows, 4096)[0] == pytest.approx(by_transformers(model, rows)[0], abs=1e-5)
 
 
 def test_the_models_own_forward_is_called_for_each_micro_batch():
     model, rows, calls = tiny.new_model("llama"), some_rows(), []
-    expected = stock(model, rows)
+    expected = by_transformers(model, rows)
     model.register_forward_hook(lambda module, given, output: calls.append(output.logits.shape[1]))
     assert_close(ours(model, rows, 1), expected)
     assert calls == [1] * len(rows)

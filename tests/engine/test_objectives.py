@@ -1,4 +1,4 @@
-"""Each objective's loss and gradients against TRL's, on one batch, however it is cut."""
+"""Each objective's loss and gradients against TRL's, on one batch, in micro-batches of any size."""
 
 import copy
 from functools import cache
@@ -38,14 +38,14 @@ QUIET = {"report_to": "none", "use_cpu": True, "bf16": False, "gradient_checkpoi
 def texts(answers, lengths=(11, 12, 30, 10, 14)):
     """Prompts that open alike, each with answers of which some do too."""
     rng = np.random.RandomState(0)
-    opening = rng.randint(9, 300, 10).tolist()
+    prefix = rng.randint(9, 300, 10).tolist()
     for length in lengths:
         own = [
             [*rng.randint(9, 300, rng.choice([0, 2, 7, 19])).tolist(), 1] for _ in range(answers)
         ]
         own[1] = [*own[0][:-1][:3], 5, *own[1]]
         own[3:] = own[:1] * len(own[3:])
-        yield (opening + rng.randint(9, 300, 20).tolist())[:length], own
+        yield (prefix + rng.randint(9, 300, 20).tolist())[:length], own
 
 
 def example(prompt, answer, **more):
@@ -171,7 +171,7 @@ def assert_close(actual, expected):
 
 @pytest.mark.parametrize("frozen_head", [False, True])
 @pytest.mark.parametrize("name", OURS)
-def test_any_cut_gives_trls_loss_and_gradients(name, frozen_head, theirs, monkeypatch):
+def test_any_micro_batches_gives_trls_loss_and_gradients(name, frozen_head, theirs, monkeypatch):
     monkeypatch.setitem(LOGITS_PER_CHUNK, "cpu", 2000)
     for padded in (False, True):
         for tokens_per_pass in (1, 70, 130, 4096):
@@ -219,8 +219,8 @@ def toy_step(tokens_per_pass=70):
 def test_a_new_objective_needs_nothing_of_the_step():
     policy, _ = models(False)
     rows = (tiny.padded_batch([(x.input_ids, x.labels)]) for pair in PAIRS for x in pair.rows)
-    stock = [-policy(**row).loss for row in rows]
-    (loss := SquaredGap().loss(PAIRS, stock)["loss"] / len(PAIRS)).backward()
+    by_transformers = [-policy(**row).loss for row in rows]
+    (loss := SquaredGap().loss(PAIRS, by_transformers)["loss"] / len(PAIRS)).backward()
     expected = loss.item(), gradients(policy)
     on_two = rank_launcher.run_on_each_device(toy_step, CPU.model_copy(update={"devices": 2}))
     for found, each in [on_two, *map(toy_step, (1, 70, 4096))]:
@@ -250,8 +250,8 @@ ROWS = st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=12).map(np.ar
 
 
 @given(st.lists(ROWS, min_size=1, max_size=12), st.integers(0, 9))
-def test_each_opening_is_computed_once_and_serves_the_rows_that_have_it(ends, opening):
-    rows = [np.append([7] * opening, row) for row in ends]
+def test_each_prefix_is_computed_once_and_serves_the_rows_that_have_it(ends, prefix):
+    rows = [np.append([7] * prefix, row) for row in ends]
     computed, places = share_prefixes(rows)
     pasts = [tuple(row[: end + 1]) for row in rows for end in range(len(row))]
     kept = [past for past, is_computed in zip(pasts, computed, strict=True) if is_computed]

@@ -53,7 +53,7 @@ def assert_greedy_as_plain(model, hardware=CPU):
     assert list(generator_for(model, hardware).tokens(PROMPTS, Sampling(10, 0))) == expected
 
 
-@pytest.mark.parametrize("hardware", [CPU, PADDED], ids=["side by side", "padded"])
+@pytest.mark.parametrize("hardware", [CPU, PADDED], ids=["packed", "padded"])
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral", "gemma2", "granite", "lfm2", "mamba"])
 def test_greedy_answers_are_those_of_plain_transformers(kind, hardware):
     assert_greedy_as_plain(tiny.new_model(kind), hardware)
@@ -102,7 +102,7 @@ def llama():
     tokens=st.integers(1, 40),
     padded=st.booleans(),
 )
-def test_batching_does_not_change_what_is_drawn(llama, order, rows, tokens, padded):
+def test_batching_does_not_change_what_is_sampled(llama, order, rows, tokens, padded):
     sampling, prompts = Sampling(6, temperature=1, top_p=0.9, seed=3), [PROMPTS[n] for n in order]
     expected = zip(PROMPTS, generator_for(llama).tokens(PROMPTS, sampling), strict=True)
     with pytest.MonkeyPatch.context() as patch:
@@ -120,7 +120,7 @@ def test_samples_follow_the_models_own_chances(llama):
     assert shares == pytest.approx(expected, abs=0.03)
 
 
-def watch_passes(monkeypatch, fail_above=10**9):
+def watch_forward_calls(monkeypatch, fail_above=10**9):
     sizes, real = [], packing.next_token_logits
 
     def counted(model, ids, positions, cache, wanted):
@@ -137,7 +137,7 @@ def test_shared_tokens_are_computed_once_and_ended_rows_leave(monkeypatch):
     model = tiny.new_model("untied").eval()
     prompts = [PROMPTS[0], PROMPTS[0], [*START, *range(200, 214)]]
     model.generation_config.eos_token_id = plainly(model, prompts[2], 2)[-1]
-    sizes = watch_passes(monkeypatch)
+    sizes = watch_forward_calls(monkeypatch)
     written = list(generator_for(model).tokens(prompts, Sampling(7, 0)))
     assert list(map(len, written)) == [7, 7, 2]
     assert sizes == [len(START), 8 + 13, 3, 3, 2, 2, 2, 2, 2]
@@ -146,7 +146,7 @@ def test_shared_tokens_are_computed_once_and_ended_rows_leave(monkeypatch):
 def test_running_out_of_memory_makes_the_batch_smaller(llama, monkeypatch):
     sampling = Sampling(6, temperature=1)
     expected = list(generator_for(llama).tokens(PROMPTS, sampling))
-    watch_passes(monkeypatch, fail_above=2)
+    watch_forward_calls(monkeypatch, fail_above=2)
     assert list(generator_for(llama).tokens(PROMPTS, sampling)) == expected
 
 
@@ -157,7 +157,7 @@ def test_rows_near_the_end_of_a_table_of_positions_stop_there():
         assert list(found) == [plainly(model, prompts[0], 2), plainly(model, prompts[1], 5)]
 
 
-@pytest.mark.parametrize("hardware", [CPU, PADDED], ids=["side by side", "padded"])
+@pytest.mark.parametrize("hardware", [CPU, PADDED], ids=["packed", "padded"])
 def test_choices_are_as_transformers_restricts_them(llama, hardware):
     generator = generator_for(llama, hardware, LABELS)
     tokenizer, prompts = generator.tokenizer, [Prompt.of(word) for word in tiny.WORDS]
@@ -188,7 +188,7 @@ def test_a_stopped_job_goes_on_with_the_same_answers(llama, tmp_path, monkeypatc
     file.write_text(file.read_text() + '\n[[[5, [9, 9]]], "wrong checksum"]\n[[[6, [1')
     assert list(generator_for(llama).tokens(PROMPTS, sampling, answer_cache)) == expected
     assert "8 rows; 4 are kept" in capsys.readouterr().err
-    sizes = watch_passes(monkeypatch)
+    sizes = watch_forward_calls(monkeypatch)
     assert list(generator_for(llama).tokens(PROMPTS, sampling, answer_cache)) == expected
     assert not sizes
     assert (

@@ -13,11 +13,11 @@ CPU = Hardware(device="cpu", precision="fp32")
 
 
 def some_rows(seed=0):
-    """A shared opening, answers of 1 to 20 tokens, and an untrained tail."""
+    """A shared prefix, answers of 1 to 20 tokens, and an untrained tail."""
     rng, rows = np.random.RandomState(seed), []
-    opening = rng.randint(9, 300, 10)
+    prefix = rng.randint(9, 300, 10)
     for prompt, answer, tail in [(3, 1, 0), (1, 20, 2), (12, 5, 0), (12, 5, 0), (0, 7, 1)]:
-        ids = np.concatenate([opening, rng.randint(9, 300, prompt + answer + tail)])
+        ids = np.concatenate([prefix, rng.randint(9, 300, prompt + answer + tail)])
         labels = np.full_like(ids, -100)
         labels[10 + prompt :][:answer] = ids[10 + prompt :][:answer]
         rows.append(Example(ids, labels))
@@ -34,18 +34,18 @@ def gradients(model):
     return found
 
 
-def stock(model, rows):
+def by_transformers(model, rows):
     loss = model.train()(**tiny.padded_batch([(row.input_ids, row.labels) for row in rows])).loss
     loss.backward()
     return loss.item(), gradients(model)
 
 
 def ours(model, rows, tokens_per_pass, padded=False, step=0):
-    stepper = Engine(model, CPU, tokens_per_pass, padded)
+    engine = Engine(model, CPU, tokens_per_pass, padded)
     try:
-        return stepper.gradients(alone(rows), step, torch.Tensor.backward).loss, gradients(model)
+        return engine.gradients(alone(rows), step, torch.Tensor.backward).loss, gradients(model)
     finally:
-        stepper.release()
+        engine.release()
 
 
 def assert_close(actual, expected):

@@ -204,7 +204,7 @@ def test_init_and_preview_know_pairs(cli, models):
 
 
 def plain_scores(cli, run, policy, start):
-    """DPO's held-out loss and accuracy, one row at a time through stock models."""
+    """DPO's held-out loss and accuracy, one row at a time through plain transformers."""
 
     def log_prob(model, side):
         batch = tiny.padded_batch([(side["input_ids"], side["labels"])])

@@ -1,4 +1,4 @@
-"""Attention in blocks, against torch's own in float64 and against the stock model."""
+"""Attention in blocks, against torch's own in float64 and against plain transformers."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ from runner.model import attention
 from runner.model.cpu import blocked_attention
 
 from support import tiny
-from support.gradients import alone, assert_close, ours, some_rows, stock
+from support.gradients import alone, assert_close, by_transformers, ours, some_rows
 
 
 def row_by_row(q, k, v, rows, window):
@@ -42,8 +42,8 @@ def test_blocks_give_each_row_its_own_attention(seed, monkeypatch):
     monkeypatch.setattr(blocked_attention, "MOST_KEYS_KEPT", rng.randint(30))
     rows = [rng.randint(2, size=rng.randint(1, 40))]
     for _ in range(rng.randint(8)):  # Some rows repeat another, or end inside it.
-        opening = rows[rng.randint(len(rows))][: rng.randint(1, 40)]
-        rows.append(np.append(opening, rng.randint(2, size=rng.choice([0, 3, 30]))))
+        prefix = rows[rng.randint(len(rows))][: rng.randint(1, 40)]
+        rows.append(np.append(prefix, rng.randint(2, size=rng.choice([0, 3, 30]))))
     tokens, groups = share_prefixes(rows)[0].sum(), rng.choice([1, 3])
     torch.manual_seed(seed)
     shapes = (2 * groups, 8), (2, 8), (2, rng.choice([4, 8]))
@@ -56,7 +56,7 @@ def test_blocks_give_each_row_its_own_attention(seed, monkeypatch):
 def test_a_wide_model_takes_blocks_for_rows_that_share_nothing(checkpointing, monkeypatch):
     monkeypatch.setitem(tiny.KINDS, "wide", ("llama", tiny.KINDS["llama"][1] | {"head_dim": 128}))
     model, rows = tiny.new_model("wide"), [some_rows(seed)[seed] for seed in range(4)]
-    expected = stock(model, rows)
+    expected = by_transformers(model, rows)
     if checkpointing:
         model.gradient_checkpointing_enable()
     monkeypatch.delattr(attention, "_row_by_row")
@@ -65,7 +65,7 @@ def test_a_wide_model_takes_blocks_for_rows_that_share_nothing(checkpointing, mo
 
 def test_blocks_in_bf16_give_the_loss_of_float32():
     model, rows = tiny.new_model("llama"), some_rows()
-    expected, _ = stock(model, rows)
+    expected, _ = by_transformers(model, rows)
     step = Engine(model, Hardware(device="cpu", precision="bf16"), 4096)
     loss = step.gradients(alone(rows), 0, torch.Tensor.backward).loss
     assert loss == pytest.approx(expected, rel=1e-2)

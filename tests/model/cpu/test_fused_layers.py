@@ -1,4 +1,4 @@
-"""The runner's own pass through Llama-shaped layers, against the stock model with plain PEFT."""
+"""The runner's own pass through Llama-shaped layers, against plain transformers with plain PEFT."""
 
 import random
 
@@ -13,7 +13,7 @@ from runner.model.cpu.fused_lora import use_fused_layers
 from runner.model.padding import padding_reason
 
 from support import tiny
-from support.gradients import CPU, assert_close, ours, some_rows, stock
+from support.gradients import CPU, assert_close, by_transformers, ours, some_rows
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -50,7 +50,7 @@ def pair(kind, **options):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_any_shape_gives_the_stock_loss_and_gradients(seed, passes, monkeypatch):
+def test_any_shape_gives_the_plain_loss_and_gradients(seed, passes, monkeypatch):
     rng, family = random.Random(seed), FAMILIES[seed % 4]
     key_heads, layers = rng.choice([1, 2]), rng.choice([1, 3])
     fields = {
@@ -71,7 +71,9 @@ def test_any_shape_gives_the_stock_loss_and_gradients(seed, passes, monkeypatch)
     model, plain = pair(
         "drawn", target_modules=targets, rank_pattern={"k_proj": 1}, alpha_pattern={"up_proj": 3}
     )
-    assert_close(ours(model, some_rows(seed), rng.choice([1, 4096])), stock(plain, some_rows(seed)))
+    assert_close(
+        ours(model, some_rows(seed), rng.choice([1, 4096])), by_transformers(plain, some_rows(seed))
+    )
     assert passes
     assert padding_reason(model, CPU, max_length=64) is None
 
@@ -90,7 +92,7 @@ def test_any_shape_gives_the_stock_loss_and_gradients(seed, passes, monkeypatch)
 )
 def test_other_adapters_and_trained_norms_get_their_gradients(kind, config, passes):
     model = new_model(kind, config())
-    assert_close(ours(model, some_rows(), 60), stock(model, some_rows()))
+    assert_close(ours(model, some_rows(), 60), by_transformers(model, some_rows()))
     assert passes
 
 
@@ -99,9 +101,11 @@ def test_a_disabled_or_merged_adapter_is_not_added():
     model.get_input_embeddings().requires_grad_()
     plain.get_input_embeddings().requires_grad_()
     with model.disable_adapter(), plain.disable_adapter():
-        assert_close(ours(model, some_rows(), 60), stock(plain, some_rows()))
+        assert_close(ours(model, some_rows(), 60), by_transformers(plain, some_rows()))
     model.merge_adapter()
-    assert ours(model, some_rows(), 60)[0] == pytest.approx(stock(plain, some_rows())[0], abs=1e-5)
+    assert ours(model, some_rows(), 60)[0] == pytest.approx(
+        by_transformers(plain, some_rows())[0], abs=1e-5
+    )
 
 
 def doubled(values):
@@ -127,12 +131,12 @@ def test_what_a_callback_does_to_a_layer_takes_effect(change):
     for model in models:
         CHANGES[change](model.get_decoder().layers[1])
     after = ours(models[0], some_rows(), 60)
-    assert_close(after, stock(models[1], some_rows()))
+    assert_close(after, by_transformers(models[1], some_rows()))
     with pytest.raises(AssertionError):
         assert_close(list(after[1].values()), list(before[1].values()))
 
 
-def test_the_stock_layers_run_under_dropout_checkpointing_and_16_bits(passes):
+def test_the_plain_layers_run_under_dropout_checkpointing_and_16_bits(passes):
     ours(pair("llama", lora_dropout=0.1)[0], some_rows(), 60)
     model = new_model("llama")
     assert fused_layers.supports(model)
