@@ -191,7 +191,7 @@ def save_sentencepiece_tokenizer(folder, legacy):
 
 
 def plain_loss(model, rows):
-    """The mean over all trained tokens, with each of `preview`'s rows alone in plain transformers."""
+    """The mean over all trained tokens, with each previewed row alone in plain transformers."""
     total = tokens = 0
     for row in sorted(rows, key=lambda each: len(each["labels"])):
         ids, labels = torch.tensor([row["input_ids"]]), torch.tensor(row["labels"][1:])
