@@ -53,7 +53,9 @@ class Chat:
         self._is_chat = is_chat
 
     def say(self, text: str, on_text: Callable[[str], None] | None = None) -> Answer:
-        """Sends a message and returns the answer. After a tool call, the message is its result.
+        """Sends a message to the model and returns its answer.
+
+        If the model's last reply was a tool call, the message is taken as that tool's result.
 
         `on_text` receives the run's reply piece by piece as it is generated. For a text model, it
         first receives the message that the reply continues.
@@ -96,7 +98,7 @@ class _Models:
     ) -> Iterator["Reply"]:
         """Loads the base model or the trained one, and yields its reply to each prompt.
 
-        Replies are also saved in `progress_folder`, from which a stopped job continues.
+        Replies are also saved in `progress_folder`, so an interrupted call can reuse them.
         """
         sampling = sampling_for(self.options)
 
@@ -152,7 +154,7 @@ def answer(
 
 
 def _prediction_column(rows: list[PromptRow], replies: list["Reply"], is_chat: bool) -> list[str]:
-    """Returns one prediction for each row. A row without a prompt has no reply, and gets ""."""
+    """Returns one prediction for each row of a prompt file, with "" where it has no prompt."""
     texts = (reply.prediction if is_chat else reply.text for reply in replies)
     return [next(texts) if prompt else "" for _, prompt in rows]
 
@@ -183,9 +185,9 @@ def answer_file(
 ) -> list[Answer]:
     """Returns a run's answer to each prompt in a file. Rows with an empty prompt are skipped.
 
-    `out` names a file that gets all rows with a `prediction`; a job that is stopped then continues
-    at the next call. `compare` adds the base model's replies, and `on_answer` receives each answer
-    as soon as it is ready.
+    `out` names a file that gets all rows with a `prediction` column; with it, repeating an
+    interrupted call reuses the answers so far. `compare` adds the base model's replies, and
+    `on_answer` receives each answer as soon as it is ready.
     """
     models = _Models(open_for_loading(run, output_dir, trust_code), options)
     options = models.options

@@ -31,8 +31,9 @@ T = TypeVar("T")
 def api_function(function: Callable[P, T]) -> Callable[P, T]:
     """Makes each call of a public function behave like one command of the command line.
 
-    An unknown keyword is a `UserError`, warnings that earlier calls gave are given again, and
-    `rm` and `clean` in other processes keep the runs that the call opens until it returns.
+    An unknown keyword argument raises `UserError`. Warnings that are shown only once are shown anew
+    in each call. Until the call returns, `rm` and `clean` in other processes do not delete the runs
+    that it has opened.
     """
 
     @functools.wraps(function)
@@ -65,7 +66,10 @@ def as_run_list(runs: RunReference | Sequence[RunReference]) -> list[RunReferenc
 
 
 def open_for_loading(run: RunReference, output_dir: str | Path, trust_code: bool) -> Run:
-    """Opens a run whose model will be loaded. A `Run` that is already trusted stays trusted."""
+    """Opens a run whose model will be loaded, checking the user's consent to any custom code.
+
+    `trust_code` gives that consent, and a `Run` that already has it keeps it.
+    """
     opened = open_with_trust(folder_or_id(run), output_dir, trust_code)
     if isinstance(run, Run) and run.trusted:
         return Run(opened.path, trusted=True)
@@ -100,10 +104,11 @@ def with_saved_rows(
     eval_data: Rows | None,
     compose: Callable[[list[str]], Composed],
 ) -> list[str]:
-    """Saves rows from memory as files, and returns `lines` with overrides that name those files.
+    """Saves in-memory `data` and `eval_data` as files, and adds overrides for them to `lines`.
 
     The files go into the recipe's output folder, so that a run can be resumed and scored later.
-    `compose` gives that recipe, and must refuse one whose output folder the user has not allowed.
+    `compose` builds the recipe from the command-line overrides in `lines`, and must refuse one
+    whose output folder the user has not allowed.
     """
     rows_by_key = {"data.train": data, "data.eval": eval_data}
     given = {key: rows for key, rows in rows_by_key.items() if rows is not None}

@@ -1,4 +1,7 @@
-"""`recipes` and `compose`: which recipes, options and keys exist, and what a recipe comes to."""
+"""`recipes` lists the available recipes, and `compose` applies overrides and defaults to one.
+
+The choices of each Hydra config group, and the reference of all recipe keys, are listed here too.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,12 +19,12 @@ from runner.config.yaml_files import recipe_settings
 
 @dataclass(frozen=True)
 class Catalog:
-    """The recipes and the config groups' options that can be chosen by name."""
+    """The available recipes, and the choices in each Hydra config group, such as `model`."""
 
     recipes: dict[str, str]
     """The one-line description of each recipe, by the recipe's name."""
     options: dict[str, dict[str, str]]
-    """For each config group, such as `model`, the description of each option by its name."""
+    """For each Hydra config group, such as `model`, the description of each choice by its name."""
 
     def as_json(self) -> dict[str, dict[str, str]]:
         return {"recipe": self.recipes, **self.options}
@@ -41,7 +44,7 @@ class ComposedRecipe:
 
 @api_function
 def recipes(*, config_dir: str | Path | None = None) -> Catalog:
-    """Lists the recipes and each config group's options, including those in `config_dir`."""
+    """Lists the recipes and each Hydra config group's choices, including those in `config_dir`."""
     library = Library(config_folder(config_dir))
 
     def descriptions(group: str) -> dict[str, str]:

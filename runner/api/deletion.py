@@ -1,4 +1,4 @@
-"""`rm` and `clean`: deleting runs, or only the files that can be made again."""
+"""`rm` deletes whole runs, and `clean` only older checkpoints and files that can be rebuilt."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,21 +22,21 @@ class Deletion:
     items: list[Item]
     """The files and folders, each with its `path`, its `kind` and its size in `bytes`."""
     deleted: bool
-    """Whether the items were deleted. It is False after a dry run, and if there were none."""
+    """Whether the listed files were deleted. It is False after a dry run, or if there were none."""
     output_dir: Path
     _plan: Callable[[], list[Item]] = field(repr=False, compare=False)
     """A function that lists what may be deleted at the moment when it is called."""
 
     @property
     def bytes(self) -> int:
-        """The total size of the items."""
+        """The total size in bytes of the listed files and folders."""
         return sum(item.bytes for item in self.items)
 
     def delete(self) -> "Deletion":
-        """Deletes the items of a dry run, and returns what was really deleted.
+        """Deletes the files and folders that a dry run listed, and returns what was really deleted.
 
-        Another command may have started since the dry run, so the items are checked again.
-        Nothing is deleted that the dry run did not list.
+        Another command may have started since the dry run, so the items are checked again. Nothing
+        is deleted that the dry run did not list.
         """
         if self.deleted or not self.items:
             return self
@@ -94,9 +94,10 @@ def clean(
     dry_run: bool = False,
     output_dir: str | Path = "outputs",
 ) -> Deletion:
-    """Deletes older checkpoints and whatever can be made again, or with `dry_run` only lists it.
+    """Deletes older checkpoints and files that can be rebuilt, such as merged models and the cache.
 
-    With `run=None`, all runs and the cache are cleaned. An empty list of runs cleans nothing.
+    `dry_run` only lists them. With `run=None`, all runs and the cache are cleaned. An empty list of
+    runs cleans nothing.
     """
     folder = Path(output_dir).expanduser()
     _log_what_is_in_use(folder)

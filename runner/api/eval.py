@@ -44,7 +44,10 @@ class Scores:
     intervals: dict[str, tuple[float, float]]
     """The 95% interval of each score that has one."""
     p_values: dict[str, dict[str, float]]
-    """The p-value of each score against other models, under `base` and the first run's id."""
+    """The p-values of this model's scores against its base and the first run given to `evaluate`.
+
+    The outer keys are `base` and that run's id, and the inner keys are the scores' names.
+    """
     predictions: list[dict[str, Any]] = field(repr=False)
     """Each row's fields with the model's `prediction`. It is empty if no answer was generated."""
 
@@ -59,16 +62,16 @@ class Evaluation:
     rows: list[dict[str, Any]]
     """One dict for each scored model, as `eval --json` prints them."""
     verdicts: list[str]
-    """A sentence for each comparison of a run with its base or with the first run."""
+    """A sentence for each comparison of a run with its base model, or with the first run listed."""
 
     @property
     def scores(self) -> dict[str, float]:
-        """The scores of the first run."""
+        """The scores of the first run that was passed to `evaluate`."""
         return self.runs[0].scores
 
     @property
     def predictions(self) -> list[dict[str, Any]]:
-        """The predictions of the first run, each with the fields of its row."""
+        """The rows that the first run passed to `evaluate` answered, each with its `prediction`."""
         return self.runs[0].predictions
 
     def as_json(self) -> list[dict[str, Any]]:
@@ -110,7 +113,7 @@ def _evaluation_of(compared: list[tuple["Result", list["Result"]]]) -> Evaluatio
 
 
 def _check_prediction_file(path: Path, requests: list[EvalRequest]) -> None:
-    """Refuses a file that would overwrite an input, and runs whose rows cannot share one table."""
+    """Refuses an `--out` file that would overwrite an input, or mix runs' different eval rows."""
     inputs = (file for request in requests for file in files_read_by(request.recipe))
     check_destination(path, [request.run for request in requests], inputs)
     row_sources = {
@@ -163,8 +166,8 @@ def evaluate(
     """Scores one or more runs and their base models on `data`, or else on their held-out rows.
 
     `eval_data` is another name for `data`. `metrics` replaces the runs' metrics, and `exact_match`
-    adds that metric. `predictions` generates answers even if no metric needs them, and `out` also
-    writes them to a file.
+    adds the exact-match metric. `predictions` generates answers even if no metric needs them, and
+    `out` also writes them to a file.
     """
     if data is not None and eval_data is not None:
         raise UserError("data and eval_data both name the rows to score; give one.")

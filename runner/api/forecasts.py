@@ -36,7 +36,7 @@ _LEAST_COVERAGE = 0.7
 
 @dataclass(frozen=True)
 class Backtest:
-    """How well a run forecasts the last known values of a series, beside two naive rules."""
+    """How well a run forecasts a series' last known values, compared with two naive baselines."""
 
     mean_absolute_error: float
     last_value_error: float
@@ -44,11 +44,11 @@ class Backtest:
     seasonal_error: float
     """The mean absolute error of repeating the value from one season before."""
     band_coverage: float
-    """The share of the true values that lay inside the forecast's 80% band."""
+    """The share of the true values that lay inside the forecast's 80% prediction interval."""
     season: int
-    """The length of the series' season in steps, or 1 if it has none."""
+    """The number of time steps in the series' seasonal cycle, or 1 if it has none."""
     values_trained_on: int | None
-    """How many of the tested values the run was trained on, or None if that is not known."""
+    """How many backtested values were in the run's training data, or None if unknown."""
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,13 @@ class Forecast:
     series: str | None
     """The name of the series, if it has one."""
     dates: list[str] | None
-    """The date of each step, if the series has dates."""
+    """The date of each forecast value, if the series has dates."""
     forecast: list[float]
-    """The median of each step's predicted distribution."""
+    """The median of the predicted distribution at each future time step."""
     low: list[float]
-    """The lower end of each step's 80% band."""
+    """The lower end of the 80% prediction interval at each future time step."""
     high: list[float]
-    """The upper end of each step's 80% band."""
+    """The upper end of the 80% prediction interval at each future time step."""
     backtest: Backtest | None = None
     """The scores on the series' last known values, if a backtest was asked for."""
 
@@ -77,7 +77,7 @@ class Forecast:
 
 
 def forecast_table(forecasts: list[Forecast]) -> list[dict[str, Any]]:
-    """Returns one row for each series and step. Columns that would be empty are left out."""
+    """Returns a table row for each series and future time step, leaving out empty columns."""
     rows = []
     for result in forecasts:
         name = result.series
@@ -100,10 +100,10 @@ def forecast_table(forecasts: list[Forecast]) -> list[dict[str, Any]]:
 def read_all_series(
     file: str, column: str | None, names: str | None, trained_on: Data
 ) -> list[NumberSeries]:
-    """Reads every series in a file, and refuses a bad row.
+    """Reads every numeric series in a file, and raises `UserError` at a row that is invalid.
 
-    `column` holds the values, and `names` tells the series apart. Each defaults to the column that
-    the run was trained on, if the file has it.
+    `column` names the column of values, and `names` the column that tells the series apart. Each
+    defaults to the column that the run was trained on, if the file has it.
     """
     given: dict[Column, str | None] = {"values": column, "series": names}
     source = Source(path=file, columns={role: name for role, name in given.items() if name})
@@ -136,9 +136,10 @@ def _check_destinations(run: Run, file: str, out: Path | None, plot: Path | None
 def _backtest_windows(
     series: NumberSeries, number: int, every: int, horizon: int, history: int
 ) -> list[Window]:
-    """Returns the series' last `number` windows, oldest first, which start `every` values apart.
+    """Returns the last `number` points in a series to backtest a forecast from, oldest first.
 
-    A window whose history has only gaps is left out.
+    The points are `every` values apart, and at least `horizon` values follow each. A point is left
+    out if the `history` values before it are all missing.
     """
     values = np.array(series.values)
     starts = range(len(values) - horizon, history - 1, -every)
@@ -157,7 +158,7 @@ def _backtest_windows(
 def _count_trained_values(run: Run, windows_by_series: list[list[Window]]) -> list[int | None]:
     """Returns how many backtested values of each series the run was trained on, and warns of any.
 
-    The counts are None if the run's training windows are not known.
+    The counts are None if it is not known which parts of the series the run was trained on.
     """
     trained = backtests.trained_windows(run)
     if trained is None:
@@ -177,7 +178,10 @@ def _count_trained_values(run: Run, windows_by_series: list[list[Window]]) -> li
 
 
 def _warn_of_weak_scores(scores: dict[str, float]) -> None:
-    """Warns if the run's held-out scores show too narrow a band, or that a naive rule is better."""
+    """Warns if a run's 80% prediction interval was too narrow, or a naive baseline beat the run.
+
+    Both are judged by `scores`, the run's scores on its held-out values.
+    """
     coverage = scores.get("band_coverage", 1)
     if coverage < _LEAST_COVERAGE:
         log.warning(
@@ -194,7 +198,10 @@ def _warn_of_weak_scores(scores: dict[str, float]) -> None:
 
 
 def _predict(run: Run, pasts: list[Any], horizon: int, samples: int, seed: int) -> np.ndarray:
-    """Loads the run's model, and returns the low, median and high value for each past and step."""
+    """Loads the run's model, and forecasts `horizon` values after each series history in `pasts`.
+
+    Each value is given as the low end of its 80% prediction interval, its median and the high end.
+    """
     import runner.system.preload  # noqa: F401
     from runner.model import runtime
     from runner.model.loader import load_trained
@@ -250,7 +257,7 @@ def _forecast_all(
     samples: int,
     seed: int,
 ) -> tuple[list[Forecast], np.ndarray]:
-    """Forecasts each series, and scores its backtest windows unless `windows_by_series` is empty.
+    """Forecasts each series, and backtests it from its points in `windows_by_series`, if any.
 
     Returns the results, and the same future values as one array for plotting.
     """
@@ -288,9 +295,10 @@ def forecast(
 ) -> list[Forecast]:
     """Continues each numeric series in `data`, a file or rows, by `horizon` values.
 
-    `column` holds the values, and the column `names` tells several series apart. `samples` is the
-    number of sampled paths. `backtest=N` also scores the last N horizons of each series, which
-    start `every` values apart. `out` names a file for the table, and `plot` one for a chart.
+    `column` names the column of values, and `names` the column that tells several series apart.
+    `samples` is the number of continuations to sample. `backtest=N` also scores N forecasts of each
+    series' last known values, which start `every` values apart. `out` names a file for the table,
+    and `plot` one for a chart.
     """
     horizon = checked_or_none("horizon", horizon)
     samples = checked("samples", samples)

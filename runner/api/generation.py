@@ -69,12 +69,12 @@ def sampling_for(options: GenerationOptions) -> "Sampling":
 
 
 def allowed_answers(run: Run, options: GenerationOptions) -> list[str]:
-    """Returns the answers that the model is restricted to, or an empty list if it is free."""
+    """Returns the run's `data.choices`, which restrict its answers, or [] if any is allowed."""
     return [] if options.any_answer else stored_choices(run)
 
 
 def prompts_for(run: Run, file: Path, column: str | None) -> list[PromptRow]:
-    """Reads a file of prompts with the run's training columns, unless `column` names the prompt."""
+    """Reads a file's prompts from `column`, or by default from the columns the run trained on."""
     if column:
         columns = {"prompt": column}
     else:

@@ -29,7 +29,7 @@ class Report:
     verdict: str
     """The text that names the best run, or says why the runs cannot be ranked."""
     notes: list[str]
-    """Further sentences that qualify the verdict."""
+    """Caveats on the ranking of the runs, such as that it rests on few held-out examples."""
 
     def as_json(self) -> dict[str, Any]:
         return {"path": str(self.path), "runs": self.runs, "verdict": self.verdict}
@@ -50,7 +50,7 @@ def _default_path(runs: list[Run]) -> Path:
 
 
 def _check_destination(path: Path, runs: list[Run]) -> None:
-    """Refuses a folder, a file that a run holds or reads, and an existing file that is not HTML."""
+    """Refuses a report path that is a folder, a run's file or input, or another non-HTML file."""
     if path.is_dir():
         raise UserError(f"--out: {path} is a folder; name a file.")
     require_safe_destination("--out", path, runs)

@@ -1,4 +1,4 @@
-"""The limits of the numeric options, which the API and the command line both check."""
+"""The allowed ranges of numeric arguments such as `top_p`, for the API and the command line."""
 
 import math
 from contextlib import suppress
@@ -9,7 +9,7 @@ from runner.errors import UserError
 
 
 class UsageError(UserError):
-    """An option has a wrong value. The command line adds a pointer to the command's `--help`."""
+    """An argument has a wrong value. The command line adds a pointer to the command's `--help`."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Range:
     high: float = math.inf
 
     def read(self, value: object) -> float:
-        """Returns a number, or its text, as a `kind`. Raises ValueError if it is not in range."""
+        """Converts a number or its text to int or float. Raises ValueError if out of range."""
         with suppress(ValueError, OverflowError):
             # Converting the text refuses True and 1.5 as whole numbers, and accepts NumPy's types.
             number = self.kind(f"{value}")
@@ -51,7 +51,7 @@ OPTION_LIMITS = {
 
 
 def checked(option: str, value: object) -> Any:
-    """Returns the option's value as a plain number, and refuses one that is outside its limits."""
+    """Returns an argument such as `top_p` as a number, and refuses one outside its range."""
     try:
         return OPTION_LIMITS[option].read(value)
     except ValueError as error:
@@ -59,5 +59,5 @@ def checked(option: str, value: object) -> Any:
 
 
 def checked_or_none(option: str, value: object) -> Any:
-    """Returns None for an option that is not set, and otherwise its checked value."""
+    """Returns None for an unset numeric argument, and otherwise its value after a range check."""
     return None if value is None else checked(option, value)

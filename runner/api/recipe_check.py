@@ -31,13 +31,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PreviewRow:
-    """One training example as the model sees it. For a preference pair, it is the chosen side."""
+    """One tokenized training example. For a preference pair, it holds the chosen answer."""
 
     source: str
     """The file and the line that the example comes from."""
     input_ids: list[int]
     labels: list[int]
-    """For each token, its id if it is trained, and -100 if it is not."""
+    """For each token, its id if it counts in the loss, and -100 if it does not."""
     rejected: "PreviewRow | None"
     """The rejected side of a preference pair, or None for any other example."""
     _tokenizer: Any = field(repr=False, compare=False)
@@ -48,7 +48,7 @@ class PreviewRow:
         return sum(label >= 0 for label in self.labels[1:])
 
     def spans(self) -> list[tuple[str, bool]]:
-        """Returns the decoded text in consecutive pieces, each with whether it is trained."""
+        """Returns the decoded text in pieces, each with whether its tokens count in the loss."""
         decode = partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
         tokens = zip(self.input_ids, self.labels, strict=True)
         spans = []
@@ -82,7 +82,7 @@ def _compose_allowed(
     config_dir: Path | None,
     trust_code: bool,
 ) -> Composed:
-    """Composes the recipe with any rows from memory, and refuses code that is not allowed."""
+    """Composes a recipe with in-memory data. Refuses custom code the user has not allowed."""
 
     def compose_quietly(lines: list[str]) -> Composed:
         composed = compose(lines, config_dir)
@@ -96,7 +96,7 @@ def _compose_allowed(
 
 
 def _resolve_and_scan(recipe: Recipe, config_dir: Path | None) -> Recipe:
-    """Returns the resolved recipe, after all the checks of its data that need no model library."""
+    """Returns the resolved recipe, after the checks of its data that can run without torch."""
     resolved = resolve(recipe, config_dir).recipe
     scan_data(resolved)
     check_sets(resolved, import_functions=False)
@@ -113,7 +113,7 @@ def check(
     trust_code: bool = False,
     config_dir: str | Path | None = None,
 ) -> "Check":
-    """Does everything short of training a recipe, and returns its rows, steps and memory needs.
+    """Checks a recipe without training it, and returns its row counts, steps and memory estimate.
 
     Wrong settings or data raise the error that training would raise.
     """
@@ -130,7 +130,7 @@ def check(
 
 
 def _preview_row(source: str, sides: Sequence["Example"], tokenizer: Any) -> PreviewRow:
-    """Builds a row from its one tokenized example, or from the chosen and the rejected one."""
+    """Builds a `PreviewRow` from one tokenized example, or from a chosen and a rejected one."""
     chosen, *others = sides
     rejected = _preview_row(source, others, tokenizer) if others else None
     return PreviewRow(

@@ -18,7 +18,7 @@ class ScoreDiff:
     intervals: list[tuple[float, float] | None]
     """The 95% interval of each run's score, or None where there is none."""
     p_value: float | None
-    """The p-value of a row-by-row comparison, or None if the scores cannot be compared."""
+    """The p-value of a paired test on the held-out rows, or None if the runs cannot be compared."""
     verdict: str
     """The text that says which run is better, or why neither can be called so."""
 
@@ -28,11 +28,11 @@ class Diff:
     """The differences between two runs. Each dict maps a name to the two runs' values."""
 
     runs: list[str]
-    """The ids of the two runs, in the order of the values."""
+    """The ids of the two runs, in the order in which every pair of values lists them."""
     settings: dict[str, list[Any]]
     """The recipe keys whose values differ."""
     data: dict[str, list[Any]]
-    """The data files, row counts and digests that differ."""
+    """The data files, row counts and content hashes that differ between the two runs."""
     other: dict[str, list[Any]]
     """The differences in status, number of steps and library versions."""
     scores: dict[str, ScoreDiff]
@@ -44,7 +44,7 @@ class Diff:
 
 @api_function
 def diff(run: RunReference, other: RunReference, *, output_dir: str | Path = "outputs") -> Diff:
-    """Compares two runs by what they have stored. No model is loaded."""
+    """Compares the saved settings, data hashes and scores of two runs. No model is loaded."""
     first = open_run(folder_or_id(run), output_dir)
     second = open_run(folder_or_id(other), output_dir)
     fields = difference(first, second)

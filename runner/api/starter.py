@@ -64,14 +64,17 @@ class NewRecipe:
 
 
 def _suggested_options(scan: Scan, chosen: dict[str, str]) -> dict[str, str]:
-    """Returns a model and an adapter that suit the data, overridden by the `chosen` options."""
+    """Returns the `model` and `adapter` presets that suit the data.
+
+    The presets that the user named, in `chosen`, take precedence.
+    """
     is_text = set(scan.formats) <= {"text", "series"}
     options = {"model": "smollm2" if is_text else "smollm2_instruct", "adapter": "all_linear"}
     return options | chosen
 
 
 def _suggested_rate(scan: Scan, adapter: str, is_classifier: bool) -> float:
-    """Returns a learning rate to start from, for this kind of data and this adapter option."""
+    """Returns a learning rate to start from, for this kind of data and this `adapter` preset."""
     if scan.kind != "answers":  # DPO and GRPO refine a model that can already answer.
         return 5e-6 if adapter == "none" else 1e-4
     if adapter == "none":
@@ -81,7 +84,7 @@ def _suggested_rate(scan: Scan, adapter: str, is_classifier: bool) -> float:
 
 
 def _suggested_settings(scan: Scan, adapter: str, is_classifier: bool) -> keys.Settings:
-    """Returns the keys that a first recipe spells out, with values that suit the data."""
+    """Returns the settings that `init` writes into a new recipe, with values that suit the data."""
     settings: keys.Settings = {"data": {"holdout": 0.1}, "adapter": {}}
     if adapter in ("lora", "all_linear", "dora", "vocab_extension"):
         settings["adapter"]["rank"] = 16
@@ -101,9 +104,10 @@ def _suggested_settings(scan: Scan, adapter: str, is_classifier: bool) -> keys.S
 
 
 def _scan_or_find_labels(recipe: Recipe) -> tuple[Scan, dict[str, str] | None]:
-    """Scans the data, and reads it as texts and their labels if it turns out to be such a table.
+    """Reads a recipe's data, as a classification task if it is a table of texts and their labels.
 
-    Returns the scan, and the `data.columns` that this reading needs, or None if it needs none.
+    Returns what was read, and the `data.columns` that name the text and the label column, or None
+    if the data can be read without that key.
     """
     sources = map(recipe.data.complete, recipe.data.train)
     has_layout = any(source.columns or source.format != "auto" for source in sources)
@@ -126,7 +130,7 @@ def _scan_or_find_labels(recipe: Recipe) -> tuple[Scan, dict[str, str] | None]:
 
 
 def _set_up_classifier(settings: keys.Settings, scan: Scan, columns: dict[str, str] | None) -> None:
-    """Adds the keys that restrict answers to the labels, and that score and rank by accuracy."""
+    """Adds recipe keys that restrict answers to class labels, and score and rank by accuracy."""
     reason = "the answers are labels."
     if columns:
         settings["data"]["columns"] = escape(columns)
@@ -155,7 +159,10 @@ def _base_run(recipe: Recipe) -> Run | None:
 
 
 def _inherit_choices(settings: keys.Settings, scan: Scan, base: Run) -> None:
-    """Copies a classifier's labels to a preference stage, if every chosen answer is one of them."""
+    """Copies the `data.choices` of the classifier run `base` to a new preference-tuning recipe.
+
+    They are copied only if the chosen answer of every preference pair is one of those labels.
+    """
     choices = stored_choices(base)
     if all(row.messages and label_of(row.messages[-1]) in choices for _, row, _ in scan.rows()):
         log.info(f"The answers keep to the labels of the base, run {base.id}.")
@@ -171,7 +178,7 @@ def _inherit_choices(settings: keys.Settings, scan: Scan, base: Run) -> None:
 def _split_overrides(
     lines: Sequence[str], library: Library
 ) -> tuple[dict[str, str], dict[str, Any]]:
-    """Returns the overrides that choose a config group's option, and those that set a key."""
+    """Splits overrides into Hydra config group choices (`model=smollm2`) and values of keys."""
     overrides = parse_overrides(lines)
     chosen = {
         override.key_or_group: str(override.value())
@@ -187,7 +194,7 @@ def _split_overrides(
 
 
 def _apply_values(settings: keys.Settings, values: dict[str, Any]) -> None:
-    """Writes the user's values into the settings, and drops the suggestions that they replace."""
+    """Writes the user's overrides into a new recipe, and drops the suggested keys they replace."""
     if "train.max_steps" in values:
         keys.remove(settings, "train.epochs")
     if "data.eval" in values:
@@ -207,7 +214,7 @@ def _with_comments(yaml_text: str) -> str:
 def _file_text(
     scan: Scan, parent: str | None, options: dict[str, str], settings: keys.Settings
 ) -> str:
-    """Returns the YAML of a recipe that extends `parent`, if any, by these options and settings."""
+    """Returns a new recipe's YAML, with its `parent` recipe, config group choices and settings."""
     rows = count(sum(scan.formats.values()), "row")
     lines = [
         f"# yaml-language-server: $schema={_SCHEMA_FILE}",
@@ -268,7 +275,8 @@ def init(
 ) -> NewRecipe:
     """Writes `recipes/NAME.yaml`, with settings that suit the data that `overrides` name.
 
-    A `recipe` among the overrides is extended instead. An existing recipe is never overwritten.
+    If `overrides` include `recipe=OTHER`, the new file extends that recipe instead of suggesting
+    settings. An existing recipe is never overwritten.
     """
     folder = config_folder(config_dir)
     if not re.fullmatch(r"\w[\w-]*", name):

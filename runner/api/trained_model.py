@@ -17,11 +17,11 @@ class Merge:
     run: Run
     path: Path
     is_new: bool
-    """Whether the call wrote the folder. If not, the folder was already there and undamaged."""
+    """Whether `merge` wrote the `model/` folder. If not, it was already there and undamaged."""
     max_difference: float
     """The largest difference between the logits of the saved model and of the trained one."""
     has_checksums: bool
-    """Whether the folder has checksums. Without them, only a file that is cut short is noticed."""
+    """Whether `model/` has checksums. Without them, the only damage noticed is a truncated file."""
 
     def as_json(self) -> dict[str, Any]:
         return self.run.summary.as_json()
@@ -45,7 +45,10 @@ def load(
 def merge(
     run: RunReference, *, output_dir: str | Path = "outputs", trust_code: bool = False
 ) -> Merge:
-    """Merges a finished run's adapter into `model/` if that is missing, and repairs its exports."""
+    """Merges a finished run's adapter into its base as `model/`, if that folder is missing.
+
+    It also rebuilds the run's saved adapter or model if that is lost or damaged.
+    """
     opened = open_for_loading(run, output_dir, trust_code)
     opened.require_finished()
     rebuilt = rebuild.repair(opened, reread=True)

@@ -45,9 +45,9 @@ class Sweep:
     folder: Path
     """The sweep's folder, which holds its report, its leaderboard and `best.yaml`."""
     has_failures: bool
-    """Whether a trial failed. A rate that `sweep=auto` found to be too high does not count."""
+    """Whether a trial failed. If `sweep=auto` found a winner, diverged trials do not count."""
     ranking: "Ranking" = field(compare=False)
-    """The full ranking, with its ties and notes, from which the table is drawn."""
+    """The ranked trials, with their ties and caveats, from which the sweep's table is printed."""
 
     @property
     def report(self) -> Path:
@@ -68,20 +68,20 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Training:
-    """What `train` did. If a third-party Hydra sweeper ran, both `run` and `sweep` are None."""
+    """The result of `train`. If a third-party Hydra sweeper ran, `run` and `sweep` are None."""
 
     recipe: Recipe
     """The recipe with its overrides. For a sweep, each swept key has its first value."""
     run: Run | None = None
-    """The run, if a single one was asked for."""
+    """The trained run, or None if `train` ran a sweep."""
     sweep: Sweep | None = None
-    """The sweep, if one was asked for."""
+    """The outcome of the sweep, if `train` ran one with the runner's own sweeper."""
 
 
 def _compose_allowed(
     lines: list[str], config_dir: Path | None, trust_code: bool, sweeps: bool
 ) -> Composed:
-    """Composes the recipe, or a sweep's first trial, and refuses code that is not allowed."""
+    """Composes a recipe or a sweep's first trial. Refuses custom code that lacks user consent."""
     if sweeps:
         from runner.sweeps.space import read_space
 
@@ -93,7 +93,7 @@ def _compose_allowed(
 
 
 def _equivalent_command(lines: list[str], config_dir: Path | None, sweeps: bool) -> list[str]:
-    """Returns the command-line arguments that do what a call does, to be shown in messages."""
+    """Returns the command-line arguments equivalent to an API call, for messages to quote."""
     arguments = ["-m", *lines] if sweeps else list(lines)
     if config_dir:
         arguments.append(f"--config-dir={config_dir}")
@@ -153,8 +153,8 @@ def run(
 ) -> Run:
     """Trains a recipe and returns its run. An unfinished run is resumed, and a finished one reused.
 
-    `data` and `eval_data` replace the recipe's training and held-out rows. `fresh` moves an
-    existing run aside and trains again.
+    `data` and `eval_data` replace the recipe's training and held-out rows. `fresh` renames the
+    folder of an existing run of this recipe, and trains again from the start.
     """
     folder = config_folder(config_dir)
     composer = partial(_compose_allowed, config_dir=folder, trust_code=trust_code, sweeps=False)
@@ -179,10 +179,10 @@ def sweep(
     trust_code: bool = False,
     config_dir: str | Path | None = None,
 ) -> Sweep:
-    """Trains and ranks a recipe with several settings, as `-m` does. Raises if every trial fails.
+    """Runs a hyperparameter sweep and ranks its trials, as `-m` does. Raises if every trial fails.
 
-    In a dict of overrides, a list sweeps its key. A key that itself takes a list is swept by a
-    list of lists.
+    In a dict of overrides, a list sweeps its key. A key that itself takes a list is swept by a list
+    of lists.
     """
     folder = config_folder(config_dir)
     composer = partial(_compose_allowed, config_dir=folder, trust_code=trust_code, sweeps=True)
@@ -213,9 +213,9 @@ def train(
 ) -> Training:
     """Trains whatever the recipe describes, be it one run or a sweep, as the command line does.
 
-    Unlike `run` and `sweep`, it hands a single run to a configured Hydra launcher, and returns a
-    sweep whose trials all failed. `multirun` is `-m`. `command_line` holds the arguments that
-    messages quote when they suggest a command.
+    Unlike `run`, it hands a single run to a configured Hydra launcher. Unlike `sweep`, it does not
+    raise if every trial fails. `multirun` is Hydra's `-m` flag. `command_line` holds the arguments
+    that messages quote when they suggest a command.
     """
     folder = config_folder(config_dir)
     lines = override_lines(recipe, overrides, sweeps=multirun)

@@ -1,4 +1,4 @@
-"""The `check` command, which does everything short of training and prints what it found."""
+"""The `check` command, which checks a recipe and its data without training, and prints a table."""
 
 from collections.abc import Iterator
 
@@ -33,7 +33,7 @@ def _data_lines(check: "api.Check") -> Iterator[Line]:
 
 
 def _data_problem_lines(check: "api.Check") -> Iterator[Line]:
-    """Yields the lines about rows that are cut, left out, repeated or hold special tokens."""
+    """Yields `check`'s lines on truncated, dropped and repeated rows, and on special tokens."""
     data = check.data
     too_long = f"{data.rows_cut:,} cut, {data.rows_split:,} split"
     too_long += f", {data.rows_dropped_too_long:,} dropped"
@@ -68,7 +68,7 @@ def _training_lines(check: "api.Check") -> Iterator[Line]:
 
 
 def _scoring_lines(check: "api.Check") -> Iterator[Line]:
-    """Yields the lines about the metrics, the allowed answers and the further held-out sets."""
+    """Yields `check`'s lines on the metrics, `data.choices` and any additional evaluation sets."""
     if check.metrics:
         yield "Metrics", ", ".join(check.metrics)
     if check.choices:

@@ -1,4 +1,4 @@
-"""The `clean` command, which asks and then frees the space of what can be made again."""
+"""The `clean` command, which asks and then deletes old checkpoints and rebuildable files."""
 
 from runner import api
 from runner.cli.confirmation import delete_if_confirmed, read_deletion_options

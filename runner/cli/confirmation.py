@@ -21,7 +21,7 @@ def read_deletion_options(parser: Parser, arguments: list[str]) -> argparse.Name
 
 
 def _table_rows(plan: api.Deletion) -> list[tuple[str, str, str]]:
-    """Returns the size, kind and path of each item. The cache's many entries share one row."""
+    """Returns the size, kind and path of each thing to delete. All cache entries share one row."""
     sizes = Counter[tuple[Path, str]]()
     for item in plan.items:
         path = item.path.parents[1] if item.kind == "cache" else item.path
@@ -45,9 +45,10 @@ def _is_confirmed(question: str) -> bool:
 
 
 def delete_if_confirmed(plan: api.Deletion, options: argparse.Namespace) -> api.Deletion:
-    """Shows a dry run's items, deletes them if the user agrees, and prints and returns the outcome.
+    """Lists what `rm` or `clean` would delete, and deletes it if the user agrees.
 
-    With `--json`, the outcome is printed even if asking or deleting fails.
+    The outcome is printed and returned. With `--json`, it is printed even if asking or deleting
+    fails.
     """
     rows = _table_rows(plan)
     if not options.json:

@@ -37,14 +37,14 @@ def _read(arguments: list[str]) -> argparse.Namespace:
 
 
 def _print_medians(forecasts: list[api.Forecast]) -> None:
-    """Prints the bare medians: one on each line, or for several series one series on each line."""
+    """Prints only the median forecasts: one value per line, or one series per line if several."""
     separator = " " if len(forecasts) > 1 else "\n"
     for result in forecasts:
         print(separator.join(f"{median:.6g}" for median in result.forecast))
 
 
 def _table_rows(forecasts: list[api.Forecast]) -> list[list[object]]:
-    """Returns the header and the rows of the printed table, with figures of six digits."""
+    """Returns the header and the rows of the forecast table, with six significant digits."""
     table = forecast_table(forecasts)
     rows: list[list[object]] = [list(table[0])]
     for row in table:

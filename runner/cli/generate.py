@@ -60,7 +60,7 @@ def _print_comparison(answer: api.Answer) -> None:
 
 
 def _print_with_prompt(answer: api.Answer) -> None:
-    """Prints a prompt from a file, followed by its reply or by the comparison of two replies."""
+    """Prints a prompt from a file, followed by the run's reply and any reply of its base model."""
     if answer.base_reply:
         _print_piece(f"> {answer.prompt}\n")
         _print_comparison(answer)
@@ -71,7 +71,7 @@ def _print_with_prompt(answer: api.Answer) -> None:
 
 
 def _end_turn(answer: api.Answer) -> None:
-    """Prints the comparison of two replies, or else ends the line of a reply that was streamed."""
+    """Prints the trained and the base model's replies side by side, or ends a streamed line."""
     if answer.base_reply:
         _print_comparison(answer)
     else:

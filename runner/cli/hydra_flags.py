@@ -23,7 +23,7 @@ _TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath"
 def _let_hydra_print(
     options: argparse.Namespace, library: Library, config_name: str, overrides: list[str]
 ) -> None:
-    """Has Hydra itself print what the flag asks for, about the named config with its overrides."""
+    """Has Hydra print the output of `--cfg`, `--info`, `--shell-completion` or `--hydra-help`."""
     with start_hydra(library):
         hydra: Any = GlobalHydra.instance().hydra
         if options.cfg:

@@ -25,7 +25,7 @@ def print_rows(rows: Iterable[Iterable[object]], file: TextIO | None = None) -> 
 
 
 def print_prose(*lines: str) -> None:
-    """Prints lines of prose, wrapped at spaces, since a terminal would break inside a figure."""
+    """Prints lines of prose wrapped at spaces, since a terminal would wrap inside a number."""
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
     for line in map(printable, lines):
         print(textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False))

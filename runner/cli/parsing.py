@@ -90,7 +90,7 @@ def _folder(text: str) -> Path:
 
 
 def number_for(option: str) -> Callable[[str], float]:
-    """Returns an argparse `type` that reads a number within the limits of this API option."""
+    """Returns an argparse `type` that reads a number in the range that `OPTION_LIMITS` gives it."""
 
     def read(text: str) -> float:
         try:

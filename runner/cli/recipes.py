@@ -1,4 +1,4 @@
-"""The `recipes` command, which lists the recipes and options, or every key of a recipe."""
+"""The `recipes` command, which lists the recipes and config group choices, or all recipe keys."""
 
 from runner import api
 from runner.cli.output import print_json, print_rows
@@ -6,7 +6,10 @@ from runner.cli.parsing import Parser
 
 
 def _print_catalog(catalog: api.Catalog) -> None:
-    """Prints each choice as `group=name` with its description, and a blank line between groups."""
+    """Prints each recipe and Hydra config group choice as `group=name`, with its description.
+
+    A blank line separates the groups.
+    """
     rows = [(f"recipe={name}", description) for name, description in catalog.recipes.items()]
     for group, descriptions in catalog.options.items():
         rows.append(("", ""))

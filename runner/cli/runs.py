@@ -15,7 +15,10 @@ _FIRST_COLUMNS = ("id", "name", "status", "steps", *LOSS_METRICS, "elapsed_secon
 
 
 def _columns(entries: list[api.ListedRun], sort: str | None) -> list[str]:
-    """Returns the table's columns: the usual fields, the main scores, and the field sorted by."""
+    """Returns the columns of the `runs` table: fixed fields, scores, and the `--sort` field.
+
+    Scores on additional evaluation sets get no column, unless the table is sorted by one.
+    """
     scores = (name for entry in entries for name in entry.summary.scores)
     main_scores = [name for name in scores if not ScoreName.parse(name).held_out_set]
     columns = [*_FIRST_COLUMNS, *main_scores]

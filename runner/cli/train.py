@@ -1,4 +1,4 @@
-"""The command without a name, which trains a recipe or sweeps it."""
+"""The default command, as in `python -m runner recipe=NAME`, which trains or sweeps a recipe."""
 
 import argparse
 import os

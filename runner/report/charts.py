@@ -1,4 +1,4 @@
-"""Draws the report's charts: loss curves, quality against cost, and a heat map of the settings."""
+"""Draws the report's charts: loss curves, score against cost, and a hyperparameter heat map."""
 
 import base64
 import io
@@ -92,12 +92,12 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 
 
 def colour_of(position: int) -> str:
-    """Returns the colour for a position in the ranking. All but the first few are grey."""
+    """Returns the colour of the trial at this 0-based place in a ranking. Later places are grey."""
     return COLOURS[position] if position < len(COLOURS) else FAINT
 
 
 def _worst_first(ranking: Ranking) -> Iterator[tuple[int, Group]]:
-    """Yields each group with its rank from 0, worst first, to draw the best on top."""
+    """Yields each group of seeds with its 0-based place, worst first, to draw the best on top."""
     return reversed(list(enumerate(ranking.groups)))
 
 
@@ -157,9 +157,10 @@ def loss_curves(ranking: Ranking, name: str, quantity: str) -> Chart | None:
 
 
 def quality_against(ranking: Ranking, name: str, cost: str) -> Chart | None:
-    """Draws each ranked group's score against the summary field `name`, labelled as `cost`.
+    """Draws a scatter plot of each ranked configuration's mean score against what it cost.
 
-    Returns None if there would be fewer than two points.
+    `name` is the run summary's field for the x-axis, such as `elapsed_seconds`, and `cost` is that
+    axis's label. Returns None if there would be fewer than two points.
     """
     points = []
     for position, group in _worst_first(ranking):
@@ -213,23 +214,23 @@ _MOST_ROWS = 10
 
 
 def _axis_keys(ranking: Ranking) -> list[str]:
-    """Returns up to two keys for the heat map's axes. The last one is the columns' key."""
+    """Returns up to two recipe keys for the heat map's axes. The last one is for the columns."""
     usual = [key for key in _USUAL_KEYS if key in ranking.differing]
     keys = usual if len(usual) == 2 else ranking.label_keys[:2]
     return sorted(keys, key=lambda key: key == "train.learning_rate")
 
 
 def _values(groups: list[Group], key: str) -> dict[str, Any]:
-    """Returns the distinct values of a setting in ascending order, keyed by their text."""
+    """Returns the trials' distinct values of a recipe key, sorted, keyed by their text."""
     values = [group.best.settings.get(key) for group in groups]
     values.sort(key=lambda value: (value if is_number(value) else math.inf, canonical(value)))
     return {canonical(value): value for value in values}
 
 
 def heat_map(ranking: Ranking) -> Chart | None:
-    """Draws the best score for each value of one or two settings that vary between the trials.
+    """Draws a heat map of the best score by one or two hyperparameters that vary between trials.
 
-    Returns None if no setting varies or no trial is ranked.
+    Returns None if no hyperparameter varies or no trial is ranked.
     """
     keys = _axis_keys(ranking)
     if not keys or not any(group.place for group in ranking.groups):
@@ -296,7 +297,7 @@ def _draw_cell(
 
 
 def _name_axis(axis: Axis, key: str, values: list[Any], most: int) -> None:
-    """Labels an axis of the heat map with a setting's key and at most `most` of its values."""
+    """Labels an axis of the heat map with a recipe key and at most `most` of its values."""
     ticks = range(0, len(values), math.ceil(len(values) / most) or 1)
     width = 14 if most == _MOST_ROWS else max(9, 44 // len(ticks))
     axis.set_ticks(

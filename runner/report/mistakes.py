@@ -38,13 +38,13 @@ class Confusions:
         return sum(times for (reference, _), times in self.counts.items() if reference == label)
 
     def others(self, label: str) -> int:
-        """Returns how many rows with this reference got an answer that is not among `labels`."""
+        """Returns how many rows with this true label got an answer that is no known class label."""
         known = sum(self.counts[label, predicted] for predicted in self.labels)
         return self.rows_of(label) - known
 
     @property
     def has_others(self) -> bool:
-        """Whether any row got an answer that is not among `labels`."""
+        """Whether the model gave any held-out row an answer that is no known class label."""
         return any(map(self.others, self.labels))
 
     @property
@@ -92,7 +92,10 @@ def _rows_from_data_files(run: Run) -> Answers:
 
 
 def _add_row_scores(answers: Answers, metric: Metric, rows: Rows, prefix: str) -> None:
-    """Adds each row's `loss` and `score`, under that prefix, or None where none is stored."""
+    """Adds the keys `{prefix}loss` and `{prefix}score` to each answer, from its per-row scores.
+
+    A value is None if `rows` does not hold it.
+    """
     losses = row_scores(LOSS, rows[LOSS.name]).tolist() if LOSS.name in rows else None
     scores = row_scores(metric, rows[metric.name]).tolist() if metric.name in rows else None
     for index, answer in enumerate(answers):
@@ -103,8 +106,9 @@ def _add_row_scores(answers: Answers, metric: Metric, rows: Rows, prefix: str) -
 def worst_rows(run: Run) -> tuple[Metric, Answers]:
     """Returns the run's worst held-out rows, and the metric that they were chosen by.
 
-    That is the run's first metric, with ties going to the higher loss, or the loss if the run has
-    no stored answers. Each row has the `score` and `loss` of the run and of its base.
+    That metric is the run's first one on generated answers, with ties going to the higher loss, or
+    the loss if the run has no stored answers. Each row has the `score` and `loss` of the run and of
+    its base model.
     """
     stored = run.row_scores
     answers = run.read(PREDICTIONS)

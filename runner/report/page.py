@@ -29,12 +29,12 @@ def _overview(ranking: Ranking) -> str:
 
 
 def latest_samples(trial: Trial) -> dict[str, Any] | None:
-    """Returns the trial's last logged row that holds sample answers, or None if it has none."""
+    """Returns the trial's last `metrics.jsonl` record with sample generations, or None."""
     return next((row for row in reversed(trial.metrics) if row.get("samples")), None)
 
 
 def render(template: str, trials: list[Trial], **values: Any) -> str:
-    """Fills an HTML template with these values, and hides the trials' private texts in it."""
+    """Fills an HTML template with these values, masking the secrets in the recipes' `private`."""
     private = {text for trial in trials for text in trial.private}
     environment = jinja2.Environment(
         finalize=lambda value: value if isinstance(value, Markup) else hide(private, value),

@@ -15,7 +15,10 @@ _FIELDS_WITHOUT_COLUMN = ("kind", "id", "name", "intervals", "p_values")
 
 
 def _model_labels(rows: list[dict[str, Any]]) -> list[str]:
-    """Returns a label for each row of `eval`: a run's id, `base`, or `base of ID` among several."""
+    """Returns a label for each model in `eval`'s table: its run id, or `base` for a base model.
+
+    If there are several base models, each is labelled `base of ID`, after a run built on it.
+    """
     labels = [row["id"] or "base" for row in rows]
     if labels.count("base") > 1:
         for index, label in enumerate(labels):

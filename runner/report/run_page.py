@@ -1,4 +1,4 @@
-"""Renders the report on one run: its scores before and after, its curves, and its mistakes."""
+"""Renders the report on one run: its scores before and after training, curves, and mistakes."""
 
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -14,7 +14,7 @@ from runner.sweeps.ranking import Ranking
 
 
 def _score_rows(run: Run) -> Iterator[dict[str, Any]]:
-    """Yields a table row for each score: its value before and after training, and the verdict."""
+    """Yields each score before and after training, and whether the change is significant."""
     summary = run.summary
     stored = run.row_scores
     scorers = run.recipe.scorers

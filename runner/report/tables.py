@@ -24,7 +24,7 @@ _CSV_FIELDS = ("train_loss", "steps", "trainable_parameters",
 
 
 def ranking_table(ranking: Ranking) -> Table:
-    """Returns the ranking as a terminal table, with one row for all seeds of a setting.
+    """Returns the ranking as a terminal table. Trials that differ only in seed share one row.
 
     Every cell is a `Text`, because rich would interpret markup in a plain string.
     """
@@ -93,7 +93,8 @@ def _footnotes(ranking: Ranking) -> Iterator[str]:
 def leaderboard_csv(ranking: Ranking) -> str:
     """Returns the ranking as CSV, with one row for each trial.
 
-    The seeds of one setting share their rank, and a trial that could not be ranked has none.
+    Trials that differ only in seed share their place in the `rank` column, which is empty for a
+    trial that could not be ranked.
     """
     seeded = any(group.spread is not None for group in ranking.groups)
     names = dict.fromkeys(name for trial in ranking.trials for name in trial.summary.scores)

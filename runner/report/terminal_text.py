@@ -28,7 +28,7 @@ def aligned_lines(rows: Iterable[Iterable[object]]) -> list[str]:
 
 
 def size_text(size: int) -> str:
-    """Returns a number of bytes in kB, MB or GB, with one decimal if the figure is below ten."""
+    """Returns a number of bytes as text in kB, MB or GB, such as `1.5 GB` or `15 GB`."""
     if size >= 10**9:
         figure, unit = size / 10**9, "GB"
     elif size >= 10**6:

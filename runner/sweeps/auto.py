@@ -29,11 +29,15 @@ _MOST_DOUBLINGS = 16
 _RANK_FACTOR = 4
 # The following are shares of a run's gain, which is how far its loss lies below the base model's.
 _PLATEAU = 0.8
-"""The share of the best probe's gain that the lowest rate must reach to count as a plateau."""
+"""The threshold at which the learning-rate search takes its results for a plateau.
+
+It is the share of the best short trial's drop in loss, from the base model's, that the trial at the
+lowest learning rate must reach.
+"""
 _LEVEL = 0.02
-"""The share of the gain by which two runs may differ and still count as equally good."""
+"""The gap in loss within which two runs tie, as a share of the drop from the base model's loss."""
 _NOTICEABLE = 0.01
-"""The smallest share of the gain that is taken for more than noise."""
+"""The smallest gap in loss that is not noise, as a share of the drop from the base model's loss."""
 
 
 class Cell(NamedTuple):
@@ -45,12 +49,15 @@ class Cell(NamedTuple):
     """The LoRA rank, or 0 if the rank is not searched."""
 
     def moved(self, doublings: float) -> "Cell":
-        """Returns the cell of the same rank with the learning rate multiplied by 2**doublings."""
+        """Returns the same LoRA rank with the learning rate multiplied by 2**doublings."""
         return Cell(self.doublings + doublings, self.rank)
 
 
 class _Final(NamedTuple):
-    """The result of a finished cell, as means over its seeds. Lower is better in both fields."""
+    """The result of training one learning rate and LoRA rank to the end.
+
+    Both fields are means over the seeds, and lower is better in both.
+    """
 
     cost: float
     """The score in `sweep.metric`, negated if higher is better."""
@@ -58,22 +65,23 @@ class _Final(NamedTuple):
 
 
 def _searched_rank(trials: Trials, start: Entry) -> int:
-    """Returns the rank that the search starts from, or 0 if the rank is fixed or there is none."""
+    """Returns the LoRA rank that `sweep=auto` starts from, or 0 if the rank is not searched."""
     train, adapter = start.recipe.train, start.recipe.adapter
     is_fixed = train.init_from or any(axis.key == RANK for axis in trials.space.axes)
     return adapter.rank if isinstance(adapter, Lora) and not is_fixed else 0
 
 
 def at_highest_rank(trials: Trials, settings: Auto, starts: list[Entry]) -> list[Entry]:
-    """Returns the starting trials at `sweep.max_rank`, to check their memory in advance."""
+    """Returns `sweep=auto`'s first trials at LoRA rank `sweep.max_rank`, for a memory check."""
     may_rise = [start for start in starts if 0 < _searched_rank(trials, start) < settings.max_rank]
     return trials.prepare([(*start.point, f"{RANK}={settings.max_rank}") for start in may_rise])
 
 
 class Search:
-    """The search for the best learning rate and rank at one setting of the other swept keys.
+    """The search for the best learning rate and LoRA rank, with all other swept keys held fixed.
 
-    Each cell is trained with all of the setting's seeds, and counts by their mean. In this class,
+    A cell is one pair of a learning rate and a rank. It is trained with every swept seed, and
+    scored by their mean. A probe is a short trial of a cell, which pauses early. In this class,
     "loss" means the held-out loss, or under GRPO the negated reward.
     """
 
@@ -87,15 +95,18 @@ class Search:
         past_warm_up = recipe.train.warmup_ratio + _PAST_WARM_UP
         self._probe_share = min(max(_SHORTEST_PROBE, past_warm_up), _LONGEST_PROBE)
         self._probe_cost = Fraction(1)
-        """A probe's steps as a share of a full run's. It is 1 until a trial reports its steps."""
+        """A short trial's steps as a share of a full run's, or 1 until the steps are known."""
         self._loss_metric = metric_named(recipe.objective.scores[0])
         self._base_loss = math.nan
         self._probes: dict[Cell, float] = {}
-        """The loss of each probed cell at its pause. It is infinite if the probe failed."""
+        """The loss after a short trial of each learning rate and rank, or infinity on failure."""
         self._finals: dict[Cell, _Final] = {}
 
     def run(self) -> str | None:
-        """Runs the search. Returns a note if the budget ran out with a promising rate untried."""
+        """Searches the learning rate and the LoRA rank.
+
+        Returns a note for the report if `sweep.budget` ran out with a promising rate untried.
+        """
         start = Cell(0, self._rank)
         self._probe([start, start.moved(-_WIDEST_STRIDE)])
         entries = [entry for cell in self._probes for entry in self._entries(cell)]
@@ -125,7 +136,7 @@ class Search:
 
     @property
     def _leader(self) -> Cell:
-        """Returns the cell with the best probe at the current rank.
+        """Returns the learning rate and rank of the best short trial at the current LoRA rank.
 
         Among rates too low to change the loss the highest wins, and among diverged ones the lowest.
         """
@@ -137,11 +148,14 @@ class Search:
         return min((cell for cell in self._probes if cell.rank == self._rank), key=order)
 
     def _gain(self, cell: Cell) -> float:
-        """Returns how far the loss of a cell's probe lies below the base model's."""
+        """Returns how far a short trial at this rate and rank lowered the base model's loss."""
         return self._base_loss - self._probes[cell]
 
     def _find_rate(self, stride: int) -> None:
-        """Probes rates `stride` doublings from the best probe, until both neighbours are worse."""
+        """Runs short trials at 2**stride times above and below the best learning rate so far.
+
+        This repeats until both of those rates are worse than the best.
+        """
         while True:
             leader = self._leader
             lowest = min(self._probes)
@@ -155,14 +169,17 @@ class Search:
                 return
 
     def _higher_rank(self, cell: Cell) -> list[Cell]:
-        """Returns a list with the cell at the next higher rank, or an empty one at the limit."""
+        """Returns this learning rate with the next higher LoRA rank, as a list of one.
+
+        The list is empty if the rank is already `sweep.max_rank`.
+        """
         rank = min(cell.rank * _RANK_FACTOR, self._settings.max_rank)
         return [Cell(cell.doublings, rank)] if rank > cell.rank else []
 
     def _find_rank(self) -> None:
-        """Raises the rank for as long as the probes gain from it.
+        """Raises the LoRA rank for as long as that noticeably lowers the loss of a short trial.
 
-        Lower ranks are not probed, because a rank that is too low may fall behind only later.
+        Lower ranks are not tried, because a rank that is too low may fall behind only later.
         """
         while True:
             leader = self._leader
@@ -175,11 +192,17 @@ class Search:
             self._rank = higher[0].rank
 
     def _is_hopeless(self, cell: Cell) -> bool:
-        """Returns whether the cell's probe harmed the base more than the best probe changed it."""
+        """Returns whether a short trial at this learning rate and rank did too badly to finish.
+
+        That is so if it raised the base model's loss by more than the best short trial changed it.
+        """
         return cell in self._probes and -self._gain(cell) > abs(self._gain(self._leader))
 
     def _overfits(self, cell: Cell) -> bool:
-        """Returns whether a finished cell failed, or ended noticeably above its own lowest loss."""
+        """Returns whether the full run at this rate and rank failed, or its loss rose again.
+
+        The loss counts as having risen if it ended noticeably above the run's own lowest.
+        """
         if cell not in self._finals:
             return False
         curves = (entry.as_trial().metrics for entry in self._entries(cell))
@@ -191,9 +214,9 @@ class Search:
         return [metric.cost(row[metric.name]) for row in rows if metric.name in row]
 
     def _level_with(self, best: Cell) -> list[Cell]:
-        """Returns the finished cells at half or twice the rate of `best` that ended almost as well.
+        """Returns the full runs at half or twice the learning rate of `best` that nearly tie it.
 
-        The optimum probably lies between `best` and such a cell.
+        The best learning rate probably lies between that of `best` and that of such a run.
         """
         if best not in self._finals:
             return []
@@ -206,7 +229,7 @@ class Search:
         ]
 
     def _open_rates(self, best: Cell) -> list[Cell]:
-        """Returns the cells next to `best` whose rates no run, at any rank, has ruled out yet."""
+        """Returns the learning rates next to `best` that no run at any LoRA rank has ruled out."""
         finished = [best.doublings, *(cell.doublings for cell in self._finals)]
         leader = self._leader
         overfits = self._overfits(best)
@@ -224,7 +247,10 @@ class Search:
         return [cell for cell in cells if not self._is_hopeless(cell)]
 
     def _neighbours(self, best: Cell) -> list[Cell]:
-        """Returns the cells near `best` to spend leftover budget on, the most promising first."""
+        """Returns the pairs of learning rate and LoRA rank near `best`, most promising first.
+
+        They are tried with the training steps that are left of `sweep.budget`.
+        """
         halfway = [
             best.moved((level.doublings - best.doublings) / 2) for level in self._level_with(best)
         ]
@@ -236,17 +262,18 @@ class Search:
 
     @property
     def _budget_left(self) -> Fraction:
-        """Returns the unspent budget, in full runs.
+        """Returns the training steps left of `sweep.budget`, in units of one full run's steps.
 
-        Stored runs are paid for like new ones, so that a repeated search makes the same choices.
+        Reused runs count like new ones, so that a repeated search makes the same choices.
         """
         spent = self._probe_cost * len(self._probes) + (1 - self._probe_cost) * len(self._finals)
         return Fraction(str(self._settings.budget)) - spent
 
     def _probe(self, cells: list[Cell]) -> bool:
-        """Probes as many of the cells as leave enough budget to finish one run.
+        """Runs a short trial of each new pair of learning rate and LoRA rank in `cells`.
 
-        Returns whether any new cell was probed.
+        It runs only as many as leave enough of `sweep.budget` to finish one run, and returns
+        whether it ran any.
         """
         affordable = (self._budget_left - (1 - self._probe_cost)) // self._probe_cost
         cells = [cell for cell in cells if cell not in self._probes][: max(0, affordable)]
@@ -259,9 +286,10 @@ class Search:
         return bool(cells)
 
     def _finish(self, cells: list[Cell]) -> bool:
-        """Probes and then finishes as many of the cells as the budget allows, unless hopeless.
+        """Gives each pair of learning rate and LoRA rank a short trial, then trains it to the end.
 
-        Returns whether any cell was probed or finished.
+        Pairs whose short trial did far too badly, or that `sweep.budget` has no steps left for, are
+        not finished. Returns whether any pair got a short trial or was finished.
         """
         probed = self._probe(cells)
         cells = [cell for cell in cells if cell in self._probes and not self._is_hopeless(cell)]
@@ -273,7 +301,7 @@ class Search:
         return probed or bool(cells)
 
     def _overrides(self, cell: Cell, nudge: float = 1) -> list[str]:
-        """Returns the overrides for a cell's rank and rate, with the rate multiplied by `nudge`."""
+        """Returns the overrides that set this LoRA rank, and this learning rate times `nudge`."""
         rate = self._seeds[0].recipe.train.learning_rate
         factor = 2**cell.doublings * nudge
         if factor != 1:
@@ -293,15 +321,19 @@ class Search:
         return [self._entry(seed, cell) for seed in self._seeds]
 
     def _advance(self, entries: list[Entry], share: float | None, name: str) -> dict[Entry, float]:
-        """Trains the entries to a share of the schedule, and returns their costs in one metric."""
+        """Trains the trials to a share of their steps, and returns their scores in metric `name`.
+
+        The scores are signed so that lower is better, and a failed trial's is infinite.
+        """
         self._trials.advance(entries, share)
         failed = {entry: math.inf for entry in entries if entry.error}
         return costs_at(self._trials, entries, share, name) | failed
 
     def _train(self, cells: list[Cell], share: float | None, name: str) -> dict[Cell, float]:
-        """Trains the cells to a share of the schedule, or to the end if `share` is None.
+        """Trains each pair of learning rate and LoRA rank to a share of its steps, or all if None.
 
-        Returns each cell's mean cost in the named metric, which is infinite if a seed has no score.
+        Returns each pair's mean score over the seeds in the metric `name`, signed so that lower is
+        better. It is infinite if a seed has no score.
         """
         by_cell = {cell: self._entries(cell) for cell in cells}
         costs = self._advance(list(chain(*by_cell.values())), share, name)
@@ -322,6 +354,9 @@ class Search:
 
 
 def search(trials: Trials, settings: Auto, starts: list[Entry]) -> list[str]:
-    """Runs one search, with a full budget, for each swept setting. Returns notes for the report."""
+    """Searches the learning rate and LoRA rank once for each combination of other swept values.
+
+    Each search may train for the whole `sweep.budget`. Returns notes for the report.
+    """
     notes = (Search(trials, settings, seeds).run() for seeds in by_setting(starts))
     return [note for note in notes if note]

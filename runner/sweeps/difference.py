@@ -34,7 +34,7 @@ def _shown_settings(trial: Trial) -> Json:
 
 
 def _setting_differences(runs: list[Run], trials: list[Trial]) -> dict[str, list[Any]]:
-    """Returns the settings that differ. Files count by content and not by path, as in the id."""
+    """Returns the recipe keys on which two runs differ, comparing files by content, not path."""
     first, second = map(_shown_settings, trials)
     differences = _differing(first, second)
     first_identity, second_identity = (run.identity for run in runs)

@@ -45,7 +45,10 @@ class Result:
 
 
 def multirun(arguments: Sequence[str], task: Task) -> Any:
-    """Starts a Hydra multirun and returns its sweeper's result. The default one calls `drive`."""
+    """Starts a Hydra multirun and returns its sweeper's result.
+
+    The runner's own sweeper, which is the default, calls `drive`.
+    """
     library = Library(task.request.config_dir)
     lines = [hydra_line(override, library) for override in parse_overrides(arguments)]
     # Launchers log to stdout, which is for results.
@@ -61,7 +64,7 @@ def multirun(arguments: Sequence[str], task: Task) -> Any:
 def drive(arguments: list[str], task: Task, context: Any, config: Any) -> Result | Run:
     """Runs a sweep in local workers or through the configured Hydra launcher.
 
-    If the task is a single run for a launcher, that run is returned in place of a sweep's result.
+    If `task` only sends one run to a launcher, that run is returned in place of a sweep's result.
     """
     space = read_space(arguments, task.request.config_dir)
     if uses_launcher(config.hydra):
@@ -111,7 +114,7 @@ def _sweep(trials: Trials, task: Task) -> Result | Run:
 
 
 def _conclude(trials: Trials, folder: Path, notes: list[str]) -> Result:
-    """Ranks the trials, and writes the report while the winner is being merged."""
+    """Ranks the trials, and writes the report while the winner's adapter is being merged."""
     recipe = trials.space.first.recipe
     results = [entry.as_trial() for entry in trials.distinct]
     ranking = rank(results, recipe.sweep.metric, trials.space.keys)
@@ -130,7 +133,10 @@ def _conclude(trials: Trials, folder: Path, notes: list[str]) -> Result:
 
 
 def _export_winner(trials: Trials, winner: Trial, folder: Path) -> None:
-    """Writes the winner's recipe as `best.yaml`, and merges or repairs its exports if needed."""
+    """Writes the winning trial's recipe as `best.yaml`, and merges its adapter if `merge` is set.
+
+    The winner's saved adapter or model is also rebuilt if it is damaged.
+    """
     space = trials.space
     run = Run(Path(str(winner.summary.path)))
     entry = next(entry for entry in trials.distinct if entry.run == run)

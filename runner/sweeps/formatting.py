@@ -57,7 +57,10 @@ def score_text(score: float | None) -> str:
 
 
 def mean_text(group: Group) -> str:
-    """Returns a group's mean score as text, with the standard deviation if it has several seeds."""
+    """Returns a configuration's mean score as text, with the standard deviation over its seeds.
+
+    With only one seed, no standard deviation is shown.
+    """
     spread = "" if group.spread is None else f" ± {score_text(group.spread)}"
     return score_text(group.mean) + spread
 

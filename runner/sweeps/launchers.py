@@ -28,7 +28,7 @@ from runner.system.console import count, log, screen
 
 @dataclass(frozen=True)
 class Job:
-    """One call that trains a recipe as far as its request asks: to a pause, or to the end."""
+    """A callable that trains one recipe, either up to a step where it pauses or to the end."""
 
     recipe: Recipe
     request: Request
@@ -180,7 +180,7 @@ class HydraLauncher:
                 report(number, outcome)
 
     def _launch_despite_deaths(self, jobs: list[Job]) -> list[Run | RunnerError]:
-        """Returns each job's outcome, even if one job dies and makes the launcher raise."""
+        """Returns each job's run or error, even if one job crashes and the launcher raises."""
         try:
             return self._launch(jobs)
         except Exception as error:

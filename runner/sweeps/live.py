@@ -17,7 +17,10 @@ from runner.system.console import printable
 
 
 def _latest(metrics: list[dict[str, Any]], name: str, step: int) -> str:
-    """Returns the last logged value of `name` as text, with its step unless that is `step`."""
+    """Returns metric `name`'s last value as text, for the sweep's progress table.
+
+    The step at which it was logged is added, unless that is the trial's current `step`.
+    """
     row = next((row for row in reversed(metrics) if name in row), None)
     if row is None:
         return ""

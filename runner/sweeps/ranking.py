@@ -40,13 +40,13 @@ class Ranking:
 
     metric: Metric
     groups: list[Group]
-    """The trials, with the seeds of one setting grouped together, best first."""
+    """The trials, best first, in groups whose members differ only in their seed."""
     refusal: str | None
     """The message that says why there is no winner, or None if there is one."""
     swept: Sequence[str] = ()
     """The keys that the sweep varied."""
     notes: list[str] = field(default_factory=list)
-    """Sentences that qualify the verdict, such as that the winner lies on the grid's edge."""
+    """Caveats on the ranking, such as that the winner has the largest learning rate tried."""
 
     @property
     def trials(self) -> list[Trial]:
@@ -58,12 +58,12 @@ class Ranking:
 
     @cached_property
     def differing(self) -> list[str]:
-        """Returns the keys that affect results and differ between the trials."""
+        """Returns the recipe keys that affect results and differ between the trials."""
         return differing_keys(self.trials)
 
     @cached_property
     def label_keys(self) -> list[str]:
-        """Returns the keys to label trials with: the swept ones, and any more that they need.
+        """Returns the recipe keys to label trials with: swept ones, and any that tell more apart.
 
         Not every differing key is used, because swapping a Hydra config group changes many.
         """
@@ -77,16 +77,19 @@ class Ranking:
 
     @cached_property
     def rivals(self) -> list[Group]:
-        """Returns the finished groups with a score, other than the winner's.
+        """Returns the finished, scored configurations other than the winner, each with its seeds.
 
-        Paused trials are no rivals, because they were scored at an earlier step.
+        Paused trials are left out, because they were scored before the end of training.
         """
         others = [] if self.refusal else self.groups[1:]
         return [group for group in others if group.status == "finished" and group.scores]
 
     @cached_property
     def comparisons(self) -> list[Comparison]:
-        """Returns the comparison of the winner's group with each of `rivals`, in their order."""
+        """Returns the winner's significance test against each other finished configuration.
+
+        The tests are in the order of `rivals`.
+        """
         if not self.rivals:
             return []
         winner = self.groups[0].measurement(self.metric)
@@ -96,9 +99,12 @@ class Ranking:
 
     @cached_property
     def ties(self) -> list[tuple[Group, bool | None]]:
-        """Returns each rival with whether it is tied with the winner, or None if that is unknown.
+        """Returns each other finished configuration with whether it ties with the winner.
 
-        Two groups are tied unless their gap stands out from both the rows' and the seeds' noise.
+        That is None where it cannot be tested.
+
+        Two configurations tie unless their gap in score exceeds both the sampling noise of the
+        held-out rows and the variation between seeds.
         """
         return [
             (rival, _IS_TIED.get(comparison.verdict))
@@ -199,7 +205,10 @@ def _group_seeds(trials: Sequence[Trial], metric: Metric) -> list[Group]:
 
 
 def _assign_places(groups: list[Group], metric: Metric) -> None:
-    """Sorts the groups in place by progress and then score, and numbers those with a score."""
+    """Sorts the groups of seeds by how far they trained, then by score, and sets their `place`.
+
+    The list is sorted in place, and a group without a score gets no place.
+    """
     # Accuracies are often equal. The loss then decides, if it can be compared.
     trials = [trial for group in groups for trial in group.trials]
     loss_breaks_ties = metric is LOSS or not obstacle_to_ranking(trials, LOSS)
@@ -218,7 +227,10 @@ def _mean_loss(group: Group) -> float:
 
 
 def _why_nothing_to_rank(groups: list[Group], metric: Metric) -> str | None:
-    """Returns a message if none of the sorted groups is finished and has a score, or else None."""
+    """Returns why there is no winner if no trial has finished with a score, or else None.
+
+    `groups` must already be sorted, best first.
+    """
     if not groups or groups[0].status != "finished":
         all_failed = groups and all(group.status == "failed" for group in groups)
         return "Every run failed." if all_failed else "No run has finished."

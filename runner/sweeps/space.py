@@ -56,7 +56,7 @@ class Space:
     """The command-line overrides that all trials share."""
     axes: list[Axis]
     first: Composed
-    """The recipe at each axis's first value. Its `sweep` and `hydra` settings apply to all."""
+    """The recipe at each swept key's first value. Its `sweep` and `hydra` apply to all trials."""
     compose: Composer
 
     @property
@@ -68,15 +68,16 @@ class Space:
         return list(dict.fromkeys(keys))
 
     def grid(self) -> list[Point]:
-        """Returns every combination of the axes' values. Refuses an axis that is an interval."""
+        """Returns every combination of the swept values. Refuses a continuous `interval()`."""
         if ranges := [axis.key for axis in self.axes if axis.interval]:
             raise UserError(f"{ranges[0]}: an interval needs sweep=tpe.")
         return list(itertools.product(*(axis.overrides() for axis in self.axes)))
 
     def corners(self) -> list[Point]:
-        """Returns a point for each choice and each end of an interval, varying one axis at a time.
+        """Returns a trial's overrides for each swept value and interval end, one key at a time.
 
-        A TPE sweep checks these before it starts, as it cannot know its trials in advance.
+        The other keys stay at their first values. A TPE sweep checks these trials before it starts,
+        as it cannot know its real ones in advance.
         """
         start = [axis.overrides()[0] for axis in self.axes]
         points = [
@@ -108,9 +109,10 @@ def read_space(arguments: Sequence[str], config_dir: Path | None) -> Space:
 
 
 def _recipe_axes(composed: Composed, overridden_keys: set[str]) -> list[Axis]:
-    """Returns the axes that the recipe lists, except for keys that the command line overrides.
+    """Returns the keys and values that the recipe sweeps, except keys set on the command line.
 
-    Under `sweep=auto`, lists of rates and ranks are left out too, and `composed` gets a notice.
+    Under `sweep=auto`, lists of learning rates and LoRA ranks are left out too, and a notice that
+    says so is added to `composed`.
     """
     listed = dict(composed.hydra.sweeper.get("params") or {}) | composed.recipe.sweep.over
     if composed.recipe.sweep.kind == "auto":

@@ -1,4 +1,4 @@
-"""Successive halving and TPE, which compare trials at pauses (rungs) and stop the weak ones."""
+"""Successive halving and TPE, which pause trials at set steps (rungs) and stop the weak ones."""
 
 import math
 from collections.abc import Iterable
@@ -45,7 +45,8 @@ def _planned_measurement(recipe: Recipe, metric: Metric) -> Measurement:
 def require_comparable_recipes(entries: list[Entry]) -> None:
     """Refuses, before any training, trials whose recipes show that they cannot be compared.
 
-    A difference that shows only in the tokens, as from `data.max_length`, is found at a rung.
+    A difference that shows only after tokenizing, as from `data.max_length`, is found later, when
+    the trials first pause to be compared.
     """
     first = entries[0].recipe
     if first.sweep.metric == "auto":
@@ -67,7 +68,7 @@ def require_comparable_recipes(entries: list[Entry]) -> None:
 
 
 def _require_comparable_scores(trials: Trials, entries: list[Entry]) -> None:
-    """Stops the sweep at a rung if the entries' scores in its metric cannot be compared."""
+    """Raises `UserError` if the trials' scores so far in `sweep.metric` cannot be compared."""
     settings = trials.space.first.recipe.sweep
     metric = _metric_for(trials, settings.metric)
     if reason := why_not_ranked([entry.as_trial() for entry in entries], metric):
@@ -96,10 +97,10 @@ def _metric_for(trials: Trials, name: str) -> Metric:
 def costs_at(
     trials: Trials, entries: list[Entry], share: float | None, name: str
 ) -> dict[Entry, float]:
-    """Returns each entry's score at a share of its schedule, signed so that lower is better.
+    """Returns each trial's score in metric `name` at a share of its steps, with lower as better.
 
-    A `share` of None means the end. A trial that an earlier command trained past that step without
-    scoring it there is left out.
+    A score in which higher is better is negated, and a `share` of None means the end. A trial that
+    a previous command trained past that step without scoring it there is left out.
     """
     metric = _metric_for(trials, name)
     costs = {}
@@ -115,7 +116,7 @@ def costs_at(
 
 
 def by_setting(entries: Iterable[Entry]) -> list[list[Entry]]:
-    """Groups the entries that differ only in their seed."""
+    """Groups the trials that differ only in their seed."""
     groups: dict[Point, list[Entry]] = {}
     for entry in entries:
         groups.setdefault(entry.point_without("seed"), []).append(entry)
@@ -123,10 +124,10 @@ def by_setting(entries: Iterable[Entry]) -> list[list[Entry]]:
 
 
 def _share_to_pause_at(entries: list[Entry], rung: float) -> float:
-    """Returns the share of the schedule at which to compare the entries for this rung.
+    """Returns the share of their training steps at which to pause and compare the trials.
 
-    That is the rung itself, unless an earlier command paused a trial later, but less than twice as
-    far. All trials then pause there, so that the stored one can compete.
+    That is the planned share, `rung`, unless a previous command paused a trial later, but less than
+    twice as far. All trials then pause there, so that the stored one can compete.
     """
     shares = [rung]
     for entry in entries:
@@ -147,7 +148,10 @@ def _share_to_pause_at(entries: list[Entry], rung: float) -> float:
 def _rank_at_rung(
     trials: Trials, entries: list[Entry], share: float, name: str
 ) -> list[list[Entry]]:
-    """Returns the entries that have a score at this rung, grouped by setting, best first."""
+    """Returns the trials that have a score at this share of their steps, best first.
+
+    Trials that differ only in their seed form one inner list, and are ranked by their mean.
+    """
     _require_comparable_scores(trials, entries)
     costs = costs_at(trials, entries, share, name)
     # Early on, many trials have the same accuracy. The loss then decides, if it can be compared.
@@ -165,7 +169,7 @@ def _rank_at_rung(
 
 
 def _at_next_higher_rate(leader: Entry, entries: list[Entry]) -> list[Entry]:
-    """Returns the entries, of any seed, with the leader's settings and the next higher rate."""
+    """Returns the trials of any seed that match `leader` but have the next learning rate up."""
     rates = {
         entry: entry.recipe.train.learning_rate
         for entry in entries
@@ -176,7 +180,7 @@ def _at_next_higher_rate(leader: Entry, entries: list[Entry]) -> list[Entry]:
 
 
 def halving(trials: Trials, settings: Halving) -> None:
-    """Trains all trials to the first rung, and only the best of each rung further."""
+    """Runs successive halving: at each share of the steps in `sweep.rungs`, only the best go on."""
     active = trials.distinct
     leader = None
     for rung in sorted(settings.rungs):
@@ -200,7 +204,7 @@ def halving(trials: Trials, settings: Halving) -> None:
 
 
 def _suggest(proposal: Any, axis: Axis) -> str:
-    """Returns the `key=value` override that an Optuna trial proposes for one axis."""
+    """Returns the `key=value` override that an Optuna trial proposes for one swept key."""
     interval = axis.interval
     if not interval:
         return f"{axis.key}={proposal.suggest_categorical(axis.key, axis.values)}"
@@ -214,9 +218,10 @@ def _suggest(proposal: Any, axis: Axis) -> str:
 
 
 def tpe(trials: Trials, settings: Tpe, at_a_time: int) -> None:
-    """Trains the trials that Optuna proposes, and stops those that are below the median at a rung.
+    """Trains the trials that Optuna's TPE sampler proposes, and prunes those worse than the median.
 
-    The search is seeded and stored runs are reused, so repeating it continues an interrupted sweep.
+    Trials are compared at each share of their steps in `sweep.rungs`. The search is seeded and
+    stored runs are reused, so repeating it continues an interrupted sweep.
     """
     import optuna
 

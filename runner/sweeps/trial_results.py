@@ -30,7 +30,7 @@ def is_number(value: Any) -> TypeGuard[float]:
 
 
 def canonical(value: Any) -> str:
-    """Returns a setting as text, so that lists and mappings can be compared and put in sets."""
+    """Returns a recipe value as JSON, so that lists and dicts can be compared and put in sets."""
     return json.dumps(float(value) if is_number(value) else value, sort_keys=True, default=str)
 
 
@@ -44,7 +44,10 @@ class Trial:
     metrics: list[dict[str, Any]]
     """The rows of the run's `metrics.jsonl`."""
     private: Sequence[str] = ()
-    """Texts that no report may show. They are already hidden in the settings and metrics."""
+    """The recipe's secret strings, which no report may show.
+
+    They are already masked in this trial's `settings` and `metrics`.
+    """
 
     def score(self, metric: Metric) -> float | None:
         """Returns the score to rank this trial by, or None if it has no finite one.
@@ -92,7 +95,10 @@ class Trial:
         }
 
     def measurement(self, metric: Metric) -> Measurement:
-        """Returns the trial's score in a metric, with all that is stored on how it was taken."""
+        """Returns the trial's score in a metric, with the data, tokenizer and objective behind it.
+
+        These facts decide whether the score can be compared with another run's.
+        """
         summary = self.summary
         lineage = summary.lineage or Lineage()
         score = summary.scores.get(metric.name)
@@ -115,7 +121,7 @@ class Trial:
 
 
 def _row_scores_at_pause(run: Run) -> RowScores:
-    """Reads a paused run's row scores from its checkpoint, as it has no `row_scores.json` yet."""
+    """Reads a paused run's per-row scores from its checkpoint, as `row_scores.json` comes later."""
     state = read_json(checkpoints.last_checkpoint(run) / checkpoints.STATE) or {}
     with suppress(ValueError):
         return RowScores.model_validate(state.get("row_scores"))
@@ -128,9 +134,9 @@ class Group:
 
     trials: list[Trial]
     scores: list[float]
-    """Each trial's score in the ranking's metric. It is empty if the group has none."""
+    """Each seed's score in the metric that trials are ranked by. It is empty if they have none."""
     place: int | None = None
-    """The group's rank, from 1. It is None if the group has no score that can be compared."""
+    """These trials' place in the ranking, from 1, or None if they have no comparable score."""
 
     @property
     def best(self) -> Trial:
@@ -151,14 +157,14 @@ class Group:
         return statistics.stdev(self.scores) if len(self.scores) > 1 else None
 
     def measurement(self, metric: Metric) -> Measurement:
-        """Returns the scores of all seeds in the ranking's metric, as one side of a comparison."""
+        """Returns all seeds' scores in the metric, as one side of a significance test."""
         rows = [trial.row_scores.rows.get(metric.name, []) for trial in self.trials]
         best = self.best.measurement(metric)
         return replace(best, scores=self.scores, rows=rows if all(rows) else [])
 
 
 def settings_of(recipe: Recipe) -> dict[str, Any]:
-    """Returns the recipe's settings by dotted key, with its private texts hidden."""
+    """Returns the recipe's settings by dotted key, with the secrets under `private` masked."""
     return hide(recipe.private, flatten(recipe_settings(recipe.replace(private=[]))))
 
 
@@ -181,7 +187,7 @@ def apart_from_seed(trial: Trial) -> str:
 
 
 def differing_keys(trials: Sequence[Trial]) -> list[str]:
-    """Returns the keys that affect results and do not have the same value in all trials."""
+    """Returns the recipe keys that affect results and do not have the same value in all trials."""
     # A trial that failed before it had a folder may know only some of its settings.
     known = [(trial.deciding_settings, trial.summary.id is not None) for trial in trials]
 
@@ -197,7 +203,7 @@ def differing_keys(trials: Sequence[Trial]) -> list[str]:
 
 
 def distinguishing_keys(trials: Sequence[Trial], candidates: Iterable[str]) -> list[str]:
-    """Returns each candidate key that tells more trials apart than the keys before it do."""
+    """Returns each candidate recipe key that tells more trials apart than the keys before it do."""
 
     def distinct_trials(keys: list[str]) -> int:
         return len({canonical([trial.settings.get(key) for key in keys]) for trial in trials})

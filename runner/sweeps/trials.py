@@ -1,4 +1,4 @@
-"""Checks all trials of a sweep before any starts, and then trains them to a given point."""
+"""Checks all trials of a sweep before any starts, then trains them to a share of their steps."""
 
 import logging
 import sys
@@ -59,8 +59,10 @@ class Entry:
     point: Point
     resolved: ResolvedRecipe
     run: Run | None
-    """The trial's run. Under a launcher it is None until the job has returned, because the id
-    depends on the hardware that the job gets."""
+    """The trial's run. Under a Hydra launcher it is None until the job has returned.
+
+    That is because the run id depends on the hardware that the job gets.
+    """
     error: str | None = None
     """The first line of the error that the trial failed with, if it did."""
     diverged: bool = False
@@ -86,7 +88,10 @@ class Entry:
         return tuple(override for override in self.point if override.partition("=")[0] not in keys)
 
     def satisfies(self, request: Request) -> bool:
-        """Returns whether the stored run is undamaged, and trained and scored as far as asked."""
+        """Returns whether the trial's saved run is intact, and as far along as `request` asks.
+
+        It must be both trained and scored that far.
+        """
         if not (
             self.run and request.is_met_by(self.run) and recovery.records_are_intact(self.resolved)
         ):
@@ -114,9 +119,9 @@ class Trials:
     request: Request
     launcher: Workers | HydraLauncher
     entries: dict[Point, Entry] = field(default_factory=dict)
-    """The registered trials by their swept values. Several points may share one entry."""
+    """The sweep's trials by their swept values. Values that give the same run id share a trial."""
     _stages: dict[str, Run] = field(default_factory=dict)
-    """The earlier stages that this command has trained as bases, by their recipe as JSON."""
+    """The runs that this command trained as the trials' base models, by their recipe as JSON."""
     _first_trials: list[ResolvedRecipe] = field(default_factory=list)
     """The trials of the first call of `prepare`, whose ids name the sweep's folder."""
 
@@ -127,7 +132,7 @@ class Trials:
 
     @property
     def distinct(self) -> list[Entry]:
-        """Returns each registered trial once, even if several points resolve to its run."""
+        """Returns each trial once, even if several combinations of swept values give its run id."""
         return list(dict.fromkeys(self.entries.values()))
 
     @property
@@ -146,9 +151,10 @@ class Trials:
         return resolved
 
     def _new_entry(self, point: Point, resolved: ResolvedRecipe | PendingStage) -> Entry:
-        """Returns a point's entry, after training any earlier stage that is to be its base.
+        """Returns the trial for these swept values, after training its base model if need be.
 
-        Each stage is trained once, with the whole machine to itself.
+        The base model needs training if it is the output of another recipe. Each such recipe is
+        trained once, with the whole machine to itself.
         """
         while isinstance(resolved, PendingStage):
             key = resolved.stage.model_dump_json()
@@ -168,9 +174,10 @@ class Trials:
         return outcomes[0]
 
     def prepare(self, points: list[Point]) -> list[Entry]:
-        """Composes and checks each point's recipe, and returns the points' entries.
+        """Composes and checks one trial for each combination of swept values, and returns them.
 
-        The mistakes of all points are reported together, before any earlier stage is trained.
+        The mistakes of all trials are reported together, before any recipe that produces a trial's
+        base model is trained.
         """
         recipes: list[Recipe] = []
         resolved: dict[Point, ResolvedRecipe | PendingStage] = {}
@@ -222,7 +229,7 @@ class Trials:
             self.launcher.limit = recipes[0].sweep.workers or default_workers(recipes, peak_bytes)
 
     def register(self, entries: list[Entry]) -> list[Entry]:
-        """Adds the entries to the sweep and returns them. Points with one run id share an entry."""
+        """Adds the trials to the sweep and returns them. Trials with the same run id become one."""
         by_id = {entry.resolved.id: entry for entry in self.entries.values()}
         for entry in entries:
             registered = by_id.setdefault(entry.resolved.id, entry)
@@ -282,7 +289,7 @@ def _check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
 
 
 def _record(entry: Entry, outcome: Run | RunnerError) -> None:
-    """Stores a job's outcome in its trial's entry, and logs it."""
+    """Stores the run or the error that a training job ended with in its trial, and logs it."""
     if isinstance(outcome, Run):
         _record_run(entry, outcome)
     else:

@@ -44,7 +44,7 @@ def needs_own_process(recipe: Recipe) -> bool:
 
 
 def _work(job: Callable[[], T], recipe: Recipe, concurrent_jobs: int) -> T:
-    """Runs a job inside a worker, on its share of the cores and with the worker's loaded base."""
+    """Runs a job in a worker process, on its share of the cores, reusing any loaded base model."""
     with environment_variable(CONCURRENT_JOBS, str(concurrent_jobs)):
         if needs_own_process(recipe):
             return job()
@@ -75,10 +75,10 @@ class Workers:
     limit: int = 1
     """The most jobs that run at a time."""
     _idle: dict[int, _IdleWorker] = field(default_factory=dict)
-    """The waiting workers by their slot, which is a number below `limit` that picks their GPUs."""
+    """The idle workers by slot. A slot is a number below `limit` that picks a worker's GPUs."""
 
     def _gpu_environment(self, hardware: Hardware, slot: int) -> dict[str, str]:
-        """Returns the environment variables that restrict a slot's worker to its own GPUs."""
+        """Returns the environment variables that restrict worker number `slot` to its own GPUs."""
         if self.limit == 1 or hardware.device != "cuda":
             return {}
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -89,7 +89,7 @@ class Workers:
     def _start(
         self, job: Callable[[], Any], recipe: Recipe, slot: int, concurrent_jobs: int
     ) -> processes.Child:
-        """Gives the job to the slot's idle worker if that suits it, or else to a new worker."""
+        """Gives the job to idle worker number `slot`, or else to a new worker process."""
         hardware = recipe.hardware
         environment = self._gpu_environment(hardware, slot)
         work = partial(_work, job, recipe, concurrent_jobs)
@@ -115,7 +115,8 @@ class Workers:
     def ask(self, job: Callable[[], T], recipe: Recipe) -> T:
         """Runs a function in the first worker and returns its result, for work before the trials.
 
-        The first trial then finds the libraries imported and its plan made in that worker.
+        The first trial then reuses the libraries that this worker has imported, and the preparation
+        for training that it has done.
         """
         worker = self._start(job, recipe, slot=0, concurrent_jobs=1)
         outcome = self._finish(worker, recipe, slot=0)
@@ -127,7 +128,8 @@ class Workers:
         """Runs the jobs, at most `limit` at a time, and reports each outcome as it comes.
 
         The jobs that run together split the cores evenly, so a single job gets all of them. The
-        split is fixed for the whole call, so that no job's last bits depend on timing.
+        split is fixed for the whole call, so that no job's floating-point rounding depends on
+        timing.
         """
         slots = min(self.limit, len(jobs))
         waiting = deque(_longest_first(jobs))
