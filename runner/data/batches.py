@@ -36,7 +36,10 @@ class Batches:
         self._order = np.zeros(0, int)
 
     def rows(self, step: int) -> list[int]:
-        """Returns the row indices of a step, counted from 0. An epoch's last step may be short."""
+        """Returns the indices of the training rows in the batch of optimizer step `step`.
+
+        Steps are counted from 0. An epoch's last batch may be short.
+        """
         epoch, position = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
             self._epoch, self._order = epoch, self._epoch_order(epoch)
@@ -57,7 +60,10 @@ class Batches:
 
 
 def _balance(groups: Sequence[T], parts: int) -> list[list[T]]:
-    """Divides the groups into parts of similar size, by adding the longest to the emptiest."""
+    """Divides groups of examples into `parts` lists with similar numbers of tokens.
+
+    Each group, longest first, is added to the list that has the fewest tokens so far.
+    """
     bins: list[list[T]] = [[] for _ in range(parts)]
     loads = [0] * parts
     for group in sorted(groups, key=len, reverse=True):
@@ -68,12 +74,15 @@ def _balance(groups: Sequence[T], parts: int) -> list[list[T]]:
 
 
 def share_of(groups: Sequence[T], rank: int, ranks: int) -> list[T]:
-    """Returns the groups that one rank computes. The ranks get similar numbers of tokens."""
+    """Returns the groups of examples that one rank computes, balancing tokens between the ranks."""
     return _balance(groups, ranks)[rank]
 
 
 def packed_micro_batches(groups: Sequence[T], tokens_per_pass: int) -> list[list[T]]:
-    """Returns the fewest micro-batches within the limit, evenly sized, as small ones are slow."""
+    """Packs groups of examples into the fewest micro-batches of at most `tokens_per_pass` tokens.
+
+    The micro-batches are evenly sized, as small ones are slow. A longer group gets one to itself.
+    """
     parts = math.ceil(sum(min(len(group), tokens_per_pass) for group in groups) / tokens_per_pass)
     while True:
         micro_batches = _balance(groups, parts)
@@ -83,7 +92,7 @@ def packed_micro_batches(groups: Sequence[T], tokens_per_pass: int) -> list[list
 
 
 def padded_micro_batches(groups: Sequence[Group], tokens_per_pass: int) -> list[list[Group]]:
-    """Returns micro-batches of rows of similar length. Padding counts towards the token limit."""
+    """Batches examples of similar length, up to `tokens_per_pass` tokens including the padding."""
     micro_batches: list[list[Group]] = []
     for group in sorted(groups, key=lambda each: max(map(len, each.rows)), reverse=True):
         members = [*micro_batches[-1], group] if micro_batches else [group]
@@ -104,7 +113,7 @@ def share_prefixes(
     """Finds the prefixes that packed rows have in common, so that each is computed only once.
 
     The two results have an entry for every token of every row: whether the token is computed, and
-    its place among the computed tokens. Rows whose numbers are in `unshared` share nothing.
+    its index among the computed tokens. Rows whose indices are in `unshared` share nothing.
     """
     computed = []
     places: list[np.ndarray] = []
@@ -130,7 +139,7 @@ def share_prefixes(
 
 
 def further_inputs(rows: Sequence[Example]) -> dict[str, np.ndarray]:
-    """Concatenates the examples' further model inputs, such as `pixel_values`, by their names."""
+    """Concatenates the examples' extra `forward` arguments, such as `pixel_values`, by name."""
     names = dict.fromkeys(name for row in rows for name in row.inputs)
     return {
         name: np.concatenate([row.inputs[name] for row in rows if name in row.inputs])

@@ -1,4 +1,4 @@
-"""Renders a conversation as training texts in which each answer follows its serving prompt.
+"""Renders a conversation as training texts in which each answer follows its inference prompt.
 
 Consecutive answers share one text as long as each prompt extends the previous prompt and its
 answer. If the chat template rewrites earlier turns, as by dropping reasoning, a new text starts.
@@ -22,7 +22,7 @@ _WINDOW = 16
 
 @dataclass(slots=True)
 class Rendered:
-    """The training texts of one row, with counts of what could not be put into them."""
+    """The training texts of one conversation, with counts of the content that they leave out."""
 
     texts: list[tuple[str, list[Span]]] = field(default_factory=list)
     """Each training text, with the character ranges of the answers in it."""
@@ -33,7 +33,7 @@ class Rendered:
 
 
 class _WindowTooShort(Exception):
-    """Raised when the template's text for a turn depends on turns outside the rendered window."""
+    """Raised when rendering only a conversation's first and recent turns changes the text."""
 
 
 class _TrainingText:
@@ -48,7 +48,7 @@ class _TrainingText:
         """The latest answer. It is not in `pieces` yet, as the next prompt may shorten it."""
 
     def extend(self, previous_answer: str, between: str, turn: int, answer: Answer) -> None:
-        """Appends the previous answer and the text after it, and makes `answer` the latest."""
+        """Appends `previous_answer` and the prompt text `between`, and keeps `answer` for later."""
         self.spans.append((self.length, self.length + len(previous_answer)))
         self.pieces += [previous_answer, between]
         self.length += len(previous_answer) + len(between)
@@ -56,7 +56,7 @@ class _TrainingText:
         self.answer = answer
 
     def finished(self) -> tuple[str, list[Span]]:
-        """Returns the whole text, with the latest answer, and the answers' character ranges."""
+        """Returns the training text, with its last answer, and each answer's character range."""
         last = (self.length, self.length + len(self.answer.text))
         return "".join([*self.pieces, self.answer.text, self.answer.tail]), [*self.spans, last]
 
@@ -115,9 +115,10 @@ class _ConversationRenderer:
         return self._messages[turn]["role"] == role
 
     def _may_shrink(self, overflowing_turn: int, turn: int) -> bool:
-        """Returns whether the prompt for `turn` may be shorter than an earlier, too long prompt.
+        """Returns whether the prompt for `turn` may be shorter than a previous, overlong prompt.
 
-        That happens only at a user's turn after tool calls, where a template may drop reasoning.
+        The overlong prompt ended at `overflowing_turn`. A prompt shrinks only at a user's turn
+        after tool calls, where a template may drop reasoning.
         """
         return self._has_role(overflowing_turn, "tool") and self._has_role(turn - 1, "user")
 
@@ -126,7 +127,11 @@ class _ConversationRenderer:
         return messages[: min(turn, self._gap_start)] + messages[self._gap_end : turn]
 
     def _move_window(self, turn: int) -> str:
-        """Moves the window up to the answer before `turn`, and returns the prompt for `turn`."""
+        """Advances the window of turns that are rendered, and returns the new prompt for `turn`.
+
+        The window then has the turns before the first answer, and those from the answer before
+        `turn` onwards.
+        """
         self._gap_end = self._answers[max(bisect_left(self._answers, turn) - 1, 0)]
         return self._answer_in_window(turn).prompt
 
@@ -148,7 +153,7 @@ class _ConversationRenderer:
         return None
 
     def _without_window(self, turn: int, in_window: Answer) -> Answer:
-        """Returns the answer at `turn` as it is rendered after all the earlier turns."""
+        """Renders the answer at `turn` after all the turns before it, not just the recent ones."""
         if self._gap_end == self._gap_start:
             return in_window
         return self._format.answer(self._for_template[:turn], self._messages[turn], self._tools)
@@ -171,7 +176,10 @@ class _ConversationRenderer:
         return None
 
     def _finish(self, text: _TrainingText) -> None:
-        """Adds a text to the result, after checking that the window has not changed the text."""
+        """Stores a finished training text, after checking it against a rendering of all its turns.
+
+        Raises `_WindowTooShort` if skipping old turns to save time has changed the text.
+        """
         if text.spans and self._gap_end != self._gap_start:
             whole = self._without_window(text.turn, text.answer)
             if (whole.prompt, whole.text) != ("".join(text.pieces), text.answer.text):
@@ -179,7 +187,7 @@ class _ConversationRenderer:
         self._rendered.texts.append(text.finished())
 
     def _require_shown(self, start: int, turn: int, prompt: str) -> None:
-        """Raises `Unrenderable` if the prompt drops any message from `start` up to `turn`."""
+        """Raises `Unrenderable` if the rendered `prompt` lacks any of `messages[start:turn]`."""
         position = 0
         escaped_roles: set[str] = set()  # The template shows these roles, but alters their text.
         for index in range(start, turn):

@@ -52,7 +52,7 @@ def _without_reasoning(message: Message, content: str) -> Message:
 
 
 def _shows_reasoning(text: str, reasoning: str, content: str) -> bool:
-    """Returns whether rendered text holds the reasoning, beyond any copies of it in the content."""
+    """Returns whether the rendered `text` holds `reasoning` more often than `content` does."""
     reasoning = reasoning.strip()
     return bool(reasoning) and text.count(reasoning) > content.count(reasoning)
 
@@ -86,7 +86,10 @@ class ChatFormat:
             self._tail = after_content[len(after_content.rstrip()) :]
 
     def _find_stop_token(self, after_content: str) -> str | None:
-        """Returns the added token that ends an answer, given the template's text after one."""
+        """Returns the stop token in `after_content`, the chat template's text after an answer.
+
+        Only the tokenizer's added tokens count. The result is None if the text has none of them.
+        """
         candidates = [token for token in self._added_tokens if token in after_content]
         # A tag such as `</answer>` may come before an EOS that really ends every turn.
         through_eos = ANSWER + "".join(after_content.partition(self._eos)[:2])
@@ -208,7 +211,10 @@ class ChatFormat:
     def _forms_to_try(
         self, message: Message, reasoning: str, content: str, prompt: str
     ) -> list[Message]:
-        """Returns the forms in which to hand an answer to the template, in order of preference."""
+        """Returns variants of an assistant's message to try on the chat template, best first.
+
+        They differ in where the reasoning is: in its own field, in `<think>` tags, or left out.
+        """
         bare = _without_reasoning(message, content)
         if prompt.rstrip().endswith("</think>"):  # The prompt leaves no room for reasoning.
             return [bare]
@@ -222,9 +228,10 @@ class ChatFormat:
     def _after_open_reasoning(
         self, before: list[Message], bare: Message, reasoning: str, tools: Tools, prompt: str
     ) -> str | None:
-        """Returns a turn's text that continues and closes the reasoning that the prompt opens.
+        """Returns an answer's text for a prompt that opens a reasoning block, as with `<think>`.
 
-        Returns None if the prompt does not open any reasoning.
+        The text has the reasoning, the block's closing tag and the content. Returns None if the
+        prompt does not open any reasoning.
         """
         if field := self._reasoning_field:
             marked = bare | {field: THOUGHT}
@@ -292,9 +299,10 @@ class ChatFormat:
 
     @cached_property
     def _lead_in_history(self) -> str | None:
-        """The template's text between a prompt and an earlier answer's content.
+        """The text that the chat template writes before the content of a non-final answer.
 
-        It is None if a longer conversation does not start with that prompt.
+        It starts where the generation prompt ends, and is None if a longer conversation does not
+        start with that prompt.
         """
         prompt = self.prompt([QUESTION])
         if not self._history_probe.startswith(prompt):

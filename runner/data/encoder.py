@@ -42,13 +42,13 @@ class Encoded:
 
     @property
     def sides(self) -> "list[Encoded]":
-        """This example, followed by its rejected side if it belongs to a preference pair."""
+        """This example, followed by its rejected counterpart if it is in a preference pair."""
         return [self, self.rejected] if self.rejected else [self]
 
 
 @dataclass(slots=True)
 class EncodedRow:
-    """The tokenized examples that one row gives, with the findings that the user is warned of."""
+    """The tokenized examples of one data row, with what to warn of, such as skipped answers."""
 
     examples: list[Encoded]
     has_special_token: bool
@@ -106,7 +106,10 @@ class Encoder:
         return len(prompt) < self._limit or len(self._ids(prompt)) < self._limit
 
     def _render(self, row: Row) -> Rendered | BadRow:
-        """Returns a row's texts. A text has no answer ranges if all or none of it is trained."""
+        """Returns a data row's training texts, each with the character ranges of its answers.
+
+        A text has no ranges if all or none of it is trained. An unusable row gives a `BadRow`.
+        """
         if row.messages is None or self._format is None:
             return Rendered([(row.text or "", [])])
         if self._loss_on == "all" and row.masked_turns:
@@ -130,7 +133,10 @@ class Encoder:
         return rendered
 
     def _label(self, row: Row, rendered: Rendered, encodings: Iterator[Encoding]) -> EncodedRow:
-        """Builds a row's examples and their trained ranges, taking one encoding for each text."""
+        """Builds a row's examples, and marks the ranges of tokens that the loss is taken on.
+
+        It consumes one item of `encodings` for each text in `rendered`.
+        """
         contents = [message["content"] for message in row.messages or []] or [row.text]
         has_special_token = bool(self._special.pattern) and any(map(self._special.search, contents))
         result = EncodedRow([], has_special_token, rendered.left_out, rendered.too_long)
@@ -207,7 +213,7 @@ class Encoder:
 
 
 def _paired(row: Row, *sides: EncodedRow | BadRow) -> EncodedRow | BadRow:
-    """Joins a preference pair's chosen and rejected sides into one row, unless either is bad."""
+    """Joins a preference pair's chosen and rejected examples into one row, unless either is bad."""
     good = []
     for side in sides:
         if isinstance(side, BadRow):

@@ -30,7 +30,10 @@ def _truncated(row: Encoded, limit: int) -> Encoded:
 
 
 class Fitter:
-    """Applies `data.too_long` and `data.blocks` to examples, and records any loss in `counts`."""
+    """Fits examples to the length limit as `data.too_long` and `data.blocks` say.
+
+    The rows that it splits, truncates or drops, and the tokens lost, are counted in `counts`.
+    """
 
     def __init__(self, data: Data, limits: LengthLimits, counts: DataCounts) -> None:
         self._data = data
@@ -99,14 +102,14 @@ class Fitter:
         )
 
     def _drop_equal_pair(self, row: Encoded) -> list[Encoded]:
-        """Returns `[row]`, or an empty list for a preference pair whose two sides are equal."""
+        """Returns `[row]`, or `[]` if its chosen and rejected examples have the same tokens."""
         if row.rejected and row.rejected.ids == row.ids:
             self._counts.pairs_equal += 1
             return []
         return [row]
 
     def _add_to_block(self, row: Encoded) -> Iterator[Encoded]:
-        """Appends a text's tokens to the unfinished block, and yields each block that they fill."""
+        """Appends a text's tokens to those left over, and yields each full-length block."""
         source = self._block_source if self._open_block else row.source
         ids = self._open_block + row.ids
         limit = self._limits.text

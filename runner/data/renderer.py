@@ -74,7 +74,7 @@ def assistant_turn(content: str, **more: Any) -> Message:
 
 
 def tool_call_turn(number: int) -> Message:
-    """Returns an assistant's message that calls a dummy tool `number` times, for probing."""
+    """Returns an assistant's message with `number` dummy tool calls, to test a chat template on."""
     function = {"name": TOOL, "arguments": {"a": "b"}}
     calls = [
         {"id": f"abcd1234{n}", "type": "function", "function": function} for n in range(number)
@@ -95,7 +95,10 @@ def _dummy_tools(name: str) -> Tools:
 
 
 def _render_samples(source: str, variables: dict[str, Any]) -> None:
-    """Renders sample conversations that are long enough to expose a template's runaway cost."""
+    """Renders sample conversations, long enough to show if a chat template needs too much time.
+
+    Raises `MemoryError` if the template writes more than `MAX_ROW_BYTES` characters for one.
+    """
     question = QUESTION | {"content": "Hello " * 200}
     chat = [question, assistant_turn("Hello " * 200)] * 6
     call = tool_call_turn(1)
@@ -124,7 +127,7 @@ def _require_bounded(source: str, variables: tuple[tuple[str, Any], ...]) -> Non
 
 
 class Template:
-    """Renders a tokenizer's chat template, and probes which parts of a conversation it shows."""
+    """Renders a tokenizer's chat template, and tests which parts of a conversation it outputs."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         self.source: str = tokenizer.get_chat_template()
@@ -235,13 +238,13 @@ class Template:
 
     @cached_property
     def shows_tools(self) -> bool:
-        """Whether the template lists the available tools. It is also true if the probe fails."""
+        """Whether the chat template lists the available tools, or fails on a sample with tools."""
         text = self.probe([QUESTION], _dummy_tools(TOOL))
         return not text or TOOL in text
 
     @cached_property
     def _call_style(self) -> _CallStyle | None:
-        """The first form of tool calls that the template shows, or None if it shows none."""
+        """The first of `_CALL_STYLES` in which the chat template outputs tool calls, if any."""
         call = tool_call_turn(1)
         turns = [QUESTION, call, _tool_result(call, "done") | {"name": "other"}]
         for style in _CALL_STYLES:

@@ -106,7 +106,7 @@ class Scan:
 
     @property
     def unused_notice(self) -> str:
-        """The message that lists the unused fields.
+        """The warning that lists the fields of the data files that training does not use.
 
         For plain text it adds how to name the columns, as the data may be a table of labels.
         """
@@ -142,9 +142,10 @@ class Scan:
 def _read(
     data: Data, kind: RowKind, every_field: bool = False, note: Note = lambda text: None
 ) -> Iterator[tuple[int, Row | BadRow, int]]:
-    """Yields (source index, row, side of the split) for every row of `data.train` and `data.eval`.
+    """Yields (source index, row, split) for every row of `data.train` and `data.eval`.
 
-    The side is `UNDECIDED` unless `data.eval` is given or the row is a window of a series.
+    The split is `TRAINED` or `HELD_OUT` if `data.eval` is given or the row is a window of a time
+    series, and otherwise `UNDECIDED`.
     """
     for number, source in enumerate(map(data.complete, [*data.train, *(data.eval or [])])):
         side = UNDECIDED
@@ -166,7 +167,7 @@ def row_digest(row: Row) -> int:
 
 
 def _warn_of_left_out(source: Source) -> None:
-    """Warns of the files in a source's folder that are not read, with the reason for each."""
+    """Warns of the files in a data source's folder that are not read, with the reason for each."""
     left_out = source.listing().left_out
     by_reason: dict[str, list[str]] = {}
     for file, reason in left_out.items():
@@ -185,7 +186,7 @@ def first_notes(notes: list[str]) -> list[str]:
 
 
 class _Tally:
-    """Collects the hashes of the usable rows and the counts of the others as the data is read."""
+    """Collects the hashes of usable data rows, and counts bad or excluded rows, during reading."""
 
     def __init__(self, data: Data, kind: RowKind) -> None:
         self._seed = data.split_seed
@@ -243,7 +244,10 @@ class _Tally:
 
 
 def _write_scan(data: Data, kind: RowKind, folder: Path) -> None:
-    """Reads and splits the data, and writes the rows' sides, digests and findings to `folder`."""
+    """Reads the data, splits it into training and held-out rows, and caches the result in `folder`.
+
+    The result has each row's split and hashes, and the counts and warnings about the data.
+    """
     tally = _Tally(data, kind)
     for source_number, row, side in _read(data, kind, note=tally.notes.setdefault):
         tally.add(source_number, row, side)
@@ -302,9 +306,9 @@ def save_findings(folder: Path, data: Data, findings: dict[str, Any]) -> None:
 
 
 def load_findings(folder: Path, data: Data) -> tuple[dict[str, Any], dict[str, str]]:
-    """Returns the cached findings, and a map from old to new path for data files that have moved.
+    """Returns what `save_findings` cached, and a map from old to new path for moved data files.
 
-    The messages in the findings are updated to name the new paths.
+    The cached warnings about the data are updated to name the new paths.
     """
     names, findings = json.loads((folder / "findings.json").read_text())
     moved = {old: new for old, new in zip(names, _file_names(data), strict=True) if old != new}
@@ -324,7 +328,8 @@ def with_current_path(place: str, moved: dict[str, str]) -> str:
 def scan_data(recipe: Recipe) -> Scan:
     """Checks and splits the recipe's data, or loads that result from the cache.
 
-    No model is needed, so a bad row is found before any stage is trained or any weight is fetched.
+    No model is needed, so a bad row is found before any weights are downloaded, and before any
+    earlier recipe that makes this recipe's base model is trained.
     """
     recipe = pin_data(with_absolute_paths(recipe))
     data = recipe.data

@@ -37,10 +37,10 @@ def prompt_digest(row: Row) -> int:
 
 
 def split_key(row: Row, kind: RowKind, content_hash: int, prompt_hash: int, seed: int) -> int:
-    """Returns the seeded hash that orders a row for the split. Equal keys land on the same side.
+    """Returns the seeded hash of a row that decides whether it is trained on or held out.
 
-    The key follows from the row's content, so copies of a row stay together, and reordering the
-    file moves no row to the other side.
+    Rows with equal hashes go to the same split. The hash follows from the row's content, so copies
+    of a row stay together, and reordering the file moves no row to the other split.
     """
     if row.group is not None:
         return text_digest(f"{seed} {row.group}")
@@ -49,10 +49,11 @@ def split_key(row: Row, kind: RowKind, content_hash: int, prompt_hash: int, seed
 
 
 def decide_sides(sides: np.ndarray, keys: np.ndarray, share: float) -> None:
-    """Sets each `UNDECIDED` entry of `sides` in place, holding out about `share` of those rows.
+    """Sets each `UNDECIDED` row in `sides` to `TRAINED` or `HELD_OUT`, in place.
 
-    Rows with equal keys form a group. Whole groups are held out, from the lowest key upwards, and
-    at least one group is left for training.
+    About the fraction `share` of those rows is held out. Rows with equal hashes in `keys` form a
+    group. Whole groups are held out, from the lowest hash upwards, and at least one group is left
+    for training.
     """
     undecided = sides == UNDECIDED
     keys = keys[undecided]

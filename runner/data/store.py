@@ -61,7 +61,10 @@ class Group:
         return sum(len(row.targets) for row in self.rows)
 
     def parts(self, tokens: int) -> "list[Group]":
-        """Splits a divisible group into even parts of at most `tokens` tokens, or of one row."""
+        """Splits the examples evenly into groups of at most `tokens` tokens, or of one example.
+
+        A group stays whole unless it is `divisible`, which means that its loss is a plain sum.
+        """
         if not self.divisible or len(self) <= tokens:
             return [self]
         rows_per_part = max(1, tokens // max(map(len, self.rows)))
@@ -126,7 +129,7 @@ class StoredRows:
         return len(self.table)
 
     def __getitem__(self, index: int) -> Example:
-        """Returns the example at this index. For a preference pair, that is the chosen side."""
+        """Returns the example at this index. For a preference pair, that is the chosen example."""
         return self._example(index, _SIDES[0])
 
     def _example(self, index: int, side: tuple[str, str]) -> Example:
@@ -138,7 +141,7 @@ class StoredRows:
         return Example(input_ids, labels)
 
     def groups(self, indices: Iterable[int] | None = None) -> Iterator[Group]:
-        """Yields a group for each index, or for every row: one example, or both sides of a pair."""
+        """Yields each row at `indices`, or every row, as a group: one example or a DPO pair."""
         for index in range(len(self)) if indices is None else indices:
             yield Group(tuple(self._example(index, side) for side in self._sides))
 
@@ -150,7 +153,7 @@ class StoredRows:
         return np.array(self.table["row"].to_pylist(), int)
 
     def lengths(self) -> np.ndarray:
-        """Returns the lengths in tokens, as an array of shape (examples, sides)."""
+        """Returns each example's length in tokens, in shape (rows, 1), or (rows, 2) for pairs."""
         columns = (self.table[ids].chunks for ids, _ in self._sides)
         parts = ([np.diff(ids.offsets.to_numpy()) for ids in chunks] for chunks in columns)
         return np.stack([np.concatenate([np.zeros(0, int), *each]) for each in parts], 1)

@@ -1,4 +1,4 @@
-"""Chooses a run's chat template, and writes the recipe's settings into the template's text."""
+"""Chooses a run's chat template, and writes its arguments and system prompt into its text."""
 
 import json
 import re
@@ -131,7 +131,7 @@ def _fixed_date_macro(template: str, date: Any) -> str:
 def _with_settings(template: str, data: Data, system: Any) -> str:
     """Returns the template with `data.template_args`, a fixed date and a system prompt built in.
 
-    The settings are part of the template's text, so that any server builds the trained prompt.
+    They become part of the template's text, so that any server builds the same prompt as training.
     """
     lines = []
     for name, value in data.template_args.items():
@@ -152,12 +152,15 @@ def _with_settings(template: str, data: Data, system: Any) -> str:
 
 
 def without_settings(template: str) -> str:
-    """Returns a saved chat template as it was before a run's settings were written into it."""
+    """Returns a saved chat template without the arguments, date and system prompt a run added."""
     return template.rpartition(_SETTINGS_END + "\n")[2].replace(_FIXED_CLOCK, CLOCK)
 
 
 def _check_arguments(template: str, arguments: dict[str, Any]) -> None:
-    """Refuses a key of `data.template_args` that the template lacks, or that the rows supply."""
+    """Refuses a `data.template_args` key that the chat template lacks or that the data supplies.
+
+    The data supplies `messages`, `tools` and `add_generation_prompt`.
+    """
     code = " ".join(re.findall(r"\{[{%].*?[%}]\}", template, re.DOTALL))
     known = set(re.findall(r"[A-Za-z_]\w*", code))
     if CLOCK in code:
@@ -175,9 +178,10 @@ def _check_arguments(template: str, arguments: dict[str, Any]) -> None:
 def set_template(
     tokenizer: PreTrainedTokenizerFast, data: Data, keep_model_template: bool = False
 ) -> str:
-    """Gives the tokenizer the recipe's chat template and settings, and returns a display name.
+    """Sets the tokenizer's chat template from the recipe, and returns the template's display name.
 
-    With `keep_model_template`, `data.template` is ignored if the tokenizer has a template.
+    `data.template_args` and `data.system` are written into the template. With
+    `keep_model_template`, `data.template` is ignored if the tokenizer has a template.
     """
     name, chosen = choose_template(
         tokenizer, "auto" if keep_model_template else template_setting(data)
@@ -194,7 +198,7 @@ def set_template(
 
 
 def _system_content(template: Template, system: str) -> Any:
-    """Returns the system prompt in the form that the template takes, and checks that it shows."""
+    """Returns `data.system` as message content, and checks that the chat template outputs it."""
     turns = [{"role": "system", "content": system}, {"role": "user", "content": "Hello"}]
     with prefix_errors("data.system", Unrenderable):
         template.require_shown(turns, 0, None)

@@ -1,4 +1,4 @@
-"""Tokenizes the scanned rows into files that are cached by data, tokenizer and settings."""
+"""Tokenizes the checked and split data into files, cached by data, tokenizer and `data` keys."""
 
 import re
 from collections import Counter, deque
@@ -51,7 +51,11 @@ class TokenizedData:
 
     @property
     def row_capacity(self) -> int:
-        """The sequence length to prepare a model for, which may be far below its whole context."""
+        """The longest sequence to prepare the model for, which may be far below its context.
+
+        It is the number of tokens in the longest example, or the length limit for plain text if
+        that is more.
+        """
         longest = max(int(rows.lengths().max(initial=0)) for rows in (self.train, self.eval))
         return max(longest, self.limits.text)
 
@@ -70,7 +74,7 @@ def _chunks(rows: Iterator[ScannedRow]) -> Iterator[list[ScannedRow]]:
 
 
 def _encoded(scan: Scan, encoder: Encoder) -> Iterator[tuple[ScannedRow, EncodedRow | BadRow]]:
-    """Yields each scanned row with its tokens, in order.
+    """Yields each usable row of the data with its tokens, in order.
 
     Threads let the tokenizer work on one chunk of rows while Python reads and renders the next.
     """
@@ -97,7 +101,10 @@ def _write_tokens(
     counts: DataCounts,
     folder: Path,
 ) -> None:
-    """Writes the training and held-out examples and findings to `folder`, and fills `counts`."""
+    """Tokenizes the training and held-out rows into Arrow files in `folder`, with statistics.
+
+    The numbers of dropped, truncated and split rows are added to `counts`.
+    """
     data = scan.data
     bad = BadRows(data)
     train_writer = RowWriter(folder / "train.arrow", scan.kind)
@@ -151,7 +158,10 @@ def _write_tokens(
 def _require_rows(
     data: Data, source_sizes: list[int], eval_size: int, bad_rows: int, counts: DataCounts
 ) -> None:
-    """Raises if no example is left of the training data, of a weighted source or of `data.eval`."""
+    """Raises if dropping bad and overlong rows has left no training example.
+
+    It also raises if `data.eval`, or a training source with a sampling `weight`, has none left.
+    """
     empty = [source.path for source, size in zip(data.train, source_sizes, strict=True) if not size]
     lacks_training_rows = not any(source_sizes) or (empty and data.train[0].weight)
     if lacks_training_rows or (data.eval and not eval_size):
@@ -170,9 +180,10 @@ def tokenize_data(
     limits: LengthLimits,
     cache: Cache,
 ) -> TokenizedData:
-    """Tokenizes the scanned data, or loads its tokens from the cache.
+    """Tokenizes the rows that `scan_data` checked and split, or loads their tokens from the cache.
 
-    The tokenizer must already have its chat template. `template` is only that one's display name.
+    The tokenizer must already have its chat template. `template` is only the template's display
+    name.
     """
     counts = DataCounts(
         formats=scan.formats,
@@ -218,7 +229,7 @@ def _thinking_switch(template: str) -> str | None:
 
 
 def _reasoning_remedy(data: Data, template: str) -> str:
-    """Returns the override to suggest when the chat template leaves the data's reasoning out."""
+    """Returns the command-line override to suggest if the chat template drops reasoning."""
     if data.loss_on == "all":
         return "data.loss_on=responses"
     name = _thinking_switch(template)
@@ -230,7 +241,7 @@ def _reasoning_remedy(data: Data, template: str) -> str:
 def warn_about_rows(
     prepared: TokenizedData, scan: Scan, tokenizer: PreTrainedTokenizerFast
 ) -> None:
-    """Logs warnings about rows that were truncated, left out or are suspect, even if cached."""
+    """Warns of data rows that were truncated, dropped or look wrong, even if tokens are cached."""
     counts = prepared.counts
     data = scan.data
     limit = f"data.max_length={counts.max_length}"

@@ -43,7 +43,10 @@ def _without_secrets(value: Any) -> Any:
 
 
 def _publishable(private: list[str], value: Any) -> Any:
-    """Returns the value without the recipe's private values, credentials and absolute paths."""
+    """Returns the value without credentials, absolute paths and the strings in `private`.
+
+    Those are the recipe's values that must not be shared, such as environment variables.
+    """
     return _without_secrets(hide(private, value))
 
 
@@ -63,14 +66,19 @@ def _scores_part(summary: Summary) -> str:
 def _recipe_part(run: Run) -> str:
     """Returns the card's code block with the run's recipe.
 
-    The stored file is read without migration, so that an older release's card still matches.
+    The saved recipe is not upgraded to the current schema, so that a model card from an older
+    release does not count as edited by the user.
     """
     settings = unescape(read_yaml(run.path / RECIPE)) | {"private": []}
     return _fenced(to_yaml(escape(_publishable(run.private, settings))))
 
 
 def _front_matter(recipe: Recipe, lineage: Lineage, is_adapter: bool) -> dict[str, Any]:
-    """Returns the metadata that the Hub reads from a card. It names no private model or data."""
+    """Returns the model card's YAML metadata, which the Hub reads.
+
+    It leaves out a base model or data set whose name holds a credential, an absolute path or a
+    value from the recipe's `private` list, such as an environment variable's.
+    """
     public = partial(_publishable, recipe.private)
     metadata: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
@@ -120,7 +128,7 @@ def write_card(run: Run, summary: Summary, folder: Path) -> None:
 def is_edited(run: Run, folder: Path) -> bool:
     """Returns whether the user has edited the model card in `folder`.
 
-    The folder is an export of the run, or one that was set aside, such as `model.damaged_*`.
+    The folder is the run's `adapter/` or `model/`, or a renamed one such as `model.damaged_*`.
     """
     file = folder / CARD
     export = run.path / folder.name.partition(".")[0]

@@ -29,7 +29,7 @@ def _write(file: Path, content: Json) -> None:
 
 
 def save_weights(model: CausalLM, folder: Path, **options: Any) -> None:
-    """Calls `save_pretrained` with these options, and writes the generation config unchecked."""
+    """Calls `save_pretrained` with `options`, but does not validate the generation config."""
     # Transformers loads decoding settings that it refuses to save, such as an unused temperature.
     with blank_generation_config(model):
         model.save_pretrained(folder, **options)
@@ -63,9 +63,10 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerFast, folder: Path, origin: Pat
 
 
 def hide_base_in_adapter(folder: Path, private: list[str]) -> None:
-    """Hides private values in the base model's path, which PEFT writes to `adapter_config.json`.
+    """Masks the strings in `private` in the base model's path in `adapter_config.json`.
 
-    An adapter is meant to be shared, and loads without that path.
+    They are the recipe's values that must not be shared, such as environment variables. An adapter
+    is meant to be shared, and loads without that path.
     """
     file = folder / "adapter_config.json"
     if private and file.exists():

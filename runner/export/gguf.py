@@ -103,7 +103,7 @@ def _write(run: Run, tool: LlamaCpp, kind: str, folder: Path) -> None:
 
 
 def _write_grammar(choices: list[str], file: Path) -> None:
-    """Writes a GBNF grammar that allows only these answers, or deletes it if there are none."""
+    """Writes a GBNF grammar that allows only `choices` as answers, or deletes `file` if none."""
     if not choices:
         file.unlink(missing_ok=True)
         return
@@ -115,7 +115,7 @@ def _write_grammar(choices: list[str], file: Path) -> None:
 
 
 def _replace(run: Run, tool: LlamaCpp, kind: str, folder: Path, outdated: bool) -> None:
-    """Writes a new GGUF export to `folder`, and sets aside any earlier export that is there."""
+    """Writes a new GGUF export to `folder`. An export already there is kept under another name."""
     if kind not in CONVERTER_TYPES:
         tool.quantizer()  # A missing quantizer is reported before the slow merge and conversion.
     merge(run)
@@ -133,15 +133,19 @@ def _replace(run: Run, tool: LlamaCpp, kind: str, folder: Path, outdated: bool) 
 
 
 def _is_outdated(folder: Path) -> bool:
-    """Returns whether the folder has a generated Modelfile without the current revision line."""
+    """Returns whether a GGUF export was written by another version of the exporter.
+
+    The exporter's version number is in the last line of the Modelfile that it generates.
+    """
     text = (folder / MODELFILE).read_text(encoding="utf-8")
     return text.startswith("FROM ") and not text.endswith(f"{_REVISION_LINE}\n")
 
 
 def export_gguf(run: Run, quantize: str | None = None, llama_cpp: str | None = None) -> Path:
-    """Exports a finished run as GGUF, unless a current and intact export exists.
+    """Exports a finished run as GGUF, unless an undamaged export by this exporter version exists.
 
-    Returns the folder inside the run that holds the file, its Modelfile and any grammar of choices.
+    Returns the folder inside the run that holds the file, its Modelfile and any GBNF grammar that
+    restricts answers to the run's `data.choices`.
     """
     run.require_finished()
     folder = storage.inside(run.path, f"gguf-{quantize}" if quantize else "gguf")

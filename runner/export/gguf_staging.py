@@ -18,8 +18,9 @@ def tokens_to_hide(tokenizer: PreTrainedTokenizerFast) -> list[set[int]]:
     """Returns the sets of added token ids to hide from llama.cpp's converter, in the order to try.
 
     They range from no token to every added token that is not special. The base model's own added
-    tokens must stay visible, but a tokenizer does not record who added a token. The sets rely on
-    the tokens of `vocab.tokens`, from any stage, being unnormalized and seldom white space.
+    tokens must stay visible, but a tokenizer does not record who added a token. The sets assume
+    that the tokens which `vocab.tokens` added, in this run or in a run that it builds on, are
+    unnormalized and seldom white space.
     """
     plain = {n: token for n, token in tokenizer.added_tokens_decoder.items() if not token.special}
     verbatim = {number for number, token in plain.items() if not token.normalized}

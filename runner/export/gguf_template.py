@@ -1,4 +1,4 @@
-"""Adapts the chat template for a GGUF file, so that a server's variables change no prompt."""
+"""Adapts the chat template for a GGUF file, so that llama.cpp builds the prompts of training."""
 
 import json
 import re
@@ -26,8 +26,9 @@ _UNDEFINED = "undefined_in_training"
 def served_template(template: str, special_tokens: dict[str, Any]) -> str:
     """Returns the template with leading lines that reset its variables to their training values.
 
-    A server's own variables are made undefined again. The run's `data.template_args`, those of an
-    earlier stage and the template's own defaults then apply, just as they did in training.
+    The variables that llama.cpp always defines, such as `enable_thinking`, are made undefined
+    again. The run's `data.template_args`, those of any run that it builds on, and the template's
+    own defaults then apply, just as they did in training.
     """
     values = dict.fromkeys([*_SERVER_VARIABLES, "bos_token"], _UNDEFINED)
     for name, token in special_tokens.items():

@@ -42,9 +42,9 @@ def _control_tokens(
 ) -> set[int]:
     """Returns the ids of the tokens that llama.cpp should leave out of generated text.
 
-    `prompt` is a sample chat prompt, or None for a text model, which hides all special tokens. A
-    chat's answer keeps them in `generate`, so a chat hides only the stop tokens, BOS, EOS, PAD, UNK
-    and the special tokens in the prompt.
+    `prompt` is a sample chat prompt, or None for a text model, which hides all special tokens. The
+    `generate` command keeps special tokens in a chat model's answer, so a chat model hides only the
+    stop tokens, BOS, EOS, PAD, UNK and the special tokens in the prompt.
     """
     special = {n: t.content for n, t in tokenizer.added_tokens_decoder.items() if t.special}
     if prompt is None:

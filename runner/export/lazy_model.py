@@ -48,7 +48,7 @@ class LazyModel(TorchFunctionMode):
         self.model.tie_weights(recompute_mapping=False)
 
     def read(self, value: Any) -> Any:
-        """Returns the value with each placeholder, also in lists and tuples, read from disk."""
+        """Returns a tensor, list or tuple with each placeholder weight in it read from disk."""
         if type(value) in (list, tuple):
             return type(value)(map(self.read, value))
         if isinstance(value, torch.Tensor) and value in self._on_disk:
@@ -66,7 +66,7 @@ class LazyModel(TorchFunctionMode):
     def loaded_temporarily(
         self, module: torch.nn.Module, dtype: torch.dtype | None = None
     ) -> Iterator[None]:
-        """Gives the module real weights in a `with` block, and restores its former ones after."""
+        """Loads a module's weights from disk for a `with` block, then puts its former ones back."""
         before = {parameter: parameter.data for parameter in module.parameters()}
         for parameter in before:
             # With a dtype the weight is copied, so that changing it affects no other module.

@@ -60,7 +60,10 @@ def _go_if(condition: str, then: str, otherwise: str) -> str:
 
 
 def _prompt(format: ChatFormat, contents: list[str]) -> str:
-    """Renders a prompt from contents that are role markers, or returns "" if the template fails."""
+    """Renders a sample chat prompt, or returns "" if the chat template fails.
+
+    Each of `contents` is a marker string that stands for a system, user or assistant message.
+    """
     messages = [{"role": _ROLES[content.strip()], "content": content} for content in contents]
     try:
         return format.prompt(messages)
@@ -103,9 +106,10 @@ def _layout(format: ChatFormat, system: list[str]) -> _Layout | None:
 
 
 def _go_content(format: ChatFormat, marker: str, variable: str) -> str:
-    """Returns Go template code that prints `variable`, the content of a turn in the marker's role.
+    """Returns Go template code that prints `variable`, which holds a chat message's content.
 
-    The code trims white space wherever the run's chat template trims it for that role.
+    `marker` stands for the message's role. The code trims white space wherever the run's chat
+    template trims it for that role.
     """
     turns = [_SYSTEM, _USER] if marker == _SYSTEM else [_USER, _ASSISTANT, _USER]
     plain = _prompt(format, turns)
@@ -130,7 +134,10 @@ def go_template(format: ChatFormat, bos: str) -> str:
     with_system = _layout(format, [_SYSTEM]) or plain
 
     def part(name: str, system: str = "$.System", without: str = "") -> str:
-        """Returns Go code for one part of the layout, with or without a system prompt."""
+        """Returns Go template code for the fixed text between turns that `_Layout` calls `name`.
+
+        The code chooses between the text with a system prompt and the text without one.
+        """
         texts = getattr(with_system, name).removeprefix(without).split(_SYSTEM)
         then = _go_content(format, _SYSTEM, system).join(map(_go_string, texts))
         return _go_if(system, then, _go_string(getattr(plain, name).removeprefix(without)))

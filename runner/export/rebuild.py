@@ -1,7 +1,7 @@
 """Writes the exports that a finished run lacks, and replaces those that are damaged.
 
-A merged `model/` is made from `adapter/`. The export of the trained weights themselves is made from
-the last checkpoint. Torch is imported only if something has to be written.
+A merged `model/` is made from `adapter/`. An `adapter/`, or the `model/` of a run without an
+adapter, is made from the last checkpoint. Torch is imported only if something has to be written.
 """
 
 import shlex
@@ -44,9 +44,10 @@ def _trained_dir(run: Run) -> Path:
 
 
 def _require_sources(run: Run, folder: Path) -> None:
-    """Raises unless everything that the export `folder` is made from is available and unchanged.
+    """Raises unless the checkpoint, data or base model needed to rebuild `folder` is unchanged.
 
-    For a merged `model/`, a missing or damaged `adapter/` is rebuilt first.
+    They must also still be available. For a merged `model/`, a missing or damaged `adapter/` is
+    rebuilt first.
     """
     if folder == _trained_dir(run):
         checkpoints.final_weights(run)
@@ -80,7 +81,7 @@ def _fault(run: Run, folder: Path, reread: bool) -> str | None:
 
 
 def _restore_users_files(run: Run, aside: Path, folder: Path) -> None:
-    """Copies an edited card and added files from a damaged export to the one that replaces it."""
+    """Copies the user's added files and edited model card from a damaged export to the new one."""
     for name in exports.added_files(aside):
         if not (folder / name).exists():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -92,7 +93,8 @@ def _restore_users_files(run: Run, aside: Path, folder: Path) -> None:
 def _write_export(run: Run, folder: Path, set_aside: Path | None) -> None:
     """Writes the export `folder` with its model card, and records it in the run's summary.
 
-    `set_aside` is the damaged export that it replaces, from which the user's files are copied.
+    `set_aside` is the renamed folder of the damaged export that it replaces, from which the user's
+    files are copied.
     """
     if folder == _trained_dir(run):
         log.info(f"Rebuilding {folder.name}/ from the last checkpoint.")
@@ -114,10 +116,10 @@ def _write_export(run: Run, folder: Path, set_aside: Path | None) -> None:
 
 
 def _ensure_export(run: Run, folder: Path, reread: bool = False) -> bool:
-    """Writes the export `folder` if it is missing or damaged, and returns whether it was.
+    """Writes `adapter/` or `model/` if it is missing or damaged, and returns whether it had to.
 
-    A damaged export is set aside only after checking that it can be replaced. With `reread`, every
-    file is hashed again, even if it seems untouched.
+    A damaged export is renamed to `*.damaged_*`, but only after checking that it can be replaced.
+    With `reread`, every file is hashed again, even if it seems untouched.
     """
     fault = _fault(run, folder, reread)
     if not fault:
@@ -150,7 +152,7 @@ def merge(run: Run) -> bool:
 
 
 def make_loadable(run: Run) -> None:
-    """Checks the exports that loading the run may use, and rebuilds them if necessary.
+    """Checks the run's `model/` or `adapter/` before it is loaded, and rebuilds it if necessary.
 
     An `adapter/` is checked only if there is no `model/`, or if the run is loaded in 4 bits.
     """
@@ -164,7 +166,7 @@ def make_loadable(run: Run) -> None:
 
 
 def repair(run: Run, reread: bool = False) -> list[Path]:
-    """Rebuilds the run's lost or damaged exports, and returns the folders that it rebuilt.
+    """Rebuilds the run's lost or damaged `adapter/` and `model/`, and returns the rebuilt folders.
 
     If an export cannot be rebuilt, that is only a warning as long as the other export is intact.
     """

@@ -54,7 +54,7 @@ def _merge_layer(layer: torch.nn.Module) -> Any:
 
 
 def _replay(layer: torch.nn.Module, call: Call) -> torch.Tensor:
-    """Returns the layer's output in float32 for recorded inputs, cast to the layer's dtype."""
+    """Runs a layer on the recorded inputs in `call`, cast to its dtype. The output is float32."""
     args, kwargs = call
     dtype = next(layer.parameters()).dtype
 
@@ -115,7 +115,7 @@ class _Merger:
             return {key: tensor.to(self.shapes[key].dtype) for key, tensor in tensors.items()}
 
     def tensors(self, names: list[str]) -> dict[str, Any]:
-        """Returns the merged model's tensors with these names, and any others of their layers."""
+        """Returns the merged tensors in `names`, and any others of the same adapted modules."""
         tensors: dict[str, Any] = {}
         for name in names:
             if name in tensors:
@@ -129,7 +129,7 @@ class _Merger:
 
 
 def _block_of(name: str) -> str:
-    """Returns the name of the numbered block, or else of the module, that a tensor belongs to.
+    """Returns the name of a tensor's transformer block, such as `model.layers.3.`, or its module.
 
     A block stays in one shard, because saving may join or split its tensors.
     """
@@ -206,7 +206,7 @@ def _read_back(
     scratch: str,
     expected: Checksums,
 ) -> Any:
-    """Checks the saved model's tensors against `expected`, and returns its logits for a probe."""
+    """Checks the saved model's tensor checksums, and returns its logits for a short, fixed text."""
     lazy = LazyModel(loader.folder_settings(folder, recipe), dtype, scratch, text_only=False)
     tensors = lazy.model.state_dict(keep_vars=True)
     actual = {name: checksum(lazy.read(tensor)) for name, tensor in tensors.items()}

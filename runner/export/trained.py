@@ -77,8 +77,8 @@ def _read_back(
 def export_trained(plan: RunPlan, model: CausalLM, run: Run) -> dict[str, Verification]:
     """Writes and verifies `adapter/`, or `model/` if the run has no adapter.
 
-    Returns the verification under the folder's name. The weights of `model` are freed before the
-    export is read back, so that two copies are never in memory.
+    Returns a dict from the folder's name to how far the reloaded model's logits differ. The weights
+    of `model` are freed before the export is read back, so that two copies are never in memory.
     """
     recipe = plan.recipe
     tokenizer = plan.vocabulary.tokenizer
@@ -110,7 +110,7 @@ def export_trained(plan: RunPlan, model: CausalLM, run: Run) -> dict[str, Verifi
 
 
 def export_checkpoint(run: Run) -> Verification:
-    """Writes a finished run's trained export again from its last checkpoint, without training."""
+    """Rebuilds a run's `adapter/`, or `model/` if it has no adapter, from its last checkpoint."""
     recipe = run.recipe.replace(hardware=hardware_for(run.recipe))
     with runtime.configured(recipe.hardware):
         hub.fetch_weights(recipe.model)

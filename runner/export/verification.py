@@ -50,7 +50,7 @@ def compare_logits(
 
 
 def tokenizer_traits(tokenizer: PreTrainedTokenizerFast) -> Traits:
-    """Returns what saving must preserve of a tokenizer: vocabulary, template and sample results."""
+    """Returns a tokenizer's vocabulary, chat template and sample encodings, to verify a copy."""
     added = sorted(tokenizer.get_added_vocab(), key=tokenizer.convert_tokens_to_ids)
     texts = [_PROBE_TEXT, _AWKWARD_TEXT, *(f"{t}the {t} fox{t}s" for t in added[:20] + added[-20:])]
     encoded = tokenizer(texts).input_ids
@@ -71,7 +71,7 @@ def compare_tokenizers(folder: str, expected: Traits, actual: PreTrainedTokenize
 
 
 def checksum(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> int:
-    """Returns a CRC of the values in `dtype`, to compare two models without both in memory."""
+    """Returns a CRC of a tensor cast to `dtype`, to compare two models without both in memory."""
     total = 0
     for part in tensor.detach().flatten().split(_VALUES_AT_A_TIME):
         total = zlib.crc32(part.to("cpu", dtype).contiguous().view(torch.uint8).numpy(), total)

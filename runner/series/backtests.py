@@ -1,6 +1,7 @@
 """Scores forecasts against the true values, next to a naive and a seasonal naive baseline.
 
-Also records the windows that a run was trained on, so that a backtest can warn of an overlap.
+Also records the windows (slices of a series) that a run was trained on, so that a backtest can warn
+if it scores values from training.
 """
 
 import json
@@ -26,9 +27,9 @@ _VALUES_FOR_SEASON = 10_000
 
 
 def season_of(values: np.ndarray) -> int:
-    """Returns the length of a series' season in steps, or 1 if the series has no season.
+    """Returns the seasonal period of a time series in time steps, or 1 if it has none.
 
-    The season is the shortest lag at which the series repeats itself almost as well as at any lag.
+    The period is the shortest lag at which the series repeats itself almost as well as at any lag.
     """
     values = values[-_VALUES_FOR_SEASON:]
     lags = range(1, min(len(values) // 2, _LONGEST_SEASON + 1) + 1)
@@ -57,9 +58,9 @@ def _mean_deviation(changes: np.ndarray) -> float:
 
 
 def seasonal_naive(past: np.ndarray, horizon: int, season: int) -> np.ndarray:
-    """Forecasts each step as the latest known value at the same position in the season.
+    """Forecasts each time step as the latest known value a multiple of `season` steps before it.
 
-    If that position has only missing values, the latest known value of the series is used.
+    If all those values are missing, the latest known value of the series is used.
     """
     newest_first = past[::-1]
     latest = _first_known(newest_first)
@@ -75,10 +76,11 @@ def _first_known(values: np.ndarray) -> float | None:
 
 
 def score_forecast_windows(windows: Sequence[Window], forecasts: np.ndarray) -> Rows:
-    """Scores each window's forecast, given an array of shape (windows, steps, quantiles).
+    """Scores forecasts of shape (windows, steps, quantiles) against the series' true values.
 
-    The scores are the absolute errors of the median and of two naive baselines, and the band's
-    coverage. For each, returns one [sum, count] per window, taken over its known true values.
+    A window is a point in a series from which a forecast starts. The scores are the absolute errors
+    of the median and of two naive baselines, and the coverage of the 80% prediction interval. For
+    each score, returns one [sum, count] per window, taken over its known true values.
     """
     rows: Rows = {name: [] for name in (FORECAST_ERROR, *FORECAST_COMPANIONS)}
     horizon = forecasts.shape[1]
@@ -105,16 +107,17 @@ def _training_digests(scan: Scan) -> list[int]:
 
 
 def remember_trained_windows(run: Run, scan: Scan) -> None:
-    """Saves the hashes of a series run's training windows in the run's folder.
+    """Saves hashes of the time-series slices that a run is trained on, in the run's folder.
 
-    A backtest needs them even after the training file has grown or has been deleted.
+    A backtest needs them to warn if it scores values from training, even after the training file
+    has grown or has been deleted.
     """
     if "series" in scan.formats:
         storage.write_text(run.path / TRAINED_WINDOWS, json.dumps(_training_digests(scan)))
 
 
 def trained_windows(run: Run) -> set[int] | None:
-    """Returns the hashes of the windows that a run was trained on, or None if they are unknown.
+    """Returns hashes of the time-series slices that a run was trained on, or None if unknown.
 
     A run of the first release did not save them, so they are computed from its data files, provided
     that those have not changed.
@@ -129,9 +132,10 @@ def trained_windows(run: Run) -> set[int] | None:
 
 
 def count_trained(values: np.ndarray, first: int, codec: SeriesCodec, trained: set[int]) -> int:
-    """Counts the known values from index `first` on that lie in a window that was trained on.
+    """Counts the non-missing values in `values[first:]` that the run saw in training.
 
-    `trained` holds hashes of the windows' text, so a window is recognised in any file.
+    `trained` holds hashes of the text of the training windows (slices of a series), so a window is
+    recognised in any file.
     """
     width = codec.settings.history + codec.settings.horizon
     was_trained = np.zeros(len(values), bool)

@@ -47,7 +47,7 @@ def calendar_of(times: Sequence[Time]) -> Calendar | None:
 
 
 def _in_largest_unit(times: list[Any]) -> _Numbering:
-    """Numbers the times in the largest unit that fits them all: months, days or microseconds."""
+    """Converts times to integers in the largest unit that fits: months, days or microseconds."""
     if isinstance(times[0], int):
         return times, int
     if len({time.time() for time in times}) > 1:

@@ -24,7 +24,7 @@ _GOLDEN_RATIO = 0.6180339887
 
 @dataclass(frozen=True, slots=True)
 class Scale:
-    """The min-max scaling of a window, which maps `minimum` to -0.5 and `minimum + span` to 0.5."""
+    """The min-max scaling of a time series: `minimum` maps to -0.5, and `minimum + span` to 0.5."""
 
     minimum: float
     span: float
@@ -41,7 +41,10 @@ class SeriesCodec:
 
     @staticmethod
     def scale(history: ArrayLike) -> Scale:
-        """Returns the scale that the known values of a history span. A constant one spans 1."""
+        """Returns the minimum and the range of a series' past values, for min-max scaling.
+
+        Missing values are ignored, and a constant series gets a range of 1.
+        """
         values = _require_no_infinity(history)
         known = values[~np.isnan(values)]
         if not known.size:
@@ -53,7 +56,7 @@ class SeriesCodec:
         return Scale(minimum, span or 1.0)
 
     def to_tokens(self, values: ArrayLike, scale: Scale) -> list[str]:
-        """Returns each value's token. A value beyond the bins gets that of the outermost bin."""
+        """Scales each value and returns its bin's token, or the outermost bin's if out of range."""
         low, high, bins = self.settings.low, self.settings.high, self.settings.bins
         with np.errstate(over="ignore"):
             scaled = (_require_no_infinity(values) - scale.minimum) / scale.span - 0.5
@@ -63,7 +66,10 @@ class SeriesCodec:
         return [self.tokens[index] for index in indices.astype(int).tolist()]
 
     def text_of(self, window: NDArray[np.float64]) -> str:
-        """Returns the training text of a window: its values as tokens, scaled by its history."""
+        """Returns a slice of a series as training text, with one token for each value.
+
+        The values are min-max scaled by the first `data.series.history` of them.
+        """
         scale = self.scale(window[: self.settings.history])
         return self.settings.separator.join(self.to_tokens(window, scale))
 
@@ -128,7 +134,8 @@ def _spread_selection(total: int, wanted: int) -> Iterator[bool]:
     """Selects `wanted` of `total` items, and yields for each item whether it is selected.
 
     One item is taken from each of `wanted` equal ranges, and the last item is always among them.
-    The offset within a range varies, because a fixed step could always hit one point of a season.
+    The offset within a range varies, because a fixed stride could always hit the same phase of a
+    seasonal series.
     """
     edges = np.linspace(0, total, min(wanted, total) + 1).round().astype(int).tolist()
     selected_from_end = {
@@ -141,9 +148,10 @@ def _spread_selection(total: int, wanted: int) -> Iterator[bool]:
 def _window_rows(
     series: NumberSeries, codec: SeriesCodec, trained: Sequence[int], held_out: Sequence[int]
 ) -> Iterator[tuple[Row | BadRow, bool]]:
-    """Yields a row for each window start in `trained` and `held_out`, with whether it is held out.
+    """Yields a text row for each sliding window of a series, with whether it is held out.
 
-    A window whose history has only missing values is skipped. If all are, one `BadRow` says so.
+    `trained` and `held_out` are the windows' start indices. A window whose history, the part before
+    the values to forecast, has only missing values is skipped. If all are, one `BadRow` says so.
     """
     values = np.array(series.values)
     history = codec.settings.history

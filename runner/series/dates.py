@@ -54,7 +54,7 @@ class DateFormat:
         return _time_text(fields, self.columns)
 
     def parse(self, text: str) -> Time | None:
-        """Returns the date or counter that the text spells, or None if it has another format."""
+        """Returns the date, or integer time such as a year, in `text`. None if it does not fit."""
         pattern = self.pattern
         if self.is_counter:
             match = re.fullmatch(re.escape(pattern.removesuffix("%n")) + r"(\d{1,18})(\.0)?", text)
@@ -102,8 +102,8 @@ class DateFormat:
 def find_date_formats(rows: list[Fields], taken: Sequence[str | None]) -> list[DateFormat]:
     """Returns every format that fits the first column of dates in a sample of a table's rows.
 
-    If no column holds dates, returns the format of the first counter column, or an empty list. The
-    columns in `taken` are not considered.
+    If no column holds dates, returns the format of the first column of integer times, such as years
+    or step numbers, or an empty list. The columns in `taken` are not considered.
     """
     all_columns = dict.fromkeys(name for row in rows for name in row)
     free_columns = [name for name in all_columns if name not in taken]
@@ -128,7 +128,7 @@ def _candidate_columns(columns: list[str]) -> Iterator[tuple[str, ...]]:
 
 
 def _fitting_formats(columns: tuple[str, ...], rows: list[Fields]) -> list[DateFormat]:
-    """Returns the formats in which these columns give a time for more than half of the rows."""
+    """Returns the date formats that parse these columns in more than half of the rows."""
     texts = [_time_text(row, columns)[:60] for row in rows]
     patterns: list[str] = []
     for text in texts[:2]:
@@ -143,7 +143,7 @@ def _fitting_formats(columns: tuple[str, ...], rows: list[Fields]) -> list[DateF
 
 
 def _candidate_patterns(text: str, column: str) -> Iterator[str]:
-    """Yields the date and counter patterns worth trying, given one cell of the named column."""
+    """Yields the patterns of dates or integer times worth trying on `text`, a cell of `column`."""
     yield "iso"
     if _parse_iso(text):
         return

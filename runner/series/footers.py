@@ -17,9 +17,10 @@ def split_footer(
     value_column: str,
     date_formats: list[DateFormat],
 ) -> tuple[list[Record | BadRow], list[Record | BadRow]]:
-    """Splits a table's records into its data and its footer, without the blank rows between them.
+    """Splits a table's rows into its data and its footer of notes and totals.
 
-    `sample` holds rows that have a value, which show what the first cell of a data row looks like.
+    Blank rows between the two are dropped. `sample` holds rows that have a value, which show what
+    the first cell of a data row looks like.
     """
     # The sample's last rows may belong to the footer themselves.
     data_shapes = {_shape(row_label(record)) for record in sample[:-3]}

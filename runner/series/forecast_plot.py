@@ -16,9 +16,10 @@ _MAX_SERIES = 12
 
 
 def plot(path: Path, series: list[NumberSeries], forecasts: np.ndarray, history: int) -> None:
-    """Saves an image with one panel per series: its recent values, its forecast and the 80% band.
+    """Saves a plot of each series' recent values, its forecast and the 80% prediction interval.
 
-    `forecasts` has the shape (series, steps, quantiles). Only the first 12 series are shown.
+    `forecasts` has the shape (series, steps, quantiles). Each series has a panel, and only the
+    first 12 are shown.
     """
     if len(series) > _MAX_SERIES:
         log.warning(f"The plot shows the first {_MAX_SERIES} of {len(series):,} series.")

@@ -1,4 +1,7 @@
-"""Forecasts numeric series with a model, as a median and an 80% band on each series' own scale."""
+"""Forecasts time series with a model, as a median and an 80% prediction interval.
+
+The forecasts are in each series' own units.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -35,8 +38,9 @@ class _Path(SequenceState):
 
 
 class Forecaster:
-    """Forecasts by sampling paths, and pooling the model's whole distribution at each step.
+    """Forecasts a time series by sampling continuations (paths) of it from a language model.
 
+    At each time step, the paths' whole next-value distributions are pooled to give the quantiles.
     The samples are stratified over each step's distribution, so a few paths do the work of many.
     """
 
@@ -65,7 +69,11 @@ class Forecaster:
         self._separator_ids = tokenizer(two_values, add_special_tokens=False).input_ids[1:-1]
 
     def forecast(self, pasts: Sequence[ArrayLike], horizon: int, title: str = "") -> np.ndarray:
-        """Returns the band's low end, the median and the high end, in shape (pasts, horizon, 3)."""
+        """Forecasts the next `horizon` values of each series, given its known values in `pasts`.
+
+        The result has the shape (series, horizon, 3). Its last axis holds the 10%, 50% and 90%
+        quantiles: the median between the ends of the 80% prediction interval.
+        """
         forecasts: list[np.ndarray] = []
         block_size = max(1, _PATHS_AT_A_TIME // self._samples)
         progress = RowProgress(title, "forecasting", len(pasts))
@@ -96,7 +104,11 @@ class Forecaster:
         return np.concatenate(parts, 1)
 
     def _continue(self, histories: list[np.ndarray], quantiles: np.ndarray) -> np.ndarray:
-        """Returns, per history and step, the sampled value and then the values at `_LEVELS`."""
+        """Samples one continuation of each series in `histories`, at the given `quantiles`.
+
+        For each series and time step, the result has the sampled value, followed by the values of
+        the model's distribution at the quantiles in `_LEVELS`.
+        """
         codec = self._codec
         scales = list(map(codec.scale, histories))
         texts = [

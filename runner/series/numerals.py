@@ -17,7 +17,7 @@ from runner.errors import UserError
 
 
 def decimal_mark(cells: Iterable[tuple[str, Any]]) -> str:
-    """Returns the decimal mark, "." or ",", that a series uses, given (place, cell) pairs.
+    """Returns the decimal mark, "." or ",", that a series uses, given ("path:line", cell) pairs.
 
     Raises `UserError` if both marks occur, or if nothing shows what the comma in "1,234" means.
     """

@@ -70,7 +70,7 @@ def _file_series(
 
 
 def _with_visible_fields(record: Record | BadRow, ignored: frozenset[str]) -> Record | BadRow:
-    """Drops a record's ignored fields. A bare number or list becomes the field `values` first."""
+    """Drops a row's fields in `data.ignore`. A bare number or list becomes the field `values`."""
     if isinstance(record, BadRow):
         return record
     place, value = record
@@ -106,7 +106,7 @@ def _choose_columns(
 def _requested_column(
     path: str, field: Column, columns: list[str], requested: Mapping[Column, str]
 ) -> str | None:
-    """Returns the column that is requested for a field, or else one with the field's own name."""
+    """Returns the column that `data.columns` names for `field`, or else one called `field`."""
     column = next(iter(find_column(requested.get(field, field), columns)), None)
     if field in requested and not column:
         raise no_such_column(path, field, requested[field], columns)
@@ -114,7 +114,10 @@ def _requested_column(
 
 
 def _only_numeric_column(path: str, rows: list[Fields], columns: list[str]) -> str:
-    """Returns the one column with lists of numbers, or else the one with numbers, or raises."""
+    """Returns the table's only column of lists of numbers, or else its only column of numbers.
+
+    Raises `UserError` if there is no such column, or if there are several.
+    """
     numeric = [name for name in columns if _mostly_numbers(_list_items(rows, name))]
     if not numeric:
         # A column without a name is the row index that pandas writes.
@@ -146,7 +149,8 @@ def _list_items(rows: list[Fields], column: str) -> Iterator[Any]:
 def _mostly_numbers(cells: Iterable[Any]) -> bool:
     """Returns whether at least half of the cells that are not missing are numbers.
 
-    Half is enough, so that a typo is reported and does not make another column the series.
+    Half is enough, so that a typo is reported and does not cause another column to be read as the
+    time series.
     """
     are_numbers = [is_number(cell) for cell in cells if not is_gap(cell)]
     return any(are_numbers) and sum(are_numbers) * 2 >= len(are_numbers)
@@ -230,7 +234,10 @@ def _series_in_column(
 def _read_entry(
     record: Record | BadRow, value_column: str, name_column: str | None, names_required: bool
 ) -> Entry | BadRow:
-    """Returns a table row as an `Entry`, or as a `BadRow` if it is a total or lacks a field."""
+    """Returns a table row as one value of a time series.
+
+    A row that holds a total or lacks a field gives a `BadRow`.
+    """
     if isinstance(record, BadRow):
         return record
     place, fields = record

@@ -15,7 +15,7 @@ from runner.system.console import count
 
 @dataclass(slots=True)
 class Entry:
-    """One table row of a series that runs down a column."""
+    """One table row of a time series that is stored as one value per row."""
 
     place: str
     """The place that the row was read from, as "path:line"."""
@@ -176,7 +176,7 @@ def _why_no_calendar(start: str, dated: list[tuple[Any, Entry]]) -> str:
 
 
 def _fill_missing_dates(entries: list[Entry], calendar: Calendar) -> list[Entry]:
-    """Returns the sorted entries with a NaN entry inserted for each date that has no row."""
+    """Returns a series' rows in date order, with a NaN value inserted for each missing date."""
     by_position = dict(zip(calendar.positions, entries, strict=True))
     filled: list[Entry] = []
     for position in range(calendar.positions[-1] + 1):

@@ -85,7 +85,8 @@ def _small_batches(stored_batches: Iterable[Any], columns: list[str]) -> Iterato
 def _batch_records(name: str, columns: list[str], batches: Iterable[Any]) -> Records:
     """Yields a record for each row of the Arrow batches.
 
-    Columns that were not decoded hold None, so that error messages can still list every column.
+    Columns that were skipped when reading hold None, so that error messages can still list every
+    column.
     """
     all_null = dict.fromkeys(columns)
     rows = (row for batch in batches for row in batch.to_pylist())

@@ -27,7 +27,7 @@ class SizeBudget:
         self._bytes_left = max(MAX_EXPANSION * path.stat().st_size, _ALWAYS_ALLOWED_BYTES)
 
     def require(self, size: int) -> None:
-        """Raises `UserError` if decoding `size` more bytes would exceed the budget."""
+        """Raises `UserError` if decoding `size` more bytes would exceed the file's allowed size."""
         if size > self._bytes_left:
             raise UserError(
                 f"{self._path} unpacks to more than {MAX_EXPANSION:,} times its size, which is the "
@@ -35,7 +35,7 @@ class SizeBudget:
             )
 
     def spend_on(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """Yields each Arrow batch after subtracting its decoded size from the budget."""
+        """Yields each Arrow batch after counting its decoded bytes against the file's limit."""
         for batch in batches:
             size = sum(map(_decoded_bytes, _leaf_arrays(batch.columns)))
             self.require(size)
@@ -56,7 +56,7 @@ def _rows_per_batch(
 ) -> int:
     """Returns how many rows of a Parquet row group can be decoded at once within `_BATCH_BYTES`.
 
-    Raises `UserError` if the whole row group would exceed the file's size budget.
+    Raises `UserError` if the whole row group would exceed the limit on the file's decoded size.
     """
     group_metadata = metadata.row_group(row_group)
     row_count = max(group_metadata.num_rows, 1)

@@ -81,7 +81,10 @@ def cell_records(
 
 
 def _column_names(place: str, titles: list[str], names: frozenset[str]) -> list[str]:
-    """Makes a header's titles unique by numbering repeats. Refuses a repeat of one of `names`."""
+    """Makes a table's column titles unique by numbering the repeats.
+
+    A repeated title is refused if it is in `names`, the fields that the caller expects to read.
+    """
     columns: dict[str, None] = {}
     for number, title in enumerate(map(str.strip, titles), 1):
         if title not in columns:
@@ -105,7 +108,7 @@ class _MultilineRows:
     """The line numbers of the first few suspect rows, each written as "2 to 4"."""
 
     def add(self, first_line: int, lines: list[str], width: int) -> None:
-        """Counts one row that has `width` cells and was read from `lines`."""
+        """Counts one CSV row, which has `width` cells and was read from the file's `lines`."""
         self.total += 1
         # Prose often holds commas but seldom a tab, so a tab inside a cell is suspect in itself.
         tab_in_cell = self.delimiter == "\t" and sum(line.count("\t") for line in lines) >= width
@@ -116,7 +119,7 @@ class _MultilineRows:
                 self.line_ranges.append(f"{first_line} to {first_line + len(lines) - 1}")
 
     def report(self, file_name: str, note: Note) -> None:
-        """Warns through `note` if most multi-line rows look like rows that stray quotes joined."""
+        """Warns through `note` if most multi-line CSV rows seem to be joined by stray quotes."""
         if self.suspect * 2 <= self.total:
             return
         listed = ", ".join(self.line_ranges)
@@ -131,7 +134,7 @@ class _MultilineRows:
 def _parse_rows(
     path: Path, lines: Iterable[str], header: Header, quoting: bool, note: Note
 ) -> _TableRows:
-    """Splits a table's lines, starting with the header, into rows of cells with their places."""
+    """Splits a CSV file's lines, from the header on, into rows of cells with their "path:line"."""
     file_name = str(path)
     first_line = header.line_index + 1
     row_lines: list[str] = []

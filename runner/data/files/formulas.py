@@ -26,7 +26,7 @@ def unescape_formula(cell: str) -> str:
 
 
 def has_prediction_column(titles: list[str]) -> bool:
-    """Returns whether a table has a column of predictions, which shows that `--out` wrote it.
+    """Returns whether a table has a column of predictions, as the tables written by `--out` do.
 
     Only such a table has escaped formulas. In any other, a leading apostrophe is part of the text.
     """

@@ -87,7 +87,8 @@ def _rows_from_columns(path: Path, columns: dict[str, list[Any]]) -> Iterable[Js
 def _choose_row_list(path: Path, row_lists: Json, source: Source, note: Note) -> list[Any]:
     """Returns the list of rows to read, out of those that a JSON object holds under its keys.
 
-    The source's `subset` names the key. Otherwise it is the split's name, "data" or the only key.
+    The data source's `subset` names the key. Otherwise it is the name of the source's `split`,
+    "data" or the only key.
     """
     split = parts_of(source.split)[0].split
     if source.subset:

@@ -52,7 +52,7 @@ def read_files(
 
 
 def is_arrow(source: Source, path: str) -> bool:
-    """Returns whether a source's file is read through Arrow, as Parquet and Hub data are too."""
+    """Returns whether a data file is read through Arrow: a Parquet or Arrow file, or Hub data."""
     return source.on_hub or data_suffix(Path(path)) in _ARROW_SUFFIXES
 
 
@@ -95,7 +95,10 @@ def _text_file_records(path: Path, source: Source, names: frozenset[str], note: 
 
 
 def _known_columns(names: frozenset[str], extra: frozenset[str], columns: list[str]) -> list[str]:
-    """Returns the columns that are in `names` or `extra`, or all if none is in `names`."""
+    """Returns the Parquet or Arrow columns to decode: those in `names` or in `extra`.
+
+    `names` are the expected fields. If the file has none of them, all its columns are decoded.
+    """
     if not any(normalize_name(column) in names for column in columns):
         return columns
     wanted = names | extra

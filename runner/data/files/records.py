@@ -1,4 +1,4 @@
-"""What all file readers share: the record types, the matching of field names, and size limits."""
+"""What all file readers share: the types for raw rows, field-name matching, and size limits."""
 
 import re
 import unicodedata
@@ -42,7 +42,7 @@ Note = Callable[[str], object]
 
 
 class RowError(Exception):
-    """Says why one record cannot be used. Readers catch it and yield a `BadRow` instead."""
+    """Says why a row of a data file is unusable. Readers catch it and yield a `BadRow` instead."""
 
 
 def row_too_large(path: Path, line: int) -> UserError:

@@ -88,7 +88,10 @@ def _count_filled(cells: list[str]) -> int:
 
 
 def _candidate_by_names(rows: _Sample, names: frozenset[str]) -> _Candidate | None:
-    """Returns the first row of several cells that holds field `names`, scored by how many."""
+    """Returns the likely header: the first row of several cells that names an expected field.
+
+    The candidate's score is the number of its cells that are in `names`, the expected fields.
+    """
     most_filled = max(map(_count_filled, rows.values()), default=0)
     for index, cells in rows.items():
         known = sum(normalize_name(cell.strip(' "')[:200]) in names for cell in cells)
@@ -105,9 +108,9 @@ def _candidate_by_names(rows: _Sample, names: frozenset[str]) -> _Candidate | No
 
 
 def _candidate_by_shape(rows: _Sample) -> _Candidate | None:
-    """Returns the first row that has the table's most common width and holds no number.
+    """Returns the likely header: the first row of the table's usual width that holds no number.
 
-    The candidate's score is the number of rows that have this width.
+    The candidate's score is the number of rows that have this most common number of cells.
     """
     if not rows:
         return None

@@ -21,7 +21,7 @@ Fields = dict[str, Any]
 
 
 def check_destination(path: Path, runs: Iterable[Run], inputs: Iterable[Path]) -> None:
-    """Refuses an `--out` path of an unknown type, or one that would overwrite a run or an input."""
+    """Refuses an `--out` path of unknown file type, or that would overwrite run or input files."""
     if path.is_dir() or path.suffix.lower() not in SUFFIXES:
         raise UserError(f"--out {path}: name a file that ends in one of {', '.join(SUFFIXES)}.")
     require_safe_destination("--out", path, runs, inputs)

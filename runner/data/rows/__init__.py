@@ -1,4 +1,4 @@
-"""Turns records of any data format into `Row`, the one row type that training and scoring use.
+"""Turns raw rows of any data format into `Row`, the one type that training and scoring use.
 
 A data format is a set of fields, such as Alpaca's `instruction`, `input` and `output`. It is
 independent of the file type, which `runner.data.files` handles. The entry point is

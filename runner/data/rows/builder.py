@@ -64,7 +64,7 @@ def _file_rows(
     ignored: set[str],
     kind: RowKind,
 ) -> Iterator[Row | BadRow]:
-    """Yields the rows of one file, whose format is detected when its first object is reached."""
+    """Yields one file's rows, detecting its data format at the first row that has named fields."""
     columns = _user_columns(source, kind)
     head = list(islice(records, SAMPLE_ROWS))
     format = ""
@@ -113,7 +113,7 @@ def _without_ignored(keys: Keys, ignored: set[str]) -> Keys:
 
 
 def _sample_keys(records: Iterable[Record | BadRow]) -> list[Keys]:
-    """Returns the keys of each record that is an object."""
+    """Returns the field names of each raw row that is a dict, for detecting the data format."""
     values = [record[1] for record in records if not isinstance(record, BadRow)]
     return [tuple(value) for value in values if type(value) is dict]
 
@@ -121,7 +121,7 @@ def _sample_keys(records: Iterable[Record | BadRow]) -> list[Keys]:
 def _detect_format(
     source: Source, path: str, samples: list[Keys], ignored: set[str], kind: RowKind
 ) -> str:
-    """Returns a file's data format, judging by the sampled keys that `data.ignore` leaves."""
+    """Returns a file's data format, judging by its first rows' field names, except ignored ones."""
     requested = None if source.format == "auto" else source.format
     visible_samples = [_without_ignored(keys, ignored) for keys in samples]
     try:
@@ -140,7 +140,10 @@ def _layout(
     kind: RowKind,
     from_arrow: bool,
 ) -> Layout:
-    """Works out which of a record's keys hold the format's fields, flags, or nothing of use."""
+    """Sorts a raw row's keys into the data format's fields, unused keys, and flags to check.
+
+    A flag is an unused key that still affects the row, such as `label` or `image`.
+    """
     columns = match_columns(format, keys, user_columns, kind)
     if group_by is not None:
         columns["group"] = _group_key(group_by, keys)

@@ -133,7 +133,7 @@ def _merge_calls(answer: Message, calls: Message) -> None:
 
 
 def _read_turn(row: Row, turn: Any, from_arrow: bool) -> tuple[Message, bool]:
-    """Returns a turn as a message, and whether it is an answer flagged as not to be trained."""
+    """Returns a raw turn as a chat message, and whether the data excludes it from the loss."""
     if not isinstance(turn, dict):
         raise RowError(f"it is {describe_type(turn)}, not an object with a role and content")
     if not turn.keys() <= _KNOWN_KEYS:
@@ -189,7 +189,7 @@ def _split_reasoning(turn: dict[str, Any], role: str, content: Any) -> tuple[str
 
 
 def _is_masked(turn: dict[str, Any], content: Any, message: Message) -> bool:
-    """Returns whether a turn is an answer that its flags exclude from training.
+    """Returns whether a turn is an answer that a flag such as `weight: 0` excludes from the loss.
 
     Raises `RowError` if a turn that is not the assistant's is flagged to be trained.
     """

@@ -29,7 +29,7 @@ from runner.errors import UserError
 def choose_format(
     path: str, samples: list[Keys], requested: str | None, columns: Mapping[str, str], kind: RowKind
 ) -> str:
-    """Returns the data format of a file: the one that fits most of the sampled records' keys.
+    """Returns a file's data format: the one that fits the field names of most of its first rows.
 
     A whole file has one format, so that a row which lacks a field is reported instead of being read
     as another format. If a format is `requested`, only that one is considered.
@@ -62,7 +62,7 @@ def choose_format(
 def match_columns(
     format: str, keys: Keys, columns: Mapping[str, str], kind: RowKind
 ) -> dict[str, str]:
-    """Maps each field of a format to the record key that holds it.
+    """Maps each field of a data format, such as Alpaca's `output`, to the row's key that holds it.
 
     Raises `RowError` if a required field is missing, or if several keys could hold one field.
     """
@@ -87,7 +87,10 @@ def match_columns(
 
 
 def _require_kind(path: str, keys: list[str], columns: Mapping[str, str], kind: RowKind) -> None:
-    """Refuses plain rows if the objective needs preference pairs, and pairs if it needs answers."""
+    """Refuses data without preference pairs if the objective needs them, and pairs if it is SFT.
+
+    Pairs pass for SFT if `data.columns` names the column to train on.
+    """
     rejected = _candidate_keys("rejected", tuple(keys), columns)
     if kind == "pairs" and not rejected and "rejected" not in columns:
         raise WrongRowKind(
@@ -168,7 +171,10 @@ def _matching_error(
 def _fitting_formats(
     formats: Mapping[str, FormatFields], keys: Keys, columns: Mapping[str, str]
 ) -> tuple[str, ...]:
-    """Returns the formats whose required fields a record has, except those that another beats."""
+    """Returns the data formats whose required fields are all among a row's `keys`.
+
+    A format is left out if a more specific one fits too, such as `text` when `alpaca` fits.
+    """
     fits = [
         format
         for format, fields in formats.items()
@@ -190,7 +196,7 @@ def _fitting_formats(
 
 
 def _candidate_keys(field: str, keys: Keys, columns: Mapping[str, str]) -> list[str]:
-    """Returns the record keys that could hold a field.
+    """Returns those of a row's `keys` that could hold `field`, a data format's field.
 
     A column that the user named for the field is taken. Otherwise the field's own name is looked
     for, and then its aliases, among the keys that the user has not assigned to another field.

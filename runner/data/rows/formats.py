@@ -10,7 +10,7 @@ Keys = tuple[str, ...]
 
 
 class WrongRowKind(UserError):
-    """Raised if the data is not the kind that the objective needs, such as plain rows for DPO."""
+    """Raised if the data does not suit the objective, such as rows without `rejected` for DPO."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ FORMATS_BY_KIND: dict[RowKind, dict[str, FormatFields]] = {
 
 
 def known_names(kind: RowKind) -> frozenset[str]:
-    """Returns the names and aliases of all fields in the formats for this kind of row."""
+    """Returns all field names and aliases of the data formats for answers, pairs or prompts."""
     names: set[str] = set()
     for fields in FORMATS_BY_KIND[kind].values():
         for field in fields.all:

@@ -25,7 +25,7 @@ _UP_TO_LAST_SPACE = re.compile(r"(?s).*\s")
 def read_pair(
     prompt_row: Row, prompt_name: str, chosen: Field, rejected: Field, from_arrow: bool
 ) -> Row:
-    """Returns the chosen side of a preference pair as a row, with the other side in `rejected`.
+    """Returns a preference pair as a `Row` of the chosen conversation, with `rejected` set.
 
     `prompt_row` holds the messages of the field `prompt_name`. If they end with an answer and there
     is no `chosen` value, that answer is the chosen one.
@@ -52,7 +52,7 @@ def read_pair(
 def _read_sides(
     prompt_row: Row, prompt_name: str, chosen: Field, rejected: Field, from_arrow: bool
 ) -> list[Row]:
-    """Returns the chosen and the rejected side, each as a row with its whole conversation."""
+    """Returns a preference pair's chosen and rejected conversations as rows, prompt included."""
     fields = [chosen, rejected]
     turns_by_side = [_as_turns(value) for value, _ in fields]
     if turns_by_side == [None, None]:
@@ -67,7 +67,10 @@ def _read_sides(
 
 
 def _read_side(prompt_row: Row, turns: list[Any], what: str, from_arrow: bool) -> Row:
-    """Returns one side of a pair as a row: its turns, after as much of the prompt as they lack."""
+    """Returns a preference pair's chosen or rejected `turns` as a row with a whole conversation.
+
+    Whatever part of the prompt the turns do not repeat is put before them.
+    """
     prompt = prompt_row.messages or []
     side = replace(prompt_row, messages=[], masked_turns=(), prompt_turns=0)
     try:
@@ -91,7 +94,10 @@ def _read_side(prompt_row: Row, turns: list[Any], what: str, from_arrow: bool) -
 
 
 def _prompt_length(chosen: Row, rejected: Row) -> int:
-    """Returns how many leading messages are a pair's prompt, and refuses differing prompts."""
+    """Returns how many leading messages of a preference pair's conversations are their prompt.
+
+    Raises `RowError` if the chosen and the rejected conversation have different prompts.
+    """
     chosen_messages = chosen.messages or []
     rejected_messages = rejected.messages or []
     length = chosen.prompt_turns or rejected.prompt_turns
@@ -114,7 +120,7 @@ def _occurs_in(message: Message, conversation: list[Message]) -> bool:
 
 
 def _as_turns(value: Any) -> list[Any] | None:
-    """Returns one side of a pair as a list of turns, or None if the side is plain text.
+    """Returns a preference pair's `chosen` or `rejected` value as turns, or None for plain text.
 
     A string counts as turns only if it is the JSON of turns, as in a table's cell. An answer that
     is any other JSON stays text.
@@ -138,7 +144,7 @@ def _is_turn(value: Any) -> bool:
 
 
 def _turns_from_texts(row: Row, prompt_name: str, texts: list[str]) -> list[list[Message]]:
-    """Returns the turns of both sides of a pair whose sides are strings.
+    """Returns the turns of a preference pair whose `chosen` and `rejected` values are strings.
 
     If the last question in `row` is the start of a "Human: ... Assistant:" transcript, it is
     removed from `row` and put in front of both texts.
@@ -169,10 +175,11 @@ def _transcript_turns(transcript: str) -> list[Message]:
 
 
 def _split_at_shared_prefix(row: Row, texts: list[str]) -> list[list[Message]]:
-    """Splits each of a pair's two texts into a question, their shared prefix, and an answer.
+    """Splits a preference pair's two texts into a question, which is their prefix, and two answers.
 
-    The prefix is shortened to end with a line or a sentence, or else with a word. A row is refused
-    if an unused field could be the real prompt, because two bare answers may also start alike.
+    The shared prefix is shortened to end with a line or a sentence, or else with a word. A row is
+    refused if an unused field could be the real prompt, because two bare answers may also start
+    alike.
     """
     for name in row.unused_fields:
         value = (row.fields or {}).get(name)

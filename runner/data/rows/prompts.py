@@ -130,7 +130,7 @@ def _prompts_from_records(
     ignored: set[str],
     from_arrow: bool,
 ) -> list[PromptRow]:
-    """Returns each record's fields and prompt, and raises `UserError` at the first bad record."""
+    """Returns each raw row's fields and prompt, and raises `UserError` at the first bad row."""
     rows: list[PromptRow] = []
     for record in records:
         if isinstance(record, BadRow):
@@ -153,7 +153,7 @@ def _prompt_layout(
     ignored: set[str],
     from_arrow: bool,
 ) -> Layout:
-    """Finds the keys of a record that hold its prompt and optional fields, such as `system`.
+    """Finds the keys of a raw row that hold its prompt and optional fields, such as `system`.
 
     `formats` maps the column names that may hold the prompt, best first, to their data formats.
     """

@@ -1,4 +1,4 @@
-"""Converts one record into a `Row`, once it is known which key holds which field of its format."""
+"""Converts a file's raw row into a `Row`, given which key holds each field of its data format."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from runner.data.rows.values import optional_text, parse_if_string, required_tex
 
 @dataclass(frozen=True)
 class Layout:
-    """Says which key holds each field of a data format, in records that have the same keys."""
+    """Says which key of a raw row holds each field of a data format, such as Alpaca's `output`."""
 
     format: str
     columns: dict[str, str]
@@ -30,13 +30,16 @@ class Layout:
     """Whether the records were read through Arrow, which adds null keys to nested objects."""
 
     def field(self, fields: dict[str, Any], name: str) -> tuple[Any, str]:
-        """Returns a field's value, or None if it is absent, and its name for error messages."""
+        """Returns a raw row's value for the field `name`, or None, and its key for messages."""
         key = self.columns.get(name)
         return (None, name) if key is None else (fields[key], f"`{key}`")
 
 
 def convert_record(place: str, fields: dict[str, Any], layout: Layout, kind: RowKind) -> Row:
-    """Returns a record as the `kind` of row that the objective needs, or raises `RowError`."""
+    """Converts a raw row to the `Row` that the objective needs, or raises `RowError`.
+
+    `kind` is "answers" for supervised training, "pairs" for preference data, or "prompts".
+    """
     row = Row(place, layout.format, unused_fields=layout.unused, fields=fields)
     if "group" in layout.columns:
         value, what = layout.field(fields, "group")
@@ -62,7 +65,7 @@ def _as_supervised_row(row: Row, fields: dict[str, Any], layout: Layout) -> Row:
 
 
 def _as_pair(row: Row, fields: dict[str, Any], layout: Layout) -> Row:
-    """Returns the record as a preference pair: the chosen row, which holds the rejected one."""
+    """Returns a raw row as a preference pair: the chosen `Row`, which holds the rejected one."""
     what = read_prompt(row, fields, layout)
     row.format = "pairs"
     _apply_flags(row, fields, layout)
@@ -114,7 +117,7 @@ def read_prompt(row: Row, fields: dict[str, Any], layout: Layout) -> str:
 
 
 def _read_history(row: Row, fields: dict[str, Any], layout: Layout) -> None:
-    """Adds the earlier turns in the `history` field to `row`. Any other content is left unused."""
+    """Adds the turns in a raw row's `history` field to `row`, or lists the field as unused."""
     key = layout.columns["history"]
     turns = history_turns(fields[key])
     if turns is None:
@@ -210,7 +213,11 @@ def _read_answer(row: Row, fields: dict[str, Any], layout: Layout) -> str:
 
 
 def _apply_flags(row: Row, fields: dict[str, Any], layout: Layout) -> None:
-    """Masks the answers of a row that is labelled bad, and refuses media or a rejected answer."""
+    """Acts on a raw row's fields that its data format does not use but that cannot be ignored.
+
+    A false `label` or `kto_tag` excludes the row's answers from the loss. A field with media or
+    with a rejected answer raises `RowError`.
+    """
     for key in layout.flags:
         name = normalize_name(key)
         if name in row_flags.VERDICT_FIELDS:

@@ -1,4 +1,4 @@
-"""Defines `Row`, which every data format is converted to, and `Prompt`, which is generated from."""
+"""Defines `Row`, which every data format is converted to, and `Prompt`, the input to generation."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -22,7 +22,7 @@ def exceeds_row_limit(texts: Iterable[str]) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Window:
-    """A position in a numeric series, which divides the known past from the values to forecast."""
+    """A time series, with the index at which its past ends and the values to forecast begin."""
 
     values: Any
     """The whole series, as a NumPy array that all its windows share."""
@@ -109,7 +109,7 @@ class Prompt:
         return cls([{"role": "user", "content": text}])
 
     def with_defaults(self, system: str | None, tools: Tools) -> "Prompt":
-        """Returns a copy that has this system prompt and these tools, unless it has its own."""
+        """Returns a copy of the prompt with `system` and `tools` filled in where it has none."""
         messages = self.messages
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]

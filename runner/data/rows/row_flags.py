@@ -45,9 +45,10 @@ def verdict(name: str, value: Any) -> bool | None:
 
 
 def is_trained(turn: dict[str, Any], parts: list[dict[str, Any]], length: int) -> bool | None:
-    """Returns whether the flags on a turn and its content parts say to train it, or None if unset.
+    """Returns whether a chat turn's flags, such as `weight`, say to train on it, or None if unset.
 
-    `length` is that of the turn's text. Flags that train only some of the text raise `RowError`.
+    The flags of its content `parts` count too. `length` is the number of characters in its text.
+    Flags that train only some of the text raise `RowError`.
     """
     votes = _switch_votes(turn)
     votes_by_part = [_switch_votes(part) for part in parts]
@@ -70,7 +71,10 @@ def _to_bool(value: Any, spellings: dict[str, bool]) -> bool | None:
 
 
 def _switch_votes(turn_or_part: dict[str, Any]) -> set[bool]:
-    """Returns what the on/off flags of a turn or content part say: True to train, False not to."""
+    """Returns one vote for each on/off flag of a chat turn: True to train on it, False not to.
+
+    The flags are keys such as `weight` and `train`. A content part may have them too.
+    """
     if not is_blank(turn_or_part.get("mask")):
         raise RowError("`mask` may mean either; write `train: true` or `train: false`")
     votes = set()

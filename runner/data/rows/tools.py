@@ -43,7 +43,8 @@ def read_tools(value: Any, what: str, from_arrow: bool) -> Tools:
 def read_calls(row: Row, value: Any, from_arrow: bool) -> list[dict[str, Any]]:
     """Returns a turn's tool calls in OpenAI's form, but with arguments as a dict, not as JSON text.
 
-    `row.tools` must be set already, because it tells which null arguments are real.
+    `row.tools` must be set already, because the tools' schemas tell a real null argument from one
+    that Arrow added.
     """
     from_arrow = from_arrow and not isinstance(value, str)
     calls = parse_if_string(value, "the tool call")
