@@ -1,1 +1,1 @@
-"""The engine, which is the only caller of the model in training and scoring."""
+"""Runs the model for training and scoring. No other code calls the model for those two."""

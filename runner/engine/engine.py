@@ -1,4 +1,4 @@
-"""The engine: gradients, log-probabilities, generation and whole weights, on any number of ranks.
+"""Computes a model's gradients, log-probabilities and generations on any number of ranks.
 
 The rows of a step are divided between the ranks, and each rank divides its share into micro-batches
 that fit in memory. The loss and the gradients are the same however the rows are divided.
@@ -41,12 +41,12 @@ _TOKEN_FIGURES = ("mean_token_accuracy", "entropy")
 
 @dataclass
 class StepResult:
-    """What one optimizer step's forward and backward passes gave, over all ranks."""
+    """The loss, logged values and gradient norm of one optimizer step, taken over all ranks."""
 
     sums: dict[str, float] = field(default_factory=dict)
-    """The loss and the objective's logged figures, each summed over the step's groups."""
+    """The loss and the objective's other logged values, each summed over the step's examples."""
     weight: float = 0
-    """What the sums are divided by. Under cross-entropy, this is the number of trained tokens."""
+    """The divisor that turns `sums` into means: under cross-entropy, the trained tokens' count."""
     gradient_norm: float = 0
     token_figures: dict[str, float] = field(default_factory=dict)
     """The step's `mean_token_accuracy` and `entropy`, if the engine was asked to measure them."""
@@ -61,10 +61,10 @@ def _rows_of(groups: Iterable[Group]) -> list[Example]:
 
 
 class Engine:
-    """The only caller of the model in training and scoring.
+    """Runs the model for all training and scoring: gradients, log-probabilities and generation.
 
-    Every rank must call the same public methods in the same order and with the same arguments.
-    Each method divides the work between the ranks, and returns the whole result on every rank.
+    Every rank must call the same public methods in the same order and with the same arguments. Each
+    method divides the work between the ranks, and returns the whole result on every rank.
     """
 
     def __init__(
@@ -122,7 +122,7 @@ class Engine:
     def log_probs(
         self, groups: Iterable[Group], temperature: float = 1
     ) -> Iterator[tuple[Group, list[Tensor]]]:
-        """Yields each group with the log-probabilities of the trained tokens in its rows."""
+        """Yields each group of examples with the log-probabilities of their labelled tokens."""
         remaining = iter(groups)
         score = partial(self._score_micro_batch, temperature)
         while block := list(islice(remaining, _SCORED_GROUPS_AT_A_TIME)):
@@ -176,7 +176,7 @@ class Engine:
         set_weights(self._trained, weights)
 
     def release(self) -> None:
-        """Undoes the engine's changes to the model, so that other code can call or save it.
+        """Undoes the model's setup for micro-batches, so that other code can call or save it.
 
         The next micro-batch sets the model up again.
         """
@@ -185,7 +185,7 @@ class Engine:
         self._preparation = None
 
     def with_micro_batches_of(self, tokens: int) -> Self:
-        """Returns a second engine on the same model, with its own limit for a micro-batch."""
+        """Returns a second engine on the same model, with at most `tokens` in a micro-batch."""
         self.release()
         other = copy.copy(self)
         other.tokens_per_pass = tokens
@@ -198,7 +198,10 @@ class Engine:
     def _run_micro_batches(
         self, groups: Sequence[Group], run: Callable[[int, list[Group]], T], training: bool
     ) -> list[T]:
-        """Calls `run` on each micro-batch of this rank's share, and retries if memory runs out."""
+        """Splits this rank's share of `groups` into micro-batches, and calls `run` on each.
+
+        If memory runs out, it starts again with micro-batches of half as many tokens.
+        """
         if not self._preparation:
             self._preparation = packing.prepare(self.model, self.hardware, self.padded)
         if self.model.training != training:
@@ -272,7 +275,7 @@ class Engine:
     def _score_micro_batch(
         self, temperature: float, index: int, groups: list[Group]
     ) -> dict[int, np.ndarray]:
-        """Returns each row's log-probabilities, keyed by the `id()` of the row."""
+        """Returns each example's token log-probabilities, keyed by the example's `id()`."""
         rows = _rows_of(groups)
         states = self._forward.states(rows)
         values, _ = self._head.log_probs(states, self._forward.targets(rows), temperature)
@@ -282,7 +285,10 @@ class Engine:
     def _accumulate(
         self, groups: list[Group], objective: Objective, backward: Backward
     ) -> dict[str, Tensor | float]:
-        """Adds one micro-batch's gradients to the parameters, and returns its summed figures."""
+        """Adds one micro-batch's gradients to the parameters.
+
+        Returns the loss and the other values to log, each summed over the micro-batch.
+        """
         statistics = TokenStatistics() if self._measures_tokens else None
         if self._uses_model_loss:
             sums = self._accumulate_model_loss(_rows_of(groups), backward, statistics)
@@ -310,10 +316,11 @@ class Engine:
         backward: Backward,
         statistics: TokenStatistics | None,
     ) -> dict[str, Tensor]:
-        """Backpropagates an objective's loss through the chunked head, and then the decoder.
+        """Backpropagates an objective's loss through the output head, and then the decoder.
 
-        A chunk's logits are freed before the next chunk, so their backward pass needs the slope of
-        the loss in each log-probability. A linear objective's slopes are known beforehand.
+        The head takes a chunk of tokens at a time and frees its logits before the next chunk, so
+        the derivative of the loss with respect to each log-probability is needed first. If the loss
+        is linear in the log-probabilities, these derivatives are known without running the head.
         """
         rows = _rows_of(groups)
         sizes = [len(row.targets) for row in rows]

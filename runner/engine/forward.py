@@ -40,7 +40,10 @@ class ForwardPass:
         return self._tensor(np.concatenate([row.targets for row in rows]))
 
     def states(self, rows: Sequence[Example]) -> Tensor:
-        """Returns a vector per trained token: hidden states if packed, and logits if padded."""
+        """Returns the model's output for each token that the loss covers.
+
+        That is the last hidden state in a packed micro-batch, and the logits in a padded one.
+        """
         self._reset_dynamic_rope(rows)
         if self._padded:
             return self._padded_output(rows, with_loss=False)[0]
@@ -54,7 +57,10 @@ class ForwardPass:
         return self._padded_output(rows, with_loss=True, with_logits=with_logits)
 
     def _reset_dynamic_rope(self, rows: Sequence[Example]) -> None:
-        """Runs a short row first, as dynamic RoPE would keep an earlier, longer row's scale."""
+        """Resets dynamic RoPE before a long row, by running the model on two tokens.
+
+        Dynamic RoPE would otherwise keep the scale of a longer row from a previous forward pass.
+        """
         if self.rescales_positions(rows) and traits.rope_type(self._model.config) == "dynamic":
             start = rows[0].input_ids[:2]
             with torch.no_grad():
@@ -75,7 +81,7 @@ class ForwardPass:
         return logits, output.loss if with_loss else None
 
     def _needed_lengths(self, rows: Sequence[Example]) -> list[int]:
-        """Returns how many tokens of each row to compute: usually up to its last trained one."""
+        """Returns how many tokens of each row to run: usually those before its last label."""
         lengths = [len(row) for row in rows]
         # RoPE's scale depends on the whole length, and an image's tokens must all be present.
         if self.rescales_positions(rows) or any(row.inputs for row in rows):
@@ -116,10 +122,11 @@ class ForwardPass:
     def _share_prefixes(
         self, rows: Sequence[Example], row_ids: list[np.ndarray], is_noisy: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Returns `batches.share_prefixes` of the rows where sharing is both right and worthwhile.
+        """Finds the prefixes that rows share, so that each is computed once, if that saves enough.
 
+        Returns a mask of the tokens to compute, and each token's index in the packed sequence.
         Equal tokens give equal states only without dropout or NEFTune, and only in rows without
-        further inputs: two images have the same placeholder tokens.
+        extra inputs such as `pixel_values`: two images have the same placeholder tokens.
         """
         if not is_noisy:
             with_inputs = {number for number, row in enumerate(rows) if row.inputs}

@@ -30,9 +30,10 @@ class TokenStatistics:
 
 
 class ChunkedHead:
-    """Turns last hidden states into the log-probabilities of target tokens.
+    """Turns last hidden states into target tokens' log-probabilities, a chunk at a time.
 
-    A padded micro-batch has been through the model's head already, so its states are logits.
+    A padded micro-batch has been through the model's head already, so for it the input is logits
+    instead.
     """
 
     def __init__(self, model: CausalLM, hardware: Hardware, states_are_logits: bool) -> None:

@@ -17,27 +17,28 @@ from runner.data.store import Group
 
 
 class Objective(ABC):
-    """Turns log-probabilities into the loss and the logged figures.
+    """A training objective, which turns log-probabilities into the loss and other values to log.
 
-    A step's loss is the sum of its groups' losses, divided by the sum of the groups' weights.
-    A subclass's constructor receives the recipe's `objective` keys that its parameters name.
+    A group is the examples that the loss needs together, such as a DPO pair. A step's loss is the
+    sum of its groups' losses, divided by the sum of the groups' weights. A subclass's constructor
+    receives the recipe's `objective` keys that its parameters name.
     """
 
     needs_reference = False
     """Whether `loss` reads `Example.reference`, the log-probabilities of the starting model."""
     figures: tuple[str, ...] = ()
-    """The names of the other sums that `loss` returns, which are averaged and logged like it."""
+    """The names of the values that `loss` returns for logging besides the loss, such as `kl`."""
     is_linear = False
-    """Whether the loss is linear in the log-probabilities, which saves one run of the head."""
+    """Whether the loss is linear in the log-probabilities, which saves a pass of the LM head."""
     temperature = 1.0
     """The number that the logits are divided by before the softmax."""
 
     def weight(self, group: Group) -> float:
-        """Returns what the group adds to the divisor of the step's loss."""
+        """Returns what this group of examples adds to the divisor of the step's summed loss."""
         return 1
 
     def is_idle(self, group: Group) -> bool:
-        """Returns whether the group adds no loss or gradient, so that the model can skip it."""
+        """Returns whether these examples add no loss or gradient, so that they can be skipped."""
         return False
 
     def for_step(self, groups: Sequence[Group]) -> Self:
@@ -46,9 +47,10 @@ class Objective(ABC):
 
     @abstractmethod
     def loss(self, groups: Sequence[Group], log_probs: Sequence[Tensor]) -> dict[str, Tensor]:
-        """Returns `"loss"` and the `figures`, each summed over `groups`, which are a micro-batch.
+        """Returns `"loss"` and the logged values named in `figures`, summed over a micro-batch.
 
-        `log_probs` has a tensor for each row of each group, with a value for each trained token.
+        Each of `groups` holds examples that belong together, such as a DPO pair. `log_probs` has a
+        tensor for each example, with a value for each trained token.
         """
 
 

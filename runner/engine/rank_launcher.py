@@ -37,7 +37,10 @@ def _free_port() -> int:
 
 
 def _root_cause(errors: dict[int, RunnerError]) -> RunnerError:
-    """Returns the error that came first. The other ranks fail only on their broken connections."""
+    """Picks, from the errors of several ranks, the one that most likely caused the others.
+
+    Once one rank has failed, the others fail only because their connections break.
+    """
 
     def likelier_cause_first(rank: int) -> tuple[bool, bool]:
         error = errors[rank]

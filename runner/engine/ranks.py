@@ -92,7 +92,10 @@ class ProcessGroup:
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        """Marks the time in which all ranks train. An error raised inside is not broadcast."""
+        """Marks a `with` block in which all ranks train instead of waiting for rank 0's messages.
+
+        Rank 0 therefore does not broadcast an error that is raised inside the block.
+        """
         self.listening = False
         yield
         self.listening = True

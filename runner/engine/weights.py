@@ -22,7 +22,10 @@ def set_weights(weights: Weights, saved: Weights) -> None:
 
 
 def set_initial_weights(weights: Weights, saved: Weights) -> None:
-    """Loads the weights of `train.init_from`. Token rows that it lacks keep the base's values."""
+    """Copies `saved`, the weights from `train.init_from`, into the model's trained `weights`.
+
+    Trained token embeddings that `saved` lacks keep the base model's values.
+    """
     rows = {name: weight for name, weight in weights.items() if "trainable_tokens_delta" in name}
     if any(saved.get(name, weight).shape != weight.shape for name, weight in rows.items()):
         raise UserError(

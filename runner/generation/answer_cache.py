@@ -13,7 +13,7 @@ from runner.runs.cache import digest_value
 
 
 class JobAnswers:
-    """The answers that one generation job has finished, including those of an earlier attempt."""
+    """The finished answers to one list of prompts, including those saved before an interruption."""
 
     def __init__(self, title: str, total: int, file: TextIO | None) -> None:
         self.rows: dict[int, list[int]] = {}
@@ -49,7 +49,10 @@ class AnswerCache:
 
     @contextmanager
     def open(self, job: Any, total: int) -> Iterator[JobAnswers]:
-        """Locks and reads the saved answers of the job whose prompts and settings are `job`."""
+        """Locks and reads the file of saved answers for `job`, the prompts and decoding settings.
+
+        `total` is the number of prompts, for the progress messages.
+        """
         with ExitStack() as stack:
             file = None
             if self.folder:

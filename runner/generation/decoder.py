@@ -64,7 +64,10 @@ class Decoder:
 
     @torch.no_grad()
     def _decode(self, batch: list[SequenceState], sample: SampleTokens) -> bool:
-        """Finishes a batch, or returns False if memory runs out. No generated token is lost."""
+        """Generates until the batch's sequences have ended, or returns False if out of memory.
+
+        The sequences keep the tokens that were generated before memory ran out.
+        """
         packed = self._can_pack and _reach(batch) <= self._switch
         try:
             with runtime.autocast(self._hardware):
@@ -83,10 +86,11 @@ class Decoder:
         return not padding_reason(self._model, self._hardware, _ANY_LENGTH)
 
     def _next_batch(self, left: list[SequenceState]) -> list[SequenceState]:
-        """Returns as many of the next sequences as can be generated together.
+        """Returns as many of the first sequences in `left` as can be generated together.
 
-        A row past RoPE's switch would rescale the positions of the others, and a padded row goes on
-        growing until its whole batch has ended, so it must not outgrow the context.
+        A sequence that may pass the length at which RoPE rescales runs alone, as it would change
+        the others' position encodings. A padded sequence goes on growing until its whole batch has
+        ended, so the batch must not outgrow the model's context.
         """
         context = inf if self._can_pack else context_length(self._model.config) or inf
         room = self._cache_tokens()
@@ -115,7 +119,10 @@ class Decoder:
         return 0.3 * (runtime.device_memory(self._hardware) - torch.cuda.memory_allocated()) / size
 
     def _decode_packed(self, batch: list[SequenceState], sample: SampleTokens) -> None:
-        """Generates with packed rows. Shared prefixes are computed once, and ended rows leave."""
+        """Generates a batch without padding, and drops each sequence from it when it ends.
+
+        A prefix that the prompts share is computed once.
+        """
         cache = packing.empty_cache(self._hardware, self._model.device)
         # Each row's last token is left out of the prefill, because its logits are needed.
         starts = [tuple(sequence.tokens[:-1]) for sequence in batch]
@@ -137,14 +144,14 @@ class Decoder:
                     batch = [batch[row] for row in staying]
 
     def _prefill(self, cache: KeyValueCache, rows: list[list[int]]) -> None:
-        """Adds the tokens that the cache lacks of each row, in micro-batches of limited size."""
+        """Adds each row's uncached tokens to the KV cache, in micro-batches of limited size."""
         while unfinished := int((cache.lengths < list(map(len, rows))).sum()):
             tokens_per_row = max(1, self._tokens_per_pass // unfinished)
             ids, counts = self._uncached_tokens(cache, rows, tokens_per_row)
             packing.next_token_logits(self._model, ids, cache.begin_forward(counts), cache, [0])
 
     def _next_logits(self, cache: KeyValueCache, rows: list[list[int]]) -> Tensor:
-        """Adds the rest of each row to the cache, and returns the logits of its next token."""
+        """Adds each row's uncached tokens to the KV cache, and returns its next-token logits."""
         ids, counts = self._uncached_tokens(cache, rows, _ANY_LENGTH)
         last_tokens = [end - 1 for end in accumulate(counts)]
         positions = cache.begin_forward(counts)
@@ -218,12 +225,15 @@ class Decoder:
 
 
 def _reach(batch: list[SequenceState]) -> int:
-    """Returns the greatest length that the batch can reach when it is padded to its longest row."""
+    """Returns the most tokens that a row can reach in generation, if the batch is padded."""
     longest = max(len(sequence.prompt) + len(sequence.written) for sequence in batch)
     return longest + max(sequence.limit - len(sequence.written) for sequence in batch)
 
 
 def _without_gaps(stays: list[bool]) -> list[int]:
-    """Returns the indices of the rows that stay. The last ones fill the gaps, so that few move."""
+    """Returns the indices at which `stays` is true: the unfinished rows of a batch.
+
+    The last rows take the places of finished ones, so that few rows of the KV cache move.
+    """
     last = (row for row in reversed(range(len(stays))) if stays[row])
     return [row if stays[row] else next(last) for row in range(sum(stays))]

@@ -75,7 +75,10 @@ class Generator:
 
     @cached_property
     def _choice_of(self) -> dict[tuple[int, ...], str]:
-        """Maps the tokens that each choice has as a trained answer, with its stop token, to it."""
+        """Maps the token ids of each allowed answer in `choices` to that answer's text.
+
+        The ids are those that training would give the answer, including its stop token.
+        """
         if not self.choices:
             return {}
         encoder = Encoder(self.tokenizer, Data.model_construct(train=[]), 1 << 30, True)
@@ -113,7 +116,11 @@ class Generator:
         return self._reader.reasoning_prefix(answer.prompt) + self._decode([], ids), len(ids)
 
     def _new_sequence(self, ids: list[int], sampling: Sampling, sample: int) -> SequenceState:
-        """Starts an answer. Its random numbers depend only on the seed, prompt and `sample`."""
+        """Returns the state from which one answer to the prompt `ids` is generated.
+
+        Its random numbers depend only on the seed, the prompt and `sample`, which numbers the
+        answers to the same prompt.
+        """
         choices = [list(each) for each in self._choice_of]
         limit = max(map(len, choices), default=sampling.max_new_tokens)
         if self._context:
@@ -133,7 +140,10 @@ class Generator:
     def tokens(
         self, prompts: list[list[int]], sampling: Sampling, answer_cache: AnswerCache | None = None
     ) -> Iterator[list[int]]:
-        """Yields the generated token ids for each prompt, in order. Repeats get new samples."""
+        """Yields the generated token ids for each prompt, in order.
+
+        A prompt that occurs several times gets an independent sample for each occurrence.
+        """
         samples = Counter[int]()
         job = [prompts, asdict(sampling), list(self._choice_of), self._stops]
         with (answer_cache or AnswerCache()).open(job, len(prompts)) as answers:
@@ -214,7 +224,10 @@ class Conversation:
         self._turns = []
 
     def say(self, text: str, show: Show | None = None) -> Reply:
-        """Sends a user message and returns the reply. After a tool call, `text` is its result."""
+        """Sends `text` as the user's next message, and returns the model's reply.
+
+        If the previous reply called a tool, `text` is sent as that tool's result instead.
+        """
         turn = {"role": "user", "content": text}
         if self._turns and (calls := self._turns[-1].get("tool_calls")):
             turn |= {"role": "tool", "name": calls[0]["function"]["name"]}

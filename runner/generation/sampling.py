@@ -53,8 +53,8 @@ class SequenceState:
     def add(self, tokens: list[int], stops: Sequence[int]) -> None:
         """Appends generated tokens, and marks the sequence as done if it ends with them.
 
-        Choices that do not match the tokens are dropped, and the remaining choices' shared prefix
-        is filled in, as it needs no sampling.
+        If the answer must be one of `choices`, those that no longer match are dropped, and the
+        prefix that the remaining ones share is filled in, as it needs no sampling.
         """
         self.written += tokens
         if self.choices:

@@ -20,7 +20,7 @@ _FULL_RANK = 1_000_000
 
 
 def _vocabulary_options(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> dict[str, Any]:
-    """Returns the PEFT options that train rows of the embedding and the head."""
+    """Returns the PEFT options that train tokens' rows in the input embedding and output head."""
     names = [name_of(model, layer) for layer in embedding_and_head(model)]
     if recipe.vocab.train == "new" and not token_ids:
         return {}
@@ -74,7 +74,7 @@ def _peft_config(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> Any:
 
 
 def _train_only_rows(parameter: torch.nn.Parameter, rows: list[int]) -> None:
-    """Zeroes the gradient of all other rows of the parameter after each backward pass."""
+    """Makes each backward pass zero the parameter's gradient in every row that is not in `rows`."""
     frozen = torch.ones(len(parameter), dtype=torch.bool, device="cpu")
     frozen[rows] = False
 
@@ -92,7 +92,10 @@ def trained_count(parameter: torch.nn.Parameter) -> int:
 
 
 def add_adapter(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> CausalLM:
-    """Returns the model ready to train. `token_ids` are the tokens whose rows are trained too."""
+    """Adds the recipe's adapter, if it has one, and returns the model ready to train.
+
+    `token_ids` are the tokens whose embedding rows are trained along with the adapter.
+    """
     if recipe.adapter.kind == "none":
         for tower in set(model.modules()) - {module for _, module in language_modules(model)}:
             for parameter in tower.parameters(recurse=False):
@@ -116,7 +119,7 @@ def add_adapter(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> Causal
 
 
 def require_magnitudes(model: CausalLM) -> None:
-    """Refuses a DoRA layer with a row of zeros, because DoRA divides each row by its norm."""
+    """Refuses a DoRA layer whose weight has a row of zeros, as DoRA divides rows by their norms."""
     for name, magnitudes in model.named_parameters():
         if ".lora_magnitude_vector." in name and not magnitudes.all():
             layer = name.partition(".lora_magnitude_vector.")[0].removeprefix("base_model.model.")

@@ -42,9 +42,12 @@ class Layout:
     edges: Tensor | None = None
     """The cumulative row lengths that flash attention takes, on a device that has that kernel."""
     spread: Tensor | None = None
-    """With shared prefixes, the place in the packed sequence of each token of each whole row."""
+    """With shared prefixes, the index in the packed sequence of each token of each full row."""
     gather: Tensor | None = None
-    """With shared prefixes, the place among the whole rows of each token of the packed sequence."""
+    """The index of each packed token among the tokens of all full rows, laid end to end.
+
+    It is set only if rows share a prefix, which the packed sequence then holds once.
+    """
     fast_kernel: FastKernel | None = None
     """A kernel for this layout that is tried before the general ones."""
     windows_seen: set[int | None] = field(default_factory=set)
@@ -82,7 +85,10 @@ def _row_by_row(
     cap: float | None,
     **options: Any,
 ) -> Tensor:
-    """Calls torch's attention for each row. Neighbouring rows of equal length share one call."""
+    """Calls torch's attention once for each row of a packed sequence.
+
+    Neighbouring rows of equal length share one call.
+    """
     runs = [(length, len(list(same))) for length, same in groupby(lengths)]
     sizes = [length * rows for length, rows in runs]
     pieces = [(q, k, v)]

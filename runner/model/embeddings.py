@@ -88,12 +88,12 @@ def init_new_rows(model: PreTrainedModel, new_tokens: dict[int, list[int]]) -> N
 
 @torch.no_grad()
 def init_value_rows(model: PreTrainedModel, ids: list[int]) -> None:
-    """Initializes the rows of a numeric series' bin tokens so that nearby values get similar rows.
+    """Initializes a numeric series' value tokens so that nearby values get similar embeddings.
 
-    The rows lie in order on a smooth curve, a sum of cosines in random directions, so what is
-    learnt about one bin carries over to its neighbours. Low frequencies weigh most and separate
-    distant values; high ones let the head pick an exact bin. The last of `ids` is the token for a
-    missing value, and lies off the curve.
+    Each token stands for one bin of values. Their embedding rows lie in order on a smooth curve, a
+    sum of cosines in random directions, so what is learnt about one bin carries over to its
+    neighbours. Low frequencies weigh most and separate distant values; high ones let the head pick
+    an exact bin. The last of `ids` is the token for a missing value, and lies off the curve.
     """
     bins = len(ids) - 1
     waves = torch.arange(1, _WAVES + 1, dtype=torch.float32)

@@ -106,7 +106,10 @@ class KeyValueCache:
         return output.flatten(1, 2)
 
     def _store(self, *keys_and_values: Tensor) -> list[Tensor]:
-        """Appends new keys and values to the next layer's cache, and returns its active rows."""
+        """Appends new keys and values to the cache of the layer whose turn it is.
+
+        Returns that layer's cached keys and values from the first row that adds tokens onward.
+        """
         if self._next_layer == len(self._layers):
             rows = len(self.lengths)
             empty = [new.new_zeros(rows, new.shape[1], 0, new.shape[2]) for new in keys_and_values]

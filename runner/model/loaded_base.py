@@ -34,7 +34,7 @@ class LoadedBase:
     _kept: ClassVar["LoadedBase | None"] = None
     """The one base model that this process has cached, if any."""
     _borrower: ClassVar[Recipe | None] = None
-    """The recipe of the active `lent_to` block, or None outside such a block."""
+    """The recipe whose run is using the cache inside a `lent_to` block, or else None."""
     _last_shape: ClassVar[object] = None
     """The previous run's settings that decide how much memory a run uses."""
     _results: ClassVar[dict[str, Any]] = {}
@@ -43,7 +43,7 @@ class LoadedBase:
     @classmethod
     @contextmanager
     def lent_to(cls, recipe: Recipe) -> Iterator[None]:
-        """Turns on caching inside the block, so the recipe's base model is reused if loaded."""
+        """Lets the recipe's run reuse, inside the block, a base model that is already loaded."""
         # Memory that was returned to the system is slow to get back. It is returned only before a
         # run with other memory needs, whose reported peak should be its own.
         shape = recipe.model, recipe.data, recipe.adapter, recipe.optimizer, recipe.train.batch_size

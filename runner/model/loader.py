@@ -56,7 +56,8 @@ def attach_adapter(model: CausalLM, folder: Path, vocabulary_size: int) -> Causa
 def trained_without_tower(run: Run) -> bool:
     """Returns whether the run was trained with a multimodal base loaded without its vision tower.
 
-    Only runs of an early release were, and their weights fit the base only if it is loaded so.
+    Only an early release of the runner trained that way. The weights of such a run fit the base
+    only if it is loaded without the tower again.
     """
     if run.identity is None and "text_config" in hub.config_of(run.recipe.model):
         raise UserError(f"Without its identity.json, it is not known how to load {run.path}.")
@@ -99,7 +100,10 @@ def hardware_for(recipe: Recipe, chosen: dict[str, Any] | None = None) -> Hardwa
 
 
 def _keeps_precision(trained_on: Hardware, device: str) -> bool:
-    """Returns whether a run is loaded on `device` in its training precision, or else in `auto`."""
+    """Returns whether a finished run is loaded on `device` in the precision it was trained in.
+
+    If not, it is loaded as with `hardware.precision=auto`.
+    """
     if trained_on.precision == "fp16":
         return device != "cpu"
     if trained_on.precision == "bf16":
@@ -119,7 +123,10 @@ def _stamp(settings: Model, hardware: Hardware, *more_folders: Path) -> list[Any
 def _prepare_to_load(
     run: Run, hardware: Hardware | None
 ) -> tuple[Hardware, PreTrainedTokenizerFast]:
-    """Checks that the run is finished and trusted, and returns the hardware and its tokenizer."""
+    """Checks that the run is finished and that the user allows any custom code that it needs.
+
+    Returns the hardware settings to load it with, and its tokenizer.
+    """
     run.require_finished()
     recipe = run.recipe
     folder = run.model_dir if run.model_dir.is_dir() else run.adapter_dir
@@ -136,7 +143,7 @@ def _prefers_model_dir(run: Run) -> bool:
     """Returns whether to load the run's `model/` folder, and not its adapter on the base model.
 
     Only the 4-bit base with the adapter reproduces a 4-bit run exactly, so such a run is loaded
-    from `model/` only if one of the two is missing.
+    from `model/` only if its base or its adapter is not on disk.
     """
     if not run.model_dir.is_dir():
         return False

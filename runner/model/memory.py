@@ -54,7 +54,7 @@ class MemoryEstimate:
 
     @property
     def _checkpoint_bytes(self) -> int:
-        """The size of the trained weights, their optimizer state and, if kept, their best copy."""
+        """The bytes in a checkpoint: trained weights, optimizer state and any best weights."""
         recipe = self.plan.recipe
         per_parameter = 4 + _OPTIMIZER_BYTES[recipe.optimizer.kind]
         if recipe.train.keep_best:
@@ -136,7 +136,7 @@ class MemoryEstimate:
         return size
 
     def _attention_score_bytes(self) -> int:
-        """Returns the bytes per token of attention scores, which only soft-capped attention holds.
+        """Returns the memory per token for attention scores, or 0 unless the model soft-caps them.
 
         With padded batches and no gradient checkpointing, every layer keeps its scores.
         """
@@ -247,9 +247,9 @@ def _memory_savers(plan: RunPlan) -> dict[str, Change]:
 
 
 def _shorter_lengths(plan: RunPlan) -> list[dict[str, Change]]:
-    """Returns changes of `data.max_length` to the powers of two below the longest row's length.
+    """Returns ways to save memory that each lower `data.max_length` to a power of two.
 
-    The largest comes first.
+    All are below the longest training row's length, and the largest comes first.
     """
     longest = int(plan.data.train.lengths().max())
     lengths = [1 << power for power in reversed(range((longest - 1).bit_length()))]

@@ -100,7 +100,7 @@ def hidden_states(
     wanted: Tensor,
     **inputs: Tensor,
 ) -> Tensor:
-    """Returns the last hidden states at the `wanted` places of a packed sequence.
+    """Returns the last hidden states of a packed sequence's tokens at the indices `wanted`.
 
     The model must have been through `prepare`. The caller applies the head, so the model's own call
     of it gets only one token: an empty tensor would break hooks that reduce the head's output.
@@ -117,7 +117,10 @@ def fused_hidden_states(
     layout: Layout,
     wanted: Tensor,
 ) -> Tensor | None:
-    """Returns what `hidden_states` would without dropout, or None if no fast path applies."""
+    """Returns the last hidden states at the indices `wanted`, from the fused CPU decoder.
+
+    No dropout is applied. Returns None if that decoder does not support the model or hardware.
+    """
     decoder = fast_paths(hardware).decoder
     return decoder(model, ids, positions, layout, wanted) if decoder else None
 
@@ -125,5 +128,8 @@ def fused_hidden_states(
 def next_token_logits(
     model: CausalLM, ids: Tensor, positions: Tensor, cache: KeyValueCache, wanted: list[int]
 ) -> Tensor:
-    """Adds packed tokens to the cache, and returns the float32 logits at the `wanted` places."""
+    """Runs the model on new packed tokens, and adds their keys and values to the KV cache.
+
+    Returns the float32 logits of the new tokens whose indices are in `wanted`.
+    """
     return _forward(model, ids, positions, cache, wanted)[1].float()

@@ -17,9 +17,10 @@ _PROBE_TOKENS = 6
 
 
 def _plain_logits(model: CausalLM, ids: Tensor, hardware: Hardware) -> tuple[Tensor, bool]:
-    """Returns plain transformers' logits, and whether we know how the model scales them.
+    """Returns plain transformers' logits, and whether `scale_and_cap_logits` matches the model.
 
-    The head's output is replaced by large values for that test, because small ones hide a cap.
+    To test that match, the head's output is replaced by large values, as small ones hide a soft
+    cap.
     """
     head_outputs = []
 
@@ -37,7 +38,10 @@ def _plain_logits(model: CausalLM, ids: Tensor, hardware: Hardware) -> tuple[Ten
 def _packed_logits(
     model: CausalLM, ids: Tensor, layout: attention.Layout, hardware: Hardware
 ) -> Tensor:
-    """Returns the logits of the packed rows twice: without the fused layers, and with them."""
+    """Returns the logits of packed rows from the model's own layers and from the fused CPU ones.
+
+    The two are stacked. The second is left out if the fused layers do not apply.
+    """
     positions = torch.arange(ids.shape[1], device=model.device).repeat(len(ids))
     wanted = torch.arange(ids.numel(), device=model.device)
     inputs = ids.flatten(), positions, layout, wanted

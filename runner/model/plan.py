@@ -45,7 +45,7 @@ class RunPlan:
         return self.resolved.recipe
 
     def with_trained_tokens(self, tokens: list[str]) -> "RunPlan":
-        """Returns a plan that also trains the embedding rows of these existing tokens."""
+        """Returns a copy of this `RunPlan` that also trains these existing tokens' embeddings."""
         ids = self.vocabulary.tokenizer.convert_tokens_to_ids(tokens)
         trained_tokens = [*self.vocabulary.trained_tokens, *ids]
         vocabulary = replace(self.vocabulary, trained_tokens=trained_tokens)
@@ -57,7 +57,10 @@ class RunPlan:
         return sum(map(adapters.trained_count, trainable(self.skeleton).values()))
 
     def with_packing_tested(self, model: CausalLM) -> "RunPlan":
-        """Tests packing on the loaded model, and returns the plan with a final `padded_because`."""
+        """Tests whether the loaded model can take packed rows, and returns an updated `RunPlan`.
+
+        Its `padded_because` says why rows must be padded instead, or is None.
+        """
         recipe = self.recipe
         key = [_inputs_key(self.resolved), recipe.adapter.model_dump(exclude={"rank", "alpha"})]
         max_length = self.data.row_capacity
@@ -80,7 +83,7 @@ class RunPlan:
         return adapters.add_adapter(model, recipe, self.vocabulary.trained_tokens)
 
     def _set_up_tokens(self, model: CausalLM) -> None:
-        """Gives the base model its new tokens' rows and its stop tokens, before it is adapted."""
+        """Gives the base model its new tokens' embeddings and its stop tokens, before adapting."""
         recipe, vocabulary = self.recipe, self.vocabulary
         embeddings.grow(model, len(vocabulary.tokenizer))
         if recipe.model.source:
@@ -114,7 +117,7 @@ def build_skeleton(
 
 
 def _inputs_key(resolved: ResolvedRecipe) -> list[object]:
-    """Returns a cache key of the settings and file contents that a run's plan depends on.
+    """Returns a cache key of the settings and files that decide a run's tokenizer and data.
 
     The adapter and the training schedule are left out, so runs that differ only there share a key.
     """
@@ -125,7 +128,7 @@ def _inputs_key(resolved: ResolvedRecipe) -> list[object]:
 
 
 def plan_run(resolved: ResolvedRecipe) -> RunPlan:
-    """Reads and tokenizes the recipe's data and returns the run's plan, loading no weights."""
+    """Returns a run's tokenizer, tokenized data, batches and model shapes, loading no weights."""
     recipe = resolved.recipe
     scan = scan_data(recipe)
     cache = cache_of(recipe)

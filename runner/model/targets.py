@@ -103,7 +103,10 @@ def _expert_obstacle(model: PreTrainedModel, recipe: Recipe) -> str | None:
 
 
 def _experts_named_by(targets: list[str], all_experts: list[str]) -> list[str]:
-    """Returns the expert weights that the targets name, directly or by a dense model's name."""
+    """Returns the mixture-of-experts weights that the adapter's `targets` name.
+
+    A dense model's layer name counts too: `up_proj` selects the experts' `gate_up_proj`.
+    """
     return [
         weight
         for weight in all_experts
@@ -181,7 +184,7 @@ def find_targets(model: PreTrainedModel, recipe: Recipe) -> Targets:
 
 
 def _require_matches(targets: list[str], layers: list[str], all_experts: list[str]) -> None:
-    """Raises a UserError if a target names neither a layer nor an expert weight."""
+    """Raises a UserError if one of `adapter.targets` names neither a layer nor an expert weight."""
     missing = [
         target
         for target in targets

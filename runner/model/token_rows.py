@@ -21,10 +21,10 @@ def _adapts_embeddings(plan: RunPlan) -> bool:
 
 
 def with_untrained_tokens(plan: RunPlan) -> tuple[RunPlan, list[str]]:
-    """Returns a plan that also trains the chat tokens that the base never learnt, and those tokens.
+    """Makes the run also train the embeddings of chat tokens that its base model never learnt.
 
-    The base model's weights must be on disk. If the tokens' rows have to stay frozen, a warning is
-    logged and the plan is returned unchanged.
+    Returns the updated `RunPlan` and those tokens. The base model's weights must be on disk. If the
+    embeddings have to stay frozen, a warning is logged and the `RunPlan` is returned unchanged.
     """
     tokens = untrained_tokens(plan)
     if not tokens:

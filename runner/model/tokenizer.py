@@ -109,9 +109,10 @@ def load_pretrained(source: str, model: Model) -> PreTrainedTokenizerFast:
 def _add_tokens(
     tokenizer: PreTrainedTokenizerFast, recipe: Recipe
 ) -> tuple[dict[int, list[int]], list[int]]:
-    """Adds the tokens of `vocab.tokens` and of a numeric series to the tokenizer.
+    """Adds the tokens of `vocab.tokens`, and those for a numeric series, to the tokenizer.
 
-    Returns the `new_tokens` and the `trained_tokens` of a `Vocabulary`.
+    Returns a map from each new token's id to the ids that its text was split into before, and the
+    ids of all these tokens, new or not, whose embeddings are to be trained.
     """
     # Without `lstrip`, the space between two values of a series would cost a token of its own.
     tokens = [AddedToken(text, normalized=False, lstrip=True) for text in series_tokens(recipe)]

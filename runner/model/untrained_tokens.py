@@ -19,9 +19,11 @@ _HEAD_NAMES = {"lm_head", "embed_out", "output", "output_layer", "head"}
 
 
 def _used_tokens(plan: RunPlan, added: list[int]) -> tuple[set[int], set[int]]:
-    """Returns the `added` tokens that training makes the model write, and those it only reads.
+    """Splits the `added` tokens in the training data into those in the labels and the others.
 
-    Only a sample of the training rows is inspected. Tokens whose rows are trained are left out.
+    The model learns to write the first kind, which includes the stop tokens, and only reads the
+    second. Only a sample of the training rows is inspected. Tokens whose embeddings are trained are
+    left out.
     """
     tokenizer = plan.vocabulary.tokenizer
     rows = plan.data.train
@@ -52,9 +54,10 @@ def _stored_tables(plan: RunPlan, shape: list[int]) -> Iterator[tuple[bool, Any]
 
 
 def _untrained_rows(table: Any, size: int, used: list[int], added: list[int]) -> set[int]:
-    """Returns the `used` tokens whose row in `table` is nearly zero or nearly equal to another row.
+    """Returns the `used` token ids whose embedding in `table` looks untrained.
 
-    They are compared with each other, with the `added` tokens and with the last of the `size` rows.
+    Such an embedding is nearly zero, or nearly equal to that of another `used` token, of one of the
+    tokenizer's `added` tokens, or of one of the last tokens in the vocabulary of `size` tokens.
     """
 
     def read(ids: list[int]) -> torch.Tensor:

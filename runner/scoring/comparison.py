@@ -24,14 +24,14 @@ _BYTE_COUNT_TOLERANCE = 0.02
 class Measurement:
     """One side of a comparison: a model's scores in one metric, and how they were taken.
 
-    Every field may be left out if it is not known, as before training or for a run of an early
-    release. A fact that is not known never stands in the way of a comparison.
+    Any field may be left out if it is not known, as before training or for a run that an early
+    release of the runner made. A fact that is not known never stands in the way of a comparison.
     """
 
     scores: Sequence[float] = ()
     """The score of each seed. A single run has one."""
     rows: Sequence[list[list[float]]] = ()
-    """For each seed, the two numbers of each held-out row that its score was computed from."""
+    """For each seed, each held-out row's sum and weight, or its two classes for `macro_f1`."""
     set_digest: str | None = None
     """A digest of the rows of the held-out set."""
     held_out_hash: str | None = None
@@ -72,7 +72,7 @@ class Verdict(Enum):
 
 @dataclass(frozen=True)
 class Comparison:
-    """The answer of `compare`: a verdict, with the reason or the figures behind it."""
+    """The result of comparing two models' scores: a verdict, with its reason or statistics."""
 
     verdict: Verdict
     obstacle: Obstacle | None = None
@@ -86,9 +86,10 @@ class Comparison:
 
     @property
     def caveat(self) -> str:
-        """Returns a remark to append to a tie if the test had too few rows to show any gap.
+        """Returns a remark to append to a tie if too few rows were held out to show any gap.
 
-        Even a gap in every row comes up by chance in 2 of 2^rows cases.
+        In the paired permutation test, even one model winning every row has a p-value of 2 /
+        2^rows.
         """
         if self.row_count and 2 / 2 ** min(self.row_count, 64) >= SIGNIFICANT:
             return f" (too few rows: {self.row_count})"
@@ -96,7 +97,7 @@ class Comparison:
 
     @property
     def text(self) -> str:
-        """Returns the verdict as a phrase for users, with its obstacle or its caveat."""
+        """Returns the verdict for users, with why it was not compared or that rows were too few."""
         if self.obstacle:
             return f"{self.verdict.value}: {self.obstacle}"
         return self.verdict.value + self.caveat
@@ -136,10 +137,11 @@ def compare(
 
 
 def obstacle_among(metric: Metric, measurements: Sequence[Measurement]) -> Obstacle | None:
-    """Returns why some two of the measurements cannot be compared, or None if all can.
+    """Returns why some two of these models' scores cannot be compared, or None if all can.
 
-    To take linear time, each is compared only with two references: one that has row scores and one
-    that has none. The first has the smallest total weight, so that tolerances cannot add up.
+    To take linear time, each is compared with only two of the others: one that has per-row scores
+    and one that has none. The former is the one whose rows count the fewest tokens, bytes or pairs,
+    so that the tolerance on byte counts cannot add up.
     """
     with_rows = [side for side in measurements if side.rows]
     references = [side for side in measurements if not side.rows][:1]
@@ -155,7 +157,10 @@ def obstacle_among(metric: Metric, measurements: Sequence[Measurement]) -> Obsta
 
 
 def experiment_of(identity: dict[str, Any] | None) -> str | None:
-    """Returns `Measurement.experiment` for a run, from the settings that its id is the hash of."""
+    """Returns a text that is equal for runs whose settings differ only in the seed.
+
+    `identity` holds the settings that the run's id is the hash of.
+    """
     return json.dumps(identity | {"seed": None}, sort_keys=True) if identity else None
 
 
@@ -198,10 +203,11 @@ def _have_other_objectives(metric: Metric, ours: Measurement, theirs: Measuremen
 
 
 def _cover_other_tokens(metric: Metric, ours: Measurement, theirs: Measurement) -> bool:
-    """Returns whether two scores that come from log-probabilities were taken over other tokens.
+    """Returns whether two models' log-probability scores were taken over different tokens.
 
-    The tokenizer, the template, `data.loss_on` and `data.max_length` can each cause that. The rows'
-    weights show it where they are stored; otherwise only the tokenizer and `data.loss_on` can.
+    The tokenizer, the chat template, `data.loss_on` and `data.max_length` can each cause that. The
+    token or byte count of each held-out row shows it, where those counts are stored. Otherwise only
+    a different tokenizer or `data.loss_on` can be detected.
     """
     if metric.kind not in (*LOSS_METRICS, ACCURACY.name):
         return False
@@ -225,7 +231,10 @@ def _row_weights(side: Measurement) -> list[float]:
 
 
 def _seed_noise(*sides: Measurement) -> float:
-    """Returns two standard errors of the gap between the sides' means, or 0 for single runs."""
+    """Returns two standard errors, over seeds, of the gap between two models' mean scores.
+
+    It is 0 if each model was trained with only one seed.
+    """
     variances = [statistics.stdev(side.scores) ** 2 for side in sides if len(side.scores) > 1]
     if not variances:
         return 0.0

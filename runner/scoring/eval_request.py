@@ -54,10 +54,11 @@ def _any_starts_with(keys: list[str], *prefixes: str) -> bool:
 def _require_held_out_rows(
     run: Run, recipe: Recipe, held_out: HeldOutSet, overridden: list[str]
 ) -> None:
-    """Refuses rows that differ from those that the run held out, unless overrides explain that.
+    """Refuses to score a run on other rows than it held out, unless overrides explain that.
 
-    A new split of an edited file would hold out rows that the run was trained on. If the
-    `overridden` keys explain the difference, there is only a warning.
+    A new split of an edited data file would hold out rows that the run was trained on. If the
+    recipe keys in `overridden`, which the command line set, explain the difference, there is only a
+    warning.
     """
     row_digests = np.sort(held_out.scan.digests(held_out.is_split_off)[:, 0])
     digest = hashlib.sha256(row_digests.data).hexdigest()
@@ -84,7 +85,7 @@ def _require_held_out_rows(
 def _available_further_sets(recipe: Recipe) -> dict[str, list[Source]]:
     """Returns the sets of `data.also_eval` whose files exist, and warns of the others.
 
-    A run may have been handed on without those files.
+    A run's folder may have been copied to another machine without those files.
     """
     available = {}
     for name, sources in recipe.data.also_eval.items():
@@ -107,9 +108,10 @@ def _scan_if_readable(recipe: Recipe) -> Scan | None:
 
 
 def _with_base_columns_if_needed(recipe: Recipe) -> Recipe:
-    """Returns the recipe with its base run's `data.columns`, if only those suit the new rows.
+    """Returns the recipe, with its parent run's `data.columns` if only those fit the eval data.
 
-    A later stage is often scored on a file of the run that it refines, which has other columns.
+    The parent is the run whose model is this recipe's base. A run is often scored on its parent's
+    data file, which has other column names.
     """
     base = base_run(recipe)
     columns = training_columns(base) if base else {}
@@ -194,9 +196,10 @@ def _recipe_for_rows(
 
 
 def _for_plain_text(recipe: Recipe, scan: Scan, keeps_metrics: bool) -> Recipe:
-    """Returns the recipe without the rewards, metrics and choices that need questions and answers.
+    """Returns the recipe without the rewards, `metrics` and `data.choices` that need answers.
 
-    With `keeps_metrics`, the user has named the metrics, so only the rewards are dropped.
+    Plain text has no questions and answers to apply them to. With `keeps_metrics`, the user has
+    named the metrics on the command line, so only the rewards are dropped.
     """
     if recipe.rewards:
         recipe = recipe.replace(objective=Sft()).replace("sweep", metric="auto")
@@ -214,8 +217,8 @@ def eval_request_for(
 ) -> EvalRequest:
     """Checks and returns what to score a run on: `data.eval`, or else the rows that it held out.
 
-    `exact_match` adds that metric. `wants_answers` says that the caller needs generated answers,
-    so data without questions is refused.
+    If `exact_match` is true, the metric of that name is added. `wants_answers` says that the caller
+    needs generated answers, so data without questions is refused.
     """
     hardware_overrides = [line for line in overrides if re.match(r"\+*hardware[.=]", line)]
     overrides = [line for line in overrides if line not in hardware_overrides]

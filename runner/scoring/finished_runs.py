@@ -25,15 +25,15 @@ from runner.scoring.scorer import Scorer, objective_for
 
 @dataclass
 class Scored:
-    """What one model scored on all the held-out sets of a job."""
+    """The per-row scores and generated answers of one model, on all of a run's held-out sets."""
 
     rows: Rows = field(default_factory=dict)
     examples: int = 0
-    """The number of examples in the run's own held-out set."""
+    """The number of examples in the held-out set from `data.eval` or `data.holdout`."""
     predictions: list[Prediction] = field(default_factory=list)
-    """The answers generated for the run's own held-out set, in the order of its files."""
+    """The answers generated for the rows of `data.eval` or `data.holdout`, in file order."""
     by_place: dict[int, Prediction] = field(default_factory=dict)
-    """The same predictions, keyed by each row's position in the stored row scores."""
+    """The answers in `predictions`, keyed by each row's index in the stored per-row scores."""
 
 
 def load_reference(run: Run, hardware: Hardware) -> LoadedModel:
@@ -62,9 +62,9 @@ class ScoringJob:
     sets: list[HeldOutSet]
     hardware: Hardware
     has_main_losses: bool = False
-    """Whether training has stored the losses of the run's own set, so that they can be skipped."""
+    """Whether to skip the losses on `data.eval` or `data.holdout`, as training has stored them."""
     wants_predictions: bool = False
-    """Whether to generate answers for the run's own set even if no metric needs them."""
+    """Whether to answer the rows of `data.eval` or `data.holdout` even if no metric needs that."""
 
     def score(self, of_base: bool) -> Scored:
         scored = Scored()
@@ -102,9 +102,10 @@ class ScoringJob:
 
     @property
     def _answers_merged(self) -> bool:
-        """Whether answers come from `model/`, which they do unless that would change stored scores.
+        """Whether to generate answers with the merged `model/`, and not the adapter on its base.
 
-        A sweep's trials were scored before any was merged.
+        The adapter is used if the run was scored unmerged, as a sweep's trials are, and merging
+        would change those scores by rounding the weights.
         """
         trained = self.run.recipe
         was_unmerged = not trained.merge and trained.adapter.kind != "none"
@@ -126,7 +127,7 @@ class ScoringJob:
         return reference.sums(scorer.examples)
 
     def _reference_sums(self, sets: list[HeldOutSet]) -> dict[str, Sums]:
-        """Returns the reference model's sums for the sets that need them, by the sets' names."""
+        """Returns the reference model's summed log-probabilities by held-out set, for DPO."""
         due = [
             held_out for held_out in sets if objective_for(self.recipe, held_out).needs_reference
         ]

@@ -45,7 +45,7 @@ class HeldOutSet:
     name: str
     """The set's name in `data.also_eval`, or empty for the run's main held-out set."""
     scan: Scan
-    """The scanned data that holds the set's rows, and the training rows too if `is_split_off`."""
+    """The data that the set's rows are read from. If `is_split_off`, it has training rows too."""
     metrics: Sequence[Metric] = ()
     """The metrics that score generated answers. Losses are not listed here; see `loss_names`."""
     choices: Sequence[str] = ()
@@ -89,7 +89,7 @@ class HeldOutSet:
 
     @property
     def is_split_off(self) -> bool:
-        """Whether the set is the held-out part of a scan that also holds the training rows."""
+        """Whether the set's rows are the held-out part of data that also has the training rows."""
         return self.scan.held_out_hash is not None
 
     @cached_property
@@ -117,7 +117,10 @@ class HeldOutSet:
 
     @cached_property
     def windows(self) -> list[Window]:
-        """The set's windows of numeric series, sorted by a hash of their rows' content."""
+        """The set's forecasting tasks: each is a numeric series and the index to forecast from.
+
+        They are sorted by a hash of their rows' content.
+        """
         by_row = [row.window for row in self.rows()]
         in_order = (by_row[number] for number in self.order.tolist())
         return [window for window in in_order if window]

@@ -19,7 +19,10 @@ Interval = tuple[float, float]
 
 
 def _statistic(metric: Metric, rows: np.ndarray) -> Callable[[np.ndarray], float]:
-    """Returns a function from a weight for each row to the score. Resampling varies the weights."""
+    """Returns a function that computes the metric's score from a weight for each held-out row.
+
+    The bootstrap and the permutation test call it with different weights.
+    """
     if metric.kind != "macro_f1":
         return lambda weights: float(weights @ rows[:, 0] / (weights @ rows[:, 1] or 1))
     # This equals scikit-learn's macro F1 over every predicted or true class. scikit-learn is too
@@ -37,7 +40,10 @@ def _statistic(metric: Metric, rows: np.ndarray) -> Callable[[np.ndarray], float
 
 
 def score(metric: Metric, rows: ArrayLike) -> float:
-    """Returns the score of a whole held-out set, from the two numbers of each of its rows."""
+    """Returns the metric's score on a whole held-out set.
+
+    Each of `rows` is a sum and its weight or, for `macro_f1`, the predicted and the true class.
+    """
     values = np.asarray(rows, float)
     return _statistic(metric, values)(np.ones(len(values)))
 
@@ -65,7 +71,8 @@ def interval(metric: Metric, rows: ArrayLike) -> Interval | None:
     """Returns the 95% interval of a score, or None if fewer than two rows count towards it.
 
     A share of correct answers gets Wilson's interval. Other scores get the Bayesian bootstrap,
-    which never leaves a class out as sampling rows can, widened for few rows as Student's t is.
+    which, unlike resampling rows, never leaves a class out. That interval is widened for few rows,
+    as Student's t is.
     """
     values = np.asarray(rows, float)
     values = values[values[:, 1] != 0]
@@ -94,7 +101,10 @@ def interval(metric: Metric, rows: ArrayLike) -> Interval | None:
 
 
 def scores_of(rows: Rows, entries: Sequence[Entry]) -> dict[str, float]:
-    """Returns each score by its name. `entries` are the recipe's metrics and rewards."""
+    """Returns each metric's score on the whole held-out set, by name, from its per-row scores.
+
+    `entries` are the items of the recipe's `metrics` and `objective.rewards`.
+    """
     return {name: score(metric_named(name, entries), values) for name, values in rows.items()}
 
 
@@ -105,9 +115,11 @@ def intervals_of(rows: Rows, entries: Sequence[Entry]) -> dict[str, Interval]:
 
 
 def p_value(metric: Metric, ours: Sequence[ArrayLike], theirs: Sequence[ArrayLike]) -> float:
-    """Returns how often swapping each row's two results at random gives as large a gap in score.
+    """Returns the p-value of a paired permutation test between two models' per-row scores.
 
-    Each side holds the rows of one run, or those of several seeds, whose scores are averaged.
+    That is how often swapping each row's two results at random gives as large a gap in score.
+    `ours` and `theirs` each hold the rows of one run, or of several seeds, whose scores are
+    averaged.
     """
     pairs = islice(zip(cycle(ours), cycle(theirs)), max(len(ours), len(theirs)))
     statistics = [_statistic(metric, np.concatenate(pair, dtype=float)) for pair in pairs]

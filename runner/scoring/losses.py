@@ -24,7 +24,10 @@ from runner.scoring.held_out_set import HeldOutSet
 
 
 def with_chat_template(loaded: LoadedModel, recipe: Recipe, held_out: HeldOutSet) -> LoadedModel:
-    """Gives a copy of a text model's tokenizer a chat template, if the set has conversations."""
+    """Returns the model with a chat template, if it has none and the set has conversations.
+
+    The template is put on a copy of the tokenizer.
+    """
     if loaded.chat or not held_out.scan.has_conversations:
         return loaded
     tokenizer = copy.deepcopy(loaded.tokenizer)
@@ -65,9 +68,11 @@ def loss_rows(
     examples: StoredRows,
     tokenizer: PreTrainedTokenizerFast,
 ) -> Rows:
-    """Returns each row's sum and weight for the loss, bits per byte and, for pairs, accuracy.
+    """Returns each held-out row's loss, bits per byte and, for preference pairs, accuracy.
 
-    `scored` has the log-probabilities of `examples`. The examples of a split row are added up.
+    Each is a sum and its weight, such as a row's total loss and its number of tokens. `scored` has
+    the log-probabilities of `examples`. If a row was split into several examples, they are added
+    up.
     """
     count_bytes = _byte_counter(tokenizer)
     by_example = []

@@ -53,7 +53,7 @@ class Metric:
     """
 
     name: str
-    """The score's full name. On a further set it starts with the set's, as `general/eval_loss`."""
+    """The score's full name, such as `general/eval_loss` on the `data.also_eval` set `general`."""
     title: str
     """The name to show to a user, such as "held-out loss" for `eval_loss`."""
     lower_is_better: bool = False
@@ -81,8 +81,8 @@ class Metric:
     def ranks_runs(self) -> bool:
         """Whether runs can be ranked by this metric, which is true of nearly all metrics.
 
-        The exceptions are a forecast's baselines and `band_coverage`, which only help to interpret
-        `forecast_error`.
+        The exceptions only help to interpret `forecast_error`: the errors of naive forecasts, and
+        `band_coverage`, the share of true values inside the 80% prediction interval.
         """
         return self.kind not in FORECAST_COMPANIONS
 
@@ -148,7 +148,8 @@ _LOSSES_AND_ERRORS = {*LOSS_METRICS, FORECAST_ERROR, "last_value_error", "season
 def metric_named(name: str, entries: Iterable[Entry] = ()) -> Metric:
     """Returns the `Metric` for a score's full name, such as `chrf` or `general/eval_loss`.
 
-    Pass the recipe's `scorers` as `entries`, so that rewards and a user's functions are recognized.
+    Pass the recipe's metrics and rewards (`recipe.scorers`) as `entries`, so that rewards and a
+    user's functions are recognized.
     """
     bare_name = ScoreName.parse(name).metric
     for entry in entries:
@@ -161,7 +162,7 @@ def metric_named(name: str, entries: Iterable[Entry] = ()) -> Metric:
 
 
 def metrics_of(entries: Sequence[Entry], prefix: str = "") -> list[Metric]:
-    """Returns a `Metric` for each of the recipe's entries that scores generated answers.
+    """Returns a `Metric` for each of a recipe's metrics or rewards that scores generated text.
 
     That excludes `forecast_error`. `prefix`, such as `general/`, is put before each name.
     """

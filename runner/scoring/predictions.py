@@ -50,9 +50,10 @@ def predict(
     max_new_tokens: int | None,
     answer_cache: AnswerCache,
 ) -> list[Prediction]:
-    """Returns a prediction for each question. An unusable prompt gets an empty answer.
+    """Generates the model's greedy answer to each question of a held-out set.
 
-    Without `max_new_tokens`, an answer may be half as long again as the longest reference.
+    A prompt that is too long, or that the chat template refuses, gets an empty answer. Without
+    `max_new_tokens`, an answer may be half as long again as the longest reference answer.
     """
     prompts = {}
     longest = 0
@@ -88,7 +89,10 @@ def _report_incomplete(title: str, cut_off: int, limit: int, refused: int) -> No
 
 
 def in_digest_order(held_out: HeldOutSet, predictions: list[Prediction]) -> dict[int, Prediction]:
-    """Keys each prediction by its row's position in the stored row scores, and sorts them so."""
+    """Returns the predictions sorted by a hash of each row's content, as per-row scores are.
+
+    Each is keyed by its row's index in that order.
+    """
     numbers = [question.number for question in held_out.questions]
     by_number = dict(zip(numbers, predictions, strict=True))
     positions = enumerate(held_out.order.tolist())

@@ -1,6 +1,7 @@
 """The cache of a reference model's log-probabilities, which DPO compares the policy with.
 
-Training and `eval` both take them before the policy is needed, so two models are never in memory.
+Training and `eval` both compute them before the policy is needed, so two models are never in
+memory.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +18,7 @@ from runner.runs.cache import Cache
 from runner.runs.identity import library_versions
 
 Sums = dict[int, list[float]]
-"""For each group, by its index, the summed log-probability of each of its rows."""
+"""For each preference pair, by its index, the summed log-probability of each of its answers."""
 
 REFERENCE_FOLDER = "reference"
 """Where a run keeps its starting weights, if the model that it started from is not its base."""
@@ -33,7 +34,7 @@ def sums_of(engine: Engine, groups: Iterable[Group]) -> list[list[float]]:
 
 
 def with_references(group: Group, references: Iterable[object]) -> Group:
-    """Returns the group with each row's `reference` set to the matching value."""
+    """Returns the group with `references`, the reference model's log-probabilities, on its rows."""
     pairs = zip(group.rows, references, strict=True)
     rows = tuple(replace(row, reference=np.asarray(reference)) for row, reference in pairs)
     return replace(group, rows=rows)
@@ -41,7 +42,10 @@ def with_references(group: Group, references: Iterable[object]) -> Group:
 
 @dataclass(frozen=True)
 class ReferenceModel:
-    """Computes summed log-probabilities with the engine's current weights, or reads cached ones."""
+    """Gives DPO the reference model's summed log-probability of each answer.
+
+    The sums are read from a cache, or computed with the weights that the engine holds now.
+    """
 
     engine: Engine
     stamp: object
@@ -51,7 +55,10 @@ class ReferenceModel:
     """Whether to switch the adapter off, so that runs with different adapters share the cache."""
 
     def sums(self, rows: StoredRows, indices: Sequence[int] | None = None) -> Sums:
-        """Returns the sums of the groups at these indices, or of all groups."""
+        """Returns each answer's summed log-probability under the reference model, pair by pair.
+
+        `indices` selects the preference pairs of `rows`; by default all are scored.
+        """
         device = self.engine.hardware.device
         engine = self.engine.with_micro_batches_of(_MICRO_BATCH_TOKENS[device])
         if indices is None:

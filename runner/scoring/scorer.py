@@ -41,15 +41,16 @@ class SetScores:
 
 
 def objective_for(recipe: Recipe, held_out: HeldOutSet) -> Objective:
-    """Returns what the set's loss is: the recipe's objective for pairs, and else cross-entropy."""
+    """Returns the loss for a held-out set: the recipe's on preference pairs, else cross-entropy."""
     return objective_of(recipe) if held_out.scan.kind == "pairs" else CrossEntropy()
 
 
 class Scorer:
-    """Gives each row of a held-out set its scores under a model.
+    """Computes one model's scores for each row of a held-out set.
 
-    Training passes its own engine, and all its ranks then call `score` together. Without an engine,
-    the scorer makes one for this process alone. `data` saves tokenizing a set a second time.
+    Training passes the `Engine` that runs its model, and all its ranks then call `score` together.
+    Without an engine, the scorer makes one for this process alone. Pass `data` if the set is
+    already tokenized.
     """
 
     def __init__(
@@ -63,7 +64,7 @@ class Scorer:
         self.held_out = held_out
         self.objective = objective_for(recipe, held_out)
         self.reference: Sums | None = None
-        """The reference model's sums for `examples`. Set it if the objective needs a reference."""
+        """The reference model's summed log-probabilities of `examples`. DPO's loss needs them."""
         self._recipe = recipe
         self._loaded = losses.with_chat_template(loaded, recipe, held_out)
         self._given_engine = engine
@@ -75,7 +76,11 @@ class Scorer:
 
     @property
     def examples(self) -> StoredRows:
-        """The set's tokenized examples. A set with files of its own is read like training data."""
+        """The held-out set's tokenized examples.
+
+        A set that is not split off from the training data is tokenized as if its files were
+        training data, so its examples are in the `train` part.
+        """
         return self._data.eval if self.held_out.is_split_off else self._data.train
 
     @cached_property
@@ -102,9 +107,10 @@ class Scorer:
         wants_predictions: bool = False,
         answer_cache: AnswerCache | None = None,
     ) -> SetScores:
-        """Returns the row scores of these names, and of those that are computed along with them.
+        """Returns the per-row scores of the metrics in `names`, and of any computed with them.
 
-        `is_reference` says that the model is the reference model itself, so every pair is a tie.
+        `is_reference` says that the model is DPO's reference model itself, so that the two answers
+        of every preference pair tie.
         """
         held_out = self.held_out
         answer_cache = answer_cache or AnswerCache()
@@ -126,7 +132,7 @@ class Scorer:
         return scores
 
     def _metrics_for(self, names: Collection[str]) -> list[Metric]:
-        """Returns the set's metrics that are named, and all rewards if their sum is named."""
+        """Returns the set's metrics in `names`, and all rewards if `names` has the total reward."""
         wants_reward = self.held_out.prefix + REWARD in names
         return [
             metric
@@ -148,7 +154,10 @@ class Scorer:
         return losses.loss_rows(scored, self.objective, self.held_out, self.examples, tokenizer)
 
     def _forecasts(self, title: str) -> Rows:
-        """Returns the forecasts' row scores, or none if the model lacks the value tokens."""
+        """Forecasts the held-out numeric series, and returns the per-row scores.
+
+        There are none if the tokenizer lacks the tokens that stand for a series' values.
+        """
         settings = self.held_out.scan.data.series
         if not self._loaded.tokenizer.get_added_vocab().keys() >= set(settings.tokens()):
             return {}

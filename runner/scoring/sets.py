@@ -88,9 +88,9 @@ def _as_sft(recipe: Recipe) -> Recipe:
 
 
 def _scan_sources(recipe: Recipe, sources: list[Source], key: str, **changes: Any) -> Scan:
-    """Scans `sources` on their own, with the recipe's `data` settings and any `changes` to them.
+    """Reads and checks `sources` alone, with the recipe's `data` settings and `changes` to them.
 
-    Nothing is split off. Errors name the recipe key `key`, where the sources are listed.
+    No rows are held out of them. Errors name the recipe key `key`, where the sources are listed.
     """
     settings = {"eval": None, "holdout": 0.0, "group_by": None, "also_eval": {}, **changes}
     try:
@@ -113,9 +113,10 @@ def _loss_only_set(recipe: Recipe, name: str, **changes: Any) -> HeldOutSet:
 
 
 def _is_same_task(further: HeldOutSet, main: HeldOutSet | None) -> bool:
-    """Returns whether a further set poses the main set's task, so that the metrics apply to it.
+    """Returns whether a `data.also_eval` set poses the same task as the main held-out set.
 
-    The set must have answers, the main set's formats and fields, and one of its choices if any.
+    Only then do the recipe's metrics apply to it. It must have answers and the main set's row
+    formats and fields. If `data.choices` is set, at least one of its answers must be among them.
     """
     if not further.has_answers:
         return False
@@ -135,8 +136,8 @@ def _further_set(
 ) -> HeldOutSet:
     """Builds the set `name` of `data.also_eval`.
 
-    The set gets the recipe's metrics only if it poses the same task as `main`. Any other set is
-    scored by its losses alone.
+    The set gets the recipe's metrics only if it poses the same task as `main`, the held-out set
+    from `data.eval` or `data.holdout`. Any other set is scored by its losses alone.
     """
     key = f"data.also_eval.{name}"
     try:
@@ -174,7 +175,7 @@ def _require_answers(recipe: Recipe, scan: Scan) -> None:
 
 
 def _with_forecasts(recipe: Recipe, sets: list[HeldOutSet]) -> list[HeldOutSet]:
-    """Turns on `forecasts` in each set with series, if the recipe asks for `forecast_error`."""
+    """Marks the sets with numeric series for forecasting, if `metrics` has `forecast_error`."""
     if FORECAST_ERROR not in recipe.metrics:
         return sets
     if not recipe.adds_series_tokens:
@@ -186,7 +187,7 @@ def _with_forecasts(recipe: Recipe, sets: list[HeldOutSet]) -> list[HeldOutSet]:
 
 
 def main_scan(recipe: Recipe) -> Scan | None:
-    """Returns the scan that holds the run's main held-out rows, or None if none are held out.
+    """Reads and checks the data with the run's main held-out rows. Returns None if it has none.
 
     With `data.eval`, only those files are read, so the training files need not exist.
     """
@@ -197,7 +198,10 @@ def main_scan(recipe: Recipe) -> Scan | None:
 
 
 def _main_set(recipe: Recipe, scan: Scan, choices: list[str]) -> HeldOutSet:
-    """Builds the run's main held-out set, and refuses metrics or choices on plain text."""
+    """Builds the held-out set from `data.eval` or `data.holdout`.
+
+    Refuses `metrics` or `data.choices` if its rows are plain text, which has no answers.
+    """
     main = HeldOutSet("", scan, metrics_of(recipe.scorers), choices)
     if (main.metrics or choices) and not main.has_answers:
         key = "metrics" if main.metrics else "data.choices"
@@ -222,7 +226,7 @@ def _refuse_reserved_names(recipe: Recipe) -> None:
 
 
 def _require_ranking_scores(recipe: Recipe, sets: list[HeldOutSet]) -> None:
-    """Refuses a `train.best_by` or `sweep.metric` that names a score which none of the sets has."""
+    """Refuses a `train.best_by` or `sweep.metric` that names a score which no held-out set has."""
     allowed = {"auto", *LOG_PROB_METRICS}
     for held_out in sets:
         allowed.update(held_out.loss_names, held_out.score_names)
@@ -266,10 +270,10 @@ def import_metrics(recipe: Recipe) -> None:
 
 
 def check_sets(recipe: Recipe, import_functions: bool = True) -> list[HeldOutSet]:
-    """Checks a recipe's metrics, rewards, choices and further sets, and returns its held-out sets.
+    """Checks a recipe's `metrics`, rewards, `data.choices` and `data.also_eval`.
 
-    For a recipe with none of these, it reads no data and returns an empty list. `import_functions`
-    also imports the user's metric and reward functions.
+    Returns its held-out sets. For a recipe with none of these keys, it reads no data and returns an
+    empty list. `import_functions` also imports the user's metric and reward functions.
     """
     if recipe.rewards:
         _require_answers(recipe, scan_data(recipe))
@@ -283,7 +287,8 @@ def check_sets(recipe: Recipe, import_functions: bool = True) -> list[HeldOutSet
 def warn_about_sets(recipe: Recipe, sets: list[HeldOutSet], training: Scan | None = None) -> None:
     """Logs warnings about held-out sets whose scores would be missing or misleading.
 
-    If `training` is given, the further sets are also checked for prompts that are trained on.
+    If the `training` data is given, the sets of `data.also_eval` are also checked for prompts that
+    occur in it.
     """
     # This is not an error, because the last run before a real forecast holds nothing out.
     if FORECAST_ERROR in recipe.metrics and not any(held_out.forecasts for held_out in sets):

@@ -1,1 +1,1 @@
-"""The training step, the trainers around it, and a run's records while it trains."""
+"""The training loop, with its optimizer, callbacks, evaluation, checkpoints and metric logs."""

@@ -25,7 +25,7 @@ def _arguments_class(recipe: Recipe) -> Any:
 
 
 def training_arguments(plan: RunPlan, resumed: bool) -> TrainingArguments:
-    """Returns the `TrainingArguments`, or TRL's `SFTConfig`, for the plan and its `train.args`.
+    """Returns the run's `TrainingArguments`, or TRL's `SFTConfig`, with `train.args` applied.
 
     `resumed` says that the run continues from a checkpoint, which skips the initial evaluation.
     """

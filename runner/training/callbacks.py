@@ -96,7 +96,10 @@ class _TrueTrainLoss(TrainerCallback):
 
 
 def hooks(trainer: _Trainer, **by_event: Callable[[], None]) -> TrainerCallback:
-    """Returns a `TrainerCallback` that calls a function without arguments at each event."""
+    """Returns a `TrainerCallback` that calls, at each event in `by_event`, that event's function.
+
+    The functions take no arguments.
+    """
 
     def call(hook: Callable[[], None], args: Any, state: Any, control: Any, **unused: Any) -> None:
         trainer.control = control  # An earlier callback may have returned a new `TrainerControl`.
@@ -123,7 +126,11 @@ class UserCallbacks:
         return len(self._callbacks)
 
     def in_order(self) -> list[TrainerCallback]:
-        """Returns the user's callbacks between two of ours, or nothing if the user has none."""
+        """Returns the user's callbacks for Trainer, or an empty list if the user has none.
+
+        The runner's own hooks come before and after them, to keep ranks and resumed runs
+        consistent.
+        """
         if not self._callbacks:
             return []
         before = hooks(
@@ -182,7 +189,8 @@ class UserCallbacks:
     def _catch_up(self) -> None:
         """Restores the checkpoint again after a resume's `on_train_begin` and `on_epoch_begin`.
 
-        An unbroken run has no such events at this step, so their effects must be undone.
+        An uninterrupted run fires no such events at this step, so whatever the user's callbacks did
+        in them must be undone.
         """
         if not self._must_restore:
             return
@@ -196,7 +204,10 @@ class UserCallbacks:
 
     @property
     def _after_save(self) -> Path:
-        """The file with the callbacks' state after `on_save`, which a checkpoint precedes."""
+        """The path of the file that holds the callbacks' state after their `on_save` event.
+
+        The checkpoint is written before that event, so it lacks what `on_save` changes.
+        """
         step = self._trainer.progress.steps
         return Path(self._trainer.args.output_dir, f"checkpoint-{step}", "after_on_save.pt")
 

@@ -24,7 +24,10 @@ def save_tensors(folder: Path, weights: Weights, best: Weights, states: dict[str
 
 
 def load_tensors(folder: Path, engine: Engine, parts: dict[str, Any]) -> Weights:
-    """Restores the engine's weights and each part's state, and returns any saved best weights."""
+    """Restores the trained weights from a checkpoint, and returns any best weights saved in it.
+
+    Each of `parts`, such as the optimizer or the scheduler, gets its saved state dict too.
+    """
     engine.load_weights(load_file(folder / WEIGHTS))
     # State that is bound for a GPU is memory-mapped, as it may be larger than the host's memory.
     mapped = engine.hardware.device != "cpu"

@@ -29,7 +29,7 @@ from runner.training.starting_model import BASE_SETTINGS
 
 
 class EvaluatorState(Scores):
-    """The evaluator's part of a checkpoint."""
+    """What a checkpoint stores of a run's evaluations: the latest scores and the best so far."""
 
     evaluated_step: int | None = None
     best_scores: dict[str, float] = Field(default_factory=dict)
@@ -39,10 +39,11 @@ class EvaluatorState(Scores):
 
 
 class Evaluator:
-    """Scores the held-out losses during training, and any metric that steers the run or its sweep.
+    """Scores the held-out losses during training, and `train.best_by` and `sweep.metric` too.
 
-    All other metrics are scored once, after training. Create an evaluator before a checkpoint is
-    restored, because the reference model's scores are taken from the starting weights.
+    Under GRPO, the rewards take the place of the losses. All other metrics are scored once, after
+    training. Create an evaluator before a checkpoint is restored, because the reference model's
+    scores are taken from the starting weights.
     """
 
     def __init__(
@@ -120,7 +121,10 @@ class Evaluator:
         return scores
 
     def track_best(self, step: int) -> bool:
-        """Compares the last evaluation with the best, and returns whether patience has run out."""
+        """Keeps the last evaluation if it is the best so far, and returns whether to stop early.
+
+        Training stops after `train.patience` evaluations without a new best.
+        """
         state = self.state
         train = self._plan.recipe.train
         state.evaluations_since_best += 1
@@ -134,7 +138,7 @@ class Evaluator:
         return state.evaluations_since_best >= (train.patience or math.inf)
 
     def finish(self) -> None:
-        """Makes the best scores the run's final ones, if the run returns its best weights."""
+        """Reports the best evaluation's scores as the final ones, if `train.keep_best` is set."""
         if self.best_weights:
             self.state.scores = self.state.best_scores
             self.state.row_scores.rows = self.state.best_rows
@@ -145,7 +149,10 @@ class Evaluator:
         return self.best_by.cost(scores[self.best_by.name])
 
     def _cached_at_start(self, step: int, key: object, compute: Callable[[], Any]) -> Any:
-        """Shares step 0's result between runs on one base, as a new adapter changes nothing."""
+        """Returns `compute()`, cached at step 0 for all runs with the same base model and data.
+
+        A new adapter does not change the base's outputs, so such runs get the same result.
+        """
         plan = self._plan
         recipe = plan.recipe
         is_base = step == 0 and recipe.starts_as_base and not recipe.train.callbacks
@@ -163,7 +170,7 @@ class Evaluator:
         return rows
 
     def _score(self, name: str, step: int) -> Rows:
-        """Returns the row scores of one metric. The summed reward comes with each of its parts."""
+        """Returns one metric's per-row scores, and each reward's if `name` is the total reward."""
         parsed = ScoreName.parse(name)
         rows = self._scorers[parsed.held_out_set].score([name], is_reference=step == 0).rows
         return rows if parsed.metric == REWARD else {name: rows[name]}

@@ -1,4 +1,8 @@
-"""Supplies each step's examples: stored rows, rows with their reference scores, or new samples."""
+"""Supplies each training step's examples.
+
+They are the tokenized training rows, for DPO with the reference model's log-probabilities, or for
+GRPO newly sampled answers.
+"""
 
 import sys
 from contextlib import redirect_stdout
@@ -34,14 +38,17 @@ class Batch:
 
     groups: list[Group] = field(default_factory=list)
     figures: dict[str, float] = field(default_factory=dict)
-    """Figures to log about the examples, such as their reward, each summed over the groups."""
+    """Values to log about GRPO's samples, such as their reward, each summed over the prompts."""
 
 
 class Feed:
-    """Gives a step its stored training rows. Create a feed before a checkpoint is restored."""
+    """Gives each training step its examples from the tokenized training data.
+
+    Create a feed before a checkpoint is restored, as subclasses need the starting weights.
+    """
 
     reference: ReferenceModel | None = None
-    """The starting model, if the objective compares stored rows with it."""
+    """The model before step 1, if the objective uses it as a reference for the training rows."""
 
     def __init__(self, plan: RunPlan, engine: Engine) -> None:
         self._plan = plan
@@ -53,7 +60,7 @@ class Feed:
 
 
 class ReferenceFeed(Feed):
-    """Gives stored rows together with the starting model's log-probabilities, as DPO needs."""
+    """Gives each step its preference pairs with the starting model's log-probabilities, for DPO."""
 
     def __init__(self, plan: RunPlan, engine: Engine) -> None:
         super().__init__(plan, engine)
@@ -100,7 +107,10 @@ class SampleFeed(Feed):
         return Batch(groups, self._figures(answers, rewards))
 
     def _sample(self, prompts: list[Tokens], seed: int) -> list[list[Tokens]]:
-        """Returns `objective.samples` answers to each prompt. A repeated prompt gets new ones."""
+        """Samples `objective.samples` answers to each prompt.
+
+        A prompt that occurs twice in `prompts` gets independent samples for each occurrence.
+        """
         settings = self._settings
         sampling = Sampling(settings.max_new_tokens, settings.temperature, top_k=0, seed=seed)
         repeated = [prompt for prompt in prompts for _ in range(settings.samples)]
@@ -136,7 +146,10 @@ class SampleFeed(Feed):
     def _figures(
         self, answers: list[list[Tokens]], rewards: dict[str, np.ndarray]
     ) -> dict[str, float]:
-        """Returns the figures to log, averaged over each prompt's samples and then summed."""
+        """Returns GRPO's values to log, such as the rewards and the answers' lengths.
+
+        Each is averaged over a prompt's samples, and then summed over the prompts.
+        """
         by_sample: dict[str, Any] = {f"train_{name}": values for name, values in rewards.items()}
         by_sample["answer_tokens"] = [list(map(len, samples)) for samples in answers]
         by_sample["answers_cut"] = [
@@ -156,7 +169,10 @@ def _group_of_samples(prompt: Tokens, answers: list[Tokens], rewards: np.ndarray
 
 
 def feed_for(plan: RunPlan, engine: Engine) -> Feed:
-    """Returns the feed that the objective needs, by what it reads and compares with."""
+    """Returns the source of each step's examples that the recipe's objective needs.
+
+    GRPO samples answers, DPO adds reference log-probabilities, and the others use the data as is.
+    """
     if plan.recipe.objective.reads == "prompts":
         return SampleFeed(plan, engine)
     if engine.objective.needs_reference:

@@ -92,7 +92,7 @@ def _train(plan: RunPlan, model: CausalLM, resume: ResumePoint, recorder: Record
 
 
 def _follow(resolved: ResolvedRecipe) -> None:
-    """Runs on every rank but 0: loads the model, waits for the resume point, and trains."""
+    """Runs on every rank but 0: loads the model, learns from rank 0 where to resume, and trains."""
     with runtime.configured(resolved.recipe.hardware):
         hub.fetch_weights(resolved.recipe.model)
         plan, _ = with_untrained_tokens(plan_run(resolved))
@@ -101,7 +101,7 @@ def _follow(resolved: ResolvedRecipe) -> None:
 
 
 def load_model(plan: RunPlan) -> tuple[RunPlan, CausalLM]:
-    """Loads the model on every rank. The returned plan says whether its rows must be padded."""
+    """Loads the model on every rank, and returns it with a `RunPlan` that says whether to pad."""
     ProcessGroup.current().broadcast(partial(_follow, plan.resolved))
     return _load(plan)
 

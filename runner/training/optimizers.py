@@ -89,7 +89,10 @@ def build_schedule(optimizer: torch.optim.Optimizer, train: Train, steps: int) -
 
 
 def current_rates(optimizer: torch.optim.Optimizer) -> dict[str, float]:
-    """Returns the learning rate to log and, for Prodigy, the effective rate that it has adapted."""
+    """Returns the learning rate to log and, for the Prodigy optimizer, the effective rate too.
+
+    The effective rate is the learning rate times the factor `d` that Prodigy estimates.
+    """
     group = optimizer.param_groups[0]
     rates = {"learning_rate": group["lr"]}
     if "d" in group:  # Prodigy multiplies the rate by its estimate `d`.

@@ -60,9 +60,11 @@ def _tokens_in_steps(plan: RunPlan, steps: int) -> tuple[int, int]:
 
 
 def require_same_rows(plan: RunPlan) -> None:
-    """Refuses to resume a run of an earlier training revision if its data or model would differ.
+    """Refuses to resume a run from an older runner if its data or model would now differ.
 
-    The run's stored counts of examples, parameters and tokens must equal those of the new plan.
+    This applies if the run has a lower `training_revision`, the runner's version number for how it
+    trains. Its stored counts of examples, parameters and tokens must equal those that its recipe
+    gives now.
     """
     if not plan.resolved.is_of_earlier_revision:
         return
@@ -130,9 +132,10 @@ def warn_about_plan(plan: RunPlan) -> None:
 
 
 def prepare_to_train(plan: RunPlan) -> RunPlan:
-    """Checks the plan, logs what will be trained, downloads the weights and returns the final plan.
+    """Checks a run before training, logs what will be trained, and downloads the base's weights.
 
-    The download comes after the checks, because it may take long.
+    The download comes after the checks, because it may take long. The returned `RunPlan` also
+    trains the embeddings of any chat tokens that the base never learnt.
     """
     recipe = plan.recipe
     counts = plan.data.counts

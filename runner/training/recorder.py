@@ -1,4 +1,4 @@
-"""Writes the records of a training run: its folder, summary, metrics, checkpoints and alerts.
+"""Writes a training run's folder: its summary, metrics, checkpoints and alerts.
 
 Only rank 0 has a recorder.
 """
@@ -107,7 +107,7 @@ class Recorder:
         return self
 
     def start(self, args: TrainingArguments, model: CausalLM) -> None:
-        """Starts the progress display and the tracker.
+        """Starts the progress display and the experiment tracker.
 
         A resumed run replays its earlier metrics and alerts, so that the tracker has every step.
         """
@@ -119,7 +119,10 @@ class Recorder:
             self._tracker.alert(alert)
 
     def record(self, row: dict[str, Any]) -> None:
-        """Sends a row to `metrics.jsonl`, the tracker and the display, and checks its loss."""
+        """Sends one step's metrics to `metrics.jsonl`, the tracker and the progress display.
+
+        It also raises an alert, once in a run, if the loss exceeds `alerts.loss_above`.
+        """
         file = self.run.path / METRICS
         with storage.explaining(file), file.open("a", encoding="utf-8") as metrics:
             metrics.write(json.dumps(row) + "\n")
@@ -160,10 +163,11 @@ class Recorder:
         self._save_summary()
 
     def stop(self, state: dict[str, Any]) -> None:
-        """Takes the trainer's last `state` when its loop ends, for whatever reason.
+        """Copies the trainer's last `state` into the run's summary when the training loop ends.
 
-        If training is complete, this also writes the per-row scores and computes their intervals.
-        The status is "paused" until `finish` or an error changes it.
+        If training is complete, this also writes the per-row scores and computes their 95%
+        intervals. However the loop ended, the status is "paused" until `finish` or an error changes
+        it.
         """
         self.summary = self.summary.updated(state | {"status": "paused"})
         self.display.close()

@@ -24,9 +24,10 @@ def _is_base_without_adapter(recipe: Recipe) -> bool:
 
 
 def reference_at_start(plan: RunPlan, engine: Engine) -> ReferenceModel:
-    """Returns the engine's model as a reference, which is valid until a checkpoint is restored.
+    """Returns the model, with its weights before step 1, as DPO's reference model.
 
-    If that model is not simply the base, its trained weights are saved in the run for `eval`.
+    The result is valid only until a checkpoint is restored. If the starting model is not simply the
+    base, its trainable weights are saved in the run's folder for the `eval` command.
     """
     recipe = plan.recipe
     if recipe.starts_as_base:

@@ -49,7 +49,7 @@ class Tracker:
         """Sends an alert to the tracker, if the tracker supports alerts."""
 
     def close(self, status: Status) -> None:
-        """Ends the tracker's record of the run, with the status that the run ended in."""
+        """Ends the run in the experiment tracker, with the status that the run ended in."""
 
 
 def _public_settings(recipe: Recipe) -> dict[str, Any]:
@@ -57,7 +57,7 @@ def _public_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def _values_to_log(row: MetricsRow, table_class: Any) -> MetricsRow:
-    """Returns a row without its step, and with any generated samples as a `table_class` table."""
+    """Returns one step's metrics without `step`, and any generated samples as a `table_class`."""
     values = {name: value for name, value in row.items() if name != "step"}
     if samples := values.get("samples"):
         data = [[sample["prompt"], sample["text"]] for sample in samples]
@@ -86,7 +86,7 @@ def _refuse_links_in(folder: Path) -> None:
 
 
 class _Trackio(Tracker):
-    """Logs to trackio, and replaces any earlier trackio record of the same run."""
+    """Logs to trackio, after deleting whatever trackio already holds for the same run."""
 
     def __init__(self, recipe: Recipe, run: Run, group: str) -> None:
         # Trackio's default, SQLite's write-ahead log, is unsafe on a cluster's shared file system.
@@ -110,7 +110,7 @@ class _Trackio(Tracker):
             )
 
     def _delete_records(self, project: str, run_id: str) -> None:
-        """Deletes a run's trackio records, which may hold steps that a resume will repeat."""
+        """Deletes what trackio holds for a run, as it may include steps that a resume repeats."""
         try:
             records = list(self._trackio.Api().runs(project))
         except ValueError:  # The project does not exist yet.
@@ -156,7 +156,7 @@ def check_tracker(recipe: Recipe) -> None:
 
 
 def _new_wandb_id(run: Run) -> str:
-    """Returns a W&B id that was never used, because W&B refuses the id of a deleted record."""
+    """Returns a W&B run id that was never used, because W&B refuses the id of a deleted run."""
     return f"{run.id}_{time.time_ns()}"
 
 
@@ -169,7 +169,7 @@ def _last_wandb_id(run: Run) -> str | None:
 
 
 class _Wandb(Tracker):
-    """Logs to Weights & Biases. A resumed run continues its record there, if that still exists."""
+    """Logs to Weights & Biases. A resumed run continues its W&B run, if that still exists."""
 
     def __init__(self, recipe: Recipe, run: Run, group: str) -> None:
         wandb = _import_wandb()
@@ -236,7 +236,7 @@ def _open_tensorboard(run: Run, args: TrainingArguments, model: CausalLM) -> Tra
 
 
 class _Mlflow(_CallbackTracker):
-    """Logs to MLflow, and replaces any earlier MLflow record of the same run."""
+    """Logs to MLflow, after deleting whatever MLflow already holds for the same run."""
 
     def __init__(
         self, recipe: Recipe, run: Run, group: str, args: TrainingArguments, model: CausalLM
@@ -276,10 +276,11 @@ class _Mlflow(_CallbackTracker):
 def _without_private_paths(
     recipe: Recipe, args: TrainingArguments, model: CausalLM
 ) -> tuple[TrainingArguments, Any]:
-    """Returns the arguments and the model to show to a callback, with private texts hidden.
+    """Returns the `TrainingArguments` and the model to show a tracker, with secrets masked.
 
-    Transformers' callbacks log the output folder and the base model's path, and either may hold
-    a private text. The originals are not changed.
+    The secrets are the strings in the recipe's `private` list, such as values read from environment
+    variables. Transformers' callbacks log the output folder and the base model's path, and either
+    may contain one. The originals are not changed.
     """
     if not recipe.private:
         return args, model
@@ -293,7 +294,10 @@ def _without_private_paths(
 def open_tracker(
     recipe: Recipe, run: Run, group: str | None, args: TrainingArguments, model: CausalLM
 ) -> Tracker:
-    """Starts the tracker that the recipe names. `group` defaults to the recipe's name."""
+    """Starts the experiment tracker that the recipe names.
+
+    `group` is the name under which the tracker groups related runs, by default the recipe's name.
+    """
     group = group or public_name(recipe)
     args, model = _without_private_paths(recipe, args, model)
     match recipe.tracker.kind:

@@ -1,7 +1,8 @@
-"""Transformers' Trainer, with the engine's gradients. One item of its loader is one optimizer step.
+"""A subclass of transformers' Trainer that gets each step's gradients from `Engine`.
 
-Trainer runs the loop, the clipping, the optimizer, the schedule and the loss scaler. This subclass
-supplies each step's gradients, and logs, evaluates and saves when `TrainerControl` asks for it.
+One item of its data loader is one optimizer step. Trainer runs the loop, the clipping, the
+optimizer, the schedule and the loss scaler. This subclass supplies each step's gradients, and logs,
+evaluates and saves when `TrainerControl` asks for it.
 """
 
 import math
@@ -96,7 +97,7 @@ class RecipeTrainer(Trainer):
         self.remove_callback(PrinterCallback)
 
     def run(self) -> bool:
-        """Trains, and returns True once the model has its final weights, or False at a pause."""
+        """Trains, and returns True if training is complete, or False if a sweep paused the run."""
         try:
             with signals.deferring() as self._stop_request, suppress(_LeaveLoop):
                 self.train()
@@ -120,7 +121,10 @@ class RecipeTrainer(Trainer):
         return self.progress.done
 
     def get_train_dataloader(self) -> torch.utils.data.DataLoader:
-        """Returns a loader that only counts an epoch's steps. Each rank finds the rows itself."""
+        """Returns a loader of empty items, one for each optimizer step of an epoch.
+
+        Each rank looks up a step's training rows itself.
+        """
         steps = range(self._plan.batches.steps_per_epoch)
         return torch.utils.data.DataLoader(steps, batch_size=None, collate_fn=lambda _: {})
 
@@ -169,7 +173,10 @@ class RecipeTrainer(Trainer):
 
     @property
     def _data_position(self) -> int:
-        """The step whose rows come next. It is ahead of `steps` if a callback has skipped rows."""
+        """The index of the next batch of training data, counted from the start of the run.
+
+        It exceeds the number of steps taken if a callback has ended an epoch early.
+        """
         return self.progress.steps + self.progress.skipped_steps
 
     @property
@@ -287,7 +294,10 @@ class RecipeTrainer(Trainer):
         return self.progress.steps == self._resume.pause_at and not self.progress.done
 
     def _close_step(self) -> None:
-        """Records the step, saves a checkpoint if one is due, and stops for a signal or a pause."""
+        """Writes the step's metrics, and saves a checkpoint if one is due.
+
+        Training then stops if a stop signal has arrived, or if a sweep pauses the run at this step.
+        """
         progress = self.progress
         step = progress.steps
         progress.done = self.control.should_training_stop

@@ -13,7 +13,7 @@ from runner.training.feeds import Batch
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """Where one command takes a run up, and where it is to pause."""
+    """The checkpoint that training continues from, and the step at which a sweep pauses it."""
 
     checkpoint: Path | None
     """The checkpoint to continue from, or None for a new run."""
@@ -33,7 +33,10 @@ def _means(totals: dict[str, float], divisor: float) -> dict[str, float]:
 
 
 class Progress(Counters):
-    """The trainer's part of a checkpoint. The position in the data follows from `steps`."""
+    """The trainer's counters and running sums, as a checkpoint stores them.
+
+    The next batch of training data follows from the counts of steps taken and skipped.
+    """
 
     done: bool = False
     skipped_steps: int = 0
@@ -41,11 +44,11 @@ class Progress(Counters):
     save_due: bool = False
     """Whether a checkpoint was requested for which the callbacks' `on_save` has not fired yet."""
     interval_sums: dict[str, float] = Field(default_factory=dict)
-    """The sums of the loss and of the objective's figures since the last log."""
+    """The sums of the loss and of the objective's other logged values since the last log."""
     interval_tokens: float = 0
     """The divisor of `interval_sums`. Under cross-entropy, it is the number of trained tokens."""
     interval_figures: dict[str, float] = Field(default_factory=dict)
-    """The sums of GRPO's figures about its samples since the last log."""
+    """The sums of GRPO's logged values, such as rewards and answer lengths, since the last log."""
     interval_groups: int = 0
     """The divisor of `interval_figures`: the number of prompts since the last log."""
     interval_token_figures: dict[str, float] = Field(default_factory=dict)
@@ -73,7 +76,7 @@ class Progress(Counters):
             self.steps_without_signal = 0
 
     def end_interval(self) -> dict[str, float]:
-        """Returns the means of the loss and the other figures since the last log.
+        """Returns the means of the loss and the other logged values since the last log.
 
         The sums start again from zero.
         """

@@ -49,7 +49,7 @@ class Block:
 
 
 def _edges(sizes: np.ndarray) -> list[int]:
-    """Returns where the blocks of queries begin and end, for rows of these sizes.
+    """Returns the token indices at which to cut packed rows of these lengths into query blocks.
 
     Only short rows share a block, because a block is scored against the keys of all its rows.
     """
@@ -65,7 +65,11 @@ def _edges(sizes: np.ndarray) -> list[int]:
 
 
 def blocks_of(lengths: list[int], places: np.ndarray, window: int | None) -> list[Block]:
-    """Divides a packed sequence into blocks. `places` locates each row's tokens in it."""
+    """Divides a packed sequence into blocks of queries, each with the keys that it attends to.
+
+    `places` gives the index in that sequence of every token of every row. `window` is the layer's
+    sliding window.
+    """
     row_of = np.repeat(np.arange(len(lengths)), lengths)
     first = np.unique(places, return_index=True)[1]
     holds = np.zeros((len(lengths), len(first)), bool)
@@ -134,7 +138,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, blocks: list[Block], scale: float | 
 
 
 class BlockedKernel:
-    """The attention kernel for one micro-batch. All layers reuse the blocks that it works out."""
+    """The CPU attention kernel for one packed micro-batch, which works on blocks of queries.
+
+    The blocks are worked out once for each sliding window, and reused by the model's layers.
+    """
 
     def __init__(self, lengths: list[int], spread: Tensor | None) -> None:
         self._lengths = lengths
@@ -142,7 +149,10 @@ class BlockedKernel:
         self._blocks_by_window: dict[int | None, list[Block]] = {}
 
     def is_faster(self, q: Tensor) -> bool:
-        """Returns whether blocks beat torch's kernel for these queries, by measured thresholds."""
+        """Returns whether block-wise attention beats torch's kernel for the queries `q`.
+
+        Measured thresholds on the rows' length and the model's width decide that.
+        """
         if self._spread is not None:
             return max(self._lengths) <= 2 * _LONGEST_ROW
         is_wide = q.shape[1:].numel() >= _NARROWEST_MODEL

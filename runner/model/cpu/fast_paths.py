@@ -1,4 +1,7 @@
-"""Chooses the CPU fast paths for some hardware. Each gives the results of the code it replaces."""
+"""Chooses the CPU fast paths that suit a run's `hardware` settings.
+
+Each fast path gives the same results as the general code that it replaces.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

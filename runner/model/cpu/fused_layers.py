@@ -136,7 +136,10 @@ def supports(model: CausalLM) -> bool:
 def hidden_states(
     model: CausalLM, ids: Tensor, positions: Tensor, layout: Layout, wanted: Tensor
 ) -> Tensor:
-    """Returns the last hidden states at the `wanted` places. It applies no dropout."""
+    """Runs the fused decoder on a packed sequence, without dropout.
+
+    Returns the last hidden states of the tokens whose indices are in `wanted`.
+    """
     decoder: Any = decoder_of(model)
     window_of = _WINDOW_OF[type(decoder).__name__]
     states = decoder.embed_tokens(ids[None])[0]

@@ -78,7 +78,7 @@ REPLACEMENTS: dict[type, type] = {torch.nn.Linear: _Linear, Conv1D: _Conv1D}
 
 @contextmanager
 def in_linear_layers(model: torch.nn.Module) -> Iterator[None]:
-    """Makes the model's linear layers use oneDNN inside the `with` block, on a CPU that gains."""
+    """Makes the model's linear layers use oneDNN inside the block, on AMD CPUs with AVX-512."""
     originals = {}
     if ENABLED:
         originals = {layer: type(layer) for layer in model.modules() if type(layer) in REPLACEMENTS}
