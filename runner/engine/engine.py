@@ -8,7 +8,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
 from typing import Self, TypeVar
 
@@ -23,10 +23,9 @@ from runner.engine.forward import ForwardPass
 from runner.engine.head import ChunkedHead, TokenStatistics
 from runner.engine.objectives import CrossEntropy, Objective
 from runner.engine.ranks import ProcessGroup
+from runner.engine.shared_decoder import SharedDecoder
 from runner.engine.weights import Weights, set_weights
 from runner.errors import RunFailed
-from runner.generation.decoder import Decoder, SampleTokens
-from runner.generation.sampling import SequenceState
 from runner.model import packing, runtime
 from runner.model.plan import trainable
 from runner.model.traits import CausalLM, has_expert_loss
@@ -136,32 +135,12 @@ class Engine:
             for group in block:
                 yield group, list(islice(values, len(group.rows)))
 
-    def decode(
-        self, sequences: list[SequenceState], sample: SampleTokens
-    ) -> Iterator[list[SequenceState]]:
-        """Generates tokens for the sequences until each has ended, and yields them as they finish.
+    def new_decoder(self) -> SharedDecoder:
+        """Returns a decoder for a `Generator` or a `Forecaster`, which generates on all ranks.
 
-        All samples of one prompt are generated on one rank, so that the prompt is computed once.
+        Each job gets a new one, because a decoder that ran out of memory keeps smaller batches.
         """
-        self.release()
-        if self.group.size == 1:
-            yield from self._decoder.run(sequences, sample)
-            return
-        prompts = list(dict.fromkeys(tuple(sequence.prompt) for sequence in sequences))
-        local_prompts = set(prompts[self.group.rank :: self.group.size])
-        local = {
-            n: sequence
-            for n, sequence in enumerate(sequences)
-            if tuple(sequence.prompt) in local_prompts
-        }
-
-        def finish_local_sequences() -> dict[int, SequenceState]:
-            list(self._decoder.run(list(local.values()), sample))
-            return local
-
-        for number, finished in self.group.run_and_gather(finish_local_sequences).items():
-            vars(sequences[number]).update(vars(finished))
-        yield sequences
+        return SharedDecoder(self.model, self.hardware, self.group, before_run=self.release)
 
     def whole_weights(self) -> Weights:
         """Returns the trained weights by name. They are the model's own tensors, not copies."""
@@ -190,10 +169,6 @@ class Engine:
         other = copy.copy(self)
         other.tokens_per_pass = tokens
         return other
-
-    @cached_property
-    def _decoder(self) -> Decoder:
-        return Decoder(self.model, self.hardware)
 
     def _run_micro_batches(
         self, groups: Sequence[Group], run: Callable[[int, list[Group]], T], training: bool

@@ -24,8 +24,6 @@ from runner.model.traits import CausalLM
 
 SampleTokens = Callable[[list[SequenceState], Tensor], None]
 """A function that adds the next token to each sequence, given a row of logits for each."""
-Decode = Callable[[list[SequenceState], SampleTokens], Iterator[list[SequenceState]]]
-"""A function that generates until the sequences have ended: `Decoder.run` or `Engine.decode`."""
 _MOST_ROWS = {"cpu": 128, "mps": 64, "cuda": 512}
 _TOKENS_PER_PASS = {"cpu": 1024, "mps": 1024, "cuda": 8192}
 _CACHE_BYTES_ON_HOST = 1 << 30
@@ -34,6 +32,9 @@ _ANY_LENGTH = 1 << 30
 
 class Decoder:
     """The decoding loop of one process. It packs rows if the model allows, or pads them."""
+
+    ranks = 1
+    """The number of processes that share the sequences of one call of `run`."""
 
     def __init__(self, model: CausalLM, hardware: Hardware) -> None:
         self._model = model

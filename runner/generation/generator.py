@@ -16,7 +16,7 @@ from runner.data.rows.row import Message, Prompt, Row, Tools, exceeds_row_limit
 from runner.data.templates import text_start_ids
 from runner.errors import UserError
 from runner.generation.answer_cache import AnswerCache
-from runner.generation.decoder import Decode, Decoder
+from runner.generation.decoder import Decoder
 from runner.generation.replies import Reply, ReplyReader
 from runner.generation.sampling import Sampling, SequenceState, sample_next_tokens
 from runner.model.base import context_length
@@ -34,17 +34,17 @@ _ROWS_AT_A_TIME = 1024
 class Generator:
     """Turns prompts into replies. If `choices` are given, every reply is one of them.
 
-    Training and scoring pass their engine's `decode`. Without it, this process alone generates.
+    Training and scoring pass `Engine.new_decoder()`. By default, this process alone generates.
     """
 
     def __init__(
-        self, loaded: LoadedModel, choices: Sequence[str] = (), decode: Decode | None = None
+        self, loaded: LoadedModel, choices: Sequence[str] = (), decoder: Decoder | None = None
     ) -> None:
         self.tokenizer = loaded.tokenizer
         self.chat = loaded.chat
         self.choices = choices if loaded.chat else ()
         self.format = ChatFormat(loaded.tokenizer) if loaded.chat else None
-        self._generate = decode or Decoder(loaded.model, loaded.hardware).run
+        self._decoder = decoder or Decoder(loaded.model, loaded.hardware)
         self._context = context_length(loaded.model.config)
         self._stops = stop_token_ids(loaded.model, loaded.tokenizer, loaded.chat)
         self._reader = ReplyReader(loaded.tokenizer, self.format) if self.format else None
@@ -133,7 +133,7 @@ class Generator:
     ) -> Iterator[list[SequenceState]]:
         if sampling.temperature is None:
             sampling = replace(sampling, temperature=0 if self.chat else TEXT_TEMPERATURE)
-        return self._generate(
+        return self._decoder.run(
             sequences, partial(sample_next_tokens, sampling=sampling, stops=self._stops)
         )
 
@@ -147,8 +147,9 @@ class Generator:
         samples = Counter[int]()
         job = [prompts, asdict(sampling), list(self._choice_of), self._stops]
         with (answer_cache or AnswerCache()).open(job, len(prompts)) as answers:
-            for start in range(0, len(prompts), _ROWS_AT_A_TIME):
-                rows = range(start, min(start + _ROWS_AT_A_TIME, len(prompts)))
+            block_size = _ROWS_AT_A_TIME * self._decoder.ranks
+            for start in range(0, len(prompts), block_size):
+                rows = range(start, min(start + block_size, len(prompts)))
                 row_of = {}
                 for row in rows:
                     key = hash(tuple(prompts[row]))

@@ -14,7 +14,12 @@ from runner.model import attention, unsloth_backend
 from runner.model.attention import Layout
 from runner.model.cpu.fast_paths import fast_paths
 from runner.model.key_value_cache import KeyValueCache
-from runner.model.traits import CausalLM, is_multimodal, without_adapter_wrapper
+from runner.model.traits import (
+    CausalLM,
+    is_multimodal,
+    scale_and_cap_logits,
+    without_adapter_wrapper,
+)
 
 
 def prepare(model: CausalLM, hardware: Hardware, padded: bool) -> ExitStack:
@@ -70,26 +75,33 @@ def _forward(
     head_tokens: slice | list[int],
     **inputs: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the last hidden states of all tokens, and the logits of `head_tokens` alone.
+    """Returns the last hidden states of all tokens, and the head's output for `head_tokens` alone.
 
     The call goes through the whole model, so that wrappers, hooks and a vision tower take part.
     A hook on the head reads its input and passes on only `head_tokens`.
     """
-    head_inputs = []
+    captured = {}
 
-    def narrow(head: torch.nn.Module, arguments: tuple[Any, ...]) -> Tensor:
-        head_inputs.append(arguments[0])
+    def narrow_input(head: torch.nn.Module, arguments: tuple[Any, ...]) -> Tensor:
+        captured["states"] = arguments[0]
         return arguments[0][:, head_tokens]
 
-    with model.get_output_embeddings().register_forward_pre_hook(narrow, prepend=True):
-        output = model(
+    def keep_output(head: torch.nn.Module, arguments: object, output: Tensor) -> None:
+        captured["output"] = output
+
+    head = model.get_output_embeddings()
+    with (
+        head.register_forward_pre_hook(narrow_input, prepend=True),
+        head.register_forward_hook(keep_output),
+    ):
+        model(
             input_ids=ids[None],
             position_ids=positions[None],
             use_cache=False,
             row_layout=layout,
             **inputs,
         )
-    return head_inputs[0].squeeze(0), output.logits.squeeze(0)
+    return captured["states"].squeeze(0), captured["output"].squeeze(0)
 
 
 def hidden_states(
@@ -105,7 +117,13 @@ def hidden_states(
     The model must have been through `prepare`. The caller applies the head, so the model's own call
     of it gets only one token: an empty tensor would break hooks that reduce the head's output.
     """
-    states, _ = _forward(model, ids, positions, layout, slice(1), **inputs)
+    head = model.get_output_embeddings()
+    was_training = head.training
+    head.eval()  # An adapter's dropout on that token would use up random numbers.
+    try:
+        states, _ = _forward(model, ids, positions, layout, slice(1), **inputs)
+    finally:
+        head.train(was_training)
     return states.index_select(0, wanted)
 
 
@@ -132,4 +150,6 @@ def next_token_logits(
 
     Returns the float32 logits of the new tokens whose indices are in `wanted`.
     """
-    return _forward(model, ids, positions, cache, wanted)[1].float()
+    _, head_output = _forward(model, ids, positions, cache, wanted)
+    # The model would scale and cap its logits in 16 bits, while training does that in float32.
+    return scale_and_cap_logits(model.config, head_output.float())

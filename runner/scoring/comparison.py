@@ -18,6 +18,9 @@ from runner.scoring.metrics import ACCURACY, BITS_PER_BYTE, LOSS, LOSS_METRICS, 
 
 # Tokenizers differ in the spaces that they spell, so one text can give slightly different counts.
 _BYTE_COUNT_TOLERANCE = 0.02
+# Without a start token, a tokenizer leaves each row's first token unscored. When tokenizers differ,
+# this many bytes for each row allow for that token.
+_FIRST_TOKEN_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -221,7 +224,9 @@ def _cover_other_tokens(metric: Metric, ours: Measurement, theirs: Measurement) 
         return metric.kind in LOSS_METRICS and _known_to_differ(ours.loss_on, theirs.loss_on)
     our_weights, their_weights = _row_weights(ours), _row_weights(theirs)
     if metric.kind == BITS_PER_BYTE.name:
-        return not math.isclose(sum(our_weights), sum(their_weights), rel_tol=_BYTE_COUNT_TOLERANCE)
+        slack = _FIRST_TOKEN_BYTES * len(our_weights) if other_tokenizer else 0
+        totals = sum(our_weights), sum(their_weights)
+        return not math.isclose(*totals, rel_tol=_BYTE_COUNT_TOLERANCE, abs_tol=slack)
     return our_weights != their_weights
 
 

@@ -85,15 +85,22 @@ class Scorer:
 
     @cached_property
     def engine(self) -> Engine:
+        """The engine that computes log-probabilities of the set's examples."""
         if self._given_engine:
             return self._given_engine
-        model = self._loaded.model
+        reason = padding_reason(self._loaded.model, self._loaded.hardware, self._data.row_capacity)
+        return self._new_engine(padded=bool(reason))
+
+    @cached_property
+    def _generating_engine(self) -> Engine:
+        """The engine that generates answers and forecasts, for which the set is not tokenized."""
+        return self._given_engine or self._new_engine(padded=False)
+
+    def _new_engine(self, padded: bool) -> Engine:
         hardware = self._loaded.hardware
-        has_losses = bool(self.held_out.loss_names)
-        padded = has_losses and bool(padding_reason(model, hardware, self._data.row_capacity))
         tokens = hardware.tokens_per_pass or _MICRO_BATCH_TOKENS
         # Other ranks may be waiting for this one, but they take no part.
-        return Engine(model, hardware, tokens, padded, group=ProcessGroup())
+        return Engine(self._loaded.model, hardware, tokens, padded, group=ProcessGroup())
 
     def warn_about_rows(self) -> None:
         """Logs a warning for rows of the set that were cut or dropped in tokenizing."""
@@ -121,14 +128,13 @@ class Scorer:
             scores.rows |= self._forecasts(answer_cache.title)
         metrics = self._metrics_for(names)
         if metrics or wants_predictions:
-            generator = Generator(self._loaded, held_out.choices, self.engine.decode)
+            engine = self._generating_engine
+            generator = Generator(self._loaded, held_out.choices, engine.new_decoder())
             limit = self._recipe.longest_answer
             scores.predictions = predict(generator, held_out, limit, answer_cache)
             # A user's metric may have side effects, so only one rank calls it.
             apply_metrics = partial(score_predictions, held_out, scores.predictions, metrics)
-            scores.rows |= self.engine.group.run_on_leader(apply_metrics)
-        if not self._given_engine and scores.rows:
-            self.engine.release()
+            scores.rows |= engine.group.run_on_leader(apply_metrics)
         return scores
 
     def _metrics_for(self, names: Collection[str]) -> list[Metric]:
@@ -151,7 +157,10 @@ class Scorer:
         else:
             scored = self.engine.log_probs(groups)
         tokenizer = self._loaded.tokenizer
-        return losses.loss_rows(scored, self.objective, self.held_out, self.examples, tokenizer)
+        rows = losses.loss_rows(scored, self.objective, self.held_out, self.examples, tokenizer)
+        if not self._given_engine:
+            self.engine.release()
+        return rows
 
     def _forecasts(self, title: str) -> Rows:
         """Forecasts the held-out numeric series, and returns the per-row scores.
@@ -163,7 +172,7 @@ class Scorer:
             return {}
         windows = self.held_out.windows
         forecaster = Forecaster(
-            self._loaded, settings, _FORECAST_SAMPLES, decode=self.engine.decode
+            self._loaded, settings, _FORECAST_SAMPLES, decoder=self._generating_engine.new_decoder()
         )
         forecasts = forecaster.forecast(
             [window.past for window in windows], settings.horizon, title

@@ -14,7 +14,7 @@ from torch import Tensor
 from runner.config.sources import Series
 from runner.data.rows.row import Prompt
 from runner.data.templates import text_start_ids
-from runner.generation.decoder import Decode, Decoder
+from runner.generation.decoder import Decoder
 from runner.generation.generator import Generator
 from runner.generation.row_progress import RowProgress
 from runner.generation.sampling import SequenceState
@@ -50,7 +50,7 @@ class Forecaster:
         settings: Series,
         samples: int,
         seed: int = 0,
-        decode: Decode | None = None,
+        decoder: Decoder | None = None,
     ) -> None:
         tokenizer = loaded.tokenizer
         self._settings = settings
@@ -58,7 +58,7 @@ class Forecaster:
         self._seed = seed
         self._codec = SeriesCodec(settings)
         self._encode = Generator(replace(loaded, chat=False)).encode
-        self._generate = decode or Decoder(loaded.model, loaded.hardware).run
+        self._decoder = decoder or Decoder(loaded.model, loaded.hardware)
         self._first_ids = (
             [] if text_start_ids(tokenizer) else text_start_ids(tokenizer, settings.bos)
         )
@@ -125,7 +125,7 @@ class Forecaster:
             _Path(prompts[text], limit, unused_random, quantiles=path_quantiles)
             for text, path_quantiles in zip(texts, quantiles.tolist(), strict=True)
         ]
-        list(self._generate(list(paths), self._sample_bins))
+        list(self._decoder.run(list(paths), self._sample_bins))
         return np.array(list(map(codec.to_values, (path.bins for path in paths), scales)))
 
     def _sample_bins(self, paths: list[SequenceState], logits: Tensor) -> None:

@@ -118,7 +118,7 @@ def explain(
         return f"{reason} Rank them by {choices}, with sweep.metric or report --metric."
     if obstacle is Obstacle.OTHER_ROWS:
         return reason
-    advice = "Rank them by a metric of their answers, such as sweep.metric=token_f1."
+    advice = "If the rows have answers, rank them by a metric such as sweep.metric=token_f1."
     if obstacle is Obstacle.OTHER_TOKENS:
         advice += " `eval RUN RUN` can also score finished runs with the same data settings."
     return f"{reason} {advice}"

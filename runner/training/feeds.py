@@ -91,7 +91,7 @@ class SampleFeed(Feed):
         self._settings = recipe.objective
         self._rewards = metrics_of(recipe.rewards)
         loaded = LoadedModel(engine.model, plan.vocabulary.tokenizer, recipe.hardware, chat=True)
-        self._generator = Generator(loaded, decode=engine.decode)
+        self._generator = Generator(loaded, decoder=engine.new_decoder())
         self._start = TokenReference(recipe, engine) if engine.objective.needs_reference else None
 
     def batch(self, rows: list[int], step: int) -> Batch:

@@ -34,7 +34,7 @@ def generated(fail_on_rank=None):
         return real(self, drafts, sample)
 
     loaded = LoadedModel(model, tiny.tokenizer(), CPU, chat=False)
-    generator = Generator(loaded, decode=Engine(model, CPU, 99).decode)
+    generator = Generator(loaded, decoder=Engine(model, CPU, 99).new_decoder())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Decoder, "run", counted)
         try:

@@ -257,3 +257,13 @@ def test_rows_with_equal_tokens_and_different_images_share_no_prefix(padded, tok
     expected = loss.item(), gradients(model)
     assert padding_reason(model, CPU, 64) is None
     assert_close(ours(model, rows, tokens_per_pass, padded), expected)
+
+
+def test_dropout_on_the_head_samples_masks_only_for_trained_tokens():
+    config = LoraConfig(r=4, lora_dropout=0.5, target_modules=["lm_head"])
+    model, sizes = get_peft_model(tiny.new_model("untied"), config), []
+    model.get_output_embeddings().lora_dropout["default"].register_forward_hook(
+        lambda dropout, given, output: sizes.append(output.shape[-2] if dropout.training else 0)
+    )
+    ours(model, some_rows(), 4096)
+    assert sum(sizes) == 38

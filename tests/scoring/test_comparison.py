@@ -69,6 +69,19 @@ def test_a_tie_on_few_rows_says_so():
         (CHRF, measured(tokens=10), measured(tokens=9), None),
         (BITS_PER_BYTE, measured(tokens=1000), measured(tokens=990), None),
         (BITS_PER_BYTE, measured(tokens=1000), measured(tokens=900), Obstacle.OTHER_TOKENS),
+        (BITS_PER_BYTE, measured(tokens=30), measured(tokens=26), Obstacle.OTHER_TOKENS),
+        (
+            BITS_PER_BYTE,
+            measured(tokens=30, tokenizer_hash="a"),
+            measured(tokens=26, tokenizer_hash="b"),
+            None,
+        ),
+        (
+            BITS_PER_BYTE,
+            measured(tokens=30, tokenizer_hash="a"),
+            measured(tokens=15, tokenizer_hash="b"),
+            Obstacle.OTHER_TOKENS,
+        ),
         (
             REWARD,
             measured(objective=grpo("a")),

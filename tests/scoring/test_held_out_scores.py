@@ -409,3 +409,17 @@ def test_eval_goes_on_without_a_further_set_that_is_gone(task, cli):
     Path("general.jsonl").unlink()
     answer = cli("eval", run_id)
     assert (answer.status, "general is left out" in answer.err) == (0, True)
+
+
+def test_the_base_answers_rows_that_fit_only_with_the_added_tokens(train):
+    token = "<zq_category_marker_with_a_long_name>"
+    rows = [{"prompt": f"{token * 3} {n}", "completion": "fox"} for n in range(20)]
+    tiny.write_rows("rows.jsonl", rows)
+    run = train(
+        f"vocab.tokens=['{token}']",
+        "data.max_length=64",
+        "data.template=chatml",
+        "metrics=[exact_match]",
+    )
+    assert "exact_match" in run.summary.initial_scores
+    assert len(list(Path("outputs/.cache/tokens").glob("[!.]*"))) == 1

@@ -151,3 +151,12 @@ def test_a_rung_refuses_losses_over_other_tokens_and_a_metric_goes_on(strategy, 
     assert (answer.status, "Best: " in answer.err) == (0, True)
     assert paused
     assert paused <= {trial["id"] for trial in answer.json}
+
+
+@pytest.mark.parametrize("kind", ["grid", "halving"])
+def test_short_texts_rank_models_with_and_without_a_start_token(sweep, models, kind):
+    tiny.write_rows("texts.jsonl", tiny.TEXTS)
+    sources = f"model.source={models('llama')},{models('gpt2')}"
+    answer = sweep(*QUICK, sources, "data.train=texts.jsonl", "data.holdout=0.3", f"sweep={kind}")
+    assert answer.status == 0
+    assert "Best: " in answer.err

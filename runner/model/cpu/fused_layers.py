@@ -115,8 +115,8 @@ def _has_hooks(module: Module) -> bool:
 def supports(model: CausalLM) -> bool:
     """Returns whether the fused layers can stand in for this model's own forward pass.
 
-    The fused layers call none of the decoder's modules, so they decline a model in which one has a
-    hook or was replaced. A callback can do that at any time, so ask again for each micro-batch.
+    The fused layers skip most of the decoder's modules, so they decline a model in which one of
+    those is hooked or replaced. A callback can do that at any time, so ask for each micro-batch.
     """
     decoder: Any = decoder_of(model)
     if type(decoder).__name__ not in _WINDOW_OF:

@@ -1,0 +1,56 @@
+"""Divides the prompts of a generation job between the ranks of a run."""
+
+from collections.abc import Callable, Iterator
+
+from runner.config.schema import Hardware
+from runner.engine.ranks import ProcessGroup
+from runner.generation.decoder import Decoder, SampleTokens
+from runner.generation.sampling import SequenceState
+from runner.model.traits import CausalLM
+
+
+class SharedDecoder(Decoder):
+    """A decoder that every rank calls with the same sequences, and that finishes them on all ranks.
+
+    `before_run` is called at the start of each `run`, to undo the model's set-up for training.
+    """
+
+    def __init__(
+        self,
+        model: CausalLM,
+        hardware: Hardware,
+        group: ProcessGroup,
+        before_run: Callable[[], None],
+    ) -> None:
+        super().__init__(model, hardware)
+        self.ranks = group.size
+        self._group = group
+        self._before_run = before_run
+
+    def run(
+        self, sequences: list[SequenceState], sample: SampleTokens
+    ) -> Iterator[list[SequenceState]]:
+        """Generates this rank's share of the sequences, and copies in the other ranks' results.
+
+        Sequences with the same prompt go to the same rank, so that the prompt is computed once.
+        """
+        self._before_run()
+        run_locally = super().run
+        if self.ranks == 1:
+            yield from run_locally(sequences, sample)
+            return
+        prompts = list(dict.fromkeys(tuple(sequence.prompt) for sequence in sequences))
+        local_prompts = set(prompts[self._group.rank :: self.ranks])
+        local = {
+            number: sequence
+            for number, sequence in enumerate(sequences)
+            if tuple(sequence.prompt) in local_prompts
+        }
+
+        def finish_local_sequences() -> dict[int, SequenceState]:
+            list(run_locally(list(local.values()), sample))
+            return local
+
+        for number, finished in self._group.run_and_gather(finish_local_sequences).items():
+            vars(sequences[number]).update(vars(finished))
+        yield sequences
