@@ -23,9 +23,9 @@ class RunFailed(RunnerError):
 
 
 class Diverged(RunFailed):
-    """Raised when a figure of training, such as the loss, becomes NaN or infinite.
+    """Raised when a value measured in training, such as the loss, becomes NaN or infinite.
 
-    The arguments are the name of that figure, its value and the step.
+    The arguments are the name of that quantity, its value and the step.
     """
 
     def __str__(self) -> str:
@@ -53,7 +53,8 @@ REPORTED_ERRORS = (RunnerError, Interrupted)
 def prefix_errors(place: str, *other_errors: type[Exception]) -> Iterator[None]:
     """Puts `place` before the message of a `RunnerError` from the block, and a full stop after.
 
-    An error of one of the types in `other_errors` is treated alike, and becomes a `UserError`.
+    `place` says where the error arose, such as a recipe key. An error of one of the types in
+    `other_errors` is treated alike, and becomes a `UserError`.
     """
     caught: tuple[type[Exception], ...] = (RunnerError, *other_errors)
     try:

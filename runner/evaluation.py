@@ -1,4 +1,4 @@
-"""Scores finished runs and their bases on any data, and compares them row by row, for `eval`."""
+"""Scores finished runs and their base models on any data, and compares them by row, for `eval`."""
 
 import math
 from collections.abc import Iterator
@@ -26,14 +26,17 @@ from runner.scoring.metrics import LOSS, Metric, metric_named
 
 @dataclass
 class Result:
-    """The scores that `eval` took of one model, which is a run or the base of a run."""
+    """The scores that the `eval` command took of one model: a run, or a run's base model."""
 
     case: EvalRequest
     """The run, with the data and the metrics that it was scored on."""
     is_base: bool
     scored: Scored
     comparisons: dict[str, dict[str, Comparison]] = field(default_factory=dict)
-    """The comparisons with the base and the first run, by that result's label and the score."""
+    """The comparisons with the base model and with the first run given to `eval`.
+
+    They are keyed by the other result's label, and then by the score's name.
+    """
 
     @property
     def label(self) -> str:
@@ -41,9 +44,9 @@ class Result:
 
     @property
     def p_values(self) -> dict[str, dict[str, float]]:
-        """Returns the p-value of each tested comparison, by the other result's label and the score.
+        """Returns the p-value of each tested comparison, by the other model's label and score name.
 
-        A run that differs only in its seed is left out, because its gap is noise.
+        A run that differs from this one only in its seed is left out, because the gap is noise.
         """
         return {
             label: {name: gap.p_value for name, gap in by_score.items() if gap.p_value is not None}
@@ -70,7 +73,7 @@ class Result:
         return row | scores | {"intervals": intervals, "p_values": self.p_values}
 
     def compare_with(self, other: "Result") -> None:
-        """Compares each score with the other result's, and keeps the outcome in `comparisons`."""
+        """Compares this model's scores with another's, and keeps the outcomes in `comparisons`."""
         by_score = {}
         for name in self.scored.rows:
             metric = metric_named(name, self.case.recipe.scorers)
@@ -78,7 +81,7 @@ class Result:
         self.comparisons[other.label] = by_score
 
     def verdicts_against(self, other: "Result") -> Iterator[str]:
-        """Yields phrases such as "better in eval_loss" for a result that this was compared with."""
+        """Yields phrases such as "better in eval_loss" on how this model did against `other`."""
         by_score = self.comparisons[other.label]
         if _differ_only_in_seed(by_score):
             yield "they differ only in their seed, so the gap between them is noise"
@@ -143,7 +146,7 @@ def _hardware_of(case: EvalRequest) -> Hardware:
 
 
 def _base_key(case: EvalRequest, hardware: Hardware) -> str:
-    """Returns a text that is equal for two runs whose bases would get the same scores."""
+    """Returns a key that is equal for two runs whose base models would get the same scores."""
     lineage = case.run.summary.lineage or Lineage()
     settings = case.recipe.model_dump_json(include={"model", "data", "metrics", "objective"})
     return f"{lineage.base_revision}{settings}{hardware.model_dump_json()}"
@@ -152,9 +155,10 @@ def _base_key(case: EvalRequest, hardware: Hardware) -> str:
 def evaluate(
     cases: list[EvalRequest], wants_predictions: bool
 ) -> Iterator[tuple[Result, list[Result]]]:
-    """Scores each run and its base, and yields each result with the results it was compared with.
+    """Scores each run and its base model, and yields each result with those it was compared with.
 
-    A run is compared with its base and with the first run. A base that runs share is scored once.
+    A run is compared with its base model and with the first run given. A base model that several
+    runs share is scored once.
     """
     bases: dict[str, Result] = {}
     first: Result | None = None

@@ -1,6 +1,6 @@
 """Takes one run from its recipe to its model: resolve, plan, train, export, merge and score.
 
-Torch is imported only once there is work to do, so a finished run and a mistake answer at once.
+Torch is imported only once there is work to do, so a finished run or bad input is reported at once.
 With several processes, rank 0 alone runs this file, and the others join it only to train.
 """
 
@@ -58,7 +58,7 @@ def _run(recipe: Recipe, request: Request) -> Run:
 
 
 def _with_stages_trained(recipe: Recipe, request: Request) -> ResolvedRecipe:
-    """Resolves the recipe, after training any earlier stages that its base model comes from."""
+    """Resolves the recipe, after training any other recipes that produce its base model."""
     resolved = resolve(recipe, request.config_dir)
     is_new = isinstance(resolved, PendingStage) or not has_begun(resolved)
     if is_new and not request.group:  # A sweep has made this check for all its trials.
@@ -86,7 +86,7 @@ def _is_usable(resolved: ResolvedRecipe) -> bool:
 
 
 def _check_rows(recipe: Recipe) -> None:
-    """Reads the data early, so that a bad row is reported before torch loads or a stage trains."""
+    """Reads the data early, so that a bad row is reported before torch loads or anything trains."""
     from runner.data.scan import scan_data
     from runner.scoring.sets import check_sets
 

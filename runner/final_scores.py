@@ -1,4 +1,4 @@
-"""Scores a finished run and its base on the recipe's `metrics` and `data.also_eval`.
+"""Scores a finished run and its base model on the recipe's `metrics` and `data.also_eval`.
 
 The run is already marked as finished, so a metric that fails or changes costs no training.
 """
@@ -32,7 +32,10 @@ def _settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def _digest(recipe: Recipe) -> str | None:
-    """Returns a digest of the settings, data and code behind the final scores, if any."""
+    """Returns a digest of the settings, data and code that a finished run is scored with.
+
+    The result is None if the recipe asks for no scoring after training.
+    """
     settings = _settings(recipe)
     if not any(settings.values()) and not recipe.rewards:
         return None
@@ -55,7 +58,10 @@ def _has_lost_files(run: Run, recipe: Recipe) -> bool:
 
 
 def is_due(run: Run, recipe: Recipe) -> bool:
-    """Returns whether the run's final scores are missing, damaged or from other settings."""
+    """Returns whether a finished run must be scored on its `metrics` and `data.also_eval`.
+
+    That is so if those scores are missing, damaged, or were computed with other settings.
+    """
     if not run.is_finished:
         return False
     changed = _settings(run.recipe) != _settings(recipe)
@@ -63,7 +69,7 @@ def is_due(run: Run, recipe: Recipe) -> bool:
 
 
 def _score(run: Run, recipe: Recipe) -> tuple[Rows, Rows, list[dict[str, Any]]]:
-    """Returns the row scores of the trained model and of its base, and the answers of both."""
+    """Returns the per-row scores and the generated answers of the trained and the base model."""
     if not (recipe.scorers or recipe.data.also_eval):
         return {}, {}, []
     import_quietly("runner.scoring.finished_runs")

@@ -1,4 +1,7 @@
-"""Plans a recipe without training it, for `check`, `preview` and the start of a sweep."""
+"""Works out a recipe's data, steps and memory without training it.
+
+The `check` and `preview` commands use this, and so does the start of a sweep.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -43,15 +46,15 @@ _PEFT_PREFIXES = ("lora_", "lokr_", "modules_to_save", "token_adapter")
 
 @dataclass(frozen=True)
 class CheckedSet:
-    """What `check` found about one further held-out set, which `data.also_eval` names."""
+    """What the `check` command found about one of the extra held-out sets in `data.also_eval`."""
 
     rows: int
     overlap: int
-    """The number of the set's rows whose prompt, or whole text, is also trained on."""
+    """The number of this held-out set's rows whose prompt, or whole text, is also trained on."""
     losses: list[str]
-    """The names of the set's scores that need no generated answer."""
+    """The names of this held-out set's scores that need no generated answer."""
     metrics: list[str]
-    """The names of the set's scores of generated answers or forecasts."""
+    """The names of this held-out set's scores of generated answers or forecasts."""
 
 
 @dataclass(frozen=True)
@@ -59,12 +62,12 @@ class Check:
     """What training a recipe would do: its data, its steps, its parameters and its memory."""
 
     id: str | None
-    """The run's id, or None while it depends on an earlier stage that is not trained yet."""
+    """The run's id, or None while the recipe that produces its base model is not trained yet."""
     objective: str
     status: str
     """The status of the recipe's existing run, or `new` if it has none."""
     data: DataCounts
-    """The data's formats, and the numbers of rows that were read, cut, split and dropped."""
+    """The data's formats, and the numbers of rows that were read, truncated, split and dropped."""
     train_examples: int
     eval_examples: int
     train_tokens: int
@@ -108,15 +111,15 @@ class Check:
     fits: bool
     """Whether the estimated peak memory is within the device's available memory."""
     to_save_memory: list[str]
-    """The overrides that would together make the run fit. The list is empty if it fits."""
+    """The command-line overrides that together make the run fit in memory, or [] if it fits."""
     callbacks: list[str]
     pending: list[str]
-    """The work that has to come before training, such as an earlier stage or a download."""
+    """The work that must precede training, such as downloading the base model or training it."""
     code: list[str] = field(default_factory=list)
     """Descriptions of the code that training would run, apart from the runner and its libraries."""
 
     def as_json(self) -> dict[str, Any]:
-        """Returns the fields as one dict, in which the counts of `data` take that field's place."""
+        """Returns the fields as one dict, with the row counts in `data` moved to its top level."""
         fields: dict[str, Any] = {}
         for name, value in asdict(self).items():
             if name == "data":
@@ -127,9 +130,10 @@ class Check:
 
 
 def _stand_in(stage: RunPlan) -> Path:
-    """Returns a folder that stands in for an untrained stage's model when the next is planned.
+    """Returns a placeholder folder for a base model that another recipe has yet to train.
 
-    The folder holds only a config and a tokenizer, because planning needs no weights.
+    The folder holds only a config and a tokenizer, because estimating the steps and the memory of a
+    run on that base model needs no weights.
     """
 
     def save(folder: Path) -> None:
@@ -141,15 +145,16 @@ def _stand_in(stage: RunPlan) -> Path:
 
 
 def _plan(resolved: ResolvedRecipe) -> RunPlan:
-    """Plans the run with the runtime set up for the CPU, whichever device the recipe trains on."""
+    """Works out the run's data and batches on the CPU, whichever device the recipe trains on."""
     with runtime.configured(resolved.recipe.hardware.model_copy(update={"device": "cpu"})):
         return plan_run(resolved)
 
 
 def plan_ahead(recipe: Recipe, config_dir: Path | None = None) -> tuple[RunPlan, list[str]]:
-    """Returns the recipe's plan, and the names of the earlier stages that are not trained yet.
+    """Returns the recipe's `Plan` (its data and batches), and the names of its untrained stages.
 
-    While there are such stages, the plan's id is not the one that the run will get.
+    A stage is another recipe that must be trained first to produce the base model. While any stage
+    is untrained, the id in the `Plan` is not the one that the run will get.
     """
     resolved = resolve(recipe, config_dir)
     if not isinstance(resolved, PendingStage):
@@ -160,7 +165,7 @@ def plan_ahead(recipe: Recipe, config_dir: Path | None = None) -> tuple[RunPlan,
 
 
 def _layer_of(parameter_name: str) -> str:
-    """Returns the last name of the layer that a parameter belongs to, such as `q_proj`."""
+    """Returns the last part of the name of a parameter's module, such as `q_proj`."""
     parts = parameter_name.split(".")
     peft_parts = [index for index, part in enumerate(parts) if part.startswith(_PEFT_PREFIXES)]
     layer_path = parts[: peft_parts[0]] if peft_parts else parts[:-1]
@@ -198,7 +203,10 @@ def _pending_work(recipe: Recipe, stages: list[str]) -> list[str]:
 
 
 def check(recipe: Recipe, config_dir: Path | None) -> Check:
-    """Plans the recipe, gives the errors and warnings of training, and returns its figures."""
+    """Reports a recipe's data, steps, parameters and memory without training it.
+
+    It raises the errors and logs the warnings that the start of training would.
+    """
     plan, stages = plan_ahead(recipe, config_dir)
     check_plan(plan)
     warn_about_plan(plan)
@@ -259,9 +267,10 @@ def check(recipe: Recipe, config_dir: Path | None) -> Check:
 def first_examples(
     plan: RunPlan, limit: int, held_out: bool
 ) -> Iterator[tuple[str, Sequence[Example]]]:
-    """Yields the first `limit` training or held-out examples, after the warnings about the plan.
+    """Yields the first `limit` training or held-out examples, after logging the recipe's warnings.
 
-    Each comes as its source and its token sequences: one, or the chosen and the rejected one.
+    Each example comes as its data source and its token sequences: a single sequence, or the chosen
+    and the rejected one of a preference pair.
     """
     warn_about_plan(plan)
     examples = plan.data.eval if held_out else plan.data.train

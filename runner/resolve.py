@@ -1,7 +1,7 @@
-"""Settles all that a recipe leaves open: paths, hardware, stages and Hub revisions.
+"""Makes a recipe's paths, hardware, base model and Hub revisions exact, and gives it a run id.
 
 `resolve` is the only way to get a run's id. It neither trains nor tokenizes, and it imports the
-model libraries only to merge a base run that has no `model/` folder.
+model libraries only if the base model is a run whose adapter has yet to be merged.
 """
 
 from collections.abc import Callable, Sequence
@@ -51,7 +51,10 @@ class PendingStage:
     """The recipe that must be trained first, to produce the base model."""
 
     def based_on(self, folder: Path) -> Recipe:
-        """Returns the waiting recipe with a run or model folder in place of its stage."""
+        """Returns the waiting recipe with `folder` in place of `recipe:NAME` in its `model.source`.
+
+        `folder` is the run or the model folder that stands for the result of that other recipe.
+        """
         sources = self.recipe.model.source or []
         preferred = sources[: sources.index(STAGE_PREFIX + self.name)]
         return self.recipe.replace("model", source=[*preferred, str(folder)])
@@ -60,7 +63,8 @@ class PendingStage:
 def _stage_recipe(name: str, child: Recipe, config_dir: Path | None) -> Recipe:
     """Composes the recipe `name`, which trains the base model of the recipe `child`.
 
-    The stage inherits the child's output folder, device, private texts and training revision.
+    It inherits the child's output folder, device, secret strings to mask (`private`) and
+    `training_revision`, the runner's version number of how it trains.
     """
     overrides = [f"recipe={quote(name)}"]
     if child.training_revision < TRAINING_REVISION:
@@ -90,7 +94,7 @@ def _run_model_job(
 def _find_or_merge_model(
     source: str, recipe: Recipe, in_subprocess: RunInSubprocess | None
 ) -> tuple[str, str | None]:
-    """Returns a model's folder, or its Hub id and commit. An unmerged run is merged first."""
+    """Returns a model's folder, or its Hub id and commit. A run's adapter is merged if needed."""
     try:
         return find_model(source, recipe)
     except RunNotMerged as unmerged:  # It was cleaned, or is a trial that did not win.
@@ -112,7 +116,8 @@ def _pin_base(
 ) -> Recipe | PendingStage:
     """Returns the recipe with `model.source` pinned to the first of its entries that is available.
 
-    If that entry is a stage that has no merged model yet, a `PendingStage` is returned instead.
+    If that entry names another recipe that has no merged model yet, a `PendingStage` is returned
+    instead.
     """
     failures: list[RunnerError] = []
     for entry in recipe.model.source or []:
@@ -154,7 +159,7 @@ def _pin_tokenizer(recipe: Recipe, in_subprocess: RunInSubprocess | None) -> Rec
 
 
 def _pin_initial_weights(recipe: Recipe) -> Recipe:
-    """Pins `train.init_from` to a weights file, and claims the run that holds the file."""
+    """Pins `train.init_from` to a weights file, and protects that file's run from deletion."""
     if not recipe.train.init_from:
         return recipe
     weights = initial_weights(recipe.train.init_from, recipe.output_dir)
@@ -174,9 +179,9 @@ def resolve(
     """Pins a recipe's paths, hardware, base model and data, and returns it with its run id.
 
     If another recipe must train the base model first, a `PendingStage` is returned instead. Without
-    `on_this_machine`, the hardware stays open, for a job that a launcher will run elsewhere.
-    `in_subprocess` runs any merge, so that this process imports no model library. `stages` names
-    the stages that led to this recipe, to detect a cycle.
+    `on_this_machine`, `auto` hardware settings are kept, for a job that a launcher will run
+    elsewhere. `in_subprocess` runs any adapter merge, so that this process imports no model
+    library. `stages` names the recipes whose `model.source` led to this one, to detect a cycle.
     """
     recipe = with_absolute_paths(recipe)
     locks.claim(Path(recipe.output_dir))

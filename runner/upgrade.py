@@ -1,7 +1,8 @@
-"""Decides what a command does when an earlier training revision has a run of its recipe.
+"""Decides what a command does when an older version of the runner has a run of its recipe.
 
-If that run is finished, a message names it, and the recipe gets a new run. An unfinished run or
-sweep stops the command, because only the user knows whether to continue it or to start anew.
+Versions are told apart by `training_revision`, the runner's version number of how it trains. If the
+older run is finished, a message names it, and the recipe gets a new run. An unfinished run or sweep
+stops the command, because only the user knows whether to continue it or to start anew.
 """
 
 import csv
@@ -31,7 +32,7 @@ def _earlier_run(
     on_this_machine: bool = True,
     in_subprocess: RunInSubprocess | None = None,
 ) -> ResolvedRecipe | None:
-    """Returns the recipe as an earlier training revision resolved it, if it had a run then.
+    """Returns the recipe as an older version of the runner resolved it, if it had a run then.
 
     A run of which only backups are left counts too.
     """
@@ -48,7 +49,7 @@ def _earlier_run(
 
 
 def _run_with_other_inputs(recipe: Recipe) -> Run | None:
-    """Returns an earlier revision's run that stored exactly this recipe, or None.
+    """Returns the run that an older version of the runner stored for exactly this recipe, or None.
 
     The recipe no longer gives that run's id, so its data or its base model must be read
     differently.
@@ -69,7 +70,10 @@ def _location(earlier: ResolvedRecipe) -> Path:
 
 
 def _ask_to_choose(subject: str, earlier: ResolvedRecipe, request: Request) -> UserError:
-    """Returns an error that offers one command to continue earlier work and one to start anew."""
+    """Returns the error for a run or sweep that an older version of the runner left unfinished.
+
+    The message offers one command to continue it and one to start anew.
+    """
     command = shlex.join(["python", "-m", "runner", *request.arguments])
     return UserError(
         f"{subject}, and this release has other defaults. To continue it:\n"
@@ -79,10 +83,10 @@ def _ask_to_choose(subject: str, earlier: ResolvedRecipe, request: Request) -> U
 
 
 def check_earlier_run(recipe: Recipe, request: Request) -> None:
-    """Stops the command if an earlier revision left this recipe's run unfinished.
+    """Stops the command if an older version of the runner left this recipe's run unfinished.
 
     If that run is finished, or `--fresh` was given, a message only names it. Call this for a recipe
-    that has no run of the current revision yet.
+    that the current version has no run of yet.
     """
     if run := _run_with_other_inputs(recipe):
         if not (run.is_finished or request.starts_anew):
@@ -112,10 +116,10 @@ def check_earlier_sweep(
     on_this_machine: bool,
     in_subprocess: RunInSubprocess,
 ) -> None:
-    """Stops the command if an earlier revision left a sweep over these trials unfinished.
+    """Stops the command if an older version of the runner left a sweep of these trials unfinished.
 
     If that sweep has ended, or `--fresh` was given, a message only names its trials. Call this for
-    a sweep that has not begun under the current revision.
+    a sweep that the current version has not begun.
     """
     earlier_trials = {}
     for recipe in trials:

@@ -63,7 +63,10 @@ class Layer:
     flat: Settings
 
     def sets(self, key: str) -> bool:
-        """Returns whether the layer sets this key, a key below it, or a section that holds it."""
+        """Returns whether this config file or command line sets the dotted key.
+
+        Setting a key below it, or a section that holds it, counts too.
+        """
         return any(
             f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for name in self.flat
         )
@@ -71,21 +74,21 @@ class Layer:
 
 @dataclass
 class Layers:
-    """A recipe's merged settings, together with the layers that they came from."""
+    """A recipe's merged settings, with the config files and overrides that they came from."""
 
     settings: Settings
     layers: list[Layer]
-    """The layers in the order in which they were applied, so that later ones win."""
+    """The settings of each config file and of the command line, in order. Later ones win."""
     notices: list[str] = field(default_factory=list)
-    """Messages about recipe values that a command-line option replaced or dropped."""
+    """Messages about recipe values that a choice such as `adapter=dora` replaced or dropped."""
 
     def depth(self, key: str) -> int:
-        """Returns the index of the last layer that sets the key, or -1 if none does."""
+        """Returns the index of the last config file or command line that sets the key, or -1."""
         indices = [index for index, layer in enumerate(self.layers) if layer.sets(key)]
         return max(indices, default=-1)
 
     def origin(self, key: str) -> Layer | None:
-        """Returns the last layer that sets the key, or None if none does."""
+        """Returns the last config file or command line that sets the key, or None if none does."""
         depth = self.depth(key)
         return self.layers[depth] if depth >= 0 else None
 
@@ -94,7 +97,10 @@ class Layers:
         return origin.level if origin else Level.OPTION
 
     def add(self, layer: Layer) -> None:
-        """Applies a layer over the settings, noting where an option replaces a recipe's value."""
+        """Merges the settings of one more config file or command line over the current ones.
+
+        A message is kept where a choice such as `adapter=dora` replaces a value of the recipe.
+        """
         for key, value in layer.flat.items():
             old = keys.get(self.settings, key)
             replaced = self.level(key) == Level.RECIPE and old not in (None, value)
@@ -104,7 +110,7 @@ class Layers:
         self.layers.append(layer)
 
     def add_overrides(self, overrides: list[Override]) -> None:
-        """Applies command-line overrides, then removes keys that later layers made invalid."""
+        """Applies command-line overrides, then removes keys that a higher-priority key excludes."""
         values: Settings = {}
         for override in overrides:
             if override.is_delete():
@@ -116,7 +122,10 @@ class Layers:
         self._clear_outdated()
 
     def _clear_outdated(self) -> None:
-        """Removes keys that a later layer excludes, as `train.max_steps` does `train.epochs`."""
+        """Removes each key that is excluded by a key from a higher-priority file or override.
+
+        For example, `train.max_steps` on the command line removes a recipe's `train.epochs`.
+        """
         for key, excluded_keys in _CLEARED_BY.items():
             if keys.get(self.settings, key) is not None:
                 for excluded in excluded_keys:
@@ -127,7 +136,7 @@ class Layers:
                 self._clear(f"{group}.{name}", f"{group}.kind")
 
     def _clear(self, key: str, because: str) -> None:
-        """Removes `key` if the key `because` was set in a later layer."""
+        """Removes `key` if the key `because` was set by a higher-priority file or override."""
         cause = self.origin(because)
         if cause and self.depth(key) < self.depth(because):
             old: Any = keys.remove(self.settings, key)
@@ -144,7 +153,7 @@ class Composed:
     hydra: DictConfig
     """Hydra's own settings, such as its launcher and its sweeper."""
     notices: list[str]
-    """Messages about recipe values that a command-line option replaced or dropped."""
+    """Messages about recipe values that a choice such as `adapter=dora` replaced or dropped."""
     files: list[LoadedFile]
     library: Library
     overrides: Settings
@@ -158,7 +167,7 @@ class Composed:
 
 
 class _SearchPath(SearchPathPlugin):
-    """The Hydra plugin that adds the library's recipes and options to Hydra's search path."""
+    """The Hydra plugin that puts the folders of recipes and config groups on the search path."""
 
     library: Library | None = None
 
@@ -174,7 +183,7 @@ def _multiply(left: Any, right: Any) -> Any:
 
 
 def start_hydra(library: Library) -> Any:
-    """Initializes Hydra to read configs from the library, and returns Hydra's context manager."""
+    """Initializes Hydra for the user's and the bundled configs, and returns its context manager."""
     for plugin in (LibrarySource, _SearchPath):
         Plugins.instance().register(plugin)
     OmegaConf.register_new_resolver("mul", _multiply, replace=True)
@@ -189,14 +198,15 @@ def start_hydra(library: Library) -> Any:
 def uses_launcher(settings: DictConfig) -> bool:
     """Returns whether Hydra's launcher must run a sweep's jobs, instead of the runner's workers.
 
-    The workers replace only Hydra's default launcher, and only without callbacks or `env_set`.
+    The runner's worker processes replace only Hydra's default launcher, and only if no Hydra
+    callback and no `hydra.job.env_set` is configured.
     """
     is_default = settings.launcher._target_.endswith(".BasicLauncher")
     return not is_default or bool(settings.callbacks or settings.job.env_set)
 
 
 def is_choice(override: Override, library: Library) -> bool:
-    """Returns whether the override picks a recipe or a group's option, as `adapter=dora` does."""
+    """Returns whether the override picks a recipe or another YAML file, as `adapter=dora` does."""
     key = override.key_or_group
     if key in ("recipe", *GROUPS):
         return True
@@ -204,7 +214,7 @@ def is_choice(override: Override, library: Library) -> bool:
 
 
 def choice_line(override: Override, library: Library) -> str:
-    """Returns the Hydra argument that picks the override's recipe or option, which must exist."""
+    """Returns the Hydra argument for a choice such as `adapter=dora`, whose file must exist."""
     group, option = override.key_or_group, str(override.value())
     if group == "recipe":
         return f"recipe={library.recipe_option(option)}"
@@ -260,7 +270,10 @@ def _layer(level: Level, name: str, settings: Settings) -> Layer:
 
 
 def _stack(config: DictConfig, files: list[LoadedFile], choices: list[Override]) -> Layers:
-    """Returns Hydra's result as layers, with command-line options applied again over the recipe."""
+    """Returns the config that Hydra composed, with a record of which file set which keys.
+
+    A file chosen on the command line, as by `adapter=dora`, is applied again over the recipe.
+    """
     settings: Any = OmegaConf.to_container(config)
     del settings["hydra"]
     chosen = {choice.key_or_group: f"{choice.key_or_group}={choice.value()}" for choice in choices}
@@ -336,7 +349,8 @@ def _validate(stack: Layers, known_problems: Sequence[tuple[str, str]] = ()) -> 
 class Composer:
     """Turns command lines into validated recipes, as a sweep needs for each of its trials.
 
-    Hydra is slow, so its result is cached for each combination of recipe and options.
+    Hydra is slow, so its result is cached for each combination of a recipe and config-group choices
+    such as `adapter=dora`.
     """
 
     def __init__(self, config_dir: Path | None = None) -> None:
@@ -381,7 +395,7 @@ class Composer:
 
 
 def compose(arguments: Sequence[str], config_dir: Path | None = None) -> Composed:
-    """Returns the validated recipe that the command-line arguments describe, with its origins."""
+    """Returns the validated recipe that command-line arguments describe, and its config files."""
     return Composer(config_dir)(arguments)
 
 

@@ -27,7 +27,7 @@ class Data(Section):
     format: Format = "auto"
     """The format of the rows. `auto` detects it from the names of their fields."""
     columns: dict[Column, Word] = {}
-    """A mapping from the runner's column names to the field names in your data, as in `{prompt: ticket, completion: reply}`."""
+    """A mapping from the column names that the runner expects to the field names in your data, as in `{prompt: ticket, completion: reply}`."""
     ignore: Annotated[list[Word], OneOrMore] = []
     """The names of fields that the runner must not read. Use it when a field such as `context` or `label` means something else in your data than the runner assumes."""
     template: str = "auto"
@@ -45,7 +45,7 @@ class Data(Section):
     loss_on: Literal["responses", "last", "all"] = "responses"
     """Which tokens of a conversation count in the loss. `responses` trains every assistant answer, `last` only the last answer, and `all` the whole conversation. In plain text, every token always counts."""
     too_long: Literal["auto", "cut", "split", "drop", "stop"] = "auto"
-    """What happens to a row that exceeds the length limit. `cut` truncates the row, `drop` leaves it out, and `stop` stops the run. `split` continues plain text in further rows, and truncates a conversation. `auto` splits plain text too, truncates a conversation only if you set `data.max_length`, and stops the run in every other case, including a window of a numeric series."""
+    """What happens to a row that exceeds the length limit. `cut` truncates the row, `drop` leaves it out, and `stop` stops the run. `split` continues plain text in further rows, and truncates a conversation. `auto` splits plain text too, truncates a conversation only if you set `data.max_length`, and stops the run in every other case, including an example cut from a numeric series."""
     bad_rows: Literal["stop", "drop"] = "stop"
     """Whether a row that cannot be read stops the run or is dropped."""
     series: Series = Series.model_construct()

@@ -27,10 +27,10 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _is_setting(value: Any) -> bool:
-    """Returns whether a global's value is a setting, which must match the value in the file.
+    """Returns whether a global variable's value must equal the one that a fresh import gives it.
 
-    None and a library's objects are not settings, because they change in use. For example, a model
-    may be None until it is loaded.
+    None and a library's objects need not, because they change in use. For example, a model may be
+    None until it is loaded.
     """
     kinds = (*_SCALARS, *_CONTAINERS, *_CODE, SimpleNamespace, argparse.Namespace)
     is_record = dataclasses.is_dataclass(value) or is_own_module(type(value).__module__)
@@ -91,7 +91,7 @@ def _parts(value: Any, fresh: Any) -> Any:
 
 
 def behaves_alike(given: Any, fresh: Any, seen: frozenset[int] = frozenset()) -> bool:
-    """Returns whether `given` has the same code and settings as `fresh`, a newly imported copy.
+    """Returns whether `given` has the same code and constants as `fresh`, a newly imported copy.
 
     Importing makes new objects, so the two are compared by content and not by identity.
     """

@@ -1,4 +1,4 @@
-"""The sections whose keys depend on the chosen option: adapter, optimizer, tracker and sweep."""
+"""The recipe sections whose keys depend on their `kind`: adapter, optimizer, tracker and sweep."""
 
 from typing import Annotated, Any, Literal, get_args
 
@@ -27,7 +27,7 @@ class _TargetedAdapter(Section):
     experts: Literal["auto"] | Switch = "auto"
     """Whether the experts of a mixture-of-experts model get an adapter too. With `auto`, they do when `adapter.targets` includes the MLP layers, as `all-linear` does."""
     modules_to_save: Annotated[list[Word], OneOrMore] = []
-    """Modules that are trained in full instead of getting an adapter, such as `lm_head` or `input_layernorm`. Their weights are saved with the adapter."""
+    """Modules whose own weights are all trained instead of getting an adapter, such as `lm_head` or `input_layernorm`. Their weights are saved with the adapter."""
 
     @field_validator("modules_to_save")
     @classmethod
@@ -67,7 +67,7 @@ class Lokr(_TargetedAdapter):
     kind: Literal["lokr"]
     """LoKr trains an update for each target layer that is the Kronecker product of two full matrices."""
     factor: Count = 16
-    """The number of rows and columns of the smaller matrix in the Kronecker product, where that number divides the layer's size."""
+    """The number of rows and columns of the smaller of the two matrices whose Kronecker product is LoKr's update, where that number divides the layer's size."""
     scale: float = Field(1.0, gt=0)
     """The number by which the LoKr update is multiplied."""
 
@@ -94,13 +94,13 @@ class Prodigy(_Optimizer):
     """The `optimizer` section for Prodigy."""
 
     kind: Literal["prodigy"]
-    """The Prodigy optimizer estimates its own step size. `train.learning_rate` multiplies that estimate, so it is usually set near 1."""
+    """The Prodigy optimizer estimates a suitable learning rate by itself during training. `train.learning_rate` is a multiplier on that estimate, so it is usually set near 1."""
     bias_correction: Switch = True
     """Whether Prodigy applies Adam's bias correction."""
     decouple: Switch = True
     """Whether Prodigy decouples weight decay from the gradient, as AdamW does."""
     initial_step: float = Field(1e-6, gt=0)
-    """Prodigy's initial estimate of the step size, which it calls `d0`."""
+    """The starting value of Prodigy's own estimate of the learning rate, which Prodigy calls `d0`."""
 
 
 class Tracker(Section):
@@ -118,7 +118,7 @@ class _Sweep(Section):
     over: dict[str, Any] = {}
     """The keys to sweep over, each mapped to a list of values or to a Hydra sweep expression."""
     metric: str = "auto"
-    """The name of the score that ranks the trials. `auto` uses the held-out loss, or bits per byte if the trials have different tokenizers. For preference pairs whose losses cannot be compared it uses `preference_accuracy`, and under GRPO it uses `reward`."""
+    """The name of the score that ranks a sweep's trials. `auto` uses the held-out loss, or bits per byte if the trials have different tokenizers. For preference training whose losses cannot be compared, for example because the trials differ in their `objective` settings or tokenizers, it uses `preference_accuracy`, and under GRPO it uses `reward`."""
     workers: Count | None = None
     """The number of trials that run at the same time. The default is one for each GPU, or on a CPU one for each core as far as memory allows."""
 
@@ -134,26 +134,26 @@ class Halving(_Sweep):
     """The `sweep` section for successive halving."""
 
     kind: Literal["halving"]
-    """Successive halving pauses all trials at each of `sweep.rungs`, and continues only the best of them."""
+    """Successive halving pauses all trials at each fraction of their steps that `sweep.rungs` lists, and continues only the best of them."""
     rungs: Rungs = [0.1, 0.25]
     """The points at which trials pause and are compared, as fractions of a trial's total steps."""
     reduction: float = Field(4.0, gt=1)
-    """The factor by which the number of trials shrinks at each rung. With 4, the best quarter of the trials continues."""
+    """The factor by which successive halving shrinks the number of trials whenever it pauses and compares them. With 4, the best quarter of the trials continues."""
     try_higher_rate: Switch = True
-    """Whether to also finish the trial that has the best trial's settings but the next higher learning rate, because high learning rates look worse early in training than they end up."""
+    """Whether successive halving also trains to the end the trial that has the best trial's hyperparameters but the next higher learning rate, because high learning rates look worse early in training than they end up."""
 
 
 class Tpe(_Sweep):
     """The `sweep` section for a search with Optuna's TPE sampler."""
 
     kind: Literal["tpe"]
-    """Optuna's TPE sampler proposes values from the swept ranges, and a trial is stopped if it scores worse than the median at one of `sweep.rungs`."""
+    """Optuna's TPE sampler proposes values from the swept ranges, and a trial is stopped if it scores worse than the median trial at one of the fractions of its steps that `sweep.rungs` lists."""
     rungs: Rungs = [0.15, 0.35]
     """The points at which trials pause and are compared, as fractions of a trial's total steps."""
     trials: Count = Field(20, le=MOST_TRIALS)
-    """The number of trials that the search starts."""
+    """The number of trials that a TPE sweep starts."""
     seed: Seed = 0
-    """The random seed of the sampler that proposes the trials."""
+    """The random seed of Optuna's TPE sampler, which proposes the trials' hyperparameters."""
 
 
 class Auto(_Sweep):
@@ -162,9 +162,9 @@ class Auto(_Sweep):
     kind: Literal["auto"]
     """The sweep searches for the best learning rate and LoRA rank by itself, starting from the recipe's values."""
     budget: float = Field(4.0, ge=1, le=100)
-    """The most training that the search may use, counted in full runs. With 4, all trials together take at most as many steps as four complete runs."""
+    """The most training that the automatic search of the learning rate and LoRA rank may use, counted in full runs. With 4, all trials together take at most as many steps as four complete runs."""
     max_rank: Count = 64
-    """The highest LoRA rank to which the search raises `adapter.rank`."""
+    """The highest LoRA rank to which the automatic sweep (`sweep=auto`) raises `adapter.rank`."""
 
 
 KINDS: dict[str, tuple[type[Section], ...]] = {
@@ -173,4 +173,4 @@ KINDS: dict[str, tuple[type[Section], ...]] = {
     "optimizer": (AdamW, Prodigy),
     "sweep": (Grid, Halving, Tpe, Auto),
 }
-"""For each config group with several kinds, the section classes that its `kind` chooses among."""
+"""For each recipe section that has a choice of `kind`, the schema classes to choose among."""

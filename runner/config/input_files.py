@@ -94,5 +94,5 @@ def warn_of_split_accents(recipe: Recipe) -> None:
 
 
 def series_tokens(recipe: Recipe) -> list[str]:
-    """Returns the value tokens that the recipe adds for a numeric series, if it adds any."""
+    """Returns the tokens that the recipe adds for a numeric series, one per bin of values."""
     return recipe.data.series.tokens() if recipe.adds_series_tokens else []

@@ -74,7 +74,10 @@ def known_fields(section: type[Section] = Recipe, prefix: str = "") -> Iterator[
 
 
 def keys_of_other_kinds(group: str, kind: Any) -> set[str]:
-    """Returns the keys that other kinds in the config group accept and this kind does not."""
+    """Returns the keys that a section accepts with another `kind`, but not with this one.
+
+    For example, `rank` belongs to the `adapter` of kind `lora`, and not to `lokr`.
+    """
     sections = KINDS[group]
     for section in sections:
         if kind in get_args(section.model_fields["kind"].annotation):

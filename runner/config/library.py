@@ -1,4 +1,4 @@
-"""Finds the YAML files of recipes and of config groups' options, and serves them to Hydra."""
+"""Finds the YAML files of recipes and of Hydra config groups, and serves them to Hydra."""
 
 import re
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ _FILE_ALIAS = "file-"
 
 @dataclass(frozen=True)
 class Library:
-    """Finds recipes and options by name. The user's files take priority over the bundled ones."""
+    """Finds recipes and config groups' files by name, preferring the user's to the bundled ones."""
 
     config_dir: Path | None = None
 
@@ -45,7 +45,7 @@ class Library:
         return [*folders, Path.cwd() / subfolder, BUNDLED / subfolder]
 
     def options(self, group: str) -> dict[str, Path]:
-        """Returns the file of each option in a config group, by the option's name."""
+        """Returns a config group's YAML files by name, such as `dora` in the group `adapter`."""
         files = {
             file.stem: file
             for folder in reversed(self.folders(group))
@@ -54,13 +54,13 @@ class Library:
         return dict(sorted(files.items()))
 
     def find(self, group: str, name: str) -> Path | None:
-        """Returns the file of the named option or recipe, or None if there is none."""
+        """Returns the YAML file of this name among the recipes or in a config group, or None."""
         if group == "recipe" and re.fullmatch(f"{_FILE_ALIAS}([0-9a-f]{{2}}){{4,}}", name):
             return Path(bytes.fromhex(name.removeprefix(_FILE_ALIAS)).decode())
         return self.options(group).get(name)
 
     def require(self, group: str, name: str) -> Path:
-        """Returns the file of the named option or recipe, or raises an error with a hint."""
+        """Returns the named YAML file of a recipe or a config group, or raises with a hint."""
         if file := self.find(group, name):
             return file
         options = self.options(group)
@@ -78,21 +78,21 @@ class Library:
         return self.require("recipe", name)
 
     def recipe_option(self, name: str) -> str:
-        """Returns the option name under which Hydra can load the recipe that `recipe=` names."""
+        """Returns the name under which Hydra's config group `recipe` serves a `recipe=` value."""
         file = self.recipe_file(name)
         by_name = re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) and self.find("recipe", name)
         return name if by_name else _FILE_ALIAS + str(file).encode().hex()
 
 
 def description(file: Path) -> str:
-    """Returns the first comment line of a recipe or option file, which describes the file."""
+    """Returns the first comment line of a YAML config file, which describes the file."""
     comments = re.findall(r"^# (?!@|yaml-language-server)(.*)", read_text(file), re.MULTILINE)
     return comments[0] if comments else ""
 
 
 @dataclass(frozen=True)
 class LoadedFile:
-    """A recipe or option file that Hydra has read, with its config group and its settings."""
+    """A YAML config file that Hydra has read, with its config group and its settings."""
 
     group: str
     path: Path
@@ -100,7 +100,7 @@ class LoadedFile:
 
 
 class LibrarySource(ConfigSource):
-    """The Hydra config source that reads the library's files by the runner's YAML rules.
+    """The Hydra config source that reads the user's and the bundled configs as YAML 1.2.
 
     It records each file that it reads in `loaded`, so that an error can name the file.
     """
@@ -173,7 +173,7 @@ def _checked_recipe(content: dict[str, Any], file: Path) -> dict[str, Any]:
 
 
 def _refuse_option_as_value(content: dict[str, Any], file: Path) -> None:
-    """Refuses a line such as `adapter: dora`, because options are picked under `defaults`."""
+    """Refuses a recipe line such as `adapter: dora`, a choice that belongs under `defaults`."""
     for group in GROUPS:
         option = content.get(group)
         if not isinstance(option, str):
@@ -191,7 +191,7 @@ def _refuse_option_as_value(content: dict[str, Any], file: Path) -> None:
 
 
 def _require_override_in_defaults(defaults: Any, file: Path) -> None:
-    """Refuses an entry of `defaults` that picks an option without `override /` before the group."""
+    """Refuses a config group in a recipe's `defaults` list that lacks `override /` before it."""
     if not isinstance(defaults, list):
         return
     for entry in defaults:

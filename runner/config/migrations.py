@@ -1,7 +1,7 @@
-"""Converts what earlier releases stored into the form that the code expects.
+"""Converts what older releases stored into the form that the code expects.
 
-All migrations live here. Revision 1 is everything up to commit fcf1800. Its recipes and ids name
-no revision.
+All migrations live here. They go by `training_revision`, the runner's version number of how it
+trains. Revision 1 is everything up to commit fcf1800, and its recipes and ids name no revision.
 """
 
 import json
@@ -19,7 +19,7 @@ from runner.config.trainer_args import has_effect
 
 REVISION = "training_revision"
 EARLIER_REVISIONS = range(TRAINING_REVISION - 1, 0, -1)
-"""The training revisions before the current one, newest first."""
+"""The older values of `TRAINING_REVISION` (the version of how the runner trains), newest first."""
 # The values under which today's code does what revision 1 did by default.
 _FIRST_DEFAULTS = {"data.too_long": "cut", "data.reasoning": "auto", "vocab.untrained": "freeze"}
 # Without `data.max_length`, revision 1 allowed a row the model's context, up to this many tokens.
@@ -37,7 +37,10 @@ _MOST_CORRECTIONS = 3
 
 
 def _reached_first_max_length(run_folder: Path) -> bool:
-    """Returns whether the run's summary records revision 1's default row limit of 2,048 tokens."""
+    """Returns whether the run's summary records a `max_length` of 2,048 tokens.
+
+    That was the default under `training_revision` 1, the first version of how the runner trains.
+    """
     with suppress(OSError, ValueError, LookupError, TypeError):
         summary = json.loads((run_folder / "summary.json").read_bytes())
         return summary["data"]["max_length"] == _FIRST_MAX_LENGTH
@@ -45,8 +48,9 @@ def _reached_first_max_length(run_folder: Path) -> bool:
 
 
 def migrate_saved_recipe(settings: Settings, file: Path) -> Settings:
-    """Returns the settings of a saved `recipe.yaml` or `best.yaml`, marked with their revision.
+    """Returns a saved `recipe.yaml` or `best.yaml` as settings that name a `training_revision`.
 
+    That key is the version of the runner's training behaviour under which the file was saved.
     `with_earlier_defaults` fills in the keys that the file lacks, once it is validated.
     """
     if REVISION in settings:
@@ -66,7 +70,10 @@ def migrate_saved_recipe(settings: Settings, file: Path) -> Settings:
 
 
 def with_earlier_defaults(recipe: Recipe) -> Recipe:
-    """Returns the recipe with each unset key at the default that its `training_revision` had."""
+    """Returns the recipe with each unset key at the default of the runner version that it follows.
+
+    The recipe names that version in `training_revision`.
+    """
     if recipe.training_revision > 1:
         return recipe
     for key, value in _FIRST_DEFAULTS.items():
@@ -77,10 +84,10 @@ def with_earlier_defaults(recipe: Recipe) -> Recipe:
 
 
 def with_earlier_max_length(recipe: Recipe, model_config: dict[str, Any]) -> Recipe:
-    """Returns a revision 1 recipe with that revision's default `data.max_length` filled in.
+    """Fills in the default `data.max_length` of the runner's first version, for a recipe of it.
 
-    The default depends on the context length in `model_config`, the base model's `config.json`. A
-    recipe of a later revision is returned unchanged.
+    Such a recipe has `training_revision` 1, and any other is returned unchanged. The default
+    depends on the context length in `model_config`, the base model's `config.json`.
     """
     if recipe.training_revision > 1 or recipe.data.max_length:
         return recipe
@@ -92,12 +99,15 @@ def with_earlier_max_length(recipe: Recipe, model_config: dict[str, Any]) -> Rec
 
 
 def revision_of(identity: Settings) -> int:
-    """Returns the training revision of a run's identity (the settings hashed into its id)."""
+    """Returns the version of the runner's training behaviour that a run's `identity.json` names."""
     return identity.get(REVISION, 1)
 
 
 def _with_first_defaults_left_out(recipe: Recipe, identity: Settings) -> Settings:
-    """Returns the identity as revision 1 wrote it, without the keys at that revision's defaults."""
+    """Returns the settings hashed into a run's id as the runner's first version wrote them.
+
+    That version left out the keys that were at its own defaults.
+    """
     earlier = {key: value for key, value in identity.items() if key != REVISION}
     for key, default in _FIRST_DEFAULTS.items():
         earlier[key] = attrgetter(key)(recipe)
@@ -109,10 +119,11 @@ def _with_first_defaults_left_out(recipe: Recipe, identity: Settings) -> Setting
 def as_earlier_identity(
     recipe: Recipe, identity: Settings, stored: Settings, run_folder: Path
 ) -> Settings:
-    """Returns the settings that the recipe's earlier revision would hash into the run's id.
+    """Returns the settings that an older version of the runner would hash into this recipe's id.
 
-    `identity` holds the settings that the current code hashes. `stored` is the identity of a run
-    that may be this recipe's, and `run_folder` is that run's folder.
+    The recipe's `training_revision` says which version. `identity` holds the settings that the
+    current code hashes. `stored` holds the hashed settings of a run that may be this recipe's, and
+    `run_folder` is that run's folder.
     """
     earlier = {
         key: value
@@ -127,10 +138,10 @@ def as_earlier_identity(
 
 
 def possible_earlier_identities(recipe: Recipe, identity: Settings) -> Iterator[Settings]:
-    """Yields the identities that revision 1 might have hashed into the id of this recipe's run.
+    """Yields each set of settings that the runner's first version might have hashed into this id.
 
-    They serve to find a run of which only backups are left, as a backup has the run's id but not
-    the identity that it was hashed from.
+    They serve to find the recipe's run when only its backups are left, as a backup has the run's id
+    but not the settings that it was hashed from.
     """
     known = [_with_first_defaults_left_out(recipe, identity)]
     if recipe.data.max_length == _FIRST_MAX_LENGTH:

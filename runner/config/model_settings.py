@@ -56,13 +56,13 @@ class Vocab(Section):
     """The `vocab` section: which tokens are added, and how their embeddings are trained."""
 
     tokens: list[Annotated[Word, Field(min_length=1)]] | str | None = None
-    """The tokens to add to the vocabulary: a list, a file with one token on each line, or `series` for the value tokens of a numeric series, which series data adds anyway. A token that already exists keeps its embedding, which is then trained."""
+    """The tokens to add to the vocabulary: a list, a file with one token on each line, or `series` for the tokens that stand for the binned values of a numeric series, which series data adds anyway. A token that already exists keeps its embedding, which is then trained."""
     train: Literal["new", "all"] = "new"
-    """Which embeddings are trained together with an adapter. `new` trains only the rows of `vocab.tokens` in the embedding matrix and the output head, and `all` trains both layers in full."""
+    """Which embeddings are trained together with an adapter. `new` trains only the rows of `vocab.tokens` in the embedding matrix and the output head, and `all` trains every row of both."""
     untrained: Literal["train", "freeze"] = "train"
     """Whether a run with an adapter also trains the embeddings of chat-template tokens that the base model never learnt, or leaves them frozen."""
     init: Literal["spelling", "values"] = "spelling"
-    """How the embedding of a new token is initialized. `spelling` starts it near the tokens that its text was split into before. `values` starts the tokens of a numeric series on a smooth curve, so that close values get similar embeddings."""
+    """How the embedding of a new token is initialized. `spelling` starts it near the embeddings of the tokens that the original tokenizer splits its text into. `values` starts the tokens of a numeric series on a smooth curve, so that close values get similar embeddings."""
     rate_ratio: float = Field(1.0, gt=0)
     """The learning rate of the embeddings and the output head, as a multiple of `train.learning_rate`."""
 

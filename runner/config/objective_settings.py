@@ -55,7 +55,7 @@ class Simpo(_PreferenceObjective):
     beta: float = Field(2.0, gt=0)
     """The factor by which SimPO multiplies the gap between the two answers' mean log-probabilities."""
     gamma: float = Field(0.5, ge=0)
-    """SimPO's target margin: training pushes the gap between the two answers, multiplied by `objective.beta`, above this value."""
+    """SimPO's target margin: training pushes the gap between the chosen and the rejected answer's mean log-probabilities, multiplied by `objective.beta`, above this value."""
 
 
 class Grpo(Section):
@@ -66,11 +66,11 @@ class Grpo(Section):
     kind: Literal["grpo"]
     """GRPO samples several answers to each prompt, and makes the answers with higher rewards more likely."""
     rewards: Rewards = []
-    """The reward functions, written like the entries of `metrics`. Each may have a `weight`, as in `{name: exact_match, weight: 2}`. The code of your own functions is hashed into the run's id, so editing it starts a new run."""
+    """GRPO's reward functions, each a built-in metric's name or your own `{_target_: module.function}`, as in `metrics`. Each may have a `weight`, as in `{name: exact_match, weight: 2}`. The code of your own functions is hashed into the run's id, so editing it starts a new run."""
     samples: Annotated[Count, Field(ge=2, le=1024)] = 8
-    """The number of answers that are sampled for each prompt in a step."""
+    """The number of answers that GRPO samples for each prompt in a step."""
     max_new_tokens: Count = 256
-    """The most tokens in a sampled answer."""
+    """The most tokens in an answer that GRPO samples."""
     temperature: float = Field(1.0, gt=0)
     """The temperature at which answers are sampled during training."""
     beta: float = Field(0.0, ge=0)
@@ -81,9 +81,10 @@ Objective = Sft | Dpo | Orpo | Simpo | Grpo
 
 
 def scores_that_differ(objectives: Iterable[dict[str, Any]]) -> set[str]:
-    """Returns the names of the scores that cannot be compared across these objective settings.
+    """Returns the names of the scores that cannot be compared among runs with these `objective`s.
 
-    The loss differs in meaning between preference objectives, and the reward between reward lists.
+    The loss differs in meaning between preference objectives, and GRPO's reward between different
+    lists of reward functions.
     """
     preference_settings, reward_lists = set(), set()
     for settings in objectives:

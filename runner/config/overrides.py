@@ -97,7 +97,7 @@ def sweep_values(override: Override) -> list[str]:
 
 
 def _range_as_choice(match: re.Match[str]) -> str:
-    """Rewrites a matched `range(...)` as a `choice(...)` of the same values.
+    """Rewrites a sweep's `range(...)`, given as a regex match, as a `choice(...)` of its values.
 
     Hydra 1.3 sorts a range by swapping its ends, which gives other values.
     """

@@ -1,4 +1,4 @@
-"""Prepares a sweep's `best.yaml` for committing: it must work in a clone and hold no secret."""
+"""Prepares a sweep's `best.yaml` for git: it must work in another clone and hold no secret."""
 
 import os
 from pathlib import Path

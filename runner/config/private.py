@@ -1,4 +1,4 @@
-"""Masks a recipe's private values, such as environment variables, in output that may be shared."""
+"""Masks a recipe's secrets, such as environment variables, in output that may be shared."""
 
 import hashlib
 import os
@@ -15,8 +15,9 @@ SHORTEST_INSIDE_A_WORD = 4
 
 
 def with_private_values(recipe: Recipe, settings: dict[str, Any]) -> Recipe:
-    """Returns the recipe with each value that it reads from the environment added to `private`.
+    """Returns the recipe with each value that it reads from the environment marked as a secret.
 
+    The values are added to the recipe's `private` list, whose strings are masked in output.
     `settings` are the recipe's settings before their interpolations were resolved.
     """
     texts = [str(value) for value in flatten(settings).values()]
@@ -32,7 +33,7 @@ def with_private_values(recipe: Recipe, settings: dict[str, Any]) -> Recipe:
 
 
 def hide(private: Iterable[str], value: Any) -> Any:
-    """Returns the value with each private string in it replaced by a tag such as `[private 1a2]`.
+    """Returns the value with each secret in `private` replaced by a tag such as `[private 1a2]`.
 
     The tag is a short hash of the string, so that runs can still be told apart.
     """
@@ -50,5 +51,5 @@ def hide(private: Iterable[str], value: Any) -> Any:
 
 
 def public_name(recipe: Recipe) -> str:
-    """Returns the recipe's name with private values masked, for folders, summaries and trackers."""
+    """Returns the recipe's name with secret strings masked, for folders, summaries and trackers."""
     return hide(recipe.private, recipe.name)

@@ -62,12 +62,15 @@ def is_saved(file: Path) -> bool:
 
 
 def _is_complete(settings: Settings) -> bool:
-    """Returns whether the settings seem to spell out every key, as only a saved recipe does."""
+    """Returns whether the settings seem to list every key, as only a recipe saved by a run does."""
     return all(keys.get(settings, key) is not None for key in (_LAST_KEY, "data.series.gap"))
 
 
 def may_be_stored(file: Path) -> bool:
-    """Returns whether a run or a sweep may have saved the recipe file, even one that lost files."""
+    """Returns whether a run or a sweep may have saved the recipe file.
+
+    That includes a run whose folder has since lost some of its other files.
+    """
     if is_saved(file):
         return True
     if file.name != RECIPE:
@@ -114,7 +117,7 @@ def _follow_move(settings: Settings, old: Path, new: Path) -> None:
 
 
 def _anchor_relative_paths(settings: Settings, project: Path) -> None:
-    """Resolves the relative paths in the settings against `project`, not the working folder."""
+    """Resolves a saved recipe's relative paths against `project`, not the working folder."""
 
     def in_project(text: str) -> Path | None:
         is_relative = text.startswith((os.curdir + os.sep, os.pardir + os.sep)) and "${" not in text
@@ -144,7 +147,10 @@ def _relocated(settings: Settings, file: Path) -> Settings:
 
 
 def brought_up_to_date(settings: Settings, file: Path) -> Settings:
-    """Returns a recipe file's settings, relocated and migrated if a run or sweep saved it."""
+    """Returns a recipe file's settings, updated if a run or a sweep saved the file.
+
+    Its paths are adjusted to where the file now lies, and an older release's format is converted.
+    """
     if is_saved(file):
         return migrations.migrate_saved_recipe(_relocated(settings, file), file)
     if file.name in (RECIPE, BEST) and _is_complete(settings):

@@ -1,6 +1,7 @@
 """The recipe as a whole: its top-level keys, its sections, and the rules that span sections.
 
-To change the default of any key, raise `TRAINING_REVISION` and add a migration.
+To change the default of any key, increment `TRAINING_REVISION`, the version of how the runner
+trains, and add a migration for the runs that are already stored.
 """
 
 from collections.abc import Iterator
@@ -29,9 +30,12 @@ from runner.config.trainer_args import has_effect, no_effect_message
 __all__ = ["STAGE_PREFIX", "TRAINING_REVISION", "Data", "Hardware", "Model", "Recipe", "Train"]
 
 TRAINING_REVISION = 2
-"""A number in every run's id. Raise it whenever a fix or a default changes what a recipe trains."""
+"""The runner's own version number of how it trains, which is hashed into every run's id.
+
+Increment it whenever a fix or a new default changes what a recipe trains.
+"""
 STAGE_PREFIX = "recipe:"
-"""Marks a `model.source` that names another recipe, which is trained first as a stage."""
+"""Marks a `model.source` that names another recipe, which is trained first to be the base model."""
 Conflict = tuple[str, str]
 """A key, and the reason why its value does not fit the rest of the recipe."""
 
@@ -40,7 +44,7 @@ class Recipe(Section):
     """All the settings of one run or sweep, validated and immutable."""
 
     training_revision: int = Field(TRAINING_REVISION, ge=1, le=TRAINING_REVISION)
-    """The revision of the runner's training behaviour that the recipe follows. With an earlier number, the recipe gets that revision's defaults, and resumes or reuses the runs that were stored under it."""
+    """The runner's own version number of how it trains, which rises when a release changes what a recipe trains. With a number below the current one, the recipe gets that version's defaults, and resumes or reuses the runs that were stored under it."""
     name: Word = Field("run", min_length=1)
     """The name under which the recipe's runs are grouped in `output_dir`. If a recipe file sets none, the file's name is used."""
     seed: Seed = 42
@@ -48,7 +52,7 @@ class Recipe(Section):
     output_dir: Word = Field("outputs", min_length=1)
     """The folder in which runs, sweeps and the cache of tokenized data are stored."""
     merge: Switch = True
-    """Whether to merge the adapter into the base model after training, and save the result in the run's `model/` folder. A sweep merges only its winner."""
+    """Whether to merge the adapter into the base model after training, and save the result in the run's `model/` folder. A sweep merges only its best trial."""
     private: Annotated[list[Annotated[Word, Field(min_length=1)]], OneOrMore] = []
     """Secret strings that are masked in model cards, reports, summaries, logs and trackers. Every value that the recipe reads with `${oc.env:NAME}` is masked too."""
     model: Model
@@ -117,7 +121,7 @@ class Recipe(Section):
             yield "adapter.modules_to_save", reason
 
     def _held_out_conflicts(self) -> Iterator[Conflict]:
-        """Yields the keys that need a held-out score, if the recipe has no rows to score."""
+        """Reports `train.keep_best` and `train.patience` if they are set without held-out data."""
         if self.data.eval or self.data.holdout or ScoreName.parse(self.train.best_by).held_out_set:
             return
         if self.train.keep_best:
@@ -182,7 +186,8 @@ class Recipe(Section):
     def with_implied_metrics(self) -> Self:
         """Returns a copy whose `metrics` include any that `train.best_by` or `sweep.metric` names.
 
-        `preference_accuracy` is taken off the list, because pairs are always scored by it.
+        `preference_accuracy` is removed from `metrics`, because preference pairs are always scored
+        by it.
         """
         metrics = [metric for metric in self.metrics if metric != PREFERENCE_ACCURACY]
         known = {"auto", *LOSSES, *self._score_names()}
@@ -195,12 +200,12 @@ class Recipe(Section):
 
     @property
     def rewards(self) -> list[dict[str, Any]]:
-        """The entries of `objective.rewards`. The list is empty unless the objective is GRPO."""
+        """The reward functions in `objective.rewards`. The list is empty except under GRPO."""
         return getattr(self.objective, "rewards", [])
 
     @property
     def scorers(self) -> list[Entry]:
-        """The entries that score generated answers: first the rewards, then the other metrics."""
+        """The functions that score generated answers: GRPO's rewards, then the other `metrics`."""
         reward_names = set(map(name_of, self.rewards))
         others = [metric for metric in self.metrics if name_of(metric) not in reward_names]
         return [*self.rewards, *others]
@@ -209,7 +214,7 @@ class Recipe(Section):
     def best_by(self) -> str:
         """The name of the score that picks the best weights.
 
-        This is `train.best_by`, except that `eval_loss` stands for the objective's main score.
+        This is `train.best_by`, except that under GRPO its default `eval_loss` is read as `reward`.
         """
         return self.objective.scores[0] if self.train.best_by == LOSSES[0] else self.train.best_by
 

@@ -28,7 +28,10 @@ TEXT_METRICS = (
 """The built-in metrics that score the text of a generated answer."""
 FORECAST_ERROR = "forecast_error"
 FORECAST_COMPANIONS = ("last_value_error", "seasonal_error", "band_coverage")
-"""The figures reported with `forecast_error` to put it in context. They never rank runs."""
+"""The scores reported beside `forecast_error` to put it in context. They never rank runs.
+
+They are the errors of two naive forecasts, and the coverage of the 80% prediction interval.
+"""
 BUILT_IN = (*TEXT_METRICS, FORECAST_ERROR)
 MOST_CHOICES = 1000
 Entry = str | dict[str, Any]
@@ -65,20 +68,20 @@ def name_of(entry: Entry) -> str:
 
 
 def targets_of(entries: Iterable[Entry]) -> list[str]:
-    """Returns the `_target_` import paths of the entries that name a user's function or class."""
+    """Returns the `_target_` import paths of the metrics, rewards or callbacks that have one."""
     return [
         entry["_target_"] for entry in entries if isinstance(entry, dict) and "_target_" in entry
     ]
 
 
 def has_target(entry: dict[str, Any]) -> bool:
-    """Returns whether the entry's `_target_` is a dotted import path such as `module.function`."""
+    """Returns whether a metric, reward or callback has a `_target_` such as `module.function`."""
     parts = str(entry.get("_target_")).split(".")
     return len(parts) > 1 and all(map(str.isidentifier, parts))
 
 
 def _check_function(entry: dict[str, Any]) -> None:
-    """Raises a `ValueError` unless the entry is a valid description of a user's metric function."""
+    """Raises a `ValueError` unless an item of `metrics` validly describes a user's own function."""
     if not has_target(entry):
         raise ValueError(f"{_FUNCTION_HINT}, without a folder or .py")
     for key, value in entry.items():
@@ -97,7 +100,7 @@ def _require_distinct(entries: Iterable[Entry]) -> None:
 
 
 def _checked_entries(entries: list[Entry]) -> list[Entry]:
-    """Validates the recipe's `metrics`, and returns them without the losses."""
+    """Validates the recipe's `metrics`, and drops the held-out losses, which are always scored."""
     for entry in entries:
         if isinstance(entry, dict):
             _check_function(entry)
@@ -170,7 +173,8 @@ SetName = Annotated[str, Field(pattern=f"^{_NAME_PATTERN}$")]
 def unknown_score(name: str, recipe_scores: Iterable[str], sets: Collection[str]) -> str:
     """Returns an error message if no score has this name, and otherwise an empty string.
 
-    A name may be built in or among `recipe_scores`, and may start with one of the held-out `sets`.
+    A name may be built in or among `recipe_scores`, and may start with one of `sets`, the names of
+    the held-out sets in `data.also_eval`, as `general/eval_loss` does.
     """
     scores = list(dict.fromkeys([*recipe_scores, *BUILT_IN]))
     known = list(scores)

@@ -93,37 +93,40 @@ class Series(Section):
     """The `data.series` section: how a numeric series is cut into windows and written as tokens."""
 
     history: int = Field(64, ge=1)
-    """The number of past values at the start of each window of a series. The whole window is scaled by the range of these values."""
+    """The number of past values from which the model forecasts, in each example cut from a numeric series. The whole example is scaled by the range of these values."""
     horizon: int = Field(8, ge=1)
-    """The number of values to forecast, which follow the history in each window of a series."""
+    """The number of values to forecast, which follow the `data.series.history` past values in each example cut from a numeric series."""
     stride: int = Field(4, ge=1)
-    """The number of values between the starts of two consecutive windows of a series."""
+    """The number of values between the starts of two consecutive examples (sliding windows) cut from a numeric series."""
     most_held_out: int | None = Field(None, ge=1)
-    """The most held-out windows of each source that are evaluated, out of those that `data.holdout` takes. By default, all of them are."""
+    """The most held-out examples (sliding windows over a numeric series) of each data source that are evaluated, out of those that `data.holdout` takes. By default, all of them are."""
     bos: bool = False
-    """Whether each window starts with the BOS token even if the tokenizer does not add one. If the tokenizer has no BOS token, EOS is used."""
+    """Whether each example cut from a numeric series starts with the BOS token even if the tokenizer does not add one. If the tokenizer has no BOS token, EOS is used."""
     bins: int = Field(10_000, ge=2, le=1_000_000)
-    """The number of equally wide bins between `data.series.low` and `data.series.high`. Each bin gets its own token."""
+    """The number of equally wide bins between `data.series.low` and `data.series.high` into which the scaled values of a numeric series are quantized. Each bin gets its own token."""
     low: float = -1.0
-    """The lower end of the range that the bins cover, in scaled values."""
+    """The lower end of the range that is divided into bins, one token each, for a numeric series. It applies to the values after each example has been scaled."""
     high: float = 1.0
-    """The upper end of the range that the bins cover, in scaled values."""
+    """The upper end of the range that is divided into bins, one token each, for a numeric series. It applies to the values after each example has been scaled."""
     decimals: int = Field(4, ge=0, le=15)
-    """The number of decimal places in the text of a value token, such as the four in `###0.3571###`."""
+    """The number of decimal places in a token that stands for a value of a numeric series, such as the four in `###0.3571###`."""
     separator: str = " "
-    """The text that is put between two value tokens."""
+    """The text that is put between the tokens of two consecutive values of a numeric series."""
     flag: str = "###"
-    """The marker on both sides of the number in a value token, such as the `###` in `###0.3571###`."""
+    """The marker on both sides of the number in a token that stands for a value of a numeric series, such as the `###` in `###0.3571###`."""
     gap: str = Field("Nan", min_length=1)
-    """The text that replaces the number in the token for a missing value."""
+    """The text that replaces the number in the token for a missing value of a numeric series."""
 
     def midpoints(self) -> list[float]:
-        """Returns the scaled value at the centre of each bin, in ascending order."""
+        """Returns, in ascending order, the centres of the bins for a series' scaled values."""
         width = (self.high - self.low) / self.bins
         return [self.low + (index + 0.5) * width for index in range(self.bins)]
 
     def tokens(self) -> list[str]:
-        """Returns one token for each bin in ascending order, then the missing-value token."""
+        """Returns a token for each bin of a series' values, in order, then the gap token.
+
+        The gap token stands for a missing value.
+        """
         numbers = [f"{midpoint:z.{self.decimals}f}" for midpoint in self.midpoints()]
         return [f"{self.flag}{spelling}{self.flag}" for spelling in [*numbers, self.gap]]
 

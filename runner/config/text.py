@@ -58,7 +58,8 @@ def read_text(path: Path) -> str:
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """Opens a text file, which may be compressed, and detects its encoding if none is given.
 
-    The stream has no byte-order mark, ends its lines in `\\n`, and has `DAMAGED` for bad bytes.
+    The stream has no byte-order mark, ends its lines in `\n`, and has the marker character
+    `DAMAGED` in place of bytes that cannot be decoded.
     """
     try:
         with path.open("rb") as file:
@@ -107,8 +108,9 @@ def _line_of(character: str, text: str) -> int:
 def _detect_encoding(path: Path, raw: BinaryIO) -> str:
     """Returns the file's encoding, which is UTF-8, UTF-16, UTF-32 or Windows-1252.
 
-    charset-normalizer judges only Windows-1252. Given all four, it takes some valid UTF-8 for
-    Windows-1252, some Windows-1252 for UTF-16, and short UTF-16 for the other byte order.
+    The charset-normalizer library is asked only whether the text is Windows-1252. Given all four
+    encodings to choose from, it takes some valid UTF-8 for Windows-1252, some Windows-1252 for
+    UTF-16, and short UTF-16 for the other byte order.
     """
     head = raw.read(_HEAD_BYTES)
     encoding = json.detect_encoding(head)  # This reads a byte-order mark, or a first letter's NULs.

@@ -24,9 +24,9 @@ class Train(Section):
     batch_size: Count = 8
     """The number of rows in one optimizer step, in total over all devices and micro-batches. A preference pair counts as one row, and so does a GRPO prompt with all its sampled answers."""
     max_steps: Count | None = None
-    """The length of training in optimizer steps. Setting it clears a `train.epochs` that the recipe would otherwise inherit."""
+    """The length of training in optimizer steps. Setting it clears a `train.epochs` that comes from a lower-priority config, such as a recipe that this one extends."""
     epochs: float | None = Field(None, gt=0)
-    """The length of training in epochs. If neither this key nor `train.max_steps` is set, training lasts one epoch. Setting it clears a `train.max_steps` that the recipe would otherwise inherit."""
+    """The length of training in epochs. If neither this key nor `train.max_steps` is set, training lasts one epoch. Setting it clears a `train.max_steps` that comes from a lower-priority config, such as a recipe that this one extends."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the learning rate decays after the warm-up."""
     warmup_ratio: float = Field(0.0, ge=0, le=1)
@@ -50,9 +50,9 @@ class Train(Section):
     patience: Count | None = None
     """Training stops early after this many evaluations in a row that do not improve the `train.best_by` score."""
     best_by: str = "eval_loss"
-    """The name of the score that `train.keep_best` and `train.patience` use. That score is computed at every evaluation. Under GRPO, the default `eval_loss` is read as `reward`."""
+    """The name of the score by which `train.keep_best` picks the best weights and `train.patience` stops training early. That score is computed at every evaluation. Under GRPO, the default `eval_loss` is read as `reward`."""
     init_from: Word | None = None
-    """An earlier run or a checkpoint folder whose weights this run starts from, with a new optimizer."""
+    """An existing run or a checkpoint folder whose weights this run starts from, with a new optimizer."""
     args: dict[str, Any] = {}
     """Further fields to set in transformers' `TrainingArguments`. A field that would have no effect on the run is refused."""
     callbacks: Annotated[list[dict[str, Any]], OneOrMore] = []

@@ -73,7 +73,7 @@ _INSTEAD = {
 
 
 def look_up(name: str, table: dict[str, str]) -> str | None:
-    """Returns the table's value for a name. Each key is a space-separated list of glob patterns."""
+    """Returns the value whose key in `table` matches `name`. Each key is space-separated globs."""
     for patterns, value in table.items():
         if any(fnmatch(name, pattern) for pattern in patterns.split()):
             return value

@@ -43,7 +43,7 @@ _UNICODE_SPACE = re.compile(r"(?m)^ *(?:-|[\w.]+:)? *[\xa0\u2000-\u200b\u202f\u3
 
 
 class _Loader(yaml.SafeLoader):
-    """A safe YAML loader that types scalars by `SCALARS` and refuses a key that is set twice."""
+    """A safe YAML loader that types scalars as YAML 1.2 does and refuses a key set twice."""
 
     yaml_implicit_resolvers = {}  # noqa: RUF012
 

@@ -35,7 +35,8 @@ def digest_value(value: Any) -> str:
 def _is_intact(folder: Path, *stamps: object) -> bool:
     """Returns whether a cache entry's files match their checksums.
 
-    The result is memoized until the files' `stamps` change, because a sweep asks for each trial.
+    The result is memoized until `stamps`, the files' inodes, sizes and timestamps, change, because
+    a sweep repeats the check for each trial.
     """
     return not checksums.find_damage(folder, checksums.files_in(folder))
 

@@ -60,7 +60,7 @@ def last_checkpoint(run: Run) -> Path:
 
 
 def final_weights(run: Run) -> Path:
-    """Returns the verified file of a finished run's weights: its best if kept, else its last."""
+    """Returns a finished run's verified weights file: the best weights if kept, else the last."""
     if not run.is_finished or not last_checkpoint(run).is_dir():
         raise UserError(f"{run.path} has no final checkpoint.")
     folder = last_checkpoint(run)
@@ -98,7 +98,10 @@ def has_begun(resolved: ResolvedRecipe) -> bool:
 
 
 def backed_up_state(resolved: ResolvedRecipe) -> dict[str, Any]:
-    """Returns the state in the run's newest readable backup, or {}. No file is written."""
+    """Returns the training state (such as the step) in the run's newest readable backup, or {}.
+
+    No file is written.
+    """
     for archive in reversed(_backups_of(resolved)):
         with suppress(*_ARCHIVE_ERRORS, KeyError, ValueError), tarfile.open(archive, "r:gz") as tar:
             if state := tar.extractfile(f"{archive.name.removesuffix(_BACKUP_SUFFIX)}/{STATE}"):
@@ -151,7 +154,8 @@ class Checkpoints:
     ) -> None:
         """Writes a checkpoint, removes old ones, and starts its backup in the background.
 
-        The checkpoint `replaced` is removed, and so are all but the newest `keep`.
+        The checkpoint folder `replaced`, if given, is removed, and so are all but the newest `keep`
+        checkpoints.
         """
         path = self._folder / f"checkpoint-{state['steps']}"
         versions = {"format_version": FORMAT_VERSION, "library_versions": library_versions()}
@@ -194,7 +198,11 @@ class Checkpoints:
         return None
 
     def _back_up(self, archive: Path, files: Mapping[str, BinaryIO]) -> None:
-        """Writes the open files into an archive, closes them, and prunes older archives."""
+        """Writes a checkpoint's files into a backup archive, closes them, and prunes older backups.
+
+        The files are passed already open, so that they stay readable if the checkpoint is deleted
+        while this runs in the background.
+        """
         with ExitStack() as stack:
             files = {name: stack.enter_context(file) for name, file in files.items()}
             scratch = stack.enter_context(storage.atomic_path(archive))

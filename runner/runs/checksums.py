@@ -33,7 +33,7 @@ def seal(folder: Path) -> None:
 
 @contextmanager
 def sealing(folder: Path) -> Iterator[None]:
-    """Writes a folder's checksums and flushes it to disk in the background, during the block.
+    """Writes a folder's checksums and flushes it to disk, in the background of a `with` block.
 
     The caller can read a large export back meanwhile, and must not change the folder.
     """

@@ -13,7 +13,7 @@ from runner.runs.folder import ID_LENGTH, Run, run_folders
 from runner.runs.lineage import describe_base_change
 
 HasEditedCard = Callable[[Run, Path], bool]
-"""A function that tells whether the user has edited the model card in a run's export folder."""
+"""A function that tells whether the user has edited the model card in `adapter/` or `model/`."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Item:
     """What the path holds, in words for the user, such as "run" or "older checkpoint"."""
     bytes: int
     lock: str | None = None
-    """The id of the run whose lock must be held while the path is deleted, if any."""
+    """The id of the run whose file lock must be held while the path is deleted, if any."""
 
 
 def disk_bytes(path: Path) -> int:
@@ -143,7 +143,10 @@ def _older_checkpoints(run: Run) -> list[Path]:
 
 
 def _replaced_exports(run: Run, has_edited_card: HasEditedCard) -> Iterator[Path]:
-    """Yields the damaged copies of exports that were rebuilt, unless they hold the user's work."""
+    """Yields the damaged copies that were kept when a run's `adapter/` or `model/` was rebuilt.
+
+    A copy is left out if the user has added files to it or edited its model card.
+    """
     for folder in (run.adapter_dir, run.model_dir):
         copies = list(run.path.glob(f"{folder.name}.damaged_*"))
         with suppress(UserError):
@@ -193,7 +196,10 @@ def plan_cleaning(runs: list[Run], output_dir: Path, has_edited_card: HasEditedC
 
 
 def delete(items: list[Item], output_dir: Path) -> None:
-    """Deletes the items. Call this in the same `locks.deleting` block that planned them."""
+    """Deletes the paths that `rm` or `clean` chose.
+
+    Call this in the same `locks.deleting` block in which they were chosen.
+    """
     locks.remove_stale_claims(output_dir)
     for item in items:
         run_lock = item.lock and locks.hold(output_dir, item.lock, f"Run {item.lock}", wait=False)

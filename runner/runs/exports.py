@@ -12,7 +12,7 @@ _EXPORT_SUFFIXES = (".json", ".safetensors", ".jinja", ".model", ".py")
 
 
 def _required_files(run: Run, folder: Path) -> list[str]:
-    """Returns the names of the files that the run's export in `folder` must have."""
+    """Returns the names of the files that a run's `adapter/` or `model/` folder must have."""
     index = folder / "model.safetensors.index.json"
     if folder == run.adapter_dir:
         names = ["adapter_config.json", "adapter_model.safetensors"]
@@ -27,7 +27,7 @@ def _required_files(run: Run, folder: Path) -> list[str]:
 
 
 def _is_well_formed(file: Path) -> bool:
-    """Returns whether a file can be parsed in its format. An index's shards are checked too."""
+    """Returns whether a file can be parsed, and for a weights index, whether its shards can too."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -44,7 +44,10 @@ def _is_well_formed(file: Path) -> bool:
 
 
 def _is_template_truncated(run: Run, folder: Path) -> bool:
-    """Returns whether an export's chat template is only the start of the other export's."""
+    """Returns whether one chat template of `adapter/` and `model/` is only the other's start.
+
+    `folder` says which of the run's two folders to check.
+    """
     template = (folder / _TEMPLATE).read_bytes()
     for export in (run.adapter_dir, run.model_dir):
         if (export / _TEMPLATE).is_file():
@@ -55,9 +58,9 @@ def _is_template_truncated(run: Run, folder: Path) -> bool:
 
 
 def _check_without_checksums(run: Run, folder: Path) -> str | None:
-    """Describes a missing or malformed file of an export, or returns None.
+    """Describes a missing or malformed file in a run's `adapter/` or `model/`, or returns None.
 
-    This is for exports of the first release, which wrote no checksums.
+    This is for folders written by the runner's first release, which wrote no checksums.
     """
     for name in _required_files(run, folder):
         if not _is_well_formed(folder / name):
@@ -68,7 +71,7 @@ def _check_without_checksums(run: Run, folder: Path) -> str | None:
 
 
 def find_damage(run: Run, folder: Path, reread: bool = False) -> str | None:
-    """Describes what is missing or damaged in a run's export folder, or returns None.
+    """Describes what is missing or damaged in a run's `adapter/` or `model/`, or returns None.
 
     A large file's cached digest is used while the file is unchanged. With `reread`, every file is
     hashed again.
@@ -82,12 +85,12 @@ def find_damage(run: Run, folder: Path, reread: bool = False) -> str | None:
 
 
 def is_intact(run: Run, folder: Path) -> bool:
-    """Returns whether a run's export folder exists and is undamaged."""
+    """Returns whether a run's `adapter/` or `model/` folder exists and is undamaged."""
     return not find_damage(run, folder)
 
 
 def damaged(run: Run, reread: bool = False) -> list[Path]:
-    """Returns the run's export folders that are damaged.
+    """Returns those of the run's `adapter/` and `model/` folders that are damaged.
 
     A missing folder does not count, because it may have been removed on purpose.
     """
@@ -96,7 +99,7 @@ def damaged(run: Run, reread: bool = False) -> list[Path]:
 
 
 def added_files(folder: Path) -> list[str]:
-    """Returns the files that someone has added to an export, which a rebuild would not restore."""
+    """Returns the files that someone added to `adapter/` or `model/`, which a rebuild loses."""
     names = checksums.files_in(folder)
     if (folder / CHECKSUMS).exists():
         return sorted(set(names) - checksums.read_checksums(folder).keys())

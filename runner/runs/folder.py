@@ -66,7 +66,7 @@ def read_metrics(file: Path) -> tuple[list[dict[str, Any]], list[int]]:
 
 @dataclass(frozen=True)
 class Run:
-    """A training run's folder. Each property reads the files again whenever it is used."""
+    """A training run's folder. No property is cached: every access reads the files again."""
 
     path: Path
     trusted: bool = field(default=False, compare=False)
@@ -113,12 +113,12 @@ class Run:
 
     @property
     def stored_recipe(self) -> Recipe:
-        """The recipe in the run's `recipe.yaml`, which may allow code that is not trusted."""
+        """The recipe in `recipe.yaml`, even if it enables code that the user has not allowed."""
         return read_saved_recipe(self.path / RECIPE)
 
     @property
     def recipe(self) -> Recipe:
-        """The recipe to load the run with. Remote code and pickles are off unless `trusted`."""
+        """The recipe to load the run with. Remote code and pickles are off without user consent."""
         recipe = self.stored_recipe.replace(output_dir=str(self.output_dir))
         forbidden = {} if self.trusted else {"trust_remote_code": False, "allow_pickle": False}
         return recipe.replace("model", **forbidden)
@@ -130,7 +130,7 @@ class Run:
 
     @property
     def row_scores(self) -> RowScores:
-        """The score of each held-out row. A run of the first release has none."""
+        """The score of each held-out row. A run stored by the runner's first release has none."""
         with suppress(ValueError):
             expected = self.exists and bool(self.summary.intervals)
             return RowScores.model_validate(self.read(ROW_SCORES, expected))
@@ -204,7 +204,7 @@ class Run:
         return read_json(self.path / _LIVE_STEP) or 0
 
     def write_live_step(self, step: int | None) -> None:
-        """Writes the current step to a file for a sweep's live table. None removes the file.
+        """Writes the current step to a file for a sweep's progress table. None removes the file.
 
         A failed write is ignored, because nothing else reads the file.
         """
@@ -216,7 +216,7 @@ class Run:
 
     @property
     def private(self) -> list[str]:
-        """The texts that must be hidden in the run's summary, log and reports."""
+        """The secret strings that must be masked in the run's summary, log and reports."""
         try:
             return self.stored_recipe.private
         except UserError:
@@ -227,7 +227,7 @@ class Run:
         locks.claim(self.output_dir, self.path.name)
 
     def save_summary(self, summary: Summary, private: list[str] | None = None) -> None:
-        """Writes `summary.json` with the `private` texts hidden, by default the stored recipe's."""
+        """Writes `summary.json`, masking the secrets in `private`, or by default the recipe's."""
         if private is None:
             private = self.private
         text = json.dumps(summary.without(private).as_json(), indent=2)
@@ -235,7 +235,7 @@ class Run:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Holds the run's lock and appends to its log, while the block changes a finished run."""
+        """Holds the run's lock and logs to `run.log`, while the caller changes a finished run."""
         with locks.hold(self.output_dir, self.id, f"Run {self.id}", wait=True), RunLog() as run_log:
             run_log.write_to(self)
             with redirect_stdout(sys.stderr):  # Libraries print, and stdout is only for results.
@@ -243,7 +243,7 @@ class Run:
 
 
 class _PrivateFormatter(logging.Formatter):
-    """Formats a line of `run.log`, and hides the recipe's private texts in it."""
+    """Formats a line of `run.log`, and masks the recipe's secret strings in it."""
 
     def __init__(self, private: list[str]) -> None:
         super().__init__()
@@ -338,7 +338,7 @@ def find_run(reference: str | Path, output_dir: str | Path) -> Run:
 
 
 def open_run(reference: str | Path, output_dir: str | Path = "outputs") -> Run:
-    """Finds a run by folder or id prefix, claims it against deletion, and requires its summary."""
+    """Finds a run by folder or id prefix, protects it from deletion, and requires its summary."""
     run = find_run(reference, output_dir)
     run.claim()
     if not run.exists:

@@ -79,10 +79,10 @@ def folder_of(source: str, commit: str | None) -> Path:
 
 
 def file_stamps(model: Model, *more: Path) -> list[tuple[str, int, int]]:
-    """Returns the name, size and modification time of each file of a local model and of `more`.
+    """Returns the name, size and modification time of each file of a local model.
 
-    The result serves as a cache key. Markdown files are left out, and so is a Hub model, whose
-    commit already identifies its files.
+    The files in the folders `more` are included. The result serves as a cache key. Markdown files
+    are left out, and so is a Hub model, whose commit already identifies its files.
     """
     model_folders = [] if model.revision else [Path(source) for source in model.source or []]
     stamps = []

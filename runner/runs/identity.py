@@ -42,7 +42,7 @@ _COUNTED_BY_CONTENT = ("data", "model.source", "model.revision", "model.allow_pi
 
 @dataclass(frozen=True)
 class ResolvedRecipe:
-    """A recipe with its paths, hardware, stages and revisions settled. `resolve` makes it."""
+    """A recipe with exact paths, hardware, base model and Hub commits, as `resolve` returns it."""
 
     recipe: Recipe
     settings: dict[str, Any]
@@ -54,12 +54,12 @@ class ResolvedRecipe:
 
     @property
     def public_settings(self) -> dict[str, Any]:
-        """The hashed settings as `identity.json` shows them, with private texts hidden."""
+        """The settings hashed into the id as `identity.json` shows them, with secrets masked."""
         return hide(self.recipe.private, self.settings)
 
     @property
     def is_of_earlier_revision(self) -> bool:
-        """Whether this recipe belongs to a run that an earlier training revision stored."""
+        """Whether this recipe belongs to a run that an older version of the runner stored."""
         return self.recipe.training_revision < TRAINING_REVISION
 
     @property
@@ -67,17 +67,17 @@ class ResolvedRecipe:
         return run_for(self.recipe, self.id)
 
     def under_current_revision(self) -> "ResolvedRecipe":
-        """Returns the same recipe with an id of the current training revision.
+        """Returns the same recipe with the run id that the current version of the runner gives it.
 
-        A new run needs this, because the current code never starts a run under an earlier
-        revision's id.
+        A new run needs this, because the current code never starts a run under the id of an older
+        `training_revision`, the runner's version number of how it trains.
         """
         if not self.is_of_earlier_revision:
             return self
         return identify(self.recipe.replace(training_revision=TRAINING_REVISION))
 
     def only(self, *prefixes: str) -> dict[str, Any]:
-        """Returns the id's settings whose keys start with one of the prefixes."""
+        """Returns the settings hashed into the run's id whose keys have one of the prefixes."""
         return {key: value for key, value in self.settings.items() if key.startswith(prefixes)}
 
 
@@ -128,9 +128,10 @@ def steering_intervals(settings: dict[str, Any]) -> list[str]:
 
 
 def code_digests(key: str, entries: list[Any], cache: Cache) -> dict[str, str]:
-    """Returns the digests of the user's source files that the entries' `_target_`s import.
+    """Returns the digests of the user's source files behind metrics, rewards or callbacks.
 
-    `key` is the recipe key that holds the entries, for error messages.
+    These are the files that each `_target_` in `entries` imports. `key` is the recipe key that
+    lists them, for error messages.
     """
     digests: dict[str, str] = {}
     for target in targets_of(entries):
@@ -141,7 +142,10 @@ def code_digests(key: str, entries: list[Any], cache: Cache) -> dict[str, str]:
 
 
 def _best_by_settings(recipe: Recipe, cache: Cache) -> dict[str, Any]:
-    """Returns the scoring settings that count in the id, because `train.best_by` relies on them."""
+    """Returns the scoring settings that are hashed into the run's id for `train.best_by`.
+
+    That key names the score that picks the best weights, so its data and metric affect the result.
+    """
     data = recipe.data
     train = recipe.train
     best_by = ScoreName.parse(train.best_by)
@@ -192,9 +196,9 @@ def settings_for_id(recipe: Recipe) -> dict[str, Any]:
 
 
 def runs_of_revision(output_dir: Path, revision: int) -> Iterator[tuple[Run, dict[str, Any]]]:
-    """Yields each stored run of a training revision, with the content of its `identity.json`.
+    """Yields each run stored under one version of how the runner trains, with its `identity.json`.
 
-    A run whose `identity.json` cannot be read may be of any revision, so it is yielded with {}.
+    A run whose `identity.json` cannot be read may be of any version, so it is yielded with {}.
     """
     for run in list_runs(output_dir):
         identity = read_json(run.path / IDENTITY)
@@ -214,9 +218,10 @@ def ids_only_in_backups(recipe: Recipe) -> set[str]:
 
 
 def _match_earlier_run(recipe: Recipe, settings: dict[str, Any]) -> ResolvedRecipe | None:
-    """Returns the recipe with the id of the run or backup that its earlier revision stored, if any.
+    """Returns the recipe with the id of the run or backup that an older runner stored, if any.
 
-    `settings` are what the current revision would hash for the recipe.
+    The recipe's `training_revision` says which version of the runner. `settings` are what the
+    current version would hash into the recipe's id.
     """
     for run, stored in runs_of_revision(Path(recipe.output_dir), recipe.training_revision):
         identity = migrations.as_earlier_identity(recipe, settings, stored, run.path)
@@ -232,10 +237,11 @@ def _match_earlier_run(recipe: Recipe, settings: dict[str, Any]) -> ResolvedReci
 
 
 def identify(recipe: Recipe) -> ResolvedRecipe:
-    """Gives an id to a recipe whose paths, hardware and Hub revisions are already pinned.
+    """Gives a run id to a recipe whose paths, hardware and Hub revisions are already pinned.
 
-    A recipe of an earlier training revision takes the id of the run that was stored for it. If
-    there is no such run, the current code will train it, so it gets an id of the current revision.
+    A recipe with an older `training_revision` (the runner's version number of how it trains) takes
+    the id of the run that was stored for it. If there is no such run, the current code will train
+    it, so it gets an id of the current version.
     """
     settings = settings_for_id(recipe)
     if recipe.training_revision < TRAINING_REVISION:

@@ -24,12 +24,12 @@ _REMEDY = "Put it back, or run the recipe again with model.source where it now l
 
 
 def _base_folder(recipe: Recipe) -> str | None:
-    """Returns the folder of a pinned recipe's base, or None for a Hub model or a new model."""
+    """Returns the folder of a resolved recipe's base model, or None if from the Hub or scratch."""
     return recipe.model.source[0] if recipe.model.source and not recipe.model.revision else None
 
 
 def base_run(recipe: Recipe) -> Run | None:
-    """Returns the run whose `model/` folder is this pinned recipe's base model, or None."""
+    """Returns the run whose `model/` folder is this resolved recipe's base model, or None."""
     folder = _base_folder(recipe)
     if not folder:
         return None
@@ -38,7 +38,7 @@ def base_run(recipe: Recipe) -> Run | None:
 
 
 def initial_run(recipe: Recipe) -> Run | None:
-    """Returns the run that holds the weights in a pinned recipe's `train.init_from`, or None."""
+    """Returns the run that holds the weights in a resolved recipe's `train.init_from`, or None."""
     if not recipe.train.init_from:
         return None
     folders = Path(recipe.train.init_from).parents[:3]
@@ -70,7 +70,7 @@ def lineage_of(resolved: ResolvedRecipe, **other_fields: str | None) -> Lineage:
 
 
 def _changed_base_files(lineage: Lineage, current: dict[str, str]) -> list[str]:
-    """Returns the names of the base's files whose `current` digests differ from the lineage's."""
+    """Returns the base model's files whose `current` digests differ from those at training time."""
     if digest_value(current) == lineage.base_revision:
         return []
     recorded = lineage.base_files
@@ -106,7 +106,7 @@ def require_same_base(run: Run) -> None:
 
 
 def changed_files(run: Run, sources: list[Source]) -> list[Path]:
-    """Returns the sources' local files whose content matches no data file that the run read."""
+    """Returns the data sources' local files whose content matches no file that the run read."""
     recorded = set((run.summary.lineage or Lineage()).data_hashes.values())
     files = [file for source in sources if not source.on_hub for file in source.files()]
     return [file for file in files if run.cache.file_digest(file) not in recorded]
@@ -137,9 +137,9 @@ def cannot_resume(run: Run, cause: str) -> UserError:
 
 @contextmanager
 def explaining_lost_rows(resolved: ResolvedRecipe) -> Iterator[None]:
-    """Turns a `UserError` in the block into a refusal to resume, for an earlier revision's run.
+    """Turns a `UserError` in the block into a refusal to resume a run of an older runner version.
 
-    Such a run can be resumed only if the current code builds the same rows from its data.
+    Such a run can be resumed only if the current code builds the same examples from its data.
     """
     try:
         yield
@@ -150,7 +150,10 @@ def explaining_lost_rows(resolved: ResolvedRecipe) -> Iterator[None]:
 
 
 def _origin_mismatch(origin: Run, resolved: ResolvedRecipe, tokenizer_hash: str) -> str | None:
-    """Describes how the run `origin` differs from a recipe in adapter, tokenizer or base, if so."""
+    """Describes how the `train.init_from` run differs from the recipe, or returns None.
+
+    The adapter, the tokenizer and the base model are compared.
+    """
     recipe = resolved.recipe
     lineage = origin.summary.lineage or Lineage()
     origin_adapter = origin.recipe.adapter.model_dump(include=_ADAPTER_FORM_KEYS)

@@ -88,7 +88,7 @@ def is_held(output_dir: Path, name: str) -> bool:
 
 
 def _held_locks(output_dir: Path, prefix: str = "") -> Iterator[Path]:
-    """Returns the held lock files whose names start with `prefix`, except the deletion lock."""
+    """Returns the held lock files whose names start with `prefix`, except the one of `deleting`."""
     files = output_dir.glob(f".locks/{prefix}*.lock")
     return (
         file for file in files if file.stem != _DELETION_LOCK and is_held(output_dir, file.stem)
@@ -97,14 +97,14 @@ def _held_locks(output_dir: Path, prefix: str = "") -> Iterator[Path]:
 
 @contextmanager
 def deleting(output_dir: Path) -> Iterator[None]:
-    """Blocks new claims during the block, so that a run found to be unused is safe to delete."""
+    """Keeps other commands from marking runs as in use, so that unused runs are safe to delete."""
     with hold(output_dir, _DELETION_LOCK, "`rm` or `clean`", wait=True):
         yield
 
 
 @dataclass
 class _Claims:
-    """The runs that one command has claimed against deletion.
+    """The runs that one command has marked as in use, so that `rm` and `clean` keep them.
 
     In each output folder, the command holds one lock, and lists its runs in a file beside the lock.
     """
@@ -132,7 +132,10 @@ def _remove_claim(file: Path) -> None:
 
 
 def remove_stale_claims(output_dir: Path) -> None:
-    """Removes the claim files that killed commands left. Call this inside `deleting`."""
+    """Removes the files in which killed commands had marked runs as in use.
+
+    Call this inside a `with deleting(...)` block.
+    """
     for file in output_dir.glob(f".locks/{_CLAIM_PREFIX}*.lock"):
         if not is_held(output_dir, file.stem):
             _remove_claim(file)
@@ -143,7 +146,10 @@ _current_claims: ContextVar[_Claims | None] = ContextVar("claims", default=None)
 
 @contextmanager
 def claiming() -> Iterator[None]:
-    """Marks the span of a command: claims made inside last until the outermost such block ends."""
+    """Marks the span of one command, for which `claim` protects runs from `rm` and `clean`.
+
+    The protection lasts until the outermost such `with` block ends.
+    """
     if _current_claims.get():
         yield
         return
@@ -159,7 +165,8 @@ def claiming() -> Iterator[None]:
 def claim(output_dir: Path, run: str = "") -> None:
     """Protects the output folder's cache, and the run folder named `run`, from `rm` and `clean`.
 
-    The claim lasts until the `claiming` block ends. Outside such a block, this does nothing.
+    The protection lasts until the enclosing `with claiming()` block ends. Outside such a block,
+    this does nothing.
     """
     claims = _current_claims.get()
     output_dir = output_dir.resolve()
@@ -170,7 +177,7 @@ def claim(output_dir: Path, run: str = "") -> None:
 
 
 def claimed_runs(output_dir: Path) -> dict[str, str]:
-    """Maps the folder name of each claimed run to a description of a process that uses it."""
+    """Maps the folder name of each run that is marked as in use to a description of its process."""
     users: dict[str, str] = {}
     for file in _held_locks(output_dir, _CLAIM_PREFIX):
         with suppress(OSError):  # The claiming command may just have ended.
@@ -180,5 +187,5 @@ def claimed_runs(output_dir: Path) -> dict[str, str]:
 
 
 def any_user(output_dir: Path) -> str | None:
-    """Describes a process that holds a lock or a claim in the output folder, or returns None."""
+    """Describes a process that is using the output folder's runs or cache, or returns None."""
     return next(map(_owner, _held_locks(output_dir)), None)

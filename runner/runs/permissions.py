@@ -1,4 +1,4 @@
-"""Records the permissions that the user has granted to stored runs.
+"""Records the user's consent to what a stored run may do, such as running custom code.
 
 The record lies in the user's state folder, so that an unpacked run archive cannot add to it.
 """
@@ -23,9 +23,9 @@ class Permission:
     description: str
     """The words that tell the user what would be run or used."""
     content: Any
-    """What exactly is allowed, such as the digests of source files. A change needs new consent."""
+    """What exactly the user allows, such as source files' digests. A change needs new consent."""
     key: str = ""
-    """The recipe key that needs this permission, if there is one."""
+    """The recipe key that needs the user's consent, such as `metrics`, if there is one."""
 
     @property
     def digest(self) -> str:
@@ -33,13 +33,16 @@ class Permission:
 
 
 def record_folder() -> Path:
-    """Returns the folder that has an empty file, named by digest, for each granted permission."""
+    """Returns the folder that records each consent to run custom code or the like as an empty file.
+
+    Each file is named by the digest of what the user allowed.
+    """
     state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
     return Path(state, "recipe-runner", "trusted")
 
 
 def grant(permissions: Iterable[Permission]) -> None:
-    """Records that the user has granted these permissions, for this and later commands."""
+    """Records the user's consent to actions such as running code, for this and later commands."""
     for permission in not_granted(permissions):
         try:
             record_folder().mkdir(mode=0o700, parents=True, exist_ok=True)

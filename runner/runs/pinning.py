@@ -23,8 +23,8 @@ def overflows_in_fp16(recipe: Recipe) -> bool:
 def settle_precision(recipe: Recipe) -> Recipe:
     """Replaces `hardware.precision=auto` with fp16, or with fp32 if the base overflows in fp16.
 
-    The base must already be pinned. Only a CUDA GPU without bf16 still has `auto` here, because
-    `resolve_hardware` settles every other case.
+    `model.source` must already name one exact model. Only a CUDA GPU without bf16 still has `auto`
+    here, because `resolve_hardware` settles every other case.
     """
     if recipe.hardware.precision != "auto" or recipe.hardware.device != "cuda":
         return recipe
@@ -44,11 +44,11 @@ def precision_notice(recipe: Recipe) -> str | None:
 
 
 class SourceNotFound(UserError):
-    """Raised when an entry of `model.source` does not exist, so that the next one is tried."""
+    """Raised when a base model in `model.source` does not exist, so that the next one is tried."""
 
 
 class HubUnreachable(RunFailed):
-    """Raised when the Hub fails for an entry of `model.source`, so that the next one is tried."""
+    """Raised when the Hub fails for a base model in `model.source`, so that the next is tried."""
 
 
 class RunNotMerged(UserError):
@@ -74,7 +74,7 @@ def _merged_model_of(run: Run) -> str:
 
 
 def run_at(source: str, output_dir: str) -> Run | None:
-    """Returns the run that a `model.source` entry names by id, folder or `model/`, or None."""
+    """Returns the run that an item of `model.source` names by id, folder or `model/`, or None."""
     folder = Path(absolute(source))
     if Run(folder).exists or re.fullmatch(r"r[0-9a-f]{3,}", source):
         return open_run(source, output_dir)
@@ -83,7 +83,7 @@ def run_at(source: str, output_dir: str) -> Run | None:
 
 
 def find_model(source: str, recipe: Recipe) -> tuple[str, str | None]:
-    """Returns a `model.source` entry as (local folder, None) or as (Hub id, commit)."""
+    """Returns a base model in `model.source` as (local folder, None) or as (Hub id, commit)."""
     if run := run_at(source, recipe.output_dir):
         return _merged_model_of(run), None
     folder = Path(absolute(source))

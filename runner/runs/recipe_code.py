@@ -1,4 +1,4 @@
-"""Lists the permissions for the code that a recipe or model would run, without running any."""
+"""Lists the custom code of a recipe or model that needs the user's consent, without running it."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -53,14 +53,14 @@ def _describe_code(folder: Path) -> list[Any]:
 
 
 def export_permissions(folder: Path) -> list[Permission]:
-    """Returns the permission to run the code in an export's folder, or [] if it has no code."""
+    """Returns the consent needed to run the code in a run's `adapter/` or `model/`, or []."""
     if not has_code(folder):
         return []
     return [Permission(f"the code in {folder}", _describe_code(folder))]
 
 
 def _source_permissions(model: Model, source: str) -> Iterator[Permission]:
-    """Yields the permissions for the remote code and the pickled weights of one model source."""
+    """Yields the user consent needed for one model's remote code and for its pickled weights."""
     if not (model.trust_remote_code or model.allow_pickle):
         return
     # A local model folder is loaded in preference to a Hub model of the same name.
@@ -83,9 +83,10 @@ def _source_permissions(model: Model, source: str) -> Iterator[Permission]:
 
 
 def model_permissions(model: Model) -> Iterator[Permission]:
-    """Yields the permissions that loading a base model needs, for remote code and for pickles.
+    """Yields the user consent needed to load a base model's remote code and pickled weights.
 
-    A model that is neither pinned nor on disk is assumed to have whichever its settings allow.
+    A model that has no pinned Hub commit and is not on disk cannot be inspected, so it is assumed
+    to have whichever of the two `model.trust_remote_code` and `model.allow_pickle` allow.
     """
     if model.source:
         for source in model.source:
@@ -103,10 +104,10 @@ def _module_digests(target: str) -> dict[str, str] | None:
 
 
 def entry_permissions(key: str, entries: list[Any]) -> Iterator[Permission]:
-    """Yields a permission for each `_target_` among a recipe's metrics, rewards or callbacks.
+    """Yields the user consent needed to run each `_target_` among metrics, rewards or callbacks.
 
-    A function of an installed library needs one too, because it may do anything. `key` is the
-    recipe key that holds the entries.
+    A function of an installed library needs consent too, because it may do anything. `key` is the
+    recipe key that lists them.
     """
     for entry in entries:
         for target in targets_of([entry]):
@@ -134,19 +135,19 @@ def code_entries(recipe: Recipe) -> dict[str, list[Any]]:
 
 
 def scorer_permissions(recipe: Recipe) -> list[Permission]:
-    """Returns the permissions that the recipe's rewards and metrics need."""
+    """Returns the user consent needed to run the recipe's custom reward and metric functions."""
     rewards = entry_permissions("objective.rewards", recipe.rewards)
     return [*rewards, *entry_permissions("metrics", recipe.metrics)]
 
 
 def recipe_permissions(recipe: Recipe) -> list[Permission]:
-    """Returns the permissions that the recipe's callbacks, rewards, metrics and model need."""
+    """Returns the user consent needed to run the recipe's callbacks, rewards, metrics and model."""
     callbacks = entry_permissions("train.callbacks", recipe.train.callbacks)
     return [*callbacks, *scorer_permissions(recipe), *model_permissions(recipe.model)]
 
 
 def hydra_permissions(settings: DictConfig) -> Iterator[Permission]:
-    """Yields a permission for each Hydra launcher, sweeper or callback that is not a default."""
+    """Yields the user consent needed for each non-default Hydra launcher, sweeper or callback."""
     hydra: Any = OmegaConf.to_container(settings)
     for key, target in keys.flatten(hydra, "hydra.").items():
         if key.endswith("._target_") and not str(target).endswith(_DEFAULT_HYDRA_TARGETS):

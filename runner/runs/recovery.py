@@ -1,4 +1,4 @@
-"""Restores a finished run's damaged record files from its recipe and its last checkpoint."""
+"""Restores a finished run's damaged JSON and YAML files from its recipe and last checkpoint."""
 
 import json
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def _is_recipe_stale(run: Run) -> bool:
 
 
 def _files_to_restore(resolved: ResolvedRecipe) -> Iterator[tuple[str, str]]:
-    """Yields the name and the correct text of each damaged record file that can be restored."""
+    """Yields the name and correct text of each recoverable damaged JSON or YAML file of a run."""
     run = resolved.run
     summary = run.summary
     if read_json(run.path / IDENTITY) not in (resolved.public_settings, resolved.settings):
@@ -46,12 +46,15 @@ def _files_to_restore(resolved: ResolvedRecipe) -> Iterator[tuple[str, str]]:
 
 
 def records_are_intact(resolved: ResolvedRecipe) -> bool:
-    """Returns False if the run is finished and has record files that `restore` would rewrite."""
+    """Returns False if the run is finished and has JSON or YAML files that `restore` would fix."""
     return not (resolved.run.is_finished and any(_files_to_restore(resolved)))
 
 
 def restore(resolved: ResolvedRecipe) -> None:
-    """Rewrites a finished run's identity, recipe, metrics and row scores where they are damaged."""
+    """Rewrites a finished run's damaged JSON and YAML files.
+
+    These are `identity.json`, `recipe.yaml`, `metrics.jsonl` and `row_scores.json`.
+    """
     if records_are_intact(resolved):
         return
     run = resolved.run

@@ -9,10 +9,10 @@ from runner.runs.folder import Run
 
 @dataclass(frozen=True)
 class Request:
-    """How a command wants a recipe to be run, such as from scratch or only up to a pause."""
+    """How a command wants a recipe to be run, such as anew from step 0, or only up to a pause."""
 
     fresh: bool = False
-    """Whether to set a stored run aside and train from the start, as `--fresh` asks."""
+    """Whether to rename a stored run's folder and train again from step 0, as `--fresh` asks."""
     config_dir: Path | None = None
     """A further folder in which to look for recipes and config groups."""
     pause_at: float | None = None
@@ -28,15 +28,15 @@ class Request:
     arguments: Sequence[str] = ()
     """The command-line arguments, from which a message can build a command to suggest."""
     for_fresh_run: bool = False
-    """Whether this run is an earlier stage of a run that was started with `--fresh`."""
+    """Whether this run trains the base model for another run that was started with `--fresh`."""
 
     @property
     def starts_anew(self) -> bool:
-        """Whether the user has chosen not to continue what an earlier revision left unfinished."""
+        """Whether the user has chosen not to continue what an older runner left unfinished."""
         return self.fresh or self.for_fresh_run
 
     def for_stage(self) -> "Request":
-        """Returns the request for an earlier stage that trains this run's base model."""
+        """Returns the request for a recipe that is trained first, as this run's base model."""
         return Request(
             config_dir=self.config_dir,
             wait=True,
@@ -45,7 +45,7 @@ class Request:
         )
 
     def is_met_by(self, run: Run) -> bool:
-        """Returns whether the run has already been trained as far as this request asks."""
+        """Returns whether the run is finished, or has reached the pause that a sweep wants."""
         if self.fresh or not run.exists:
             return False
         summary = run.summary
@@ -72,5 +72,5 @@ class Request:
 
 
 def pause_step(planned_steps: int, share: float | None) -> int | None:
-    """Returns the step, at least 1, at this share of the schedule, or None if there is no share."""
+    """Returns the step, at least 1, at the fraction `share` of all steps, or None without one."""
     return None if share is None else max(1, round(planned_steps * share))

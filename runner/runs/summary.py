@@ -1,6 +1,6 @@
 """Defines the content of a run's `summary.json` and `row_scores.json`.
 
-The trainer writes the `Counters`, the evaluator the `Scores`, and the recorder the `Usage`.
+The trainer writes the `Counters`, the `Evaluator` the `Scores`, and the `Recorder` the `Usage`.
 """
 
 from typing import Any, Literal, Self
@@ -64,7 +64,7 @@ class DataCounts(_Record):
     rows_marked_bad: int = 0
     """The number of rows left out because the data marks all their answers as bad or ignored."""
     pairs_equal: int = 0
-    """The number of preference pairs left out because their sides are equal after truncation."""
+    """The number of preference pairs left out because truncation made chosen and rejected equal."""
     tokens_lost: int = 0
     """The number of tokens that truncation removed from the ends of rows."""
     conversations_split: int = 0
@@ -81,7 +81,7 @@ class DataCounts(_Record):
 
 
 class Verification(_Record):
-    """How much the logits of a reloaded export differ from those of the model it was made from."""
+    """How much the logits of a saved and reloaded model differ from those of the one in memory."""
 
     max_difference: float
     relative_difference: float
@@ -102,7 +102,7 @@ class Counters(_Record):
     tokens_per_pass: int | None = None
     """The token budget of one micro-batch."""
     threads: int | None = None
-    """The number of CPU threads of each process. In a sweep, that is the trial's share."""
+    """The number of CPU threads of each process. A sweep's trial has only a share of the cores."""
 
 
 class Scores(_Record):
@@ -121,7 +121,11 @@ class Scores(_Record):
     @model_validator(mode="before")
     @classmethod
     def _sync_score_fields(cls, stored: dict[str, Any]) -> dict[str, Any]:
-        """Copies the losses from the score dicts to their fields, or back if a dict is empty."""
+        """Keeps fields such as `eval_loss` equal to their values in the dict `scores`.
+
+        The fields are set from the dict, or the dict from the fields if it is empty. The same is
+        done for the scores before training, in `initial_scores`.
+        """
         synced = dict(stored)
         for prefix in ("", "initial_"):
             scores = stored.get(f"{prefix}scores")
@@ -142,7 +146,7 @@ The numbers are the row's numerator and denominator or, for macro F1, its predic
 
 
 class RowScores(_Record):
-    """The per-row scores in `row_scores.json`, from which intervals and comparisons are made."""
+    """The per-row scores in `row_scores.json`, for confidence intervals and comparisons of runs."""
 
     rows: Rows = {}
     initial_rows: Rows = {}
@@ -151,7 +155,7 @@ class RowScores(_Record):
 
 
 class Usage(_Record):
-    """The part of a run's summary that the recorder keeps: time, peak memory and alerts."""
+    """The part of a run's summary that holds its time, its peak memory and its alerts."""
 
     elapsed_seconds: float = 0.0
     peak_memory_mb: float | None = None
@@ -182,7 +186,7 @@ class Summary(Usage, Scores, Counters):
     """The 95% confidence interval of each score. A set with only one row has no interval."""
     initial_intervals: dict[str, tuple[float, float]] = {}
     scored_with: str | None = None
-    """A digest of the metrics, choices and extra held-out sets that the run was scored with."""
+    """A digest of the `metrics`, `data.choices` and `data.also_eval` used to score the run."""
     padded_because: str | None = None
     """The reason why rows were padded instead of packed, or None if they were packed."""
     data: DataCounts | None = None
@@ -194,7 +198,7 @@ class Summary(Usage, Scores, Counters):
         return self.model_validate(self.model_dump() | changes)
 
     def without(self, private: list[str]) -> Self:
-        """Returns a copy with the private texts hidden in names, paths and messages."""
+        """Returns a copy with the secrets in `private` masked in names, paths and messages."""
         changes = hide(private, self.model_dump(include={"name", "path", "error"}))
         changes["alerts"] = [
             alert.model_dump() | {"text": hide(private, alert.text)} for alert in self.alerts

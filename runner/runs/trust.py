@@ -32,9 +32,10 @@ _INTERPOLATION = re.compile(r"(?<!\\)(\\\\)*\$\{")
 
 
 def _refuse_if_any(folder: Path, permissions: list[Permission], otherwise: str = "") -> None:
-    """Raises an error that lists the missing `permissions`, if there are any.
+    """Raises an error that lists the actions, such as running code, that lack the user's consent.
 
-    `otherwise` is appended to the message, to offer an alternative to `--trust-code`.
+    Nothing is raised if `permissions` is empty. `otherwise` is appended to the message, to offer an
+    alternative to `--trust-code`.
     """
     if permissions:
         lines = "".join(f"\n  {permission.description}" for permission in permissions)
@@ -69,7 +70,7 @@ def open_with_trust(reference: str | Path, output_dir: str | Path, trust_code: b
 
 
 def require_for_loading(run: Run, *exports: Path) -> None:
-    """Refuses to load the run's export folders if that would run code that is not allowed."""
+    """Refuses to load a run's `adapter/` or `model/` if that runs code the user has not allowed."""
     allows_remote_code = run.stored_recipe.model.trust_remote_code
     needed = []
     for folder in exports:
@@ -83,7 +84,8 @@ def require_for_loading(run: Run, *exports: Path) -> None:
 def require_base(run: Run, *exports: Path) -> None:
     """Refuses to load a run's base model if it has changed or would run code that is not allowed.
 
-    The `exports` that will be loaded with the base are checked for code too.
+    The `exports`, the run's `adapter/` or `model/` folders that will be loaded with it, are checked
+    for code too.
     """
     require_same_base(run)
     require_for_loading(run, *exports)
@@ -100,7 +102,7 @@ def require_for_converting(run: Run) -> None:
 
 
 def require_for_scoring(run: Run, rewards: list[Any], metrics: list[Any]) -> None:
-    """Refuses to score with a stored run's reward or metric functions that are not allowed."""
+    """Refuses to run a stored run's reward or metric functions without the user's consent."""
     for_rewards = recipe_code.entry_permissions("objective.rewards", rewards)
     _refuse_if_any(run.path, not_granted(for_rewards))
     for_metrics = recipe_code.entry_permissions("metrics", metrics)
@@ -108,7 +110,7 @@ def require_for_scoring(run: Run, rewards: list[Any], metrics: list[Any]) -> Non
 
 
 def code_of(composed: Composed) -> list[Permission]:
-    """Returns a permission for each piece of custom code that training this recipe would run."""
+    """Returns the user consent needed for each piece of custom code that training would run."""
     return [
         *recipe_code.recipe_permissions(composed.recipe),
         *recipe_code.hydra_permissions(composed.hydra),
@@ -120,7 +122,7 @@ def _destination_permission(key: str, path: Any) -> Permission:
 
 
 def _hydra_section_permissions(file: Path) -> Iterator[Permission]:
-    """Yields a permission for each `hydra`, `defaults` or `sweep` section of a stored recipe.
+    """Yields the user consent needed for a stored recipe's `hydra`, `defaults` or `sweep` section.
 
     No release saves these sections, and each of them could name any code.
     """
@@ -131,7 +133,7 @@ def _hydra_section_permissions(file: Path) -> Iterator[Permission]:
 
 
 def _stored_file_permissions(file: Path) -> Iterator[Permission]:
-    """Yields permissions for the folders that a stored recipe writes in, and for its resolvers.
+    """Yields the user consent needed for a stored recipe's output folders and its resolvers.
 
     A resolver is an interpolation such as `${oc.env:NAME}`, which can read the environment.
     """
@@ -146,7 +148,7 @@ def _stored_file_permissions(file: Path) -> Iterator[Permission]:
 
 
 def _stage_permissions(recipe: Recipe, library: Library) -> Iterator[Permission]:
-    """Yields a permission for each recipe file that `model.source` would train as a stage."""
+    """Yields the user consent needed to train each other recipe file that `model.source` names."""
     for source in recipe.model.source or []:
         if source.startswith(STAGE_PREFIX):
             with suppress(UserError):  # There is no such recipe, and resolving it will say so.
@@ -174,7 +176,10 @@ def _is_in_chosen_output_dir(key: str, composed: Composed, file: Path) -> bool:
 
 
 def _needs_consent(permission: Permission, composed: Composed, file: Path) -> bool:
-    """Returns whether a stored recipe's permission is neither harmless nor the user's choice."""
+    """Returns whether the user must be asked before a stored recipe runs code or writes somewhere.
+
+    There is no need if the action is harmless, or if the user chose it, as on the command line.
+    """
     overridden_keys = {key.replace("/", ".") for key in composed.overrides}
     if permission.key in overridden_keys or permission.description == _HARMLESS_CALLBACK:
         return False
@@ -184,9 +189,10 @@ def _needs_consent(permission: Permission, composed: Composed, file: Path) -> bo
 
 
 def require_for_recipe(composed: Composed, trust_code: bool, trains: bool = True) -> None:
-    """Refuses a run's or a sweep's stored recipe if it needs a permission that is not granted.
+    """Refuses a run's or a sweep's stored recipe if it needs consent that the user has not given.
 
-    Any other recipe file is the user's own, and needs none. `trust_code` grants the permissions.
+    Consent is needed to run custom code, to read the environment and to write outside the output
+    folder. Any other recipe file is the user's own, and needs none. `trust_code` gives the consent.
     Hydra's settings are checked only if the command `trains`.
     """
     is_named_by_folder = Path(str(composed.overrides.get("recipe"))).expanduser().is_dir()
@@ -211,7 +217,7 @@ def require_for_recipe(composed: Composed, trust_code: bool, trains: bool = True
 
 
 def remember_recipe(recipe: Recipe) -> None:
-    """Grants the permissions for the user's own code and folders in a recipe that they train.
+    """Records that the user, by training a recipe, consents to their own code and folders in it.
 
     The stored run can then use them again without asking. Code from outside the working folder,
     such as a library's function or a model's code, still needs separate consent.
@@ -225,10 +231,13 @@ def remember_recipe(recipe: Recipe) -> None:
 
 
 def remember_export(folder: Path) -> None:
-    """Allows the code in a newly written export, because it came from a base that was allowed."""
+    """Records consent to the code in a new `adapter/` or `model/`, since the base's was allowed."""
     grant(recipe_code.export_permissions(folder))
 
 
 def remember_best_recipe(file: Path, composed: Composed) -> None:
-    """Grants what a sweep's new `best.yaml` needs, because it came from the user's own recipe."""
+    """Records consent to the folders, resolvers and other recipes named in a sweep's `best.yaml`.
+
+    The user need not be asked, because the new file came from their own recipe.
+    """
     grant([*_stored_file_permissions(file), *_stage_permissions(composed.recipe, composed.library)])

@@ -14,7 +14,7 @@ _SPINS_BESIDE_OTHER_WORK = 1000
 
 
 def spin_count(load: Path = Path("/proc/loadavg")) -> int:
-    """Returns the value for `GOMP_SPINCOUNT`, which is higher if nothing else is running."""
+    """Returns how often an idle OpenMP thread spins (`GOMP_SPINCOUNT`): more on an idle machine."""
     with suppress(OSError):
         # The file holds "running/total" threads, and this process is one of the running ones.
         if re.search(r" 1/", load.read_text()):

@@ -35,7 +35,7 @@ def _handling(numbers: list[signal.Signals], handler: Callable[[int, Any], None]
 
 @contextmanager
 def raising(message: str = f"Interrupted. {HOW_TO_CONTINUE}") -> Iterator[None]:
-    """Makes a stop signal, such as Ctrl-C, raise `Interrupted` with this message in the block."""
+    """Makes a stop signal, such as Ctrl-C, raise `Interrupted(message)` in the `with` block."""
 
     def interrupt(number: int, frame: object) -> None:
         raise Interrupted(message, number)
@@ -54,9 +54,9 @@ class StopRequest:
 
 @contextmanager
 def deferring(children: Iterable[Any] = ()) -> Iterator[StopRequest]:
-    """Records stop signals in the yielded request, so that the block can stop at a safe point.
+    """Records signals such as Ctrl-C in the yielded `StopRequest`, to stop later at a safe point.
 
-    Each signal is passed on to the children as SIGTERM. A second Ctrl-C exits at once.
+    Each signal is passed on to the child processes as SIGTERM. A second Ctrl-C exits at once.
     """
     request = StopRequest()
 
