@@ -140,8 +140,12 @@ def _hardware_of(case: EvalRequest) -> Hardware:
     here = hardware_for(recipe, case.hardware)
     if here.precision == "fp32" or here.device != trained.device:
         return here
-    as_trained = trained.model_dump(include={"threads", "padded"})
-    as_trained["tokens_per_pass"] = case.run.summary.tokens_per_pass
+    summary = case.run.summary
+    as_trained = {
+        "padded": trained.padded,
+        "threads": summary.threads or trained.threads,
+        "tokens_per_pass": summary.tokens_per_pass,
+    }
     return hardware_for(recipe, as_trained | case.hardware)
 
 
