@@ -116,7 +116,7 @@ class Check:
     pending: list[str]
     """The work that must precede training, such as downloading the base model or training it."""
     code: list[str] = field(default_factory=list)
-    """Descriptions of the code that training would run, apart from the runner and its libraries."""
+    """A line of text for each piece of custom code that training would run, such as a callback."""
 
     def as_json(self) -> dict[str, Any]:
         """Returns the fields as one dict, with the row counts in `data` moved to its top level."""

@@ -24,7 +24,7 @@ _NAMES_BY_MODULE = {
     "runner.api.eval": ["Evaluation", "Scores", "evaluate"],
     "runner.api.forecasts": ["Backtest", "Forecast", "forecast"],
     "runner.api.generation": ["GenerationOptions", "generate"],
-    "runner.api.gguf_export": ["Export", "export"],
+    "runner.api.model_export": ["Export", "export"],
     "runner.api.html_report": ["Report", "report"],
     "runner.api.recipe_check": ["PreviewRow", "check", "preview"],
     "runner.api.run_diff": ["Diff", "ScoreDiff", "diff"],
@@ -63,10 +63,10 @@ if TYPE_CHECKING:
     from runner.api.forecasts import forecast as forecast
     from runner.api.generation import GenerationOptions as GenerationOptions
     from runner.api.generation import generate as generate
-    from runner.api.gguf_export import Export as Export
-    from runner.api.gguf_export import export as export
     from runner.api.html_report import Report as Report
     from runner.api.html_report import report as report
+    from runner.api.model_export import Export as Export
+    from runner.api.model_export import export as export
     from runner.api.recipe_check import PreviewRow as PreviewRow
     from runner.api.recipe_check import check as check
     from runner.api.recipe_check import preview as preview

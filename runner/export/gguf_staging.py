@@ -47,7 +47,7 @@ def _tokenizer_without(tokenizer: dict[str, Any], hidden: set[int]) -> dict[str,
 
 
 def stage(model: Path, folder: Path, hidden: set[int]) -> None:
-    """Creates `folder` as the converter's input, with the added tokens in `hidden` left out.
+    """Creates `folder` as the input of llama.cpp's converter, without the tokens named `hidden`.
 
     It holds links to the files of `model`, and edited copies of the few files that must differ.
     """

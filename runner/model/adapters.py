@@ -20,7 +20,7 @@ _FULL_RANK = 1_000_000
 
 
 def _vocabulary_options(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> dict[str, Any]:
-    """Returns the PEFT options that train tokens' rows in the input embedding and output head."""
+    """Returns the PEFT options that train the embedding and head, whole or for `token_ids` only."""
     names = [name_of(model, layer) for layer in embedding_and_head(model)]
     if recipe.vocab.train == "new" and not token_ids:
         return {}

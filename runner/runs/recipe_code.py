@@ -53,14 +53,14 @@ def _describe_code(folder: Path) -> list[Any]:
 
 
 def export_permissions(folder: Path) -> list[Permission]:
-    """Returns the consent needed to run the code in a run's `adapter/` or `model/`, or []."""
+    """Returns what the user must approve to run the code in a run's `adapter/` or `model/`."""
     if not has_code(folder):
         return []
     return [Permission(f"the code in {folder}", _describe_code(folder))]
 
 
 def _source_permissions(model: Model, source: str) -> Iterator[Permission]:
-    """Yields the user consent needed for one model's remote code and for its pickled weights."""
+    """Yields what the user must approve for one model's remote code and for its pickled weights."""
     if not (model.trust_remote_code or model.allow_pickle):
         return
     # A local model folder is loaded in preference to a Hub model of the same name.
@@ -83,7 +83,7 @@ def _source_permissions(model: Model, source: str) -> Iterator[Permission]:
 
 
 def model_permissions(model: Model) -> Iterator[Permission]:
-    """Yields the user consent needed to load a base model's remote code and pickled weights.
+    """Yields what the user must approve to load a base model's remote code and pickled weights.
 
     A model that has no pinned Hub commit and is not on disk cannot be inspected, so it is assumed
     to have whichever of the two `model.trust_remote_code` and `model.allow_pickle` allow.
@@ -104,7 +104,7 @@ def _module_digests(target: str) -> dict[str, str] | None:
 
 
 def entry_permissions(key: str, entries: list[Any]) -> Iterator[Permission]:
-    """Yields the user consent needed to run each `_target_` among metrics, rewards or callbacks.
+    """Yields what the user must approve to run each `_target_` among metrics, rewards or callbacks.
 
     A function of an installed library needs consent too, because it may do anything. `key` is the
     recipe key that lists them.
@@ -135,19 +135,19 @@ def code_entries(recipe: Recipe) -> dict[str, list[Any]]:
 
 
 def scorer_permissions(recipe: Recipe) -> list[Permission]:
-    """Returns the user consent needed to run the recipe's custom reward and metric functions."""
+    """Returns what the user must approve to run the recipe's custom reward and metric functions."""
     rewards = entry_permissions("objective.rewards", recipe.rewards)
     return [*rewards, *entry_permissions("metrics", recipe.metrics)]
 
 
 def recipe_permissions(recipe: Recipe) -> list[Permission]:
-    """Returns the user consent needed to run the recipe's callbacks, rewards, metrics and model."""
+    """Returns what the user must approve for the recipe's callbacks, rewards, metrics and model."""
     callbacks = entry_permissions("train.callbacks", recipe.train.callbacks)
     return [*callbacks, *scorer_permissions(recipe), *model_permissions(recipe.model)]
 
 
 def hydra_permissions(settings: DictConfig) -> Iterator[Permission]:
-    """Yields the user consent needed for each non-default Hydra launcher, sweeper or callback."""
+    """Yields what the user must approve for each custom Hydra launcher, sweeper or callback."""
     hydra: Any = OmegaConf.to_container(settings)
     for key, target in keys.flatten(hydra, "hydra.").items():
         if key.endswith("._target_") and not str(target).endswith(_DEFAULT_HYDRA_TARGETS):

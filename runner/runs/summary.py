@@ -75,7 +75,8 @@ class DataCounts(_Record):
     parts_left_out: dict[str, int] = {}
     """Counts of the conversation parts that were left out because the template cannot render them.
 
-    The keys are `reasoning`, `text_beside_calls`, `tools` and `greetings`.
+    The keys are `reasoning`, `text_beside_calls`, `tools` and `greetings`, which are assistant
+    turns before the first user turn.
     """
     unused_fields: list[str] = []
 

@@ -110,7 +110,7 @@ def require_for_scoring(run: Run, rewards: list[Any], metrics: list[Any]) -> Non
 
 
 def code_of(composed: Composed) -> list[Permission]:
-    """Returns the user consent needed for each piece of custom code that training would run."""
+    """Returns what the user must approve for each piece of custom code that training would run."""
     return [
         *recipe_code.recipe_permissions(composed.recipe),
         *recipe_code.hydra_permissions(composed.hydra),
@@ -122,9 +122,9 @@ def _destination_permission(key: str, path: Any) -> Permission:
 
 
 def _hydra_section_permissions(file: Path) -> Iterator[Permission]:
-    """Yields the user consent needed for a stored recipe's `hydra`, `defaults` or `sweep` section.
+    """Yields what the user must approve in a stored recipe's `hydra`, `defaults` and `sweep`.
 
-    No release saves these sections, and each of them could name any code.
+    The runner never saves these sections, and each of them could name any code.
     """
     stored = read_yaml(file)
     for key in (*HYDRA_SECTIONS, "sweep"):
@@ -133,7 +133,7 @@ def _hydra_section_permissions(file: Path) -> Iterator[Permission]:
 
 
 def _stored_file_permissions(file: Path) -> Iterator[Permission]:
-    """Yields the user consent needed for a stored recipe's output folders and its resolvers.
+    """Yields what the user must approve for a stored recipe's output folders and its resolvers.
 
     A resolver is an interpolation such as `${oc.env:NAME}`, which can read the environment.
     """
@@ -148,7 +148,7 @@ def _stored_file_permissions(file: Path) -> Iterator[Permission]:
 
 
 def _stage_permissions(recipe: Recipe, library: Library) -> Iterator[Permission]:
-    """Yields the user consent needed to train each other recipe file that `model.source` names."""
+    """Yields what the user must approve to train each recipe file that `model.source` names."""
     for source in recipe.model.source or []:
         if source.startswith(STAGE_PREFIX):
             with suppress(UserError):  # There is no such recipe, and resolving it will say so.

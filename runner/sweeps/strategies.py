@@ -26,7 +26,7 @@ from runner.system.console import count, log
 
 
 def _planned_measurement(recipe: Recipe, metric: Metric) -> Measurement:
-    """Returns what is known before training about how the recipe will be scored in a metric."""
+    """Returns the held-out set, objective and `data.loss_on` that a trial will be scored under."""
     if metric.held_out_set:
         sets = {held_out.name: held_out for held_out in held_out_sets(recipe)}
         scan = sets[metric.held_out_set].scan
