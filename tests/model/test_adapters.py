@@ -76,7 +76,7 @@ def test_hardware_settings_leave_the_losses_alone(train, setting):
 
     def note(step):
         seen["gradient_checkpointing=true"] = step.model.is_gradient_checkpointing
-        seen["tokens_per_pass=1"], seen["padded=true"] = step.tokens_per_pass == 1, step._padded
+        seen["tokens_per_pass=1"], seen["padded=true"] = step.tokens_per_pass == 1, step.padded
 
     with during_step(1, note):
         changed = train(f"hardware.{setting}", "output_dir=other")
