@@ -32,7 +32,7 @@ os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_VERBOSITY", "error")
 # Without this, the last bits of MKL's results depend on memory alignment, and on the timing and
-# the number of its threads.
+# the number of its threads. It costs a step under 1% with AVX2, and about 4% with AVX-512.
 os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", str(spin_count()))

@@ -83,6 +83,7 @@ class ChunkedHead:
         logits = self._logits(states)
         if temperature != 1:
             logits = logits / temperature
+        # A softmax in slices of the vocabulary is no faster, and would differ from transformers'.
         log_probs = logits.log_softmax(-1)
         if statistics:
             statistics.add(logits, log_probs, targets)

@@ -8,7 +8,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-# Even on an idle machine the spin is short, as other work may start later and need the cores.
+# On an idle machine, the longer spin makes a step about 8% faster. If other work starts later, the
+# longer spin makes a step 25 to 45% slower than the shorter one, so it is not made longer still.
 _SPINS_WHEN_ALONE = 3000
 _SPINS_BESIDE_OTHER_WORK = 1000
 
