@@ -56,7 +56,7 @@ def comparable_scores(cli, ids):
         ),
         (
             ["data.loss_on=all,responses"],
-            "Rank them by a metric of their answers",
+            "If the rows have answers, rank them by a metric such as sweep.metric=token_f1.",
             "over different tokens",
             set(),
         ),
