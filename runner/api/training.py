@@ -92,6 +92,27 @@ def _compose_allowed(
     return composed
 
 
+def _compose_call(
+    recipe: str | Path | None,
+    overrides: Overrides,
+    data: Rows | None,
+    eval_data: Rows | None,
+    config_dir: Path | None,
+    *,
+    trust_code: bool,
+    sweeps: bool,
+) -> tuple[list[str], Composed]:
+    """Saves a call's in-memory rows, and returns its Hydra overrides and its composed recipe."""
+    composer = partial(
+        _compose_allowed, config_dir=config_dir, trust_code=trust_code, sweeps=sweeps
+    )
+    lines = override_lines(recipe, overrides, sweeps=sweeps)
+    lines = with_saved_rows(lines, data, eval_data, composer)
+    composed = composer(lines)
+    composed.show_notices()
+    return lines, composed
+
+
 def _equivalent_command(lines: list[str], config_dir: Path | None, sweeps: bool) -> list[str]:
     """Returns the command-line arguments equivalent to an API call, for messages to quote."""
     arguments = ["-m", *lines] if sweeps else list(lines)
@@ -157,10 +178,9 @@ def run(
     folder of an existing run of this recipe, and trains again from the start.
     """
     folder = config_folder(config_dir)
-    composer = partial(_compose_allowed, config_dir=folder, trust_code=trust_code, sweeps=False)
-    lines = with_saved_rows(override_lines(recipe, overrides), data, eval_data, composer)
-    composed = composer(lines)
-    composed.show_notices()
+    lines, composed = _compose_call(
+        recipe, overrides, data, eval_data, folder, trust_code=trust_code, sweeps=False
+    )
     arguments = _equivalent_command(lines, folder, sweeps=False)
     if composed.recipe.is_sweep:
         command = shlex.join(["python", "-m", "runner", *arguments])
@@ -185,11 +205,9 @@ def sweep(
     of lists.
     """
     folder = config_folder(config_dir)
-    composer = partial(_compose_allowed, config_dir=folder, trust_code=trust_code, sweeps=True)
-    lines = override_lines(recipe, overrides, sweeps=True)
-    lines = with_saved_rows(lines, data, eval_data, composer)
-    composed = composer(lines)
-    composed.show_notices()
+    lines, composed = _compose_call(
+        recipe, overrides, data, eval_data, folder, trust_code=trust_code, sweeps=True
+    )
     arguments = _equivalent_command(lines, folder, sweeps=True)
     request = Request(fresh, folder, trust_code=trust_code, arguments=arguments)
     result = _train_through_hydra(lines, composed.recipe, request, is_sweep=True).sweep

@@ -20,6 +20,7 @@ from runner.export import companion_files, trained, verification
 from runner.export.lazy_model import LazyModel
 from runner.export.verification import Checksums, checksum, probe, tokenizer_traits
 from runner.model import base, embeddings, loader, runtime
+from runner.model.traits import embedding_and_head
 from runner.runs import storage
 from runner.runs.checksums import seal, sealing
 from runner.runs.folder import Run, read_json
@@ -72,7 +73,7 @@ class _Merger:
         self._lazy = lazy
         model = lazy.model
         recipe = run.recipe
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        embedding, head = embedding_and_head(model)
         self.embedding_name = f"{embeddings.name_of(model, embedding)}.weight"
         self.head_name = f"{embeddings.name_of(model, head)}.weight"
         settings = read_json(run.adapter_dir / "adapter_config.json")

@@ -25,7 +25,7 @@ from runner.config.user_code import import_target
 from runner.data.batches import pad
 from runner.data.store import Example
 from runner.engine.engine import Engine
-from runner.errors import UserError, first_line
+from runner.errors import UserError, first_line, with_full_stop
 from runner.model.plan import RunPlan, trainable
 from runner.runs import storage
 from runner.runs.cache import digest_value
@@ -77,9 +77,7 @@ def callback_makers(plan: RunPlan) -> list[partial[TrainerCallback]]:
                 raise UserError("it needs held-out rows, and there are none")
             inspect.signature(kind).bind(**arguments)
         except (UserError, TypeError) as error:
-            cause = first_line(error)
-            if not cause.endswith((".", "?")):
-                cause += "."
+            cause = with_full_stop(first_line(error))
             raise UserError(f"train.callbacks: {target}: {cause}") from error
         makers.append(partial(kind, **arguments))
     return makers
