@@ -31,7 +31,8 @@ _NAMES_BY_MODULE = {
     "runner.api.run_list": ["ListedRun", "disk_usage", "runs"],
     "runner.api.starter": ["NewRecipe", "init"],
     "runner.api.trained_model": ["Merge", "load", "merge"],
-    "runner.api.training": ["Sweep", "Training", "run", "sweep", "train"],
+    "runner.api.sweep_result": ["Sweep"],
+    "runner.api.training": ["Training", "run", "sweep", "train"],
     "runner.generation.replies": ["Reply"],
     "runner.inspection": ["Check", "CheckedSet"],
     "runner.runs.folder": ["Run"],
@@ -78,10 +79,10 @@ if TYPE_CHECKING:
     from runner.api.run_list import runs as runs
     from runner.api.starter import NewRecipe as NewRecipe
     from runner.api.starter import init as init
+    from runner.api.sweep_result import Sweep as Sweep
     from runner.api.trained_model import Merge as Merge
     from runner.api.trained_model import load as load
     from runner.api.trained_model import merge as merge
-    from runner.api.training import Sweep as Sweep
     from runner.api.training import Training as Training
     from runner.api.training import run as run
     from runner.api.training import sweep as sweep

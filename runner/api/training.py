@@ -2,10 +2,9 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from runner import experiment
 from runner.api.calls import (
@@ -16,54 +15,14 @@ from runner.api.calls import (
     override_lines,
     with_saved_rows,
 )
+from runner.api.sweep_result import Sweep, sweep_of
 from runner.config.compose import Composed, compose, uses_launcher
 from runner.config.schema import Recipe
 from runner.engine.ranks import is_leader, launched_size
 from runner.errors import RunFailed, UserError
 from runner.runs.folder import Run
 from runner.runs.request import Request
-from runner.runs.summary import Summary
 from runner.runs.trust import require_for_recipe
-
-if TYPE_CHECKING:
-    from runner.sweeps.driver import Result
-    from runner.sweeps.ranking import Ranking
-
-
-@dataclass(frozen=True, repr=False)
-class Sweep:
-    """The outcome of a sweep. It prints as the table of its ranked trials, with the verdict."""
-
-    winner: Run | None
-    """The best run. It is None if the trials cannot be ranked, and `verdict` then says why."""
-    runs: list[Run]
-    """The trials' runs, best first."""
-    trials: list[Summary]
-    """The summaries of all trials, including those that failed before they had a folder."""
-    verdict: str
-    """The text that names the winner, and says how sure its lead is."""
-    folder: Path
-    """The sweep's folder, which holds its report, its leaderboard and `best.yaml`."""
-    has_failures: bool
-    """Whether a trial failed. If `sweep=auto` found a winner, diverged trials do not count."""
-    ranking: "Ranking" = field(compare=False)
-    """The ranked trials, with their ties and caveats, from which the sweep's table is printed."""
-
-    @property
-    def report(self) -> Path:
-        """The path of the sweep's HTML report."""
-        return self.folder / "report.html"
-
-    def as_json(self) -> list[dict[str, Any]]:
-        return [
-            trial.summary.as_json() | {"tied_with_winner": self.ranking.is_tied(trial)}
-            for trial in self.ranking.trials
-        ]
-
-    def __repr__(self) -> str:
-        from runner.report.result_text import ranking_text
-
-        return "\n".join([ranking_text(self.ranking), "", self.verdict, *self.ranking.notes])
 
 
 @dataclass(frozen=True)
@@ -128,36 +87,17 @@ def _wants_sweep(composed: Composed) -> bool:
     return bool(composed.recipe.is_sweep or is_multirun or hydra.sweeper.get("params"))
 
 
-def _sweep_of(result: "Result", recipe: Recipe) -> Sweep:
-    ranking = result.ranking
-    # The user has just trained these runs, so they may run the model code that the recipe allows.
-    trusted = recipe.model.trust_remote_code or recipe.model.allow_pickle
-
-    def run_of(summary: Summary) -> Run:
-        return Run(Path(str(summary.path)), trusted)
-
-    summaries = [trial.summary for trial in ranking.trials]
-    return Sweep(
-        winner=run_of(ranking.winner.summary) if ranking.winner else None,
-        runs=[run_of(summary) for summary in summaries if summary.id],
-        trials=summaries,
-        verdict=ranking.verdict,
-        folder=result.folder,
-        has_failures=result.has_failures,
-        ranking=ranking,
-    )
-
-
 def _train_through_hydra(
     lines: list[str], recipe: Recipe, request: Request, is_sweep: bool
 ) -> Training:
     """Trains with Hydra's configured sweeper and launcher, either a sweep or a single run."""
-    from runner.sweeps.driver import Result, multirun
+    from runner.sweeps.driver import Result
     from runner.sweeps.launchers import Task
+    from runner.sweeps.multirun import multirun
 
     result = multirun(lines, Task(request, is_single_run=not is_sweep))
     if isinstance(result, Result):
-        return Training(recipe, sweep=_sweep_of(result, recipe))
+        return Training(recipe, sweep=sweep_of(result, recipe))
     return Training(recipe, run=result if isinstance(result, Run) else None)
 
 

@@ -1,24 +1,16 @@
 """Runs a whole sweep, from its command-line arguments to its winner and its report."""
 
-import sys
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, redirect_stdout
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException
-
-from runner.config.compose import hydra_line, start_hydra, uses_launcher
+from runner.config.compose import uses_launcher
 from runner.config.groups import Auto, Halving, Tpe
-from runner.config.library import PRIMARY, Library
-from runner.config.overrides import parse_overrides
 from runner.config.portable import portable_settings
 from runner.config.saved import BEST
 from runner.config.yaml_files import to_yaml
-from runner.errors import UserError, first_line
 from runner.runs import exports, locks, storage, trust
 from runner.runs.folder import Run
 from runner.sweeps import auto, strategies
@@ -42,22 +34,6 @@ class Result:
     folder: Path
     """The sweep's folder, which holds the report, the leaderboard and `best.yaml`."""
     has_failures: bool
-
-
-def multirun(arguments: Sequence[str], task: Task) -> Any:
-    """Starts a Hydra multirun and returns its sweeper's result.
-
-    The runner's own sweeper, which is the default, calls `drive`.
-    """
-    library = Library(task.request.config_dir)
-    lines = [hydra_line(override, library) for override in parse_overrides(arguments)]
-    # Launchers log to stdout, which is for results.
-    with start_hydra(library), redirect_stdout(sys.stderr):
-        hydra: Any = GlobalHydra.instance().hydra
-        try:
-            return hydra.multirun(PRIMARY, task, lines, with_log_configuration=False)
-        except HydraException as error:
-            raise UserError(f"Hydra: {first_line(error)}") from None
 
 
 @locks.claiming()
