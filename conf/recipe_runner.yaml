@@ -2,6 +2,7 @@
 # The defaults of single keys are in the schema under runner/config/, and listed in docs/keys.md.
 defaults:
   - _self_
+  - hydra/runner
   - model: smollm2_instruct
   - data: instructions
   - objective: sft
@@ -11,15 +12,10 @@ defaults:
   - optimizer: adamw
   - tracker: trackio
   - sweep: grid
+  - train: null
+  - vocab: null
+  - samples: null
+  - alerts: null
+  - backup: null
+  - vars: null
   - recipe: null
-  - override hydra/sweeper: recipe
-  - override hydra/hydra_logging: none
-  - override hydra/job_logging: none
-
-hydra:
-  output_subdir: null
-  run:
-    dir: .
-  sweep:
-    dir: ${oc.select:output_dir,outputs}/sweeps/.launcher
-    subdir: ""

@@ -17,7 +17,8 @@ class RecipeSweeper(Sweeper):
         self.task = task_function
 
     def sweep(self, arguments: list[str]) -> Any:
+        """Ignores `arguments`, because the task has the overrides as the user gave them."""
         # Every Hydra application in the environment imports this file, so the runner loads late.
         from runner.sweeps.driver import drive
 
-        return drive(arguments, self.task, self.hydra_context, self.config)
+        return drive(self.task.overrides, self.task, self.hydra_context, self.config)

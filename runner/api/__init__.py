@@ -34,6 +34,7 @@ _NAMES_BY_MODULE = {
     "runner.api.sweep_result": ["Sweep"],
     "runner.api.training": ["Training", "run", "sweep", "train"],
     "runner.generation.replies": ["Reply"],
+    "runner.sweeps.sweep_check": ["SweepCheck"],
     "runner.inspection": ["Check", "CheckedSet"],
     "runner.runs.folder": ["Run"],
     "runner.runs.summary": ["Summary"],
@@ -92,6 +93,7 @@ if TYPE_CHECKING:
     from runner.inspection import CheckedSet as CheckedSet
     from runner.runs.folder import Run as Run
     from runner.runs.summary import Summary as Summary
+    from runner.sweeps.sweep_check import SweepCheck as SweepCheck
 else:
 
     def __getattr__(name):

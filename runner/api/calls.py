@@ -3,18 +3,23 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from runner.config.compose import Composed
-from runner.config.overrides import quote
+from hydra.types import RunMode
+
+from runner.config.compose import Composed, compose
+from runner.config.overrides import parse_overrides, quote
 from runner.config.python_values import as_override_arguments
 from runner.data.files.in_memory import ROWS_FOLDER, save_rows
+from runner.engine.ranks import is_leader
 from runner.errors import UserError
 from runner.runs import storage
 from runner.runs.folder import Run
 from runner.runs.locks import claiming
-from runner.runs.trust import open_with_trust
+from runner.runs.trust import open_with_trust, require_for_recipe
+from runner.sweeps.space import read_space
 from runner.system.console import warn_once
 
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -98,16 +103,16 @@ def override_lines(
     return lines
 
 
-def with_saved_rows(
+def _with_saved_rows(
     lines: list[str],
     data: Rows | None,
     eval_data: Rows | None,
-    compose: Callable[[list[str]], Composed],
+    composer: Callable[[list[str]], Composed],
 ) -> list[str]:
     """Saves in-memory `data` and `eval_data` as files, and adds overrides for them to `lines`.
 
     The files go into the recipe's output folder, so that a run can be resumed and scored later.
-    `compose` builds the recipe from the command-line overrides in `lines`, and must refuse one
+    `composer` builds the recipe from the command-line overrides in `lines`, and must refuse one
     whose output folder the user has not allowed.
     """
     rows_by_key = {"data.train": data, "data.eval": eval_data}
@@ -115,7 +120,47 @@ def with_saved_rows(
     if not given:
         return lines
     placeholders = [f"{key}=rows" for key in given]
-    output_dir = Path(compose([*lines, *placeholders]).recipe.output_dir)
+    output_dir = Path(composer([*lines, *placeholders]).recipe.output_dir)
     folder = storage.inside(output_dir.expanduser().absolute(), ROWS_FOLDER)
     files = {key: save_rows(key, rows, folder) for key, rows in given.items()}
     return [*lines, *as_override_arguments(files)]
+
+
+def _sweeps_by_hydra_mode(lines: list[str], config_dir: Path | None) -> bool:
+    """Returns whether `hydra.mode=MULTIRUN` lets the overrides sweep, as `-m` would."""
+    if not any(override.is_sweep_override() for override in parse_overrides(lines)):
+        return False
+    with suppress(UserError):
+        return read_space(lines, config_dir).first.hydra.mode == RunMode.MULTIRUN
+    return False
+
+
+def compose_call(
+    lines: list[str],
+    config_dir: Path | None,
+    data: Rows | None = None,
+    eval_data: Rows | None = None,
+    *,
+    trust_code: bool,
+    sweeps: bool = False,
+    trains: bool = True,
+) -> tuple[list[str], Composed]:
+    """Saves a call's in-memory rows, and returns its overrides and its composed recipe.
+
+    For a sweep, that is the first trial's recipe. Custom code that the user has not allowed is
+    refused, though Hydra's own only if the call `trains`.
+    """
+
+    def compose_allowed(lines: list[str]) -> Composed:
+        if sweeps or _sweeps_by_hydra_mode(lines, config_dir):
+            composed = read_space(lines, config_dir).first
+        else:
+            composed = compose(lines, config_dir)
+        require_for_recipe(composed, trust_code, trains)
+        return composed
+
+    lines = _with_saved_rows(lines, data, eval_data, compose_allowed)
+    composed = compose_allowed(lines)
+    if is_leader():
+        composed.show_notices()
+    return lines, composed

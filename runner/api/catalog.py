@@ -11,8 +11,9 @@ from omegaconf import DictConfig
 
 from runner.api.calls import Overrides, api_function, config_folder, override_lines
 from runner.config import schema_docs
+from runner.config.compose import Composed
 from runner.config.compose import compose as compose_lines
-from runner.config.library import GROUPS, Library, description
+from runner.config.library import VARS, Library, description
 from runner.config.schema import Recipe
 from runner.config.yaml_files import recipe_settings
 
@@ -35,11 +36,18 @@ class ComposedRecipe:
     """The settings that would really run: a recipe with its overrides and all defaults."""
 
     recipe: Recipe
+    variables: dict[str, Any]
+    """The helper values under `vars`."""
     hydra: DictConfig = field(repr=False)
     """Hydra's own settings, such as its launcher and its sweeper."""
 
+    @classmethod
+    def of(cls, composed: Composed) -> "ComposedRecipe":
+        return cls(composed.recipe, composed.variables, composed.hydra)
+
     def as_json(self) -> dict[str, Any]:
-        return recipe_settings(self.recipe) | {"sweep": self.recipe.sweep.model_dump()}
+        settings = recipe_settings(self.recipe) | {"sweep": self.recipe.sweep.model_dump()}
+        return settings | {VARS: self.variables} if self.variables else settings
 
 
 @api_function
@@ -50,7 +58,9 @@ def recipes(*, config_dir: str | Path | None = None) -> Catalog:
     def descriptions(group: str) -> dict[str, str]:
         return {name: description(file) for name, file in library.options(group).items()}
 
-    return Catalog(descriptions("recipe"), {group: descriptions(group) for group in GROUPS})
+    return Catalog(
+        descriptions("recipe"), {group: descriptions(group) for group in library.groups()}
+    )
 
 
 @api_function
@@ -74,4 +84,4 @@ def compose(
 ) -> ComposedRecipe:
     """Returns a recipe with its overrides and all defaults applied, as `--cfg job` prints it."""
     composed = compose_lines(override_lines(recipe, overrides), config_folder(config_dir))
-    return ComposedRecipe(composed.recipe, composed.hydra)
+    return ComposedRecipe.of(composed)

@@ -12,17 +12,19 @@ from runner.api.calls import (
     Overrides,
     Rows,
     api_function,
+    compose_call,
     config_folder,
     override_lines,
-    with_saved_rows,
 )
 from runner.api.option_limits import checked
-from runner.config.compose import Composed, compose
+from runner.config.compose import Composed
 from runner.config.schema import Hardware, Recipe
 from runner.data.scan import scan_data
-from runner.resolve import resolve
+from runner.resolve import PendingStage, resolve
 from runner.runs import trust
+from runner.runs.identity import ResolvedRecipe
 from runner.scoring.sets import check_sets
+from runner.sweeps.space import read_space
 
 if TYPE_CHECKING:
     from runner.data.store import Example
@@ -75,32 +77,26 @@ class PreviewRow:
         return fields
 
 
-def _compose_allowed(
-    lines: list[str],
-    data: Rows | None,
-    eval_data: Rows | None,
-    config_dir: Path | None,
-    trust_code: bool,
-) -> Composed:
-    """Composes a recipe with in-memory data. Refuses custom code the user has not allowed."""
-
-    def compose_quietly(lines: list[str]) -> Composed:
-        composed = compose(lines, config_dir)
-        trust.require_for_recipe(composed, trust_code, trains=False)
-        return composed
-
-    composed = compose(with_saved_rows(lines, data, eval_data, compose_quietly), config_dir)
-    composed.show_notices()
-    trust.require_for_recipe(composed, trust_code, trains=False)
-    return composed
-
-
-def _resolve_and_scan(recipe: Recipe, config_dir: Path | None) -> Recipe:
-    """Returns the resolved recipe, after the checks of its data that can run without torch."""
-    resolved = resolve(recipe, config_dir).recipe
-    scan_data(resolved)
-    check_sets(resolved, import_functions=False)
+def _resolve_and_scan(recipe: Recipe, config_dir: Path | None) -> ResolvedRecipe | PendingStage:
+    """Resolves the recipe, and makes the checks of its data that can run without torch."""
+    resolved = resolve(recipe, config_dir)
+    scan_data(resolved.recipe)
+    check_sets(resolved.recipe, import_functions=False)
     return resolved
+
+
+def _check_sweep(lines: list[str], config_dir: Path | None, trust_code: bool) -> "Check":
+    space = read_space(lines, config_dir)
+
+    def resolve_trial(composed: Composed) -> ResolvedRecipe | PendingStage:
+        trust.require_for_recipe(composed, trust_code, trains=False)
+        return _resolve_and_scan(composed.recipe, config_dir)
+
+    resolved = space.for_each_trial(space.known_points(), resolve_trial)
+
+    from runner.sweeps.sweep_check import check_sweep  # This imports torch.
+
+    return check_sweep(space, resolved, config_dir)
 
 
 @api_function
@@ -110,22 +106,28 @@ def check(
     *,
     data: Rows | None = None,
     eval_data: Rows | None = None,
+    multirun: bool = False,
     trust_code: bool = False,
     config_dir: str | Path | None = None,
 ) -> "Check":
     """Checks a recipe without training it, and returns its row counts, steps and memory estimate.
 
-    Wrong settings or data raise the error that training would raise.
+    Wrong settings or data raise the error that training would raise. For a recipe that sweeps, or
+    with `multirun` (Hydra's `-m`), every trial is checked and the result is a `SweepCheck`.
     """
     folder = config_folder(config_dir)
-    lines = override_lines(recipe, overrides)
-    composed = _compose_allowed(lines, data, eval_data, folder, trust_code)
+    lines = override_lines(recipe, overrides, sweeps=multirun)
+    lines, composed = compose_call(
+        lines, folder, data, eval_data, trust_code=trust_code, sweeps=multirun, trains=False
+    )
     resolved = _resolve_and_scan(composed.recipe, folder)
-    permissions = trust.code_of(replace(composed, recipe=resolved))
+    permissions = trust.code_of(replace(composed, recipe=resolved.recipe))
+    if multirun or composed.is_sweep:
+        result = _check_sweep(lines, folder, trust_code)
+    else:
+        from runner import inspection  # This imports torch, so the quick checks come before it.
 
-    from runner import inspection  # This imports torch, so the quick checks come before it.
-
-    result = inspection.check(composed.recipe, folder)
+        result = inspection.check(composed.recipe, folder)
     return replace(result, code=[permission.description for permission in permissions])
 
 
@@ -157,7 +159,7 @@ def preview(
     limit = sys.maxsize if rows is None else checked("rows", rows)
     folder = config_folder(config_dir)
     lines = override_lines(recipe, overrides)
-    composed = _compose_allowed(lines, data, eval_data, folder, trust_code)
+    _, composed = compose_call(lines, folder, data, eval_data, trust_code=trust_code, trains=False)
     # Examples are the same on any hardware, so a GPU recipe can be previewed on a laptop.
     on_cpu = composed.recipe.replace(hardware=Hardware(device="cpu"))
     on_cpu = on_cpu.replace("tracker", kind="none")

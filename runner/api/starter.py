@@ -11,9 +11,9 @@ from typing import Any
 
 from runner.api.calls import Overrides, api_function, config_folder
 from runner.config import keys
-from runner.config.compose import compose, is_choice
+from runner.config.compose import compose
 from runner.config.input_files import with_absolute_paths
-from runner.config.library import Library
+from runner.config.library import GROUPS, Library
 from runner.config.overrides import parse_overrides
 from runner.config.python_values import as_override_arguments
 from runner.config.schema import Recipe
@@ -181,9 +181,9 @@ def _split_overrides(
     """Splits overrides into Hydra config group choices (`model=smollm2`) and values of keys."""
     overrides = parse_overrides(lines)
     chosen = {
-        override.key_or_group: str(override.value())
+        override.key_or_group: "null" if override.is_delete() else str(override.value())
         for override in overrides
-        if is_choice(override, library)
+        if library.is_choice(override)
     }
     values = {
         override.key_or_group: override.value()
@@ -223,7 +223,11 @@ def _file_text(
     ]
     if parent:
         lines.append(f"  - {parent}")
-    lines += [f"  - override /{group}: {option}" for group, option in options.items()]
+    # Only a section's config group has a default to override, and overrides must come last.
+    lines += [f"  - /{group}: {name}" for group, name in options.items() if group not in GROUPS]
+    lines += [
+        f"  - override /{group}: {name}" for group, name in options.items() if group in GROUPS
+    ]
     body = {key: value for key, value in settings.items() if value != {}}
     body_text = _with_comments(to_yaml(body)) if body else ""
     return "\n".join(lines) + "\n" + body_text
@@ -234,11 +238,12 @@ def _recipe_text(name: str, lines: Sequence[str], config_dir: Path | None) -> st
     library = Library(config_dir)
     chosen, values = _split_overrides(lines, library)
     parent = chosen.pop("recipe", None)
-    if parent is not None and (parent == name or not library.find("recipe", parent)):
+    if parent is not None and (parent == name or not library.find(f"recipe/{parent}")):
         raise UserError(f"recipe={parent}: to extend a recipe, give its name and a new one.")
     if not parent and chosen.get("model") in _FROM_SCRATCH and "adapter" not in chosen:
         return _recipe_text(name, [*lines, "adapter=none"], config_dir)
-    recipe = compose(lines, config_dir).recipe
+    composed = compose(lines, config_dir)
+    recipe = composed.recipe
     try:
         scan, columns = (scan_data(recipe), None) if parent else _scan_or_find_labels(recipe)
     except WrongRowKind:
@@ -265,6 +270,10 @@ def _recipe_text(name: str, lines: Sequence[str], config_dir: Path | None) -> st
             _inherit_choices(settings, scan, base)
         if "model" not in chosen:
             options.pop("model", None)
+    targets = keys.get(composed.uninterpolated, "adapter.targets")
+    if parent and "adapter" in chosen and targets:
+        # In a file, another adapter would not keep the targets that it keeps on the command line.
+        keys.put(settings, "adapter.targets", targets)
     _apply_values(settings, values)
     return _file_text(scan, parent, options, settings)
 

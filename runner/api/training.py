@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from runner import experiment
@@ -11,18 +10,18 @@ from runner.api.calls import (
     Overrides,
     Rows,
     api_function,
+    compose_call,
     config_folder,
     override_lines,
-    with_saved_rows,
 )
 from runner.api.sweep_result import Sweep, sweep_of
-from runner.config.compose import Composed, compose, uses_launcher
+from runner.config.compose import Composed
+from runner.config.hydra_settings import has_default_launcher, uses_launcher
 from runner.config.schema import Recipe
-from runner.engine.ranks import is_leader, launched_size
+from runner.engine.ranks import launched_size
 from runner.errors import RunFailed, UserError
 from runner.runs.folder import Run
 from runner.runs.request import Request
-from runner.runs.trust import require_for_recipe
 
 
 @dataclass(frozen=True)
@@ -37,41 +36,6 @@ class Training:
     """The outcome of the sweep, if `train` ran one with the runner's own sweeper."""
 
 
-def _compose_allowed(
-    lines: list[str], config_dir: Path | None, trust_code: bool, sweeps: bool
-) -> Composed:
-    """Composes a recipe or a sweep's first trial. Refuses custom code that lacks user consent."""
-    if sweeps:
-        from runner.sweeps.space import read_space
-
-        composed = read_space(lines, config_dir).first
-    else:
-        composed = compose(lines, config_dir)
-    require_for_recipe(composed, trust_code)
-    return composed
-
-
-def _compose_call(
-    recipe: str | Path | None,
-    overrides: Overrides,
-    data: Rows | None,
-    eval_data: Rows | None,
-    config_dir: Path | None,
-    *,
-    trust_code: bool,
-    sweeps: bool,
-) -> tuple[list[str], Composed]:
-    """Saves a call's in-memory rows, and returns its Hydra overrides and its composed recipe."""
-    composer = partial(
-        _compose_allowed, config_dir=config_dir, trust_code=trust_code, sweeps=sweeps
-    )
-    lines = override_lines(recipe, overrides, sweeps=sweeps)
-    lines = with_saved_rows(lines, data, eval_data, composer)
-    composed = composer(lines)
-    composed.show_notices()
-    return lines, composed
-
-
 def _equivalent_command(lines: list[str], config_dir: Path | None, sweeps: bool) -> list[str]:
     """Returns the command-line arguments equivalent to an API call, for messages to quote."""
     arguments = ["-m", *lines] if sweeps else list(lines)
@@ -80,25 +44,39 @@ def _equivalent_command(lines: list[str], config_dir: Path | None, sweeps: bool)
     return arguments
 
 
-def _wants_sweep(composed: Composed) -> bool:
-    """Returns whether the recipe or its Hydra settings ask for a sweep, even without `-m`."""
-    hydra = composed.hydra
-    is_multirun = getattr(hydra.mode, "name", None) == "MULTIRUN"
-    return bool(composed.recipe.is_sweep or is_multirun or hydra.sweeper.get("params"))
+def _request(
+    composed: Composed, fresh: bool, trust_code: bool, arguments: Sequence[str]
+) -> Request:
+    return Request(fresh, composed.library.config_dir, trust_code=trust_code, arguments=arguments)
 
 
-def _train_through_hydra(
-    lines: list[str], recipe: Recipe, request: Request, is_sweep: bool
+def _train_through_launcher(
+    lines: list[str], first: Composed, request: Request, is_sweep: bool
 ) -> Training:
     """Trains with Hydra's configured sweeper and launcher, either a sweep or a single run."""
     from runner.sweeps.driver import Result
     from runner.sweeps.launchers import Task
     from runner.sweeps.multirun import multirun
 
-    result = multirun(lines, Task(request, is_single_run=not is_sweep))
+    result = multirun(first, Task(request, lines, is_single_run=not is_sweep))
     if isinstance(result, Result):
-        return Training(recipe, sweep=sweep_of(result, recipe))
-    return Training(recipe, run=result if isinstance(result, Run) else None)
+        return Training(first.recipe, sweep=sweep_of(result, first.recipe))
+    return Training(first.recipe, run=result if isinstance(result, Run) else None)
+
+
+def _train_one(lines: list[str], composed: Composed, request: Request) -> Run:
+    """Trains a single run, through Hydra only if its launcher or its callbacks need that."""
+    if not uses_launcher(composed.hydra):
+        return experiment.run(composed.recipe, request)
+    from runner.sweeps.launchers import Job
+    from runner.sweeps.multirun import run_as_hydra_job
+
+    if has_default_launcher(composed.hydra):
+        return run_as_hydra_job(composed, Job(composed.recipe, request))
+    run = _train_through_launcher(lines, composed, request, is_sweep=False).run
+    if run is None:
+        raise UserError("hydra/sweeper: only the runner's own sweeper launches a single run.")
+    return run
 
 
 @api_function
@@ -118,14 +96,13 @@ def run(
     folder of an existing run of this recipe, and trains again from the start.
     """
     folder = config_folder(config_dir)
-    lines, composed = _compose_call(
-        recipe, overrides, data, eval_data, folder, trust_code=trust_code, sweeps=False
-    )
+    lines = override_lines(recipe, overrides)
+    lines, composed = compose_call(lines, folder, data, eval_data, trust_code=trust_code)
     arguments = _equivalent_command(lines, folder, sweeps=False)
-    if composed.recipe.is_sweep:
+    if composed.is_sweep:
         command = shlex.join(["python", "-m", "runner", *arguments])
         raise UserError(f"This is a sweep; start it with runner.sweep, or `{command}`.")
-    return experiment.run(composed.recipe, Request(fresh, folder, arguments=arguments))
+    return _train_one(lines, composed, _request(composed, fresh, trust_code, arguments))
 
 
 @api_function
@@ -145,12 +122,13 @@ def sweep(
     of lists.
     """
     folder = config_folder(config_dir)
-    lines, composed = _compose_call(
-        recipe, overrides, data, eval_data, folder, trust_code=trust_code, sweeps=True
+    lines = override_lines(recipe, overrides, sweeps=True)
+    lines, composed = compose_call(
+        lines, folder, data, eval_data, trust_code=trust_code, sweeps=True
     )
     arguments = _equivalent_command(lines, folder, sweeps=True)
-    request = Request(fresh, folder, trust_code=trust_code, arguments=arguments)
-    result = _train_through_hydra(lines, composed.recipe, request, is_sweep=True).sweep
+    request = _request(composed, fresh, trust_code, arguments)
+    result = _train_through_launcher(lines, composed, request, is_sweep=True).sweep
     if result is None:
         raise UserError("hydra/sweeper: only the runner's own sweeper gives a winner.")
     if all(trial.status == "failed" for trial in result.trials):
@@ -171,20 +149,17 @@ def train(
 ) -> Training:
     """Trains whatever the recipe describes, be it one run or a sweep, as the command line does.
 
-    Unlike `run`, it hands a single run to a configured Hydra launcher. Unlike `sweep`, it does not
-    raise if every trial fails. `multirun` is Hydra's `-m` flag. `command_line` holds the arguments
-    that messages quote when they suggest a command.
+    Unlike `sweep`, it does not raise if every trial fails. `multirun` is Hydra's `-m` flag.
+    `command_line` holds the arguments that messages quote when they suggest a command.
     """
     folder = config_folder(config_dir)
     lines = override_lines(recipe, overrides, sweeps=multirun)
-    composed = _compose_allowed(lines, folder, trust_code, sweeps=multirun)
-    if is_leader():
-        composed.show_notices()
-    is_sweep = multirun or _wants_sweep(composed)
+    lines, composed = compose_call(lines, folder, trust_code=trust_code, sweeps=multirun)
+    is_sweep = multirun or composed.is_sweep
     if is_sweep and launched_size() > 1:
         raise UserError("Start a sweep without torchrun, and type hardware.devices for its trials.")
     arguments = command_line or _equivalent_command(lines, folder, sweeps=multirun)
-    request = Request(fresh, folder, trust_code=trust_code, arguments=arguments)
-    if is_sweep or uses_launcher(composed.hydra):
-        return _train_through_hydra(lines, composed.recipe, request, is_sweep)
-    return Training(composed.recipe, run=experiment.run(composed.recipe, request))
+    request = _request(composed, fresh, trust_code, arguments)
+    if is_sweep:
+        return _train_through_launcher(lines, composed, request, is_sweep=True)
+    return Training(composed.recipe, run=_train_one(lines, composed, request))

@@ -79,7 +79,22 @@ def _scoring_lines(check: "api.Check") -> Iterator[Line]:
         yield f"Set {name}", f"{rows}: {scores}"
 
 
+def _sweep_lines(check: "api.SweepCheck") -> Iterator[Line]:
+    """Yields the lines about a sweep's trials and their steps."""
+    trials = "as many as sweep.budget allows" if check.trials is None else f"{check.trials:,}"
+    yield "Sweep", check.sweep
+    for key, values in check.swept.items():
+        yield "Swept", f"{key}: {join_names(values)}"
+    yield "Trials", trials
+    limit = "" if check.sweep == "grid" else "at most "
+    yield "Total steps", f"{limit}{check.total_steps:,}"
+    yield "", ""
+    yield "First trial", "is described below, but the memory is that of the largest trial"
+
+
 def _lines(check: "api.Check") -> Iterator[Line]:
+    if isinstance(check, api.SweepCheck):
+        yield from _sweep_lines(check)
     yield "Run", f"{check.id or 'its id follows from the stage'}, {check.status}"
     if check.objective != "sft":
         yield "Objective", check.objective
@@ -94,12 +109,19 @@ def _lines(check: "api.Check") -> Iterator[Line]:
 
 
 def command(arguments: list[str]) -> None:
-    options = Parser("check").takes_recipe().takes_trust().read(arguments)
+    parser = Parser("check").takes_recipe().takes_primary_config().takes_trust()
+    parser.add_argument("--multirun", "-m", action="store_true", help="check a sweep's trials")
+    options = parser.read(arguments)
     check = api.check(
-        None, options.overrides, trust_code=options.trust_code, config_dir=options.config_dir
+        None,
+        options.overrides,
+        multirun=options.multirun,
+        trust_code=options.trust_code,
+        config_dir=options.config_dir,
     )
     if options.json:
         print_json(check.as_json())
-    else:
-        print_rows(_lines(check))
-        suggest(["preview", *arguments], arguments or ["--run"])
+        return
+    print_rows(_lines(check))
+    previews = [] if options.multirun else [["preview", *arguments]]
+    suggest(*previews, arguments or ["--run"])

@@ -1,53 +1,62 @@
-"""Hydra's own flags: --cfg, --info, --hydra-help, --shell-completion and --version."""
+"""Hydra's informational flags: --cfg, --info, --hydra-help and --version."""
 
 import argparse
 from importlib import metadata
-from typing import Any
 
 from hydra._internal.utils import get_args_parser
 from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
-from runner import api
+from runner.api import ComposedRecipe
 from runner.cli.output import print_json
-from runner.config.compose import hydra_line, start_hydra
-from runner.config.library import PRIMARY, Library
+from runner.config import keys
+from runner.config.compose import Composed, compose
+from runner.config.hydra_source import running_hydra
 from runner.config.overrides import parse_overrides
 from runner.config.yaml_files import escape
 from runner.errors import UserError
+from runner.sweeps.space import read_space
 
 _TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
-def _let_hydra_print(
-    options: argparse.Namespace, library: Library, config_name: str, overrides: list[str]
-) -> None:
-    """Has Hydra print the output of `--cfg`, `--info`, `--shell-completion` or `--hydra-help`."""
-    with start_hydra(library):
-        hydra: Any = GlobalHydra.instance().hydra
-        if options.cfg:
-            kind = "hydra" if options.cfg == "hydra" else "job"
-            hydra.show_cfg(config_name, overrides, kind, options.package, options.resolve)
-        elif options.info:
-            hydra.show_info(options.info, config_name, overrides)
-        elif options.shell_completion:
-            hydra.shell_completion(config_name, overrides)
-        else:
-            options.overrides = overrides
-            hydra.hydra_help(config_name, get_args_parser(), options)
+def _compose_trials(options: argparse.Namespace) -> dict[str, Composed]:
+    """Returns the recipe of each trial that the command line sweeps over, by its swept values.
+
+    If the command line sweeps nothing, its one recipe is returned under an empty name.
+    """
+    overrides = parse_overrides(options.overrides)
+    if not (options.multirun and any(override.is_sweep_override() for override in overrides)):
+        return {"": compose(options.overrides, options.config_dir)}
+    space = read_space(options.overrides, options.config_dir)
+    return {
+        " ".join(point): space.compose([*space.fixed, *point]) for point in space.known_points()
+    }
 
 
-def _print_recipe(options: argparse.Namespace, library: Library) -> None:
+def _print_recipe(composed: Composed, options: argparse.Namespace) -> None:
     """Prints the recipe that would really run, with its defaults and command-line overrides."""
-    composed = api.compose(None, options.overrides, config_dir=options.config_dir)
-    if options.json:
-        print_json(composed.as_json())
-        return
-    if options.cfg == "all":
+    settings = ComposedRecipe.of(composed).as_json()
+    package = options.package
+    if package not in (None, "_global_") and keys.get(settings, package) is None:
+        raise UserError(f"--package {package}: the recipe sets no such key.")
+    if options.cfg == "all" and not package:
         print(OmegaConf.to_yaml({"hydra": OmegaConf.to_container(composed.hydra)}), end="")
-    ConfigStore.instance().store("composed_recipe", escape(composed.as_json()))
-    _let_hydra_print(options, library, "composed_recipe", [])
+    ConfigStore.instance().store("composed_recipe", escape(settings))
+    with running_hydra(composed.library) as hydra:
+        hydra.show_cfg("composed_recipe", [], "job", package, options.resolve)
+
+
+def _print_trials(trials: dict[str, Composed], options: argparse.Namespace) -> None:
+    """Prints one recipe, or a sweep's trials as a JSON list or as a stream of YAML documents."""
+    if options.json:
+        recipes = [ComposedRecipe.of(composed).as_json() for composed in trials.values()]
+        print_json(recipes[0] if "" in trials else recipes)
+        return
+    for label, composed in trials.items():
+        if label:
+            print(f"--- # {' '.join(label.split())}")
+        _print_recipe(composed, options)
 
 
 def show(options: argparse.Namespace) -> None:
@@ -58,13 +67,17 @@ def show(options: argparse.Namespace) -> None:
         return
     if options.info and options.info not in _TOPICS:
         raise UserError(f"--info takes one of: {', '.join(_TOPICS)}.")
-    library = Library(options.config_dir)
+    trials = _compose_trials(options)
     if options.cfg in ("job", "all"):
-        _print_recipe(options, library)
-    elif options.shell_completion:
-        _let_hydra_print(options, library, PRIMARY, options.overrides)
-    else:
-        # Composing first reports a mistake in the runner's words, and not in Hydra's.
-        api.compose(None, options.overrides, config_dir=options.config_dir)
-        lines = [hydra_line(override, library) for override in parse_overrides(options.overrides)]
-        _let_hydra_print(options, library, PRIMARY, lines)
+        _print_trials(trials, options)
+        return
+    first = next(iter(trials.values()))
+    name, arguments = first.config_name, first.hydra_arguments
+    with running_hydra(first.library) as hydra:
+        if options.cfg:
+            hydra.show_cfg(name, arguments, "hydra", options.package, options.resolve)
+        elif options.info:
+            hydra.show_info(options.info, name, arguments)
+        else:
+            options.overrides = arguments
+            hydra.hydra_help(name, get_args_parser(), options)

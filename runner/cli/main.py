@@ -26,6 +26,7 @@ USAGE = "\n".join(
         "  --cfg job          print the composed recipe; Hydra's other flags work too",
         "  --trust-code       allow the code that a stored run names; it is remembered",
         "  --config-dir DIR   also look there for recipes and options",
+        "  -sc install=bash   print the script for tab completion, or with install=zsh for zsh",
         "\nThe same command again continues an unfinished run, and returns a finished one.",
         "`python -m runner COMMAND --help` explains a command; `recipes --keys` every key.",
         "`recipe-runner` is short for `python -m runner`.",
@@ -57,6 +58,11 @@ def _unknown_command(word: str) -> UserError:
 def _dispatch(arguments: list[str]) -> int:
     """Runs the command that the first argument names, or else trains. Returns the exit status."""
     first = arguments[0] if arguments else "--help"
+    if first in ("--shell-completion", "-sc"):
+        from runner.cli import completion
+
+        completion.command(arguments[1:])
+        return 0
     if first in COMMANDS:
         _run_command(first, arguments[1:])
         return 0

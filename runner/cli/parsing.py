@@ -27,6 +27,8 @@ COMMANDS = {
     "clean": "free the space of what can be made again",
     "rm": "delete runs",
 }
+RECIPE_COMMANDS = ("check", "preview", "init")
+"""The commands that take a recipe and overrides of it, as training does."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -50,6 +52,16 @@ class Parser(argparse.ArgumentParser):
             "overrides", nargs="*", metavar="key=value", help="recipe=NAME, and changes to it"
         )
         return self.takes_config_dir()
+
+    def takes_primary_config(self) -> "Parser":
+        """Adds Hydra's flags for starting from a primary config of the user's own."""
+        self.add_argument(
+            "--config-name", "-cn", metavar="NAME", help="start from this primary config of Hydra"
+        )
+        self.add_argument(
+            "--config-path", "-cp", type=_folder, help="the folder of that config (./conf)"
+        )
+        return self
 
     def takes_config_dir(self) -> "Parser":
         self.add_argument(
@@ -80,7 +92,27 @@ class Parser(argparse.ArgumentParser):
         """Parses the arguments in any order, and accepts `output_dir=DIR` for `--output-dir`."""
         if "--output-dir" in self._option_string_actions:
             arguments = [re.sub("^output_dir=", "--output-dir=", word) for word in arguments]
-        return self.parse_intermixed_args(arguments)
+        return _with_primary_config(self.parse_intermixed_args(arguments))
+
+    def read_known(self, arguments: list[str]) -> argparse.Namespace:
+        """Parses the arguments, and skips the flags that this parser does not have."""
+        return _with_primary_config(self.parse_known_intermixed_args(arguments)[0])
+
+
+def _with_primary_config(options: argparse.Namespace) -> argparse.Namespace:
+    """Turns `--config-name` and `--config-path` into the API's `overrides` and `config_dir`."""
+    if "config_name" not in options:
+        return options
+    from runner.config.library import CONFIG_NAME, SEARCH_PATH
+    from runner.config.overrides import quote, spell
+
+    if options.config_name:
+        options.overrides.append(f"{CONFIG_NAME}={quote(options.config_name)}")
+    if options.config_path:
+        if options.config_dir:
+            options.overrides.append(f"{SEARCH_PATH}={spell([str(options.config_dir)])}")
+        options.config_dir = options.config_path
+    return options
 
 
 def _folder(text: str) -> Path:

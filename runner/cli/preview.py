@@ -27,7 +27,7 @@ def _print_example(row: api.PreviewRow, title_suffix: str = "") -> None:
 
 
 def command(arguments: list[str]) -> None:
-    parser = Parser("preview").takes_recipe().takes_trust()
+    parser = Parser("preview").takes_recipe().takes_primary_config().takes_trust()
     parser.add_argument("--rows", type=_row_count, default=3, metavar="N|all", help="how many (3)")
     parser.add_argument("--held-out", action="store_true", help="show held-out rows instead")
     options = parser.read(arguments)

@@ -18,13 +18,12 @@ from runner.runs.summary import Summary
 from runner.scoring.metrics import score_lines
 from runner.system.console import log, printable
 
-_SWITCHES = ("--fresh", "--multirun -m", "--run -r", "--resolve", "--hydra-help",
-             "--shell-completion -sc", "--version")  # fmt: skip
-_INFORMATIONAL_FLAGS = ("cfg", "info", "hydra_help", "shell_completion", "version")
+_SWITCHES = ("--fresh", "--multirun -m", "--run -r", "--resolve", "--hydra-help", "--version")
+_INFORMATIONAL_FLAGS = ("cfg", "info", "hydra_help", "version")
 
 
 def _read(arguments: list[str]) -> argparse.Namespace:
-    parser = Parser().takes_recipe().takes_trust()
+    parser = Parser().takes_recipe().takes_primary_config().takes_trust()
     for names in _SWITCHES:
         parser.add_argument(*names.split(), action="store_true")
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])

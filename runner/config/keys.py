@@ -35,7 +35,7 @@ def get(settings: Settings, key: str) -> Any:
 
 
 def put(settings: Settings, key: str, value: Any) -> None:
-    """Sets a dotted key as Hydra would: dicts are merged, and a number picks a list's item."""
+    """Sets a dotted key, in which a number picks a list's item. Two dicts are merged."""
     node: Any = settings
     names = key.split(".")
     for name, following in pairwise(names):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
+from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
 from runner.config.groups import MOST_TRIALS
@@ -82,9 +82,16 @@ def require_few_enough_trials(trials: float) -> None:
         )
 
 
-def sweep_values(override: Override) -> list[str]:
-    """Returns the distinct values of an override that sweeps over a list or a range, as text."""
-    sweep = override.value()
+def sweep_values(override: Override, options: Iterable[str] = ()) -> list[str]:
+    """Returns the distinct values of an override that sweeps over a list or a range, as text.
+
+    `options` are the names that `glob(...)` selects from, if the key is a config group.
+    """
+    sweep: Any = override.value()
+    if isinstance(sweep, Glob):
+        if matches := sweep.filter(list(options)):
+            return matches
+        raise UserError(f"{override.input_line}: this matches no option of a config group.")
     if isinstance(sweep, RangeSweep):  # A huge range must be refused before Hydra lists it.
         span = (sweep.stop or 0) - (sweep.start or 0)
         require_few_enough_trials(span / sweep.step if sweep.step else math.inf)

@@ -7,6 +7,7 @@ from runner.config import keys
 from runner.config.compose import Composed
 from runner.config.input_files import absolute
 from runner.config.keys import Settings
+from runner.config.library import VARS
 from runner.config.private import hide
 from runner.config.saved import PATHS
 from runner.config.schema import STAGE_PREFIX, Recipe
@@ -45,6 +46,8 @@ def _restore_variables(settings: Settings, written: Settings, private: list[str]
         value = keys.get(settings, key) or keys.get(settings, key.removesuffix(".path"))
         if "${" in str(expression) and hide(private, value) != value:
             keys.put(settings, key, expression)
+    if VARS in written and VARS in str(settings):
+        settings[VARS] = written[VARS]
     settings["private"] = written.get("private", [])
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
 from runner.config.keys import sections_in
+from runner.config.library import VARS
 from runner.config.schema import Recipe
 from runner.config.section import Section
 
@@ -12,6 +13,10 @@ from runner.config.section import Section
 _ONE_OR_MORE = {"Data": ["train", "eval"], "Model": ["source"], "Lora": ["targets"],
                 "Lokr": ["targets"], "Samples": ["prompts"], "Train": ["callbacks"],
                 "Recipe": ["metrics"], "Grpo": ["rewards"]}  # fmt: skip
+_ABOUT_VARS = (
+    "Helper values under any names, for other keys to interpolate, as in `${vars.rate}`. A helper "
+    "value counts in a run's id only through the keys that use it."
+)
 
 
 def _allow_single_value(field: dict[str, Any]) -> dict[str, Any]:
@@ -47,6 +52,7 @@ def json_schema() -> dict[str, Any]:
         "type": "array",
         "description": "The options that this recipe picks, and the recipes that it extends.",
     }
+    schema["properties"][VARS] = {"type": "object", "description": _ABOUT_VARS}
     schema["properties"]["hydra"] = {"type": "object", "description": "Hydra's own settings."}
     return schema
 
@@ -99,4 +105,5 @@ def key_reference() -> str:
             if len(sections) > 1:
                 title += ": " + ", ".join(_choices(section.model_fields["kind"].annotation))
             parts.append(_table(title, section, f"{name}."))
+    parts += [f"## {VARS}", _ABOUT_VARS]
     return "\n\n".join(parts) + "\n"

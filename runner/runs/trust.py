@@ -196,7 +196,7 @@ def require_for_recipe(composed: Composed, trust_code: bool, trains: bool = True
     Hydra's settings are checked only if the command `trains`.
     """
     is_named_by_folder = Path(str(composed.overrides.get("recipe"))).expanduser().is_dir()
-    recipe_files = [source.path for source in composed.files if source.group == "recipe"]
+    recipe_files = [file.path for file in composed.files if file.is_recipe and file.path]
     for file in recipe_files:
         if not (may_be_stored(file) or (is_named_by_folder and file.name == RECIPE)):
             continue

@@ -100,33 +100,41 @@ def _available_further_sets(recipe: Recipe) -> dict[str, list[Source]]:
     return available
 
 
-def _scan_if_readable(recipe: Recipe) -> Scan | None:
+def _fits_its_columns(recipe: Recipe) -> bool:
+    """Returns whether the eval data can be read with the recipe's `data.columns`.
+
+    Plain text with unused fields does not count, as it is likely a table with other columns.
+    """
     try:
-        return sets.main_scan(recipe)
+        scan = sets.main_scan(recipe)
     except UserError:
-        return None
+        return False
+    return bool(scan and (scan.has_conversations or not scan.unused_fields))
 
 
-def _with_base_columns_if_needed(recipe: Recipe) -> Recipe:
-    """Returns the recipe, with its parent run's `data.columns` if only those fit the eval data.
+def _with_fitting_columns(recipe: Recipe) -> Recipe:
+    """Returns the recipe with other `data.columns`, if only those fit the eval data.
 
-    The parent is the run whose model is this recipe's base. A run is often scored on its parent's
-    data file, which has other column names.
+    A run is often scored on the data file of the run that is its base, or on a file with standard
+    fields such as `prompt` and `completion`.
     """
     base = base_run(recipe)
-    columns = training_columns(base) if base else {}
-    if not (base and columns):
+    has_base_columns = base and training_columns(base)
+    if not (has_base_columns or recipe.data.columns) or _fits_its_columns(recipe):
         return recipe
-    scan = _scan_if_readable(recipe)
-    if scan and (scan.has_conversations or not scan.unused_fields):
-        return recipe
-    as_base = recipe.replace("data", columns=columns, format="auto").replace("sweep", metric="auto")
-    if not recipe.rewards:
-        as_base = as_base.replace(objective=Sft())
-    if not _scan_if_readable(as_base):
-        return recipe
-    log.info(f"The rows are read with the data.columns of the base, run {base.id}.")
-    return as_base
+    if base and has_base_columns:
+        as_base = recipe.replace("data", columns=training_columns(base), format="auto")
+        as_base = as_base.replace("sweep", metric="auto")
+        if not recipe.rewards:
+            as_base = as_base.replace(objective=Sft())
+        if _fits_its_columns(as_base):
+            log.info(f"The rows are read with the data.columns of the base, run {base.id}.")
+            return as_base
+    standard = recipe.replace("data", columns={}, format="auto")
+    if recipe.data.columns and _fits_its_columns(standard):
+        log.info("The rows have standard fields, so the run's data.columns are not applied.")
+        return standard
+    return recipe
 
 
 def _warn_of_trained_rows(run: Run, held_out: HeldOutSet) -> None:
@@ -191,7 +199,7 @@ def _recipe_for_rows(
         raise UserError(f"{run.path} held nothing out; type data.eval=FILE.")
     has_layout = _any_starts_with(overridden, "data.columns", "data.format")
     if _any_starts_with(overridden, "data.eval") and not has_layout:
-        return _with_base_columns_if_needed(recipe)
+        return _with_fitting_columns(recipe)
     return recipe
 
 
@@ -222,6 +230,10 @@ def eval_request_for(
     """
     hardware_overrides = [line for line in overrides if re.match(r"\+*hardware[.=]", line)]
     overrides = [line for line in overrides if line not in hardware_overrides]
+    # Hydra would merge an empty dict into the run's columns, and so change nothing.
+    overrides = [
+        re.sub(r"^data\.columns=(\{\}|null)$", "~data.columns", line) for line in overrides
+    ]
     hardware = _chosen_hardware(hardware_overrides)
     overridden = _overridden_keys(overrides)
     is_new_file = _any_starts_with(overridden, "data.eval")

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from runner.config.compose import uses_launcher
 from runner.config.groups import Auto, Halving, Tpe
+from runner.config.hydra_settings import uses_launcher
 from runner.config.portable import portable_settings
 from runner.config.saved import BEST
 from runner.config.yaml_files import to_yaml

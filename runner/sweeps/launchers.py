@@ -4,7 +4,6 @@ import base64
 import json
 import logging
 import os
-import re
 import signal
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -16,8 +15,10 @@ from hydra.core.plugins import Plugins
 
 from runner import experiment
 from runner.config.compose import compose
-from runner.config.overrides import quote
+from runner.config.keys import flatten
+from runner.config.overrides import parse_overrides, spell
 from runner.config.schema import Hardware, Recipe
+from runner.config.yaml_files import escape, recipe_settings
 from runner.errors import Interrupted, RunFailed, RunnerError, first_line
 from runner.runs.folder import Run
 from runner.runs.request import Request
@@ -85,8 +86,22 @@ class Task:
     """The function that Hydra's launchers call to run one job from its composed config."""
 
     request: Request
+    overrides: list[str]
+    """The command-line overrides, with all the values that they sweep over."""
     is_single_run: bool = False
     """Whether the command is no sweep, and only sends one run to a launcher."""
+
+    def _with_chosen_values(self) -> list[str]:
+        """Returns the command's overrides, with the values that another sweeper gave this job."""
+        chosen = {
+            override.key_or_group: str(override.input_line).lstrip("+")
+            for override in parse_overrides(list(HydraConfig.get().overrides.task))
+        }
+        lines = []
+        for override in parse_overrides(self.overrides):
+            line = chosen.pop(override.key_or_group, "")
+            lines.append(line if override.is_sweep_override() else str(override.input_line))
+        return [*chosen.values(), *lines]
 
     def __call__(self, config: Any) -> Any:
         run_job = _run_under_submitit if "SUBMITIT_EXECUTOR" in os.environ else Job.__call__
@@ -96,7 +111,7 @@ class Task:
             except RunnerError as error:
                 return error
         # Another sweeper has chosen these overrides, and wants a number to minimise.
-        recipe = compose(list(HydraConfig.get().overrides.task), self.request.config_dir).recipe
+        recipe = compose(self._with_chosen_values(), self.request.config_dir).recipe
         name = recipe.objective.scores[0] if recipe.sweep.metric == "auto" else recipe.sweep.metric
         metric = metric_named(name, recipe.scorers)
         score = run_job(Job(recipe, self.request)).summary.scores.get(metric.name)
@@ -138,6 +153,21 @@ def ask_for_resources(launcher: Any, hardware: Hardware) -> None:
             launcher[key] = value
 
 
+def _own_values(job: Job, config: Any) -> list[str]:
+    """Returns the overrides that put a job's own numbers and texts into the sweep's config.
+
+    The job itself reads its recipe from `Job.as_override`, but Hydra's callbacks and
+    `hydra.job.env_set` read that config, which is the first trial's.
+    """
+    if not (config.hydra.callbacks or config.hydra.job.env_set):
+        return []
+    return [
+        f"++{key}={spell(escape(value))}"
+        for key, value in flatten(recipe_settings(job.recipe)).items()
+        if key.count(".") < 2 and isinstance(value, str | int | float)
+    ]
+
+
 @dataclass
 class HydraLauncher:
     """Runs a sweep's jobs through the launcher that `hydra/launcher` names."""
@@ -155,14 +185,12 @@ class HydraLauncher:
         launcher = Plugins.instance().instantiate_launcher(
             hydra_context=self.context, task_function=self.task, config=config
         )
-        # The job's own Hydra settings, such as callbacks, may come from the recipe.
-        recipe = [
-            line for line in config.hydra.overrides.task if re.fullmatch("recipe=[^,]*", line)
-        ]
-        shared = [*recipe, f"++output_dir={quote(jobs[0].recipe.output_dir)}"]
+        # The job's own Hydra settings, such as callbacks, may come from any of the chosen files.
+        shared = list(config.hydra.overrides.task)
+        overrides = [[*shared, *_own_values(job, config), job.as_override()] for job in jobs]
         first = self.launched
         self.launched += len(jobs)
-        results = launcher.launch([[*shared, job.as_override()] for job in jobs], first)
+        results = launcher.launch(overrides, first)
         return [result.return_value for result in results]
 
     def launch(self, jobs: list[Job], report: Report) -> None:

@@ -1,31 +1,61 @@
-"""Starts a Hydra multirun, which hands a sweep or a single run to Hydra's sweeper and launcher."""
+"""Hands a sweep or a single run to Hydra, for its sweeper, its launcher and its callbacks."""
 
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
-from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 
-from runner.config.compose import hydra_line, start_hydra
-from runner.config.library import PRIMARY, Library
+from runner.config.compose import Composed
+from runner.config.hydra_source import running_hydra
 from runner.config.overrides import parse_overrides
 from runner.errors import UserError, first_line
-from runner.sweeps.launchers import Task
+from runner.runs.folder import Run
+from runner.sweeps.launchers import Job, Task
 
 
-def multirun(arguments: Sequence[str], task: Task) -> Any:
-    """Starts a Hydra multirun and returns its sweeper's result.
+@contextmanager
+def _hydra_for(composed: Composed) -> Iterator[Any]:
+    # Launchers log to stdout, which is for results.
+    with running_hydra(composed.library) as hydra, redirect_stdout(sys.stderr):
+        try:
+            yield hydra
+        except HydraException as error:
+            raise UserError(f"Hydra: {first_line(error)}") from None
+
+
+def _arguments_for_other_sweeper(first: Composed, task: Task) -> list[str]:
+    """Returns the arguments for a sweeper that reads the swept values from its own command line."""
+    swept = {
+        override.key_or_group: override
+        for override in parse_overrides(task.overrides)
+        if override.is_sweep_override()
+    }
+    fixed = parse_overrides(first.hydra_arguments)
+    arguments = [str(each.input_line) for each in fixed if each.key_or_group not in swept]
+    for override in swept.values():
+        line = str(override.input_line).lstrip("+")
+        arguments.append(line if first.library.is_choice(override) else f"++{line}")
+    return arguments
+
+
+def multirun(first: Composed, task: Task) -> Any:
+    """Starts a Hydra multirun and returns its sweeper's result. `first` is the first trial.
 
     The runner's own sweeper, which is the default, calls `drive`.
     """
-    library = Library(task.request.config_dir)
-    lines = [hydra_line(override, library) for override in parse_overrides(arguments)]
-    # Launchers log to stdout, which is for results.
-    with start_hydra(library), redirect_stdout(sys.stderr):
-        hydra: Any = GlobalHydra.instance().hydra
-        try:
-            return hydra.multirun(PRIMARY, task, lines, with_log_configuration=False)
-        except HydraException as error:
-            raise UserError(f"Hydra: {first_line(error)}") from None
+    arguments = first.hydra_arguments
+    if not first.hydra.sweeper._target_.endswith(".RecipeSweeper"):
+        arguments = _arguments_for_other_sweeper(first, task)
+    with _hydra_for(first) as hydra:
+        return hydra.multirun(first.config_name, task, arguments, with_log_configuration=False)
+
+
+def run_as_hydra_job(composed: Composed, job: Job) -> Run:
+    """Trains one run in this process, with Hydra's callbacks and `hydra.job.env_set` around it."""
+    with _hydra_for(composed) as hydra:
+        name, arguments = composed.config_name, composed.hydra_arguments
+        return hydra.run(
+            name, lambda _: job(), arguments, with_log_configuration=False
+        ).return_value

@@ -2,13 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 from hydra.core.override_parser.types import IntervalSweep, Override
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from runner.config.compose import Composed, Composer
+from runner.config.interpolation import Interpolator
+from runner.config.library import Library
 from runner.config.overrides import (
     override_value_text,
     parse_override,
@@ -17,12 +23,18 @@ from runner.config.overrides import (
     spell,
     sweep_values,
 )
-from runner.errors import UserError
+from runner.errors import UserError, prefix_errors
 
+T = TypeVar("T")
 RATE = "train.learning_rate"
 RANK = "adapter.rank"
 Point = tuple[str, ...]
 """The swept values of one trial, as one `key=value` override for each swept key."""
+
+
+def _key_of(override: Override) -> str:
+    """Returns the override's key or config group, with any package but without `+` or `~`."""
+    return override.get_key_element().lstrip("+~")
 
 
 @dataclass(frozen=True)
@@ -35,14 +47,14 @@ class Axis:
     interval: IntervalSweep | None = None
 
     @classmethod
-    def of(cls, override: Override) -> "Axis":
-        key = override.key_or_group
+    def of(cls, override: Override, library: Library) -> "Axis":
+        key = _key_of(override)
         sweep = override.value()
         if isinstance(sweep, IntervalSweep):
             return cls(key, [str(sweep.start), str(sweep.end)], sweep)
         if not override.is_sweep_override():
             return cls(key, [override_value_text(override)])
-        return cls(key, sweep_values(override))
+        return cls(key, sweep_values(override, library.options(override.key_or_group)))
 
     def overrides(self) -> list[str]:
         return [f"{self.key}={value}" for value in self.values]
@@ -57,7 +69,8 @@ class Space:
     axes: list[Axis]
     first: Composed
     """The recipe at each swept key's first value. Its `sweep` and `hydra` apply to all trials."""
-    compose: Composer
+    compose: Callable[[Sequence[str]], Composed]
+    """Composes a trial from the shared overrides and its own, which may come in any order."""
 
     @property
     def keys(self) -> list[str]:
@@ -72,6 +85,25 @@ class Space:
         if ranges := [axis.key for axis in self.axes if axis.interval]:
             raise UserError(f"{ranges[0]}: an interval needs sweep=tpe.")
         return list(itertools.product(*(axis.overrides() for axis in self.axes)))
+
+    def for_each_trial(
+        self, points: Iterable[Point], prepare: Callable[[Composed], T]
+    ) -> dict[Point, T]:
+        """Composes each trial and returns what `prepare` makes of it. Errors come together."""
+        prepared = {}
+        problems: dict[str, str] = {}
+        for point in points:
+            try:
+                prepared[point] = prepare(self.compose([*self.fixed, *point]))
+            except UserError as error:
+                problems.setdefault(str(error), " ".join(point))
+        if problems:
+            raise UserError("\n".join(f"{where}: {problem}" for problem, where in problems.items()))
+        return prepared
+
+    def known_points(self) -> list[Point]:
+        """Returns the trials that can be checked before the sweep starts."""
+        return self.corners() if self.first.recipe.sweep.kind == "tpe" else self.grid()
 
     def corners(self) -> list[Point]:
         """Returns a trial's overrides for each swept value and interval end, one key at a time.
@@ -88,24 +120,60 @@ class Space:
         return list(dict.fromkeys(points)) or [()]
 
 
+def _refuse_unsweepable(swept_keys: list[str]) -> None:
+    for key in swept_keys:
+        if re.split("[./]", key)[0] in ("sweep", "output_dir", "hydra"):
+            raise UserError(f"{key}: a sweep takes one value of it.")
+
+
+def _in_typed_order(
+    composer: Composer, overrides: list[Override]
+) -> Callable[[Sequence[str]], Composed]:
+    """Returns a composer that first sorts a trial's overrides as the command line has their keys.
+
+    The order matters where one key lies inside another, as in `data.train=a,b data.train.split=x`.
+    A key that was not typed comes last, unless a typed key lies inside it.
+    """
+    places = {_key_of(override): place for place, override in enumerate(overrides)}
+
+    def place_of(argument: str) -> int:
+        key = argument.lstrip("+~").partition("=")[0]
+        if key in places:
+            return places[key]
+        return -1 if any(typed.startswith(f"{key}.") for typed in places) else len(overrides)
+
+    return lambda arguments: composer(sorted(arguments, key=place_of))
+
+
 def read_space(arguments: Sequence[str], config_dir: Path | None) -> Space:
     """Returns the search space that the command-line overrides and the recipe define together."""
     overrides = parse_overrides(arguments)
     fixed = [str(override.input_line) for override in overrides if not override.is_sweep_override()]
-    axes = [Axis.of(override) for override in overrides if override.is_sweep_override()]
-    compose = Composer(config_dir)
+    swept = [override for override in overrides if override.is_sweep_override()]
+    _refuse_unsweepable([override.key_or_group for override in swept])
+    library = Library.for_command(config_dir, overrides)
+    axes = [Axis.of(override, library) for override in swept]
+    compose = _in_typed_order(Composer(library), overrides)
     first = compose([*fixed, *(axis.overrides()[0] for axis in axes)])
     if first.recipe.sweep.kind == "auto" and any(axis.key == RATE for axis in axes):
         raise UserError(f"{RATE}: sweep=auto finds the rate. Type one to start from, or none.")
-    axes += _recipe_axes(first, {override.key_or_group for override in overrides})
-    for axis in axes:
-        if axis.key.split(".")[0] in ("sweep", "output_dir"):
-            raise UserError(f"{axis.key}: a sweep takes one value of it.")
+    axes += _recipe_axes(first, set(map(_key_of, overrides)))
+    _refuse_unsweepable([axis.key for axis in axes])
     # Only a sweeper that tries every combination is limited. The others sample from the space.
     is_ours_or_basic = first.hydra.sweeper._target_.endswith((".RecipeSweeper", ".BasicSweeper"))
     if is_ours_or_basic and first.recipe.sweep.kind != "tpe":
         require_few_enough_trials(math.prod(len(axis.values) for axis in axes))
     return Space(fixed, axes, first, compose)
+
+
+def _sweeper_params(composed: Composed) -> dict[str, Any]:
+    """Returns `hydra.sweeper.params`, with interpolations that see the command line's overrides."""
+    params = composed.hydra.sweeper.get("params")
+    if not params:
+        return {}
+    settings = composed.uninterpolated | {"params": OmegaConf.to_container(params)}
+    with prefix_errors("hydra.sweeper.params", OmegaConfBaseException):
+        return Interpolator()(settings, {})["params"]
 
 
 def _recipe_axes(composed: Composed, overridden_keys: set[str]) -> list[Axis]:
@@ -114,7 +182,7 @@ def _recipe_axes(composed: Composed, overridden_keys: set[str]) -> list[Axis]:
     Under `sweep=auto`, lists of learning rates and LoRA ranks are left out too, and a notice that
     says so is added to `composed`.
     """
-    listed = dict(composed.hydra.sweeper.get("params") or {}) | composed.recipe.sweep.over
+    listed = _sweeper_params(composed) | composed.recipe.sweep.over
     if composed.recipe.sweep.kind == "auto":
         replaced = " and ".join(key for key in (RANK, RATE) if listed.get(key) is not None)
         if replaced:
@@ -124,5 +192,5 @@ def _recipe_axes(composed: Composed, overridden_keys: set[str]) -> list[Axis]:
     for key, values in listed.items():
         if key.lstrip("+") not in overridden_keys:
             text = f"choice({','.join(map(spell, values))})" if isinstance(values, list) else values
-            axes.append(Axis.of(parse_override(f"{key}={text}")))
+            axes.append(Axis.of(parse_override(f"{key}={text}"), composed.library))
     return axes

@@ -24,7 +24,8 @@ FUNCTIONS = {
     ),
     "chat": ("run, options=None, *, compare=False, output_dir='outputs', trust_code=False"),
     "check": (
-        "recipe=None, overrides=(), *, data=None, eval_data=None, trust_code=False, config_dir=None"
+        "recipe=None, overrides=(), *, data=None, eval_data=None, multirun=False, "
+        "trust_code=False, config_dir=None"
     ),
     "clean": ("run=None, *, dry_run=False, output_dir='outputs'"),
     "compose": ("recipe=None, overrides=(), *, config_dir=None"),
@@ -87,7 +88,7 @@ CLASSES = {
         "as_json"
     ),
     "CheckedSet": ("rows overlap losses metrics"),
-    "ComposedRecipe": ("recipe hydra as_json"),
+    "ComposedRecipe": ("recipe variables hydra as_json of"),
     "Deletion": ("items deleted output_dir as_json bytes delete"),
     "Diff": ("runs settings data other scores as_json"),
     "Evaluation": ("runs bases rows verdicts as_json predictions scores"),
@@ -109,6 +110,7 @@ CLASSES = {
 }
 # These classes also serve the runner itself, so only their documented attributes are pinned.
 SHARED_CLASSES = {
+    "SweepCheck": "steps sweep swept trials total_steps",
     "Reply": "text content reasoning tool_calls",
     "Run": "id path summary metrics model_dir adapter_dir",
     "Summary": "id name path status steps scores initial_scores intervals",

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from support import tiny
 from support.facts import run_on_facts
 
 
@@ -49,3 +50,15 @@ def test_eval_gives_a_bf16_run_the_figures_of_its_summary(train, cli, settings):
     assert in_fp32 == cli("eval", run.id, "hardware=cpu", "--json").json[-1]
     assert 1e-6 < abs(in_fp32["eval_loss"] - stored["eval_loss"]) < 0.05
     assert "applies only to training" in cli("eval", run.id, "hardware.devices=2").err
+
+
+def test_a_file_with_standard_fields_needs_none_of_the_runs_columns(cli, train):
+    rows = [{"q": f"the fox {number}", "a": "ran"} for number in range(10)]
+    tiny.write_rows("own.jsonl", rows)
+    tiny.write_rows("plain.jsonl", [{"prompt": row["q"], "completion": row["a"]} for row in rows])
+    tiny.write_rows("other.jsonl", [{"text": row["q"], "label": row["a"]} for row in rows])
+    run = train("data.train=own.jsonl", "data.columns={prompt:q,completion:a}", "merge=false")
+    expected = cli("eval", run.id, "data.eval=own.jsonl", "--json").json
+    for clearing in ([], ["~data.columns"], ["data.columns={}"], ["data.columns=null"]):
+        assert cli("eval", run.id, "data.eval=plain.jsonl", *clearing, "--json").json == expected
+    assert "has no field" in cli("eval", run.id, "data.eval=other.jsonl").err

@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.config.compose import compose
-from runner.config.library import GROUPS, Library
+from runner.config.library import Library
 from runner.config.saved import read_saved_recipe
 from runner.config.schema import Recipe
 from runner.config.yaml_files import recipe_to_yaml
-from runner.errors import UserError
+
+from support.config_files import refusal
 
 pytestmark = pytest.mark.usefixtures("here")
 MINIMAL = {
@@ -28,12 +29,6 @@ def recipe(*arguments):
     return compose(arguments).recipe
 
 
-def refusal(*arguments):
-    with pytest.raises(UserError) as caught:
-        compose(arguments)
-    return str(caught.value)
-
-
 def mine(text, encoding="utf-8"):
     Path("recipes").mkdir(exist_ok=True)
     Path("recipes/mine.yaml").write_bytes(text.encode(encoding))
@@ -45,7 +40,7 @@ def test_every_bundled_recipe_composes(name):
     assert recipe(f"recipe={name}").name == name
 
 
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("group", Library().groups())
 def test_every_option_composes_and_changes_something(group):
     options = Library().options(group)
     extra = ["train.learning_rate=1"]

@@ -14,6 +14,7 @@ import pytest
 
 import runner
 from runner.config.compose import Composer, compose
+from runner.config.library import Library
 from runner.resolve import resolve
 from runner.runs import locks
 from runner.runs.checkpoints import list_checkpoints
@@ -167,7 +168,7 @@ def test_cells_are_composed_as_if_alone_though_hydra_sees_each_choice_once(basic
     ]
     alone, calls, real = [compose(line).recipe for line in lines], [], hydra.compose
     monkeypatch.setattr(hydra, "compose", lambda *a, **k: calls.append(a) or real(*a, **k))
-    composer = Composer()
+    composer = Composer(Library())
     assert [composer(line).recipe for line in lines] == alone
     assert len(calls) == 2
 

@@ -1,0 +1,163 @@
+"""Serves a library's files to Hydra, read by the rules of YAML 1.2."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.object_type import ObjectType
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.config import keys
+from runner.config.interpolation import register_resolvers
+from runner.config.library import GROUPS, SEARCH_PATH, Library
+from runner.config.other_trainers import advice
+from runner.config.saved import brought_up_to_date, may_be_stored
+from runner.config.schema import Recipe
+from runner.config.text import read_text
+from runner.config.yaml_files import parse_yaml, warn_of_unicode_spaces
+from runner.errors import UserError, first_line
+
+
+class LibrarySource(ConfigSource):
+    """The Hydra config source for the user's and the bundled files.
+
+    Hydra makes a source from its address alone, so that address holds the library as JSON.
+    """
+
+    def __init__(self, provider: str, path: str) -> None:
+        super().__init__(provider, path)
+        config_dir, search_path, config_name = json.loads(self.path)
+        folders = tuple(map(Path, search_path))
+        self.library = Library(config_dir and Path(config_dir), folders, config_name)
+
+    @staticmethod
+    def scheme() -> str:
+        return "recipes"
+
+    @classmethod
+    def address_of(cls, library: Library) -> str:
+        return f"{cls.scheme()}://{json.dumps(astuple(library), default=str)}"
+
+    def available(self) -> bool:
+        return True
+
+    def is_config(self, config_path: str) -> bool:
+        return self.library.find(config_path) is not None
+
+    def is_group(self, config_path: str) -> bool:
+        return config_path in GROUPS or self.library.is_group(config_path)
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = self.library.find(config_path)
+        assert file is not None
+        text = read_text(file)
+        warn_of_unicode_spaces(text, file)
+        header = self._get_header_dict(text)
+        content = parse_yaml(text, file)
+        if config_path.startswith("recipe/"):
+            header["package"] = "_global_"
+            content = brought_up_to_date(_checked_recipe(content, file), file)
+        elif may_be_stored(file):
+            # Only as a recipe is a stored file migrated, and checked for code that it would run.
+            raise UserError(f"{file} belongs to a run or a sweep, so type recipe={file}.")
+        if config_path == self.library.config_name:
+            keys.remove(content, SEARCH_PATH)  # The library has these folders already.
+        try:
+            config = OmegaConf.create(content)
+        except RecursionError:
+            raise UserError(f"{file}: its interpolations are nested too deeply.") from None
+        except OmegaConfBaseException as error:
+            hint = "Write a literal ${ as \\${."
+            raise UserError(f"{file}: {error.full_key}: {first_line(error)}. {hint}") from None
+        return ConfigResult(self.provider, self.full_path(), config, header)
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        names: set[str] = set()
+        if results_filter != ObjectType.GROUP:
+            names.update(self.library.options(config_path))
+        if results_filter != ObjectType.CONFIG:
+            names.update(self.library.subgroups(config_path))
+        return sorted(names)
+
+
+class _SearchPath(SearchPathPlugin):
+    """The Hydra plugin that puts a library on the search path, while `running_hydra` starts."""
+
+    library: Library | None = None
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if self.library:
+            search_path.append("recipe-runner", LibrarySource.address_of(self.library))
+
+
+@contextmanager
+def running_hydra(library: Library) -> Iterator[Any]:
+    """Initializes Hydra for a library's files, and yields Hydra's main object."""
+    for plugin in (LibrarySource, _SearchPath):
+        Plugins.instance().register(plugin)
+    register_resolvers()
+    GlobalHydra.instance().clear()
+    _SearchPath.library = library
+    try:
+        initialized = hydra.initialize(version_base="1.3", config_path=None, job_name="runner")
+    finally:
+        _SearchPath.library = None
+    with initialized:
+        yield GlobalHydra.instance().hydra
+
+
+def _checked_recipe(content: dict[str, Any], file: Path) -> dict[str, Any]:
+    """Returns a recipe file's settings without empty sections, and refuses common mistakes.
+
+    Hydra would refuse most of these mistakes too, but its errors are hard to read.
+    """
+    if not content:
+        raise UserError(f"{file} sets nothing; an empty recipe would train the defaults.")
+    _refuse_option_as_value(content, file)
+    _require_absolute_groups(content.get("defaults"), file)
+    # A section whose keys are all commented out sets nothing.
+    return {key: value for key, value in content.items() if value is not None}
+
+
+def _refuse_option_as_value(content: dict[str, Any], file: Path) -> None:
+    """Refuses a recipe line such as `adapter: dora`, a choice that belongs under `defaults`."""
+    for group in GROUPS:
+        option = content.get(group)
+        if not isinstance(option, str):
+            continue
+        message = (
+            f"{file}: {group}: to pick an option, write\n"
+            f"  defaults:\n    - override /{group}: {option}"
+        )
+        # Another trainer's file has such a line too, and many more that need changing.
+        for key in content:
+            hint = advice(key)
+            if hint and key not in Recipe.model_fields:
+                message += f"\n{key}: unknown key. {hint}"
+        raise UserError(message)
+
+
+def _require_absolute_groups(defaults: Any, file: Path) -> None:
+    """Refuses a config group in a recipe's `defaults` list that lacks the `/` before it.
+
+    Hydra would look for that group below `recipes/`.
+    """
+    if not isinstance(defaults, list):
+        return
+    for entry in defaults:
+        if not isinstance(entry, dict):
+            continue
+        for key, option in entry.items():
+            group = key.removeprefix("override ")
+            if group in GROUPS:
+                raise UserError(f"{file}: defaults: write `- override /{group}: {option}`.")

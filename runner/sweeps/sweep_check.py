@@ -1,0 +1,118 @@
+"""Checks every trial of a sweep without training, and counts the steps of the whole sweep."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from runner import inspection
+from runner.config.groups import Auto, Halving, Tpe
+from runner.config.schema import Recipe
+from runner.inspection import Check
+from runner.resolve import PendingStage
+from runner.runs.identity import ResolvedRecipe
+from runner.runs.request import pause_step
+from runner.sweeps.space import RATE, Point, Space
+from runner.sweeps.strategies import require_comparable_recipes
+from runner.sweeps.trials import Entry
+
+_MEMORY_FIELDS = ("estimated_peak_memory_mb", "available_memory_mb", "fits", "to_save_memory")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepCheck(Check):
+    """What a sweep would do. The inherited fields describe its first trial.
+
+    Only the fields about memory differ, which describe the trial that needs the most.
+    """
+
+    sweep: str
+    """The kind of sweep, such as `grid` or `halving`."""
+    swept: dict[str, list[str]]
+    """The values of each swept key, or the two ends of its interval."""
+    trials: int | None
+    """The number of trials, or None for `sweep=auto`, which decides that as it searches."""
+    total_steps: int
+    """The most training steps that all trials take together, if none of them is stored yet."""
+
+
+def _check_each(recipes: dict[Point, Recipe], config_dir: Path | None) -> dict[Point, Check]:
+    """Checks the trials' recipes, but only one of those that differ just in their seed and rate."""
+    by_kind: dict[str, Check] = {}
+    checks = {}
+    for point, recipe in recipes.items():
+        kind = recipe.replace(seed=0).replace("train", learning_rate=0).model_dump_json()
+        if kind not in by_kind:
+            by_kind[kind] = inspection.check(recipe, config_dir)
+        checks[point] = by_kind[kind]
+    return checks
+
+
+def _steps_of_halving(steps: dict[Point, int], settings: Halving, sweeps_rate: bool) -> int:
+    """Returns the steps that successive halving takes if the longest trials turn out the best."""
+    by_setting: dict[Point, list[int]] = {}
+    for point, planned in steps.items():
+        setting = tuple(override for override in point if not override.startswith("seed="))
+        by_setting.setdefault(setting, []).append(planned)
+    active = sorted(by_setting.values(), key=sum, reverse=True)
+    total = 0
+    most_left = 0
+    for rung in sorted(settings.rungs):
+        survivors = math.ceil(len(active) / settings.reduction)
+        for seeds in active[survivors:]:
+            taken = sum(pause_step(planned, rung) or 0 for planned in seeds)
+            total += taken
+            most_left = max(most_left, sum(seeds) - taken)
+        active = active[:survivors]
+    if settings.try_higher_rate and sweeps_rate:
+        total += most_left
+    return total + sum(map(sum, active))
+
+
+def _size(space: Space, steps: dict[Point, int]) -> tuple[int | None, int]:
+    """Returns the number of a sweep's trials, if it is known, and the most steps that they take."""
+    settings = space.first.recipe.sweep
+    if isinstance(settings, Auto):
+        return None, math.floor(settings.budget * sum(steps.values()))
+    if isinstance(settings, Tpe):
+        return settings.trials, settings.trials * max(steps.values())
+    if isinstance(settings, Halving):
+        return len(steps), _steps_of_halving(steps, settings, RATE in space.keys)
+    return len(steps), sum(steps.values())
+
+
+def check_sweep(
+    space: Space, resolved: dict[Point, ResolvedRecipe | PendingStage], config_dir: Path | None
+) -> SweepCheck:
+    """Raises the errors that the start of a sweep would, and returns the size of the sweep.
+
+    `resolved` holds each trial that is known before the sweep starts.
+    """
+    # Values that give the same run are one trial.
+    distinct: dict[str, Point] = {}
+    for point, trial in resolved.items():
+        run = trial.id if isinstance(trial, ResolvedRecipe) else trial.recipe.model_dump_json()
+        distinct.setdefault(run, point)
+    recipes = {point: space.compose([*space.fixed, *point]).recipe for point in distinct.values()}
+    settings = space.first.recipe.sweep
+    entries = [
+        Entry(point, trial, run=None)
+        for point, trial in resolved.items()
+        if isinstance(trial, ResolvedRecipe)
+    ]
+    if entries and settings.kind != "grid":
+        require_comparable_recipes(entries)
+
+    checks = _check_each(recipes, config_dir)
+    trials, total_steps = _size(space, {point: check.steps for point, check in checks.items()})
+    largest = max(
+        checks.values(), key=lambda check: (not check.fits, check.estimated_peak_memory_mb)
+    )
+    memory = {name: getattr(largest, name) for name in _MEMORY_FIELDS}
+    first = replace(next(iter(checks.values())), **memory)
+    return SweepCheck(
+        **vars(first),
+        sweep=settings.kind,
+        swept={axis.key: axis.values for axis in space.axes},
+        trials=trials,
+        total_steps=total_steps,
+    )
