@@ -156,10 +156,10 @@ def ask_for_resources(launcher: Any, hardware: Hardware) -> None:
 def _own_values(job: Job, config: Any) -> list[str]:
     """Returns the overrides that put a job's own numbers and texts into the sweep's config.
 
-    The job itself reads its recipe from `Job.as_override`, but Hydra's callbacks and
-    `hydra.job.env_set` read that config, which is the first trial's.
+    The job itself reads its recipe from `Job.as_override`, but Hydra's callbacks read that
+    config, which is the first trial's.
     """
-    if not (config.hydra.callbacks or config.hydra.job.env_set):
+    if not config.hydra.callbacks:
         return []
     return [
         f"++{key}={spell(escape(value))}"

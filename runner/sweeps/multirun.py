@@ -6,6 +6,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from hydra.errors import HydraException
+from omegaconf.errors import OmegaConfBaseException
 
 from runner.config.compose import Composed
 from runner.config.hydra_source import running_hydra
@@ -21,7 +22,7 @@ def _hydra_for(composed: Composed) -> Iterator[Any]:
     with running_hydra(composed.library) as hydra, redirect_stdout(sys.stderr):
         try:
             yield hydra
-        except HydraException as error:
+        except (HydraException, OmegaConfBaseException) as error:
             raise UserError(f"Hydra: {first_line(error)}") from None
 
 

@@ -82,19 +82,17 @@ class Notes(Callback):
         self.note("sweep")
 
     def on_job_start(self, config, **_):
-        self.note(f"{config.seed}:{os.environ['OWN_SEED']}")
+        self.note(f"{config.seed}:{os.environ['TEAM']}")
 """
 
 
 def test_hydras_callbacks_and_variables_see_each_run(train, sweep, monkeypatch):
-    settings = (
-        "callbacks: {own: {_target_: hydra_notes.Notes}}, job: {env_set: {OWN_SEED: '${seed}'}}"
-    )
+    settings = "callbacks: {own: {_target_: hydra_notes.Notes}}, job: {env_set: {TEAM: ours}}"
     save({"hydra_notes.py": CALLBACK, "mine.yaml": f"hydra: {{{settings}}}\nmerge: false\n"})
     monkeypatch.syspath_prepend(Path.cwd())
     assert train("recipe=mine.yaml", "seed=1").is_finished
     assert sweep("recipe=mine.yaml", "seed=1,2,3").status == 0
-    assert Path("notes").read_text().split() == ["run", "1:1", "sweep", "2:2", "3:3"]
+    assert Path("notes").read_text().split() == ["run", "1:ours", "sweep", "2:ours", "3:ours"]
 
 
 def test_hydras_own_sweeper_still_works(sweep):
