@@ -35,6 +35,8 @@ class Measurement:
     """The score of each seed. A single run has one."""
     rows: Sequence[list[list[float]]] = ()
     """For each seed, each held-out row's sum and weight, or its two classes for `macro_f1`."""
+    groups: Sequence[int] | None = None
+    """A number for each held-out row, which is equal for rows that are not independent."""
     set_digest: str | None = None
     """A digest of the rows of the held-out set."""
     held_out_hash: str | None = None
