@@ -138,6 +138,13 @@ class Scan:
         sides = np.fromfile(self.folder / "held_out", np.uint8)
         return np.fromfile(self.folder / "digests", np.uint64).reshape(-1, 2)[sides == held_out]
 
+    def groups(self, held_out: bool) -> np.ndarray:
+        """Returns a number for each held-out or each training row, in the order of reading.
+
+        Rows that are not independent of each other have the same number.
+        """
+        return np.unique(self.digests(held_out)[:, 1], return_inverse=True)[1]
+
 
 def _read(
     data: Data, kind: RowKind, every_field: bool = False, note: Note = lambda text: None
