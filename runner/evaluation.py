@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import runner.system.preload  # noqa: F401
 from runner.config.schema import Hardware
 from runner.export.rebuild import make_loadable, merge
 from runner.model.loader import hardware_for
-from runner.runs.summary import Lineage
+from runner.runs.summary import Lineage, RowScores
 from runner.scoring.comparison import (
     Comparison,
     Measurement,
@@ -20,7 +21,7 @@ from runner.scoring.comparison import (
 )
 from runner.scoring.eval_request import EvalRequest
 from runner.scoring.finished_runs import Scored, ScoringJob
-from runner.scoring.intervals import intervals_of, score, scores_of
+from runner.scoring.intervals import Intervals, score, scores_of
 from runner.scoring.metrics import LOSS, Metric, metric_named
 
 
@@ -41,6 +42,13 @@ class Result:
     @property
     def label(self) -> str:
         return "base" if self.is_base else self.case.run.id
+
+    @cached_property
+    def _grouping(self) -> RowScores:
+        grouping = RowScores()
+        for held_out in self.case.sets:
+            held_out.describe_in(grouping)
+        return grouping
 
     @property
     def p_values(self) -> dict[str, dict[str, float]]:
@@ -69,8 +77,12 @@ class Result:
             row |= {name: scores[name] for name in list(scores)[:2]}
             if self.case.sets[0].scan.kind == "answers":
                 row["perplexity"] = math.exp(min(scores[LOSS.name], 700))
-        intervals = intervals_of(self.scored.rows, recipe.scorers)
-        return row | scores | {"intervals": intervals, "p_values": self.p_values}
+        intervals = Intervals.of(self.scored.rows, recipe.scorers, self._grouping)
+        uncertainty = {
+            "intervals": intervals.bounds,
+            "p_values": self.p_values,
+        }
+        return row | scores | uncertainty
 
     def compare_with(self, other: "Result") -> None:
         """Compares this model's scores with another's, and keeps the outcomes in `comparisons`."""
@@ -116,6 +128,7 @@ class Result:
         return Measurement(
             scores=[score(metric, rows)],
             rows=[rows],
+            groups=self._grouping.groups_of(metric.name),
             set_digest=held_out.digest,
             has_pairs=held_out.scan.kind == "pairs",
             objective=self.case.recipe.objective.model_dump(),

@@ -123,7 +123,7 @@ def _write_or_remove(path: Path, value: Any) -> None:
 
 def _store(run: Run, recipe: Recipe) -> None:
     from runner.scoring import sets
-    from runner.scoring.intervals import intervals_of, scores_of
+    from runner.scoring.intervals import scores_of, set_intervals
 
     held_out = sets.check_sets(recipe)
     settings = _settings(recipe)
@@ -135,12 +135,12 @@ def _store(run: Run, recipe: Recipe) -> None:
     summary = run.summary
     stored.rows = rows = _losses(stored.rows) | rows
     stored.initial_rows = initial = _losses(stored.initial_rows) | initial
-    stored.sets |= {each.name: each.digest for each in held_out}
+    for each in held_out:
+        each.describe_in(stored)
     # The losses that training measured are kept as they are.
     summary.scores = scores_of(rows, entries) | _losses(summary.scores)
     summary.initial_scores = scores_of(initial, entries) | _losses(summary.initial_scores)
-    summary.intervals = intervals_of(rows, entries)
-    summary.initial_intervals = intervals_of(initial, entries)
+    set_intervals(summary, stored, entries)
     summary.scored_with = _digest(recipe)
     _write_or_remove(run.path / ROW_SCORES, stored.model_dump())
     _write_or_remove(run.path / PREDICTIONS, answers)

@@ -27,7 +27,15 @@ from runner.system.console import count, log, printable
 if TYPE_CHECKING:
     from runner.evaluation import Result
 
-_FIELDS_BESIDE_SCORES = ("kind", "id", "name", "examples", "intervals", "p_values")
+_FIELDS_BESIDE_SCORES = (
+    "kind",
+    "id",
+    "name",
+    "examples",
+    "intervals",
+    "no_interval_because",
+    "p_values",
+)
 
 
 @dataclass(frozen=True)

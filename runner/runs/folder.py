@@ -132,7 +132,7 @@ class Run:
     def row_scores(self) -> RowScores:
         """The score of each held-out row. A run stored by the runner's first release has none."""
         with suppress(ValueError):
-            expected = self.exists and bool(self.summary.intervals)
+            expected = self.exists and self.summary.has_row_scores
             return RowScores.model_validate(self.read(ROW_SCORES, expected))
         return RowScores()
 

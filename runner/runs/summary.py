@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from runner.config.private import hide
+from runner.config.scores import ScoreName
 
 FORMAT_VERSION = 1
 Status = Literal["running", "finished", "interrupted", "paused", "failed"]
@@ -45,6 +46,10 @@ class Lineage(_Record):
     tokenizer_hash: str | None = None
     library_versions: dict[str, str] = {}
     device: str | None = None
+    git_commit: str | None = None
+    """The commit of the git repository that holds the recipe's folder, if there is one."""
+    git_dirty: bool | None = None
+    """Whether that repository had changes that were not committed."""
 
 
 class DataCounts(_Record):
@@ -153,6 +158,18 @@ class RowScores(_Record):
     initial_rows: Rows = {}
     sets: dict[str, str] = {}
     """A digest of each held-out set's rows, by set name. The main set's name is empty."""
+    groups: dict[str, list[int]] = {}
+    """A number for each row of each set, by set name. Rows that are not independent share theirs.
+
+    It is empty for a run that was stored without groups, whose rows then count as independent.
+    """
+    groups_by_score: dict[str, list[int]] = {}
+    """The groups of each score that covers only some of its set's rows, or has its own."""
+
+    def groups_of(self, score: str) -> list[int] | None:
+        """Returns the group of each row in `rows[score]`, or None if the groups are not stored."""
+        held_out_set = ScoreName.parse(score).held_out_set
+        return self.groups_by_score.get(score) or self.groups.get(held_out_set)
 
 
 class Usage(_Record):
@@ -184,8 +201,13 @@ class Summary(Usage, Scores, Counters):
     trainable_parameters: int | None = None
     trainable_percent: float | None = None
     intervals: dict[str, tuple[float, float]] = {}
-    """The 95% confidence interval of each score. A set with only one row has no interval."""
+    """The 95% confidence interval of each score that has one."""
     initial_intervals: dict[str, tuple[float, float]] = {}
+    no_interval_because: dict[str, str] = {}
+    """The reason for each score that has no interval, such as too few independent rows."""
+    initial_no_interval_because: dict[str, str] = {}
+    overlap: dict[str, int] = {}
+    """The number of held-out rows whose prompt was trained on, also by an earlier stage, by set."""
     scored_with: str | None = None
     """A digest of the `metrics`, `data.choices` and `data.also_eval` used to score the run."""
     padded_because: str | None = None
@@ -193,6 +215,11 @@ class Summary(Usage, Scores, Counters):
     data: DataCounts | None = None
     exports: dict[str, Verification] = {}
     lineage: Lineage | None = None
+
+    @property
+    def has_row_scores(self) -> bool:
+        """Whether the run has written `row_scores.json`, from which its intervals are computed."""
+        return bool(self.intervals or self.no_interval_because)
 
     def updated(self, changes: dict[str, Any]) -> Self:
         """Returns a validated copy of the summary with these fields changed."""

@@ -1,17 +1,27 @@
 """Defines `HeldOutSet`: a set of held-out rows, and the metrics that score a model on them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from runner.config.scores import FORECAST_ERROR, LOG_PROB_METRICS, LOSSES, REWARD
+from runner.config.scores import (
+    FORECAST_COMPANIONS,
+    FORECAST_ERROR,
+    LOG_PROB_METRICS,
+    LOSSES,
+    REWARD,
+    ScoreName,
+)
 from runner.data.rows.row import Message, Prompt, Row, Window
 from runner.data.scan import Scan
 from runner.runs.cache import digest_value
+from runner.runs.summary import RowScores
 from runner.scoring.metrics import Metric
+from runner.series.time_blocks import window_groups
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,12 @@ class Question:
 def label_of(answer: Message) -> str:
     """Returns an answer's text as a class label, without its reasoning and outer white space."""
     return answer["content"].rpartition("</think>")[2].strip()
+
+
+def _numbered(groups: Iterable[Hashable]) -> list[int]:
+    """Numbers groups in order of appearance, so that equal sets of rows get equal numbers."""
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(group, len(numbers)) for group in groups]
 
 
 @dataclass(frozen=True)
@@ -121,9 +137,52 @@ class HeldOutSet:
 
         They are sorted by a hash of their rows' content.
         """
+        return list(self._windows_by_place.values())
+
+    @cached_property
+    def _windows_by_place(self) -> dict[int, Window]:
+        """The windows of numeric series, keyed by their rows' positions in `order`."""
+        if "series" not in self.scan.formats:
+            return {}
         by_row = [row.window for row in self.rows()]
         in_order = (by_row[number] for number in self.order.tolist())
-        return [window for window in in_order if window]
+        return {place: window for place, window in enumerate(in_order) if window}
+
+    def describe_in(self, stored: RowScores) -> None:
+        """Records the set's digest and the groups of its rows, replacing any earlier record."""
+        stored.sets[self.name] = self.digest
+        stored.groups[self.name] = self._groups
+        stored.groups_by_score = self._groups_by_score | {
+            name: groups
+            for name, groups in stored.groups_by_score.items()
+            if ScoreName.parse(name).held_out_set != self.name
+        }
+
+    @cached_property
+    def _groups(self) -> list[int]:
+        """A number for each row in `order`, which is equal for rows that are not independent."""
+        groups = self.scan.groups(self.is_split_off)[self.order].tolist()
+        if self.windows:
+            # A window's loss is taken over its history too.
+            settings = self.scan.data.series
+            blocks = window_groups(self.windows, settings.history + settings.horizon)
+            for place, block in zip(self._windows_by_place, blocks.tolist(), strict=True):
+                groups[place] = ("block", block)
+        return _numbered(groups)
+
+    @cached_property
+    def _groups_by_score(self) -> dict[str, list[int]]:
+        """The groups of the scores of forecasts, and of answers if only some rows have one."""
+        by_score = {}
+        if self.forecasts:
+            blocks = window_groups(self.windows, self.scan.data.series.horizon)
+            for name in (FORECAST_ERROR, *FORECAST_COMPANIONS):
+                by_score[self.prefix + name] = _numbered(blocks.tolist())
+        if self.metrics and self.scan.formats.keys() & {"text", "series"}:
+            numbers = [question.number for question in self.questions]
+            answered = _numbered(compress(self._groups, np.isin(self.order, numbers)))
+            by_score = dict.fromkeys(self.score_names, answered) | by_score
+        return by_score
 
     @property
     def has_answers(self) -> bool:

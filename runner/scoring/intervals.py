@@ -1,42 +1,36 @@
-"""Computes a score from its held-out rows, its 95% interval, and the p-value of a paired test."""
+"""Computes a score from its held-out rows, its 95% interval, and the p-value of a paired test.
+
+Rows that are not independent, such as copies, share a number in `groups`. Intervals and tests take
+each group as one observation. Without `groups`, each row is a group of its own.
+"""
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import cycle, islice
-from statistics import fmean
+from statistics import NormalDist
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from runner.config.scores import PREFERENCE_ACCURACY, TEXT_METRICS, Entry
-from runner.runs.summary import Rows
+from runner.runs.summary import Rows, RowScores, Summary
+from runner.scoring import macro_f1
 from runner.scoring.metrics import Metric, metric_named
 
 SIGNIFICANT = 0.05
-_RESAMPLES = 2000
-_Z = 1.96
 Interval = tuple[float, float]
 
-
-def _statistic(metric: Metric, rows: np.ndarray) -> Callable[[np.ndarray], float]:
-    """Returns a function that computes the metric's score from a weight for each held-out row.
-
-    The bootstrap and the permutation test call it with different weights.
-    """
-    if metric.kind != "macro_f1":
-        return lambda weights: float(weights @ rows[:, 0] / (weights @ rows[:, 1] or 1))
-    # This equals scikit-learn's macro F1 over every predicted or true class. scikit-learn is too
-    # slow to resample with, and once it is installed, transformers imports it at each start.
-    classes, numbers = np.unique(rows, return_inverse=True)
-    predicted, true = numbers.reshape(-1, 2).T
-
-    def macro_f1(weights: np.ndarray) -> float:
-        hits = np.bincount(true, weights * (predicted == true), len(classes))
-        totals = np.bincount(true, weights, len(classes))
-        totals += np.bincount(predicted, weights, len(classes))
-        return float(np.mean(2 * hits[totals > 0] / totals[totals > 0]))
-
-    return macro_f1
+_BOUNDED = (*TEXT_METRICS, "band_coverage", PREFERENCE_ACCURACY)
+_PERMUTATIONS = 9999
+# The paired test merges more groups than this, which keeps it exact and costs hardly any power.
+_MOST_GROUPS_SWAPPED = 200
+_SUMS_AT_A_TIME = 2_000_000
+# With fewer groups, even one model winning them all has a permutation p-value above 5%.
+_FEWEST_GROUPS_SWAPPED = 6
+# A mean of this many different values is taken to be normally distributed.
+_VALUES_FOR_NORMAL_MEAN = 10
 
 
 def score(metric: Metric, rows: ArrayLike) -> float:
@@ -45,7 +39,14 @@ def score(metric: Metric, rows: ArrayLike) -> float:
     Each of `rows` is a sum and its weight or, for `macro_f1`, the predicted and the true class.
     """
     values = np.asarray(rows, float)
-    return _statistic(metric, values)(np.ones(len(values)))
+    if metric.kind == "macro_f1":
+        return macro_f1.score(values)
+    return float(_ratio(values.sum(0)))
+
+
+def _ratio(sums: np.ndarray) -> np.ndarray:
+    """Divides sums by their weights, which stand side by side on the last axis."""
+    return sums[..., 0] / np.where(sums[..., 1], sums[..., 1], 1)
 
 
 def row_scores(metric: Metric, rows: ArrayLike) -> np.ndarray:
@@ -57,49 +58,6 @@ def row_scores(metric: Metric, rows: ArrayLike) -> np.ndarray:
         return first / second
 
 
-def _wilson(share: float, rows: int) -> Interval:
-    """Returns Wilson's 95% interval for a share of correct answers among this many rows."""
-    middle = share + _Z**2 / (2 * rows)
-    scale = 1 + _Z**2 / rows
-    reach = _Z * math.sqrt(share * (1 - share) / rows + (_Z / (2 * rows)) ** 2)
-    low = min(share, (middle - reach) / scale)
-    high = max(share, (middle + reach) / scale)
-    return max(0, low), min(1, high)
-
-
-def interval(metric: Metric, rows: ArrayLike) -> Interval | None:
-    """Returns the 95% interval of a score, or None if fewer than two rows count towards it.
-
-    A share of correct answers gets Wilson's interval. Other scores get the Bayesian bootstrap,
-    which, unlike resampling rows, never leaves a class out. That interval is widened for few rows,
-    as Student's t is.
-    """
-    values = np.asarray(rows, float)
-    values = values[values[:, 1] != 0]
-    size = len(values)
-    if size < 2:
-        return None
-    statistic = _statistic(metric, values)
-    per_row = row_scores(metric, values)
-    value = statistic(np.ones(size))
-    top = 100 if metric.kind == "chrf" else 1
-    is_share = np.isin(per_row, (0, top)).all() and (values[:, 1] == 1).all()
-    if is_share or (metric.kind == "macro_f1" and value in (0, 1)):
-        low, high = _wilson(value / top, size)
-        return low * top, high * top
-
-    random = np.random.RandomState(0)
-    resampled = [statistic(random.standard_exponential(size)) for _ in range(_RESAMPLES)]
-    low, middle, high = np.quantile(resampled, [SIGNIFICANT / 2, 0.5, 1 - SIGNIFICANT / 2]).tolist()
-    t = _Z + 2.4 / (size - 1) + 3.2 / (size - 1) ** 2
-    wider = t / _Z * math.sqrt((size + 1) / (size - 1))
-    floor = 0 if per_row.min() >= 0 else -math.inf
-    ceiling = (
-        top if metric.kind in (*TEXT_METRICS, "band_coverage", PREFERENCE_ACCURACY) else math.inf
-    )
-    return max(floor, value - wider * (middle - low)), min(ceiling, value + wider * (high - middle))
-
-
 def scores_of(rows: Rows, entries: Sequence[Entry]) -> dict[str, float]:
     """Returns each metric's score on the whole held-out set, by name, from its per-row scores.
 
@@ -108,29 +66,257 @@ def scores_of(rows: Rows, entries: Sequence[Entry]) -> dict[str, float]:
     return {name: score(metric_named(name, entries), values) for name, values in rows.items()}
 
 
+def _counted(
+    metric: Metric, tables: Sequence[ArrayLike], groups: ArrayLike | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the rows that count in any of `tables`, and their groups, numbered from 0."""
+    values = np.asarray(tables, float)
+    numbers = np.arange(values.shape[1]) if groups is None else np.asarray(groups)
+    if metric.kind != "macro_f1":
+        has_weight = values[..., 1].any(0)
+        values, numbers = values[:, has_weight], numbers[has_weight]
+    return values, np.unique(numbers, return_inverse=True)[1]
+
+
+def _sums_by_group(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    return np.stack([np.bincount(groups, column) for column in rows.T], 1)
+
+
+def _effective_count(weights: np.ndarray) -> float:
+    """Returns the number of equal weights whose mean is as precise as one with these (Kish's)."""
+    return float(weights.sum() ** 2 / (weights**2).sum())
+
+
+def _normal_quantile(level: float) -> float:
+    return NormalDist().inv_cdf((1 + level) / 2)
+
+
+def _t_quantile(level: float, weights: np.ndarray) -> float:
+    """Returns Student's t for groups of these weights, of which a few heavy ones count as few."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(max(1, _effective_count(weights) - 1), (1 + level) / 2))
+
+
+def _jackknife_error(left_out: np.ndarray) -> float:
+    """Returns a score's standard error, from the scores with each group left out in turn."""
+    return math.sqrt((len(left_out) - 1) * left_out.var())
+
+
+def _ratios_left_out(sums: np.ndarray) -> np.ndarray:
+    return _ratio(sums.sum(0) - sums)
+
+
+def _wilson(share: float, size: float, level: float) -> Interval:
+    """Returns Wilson's interval for a share of `size` rows. scipy's takes only whole numbers."""
+    z = _normal_quantile(level)
+    middle = share + z**2 / (2 * size)
+    scale = 1 + z**2 / size
+    reach = z * math.sqrt(share * (1 - share) / size + (z / (2 * size)) ** 2)
+    low = min(share, (middle - reach) / scale)
+    high = max(share, (middle + reach) / scale)
+    return max(0, low), min(1, high)
+
+
+def _equivalent_rows(share: float, margin: float, level: float) -> float:
+    """Returns how many independent right or wrong rows would give a share this margin of error.
+
+    Rows that all have the same score say nothing about the margin, so the result is then 0.
+    """
+    if margin < 1e-9:
+        return 0
+    return share * (1 - share) * (_normal_quantile(level) / margin) ** 2
+
+
+def _bounded_interval(rows: np.ndarray, groups: np.ndarray, level: float) -> Interval:
+    """Returns the interval of a mean of scores from 0 to 1, as Korn and Graubard do for surveys.
+
+    It is Wilson's interval for the number of rows that gives the jackknife's margin of error.
+    """
+    sums = _sums_by_group(rows, groups)
+    mean = float(_ratio(sums.sum(0)))
+    margin = _t_quantile(level, sums[:, 1]) * _jackknife_error(_ratios_left_out(sums))
+    # At worst, each group is right or wrong as a whole.
+    size = max(_equivalent_rows(mean, margin, level), _effective_count(sums[:, 1]))
+    if np.isin(_ratio(rows), (0, 1)).all():
+        size = min(size, len(rows))
+    return _wilson(mean, size, level)
+
+
+def _unbounded_interval(rows: np.ndarray, groups: np.ndarray, level: float) -> Interval:
+    """Returns Student's interval of a ratio of sums, widened on the side of the longer tail."""
+    sums = _sums_by_group(rows, groups)
+    mean = float(_ratio(sums.sum(0)))
+    left_out = _ratios_left_out(sums)
+    error = _jackknife_error(left_out)
+    t = _t_quantile(level, sums[:, 1])
+    influence = left_out.mean() - left_out
+    skewness = (influence**3).sum() / (influence**2).sum() ** 1.5 if error > 1e-12 else 0
+    # This is the first term of the Cornish-Fisher expansion of the t statistic (Johnson, 1978).
+    shift = float(skewness) * (2 * _normal_quantile(level) ** 2 + 1) / 6
+    low = mean - error * (t - min(shift, 0))
+    high = mean + error * (t + max(shift, 0))
+    return (max(0, low) if rows[:, 0].min() >= 0 else low), high
+
+
+def _macro_f1_interval(rows: np.ndarray, groups: np.ndarray, level: float) -> Interval:
+    """Returns Wilson's interval for the jackknife's estimate of macro F1 and of its error."""
+    value = macro_f1.score(rows)
+    left_out = macro_f1.scores_left_out(rows, groups)
+    bias = (len(left_out) - 1) * (float(left_out.mean()) - value)
+    centre = min(max(value - bias, 0), 1)
+    margin = _t_quantile(level, np.bincount(groups)) * _jackknife_error(left_out)
+    # A mean over labels is about as precise as the labels with the fewest groups allow.
+    per_label = macro_f1.groups_per_label(rows, groups)
+    balanced_size = len(per_label) ** 2 / float((1 / per_label).sum())
+    size = _equivalent_rows(value, margin, level) or balanced_size
+    low, high = _wilson(centre, size, level)
+    return min(low, value), max(high, value)
+
+
+def why_no_interval(metric: Metric, rows: ArrayLike, groups: ArrayLike | None = None) -> str | None:
+    """Returns why no interval for this score would hold its level, or None if one does."""
+    (values,), numbers = _counted(metric, [rows], groups)
+    if len(values) < 2:
+        return "there are too few rows"
+    if numbers.max() == 0:
+        return "the rows are not independent"
+    if metric.kind == "macro_f1":
+        return macro_f1.why_too_rare(values, numbers)
+    return None
+
+
+def interval(
+    metric: Metric, rows: ArrayLike, groups: ArrayLike | None = None, level: float = 0.95
+) -> Interval | None:
+    """Returns the confidence interval of a score, or None for the reason in `why_no_interval`."""
+    if why_no_interval(metric, rows, groups):
+        return None
+    (values,), numbers = _counted(metric, [rows], groups)
+    if metric.kind == "macro_f1":
+        return _macro_f1_interval(values, numbers, level)
+    is_share = np.isin(values[:, 0], (0, 1)).all() and (values[:, 1] == 1).all()
+    if metric.kind in _BOUNDED or is_share:
+        top = 100 if metric.kind == "chrf" else 1
+        low, high = _bounded_interval(values / (top, 1), numbers, level)
+        return low * top, high * top
+    return _unbounded_interval(values, numbers, level)
+
+
+@dataclass
+class Intervals:
+    """The 95% intervals of one model's scores, and the reason for each score that has none."""
+
+    bounds: dict[str, Interval] = field(default_factory=dict)
+    missing: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, rows: Rows, entries: Sequence[Entry], grouping: RowScores) -> Self:
+        """Returns the intervals of the scores in `rows`, whose groups are stored in `grouping`."""
+        result = cls()
+        for name, values in rows.items():
+            metric = metric_named(name, entries)
+            groups = grouping.groups_of(name)
+            if bounds := interval(metric, values, groups):
+                result.bounds[name] = bounds
+            else:
+                result.missing[name] = str(why_no_interval(metric, values, groups))
+        return result
+
+
 def intervals_of(rows: Rows, entries: Sequence[Entry]) -> dict[str, Interval]:
-    """Returns the 95% interval of each score that has one, by the score's name."""
-    by_name = {name: interval(metric_named(name, entries), values) for name, values in rows.items()}
-    return {name: bounds for name, bounds in by_name.items() if bounds}
+    return Intervals.of(rows, entries, RowScores()).bounds
 
 
-def p_value(metric: Metric, ours: Sequence[ArrayLike], theirs: Sequence[ArrayLike]) -> float:
+def set_intervals(summary: Summary, stored: RowScores, entries: Sequence[Entry]) -> None:
+    """Puts the intervals of a run's scores, before and after training, into its summary."""
+    after = Intervals.of(stored.rows, entries, stored)
+    before = Intervals.of(stored.initial_rows, entries, stored)
+    summary.intervals = after.bounds
+    summary.no_interval_because = after.missing
+    summary.initial_intervals = before.bounds
+    summary.initial_no_interval_because = before.missing
+
+
+def p_value(
+    metric: Metric,
+    ours: Sequence[ArrayLike],
+    theirs: Sequence[ArrayLike],
+    groups: ArrayLike | None = None,
+) -> float:
     """Returns the p-value of a paired permutation test between two models' per-row scores.
 
-    That is how often swapping each row's two results at random gives as large a gap in score.
+    That is how often swapping each group's two results at random gives as large a gap in score.
     `ours` and `theirs` each hold the rows of one run, or of several seeds, whose scores are
-    averaged.
+    averaged. Fewer than six groups get the paired t-test, if each averages many different values.
     """
-    pairs = islice(zip(cycle(ours), cycle(theirs)), max(len(ours), len(theirs)))
-    statistics = [_statistic(metric, np.concatenate(pair, dtype=float)) for pair in pairs]
-    size = len(np.asarray(ours[0]))
-    random = np.random.RandomState(0)
+    pairs = list(islice(zip(cycle(ours), cycle(theirs)), max(len(ours), len(theirs))))
+    values, numbers = _counted(metric, [rows for pair in pairs for rows in pair], groups)
+    if not numbers.any():
+        return 1.0
+    by_seed = values.reshape(len(pairs), 2, -1, 2)
+    if metric.kind != "macro_f1" and _has_few_large_groups(by_seed, numbers):
+        return _t_test(by_seed, numbers)
+    return _permutation_test(metric, by_seed, numbers)
 
-    def gap(swapped: np.ndarray) -> float:
-        weights = np.concatenate([1.0 - swapped, swapped])
-        return abs(fmean(statistic(weights) - statistic(1 - weights) for statistic in statistics))
 
-    # The margin lets an equal gap count as large enough, even if it was rounded differently.
-    observed = gap(np.zeros(size)) * (1 - 1e-9) - 1e-12
-    as_large = sum(gap(random.randint(2, size=size)) >= observed for _ in range(_RESAMPLES))
-    return (as_large + 1) / (_RESAMPLES + 1)
+def _has_few_large_groups(by_seed: np.ndarray, groups: np.ndarray) -> bool:
+    """Returns whether the groups are too few to permute but large, like a series' blocks."""
+    count = groups.max() + 1
+    if count >= _FEWEST_GROUPS_SWAPPED:
+        return False
+    gaps = (_ratio(by_seed[:, 0]) - _ratio(by_seed[:, 1])).mean(0).round(9)
+    return all(
+        len(np.unique(gaps[groups == group])) >= _VALUES_FOR_NORMAL_MEAN for group in range(count)
+    )
+
+
+def _t_test(by_seed: np.ndarray, groups: np.ndarray) -> float:
+    """Returns the p-value of the paired t-test, with the jackknife's standard error over groups."""
+    from scipy.special import stdtr
+
+    sums = np.array([[_sums_by_group(rows, groups) for rows in pair] for pair in by_seed])
+    ours, theirs = _ratio(sums.sum(2)).mean(0)
+    left_out = _ratio(sums.sum(2, keepdims=True) - sums).mean(0)
+    error = max(_jackknife_error(left_out[0] - left_out[1]), 1e-12)
+    degrees = max(1, _effective_count(sums[..., 1].sum((0, 1))) - 1)
+    return float(2 * stdtr(degrees, -abs(ours - theirs) / error))
+
+
+def _permutation_test(metric: Metric, by_seed: np.ndarray, groups: np.ndarray) -> float:
+    from scipy.stats import permutation_test
+
+    # Swapping a group on which the models agree changes nothing, so it does not count as one.
+    differs = np.bincount(groups, (by_seed[:, 0] != by_seed[:, 1]).any((0, 2))) > 0
+    count = min(int(differs.sum()), _MOST_GROUPS_SWAPPED)
+    if count < 2:
+        return 1.0
+    groups = (differs.cumsum() % count)[groups]
+    statistic: Callable[[np.ndarray], np.ndarray]
+    if metric.kind == "macro_f1":
+        sums = [macro_f1.paired_counts(pair, groups) for pair in by_seed]
+        statistic = macro_f1.of_counts
+    else:
+        sums = [[_sums_by_group(rows, groups) for rows in pair] for pair in by_seed]
+        statistic = _ratio
+    halves = [((ours + theirs).sum(0) / 2, (ours - theirs) / 2) for ours, theirs in sums]
+
+    def gap(signs: np.ndarray, axis: int) -> np.ndarray:
+        gaps = []
+        for middle, half_differences in halves:
+            shift = signs @ half_differences
+            gaps.append(statistic(middle + shift) - statistic(middle - shift))
+        # Rounding lets an equal gap count as large enough, though it was summed in another order.
+        return np.abs(np.mean(gaps, 0)).round(11)
+
+    width = max(len(middle) for middle, _ in halves)
+    result = permutation_test(
+        [np.ones(count)],
+        gap,
+        permutation_type="samples",
+        n_resamples=_PERMUTATIONS,
+        batch=max(1, _SUMS_AT_A_TIME // width),
+        alternative="greater",
+        rng=np.random.default_rng(0),
+    )
+    return float(result.pvalue)

@@ -170,8 +170,19 @@ def metrics_of(entries: Sequence[Entry], prefix: str = "") -> list[Metric]:
     return [metric_named(prefix + name, entries) for name in names]
 
 
-def interval_text(interval: tuple[float, float] | None) -> str:
-    return f"{interval[0]:.4f} to {interval[1]:.4f}" if interval else ""
+def interval_text(interval: tuple[float, float] | None, reason: str | None = None) -> str:
+    """Returns an interval as text or, if there is none, the `reason` for that if it is known."""
+    if interval:
+        return f"{interval[0]:.4f} to {interval[1]:.4f}"
+    return f"none, because {reason}" if reason else ""
+
+
+def interval_cell(summary: Summary, name: str, initial: bool = False) -> str:
+    """Returns the `interval_text` of a run's score, or with `initial` of that before training."""
+    if initial:
+        reasons = summary.initial_no_interval_because
+        return interval_text(summary.initial_intervals.get(name), reasons.get(name))
+    return interval_text(summary.intervals.get(name), summary.no_interval_because.get(name))
 
 
 def score_lines(summary: Summary) -> Iterator[tuple[str, str, str, str]]:
@@ -182,5 +193,4 @@ def score_lines(summary: Summary) -> Iterator[tuple[str, str, str, str]]:
     """
     for name, score in summary.scores.items():
         before = f"{summary.initial_scores[name]:.4f}" if name in summary.initial_scores else ""
-        interval = interval_text(summary.intervals.get(name))
-        yield metric_named(name).heading, before, f"{score:.4f}", interval
+        yield metric_named(name).heading, before, f"{score:.4f}", interval_cell(summary, name)

@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 
-from runner.scoring import intervals
 from runner.scoring.intervals import interval, p_value, score
 from runner.scoring.metrics import LOSS
 
@@ -32,8 +31,7 @@ def test_one_row_has_no_interval_and_a_perfect_f1_has_a_real_one():
 
 
 @pytest.mark.parametrize("size", [6, 60])
-def test_a_losses_interval_holds_the_truth_19_times_in_20(size, monkeypatch):
-    monkeypatch.setattr(intervals, "_RESAMPLES", 200)
+def test_a_losses_interval_holds_the_truth_19_times_in_20(size):
     random, held = np.random.RandomState(1), []
     for _ in range(200):
         tokens = random.randint(5, 50, size)
@@ -42,8 +40,7 @@ def test_a_losses_interval_holds_the_truth_19_times_in_20(size, monkeypatch):
     assert 0.9 <= np.mean(held) <= 0.99
 
 
-def test_macro_f1s_interval_holds_the_truth_19_times_in_20(monkeypatch):
-    monkeypatch.setattr(intervals, "_RESAMPLES", 200)
+def test_macro_f1s_interval_holds_the_truth_19_times_in_20():
     random, held = np.random.RandomState(1), []
     for _ in range(200):
         wanted = random.randint(6, size=120)
