@@ -135,6 +135,7 @@ def _store(run: Run, recipe: Recipe) -> None:
     summary = run.summary
     stored.rows = rows = _losses(stored.rows) | rows
     stored.initial_rows = initial = _losses(stored.initial_rows) | initial
+    stored.groups_by_score = {}  # An additional set may have other rows than last time.
     for each in held_out:
         each.describe_in(stored)
     # The losses that training measured are kept as they are.

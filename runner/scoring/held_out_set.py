@@ -14,7 +14,6 @@ from runner.config.scores import (
     LOG_PROB_METRICS,
     LOSSES,
     REWARD,
-    ScoreName,
 )
 from runner.data.rows.row import Message, Prompt, Row, Window
 from runner.data.scan import Scan
@@ -149,14 +148,10 @@ class HeldOutSet:
         return {place: window for place, window in enumerate(in_order) if window}
 
     def describe_in(self, stored: RowScores) -> None:
-        """Records the set's digest and the groups of its rows, replacing any earlier record."""
+        """Records the set's digest and the groups of its rows."""
         stored.sets[self.name] = self.digest
         stored.groups[self.name] = self._groups
-        stored.groups_by_score = self._groups_by_score | {
-            name: groups
-            for name, groups in stored.groups_by_score.items()
-            if ScoreName.parse(name).held_out_set != self.name
-        }
+        stored.groups_by_score |= self._groups_by_score
 
     @cached_property
     def _groups(self) -> list[int]:
