@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 UNWRAPPED_WIDTH = 200
 """The width in characters of a ranking table that is not printed to a terminal."""
-_FIELDS_WITHOUT_COLUMN = ("kind", "id", "name", "intervals", "p_values")
+_FIELDS_WITHOUT_COLUMN = ("kind", "id", "name", "intervals", "no_interval_because", "p_values")
 
 
 def _model_labels(rows: list[dict[str, Any]]) -> list[str]:
@@ -37,10 +37,14 @@ def evaluation_text(rows: list[dict[str, Any]]) -> str:
         scores.append([label, short_path(row["name"]), *map(row.get, columns)])
     lines = aligned_lines(scores)
 
-    intervals = [
-        [name, *(interval_text(row["intervals"].get(name)) or None for row in rows)]
-        for name in dict.fromkeys(name for row in rows for name in row["intervals"])
-    ]
+    intervals = []
+    for name in columns:
+        cells = [
+            interval_text(row["intervals"].get(name), row.get("no_interval_because", {}).get(name))
+            for row in rows
+        ]
+        if any(cells):
+            intervals.append([name, *(cell or None for cell in cells)])
     if intervals:
         lines += ["", *aligned_lines([["95% intervals", *labels], *intervals])]
     return "\n".join(lines)
