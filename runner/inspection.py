@@ -6,6 +6,7 @@ The `check` and `preview` commands use this, and so does the start of a sweep.
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ import numpy as np
 import runner.system.preload  # noqa: F401
 from runner.config.schema import Recipe
 from runner.config.scores import name_of
-from runner.data.scan import with_current_path
+from runner.data.stages import TRAINED_ROWS, save_hashes
 from runner.data.store import Example
+from runner.data.survey import with_current_path
 from runner.model import runtime
 from runner.model.adapters import trained_count
 from runner.model.memory import MemoryEstimate, overrides_to_fit
@@ -83,7 +85,7 @@ class Check:
     overlap: int
     """The number of held-out rows that are also trained on."""
     prompt_overlap: int
-    """The number of held-out rows whose prompt is trained on, ignoring case and spacing."""
+    """The number of held-out rows whose prompt this run or an earlier stage trains on."""
     files_left_out: dict[str, str]
     """For each file in a data folder that is not read, the reason."""
     metrics: list[str]
@@ -132,15 +134,17 @@ class Check:
 def _stand_in(stage: RunPlan) -> Path:
     """Returns a placeholder folder for a base model that another recipe has yet to train.
 
-    The folder holds only a config and a tokenizer, because estimating the steps and the memory of a
-    run on that base model needs no weights.
+    The folder holds only a config, a tokenizer and the hashes of the rows that it will be trained
+    on, because estimating the steps and the memory of a run on that base model needs no weights.
     """
 
     def save(folder: Path) -> None:
         stage.skeleton.config.save_pretrained(folder)
         stage.vocabulary.tokenizer.save_pretrained(folder)
+        save_hashes(folder / TRAINED_ROWS, trained)
 
-    key = [stage.data.key, stage.skeleton.config.to_json_string()]
+    trained = stage.scan.trained_hashes
+    key = [stage.data.key, stage.skeleton.config.to_json_string(), sha256(trained.data).hexdigest()]
     return cache_of(stage.recipe).folder("stand-in", key, save)
 
 
@@ -184,7 +188,7 @@ def _further_sets(plan: RunPlan) -> dict[str, CheckedSet]:
     return {
         held_out.name: CheckedSet(
             rows=len(held_out.order),
-            overlap=held_out.overlap(plan.scan),
+            overlap=sets.trained_rows_in(held_out, plan.scan.trained_hashes),
             losses=held_out.loss_names,
             metrics=held_out.score_names,
         )

@@ -64,7 +64,7 @@ def test_imports_point_down():
             if top == "runner" and depth[rest[0]] < depth[layer]:
                 upward.add((path.as_posix(), ".".join(rest[:2])))
             assert top not in HEAVY or layer not in ("runs", "config"), f"{file} imports {name}"
-    assert upward == {("data/scan.py", "series.codec")}
+    assert upward == {("data/survey.py", "series.codec")}
 
 
 def test_the_cpu_fast_paths_are_behind_one_function():

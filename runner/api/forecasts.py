@@ -17,7 +17,7 @@ from runner.data.files.in_memory import save_rows
 from runner.data.files.records import BadRow
 from runner.data.files.writer import check_destination, write_rows
 from runner.data.rows.row import Window
-from runner.data.scan import first_notes
+from runner.data.survey import first_notes
 from runner.errors import UserError, prefix_errors
 from runner.export.rebuild import make_loadable
 from runner.report.terminal_text import short_path

@@ -20,8 +20,14 @@ class Data(Section):
     """The held-out data, as one source or a list of sources. If it is not set, `data.holdout` takes held-out rows from the training data."""
     holdout: Fraction = 0.1
     """The fraction of the training rows that is held out for evaluation when `data.eval` is not set. With 0, every row is trained on."""
+    max_held_out: Count | Literal["auto"] | None = "auto"
+    """The most rows that `data.holdout` takes. All other rows are trained on. `auto` allows 1,000 rows, or as many as hold about a million characters if that is fewer, and `null` sets no limit."""
+    split_by: Literal["prompt", "row"] = "prompt"
+    """What stays on one side of the held-out split. With `prompt`, rows that open with the same prompt do, whatever its case or spacing, and no prompt is held out that an earlier stage has trained on. With `row`, only exact copies do, and preference pairs or GRPO rows with the same whole prompt."""
     split_seed: Seed = 0
-    """The random seed that decides which rows are held out. The top-level `seed` has no effect on that split."""
+    """The random seed that decides which rows are held out, and which rows `data.max_rows` samples. The top-level `seed` has no effect on either."""
+    max_rows: Count | None = None
+    """The number of training rows to keep, as a random sample that is taken before tokenizing. A smaller sample lies within a larger one, class labels keep their shares, and the held-out rows stay the same."""
     group_by: Word | None = None
     """The name of a field that marks related rows. Rows with the same value in that field are either all trained on or all held out."""
     format: Format = "auto"

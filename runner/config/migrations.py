@@ -20,8 +20,10 @@ from runner.config.trainer_args import has_effect
 REVISION = "training_revision"
 EARLIER_REVISIONS = range(TRAINING_REVISION - 1, 0, -1)
 """The older values of `TRAINING_REVISION` (the version of how the runner trains), newest first."""
-# The values under which today's code does what revision 1 did by default.
+# The values under which today's code does what each earlier revision did by default.
+_SECOND_DEFAULTS = {"data.split_by": "row", "data.max_held_out": None, "train.eval_every": 100}
 _FIRST_DEFAULTS = {"data.too_long": "cut", "data.reasoning": "auto", "vocab.untrained": "freeze"}
+_DEFAULTS: dict[int, Settings] = {1: _FIRST_DEFAULTS | _SECOND_DEFAULTS, 2: _SECOND_DEFAULTS}
 # Without `data.max_length`, revision 1 allowed a row the model's context, up to this many tokens.
 _FIRST_MAX_LENGTH = 2048
 # Revision 1 hashed these keys into its ids, but a current recipe for the same run may not set them.
@@ -74,9 +76,7 @@ def with_earlier_defaults(recipe: Recipe) -> Recipe:
 
     The recipe names that version in `training_revision`.
     """
-    if recipe.training_revision > 1:
-        return recipe
-    for key, value in _FIRST_DEFAULTS.items():
+    for key, value in _DEFAULTS.get(recipe.training_revision, {}).items():
         section, name = key.split(".")
         if name not in getattr(recipe, section).model_fields_set:
             recipe = recipe.replace(section, **{name: value})
@@ -103,13 +103,17 @@ def revision_of(identity: Settings) -> int:
     return identity.get(REVISION, 1)
 
 
-def _with_first_defaults_left_out(recipe: Recipe, identity: Settings) -> Settings:
-    """Returns the settings hashed into a run's id as the runner's first version wrote them.
+def _with_earlier_defaults_left_out(recipe: Recipe, identity: Settings) -> Settings:
+    """Returns the settings hashed into a run's id as the recipe's `training_revision` wrote them.
 
-    That version left out the keys that were at its own defaults.
+    That version of the runner left out the keys that were at its own defaults.
     """
-    earlier = {key: value for key, value in identity.items() if key != REVISION}
-    for key, default in _FIRST_DEFAULTS.items():
+    earlier = dict(identity)
+    if recipe.training_revision == 1:
+        del earlier[REVISION]
+    for key, default in _DEFAULTS[recipe.training_revision].items():
+        if key == "train.eval_every":  # It is hashed only if it steers training, at any value.
+            continue
         earlier[key] = attrgetter(key)(recipe)
         if earlier[key] == default:
             del earlier[key]
@@ -125,12 +129,14 @@ def as_earlier_identity(
     current code hashes. `stored` holds the hashed settings of a run that may be this recipe's, and
     `run_folder` is that run's folder.
     """
+    if recipe.training_revision > 1:
+        return _with_earlier_defaults_left_out(recipe, identity)
     earlier = {
         key: value
         for key, value in stored.items()
         if key in _TAKEN_FROM_STORED_IDENTITY or _is_argument_without_effect(key, recipe)
     }
-    earlier |= _with_first_defaults_left_out(recipe, identity)
+    earlier |= _with_earlier_defaults_left_out(recipe, identity)
     was_filled_in = "data.max_length" not in stored and recipe.data.max_length == _FIRST_MAX_LENGTH
     if was_filled_in and _reached_first_max_length(run_folder):
         del earlier["data.max_length"]
@@ -138,12 +144,15 @@ def as_earlier_identity(
 
 
 def possible_earlier_identities(recipe: Recipe, identity: Settings) -> Iterator[Settings]:
-    """Yields each set of settings that the runner's first version might have hashed into this id.
+    """Yields each set of settings that an older runner might have hashed into this id.
 
     They serve to find the recipe's run when only its backups are left, as a backup has the run's id
     but not the settings that it was hashed from.
     """
-    known = [_with_first_defaults_left_out(recipe, identity)]
+    known = [_with_earlier_defaults_left_out(recipe, identity)]
+    if recipe.training_revision > 1:
+        yield from known
+        return
     if recipe.data.max_length == _FIRST_MAX_LENGTH:
         known.append({key: value for key, value in known[0].items() if key != "data.max_length"})
     known += [earlier | {"model.trust_remote_code": True} for earlier in known]

@@ -29,7 +29,7 @@ from runner.config.trainer_args import has_effect, no_effect_message
 
 __all__ = ["STAGE_PREFIX", "TRAINING_REVISION", "Data", "Hardware", "Model", "Recipe", "Train"]
 
-TRAINING_REVISION = 2
+TRAINING_REVISION = 3
 """The runner's own version number of how it trains, which is hashed into every run's id.
 
 Increment it whenever a fix or a new default changes what a recipe trains.

@@ -39,8 +39,8 @@ class Train(Section):
     """The strength of the NEFTune noise that is added to the embeddings during training. A value of 0 adds no noise."""
     log_every: Count = 10
     """The number of steps between two logs of the training loss."""
-    eval_every: Count = 100
-    """The number of steps between two evaluations. The model is also always evaluated before the first step and after the last."""
+    eval_every: Count | Literal["auto"] = "auto"
+    """The number of steps between two evaluations. `auto` is 100, or more for a large held-out set or a long epoch, so that evaluating stays a small share of the work. The model is also always evaluated before the first step and after the last."""
     save_every: Count = 100
     """The number of steps between two checkpoints. A checkpoint is also always saved after the last step."""
     keep_checkpoints: Count = 2

@@ -1,71 +1,224 @@
-"""Decides which rows are held out, and identifies rows by hashes of their content."""
+"""Decides which rows are held out, and which rows must stay on one side of that split."""
 
-import hashlib
+import math
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from runner.config.objective_settings import RowKind
 from runner.config.schema import Data
-from runner.data.rows.row import Row
+from runner.data.files.records import Note
+from runner.data.row_hashes import Wordings, text_digest
+from runner.data.survey import HELD_OUT, TRAINED, UNDECIDED, Survey
 from runner.errors import UserError
+from runner.system.console import count
 
-# The side of the split that a row is on. A scan stores the first two values, one byte for each row.
-TRAINED, HELD_OUT, UNDECIDED = 0, 1, 2
-
-
-def text_digest(text: str) -> int:
-    """Returns a 64-bit hash of the text, which is the same in every process."""
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
-
-
-def row_content(row: Row) -> str:
-    """Returns a row's text, or the roles, contents and tool calls of its turns as one string."""
-    if row.messages is None:
-        return row.text or ""
-    messages = (message for side in row.sides for message in side.messages or [])
-    turns = (f"{m['role']}\0{m['content']}\0{m.get('tool_calls', '')}" for m in messages)
-    return "\0".join(turns)
+# `data.max_held_out=auto` allows this many rows and this much text. It always leaves room for
+# enough independent groups of rows to give a score an interval.
+_AUTO_ROWS = 1000
+_AUTO_CHARACTERS = 1_000_000
+_AUTO_GROUPS = 20
+_NEARLY_ALL = 0.8
+"""A prompt that more than this share of the rows have cannot be kept on one side."""
 
 
-def prompt_digest(row: Row) -> int:
-    """Returns a hash of the row's prompt, or of its plain text, ignoring case and spacing."""
-    end = row.prompt_turns if row.rejected else -1
-    contents = [turn["content"] for turn in (row.messages or [])[:end]]
-    prompt = " \0 ".join(contents or [row.text or ""])
-    return text_digest(" ".join(prompt.casefold().split()))
+def is_common(hashes: np.ndarray) -> np.ndarray:
+    """Returns whether each hash is one that nearly all of the rows have."""
+    if len(hashes) < 2:
+        return np.zeros(len(hashes), bool)
+    middle = len(hashes) // 2
+    is_median = hashes == np.partition(hashes, middle)[middle]  # A majority has the median.
+    return is_median & (is_median.mean() > _NEARLY_ALL)
 
 
-def split_key(row: Row, kind: RowKind, content_hash: int, prompt_hash: int, seed: int) -> int:
-    """Returns the seeded hash of a row that decides whether it is trained on or held out.
+def prompt_hashes(wordings: Wordings) -> np.ndarray:
+    """Returns a hash for each row, which is equal for rows that open with the same prompt.
 
-    Rows with equal hashes go to the same split. The hash follows from the row's content, so copies
-    of a row stay together, and reordering the file moves no row to the other split.
+    If nearly all rows open alike, those are told apart by their whole prompts, and if these are
+    alike too, by their answers.
     """
-    if row.group is not None:
-        return text_digest(f"{seed} {row.group}")
-    # Several preference pairs often share a prompt, which must not be on both sides.
-    return text_digest(f"{seed} {content_hash if kind == 'answers' else prompt_hash}")
+    hashes = wordings.opening
+    for finer in (wordings.prompt, wordings.example):
+        common = is_common(hashes)
+        if not common.any():
+            break
+        hashes = np.where(common, finer, hashes)
+    return hashes
 
 
-def decide_sides(sides: np.ndarray, keys: np.ndarray, share: float) -> None:
-    """Sets each `UNDECIDED` row in `sides` to `TRAINED` or `HELD_OUT`, in place.
+def related_rows(
+    prompts: np.ndarray, groups: np.ndarray, note: Note = lambda text: None
+) -> np.ndarray:
+    """Returns a label for each row, which is equal for rows that prompts or groups connect.
 
-    About the fraction `share` of those rows is held out. Rows with equal hashes in `keys` form a
-    group. Whole groups are held out, from the lowest hash upwards, and at least one group is left
-    for training.
+    `groups` has the hash of each row's `data.group_by` value, or 0. If shared prompts connect
+    nearly all groups with each other, the groups alone count.
     """
+    has_group = groups != 0
+    if not has_group.any():
+        return prompts
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    groups = np.where(has_group, groups, prompts)
+    nodes, ends = np.unique(np.concatenate([prompts, groups]), return_inverse=True)
+    edges = np.ones(len(prompts), bool), tuple(ends.reshape(2, -1))
+    _, components = connected_components(coo_array(edges, (len(nodes),) * 2), directed=False)
+    labels = components[ends[: len(prompts)]]
+    if is_common(labels).any() and not is_common(groups).any():
+        note(
+            "Shared prompts connect nearly all groups of data.group_by, so the rows are split by "
+            "group alone."
+        )
+        return groups
+    return labels
+
+
+def _seeded(hashes: np.ndarray, seed: int) -> np.ndarray:
+    keys = (text_digest(f"{seed} {value}") for value in hashes.data)
+    return np.fromiter(keys, np.uint64, len(hashes))
+
+
+@dataclass
+class Split:
+    """The side of each usable row, with what the user should know about how it was decided."""
+
+    sides: np.ndarray
+    notes: list[str] = field(default_factory=list)
+    stages_trained_all: bool = False
+    """Whether nothing is held out because earlier stages have trained on all that could be."""
+
+
+@dataclass(frozen=True)
+class _Candidates:
+    """The rows that `data.holdout` chooses from, with a value for each of them in every array."""
+
+    labels: np.ndarray
+    """Rows with equal labels stay on one side."""
+    places: np.ndarray
+    """The hash from which the row's place in the split follows."""
+    was_trained: np.ndarray
+    """Whether an earlier stage has trained on the row's prompt."""
+
+
+def _by_row(survey: Survey, rows: np.ndarray, data: Data) -> _Candidates:
+    """Keeps only copies together, and the pairs or GRPO rows of one prompt, or else each group."""
+    places = survey["group" if data.group_by else "place"][rows]
+    return _Candidates(places, places, np.zeros(len(places), bool))
+
+
+def _by_prompt(
+    survey: Survey, rows: np.ndarray, data: Data, trained_before: np.ndarray, notes: list[str]
+) -> _Candidates:
+    """Keeps the rows of one opening prompt together, and adds to `notes` where it cannot."""
+    wordings = survey.wordings()
+    if not rows.all():
+        wordings = wordings[rows]
+    prompts = prompt_hashes(wordings)
+    was_trained = np.isin(prompts, trained_before)
+    is_split_by_row = is_common(wordings.opening)
+    del wordings
+    if data.group_by:
+        places = survey["group"][rows]
+        return _Candidates(related_rows(prompts, places, notes.append), places, was_trained)
+    places = survey["place"][rows]
+    if is_split_by_row.any():
+        places[is_split_by_row] = survey["content"][rows][is_split_by_row]
+        notes.append(
+            f"{is_split_by_row.sum():,} of {len(places):,} rows open with the same prompt, so they "
+            "cannot be split by prompt, and are split by row."
+        )
+    return _Candidates(prompts, places, was_trained)
+
+
+def _most_held_out(characters: np.ndarray, groups: int, data: Data) -> float:
+    """Returns the most rows that may be held out, of rows that form this many groups."""
+    if data.max_held_out != "auto":
+        return data.max_held_out or math.inf
+    by_text = _AUTO_CHARACTERS // max(characters.mean(), 1)
+    return max(min(_AUTO_ROWS, by_text), _AUTO_GROUPS * len(characters) / groups)
+
+
+def _choose_groups(
+    sizes: np.ndarray, is_free: np.ndarray, target: float, most: float
+) -> np.ndarray:
+    """Returns the indices of the first groups that are free and add up to about `target` rows.
+
+    The groups are in the seeded order. At least one is left for training.
+    """
+    chosen = np.flatnonzero(is_free & (sizes <= most))[: len(sizes) - 1]
+    totals = sizes[chosen].cumsum()
+    totals = totals[totals <= most]
+    return chosen[: np.abs(totals - target).argmin() + 1] if len(totals) else chosen
+
+
+def _held_out(candidates: _Candidates, characters: np.ndarray, data: Data) -> np.ndarray:
+    """Returns whether each of the candidates is held out.
+
+    Groups are taken in the order of a seeded hash of their content, so reordering the file moves
+    no row to the other side.
+    """
+    order = np.lexsort([candidates.places, candidates.labels])
+    labels = candidates.labels[order]
+    starts = np.flatnonzero(np.append(True, labels[1:] != labels[:-1]))
+    del labels
+    sizes = np.diff(starts, append=len(order)).astype(np.int32)
+    is_free = ~np.logical_or.reduceat(candidates.was_trained[order], starts)
+    most = _most_held_out(characters, len(sizes), data)
+    target = min(data.holdout * len(order), most)
+    if data.split_by == "prompt":
+        # One very common prompt would make up the whole held-out set, or take most of the rows.
+        fits = sizes <= max(target, 1)
+        has_enough = sizes[is_free & fits].sum() >= target / 2
+        is_free &= fits if has_enough else sizes <= len(order) / 2
+    keys = candidates.places[order[starts]]
+    del starts
+    if not data.group_by:  # A group's hash is seeded already.
+        keys = _seeded(keys, data.split_seed)
+    by_key = keys.argsort(kind="stable")
+    is_chosen = np.zeros(len(sizes), bool)
+    is_chosen[by_key[_choose_groups(sizes[by_key], is_free[by_key], target, most)]] = True
+    is_held_out = np.empty(len(order), bool)
+    is_held_out[order] = is_chosen.repeat(sizes)
+    return is_held_out
+
+
+def split_rows(survey: Survey, data: Data, trained_before: np.ndarray) -> Split:
+    """Puts each usable row on the side `TRAINED` or `HELD_OUT`.
+
+    `trained_before` has the hashes of what earlier stages have trained on, which is not held out.
+    """
+    split = Split(survey["side"])
+    sides = split.sides
+    was_trained = 0
+    if len(trained_before) and (windows := sides == HELD_OUT).any():  # They are of a series.
+        seen = windows & np.isin(survey["opening"], trained_before)
+        was_trained = seen.sum()
+        sides[seen] = TRAINED
     undecided = sides == UNDECIDED
-    keys = keys[undecided]
-    groups, sizes = np.unique(keys, return_counts=True)
-    if not share or len(groups) < 2:
-        sides[undecided] = TRAINED
-        return
-    last_held_out = np.abs(sizes.cumsum()[:-1] - share * len(keys)).argmin()
-    sides[undecided] = np.where(keys <= groups[last_held_out], HELD_OUT, TRAINED)
+    sides[undecided] = TRAINED
+    if data.holdout and undecided.any():
+        if data.split_by == "row":
+            candidates = _by_row(survey, undecided, data)
+        else:
+            candidates = _by_prompt(survey, undecided, data, trained_before, split.notes)
+        sides[undecided] = _held_out(candidates, survey["characters"][undecided], data)
+        was_trained += candidates.was_trained.sum()
+    held_out = int((sides == HELD_OUT).sum())
+    if was_trained and not held_out:
+        split.stages_trained_all = True
+    elif was_trained:
+        split.notes.append(
+            f"An earlier stage has trained on the prompts of {count(int(was_trained), 'row')}, so "
+            f"those are not held out. Of the others, {held_out:,} are."
+        )
+    elif data.holdout and not held_out and isinstance(data.max_held_out, int):
+        split.notes.append("data.max_held_out may be too low for rows that must stay together.")
+    split.notes += _untrained_source_warnings(data, survey["source"], sides)
+    return split
 
 
-def untrained_source_warnings(
+def _untrained_source_warnings(
     data: Data, source_numbers: np.ndarray, sides: np.ndarray
 ) -> Iterator[str]:
     """Yields a warning for each training source whose rows were all held out.

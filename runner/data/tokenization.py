@@ -16,15 +16,16 @@ from runner.data.encoder import EncodedRow, Encoder
 from runner.data.files.records import BadRow
 from runner.data.length_limits import Fitter, LengthLimits
 from runner.data.rows.row import Row
-from runner.data.scan import BadRows, Scan, load_findings, save_findings
+from runner.data.scan import Scan
 from runner.data.store import RowWriter, StoredRows
+from runner.data.survey import BadRows, load_findings, save_findings
 from runner.errors import UserError
 from runner.runs.cache import Cache, digest_value
 from runner.runs.identity import describe_data
 from runner.runs.summary import DataCounts
 from runner.system.console import count, log
 
-TOKENS_VERSION = 5
+TOKENS_VERSION = 6
 _CHARACTERS_PER_CHUNK = 500_000
 ScannedRow = tuple[int, Row, bool]
 """A row as `Scan.rows` yields it: its source's index, the row, and whether it is held out."""
@@ -195,7 +196,7 @@ def tokenize_data(
     )
     tokenizer_hash = digest_value(tokenizer.backend_tokenizer.to_str())
     key = [TOKENS_VERSION, describe_data(scan.data, cache), astuple(limits), tokenizer_hash]
-    key += [tokenizer.chat_template, tokenizer.special_tokens_map, scan.kind]
+    key += [tokenizer.chat_template, tokenizer.special_tokens_map, scan.folder.name]
     folder = cache.folder("tokens", key, partial(_write_tokens, scan, tokenizer, limits, counts))
     findings, moved = load_findings(folder, scan.data)
     findings["counts"] = DataCounts(template=template, **findings["counts"])
@@ -253,7 +254,10 @@ def warn_about_rows(
         (counts.pairs_equal, f"left out, as the pair's sides are equal within {limit}."),
         (counts.rows_with_special_tokens, "with a special token spelt out, read as that token."),
         (scan.overlap, "both trained on and held out."),
-        (scan.prompt_overlap - scan.overlap, "held out, with a prompt that is trained on too."),
+        (
+            max(scan.prompt_overlap - scan.overlap, 0),
+            "held out, with a prompt that is trained on too.",
+        ),
     ):
         if number:
             log.warning(f"{count(number, 'row')} {text}")
@@ -268,7 +272,15 @@ def warn_about_rows(
             f"{count(counts.conversations_split, 'conversation')} split into several examples, so "
             "that each answer follows the prompt that it will be served with."
         )
-    if data.holdout and not scan.held_out_hash:
+    if scan.not_sampled:
+        rows = sum(scan.formats.values()) - len(scan.digests(held_out=True))
+        log.info(f"data.max_rows takes {rows - scan.not_sampled:,} of {rows:,} training rows.")
+    if scan.stages_trained_all:
+        log.warning(
+            "An earlier stage has trained on all of these prompts, so none can be held out. Every "
+            "row is trained on, and there is no held-out score. To get one, set data.eval=FILE."
+        )
+    elif data.holdout and not scan.held_out_hash:
         log.warning("There are too few distinct rows to hold any out; nothing will be evaluated.")
     elif scan.held_out_hash and not len(prepared.eval):
         log.warning("Every held-out row was dropped, so training has nothing to evaluate.")

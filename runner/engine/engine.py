@@ -6,7 +6,7 @@ that fit in memory. The loss and the gradients are the same however the rows are
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -96,6 +96,7 @@ class Engine:
         self._head = ChunkedHead(model, hardware, states_are_logits=padded)
         self._trained = trainable(model)
         self._preparation: ExitStack | None = None
+        self._between_batches: Callable[[], None] = lambda: None
 
     def gradients(self, groups: Sequence[Group], step: int, backward: Backward) -> StepResult:
         """Leaves the gradient of the mean loss over all `groups` in the model's parameters.
@@ -124,7 +125,11 @@ class Engine:
         """Yields each group of examples with the log-probabilities of their labelled tokens."""
         remaining = iter(groups)
         score = partial(self._score_micro_batch, temperature)
+        is_first = True
         while block := list(islice(remaining, _SCORED_GROUPS_AT_A_TIME)):
+            if not is_first:
+                self._between_batches()
+            is_first = False
             by_id: dict[int, np.ndarray] = {}
             for result in self._run_micro_batches(block, score, training=False):
                 by_id |= result
@@ -140,7 +145,21 @@ class Engine:
 
         Each job gets a new one, because a decoder that ran out of memory keeps smaller batches.
         """
-        return SharedDecoder(self.model, self.hardware, self.group, before_run=self.release)
+        return SharedDecoder(
+            self.model, self.hardware, self.group, self.release, self._between_batches
+        )
+
+    @contextmanager
+    def between_batches(self, call: Callable[[], None]) -> Iterator[None]:
+        """Calls `call` between the batches that the block scores or generates, to stop by raising.
+
+        All ranks make the same calls, so `call` may communicate with the others.
+        """
+        before, self._between_batches = self._between_batches, call
+        try:
+            yield
+        finally:
+            self._between_batches = before
 
     def whole_weights(self) -> Weights:
         """Returns the trained weights by name. They are the model's own tensors, not copies."""
@@ -251,6 +270,8 @@ class Engine:
         self, temperature: float, index: int, groups: list[Group]
     ) -> dict[int, np.ndarray]:
         """Returns each example's token log-probabilities, keyed by the example's `id()`."""
+        if index and self.group.size == 1:  # Ranks differ in their numbers of micro-batches.
+            self._between_batches()
         rows = _rows_of(groups)
         states = self._forward.states(rows)
         values, _ = self._head.log_probs(states, self._forward.targets(rows), temperature)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
+from torch import Tensor
+
 from runner.config.schema import Hardware
 from runner.engine.ranks import ProcessGroup
 from runner.generation.decoder import Decoder, SampleTokens
@@ -13,6 +15,7 @@ class SharedDecoder(Decoder):
     """A decoder that every rank calls with the same sequences, and that finishes them on all ranks.
 
     `before_run` is called at the start of each `run`, to undo the model's set-up for training.
+    `between_batches` is called equally often on all ranks, and may raise to stop the job.
     """
 
     def __init__(
@@ -21,11 +24,13 @@ class SharedDecoder(Decoder):
         hardware: Hardware,
         group: ProcessGroup,
         before_run: Callable[[], None],
+        between_batches: Callable[[], None],
     ) -> None:
         super().__init__(model, hardware)
         self.ranks = group.size
         self._group = group
         self._before_run = before_run
+        self._between_batches = between_batches
 
     def run(
         self, sequences: list[SequenceState], sample: SampleTokens
@@ -37,8 +42,14 @@ class SharedDecoder(Decoder):
         self._before_run()
         run_locally = super().run
         if self.ranks == 1:
-            yield from run_locally(sequences, sample)
+
+            def sample_or_stop(batch: list[SequenceState], logits: Tensor) -> None:
+                self._between_batches()
+                sample(batch, logits)
+
+            yield from run_locally(sequences, sample_or_stop)
             return
+        self._between_batches()
         prompts = list(dict.fromkeys(tuple(sequence.prompt) for sequence in sequences))
         local_prompts = set(prompts[self._group.rank :: self.ranks])
         local = {

@@ -20,7 +20,7 @@ from runner.runs.checksums import CARD
 from runner.runs.folder import Run
 from runner.runs.summary import Lineage, Summary
 from runner.scoring.metrics import score_lines
-from runner.system.console import log
+from runner.system.console import count, log
 
 _SECRET_KEY = re.compile(r"(^|_)(token|secret|password|api_key)$")
 _SECRET_VALUE = re.compile(r"\b(hf_|sk-)[\w-]{16,}|(?<=://)[^/\s]+@")
@@ -60,7 +60,14 @@ def _scores_part(summary: Summary) -> str:
     if not summary.scores:
         return "No data was held out."
     rows = [("Score", "Before", "After", "95% interval"), ("---",) * 4, *score_lines(summary)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
+    table = "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
+    overlaps = [
+        f"{count(number, 'row')} of {f'the set `{name}`' if name else 'the held-out set'} had a "
+        "prompt that this run or an earlier stage trained on, so its scores may be too good."
+        for name, number in summary.overlap.items()
+        if number
+    ]
+    return "\n\n".join([table, *overlaps])
 
 
 def _recipe_part(run: Run) -> str:

@@ -15,7 +15,7 @@ from runner.runs.cache import digest_value
 class JobAnswers:
     """The finished answers to one list of prompts, including those saved before an interruption."""
 
-    def __init__(self, title: str, total: int, file: TextIO | None) -> None:
+    def __init__(self, title: str, task: str, total: int, file: TextIO | None) -> None:
         self.rows: dict[int, list[int]] = {}
         """The generated token ids of each finished prompt, by the prompt's index."""
         self._file = file
@@ -24,7 +24,7 @@ class JobAnswers:
                 rows, checksum = json.loads(line)
                 if checksum == digest_value(rows):
                     self.rows |= dict(rows)
-        self._progress = RowProgress(title, "answering", total, cached=len(self.rows))
+        self._progress = RowProgress(title, task, total, cached=len(self.rows))
 
     def add(self, rows: dict[int, list[int]]) -> None:
         if not rows:
@@ -41,11 +41,13 @@ class AnswerCache:
     """Says where one model's generated answers are saved, and how progress is labelled."""
 
     title: str = ""
-    """The label of the progress messages. If it is empty, no progress is logged."""
+    """The label of the progress messages. If it is empty, the job's start is not logged."""
     folder: Path | None = None
     """The folder that the answers are saved in. If it is None, they are not saved."""
     model: Any = None
     """A cache key that differs between any two models that could answer differently."""
+    title_if_long: str = ""
+    """Without a `title`, the label of progress messages that only a long job logs."""
 
     @contextmanager
     def open(self, job: Any, total: int) -> Iterator[JobAnswers]:
@@ -62,4 +64,5 @@ class AnswerCache:
                     path = storage.without_link(self.folder / name)
                     file = stack.enter_context(path.open("a+", errors="replace"))
                 file.seek(0)
-            yield JobAnswers(self.title, total, file)
+            task = "answering" if self.title else ""
+            yield JobAnswers(self.title or self.title_if_long, task, total, file)

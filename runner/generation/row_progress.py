@@ -1,22 +1,28 @@
 """Logs the progress of a long job over many rows."""
 
 import time
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
+from typing import TypeVar
 
 from runner.system.console import count, log
 
 _SECONDS_BETWEEN_REPORTS = 10
+T = TypeVar("T")
 
 
 class RowProgress:
-    """Logs how many rows are done and how long the rest will take. An empty title logs nothing."""
+    """Logs how many rows are done and how long the rest will take. An empty title logs nothing.
+
+    With an empty `task`, the start is not logged, so that a short job passes in silence.
+    """
 
     def __init__(self, title: str, task: str, total: int, cached: int = 0) -> None:
         self._title = title
         self._total = total
         self._cached = self._done = cached
         self._began = self._reported = time.monotonic()
-        if title and cached < total:
+        if title and task and cached < total:
             note = f"; {cached:,} are kept from before" if cached else ""
             log.info(f"{title}: {task} {count(total, 'row')}{note}.")
 
@@ -29,3 +35,9 @@ class RowProgress:
             left = timedelta(seconds=round(seconds_per_row * (self._total - self._done)))
             log.info(f"{self._title}: {self._done:,}/{self._total:,} rows, {left} left")
             self._reported = now
+
+    def following(self, rows: Iterable[T]) -> Iterator[T]:
+        """Yields the rows, and counts each as done."""
+        for row in rows:
+            yield row
+            self.advance(1)

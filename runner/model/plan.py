@@ -132,7 +132,7 @@ def plan_run(resolved: ResolvedRecipe) -> RunPlan:
     recipe = resolved.recipe
     scan = scan_data(recipe)
     cache = cache_of(recipe)
-    key = _inputs_key(resolved)
+    key = [*_inputs_key(resolved), scan.folder.name]
     vocabulary = LoadedBase.remembered(key, build_vocabulary, recipe, scan, cache)
     config = base.load_config(recipe.model, vocabulary.tokenizer)
     if recipe.adapter.kind == "none" and getattr(config, "quantization_config", None):
@@ -147,7 +147,9 @@ def plan_run(resolved: ResolvedRecipe) -> RunPlan:
     tracks_best = recipe.train.keep_best or recipe.train.patience
     best_is_on_main_set = not ScoreName.parse(recipe.train.best_by).held_out_set
     if tracks_best and best_is_on_main_set and not len(data.eval):
-        raise UserError("train.keep_best and train.patience need held-out rows; there are none.")
+        raise UserError(
+            "train.keep_best and train.patience need held-out rows; there are none. Set data.eval."
+        )
     return RunPlan(
         resolved=resolved,
         scan=scan,

@@ -94,7 +94,9 @@ def describe_source(source: Source, cache: Cache) -> dict[str, Any]:
 def describe_data(data: Data, cache: Cache) -> dict[str, Any]:
     """Returns the `data` settings that count in a run's id, with files replaced by digests."""
     left_out = {"train", "eval", "template", *(key.removeprefix("data.") for key in SCORING)}
-    unused = {"holdout", "split_seed"} if data.eval else set()
+    unused = {"holdout", "max_held_out", "split_by"} if data.eval else set()
+    if data.eval and not data.max_rows:
+        unused.add("split_seed")
     described = data.model_dump(exclude_defaults=True, exclude=left_out | unused)
     described["train"] = [describe_source(source, cache) for source in data.train]
     if data.eval:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from runner.engine.objectives import CrossEntropy, Objective, objective_of
 from runner.engine.ranks import ProcessGroup
 from runner.generation.answer_cache import AnswerCache
 from runner.generation.generator import Generator
+from runner.generation.row_progress import RowProgress
 from runner.model.loader import LoadedModel
 from runner.model.padding import padding_reason
 from runner.runs.summary import Rows
@@ -38,6 +40,8 @@ class SetScores:
     rows: Rows = field(default_factory=dict)
     predictions: list[Prediction] = field(default_factory=list)
     """The generated answers in the order of the set's files, if any were needed."""
+    forecasts: np.ndarray | None = None
+    """The quantiles forecast for the set's windows, before the band is calibrated."""
 
 
 def objective_for(recipe: Recipe, held_out: HeldOutSet) -> Objective:
@@ -69,6 +73,7 @@ class Scorer:
         self._loaded = losses.with_chat_template(loaded, recipe, held_out)
         self._given_engine = engine
         self._given_data = data
+        self._title = f"Scoring {held_out.name or 'the held-out rows'}"
 
     @cached_property
     def _data(self) -> TokenizedData:
@@ -120,12 +125,15 @@ class Scorer:
         of every preference pair tie.
         """
         held_out = self.held_out
-        answer_cache = answer_cache or AnswerCache()
+        answer_cache = answer_cache or AnswerCache(title_if_long=self._title)
         scores = SetScores()
         if any(name in names for name in held_out.loss_names):
             scores.rows |= self._losses(is_reference)
         if held_out.forecasts and held_out.prefix + FORECAST_ERROR in names:
-            scores.rows |= self._forecasts(answer_cache.title)
+            scores.forecasts = self.forecast(answer_cache.title)
+        if scores.forecasts is not None:
+            rows = score_forecast_windows(held_out.windows, scores.forecasts)
+            scores.rows |= {held_out.prefix + name: values for name, values in rows.items()}
         metrics = self._metrics_for(names)
         if metrics or wants_predictions:
             engine = self._generating_engine
@@ -155,27 +163,24 @@ class Scorer:
         if self.objective.needs_reference and is_reference:
             scored = ((pair, [torch.tensor(row.reference) for row in pair.rows]) for pair in groups)
         else:
-            scored = self.engine.log_probs(groups)
+            progress = RowProgress(self._title, "", len(self.examples))
+            scored = progress.following(self.engine.log_probs(groups))
         tokenizer = self._loaded.tokenizer
         rows = losses.loss_rows(scored, self.objective, self.held_out, self.examples, tokenizer)
         if not self._given_engine:
             self.engine.release()
         return rows
 
-    def _forecasts(self, title: str) -> Rows:
-        """Forecasts the held-out numeric series, and returns the per-row scores.
+    def forecast(self, title: str) -> np.ndarray | None:
+        """Forecasts the held-out windows of numeric series, in the order of `held_out.windows`.
 
-        There are none if the tokenizer lacks the tokens that stand for a series' values.
+        The result is None if the tokenizer lacks the tokens that stand for a series' values.
         """
         settings = self.held_out.scan.data.series
         if not self._loaded.tokenizer.get_added_vocab().keys() >= set(settings.tokens()):
-            return {}
+            return None
         windows = self.held_out.windows
         forecaster = Forecaster(
             self._loaded, settings, _FORECAST_SAMPLES, decoder=self._generating_engine.new_decoder()
         )
-        forecasts = forecaster.forecast(
-            [window.past for window in windows], settings.horizon, title
-        )
-        rows = score_forecast_windows(windows, forecasts)
-        return {self.held_out.prefix + name: values for name, values in rows.items()}
+        return forecaster.forecast([window.past for window in windows], settings.horizon, title)

@@ -4,6 +4,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from runner.config.objective_settings import Sft
 from runner.config.schema import Recipe
 from runner.config.scores import (
@@ -17,7 +19,8 @@ from runner.config.scores import (
 )
 from runner.config.sources import Source
 from runner.data.rows.formats import WrongRowKind
-from runner.data.scan import HasBadRows, Scan, scan_data
+from runner.data.scan import Scan, scan_data, trained_by
+from runner.data.survey import HasBadRows
 from runner.errors import UserError
 from runner.runs.cache import cache_of
 from runner.runs.folder import CHOICES, Run
@@ -43,11 +46,12 @@ _OBJECTIVE_FIGURES = {
 def choices_of(recipe: Recipe) -> list[str]:
     """Returns the answers that `data.choices` restricts generation to, or none if it is not set.
 
-    With `data.choices=auto`, they are the distinct answers of the training rows.
+    With `data.choices=auto`, they are the distinct answers of the training rows, also of those
+    that `data.max_rows` leaves out.
     """
     if recipe.data.choices != "auto":
         return recipe.data.choices or []
-    scan = scan_data(recipe)
+    scan = scan_data(recipe.replace("data", max_rows=None))
     choices = cache_of(recipe).value("choices", scan.folder.name, lambda: _training_labels(scan))
     if not choices:
         raise UserError("data.choices=auto: the training rows have no answers.")
@@ -92,11 +96,10 @@ def _scan_sources(recipe: Recipe, sources: list[Source], key: str, **changes: An
 
     No rows are held out of them. Errors name the recipe key `key`, where the sources are listed.
     """
-    settings = {"eval": None, "holdout": 0.0, "group_by": None, "also_eval": {}, **changes}
+    settings = {"eval": None, "holdout": 0.0, "max_rows": None, "also_eval": {}, **changes}
+    as_training_data = recipe.replace("data", train=sources, **settings)
     try:
-        return scan_data(
-            recipe.replace("data", train=sources, **settings).replace("vocab", tokens=None)
-        )
+        return scan_data(as_training_data.replace("vocab", tokens=None), is_scored_set=True)
     except UserError as error:
         if isinstance(error, WrongRowKind) and recipe.objective.kind != "sft":
             with suppress(UserError):  # SFT rows still have a loss, and answers to score.
@@ -236,7 +239,9 @@ def _require_ranking_scores(recipe: Recipe, sets: list[HeldOutSet]) -> None:
             continue
         if ScoreName.parse(name).held_out_set:
             raise UserError(f"{key}: {name} is not scored, as that set is not of the task's kind.")
-        raise UserError(f"{key}: {name} is not scored, as no row for it is held out.")
+        raise UserError(
+            f"{key}: {name} is not scored, as no row for it is held out. Set data.eval."
+        )
 
 
 def held_out_sets(recipe: Recipe) -> list[HeldOutSet]:
@@ -254,7 +259,8 @@ def held_out_sets(recipe: Recipe) -> list[HeldOutSet]:
     for held_out in sets:
         if held_out.metrics:
             _require_answers(recipe, held_out.scan)
-    if metrics_of(recipe.metrics) and not any(held_out.metrics for held_out in sets):
+    lacks_rows = metrics_of(recipe.metrics) and not any(held_out.metrics for held_out in sets)
+    if lacks_rows and (scan or not scan_data(recipe).stages_trained_all):
         raise UserError(
             "metrics: no row with an answer is held out. Set data.eval or data.holdout."
         )
@@ -284,6 +290,20 @@ def check_sets(recipe: Recipe, import_functions: bool = True) -> list[HeldOutSet
     return sets
 
 
+def trained_rows_in(held_out: HeldOutSet, trained: np.ndarray) -> int:
+    """Counts the set's rows whose prompt, or whole plain text, is among the `trained` hashes."""
+    return held_out.scan.count_among(trained, held_out.is_split_off)
+
+
+def overlap_by_set(run: Run, sets: list[HeldOutSet]) -> dict[str, int]:
+    """Returns a finished run's `Summary.overlap`, with new counts for `data.also_eval`'s sets."""
+    overlap = {"": run.summary.overlap.get("", 0)}
+    if further := [held_out for held_out in sets if not held_out.is_main]:
+        trained = trained_by(run)
+        overlap |= {held_out.name: trained_rows_in(held_out, trained) for held_out in further}
+    return {name: rows for name, rows in overlap.items() if rows}
+
+
 def warn_about_sets(recipe: Recipe, sets: list[HeldOutSet], training: Scan | None = None) -> None:
     """Logs warnings about held-out sets whose scores would be missing or misleading.
 
@@ -302,7 +322,9 @@ def warn_about_sets(recipe: Recipe, sets: list[HeldOutSet], training: Scan | Non
     any_set_has_metrics = any(held_out.metrics for held_out in sets)
     for held_out in sets:
         where = "" if held_out.is_main else f"data.also_eval.{held_out.name}: "
-        overlap = held_out.overlap(training) if training and not held_out.is_main else 0
+        overlap = 0
+        if training and not held_out.is_main:
+            overlap = trained_rows_in(held_out, training.trained_hashes)
         if overlap:
             log.warning(f"{where}{count(overlap, 'row')} with a prompt that is trained on too.")
         if any_set_has_metrics and not held_out.metrics:

@@ -14,6 +14,7 @@ from runner.engine.ranks import ProcessGroup
 from runner.model.base import as_config_error
 from runner.model.plan import RunPlan
 from runner.scoring.metrics import metric_named
+from runner.training.evaluation_schedule import evaluation_schedule
 
 
 def _arguments_class(recipe: Recipe) -> Any:
@@ -62,7 +63,7 @@ def training_arguments(plan: RunPlan, resumed: bool) -> TrainingArguments:
         "logging_strategy": "steps",
         "logging_steps": train.log_every,
         "eval_strategy": "steps" if len(plan.data.eval) else "no",
-        "eval_steps": train.eval_every,
+        "eval_steps": evaluation_schedule(plan).every,
         "eval_on_start": not resumed,
         "save_strategy": "steps",
         "save_steps": train.save_every,

@@ -92,7 +92,7 @@ class Evaluator:
         state = self.state
         rows: Rows = {}
         if len(self._plan.data.eval):
-            state.row_scores.sets = {"": self._loss_scorer.held_out.digest}
+            self._loss_scorer.held_out.describe_in(state.row_scores)
             if recipe.rewards:
                 rows = self._score(REWARD, step)
             else:
@@ -172,7 +172,9 @@ class Evaluator:
     def _score(self, name: str, step: int) -> Rows:
         """Returns one metric's per-row scores, and each reward's if `name` is the total reward."""
         parsed = ScoreName.parse(name)
-        rows = self._scorers[parsed.held_out_set].score([name], is_reference=step == 0).rows
+        scorer = self._scorers[parsed.held_out_set]
+        scorer.held_out.describe_in(self.state.row_scores)
+        rows = scorer.score([name], is_reference=step == 0).rows
         return rows if parsed.metric == REWARD else {name: rows[name]}
 
     def _samples(self) -> list[dict[str, str]]:

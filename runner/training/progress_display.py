@@ -9,12 +9,13 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from runner.config.schema import Recipe
 from runner.config.scores import name_of
+from runner.model.plan import RunPlan
 from runner.runs.folder import Run
-from runner.runs.summary import Counters
 from runner.scoring.metrics import metric_named
 from runner.system.console import log, screen
+from runner.training.evaluation_schedule import evaluation_schedule
+from runner.training.trainer_state import Progress as TrainingProgress
 
 _SHOWN_TRAINING_METRICS = ("train_reward", "answer_tokens", "equal_groups", "train_accuracy")
 
@@ -22,9 +23,11 @@ _SHOWN_TRAINING_METRICS = ("train_reward", "answer_tokens", "equal_groups", "tra
 class ProgressDisplay:
     """Shows a run's step, loss, speed and scores on stderr while it trains."""
 
-    def __init__(self, run: Run, recipe: Recipe, planned_steps: int) -> None:
+    def __init__(self, run: Run, plan: RunPlan) -> None:
+        recipe = plan.recipe
         self._run = run
-        self._planned_steps = planned_steps
+        self._planned_steps = plan.batches.steps
+        self._schedule = evaluation_schedule(plan)
         self._score_names = [*recipe.objective.scores, recipe.best_by, recipe.sweep.metric]
         reward_names = [f"train_{name_of(reward)}" for reward in recipe.rewards]
         self._training_metric_names = {*_SHOWN_TRAINING_METRICS, *reward_names}
@@ -41,18 +44,18 @@ class ProgressDisplay:
             disable=not self._has_bar,
             refresh_per_second=4,
         )
-        self._task = self._bar.add_task(recipe.name, total=planned_steps, status="")
+        self._task = self._bar.add_task(recipe.name, total=self._planned_steps, status="")
 
     def start(self) -> None:
         self._bar.start()
 
-    def advance(self, counters: Counters, loss: float) -> None:
+    def advance(self, counters: TrainingProgress, loss: float) -> None:
         """Moves the bar after an optimizer step.
 
         At most once a second, this also writes the step number for a sweep's live table to read.
         """
         step = counters.steps
-        seconds_left = (self._planned_steps - step) * counters.training_seconds / step
+        seconds_left = self._schedule.seconds_left(counters)
         time_left = timedelta(seconds=round(seconds_left))
         self._speed_text = f"{counters.tokens_per_second:,.0f} tokens/s  {time_left} left"
         self._bar.update(self._task, completed=step, status=f"loss {loss:.4f}  {self._speed_text}")

@@ -15,6 +15,7 @@ from transformers import TrainingArguments
 from runner.config.private import hide, public_name
 from runner.config.saved import RECIPE
 from runner.config.yaml_files import recipe_to_yaml
+from runner.data import stages
 from runner.errors import Diverged, RunFailed, RunnerError, first_line
 from runner.model import runtime
 from runner.model.plan import RunPlan
@@ -26,8 +27,8 @@ from runner.runs.folder import IDENTITY, LOG, METRICS, ROW_SCORES, RunLog
 from runner.runs.identity import explain_new_run
 from runner.runs.lineage import lineage_of
 from runner.runs.request import Request
-from runner.runs.summary import Alert, Summary, Usage, Verification
-from runner.scoring.intervals import intervals_of
+from runner.runs.summary import Alert, RowScores, Summary, Usage, Verification
+from runner.scoring.intervals import set_intervals
 from runner.system.console import count, log
 from runner.training.progress_display import ProgressDisplay
 from runner.training.trackers import Tracker, open_tracker
@@ -41,6 +42,7 @@ def _initial_summary(plan: RunPlan, stored: dict[str, Any]) -> Summary:
     """Returns the summary that a run starts with. `stored` is a checkpoint's state, or empty."""
     recipe = plan.recipe
     data = plan.data
+    overlap = plan.scan.prompt_overlap
     held_out_hash = plan.scan.held_out_hash
     if held_out_hash and data.counts.template:
         held_out_hash = digest_value([held_out_hash, recipe.data.loss_on])
@@ -59,6 +61,7 @@ def _initial_summary(plan: RunPlan, stored: dict[str, Any]) -> Summary:
         trainable_percent=100 * plan.trainable_parameters / plan.base_parameters,
         padded_because=plan.padded_because,
         data=data.counts,
+        overlap={"": overlap} if overlap else {},
         lineage=lineage_of(
             plan.resolved,
             held_out_hash=held_out_hash,
@@ -95,11 +98,12 @@ class Recorder:
             self._pause_checkpoint = self.resumed_from
         storage.write_text(self.run.path / RECIPE, recipe_to_yaml(plan.recipe))
         storage.write_text(self.run.path / IDENTITY, json.dumps(resolved.public_settings, indent=2))
+        stages.remember(self.run, plan.scan.trained_hashes, plan.scan.hashes_by_stage)
         run_log.write_to(self.run)
         self.summary = _initial_summary(plan, self.stored)
         # The start is moved back by the time that the run took before this process resumed it.
         self._start_time = run_log.opened - self.summary.elapsed_seconds
-        self.display = ProgressDisplay(self.run, plan.recipe, plan.batches.steps)
+        self.display = ProgressDisplay(self.run, plan)
         self._tracker = Tracker()
 
     def __enter__(self) -> Self:
@@ -175,9 +179,7 @@ class Recorder:
         if state["done"] and state["row_scores"]["rows"]:
             row_scores = state["row_scores"]
             storage.write_text(self.run.path / ROW_SCORES, json.dumps(row_scores))
-            scorers = self._recipe.scorers
-            self.summary.intervals = intervals_of(row_scores["rows"], scorers)
-            self.summary.initial_intervals = intervals_of(row_scores["initial_rows"], scorers)
+            set_intervals(self.summary, RowScores(**row_scores), self._recipe.scorers)
 
     def finish(self, exports: dict[str, Verification]) -> None:
         """Marks the run as finished, and records how each of its exports was verified."""

@@ -7,7 +7,8 @@ evaluates and saves when `TrainerControl` asks for it.
 
 import math
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -154,8 +155,12 @@ class RecipeTrainer(Trainer):
 
     def evaluate(self, *unused: Any, **more: Any) -> dict[str, float]:
         step = self.progress.steps
+        began = time.monotonic()
+        with self._stopping_on_signal():
+            self._row |= self._evaluator.evaluate(step)
         self._evaluator.state.evaluated_step = step
-        self._row |= self._evaluator.evaluate(step)
+        if step:  # The scores before the first step may have come from the cache.
+            self.progress.evaluation_seconds = time.monotonic() - began
         if step == 0:
             self._record_row()
         scores = dict(self._evaluator.state.scores)
@@ -170,6 +175,46 @@ class RecipeTrainer(Trainer):
                 self.args, self.state, self.control, scores
             )
         return scores
+
+    @contextmanager
+    def _stopping_on_signal(self) -> Iterator[None]:
+        """Lets a stop signal end the scoring in the block, which a resumed run then does again.
+
+        Callbacks have by now seen some of the step's events, so with them the scoring is finished.
+        """
+
+        def stop_if_signalled() -> None:
+            if stop_signal := self._stop_signal_of_any_rank():
+                raise self._interruption(stop_signal)
+
+        if self._callbacks and self.progress.steps:
+            yield
+            return
+        try:
+            with self._engine.between_batches(stop_if_signalled):
+                yield
+        except Interrupted:
+            if self.progress.steps:
+                self.progress.unscored_row = self._row
+                self._write_checkpoint()
+            raise
+
+    def _interruption(self, stop_signal: int) -> Interrupted:
+        step = self.progress.steps
+        when = f"after step {step}, and saved" if step else "before the first step"
+        return Interrupted(f"Stopped {when}. {signals.HOW_TO_CONTINUE}", stop_signal)
+
+    def _finish_unscored_step(self) -> None:
+        """Evaluates and closes the checkpoint's step, if a signal stopped the run while scoring."""
+        progress = self.progress
+        if progress.unscored_row is None:
+            return
+        self._row, progress.unscored_row = progress.unscored_row, None
+        self.control.should_evaluate = progress.steps % self.args.eval_steps == 0
+        self.control.should_training_stop = progress.steps >= self._plan.batches.steps
+        self._log_and_evaluate()
+        progress.save_due = True
+        self._close_step()
 
     @property
     def _data_position(self) -> int:
@@ -192,6 +237,7 @@ class RecipeTrainer(Trainer):
             scaler.scale(torch.zeros((), device=self.args.device))
 
     def _leave_if_nothing_to_train(self) -> None:
+        self._finish_unscored_step()
         if self.progress.done:  # Only the export was missing.
             self.callback_handler.on_train_end(self.args, self.state, self.control)
             raise _LeaveLoop
@@ -215,7 +261,7 @@ class RecipeTrainer(Trainer):
         progress.threads = torch.get_num_threads()
         self._update_state()
         # Trainer would not evaluate without held-out rows, but there may be samples to generate.
-        if progress.steps % self._plan.recipe.train.eval_every == 0:
+        if progress.steps % self.args.eval_steps == 0:
             self.control.should_evaluate = True
         if self._recorder:
             self._recorder.display.advance(progress, self._result.loss)
@@ -305,7 +351,8 @@ class RecipeTrainer(Trainer):
         if self._is_pausing:
             # No callback event fires for this evaluation, as an unbroken run would have none here.
             if self._evaluator.state.evaluated_step != step:
-                self._row |= self._evaluator.evaluate(step)
+                with self._stopping_on_signal():
+                    self._row |= self._evaluator.evaluate(step)
             self._score_for_sweep()
         if progress.done:
             self._evaluator.finish()
@@ -317,8 +364,7 @@ class RecipeTrainer(Trainer):
         if progress.save_due or stop_signal or self._is_pausing:
             self._write_checkpoint()
         if stop_signal:
-            message = f"Stopped after step {step}, and saved. {signals.HOW_TO_CONTINUE}"
-            raise Interrupted(message, stop_signal)
+            raise self._interruption(stop_signal)
         if self._is_pausing:
             raise _LeaveLoop
         self.announce_save()
@@ -331,7 +377,8 @@ class RecipeTrainer(Trainer):
 
     def _score_for_sweep(self) -> None:
         try:
-            self._row |= self._evaluator.score_for_sweep(self.progress.steps)
+            with self._stopping_on_signal():
+                self._row |= self._evaluator.score_for_sweep(self.progress.steps)
         except MetricFailed:
             self._record_row()
             self._write_checkpoint()

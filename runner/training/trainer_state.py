@@ -43,6 +43,10 @@ class Progress(Counters):
     """The steps whose rows were skipped because a callback ended an epoch early."""
     save_due: bool = False
     """Whether a checkpoint was requested for which the callbacks' `on_save` has not fired yet."""
+    unscored_row: dict[str, Any] | None = None
+    """The last step's logged values if a signal stopped its evaluation, which is then still due."""
+    evaluation_seconds: float | None = None
+    """The time that the latest evaluation after a step took."""
     interval_sums: dict[str, float] = Field(default_factory=dict)
     """The sums of the loss and of the objective's other logged values since the last log."""
     interval_tokens: float = 0

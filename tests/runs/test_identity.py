@@ -36,8 +36,8 @@ def id_of(*overrides):
 
 def test_known_ids_change_only_with_the_revision(here):
     Path("rows.jsonl").write_text('{"text": "one"}\n')
-    assert id_of() == "rcfe65b5a6fee"
-    assert id_of("data.train=sample:stories.jsonl") == "r2bee75745df2"
+    assert id_of() == "r4e92e3274a02"
+    assert id_of("data.train=sample:stories.jsonl") == "raf523c0a1ef0"
 
 
 def test_a_default_changes_only_with_a_revision_and_a_migration():
@@ -48,8 +48,8 @@ def test_a_default_changes_only_with_a_revision_and_a_migration():
     now = {key: field.default for key, field in known_fields()}
     changed = {key: now[key] for key in pinned if now[key] != pinned[key]}
     assert (TRAINING_REVISION, changed) == (
-        2,
-        {"data.too_long": "auto", "data.reasoning": "inline"},
+        3,
+        {"data.too_long": "auto", "data.reasoning": "inline", "train.eval_every": "auto"},
     )
     earlier = compose(["training_revision=1"]).recipe
     assert all(attrgetter(key)(earlier) == pinned[key] for key in changed)

@@ -116,7 +116,7 @@ def test_a_recipe_file_that_was_finished_gets_a_new_run_and_names_the_old(projec
     assert sum(SCORED in line for line in answer.err.splitlines()) == 1
     assert (old.path / "summary.json").read_bytes() == stored
     found = cli("diff", SCORED, answer.json["id"], "--json").json
-    assert found["settings"]["training_revision"] == [1, 2]
+    assert found["settings"]["training_revision"] == [1, 3]
     assert found["scores"]["eval_loss"]["p_value"] is not None
 
 
@@ -165,7 +165,7 @@ def test_a_changed_key_or_fresh_gives_a_new_run_on_the_old_rows(project, cli):
     for change in ("seed=1", "--fresh"):
         new = cli(f"recipe={old.path}", change, "--json").json
         assert (new["id"] == CHATS, new["data"]["rows_cut"]) == (False, 4)
-        assert open_run(new["id"]).identity["training_revision"] == 2
+        assert open_run(new["id"]).identity["training_revision"] == 3
     assert old.summary.status == "interrupted"
 
 

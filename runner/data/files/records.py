@@ -39,6 +39,8 @@ Record = tuple[str, Any]
 Records = Iterator[Record | BadRow]
 Note = Callable[[str], object]
 """A callback that takes a message for the user about how a file was read."""
+Wanted = Callable[[], object]
+"""A callback that is called once for each record, in order, and says whether it is needed."""
 
 
 class RowError(Exception):

@@ -14,6 +14,7 @@ from runner.data.files.records import (
     Record,
     Records,
     RowError,
+    Wanted,
     find_column,
     normalize_name,
 )
@@ -41,11 +42,13 @@ def read_rows(
     every_field: bool = False,
     kind: RowKind = "answers",
     note: Note = warn_once,
+    wanted: Wanted | None = None,
 ) -> Iterator[Row | BadRow]:
     """Yields a `Row` for each usable record of a data source, and a `BadRow` for each other one.
 
     A problem with a whole file raises `UserError`. The fields in `ignore` are treated as absent.
     With `every_field`, `Row.fields` also has the Parquet and Arrow columns that no format uses.
+    Records that are not `wanted` are skipped, and are not checked.
     """
     user_columns = list((source.columns or {}).values())
     if group_by:
@@ -53,7 +56,7 @@ def read_rows(
     names = known_names(kind) | set(map(normalize_name, user_columns))
     ignored = set(map(normalize_name, ignore))
     for path, records in read_files(source, names, every_field, note, extra_columns=ROW_FLAGS):
-        yield from _file_rows(source, path, records, group_by, ignored, kind)
+        yield from _file_rows(source, path, records, group_by, ignored, kind, wanted)
 
 
 def _file_rows(
@@ -63,6 +66,7 @@ def _file_rows(
     group_by: str | None,
     ignored: set[str],
     kind: RowKind,
+    wanted: Wanted | None,
 ) -> Iterator[Row | BadRow]:
     """Yields one file's rows, detecting its data format at the first row that has named fields."""
     columns = _user_columns(source, kind)
@@ -75,6 +79,8 @@ def _file_rows(
         return _layout(format, visible_keys, columns, group_by, kind, is_arrow(source, path))
 
     for record in chain(head, records):
+        if wanted and not wanted():
+            continue
         if isinstance(record, BadRow):
             yield record
             continue
