@@ -105,7 +105,7 @@ def test_each_rows_loss_is_that_of_plain_transformers(train, cli, basics):
         expected.append([loss * tokens, tokens])
     stored = run.row_scores.rows["eval_loss"]
     assert sum(sorted(stored), []) == pytest.approx(sum(sorted(expected), []), rel=1e-4)  # noqa: RUF017
-    assert run.summary.intervals["eval_loss"] == interval(LOSS, stored)
+    assert run.summary.intervals["eval_loss"] == interval(LOSS, stored, run.row_scores.groups[""])
     # Rows pair up by their content, wherever they stand in a file, and on any number of ranks.
     tiny.write_rows("reversed.jsonl", tiny.CONVERSATIONS[::-1])
     other = train(
