@@ -18,11 +18,13 @@ from runner.config.scores import PREFERENCE_ACCURACY, TEXT_METRICS, Entry
 from runner.runs.summary import Rows, RowScores, Summary
 from runner.scoring import macro_f1
 from runner.scoring.metrics import Metric, metric_named
+from runner.system.console import count
 
 SIGNIFICANT = 0.05
 Interval = tuple[float, float]
 
 _BOUNDED = (*TEXT_METRICS, "band_coverage", PREFERENCE_ACCURACY)
+_FEWEST_GROUPS_FOR_SHARE = 5
 _PERMUTATIONS = 9999
 # The paired test merges more groups than this, which keeps it exact and costs hardly any power.
 _MOST_GROUPS_SWAPPED = 200
@@ -103,10 +105,6 @@ def _jackknife_error(left_out: np.ndarray) -> float:
     return math.sqrt((len(left_out) - 1) * left_out.var())
 
 
-def _ratios_left_out(sums: np.ndarray) -> np.ndarray:
-    return _ratio(sums.sum(0) - sums)
-
-
 def _wilson(share: float, size: float, level: float) -> Interval:
     """Returns Wilson's interval for a share of `size` rows. scipy's takes only whole numbers."""
     z = _normal_quantile(level)
@@ -128,35 +126,42 @@ def _equivalent_rows(share: float, margin: float, level: float) -> float:
     return share * (1 - share) * (_normal_quantile(level) / margin) ** 2
 
 
-def _bounded_interval(rows: np.ndarray, groups: np.ndarray, level: float) -> Interval:
-    """Returns the interval of a mean of scores from 0 to 1, as Korn and Graubard do for surveys.
+def _margins(sums: np.ndarray, level: float) -> tuple[float, float]:
+    """Returns how far below and above a ratio of sums its interval reaches.
 
-    It is Wilson's interval for the number of rows that gives the jackknife's margin of error.
+    Both are Student's t times the jackknife's standard error. A sample that lacks the rare rows of
+    a long tail is both off the mark and too sure of itself, so the tail's side is made wider.
     """
-    sums = _sums_by_group(rows, groups)
-    mean = float(_ratio(sums.sum(0)))
-    margin = _t_quantile(level, sums[:, 1]) * _jackknife_error(_ratios_left_out(sums))
-    # At worst, each group is right or wrong as a whole.
-    size = max(_equivalent_rows(mean, margin, level), _effective_count(sums[:, 1]))
-    if np.isin(_ratio(rows), (0, 1)).all():
-        size = min(size, len(rows))
-    return _wilson(mean, size, level)
-
-
-def _unbounded_interval(rows: np.ndarray, groups: np.ndarray, level: float) -> Interval:
-    """Returns Student's interval of a ratio of sums, widened on the side of the longer tail."""
-    sums = _sums_by_group(rows, groups)
-    mean = float(_ratio(sums.sum(0)))
-    left_out = _ratios_left_out(sums)
+    left_out = _ratio(sums.sum(0) - sums)
     error = _jackknife_error(left_out)
+    if error < 1e-12:
+        return 0, 0
     t = _t_quantile(level, sums[:, 1])
     influence = left_out.mean() - left_out
-    skewness = (influence**3).sum() / (influence**2).sum() ** 1.5 if error > 1e-12 else 0
-    # This is the first term of the Cornish-Fisher expansion of the t statistic (Johnson, 1978).
-    shift = float(skewness) * (2 * _normal_quantile(level) ** 2 + 1) / 6
-    low = mean - error * (t - min(shift, 0))
-    high = mean + error * (t + max(shift, 0))
-    return (max(0, low) if rows[:, 0].min() >= 0 else low), high
+    skewness = float((influence**3).sum() / (influence**2).sum() ** 1.5)
+    # This is the skewness term in the t statistic's Cornish-Fisher expansion (Johnson, 1978). It is
+    # doubled, since a small sample understates the skewness.
+    shift = 2 * skewness * (2 * _normal_quantile(level) ** 2 + 1) / 6
+    return error * (t - min(shift, 0)), error * (t + max(shift, 0))
+
+
+def _bounded_interval(sums: np.ndarray, level: float) -> Interval:
+    """Returns the interval of a mean of scores from 0 to 1, as Korn and Graubard do for surveys.
+
+    Each end is that of Wilson's interval for the number of rows that gives the same margin. For
+    independent rows that are right or wrong, this is Wilson's interval itself.
+    """
+    mean = float(_ratio(sums.sum(0)))
+    fewest = _effective_count(sums[:, 1])  # At worst, each group is right or wrong as a whole.
+    below, above = (_equivalent_rows(mean, margin, level) for margin in _margins(sums, level))
+    return _wilson(mean, max(below, fewest), level)[0], _wilson(mean, max(above, fewest), level)[1]
+
+
+def _unbounded_interval(sums: np.ndarray, level: float) -> Interval:
+    mean = float(_ratio(sums.sum(0)))
+    below, above = _margins(sums, level)
+    floor = 0 if sums[:, 0].min() >= 0 else -math.inf
+    return max(floor, mean - below), mean + above
 
 
 def _macro_f1_interval(rows: np.ndarray, groups: np.ndarray, level: float) -> Interval:
@@ -164,14 +169,18 @@ def _macro_f1_interval(rows: np.ndarray, groups: np.ndarray, level: float) -> In
     value = macro_f1.score(rows)
     left_out = macro_f1.scores_left_out(rows, groups)
     bias = (len(left_out) - 1) * (float(left_out.mean()) - value)
-    centre = min(max(value - bias, 0), 1)
     margin = _t_quantile(level, np.bincount(groups)) * _jackknife_error(left_out)
-    # A mean over labels is about as precise as the labels with the fewest groups allow.
-    per_label = macro_f1.groups_per_label(rows, groups)
-    balanced_size = len(per_label) ** 2 / float((1 / per_label).sum())
-    size = _equivalent_rows(value, margin, level) or balanced_size
-    low, high = _wilson(centre, size, level)
+    size = _equivalent_rows(value, margin, level)
+    if not size:  # Each label weighs the same, so those with few rows limit the precision.
+        per_label = macro_f1.groups_per_label(rows, groups).clip(min=1)
+        size = len(per_label) ** 2 / float((1 / per_label).sum())
+    low, high = _wilson(min(max(value - bias, 0), 1), size, level)
     return min(low, value), max(high, value)
+
+
+def _is_share(rows: np.ndarray) -> bool:
+    """Returns whether each row is simply right or wrong."""
+    return bool(np.isin(rows[:, 0], (0, 1)).all() and (rows[:, 1] == 1).all())
 
 
 def why_no_interval(metric: Metric, rows: ArrayLike, groups: ArrayLike | None = None) -> str | None:
@@ -179,10 +188,12 @@ def why_no_interval(metric: Metric, rows: ArrayLike, groups: ArrayLike | None = 
     (values,), numbers = _counted(metric, [rows], groups)
     if len(values) < 2:
         return "there are too few rows"
-    if numbers.max() == 0:
-        return "the rows are not independent"
     if metric.kind == "macro_f1":
         return macro_f1.why_too_rare(values, numbers)
+    independent = numbers.max() + 1
+    needed = _FEWEST_GROUPS_FOR_SHARE if _is_share(values) else 2
+    if independent < min(needed, len(values)):
+        return f"the rows form only {count(independent, 'independent group')}"
     return None
 
 
@@ -195,12 +206,12 @@ def interval(
     (values,), numbers = _counted(metric, [rows], groups)
     if metric.kind == "macro_f1":
         return _macro_f1_interval(values, numbers, level)
-    is_share = np.isin(values[:, 0], (0, 1)).all() and (values[:, 1] == 1).all()
-    if metric.kind in _BOUNDED or is_share:
+    sums = _sums_by_group(values, numbers)
+    if metric.kind in _BOUNDED or _is_share(values):
         top = 100 if metric.kind == "chrf" else 1
-        low, high = _bounded_interval(values / (top, 1), numbers, level)
+        low, high = _bounded_interval(sums / (top, 1), level)
         return low * top, high * top
-    return _unbounded_interval(values, numbers, level)
+    return _unbounded_interval(sums, level)
 
 
 @dataclass
@@ -262,12 +273,12 @@ def p_value(
 
 def _has_few_large_groups(by_seed: np.ndarray, groups: np.ndarray) -> bool:
     """Returns whether the groups are too few to permute but large, like a series' blocks."""
-    count = groups.max() + 1
-    if count >= _FEWEST_GROUPS_SWAPPED:
+    group_count = groups.max() + 1
+    if group_count >= _FEWEST_GROUPS_SWAPPED:
         return False
     gaps = (_ratio(by_seed[:, 0]) - _ratio(by_seed[:, 1])).mean(0).round(9)
     return all(
-        len(np.unique(gaps[groups == group])) >= _VALUES_FOR_NORMAL_MEAN for group in range(count)
+        len(np.unique(gaps[groups == group])) >= _VALUES_FOR_NORMAL_MEAN for group in range(group_count)
     )
 
 
@@ -288,10 +299,10 @@ def _permutation_test(metric: Metric, by_seed: np.ndarray, groups: np.ndarray) -
 
     # Swapping a group on which the models agree changes nothing, so it does not count as one.
     differs = np.bincount(groups, (by_seed[:, 0] != by_seed[:, 1]).any((0, 2))) > 0
-    count = min(int(differs.sum()), _MOST_GROUPS_SWAPPED)
-    if count < 2:
+    group_count = min(int(differs.sum()), _MOST_GROUPS_SWAPPED)
+    if group_count < 2:
         return 1.0
-    groups = (differs.cumsum() % count)[groups]
+    groups = (differs.cumsum() % group_count)[groups]
     statistic: Callable[[np.ndarray], np.ndarray]
     if metric.kind == "macro_f1":
         sums = [macro_f1.paired_counts(pair, groups) for pair in by_seed]
@@ -311,7 +322,7 @@ def _permutation_test(metric: Metric, by_seed: np.ndarray, groups: np.ndarray) -
 
     width = max(len(middle) for middle, _ in halves)
     result = permutation_test(
-        [np.ones(count)],
+        [np.ones(group_count)],
         gap,
         permutation_type="samples",
         n_resamples=_PERMUTATIONS,

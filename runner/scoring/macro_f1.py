@@ -65,13 +65,16 @@ def scores_left_out(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def groups_per_label(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Returns the number of groups in which each label is predicted or true."""
-    return np.bincount(_cells(rows, groups)[1])
+    """Returns in how many groups each label is the true one, which is 0 if only predicted."""
+    numbered, size = _numbered(rows)
+    return np.bincount(np.unique(groups * size + numbered[:, 1]) % size, minlength=size)
 
 
 def why_too_rare(rows: np.ndarray, groups: np.ndarray) -> str | None:
-    """Returns how many labels are rare, if they are too many for a confidence interval."""
+    """Returns why the labels have too few rows for a confidence interval, or else None."""
     per_label = groups_per_label(rows, groups)
+    if len(per_label) < 2:
+        return "only one label occurs"
     rare = int((per_label < _FEWEST_GROUPS).sum())
     if rare <= _MOST_RARE_LABELS * len(per_label):
         return None

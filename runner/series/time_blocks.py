@@ -33,4 +33,4 @@ def _block_count(span: int, width: int) -> int:
     so their length grows with their number. The first bound allows for the overlap of the windows,
     and the second for errors that stay high or low for longer than one window.
     """
-    return max(1, int(min(math.sqrt(2 * span / width), math.cbrt(span))))
+    return max(1, int(min(math.sqrt(2 * span / width), span**0.25)))
