@@ -80,6 +80,7 @@ class Result:
         intervals = Intervals.of(self.scored.rows, recipe.scorers, self._grouping)
         uncertainty = {
             "intervals": intervals.bounds,
+            "no_interval_because": intervals.missing,
             "p_values": self.p_values,
         }
         return row | scores | uncertainty

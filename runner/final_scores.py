@@ -84,6 +84,8 @@ def _score(run: Run, recipe: Recipe) -> tuple[Rows, Rows, list[dict[str, Any]]]:
     if not job.sets:
         return {}, {}, []
     result = job.score(of_base=False)
+    if result.calibration:
+        result.calibration.save(run)
     # A sweep's worker scores the base once for all trials that agree in these.
     inputs = [
         run.summary.lineage,
@@ -142,6 +144,7 @@ def _store(run: Run, recipe: Recipe) -> None:
     summary.scores = scores_of(rows, entries) | _losses(summary.scores)
     summary.initial_scores = scores_of(initial, entries) | _losses(summary.initial_scores)
     set_intervals(summary, stored, entries)
+    summary.overlap = sets.overlap_by_set(run, held_out)
     summary.scored_with = _digest(recipe)
     _write_or_remove(run.path / ROW_SCORES, stored.model_dump())
     _write_or_remove(run.path / PREDICTIONS, answers)

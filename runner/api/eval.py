@@ -58,6 +58,8 @@ class Scores:
     """
     predictions: list[dict[str, Any]] = field(repr=False)
     """Each row's fields with the model's `prediction`. It is empty if no answer was generated."""
+    no_interval_because: dict[str, str] = field(default_factory=dict)
+    """The reason for each score that has no interval."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -98,6 +100,7 @@ def _scores_of(result: "Result", row: dict[str, Any]) -> Scores:
         examples=row["examples"],
         scores={name: value for name, value in row.items() if name not in _FIELDS_BESIDE_SCORES},
         intervals=row["intervals"],
+        no_interval_because=row["no_interval_because"],
         p_values=row["p_values"],
         predictions=[
             prediction.fields | {"prediction": prediction.answer}

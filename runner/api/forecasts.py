@@ -30,9 +30,6 @@ from runner.series.reader import read_series
 from runner.series.timeline import NumberSeries
 from runner.system.console import count, log
 
-# An 80% band that held a smaller share of the held-out values gets a warning.
-_LEAST_COVERAGE = 0.7
-
 
 @dataclass(frozen=True)
 class Backtest:
@@ -178,15 +175,7 @@ def _count_trained_values(run: Run, windows_by_series: list[list[Window]]) -> li
 
 
 def _warn_of_weak_scores(scores: dict[str, float]) -> None:
-    """Warns if a run's 80% prediction interval was too narrow, or a naive baseline beat the run.
-
-    Both are judged by `scores`, the run's scores on its held-out values.
-    """
-    coverage = scores.get("band_coverage", 1)
-    if coverage < _LEAST_COVERAGE:
-        log.warning(
-            f"The 80% band is too narrow: it held {coverage:.0%} of the run's held-out values."
-        )
+    """Warns if a naive baseline beat the run, by `scores` on the run's held-out values."""
     rules = {"last_value_error": "the last value", "seasonal_error": "the last season"}
     best = min(rules, key=lambda name: scores.get(name, math.inf))
     error = scores.get(FORECAST_ERROR, 0)
@@ -197,22 +186,30 @@ def _warn_of_weak_scores(scores: dict[str, float]) -> None:
         )
 
 
-def _predict(run: Run, pasts: list[Any], horizon: int, samples: int, seed: int) -> np.ndarray:
-    """Loads the run's model, and forecasts `horizon` values after each series history in `pasts`.
+def _predict(
+    run: Run, pasts: list[Any], backtested: list[Window], horizon: int, samples: int, seed: int
+) -> np.ndarray:
+    """Forecasts `horizon` values after each series in `pasts`, and then for each backtested window.
 
-    Each value is given as the low end of its 80% prediction interval, its median and the high end.
+    Each value is given as the low end of its calibrated 80% band, its median and the high end.
     """
     import runner.system.preload  # noqa: F401
     from runner.model import runtime
     from runner.model.loader import load_trained
+    from runner.scoring.forecast_bands import calibration_of
     from runner.series.forecaster import Forecaster
 
     make_loadable(run)
     loaded = load_trained(run)
-    progress_label = run.id if len(pasts) > 1 else ""
+    all_pasts = pasts + [window.past for window in backtested]
+    progress_label = run.id if len(all_pasts) > 1 else ""
     with runtime.configured(loaded.hardware):
+        calibration = calibration_of(run, loaded)
         forecaster = Forecaster(loaded, run.recipe.data.series, samples, seed)
-        return forecaster.forecast(pasts, horizon, progress_label)
+        quantiles = forecaster.forecast(all_pasts, horizon, progress_label)
+    future = calibration.apply(quantiles[: len(pasts)])
+    tested = calibration.apply_for_scoring(backtested, quantiles[len(pasts) :])
+    return np.concatenate([future, tested])
 
 
 def _forecast_of(series: NumberSeries, quantiles: np.ndarray) -> Forecast:
@@ -264,8 +261,8 @@ def _forecast_all(
     trained_counts = _count_trained_values(run, windows_by_series) if windows_by_series else []
     _warn_of_weak_scores(run.summary.scores)
     pasts: list[Any] = [series.values for series in all_series]
-    pasts += [window.past for windows in windows_by_series for window in windows]
-    quantiles = _predict(run, pasts, horizon, samples, seed)
+    all_windows = [window for windows in windows_by_series for window in windows]
+    quantiles = _predict(run, pasts, all_windows, horizon, samples, seed)
     boundaries = np.cumsum([len(all_series), *map(len, windows_by_series)])
     future, *backtested = np.split(quantiles, boundaries)
     forecasts = list(map(_forecast_of, all_series, future))

@@ -33,6 +33,7 @@ ROW_SCORES = "row_scores.json"
 PREDICTIONS = "predictions.json"
 CHOICES = "choices.json"
 TRAINED_WINDOWS = "trained_windows.json"
+BAND_CALIBRATION = "band_calibration.json"
 _LIVE_STEP = ".step"
 _HOW_TO_RESTORE = "The command that trained the run writes it again."
 _SAFE_ID = re.compile(r"[\w-]+")

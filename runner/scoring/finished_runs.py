@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 from safetensors.torch import load_file
 
 from runner.config.schema import Hardware, Recipe
@@ -16,11 +17,14 @@ from runner.runs.cache import cache_of
 from runner.runs.checkpoints import WEIGHTS
 from runner.runs.folder import Run
 from runner.runs.summary import Rows
+from runner.scoring.forecast_bands import calibration_of
 from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.metrics import Prediction
 from runner.scoring.predictions import in_digest_order
 from runner.scoring.reference import REFERENCE_FOLDER, ReferenceModel, Sums
 from runner.scoring.scorer import Scorer, objective_for
+from runner.series.backtests import score_forecast_windows
+from runner.series.calibration import BandCalibration
 
 
 @dataclass
@@ -34,6 +38,8 @@ class Scored:
     """The answers generated for the rows of `data.eval` or `data.holdout`, in file order."""
     by_place: dict[int, Prediction] = field(default_factory=dict)
     """The answers in `predictions`, keyed by each row's index in the stored per-row scores."""
+    calibration: BandCalibration | None = None
+    """The calibration of the forecast band, if the rows that the run held out were forecast."""
 
 
 def load_reference(run: Run, hardware: Hardware) -> LoadedModel:
@@ -176,7 +182,28 @@ class ScoringJob:
             held_out.score_names, wants_predictions=wants_predictions, answer_cache=answer_cache
         )
         scored.rows |= scores.rows
+        if scores.forecasts is not None:
+            self._add_calibrated_forecasts(held_out, scores.forecasts, loaded, of_base, scored)
         if is_main and scores.predictions:
             scored.predictions = scores.predictions
             scored.by_place = in_digest_order(held_out, scores.predictions)
             scored.examples = scored.examples or len(scores.predictions)
+
+    def _add_calibrated_forecasts(
+        self,
+        held_out: HeldOutSet,
+        forecasts: np.ndarray,
+        loaded: LoadedModel,
+        of_base: bool,
+        scored: Scored,
+    ) -> None:
+        """Scores the forecasts again with the band that `forecast` gives, which is calibrated."""
+        windows = held_out.windows
+        if held_out.is_main and held_out.digest == self.run.row_scores.sets.get(""):
+            calibration = scored.calibration = BandCalibration.of(windows, forecasts)
+        elif of_base:  # A base has no held-out values of its own, so each set calibrates itself.
+            calibration = BandCalibration.of(windows, forecasts)
+        else:
+            calibration = scored.calibration or calibration_of(self.run, loaded)
+        rows = score_forecast_windows(windows, calibration.apply_for_scoring(windows, forecasts))
+        scored.rows |= {held_out.prefix + name: values for name, values in rows.items()}

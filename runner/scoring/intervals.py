@@ -84,7 +84,7 @@ def _sums_by_group(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
     return np.stack([np.bincount(groups, column) for column in rows.T], 1)
 
 
-def _effective_count(weights: np.ndarray) -> float:
+def effective_count(weights: np.ndarray) -> float:
     """Returns the number of equal weights whose mean is as precise as one with these (Kish's)."""
     return float(weights.sum() ** 2 / (weights**2).sum())
 
@@ -93,16 +93,32 @@ def _normal_quantile(level: float) -> float:
     return NormalDist().inv_cdf((1 + level) / 2)
 
 
+def _degrees_of_freedom(weights: np.ndarray) -> float:
+    """Returns Student's degrees of freedom, which are few if a few groups weigh the most."""
+    return max(1, effective_count(weights) - 1)
+
+
 def _t_quantile(level: float, weights: np.ndarray) -> float:
-    """Returns Student's t for groups of these weights, of which a few heavy ones count as few."""
     from scipy.special import stdtrit
 
-    return float(stdtrit(max(1, _effective_count(weights) - 1), (1 + level) / 2))
+    return float(stdtrit(_degrees_of_freedom(weights), (1 + level) / 2))
 
 
-def _jackknife_error(left_out: np.ndarray) -> float:
+def jackknife_error(left_out: np.ndarray) -> float:
     """Returns a score's standard error, from the scores with each group left out in turn."""
     return math.sqrt((len(left_out) - 1) * left_out.var())
+
+
+def scores_left_out(metric: Metric, rows: ArrayLike, groups: np.ndarray) -> np.ndarray:
+    """Returns the score with each group left out in turn. The groups are numbered from 0."""
+    values = np.asarray(rows, float)
+    if metric.kind == "macro_f1":
+        return macro_f1.scores_left_out(values, groups)
+    return _ratios_left_out(_sums_by_group(values, groups))
+
+
+def _ratios_left_out(sums: np.ndarray) -> np.ndarray:
+    return _ratio(sums.sum(0) - sums)
 
 
 def _wilson(share: float, size: float, level: float) -> Interval:
@@ -132,8 +148,8 @@ def _margins(sums: np.ndarray, level: float) -> tuple[float, float]:
     Both are Student's t times the jackknife's standard error. A sample that lacks the rare rows of
     a long tail is both off the mark and too sure of itself, so the tail's side is made wider.
     """
-    left_out = _ratio(sums.sum(0) - sums)
-    error = _jackknife_error(left_out)
+    left_out = _ratios_left_out(sums)
+    error = jackknife_error(left_out)
     if error < 1e-12:
         return 0, 0
     t = _t_quantile(level, sums[:, 1])
@@ -152,7 +168,7 @@ def _bounded_interval(sums: np.ndarray, level: float) -> Interval:
     independent rows that are right or wrong, this is Wilson's interval itself.
     """
     mean = float(_ratio(sums.sum(0)))
-    fewest = _effective_count(sums[:, 1])  # At worst, each group is right or wrong as a whole.
+    fewest = effective_count(sums[:, 1])  # At worst, each group is right or wrong as a whole.
     below, above = (_equivalent_rows(mean, margin, level) for margin in _margins(sums, level))
     return _wilson(mean, max(below, fewest), level)[0], _wilson(mean, max(above, fewest), level)[1]
 
@@ -169,7 +185,7 @@ def _macro_f1_interval(rows: np.ndarray, groups: np.ndarray, level: float) -> In
     value = macro_f1.score(rows)
     left_out = macro_f1.scores_left_out(rows, groups)
     bias = (len(left_out) - 1) * (float(left_out.mean()) - value)
-    margin = _t_quantile(level, np.bincount(groups)) * _jackknife_error(left_out)
+    margin = _t_quantile(level, np.bincount(groups)) * jackknife_error(left_out)
     size = _equivalent_rows(value, margin, level)
     if not size:  # Each label weighs the same, so those with few rows limit the precision.
         per_label = macro_f1.groups_per_label(rows, groups).clip(min=1)
@@ -235,10 +251,6 @@ class Intervals:
         return result
 
 
-def intervals_of(rows: Rows, entries: Sequence[Entry]) -> dict[str, Interval]:
-    return Intervals.of(rows, entries, RowScores()).bounds
-
-
 def set_intervals(summary: Summary, stored: RowScores, entries: Sequence[Entry]) -> None:
     """Puts the intervals of a run's scores, before and after training, into its summary."""
     after = Intervals.of(stored.rows, entries, stored)
@@ -267,7 +279,7 @@ def p_value(
         return 1.0
     by_seed = values.reshape(len(pairs), 2, -1, 2)
     if metric.kind != "macro_f1" and _has_few_large_groups(by_seed, numbers):
-        return _t_test(by_seed, numbers)
+        return _t_test(metric, by_seed, numbers)
     return _permutation_test(metric, by_seed, numbers)
 
 
@@ -278,19 +290,21 @@ def _has_few_large_groups(by_seed: np.ndarray, groups: np.ndarray) -> bool:
         return False
     gaps = (_ratio(by_seed[:, 0]) - _ratio(by_seed[:, 1])).mean(0).round(9)
     return all(
-        len(np.unique(gaps[groups == group])) >= _VALUES_FOR_NORMAL_MEAN for group in range(group_count)
+        len(np.unique(gaps[groups == group])) >= _VALUES_FOR_NORMAL_MEAN
+        for group in range(group_count)
     )
 
 
-def _t_test(by_seed: np.ndarray, groups: np.ndarray) -> float:
+def _t_test(metric: Metric, by_seed: np.ndarray, groups: np.ndarray) -> float:
     """Returns the p-value of the paired t-test, with the jackknife's standard error over groups."""
     from scipy.special import stdtr
 
-    sums = np.array([[_sums_by_group(rows, groups) for rows in pair] for pair in by_seed])
-    ours, theirs = _ratio(sums.sum(2)).mean(0)
-    left_out = _ratio(sums.sum(2, keepdims=True) - sums).mean(0)
-    error = max(_jackknife_error(left_out[0] - left_out[1]), 1e-12)
-    degrees = max(1, _effective_count(sums[..., 1].sum((0, 1))) - 1)
+    ours, theirs = _ratio(by_seed.sum(2)).mean(0)
+    left_out = np.mean(
+        [[scores_left_out(metric, rows, groups) for rows in pair] for pair in by_seed], 0
+    )
+    error = max(jackknife_error(left_out[0] - left_out[1]), 1e-12)
+    degrees = _degrees_of_freedom(np.bincount(groups, by_seed[..., 1].sum((0, 1))))
     return float(2 * stdtr(degrees, -abs(ours - theirs) / error))
 
 

@@ -6,15 +6,17 @@ would have held 80% of the held-out values.
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+from pydantic import BaseModel, FiniteFloat
 
 from runner.data.rows.row import Window
+from runner.runs import storage
+from runner.runs.folder import BAND_CALIBRATION, Run
 from runner.series.backtests import QUANTILES
 
-MOST_WINDOWS = 500
+_MOST_WINDOWS = 500
 _LEVEL = QUANTILES[-1] - QUANTILES[0]
 # A value is recognised by itself and the ones before it, so that it is found again in any file.
 _VALUES_IN_KEY = 12
@@ -28,20 +30,17 @@ def _value_keys(window: Window, horizon: int) -> list[int]:
     return [int.from_bytes(digest[:6]) for digest in digests]
 
 
-@dataclass(frozen=True)
-class BandCalibration:
+class BandCalibration(BaseModel):
     """How far held-out values lay from their forecasts. Without any, bands stay as they are."""
 
-    distances: list[float] = field(default_factory=list)
-    """Each value's distance from the median, as a multiple of the band's reach on that side."""
-    keys: list[int] = field(default_factory=list)
-    """A hash of the value that each distance belongs to."""
+    distances: list[tuple[int, FiniteFloat]] = []
+    """A hash of each value, and its distance from the median in multiples of the band's reach."""
 
     @classmethod
     def of(cls, windows: Sequence[Window], forecasts: np.ndarray) -> Self:
         """Measures uncalibrated `forecasts`, of shape (windows, steps, quantiles)."""
-        windows = windows[:MOST_WINDOWS]
-        low, median, high = np.moveaxis(forecasts[:MOST_WINDOWS], -1, 0)
+        windows = windows[:_MOST_WINDOWS]
+        low, median, high = np.moveaxis(forecasts[:_MOST_WINDOWS], -1, 0)
         horizon = median.shape[1]
         truth = np.array([window.values[window.start :][:horizon] for window in windows])
         keys = np.array([_value_keys(window, horizon) for window in windows])
@@ -49,18 +48,26 @@ class BandCalibration:
             distances = (truth - median) / (np.where(truth > median, high, low) - median)
         # This leaves out missing values, and bands without width, which no factor would change.
         usable = np.isfinite(distances)
-        return cls(np.abs(distances[usable]).round(6).tolist(), keys[usable].tolist())
+        return cls(
+            distances=list(
+                zip(keys[usable].tolist(), np.abs(distances[usable]).tolist(), strict=True)
+            )
+        )
+
+    def save(self, run: Run) -> None:
+        storage.write_text(run.path / BAND_CALIBRATION, self.model_dump_json())
 
     def apply(self, forecasts: np.ndarray) -> np.ndarray:
         """Returns forecasts of unknown values with calibrated bands."""
-        return _scaled(forecasts, _factor(np.array(self.distances)))
+        _, distances = np.reshape(self.distances, (-1, 2)).T
+        return _scaled(forecasts, _factor(distances))
 
     def apply_for_scoring(self, windows: Sequence[Window], forecasts: np.ndarray) -> np.ndarray:
         """Returns the windows' forecasts, each calibrated without the values that it forecasts.
 
         A band's coverage is thus never measured on a value that the band was calibrated on.
         """
-        distances, keys = np.array(self.distances), np.array(self.keys)
+        keys, distances = np.reshape(self.distances, (-1, 2)).T
         horizon = forecasts.shape[1]
         others = (~np.isin(keys, _value_keys(window, horizon)) for window in windows)
         factors = [_factor(distances[is_other]) for is_other in others]
@@ -71,6 +78,6 @@ def _factor(distances: np.ndarray) -> float:
     return float(np.quantile(distances, _LEVEL)) if distances.size else 1
 
 
-def _scaled(forecasts: np.ndarray, factor: Any) -> np.ndarray:
+def _scaled(forecasts: np.ndarray, factor: float | np.ndarray) -> np.ndarray:
     median = forecasts[..., 1:2]
     return median + factor * (forecasts - median)

@@ -103,7 +103,7 @@ CLASSES = {
     "PreviewRow": ("source input_ids labels rejected as_json spans trained_tokens"),
     "Report": ("path runs verdict notes as_json"),
     "ScoreDiff": ("values intervals p_value verdict"),
-    "Scores": ("id name examples scores intervals p_values predictions"),
+    "Scores": ("id name examples scores intervals p_values predictions no_interval_because"),
     "Sweep": ("winner runs trials verdict folder has_failures ranking as_json report"),
     "Training": ("recipe run sweep"),
 }

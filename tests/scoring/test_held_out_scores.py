@@ -423,3 +423,35 @@ def test_the_base_answers_rows_that_fit_only_with_the_added_tokens(train):
     )
     assert "exact_match" in run.summary.initial_scores
     assert len(list(Path("outputs/.cache/tokens").glob("[!.]*"))) == 1
+
+
+def test_copies_count_once_in_the_summary_and_in_eval(task, cli):
+    header, *lines = Path("test.csv").read_text().splitlines()
+    Path("copies.csv").write_text("\n".join([header, *lines * 5]))
+    keys = ["train.max_steps=5", "metrics=[exact_match,macro_f1]", "data.eval=copies.csv"]
+    trained = cli(*task, *keys)
+    (run,) = list_runs(Path("outputs"))
+    _, copied = cli("eval", run.id, "--json").json
+    _, plain = cli("eval", run.id, "data.eval=test.csv", "--json").json
+    for name in ("eval_loss", "exact_match"):
+        expected = pytest.approx(plain["intervals"][name], abs=1e-4)
+        assert list(run.summary.intervals[name]) == expected
+        assert copied["intervals"][name] == expected
+
+    reason = run.summary.no_interval_because["macro_f1"]
+    assert reason == copied["no_interval_because"]["macro_f1"]
+    assert reason in " ".join((trained.out + trained.err).split())
+    assert reason in cli("eval", run.id).out
+    assert reason in (run.model_dir / "README.md").read_text()
+
+
+def test_a_metric_on_a_set_with_plain_text_has_the_groups_of_the_answered_rows(basics):
+    chats = [{"prompt": f"question {number % 6}", "completion": "yes"} for number in range(12)]
+    tiny.write_rows("chats.jsonl", chats)
+    tiny.write_rows("texts.jsonl", tiny.TEXTS)
+    keys = ["data.train=chats.jsonl", "data.eval=[texts.jsonl,chats.jsonl]", "data.template=chatml"]
+    run = runner.run(None, [*basics, *keys, "train.max_steps=1", "metrics=[exact_match]"])
+    stored = run.row_scores
+    assert sorted(stored.groups_of("exact_match")) == sorted([*range(6)] * 2)
+    assert len(stored.groups_of("eval_loss")) == 12 + len(tiny.TEXTS)
+    assert "exact_match" in run.summary.intervals

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import runner
 from runner.model.loader import load_trained
-from runner.runs.folder import TRAINED_WINDOWS, Run
+from runner.runs.folder import BAND_CALIBRATION, TRAINED_WINDOWS, Run
 from runner.series.codec import SeriesCodec
 from runner.series.forecaster import Forecaster
 
@@ -121,18 +121,66 @@ def test_the_scores_are_those_of_the_commands_forecasts(cli, learnt):
         "forecast_error": np.abs(truth - median).mean(),
         "last_value_error": np.abs(truth - VALUES[179:194, None]).mean(),
         "seasonal_error": np.abs(truth - [VALUES[start - 6 : start] for start in starts]).mean(),
-        "band_coverage": ((low <= truth) & (truth <= high)).mean(),
     }
+    # These bands are calibrated on these very values, unlike the ones that the run is scored on.
+    assert 0.79 < ((low <= truth) & (truth <= high)).mean() < 0.85
     assert {name: learnt.summary.scores[name] for name in expected} == pytest.approx(expected)
     assert expected["forecast_error"] < expected["last_value_error"] / 4
-    assert expected["band_coverage"] > 0.6
+    expected["band_coverage"] = learnt.summary.scores["band_coverage"]
     (evaluated,) = cli("eval", learnt.path, "--json").json
     assert {name: evaluated[name] for name in expected} == pytest.approx(expected)
     flags = ["--backtest=15", "--every=1", "--samples=8", "--json"]
     (tested,) = cli("forecast", learnt.path, write("a.csv"), *flags).json
     assert tested["mean_absolute_error"] == pytest.approx(expected["forecast_error"])
+    assert tested["band_coverage"] == pytest.approx(expected["band_coverage"])
     assert cli("report", learnt.path, "--out=page.html").status == 0
     assert "seasonal" in Path("page.html").read_text()
+
+
+def test_the_band_holds_four_fifths_of_values_that_came_after_the_run(cli, learnt):
+    later = 100 + 20 * np.sin(np.arange(612) * np.pi / 3)
+    file = write("later.csv", (later + np.random.default_rng(1).normal(0, 2, 612)).round(2))
+    (tested,) = cli("forecast", learnt.path, file, "--backtest=100", "--samples=8", "--json").json
+    assert 0.7 <= tested["band_coverage"] <= 0.9
+    keys = [f"data.eval={file}", "data.series.stride=6"]
+    (evaluated,) = cli("eval", learnt.path, *keys, "--json").json
+    assert evaluated["band_coverage"] == pytest.approx(tested["band_coverage"])
+    low, high = evaluated["intervals"]["band_coverage"]
+    assert low < evaluated["band_coverage"] < high
+
+
+@pytest.mark.parametrize("content", [None, "[1", '{"distances": [[1, "a"]]}'])
+def test_a_run_without_a_calibration_gets_one_with_its_first_forecast(cli, learnt, content):
+    run = shutil.copytree(learnt.path, Path("outputs", "a", learnt.path.name))
+    (expected,) = cli("forecast", run, write("a.csv"), "--json").json
+    (run / BAND_CALIBRATION).unlink()
+    if content:
+        (run / BAND_CALIBRATION).write_text(content)
+    first, second = (cli("forecast", run, "a.csv", "--json") for _ in range(2))
+    assert ("Calibrating" in first.err, "Calibrating" in second.err) == (True, False)
+    assert first.json == second.json
+    assert first.json[0]["high"] == pytest.approx(expected["high"])
+
+
+def test_a_band_that_cannot_be_calibrated_is_said_to_be_so(cli):
+    settings = [*SMALL, f"data.train={write('a.csv')}", "train.max_steps=1", "metrics=[]"]
+    whole = runner.run("timeseries_scratch", [*settings, "data.holdout=0"])
+    changed = runner.run("timeseries_scratch", settings)
+    write("a.csv", VALUES[1:])
+    for run, cause in ((whole, "held no values out"), (changed, "has changed")):
+        answer = cli("forecast", run.path, "a.csv", "--samples=1")
+        assert (answer.status, "not calibrated" in answer.err, cause in answer.err) == (
+            0,
+            True,
+            True,
+        )
+
+
+def test_overlapping_windows_count_as_one_observation(learnt):
+    stored, summary = learnt.row_scores, learnt.summary
+    assert stored.groups_of("forecast_error") == stored.groups_of("eval_loss") == [0] * 15
+    assert not summary.intervals
+    assert summary.no_interval_because["eval_loss"] == "the rows form only 1 independent group"
 
 
 @pytest.mark.parametrize("stored", [True, False])
@@ -155,16 +203,15 @@ def test_a_backtest_counts_the_values_that_were_trained_on(cli, learnt, stored):
 @pytest.mark.parametrize(
     ("scores", "expected"),
     [
-        ((1, 3, 2, 0.8), []),
-        ((1, 3, 2, 0.55), ["held 55%"]),
-        ((2.5, 3, 2, 0.8), ["the last season did better, with 2."]),
-        ((4, 3, 3, 0.5), ["held 50%", "the last value did better, with 3."]),
+        ((1, 3, 2), []),
+        ((2.5, 3, 2), ["the last season did better, with 2."]),
+        ((4, 3, 3), ["the last value did better, with 3."]),
         ((), []),
     ],
 )
 def test_a_forecast_warns_of_the_runs_weak_scores(cli, learnt, scores, expected):
     run = Run(shutil.copytree(learnt.path, Path("outputs", "a", learnt.path.name)))
-    names = ["forecast_error", "last_value_error", "seasonal_error", "band_coverage"]
+    names = ["forecast_error", "last_value_error", "seasonal_error"]
     summary = run.summary
     summary.scores = dict(zip(names, scores, strict=False))
     run.save_summary(summary)
