@@ -12,22 +12,22 @@ from runner.data.rows.row import Row
 
 # Soft hyphens, zero-width spaces and joiners, marks of direction, and byte-order marks.
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u202a-\u202e\u2060\ufeff]")
+_EMPTY_HASHER = hashlib.blake2b(digest_size=8)
 _LARGE_ODD_NUMBER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def text_digest(text: str) -> int:
     """Returns a 64-bit hash of the text."""
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+    hasher = _EMPTY_HASHER.copy()  # This is twice as fast as making a new one.
+    hasher.update(text.encode())
+    return int.from_bytes(hasher.digest(), "little")
 
 
 def row_content(row: Row) -> str:
     """Returns a row's text, or the roles, contents and tool calls of its turns as one string."""
     if row.messages is None:
         return row.text or ""
-    messages = row.messages
-    if row.rejected:
-        messages = messages + (row.rejected.messages or [])
-    return "\0".join([f"{m['role']}\0{m['content']}\0{m.get('tool_calls', '')}" for m in messages])
+    return "\0".join([f"{m['role']}\0{m['content']}\0{m.get('tool_calls', '')}" for m in row.turns])
 
 
 def _wording_digest(text: str) -> int:
@@ -68,7 +68,9 @@ def wording_digests(row: Row) -> tuple[int, int, int]:
         questions = (turn["content"] for turn in row.messages if turn["role"] == "user")
         opening = _wording_digest(next(questions, turns[0]))
     last = row.messages[-1]
-    answer = f"{last['content']}{last.get('tool_calls', '')}"
+    answer = last["content"]
+    if "tool_calls" in last:
+        answer += str(last["tool_calls"])
     digest = _label_digest if len(answer) < 100 else _wording_digest
     return opening, prompt, digest(answer)
 

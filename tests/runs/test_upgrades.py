@@ -199,6 +199,28 @@ def test_a_stored_card_takes_new_scores_and_does_not_pass_for_edited(project, cl
     assert str(open_run(REFINED).model_dir) in [item["path"] for item in freed]
 
 
+def test_a_stage_of_revision_2_keeps_its_id_and_its_split(here, cli):
+    shutil.copytree(FIXTURES / "revision_2", here, dirs_exist_ok=True)
+    base, stage = open_run("r4194c7967d57"), open_run("rded23ffe85a3")
+    data = stage.recipe.data
+    assert (data.split_by, data.max_held_out, stage.recipe.train.eval_every) == ("row", None, 100)
+    assert cli(f"recipe={base.path}", "--json").json["id"] == base.id
+    scored = cli("eval", base.id, "--json").json[-1]
+    assert scored["eval_loss"] == pytest.approx(base.summary.eval_loss, abs=1e-5)
+
+    to_continue, _ = offered(cli("recipe=refined", "--json"))
+    summary = cli(*to_continue).json
+    assert (summary["id"], summary["resumed_from"]) == (stage.id, 3)
+    unbroken = json.loads(Path("unbroken.json").read_text())
+    assert tiny.losses(stage) == pytest.approx(unbroken["losses"], abs=1e-4)
+    assert summary["scores"] == pytest.approx(unbroken["scores"], abs=1e-4)
+    assert summary["overlap"] == {"": 3}
+    assert cli(f"recipe={stage.path}", "--json").json == summary
+
+    anew = cli("check", "recipe=refined", f"model.source={base.id}", "--json").json
+    assert anew["prompt_overlap"] == 0
+
+
 def test_a_finished_run_of_30ad813_opens_in_every_command(here, cli):
     shutil.copytree(FIXTURES / "moved_project", here, dirs_exist_ok=True)
     winner, child = open_run("ra96d487f4aae"), open_run("rced1f0692502")

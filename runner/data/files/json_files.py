@@ -34,6 +34,10 @@ _NOT_PADDING = re.compile(f"[^{_PADDING}]")
 def parse_json(text: str) -> Any:
     """Parses JSON text, or raises `RowError` with a phrase such as "is not valid JSON (...)"."""
     try:
+        if text.startswith("{"):  # This saves `decode` its two searches for white space.
+            value, end = _DECODER.raw_decode(text)
+            if end == len(text):
+                return value
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         raise RowError(_describe(error, error.colno)) from None

@@ -139,9 +139,11 @@ def _read_prompt_field(
         if "context" in layout.columns:
             row.unused_fields += (layout.columns["context"],)
         return messages
-    parts = [required_text(value, what), _context(row, fields, layout)]
-    question = {"role": "user", "content": "\n\n".join(filter(str.strip, parts))}
-    row.messages = [*(row.messages or []), question]
+    question = required_text(value, what)
+    context = _context(row, fields, layout)
+    if context.strip():
+        question += f"\n\n{context}"
+    row.messages = [*(row.messages or []), {"role": "user", "content": question}]
     return row.messages
 
 
@@ -165,6 +167,8 @@ def _context(row: Row, fields: dict[str, Any], layout: Layout) -> str:
     """
     if layout.format == "alpaca":
         return optional_text(*layout.field(fields, "input"))
+    if "context" not in layout.columns:
+        return ""
     value, what = layout.field(fields, "context")
     passages = value if type(value) is list else [value]
     if any(isinstance(passage, list | dict) for passage in passages):

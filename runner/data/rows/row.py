@@ -1,6 +1,6 @@
 """Defines `Row`, which every data format is converted to, and `Prompt`, the input to generation."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,8 +14,10 @@ NO_ANSWER = {"role": "assistant", "content": ""}
 """The empty assistant message that ends a row which has only a prompt."""
 
 
-def exceeds_row_limit(texts: Iterable[str]) -> bool:
+def exceeds_row_limit(texts: Sequence[str]) -> bool:
     """Returns whether the texts together are longer than `MAX_ROW_BYTES` in UTF-8."""
+    if 4 * sum(map(len, texts)) <= MAX_ROW_BYTES:  # No character takes more than four bytes.
+        return False
     sizes = (len(text if text.isascii() else text.encode(errors="replace")) for text in texts)
     return sum(sizes) > MAX_ROW_BYTES
 
@@ -71,12 +73,19 @@ class Row:
         return [self, self.rejected] if self.rejected else [self]
 
     @property
+    def turns(self) -> list[Message]:
+        """The row's messages, followed by those of its rejected side if it has one."""
+        messages = self.messages or []
+        return messages + self.rejected.turns if self.rejected else messages
+
+    @property
     def texts(self) -> list[str]:
         """All strings of the row that a chat template could render, for measuring its size."""
         if self.messages is None:
             return [self.text or ""]
-        turns = (turn for side in self.sides for turn in side.messages or [])
-        return [str(value) for turn in turns for value in turn.values()] + [str(self.tools or "")]
+        return [str(value) for turn in self.turns for value in turn.values()] + [
+            str(self.tools or "")
+        ]
 
     @property
     def answers(self) -> list[int]:
@@ -91,7 +100,9 @@ class Row:
     @property
     def is_masked(self) -> bool:
         """Whether the data flags every answer as bad or not to be trained, so none is left."""
-        return any(side.masked_turns and not side.answers for side in self.sides)
+        if self.masked_turns and not self.answers:
+            return True
+        return self.rejected is not None and self.rejected.is_masked
 
 
 @dataclass(frozen=True)
