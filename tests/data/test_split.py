@@ -119,12 +119,13 @@ def test_a_few_large_prompts_are_still_kept_apart(here):
 
 
 def test_groups_and_prompts_both_stay_together_unless_they_connect_everything(here):
-    rows = [row | {"user": (row["n"] + 1) % 4 // 2 + row["n"] // 4 * 2} for row in answers(200)]
-    paired = [row | {"prompt": f"q{row['n'] // 2}"} for row in rows]
-    assert {row["n"] // 4 for row in sides_of(scan_of(paired, group_by="user"))[1]}.isdisjoint(
-        row["n"] // 4 for row in sides_of(scan_of(paired, group_by="user"))[0]
-    )
-    chained = [row | {"user": (row["n"] + 1) // 2} for row in paired]
+    rows = answers(200, lambda n: f"q{n // 2}")
+    paired = [row | {"user": row["n"] // 4 * 2 + row["n"] % 2} for row in rows]
+    trained, held_out = sides_of(scan_of(paired, group_by="user"))
+    assert len(held_out) == 20
+    for field in ("user", "prompt"):
+        assert not values(trained, field) & values(held_out, field)
+    chained = [row | {"user": (row["n"] + 1) // 2} for row in rows]
     scan = scan_of(chained, group_by="user")
     trained, held_out = sides_of(scan)
     assert (len(held_out), values(trained, "user") & values(held_out, "user")) == (20, set())

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-import runner
+from runner import api
 
 from support import tiny
 from support.scans import scan_of, sides_of
@@ -59,6 +59,6 @@ def test_only_the_sample_is_tokenized_and_the_choices_stay_whole(basics):
     tiny.write_rows("rows.jsonl", ROWS)
     tiny.write_rows("test.jsonl", ROWS[:40])
     sampled = ["data.max_rows=2", "data.choices=auto", "data.also_eval.more=test.jsonl"]
-    found = runner.check(None, [*basics, *sampled])
+    found = api.check(None, [*basics, *sampled])
     assert (found.train_examples, found.eval_examples, found.also_eval["more"].rows) == (2, 200, 40)
     assert found.choices == sorted(SHARES)

@@ -217,8 +217,11 @@ def test_a_stage_of_revision_2_keeps_its_id_and_its_split(here, cli):
     assert summary["overlap"] == {"": 3}
     assert cli(f"recipe={stage.path}", "--json").json == summary
 
-    anew = cli("check", "recipe=refined", f"model.source={base.id}", "--json").json
-    assert anew["prompt_overlap"] == 0
+    # The base trained on a copy of every prompt, which its data still shows.
+    anew = cli(
+        "check", "recipe=refined", f"model.source={base.id}", "train.keep_best=false", "--json"
+    )
+    assert (anew.json["train_examples"], anew.json["eval_examples"]) == (12, 0)
 
 
 def test_a_finished_run_of_30ad813_opens_in_every_command(here, cli):

@@ -83,9 +83,10 @@ class Row:
         """All strings of the row that a chat template could render, for measuring its size."""
         if self.messages is None:
             return [self.text or ""]
-        return [str(value) for turn in self.turns for value in turn.values()] + [
-            str(self.tools or "")
-        ]
+        texts = [str(value) for turn in self.turns for value in turn.values()]
+        if self.tools:
+            texts.append(str(self.tools))
+        return texts
 
     @property
     def answers(self) -> list[int]:
