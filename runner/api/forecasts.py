@@ -163,7 +163,7 @@ def _count_trained_values(run: Run, windows_by_series: list[list[Window]]) -> li
         return [None] * len(windows_by_series)
     codec = SeriesCodec(run.recipe.data.series)
     counts = [
-        backtests.count_trained(windows[0].values, windows[0].start, codec, trained)
+        int(backtests.find_trained(windows[0].values, windows[0].start, codec, trained).sum())
         for windows in windows_by_series
     ]
     if total := sum(counts):
@@ -187,29 +187,21 @@ def _warn_of_weak_scores(scores: dict[str, float]) -> None:
 
 
 def _predict(
-    run: Run, pasts: list[Any], backtested: list[Window], horizon: int, samples: int, seed: int
-) -> np.ndarray:
-    """Forecasts `horizon` values after each series in `pasts`, and then for each backtested window.
+    run: Run, windows_by_series: list[list[Window]], horizon: int, samples: int, seed: int
+) -> list[np.ndarray]:
+    """Loads the run's model, and forecasts `horizon` values from each window of each series.
 
     Each value is given as the low end of its calibrated 80% band, its median and the high end.
     """
     import runner.system.preload  # noqa: F401
     from runner.model import runtime
     from runner.model.loader import load_trained
-    from runner.scoring.forecast_bands import calibration_of
-    from runner.series.forecaster import Forecaster
+    from runner.scoring.forecast_bands import CalibratedForecaster
 
     make_loadable(run)
     loaded = load_trained(run)
-    all_pasts = pasts + [window.past for window in backtested]
-    progress_label = run.id if len(all_pasts) > 1 else ""
     with runtime.configured(loaded.hardware):
-        calibration = calibration_of(run, loaded)
-        forecaster = Forecaster(loaded, run.recipe.data.series, samples, seed)
-        quantiles = forecaster.forecast(all_pasts, horizon, progress_label)
-    future = calibration.apply(quantiles[: len(pasts)])
-    tested = calibration.apply_for_scoring(backtested, quantiles[len(pasts) :])
-    return np.concatenate([future, tested])
+        return CalibratedForecaster(run, loaded, samples, seed).forecast(windows_by_series, horizon)
 
 
 def _forecast_of(series: NumberSeries, quantiles: np.ndarray) -> Forecast:
@@ -260,14 +252,14 @@ def _forecast_all(
     """
     trained_counts = _count_trained_values(run, windows_by_series) if windows_by_series else []
     _warn_of_weak_scores(run.summary.scores)
-    pasts: list[Any] = [series.values for series in all_series]
-    all_windows = [window for windows in windows_by_series for window in windows]
-    quantiles = _predict(run, pasts, all_windows, horizon, samples, seed)
-    boundaries = np.cumsum([len(all_series), *map(len, windows_by_series)])
-    future, *backtested = np.split(quantiles, boundaries)
+    starts = [[Window(np.array(series.values), len(series.values))] for series in all_series]
+    for index, windows in enumerate(windows_by_series):
+        starts[index] += windows
+    quantiles = _predict(run, starts, horizon, samples, seed)
+    future = np.array([of_series[0] for of_series in quantiles])
     forecasts = list(map(_forecast_of, all_series, future))
     for index, windows in enumerate(windows_by_series):
-        backtest = _score_backtest(windows, backtested[index], trained_counts[index])
+        backtest = _score_backtest(windows, quantiles[index][1:], trained_counts[index])
         _log_backtest(all_series[index], backtest)
         forecasts[index] = replace(forecasts[index], backtest=backtest)
     return forecasts, future

@@ -197,7 +197,7 @@ class ScoringJob:
         of_base: bool,
         scored: Scored,
     ) -> None:
-        """Scores the forecasts again with the band that `forecast` gives, which is calibrated."""
+        """Scores the forecasts again with their bands calibrated on the run's held-out values."""
         windows = held_out.windows
         if held_out.is_main and held_out.digest == self.run.row_scores.sets.get(""):
             calibration = scored.calibration = BandCalibration.of(windows, forecasts)
@@ -205,5 +205,6 @@ class ScoringJob:
             calibration = BandCalibration.of(windows, forecasts)
         else:
             calibration = scored.calibration or calibration_of(self.run, loaded)
-        rows = score_forecast_windows(windows, calibration.apply_for_scoring(windows, forecasts))
+        calibrated = np.array(list(map(calibration.apply, forecasts, windows)))
+        rows = score_forecast_windows(windows, calibrated)
         scored.rows |= {held_out.prefix + name: values for name, values in rows.items()}

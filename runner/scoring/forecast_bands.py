@@ -1,6 +1,13 @@
-"""Finds the calibration of a run's 80% forecast band, or makes it for a run that has none."""
+"""Finds the values that calibrate a run's 80% forecast band, and forecasts with that band.
 
+They are the values that the run held out, and the newest values of the series to forecast that the
+run was not trained on.
+"""
+
+from collections.abc import Sequence
 from contextlib import suppress
+
+import numpy as np
 
 from runner.data.rows.row import Window
 from runner.errors import RunFailed, UserError
@@ -9,12 +16,15 @@ from runner.runs.folder import BAND_CALIBRATION, Run, read_json
 from runner.runs.lineage import changed_files
 from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.sets import main_scan
+from runner.series.backtests import find_trained, trained_windows
 from runner.series.calibration import BandCalibration
+from runner.series.codec import SeriesCodec
 from runner.series.forecaster import Forecaster
 from runner.system.console import log, warn_once
 
 _WINDOWS = 100
 _SAMPLES = 8
+_RECENT_HORIZONS = 8
 
 
 def calibration_of(run: Run, loaded: LoadedModel) -> BandCalibration:
@@ -24,13 +34,13 @@ def calibration_of(run: Run, loaded: LoadedModel) -> BandCalibration:
     """
     with suppress(ValueError):
         return BandCalibration.model_validate(read_json(run.path / BAND_CALIBRATION))
+    settings = run.recipe.data.series
     try:
         windows = _held_out_windows(run)
     except UserError as error:
-        warn_once(f"The 80% band is not calibrated, and may be too narrow. {error}")
-        return BandCalibration()
+        log.info(f"The run cannot calibrate the 80% band. {error}")
+        return BandCalibration(horizon=settings.horizon)
     log.info(f"Calibrating the 80% band on the held-out values of run {run.id}.")
-    settings = run.recipe.data.series
     pasts = [window.past for window in windows]
     forecasts = Forecaster(loaded, settings, _SAMPLES).forecast(pasts, settings.horizon, run.id)
     calibration = BandCalibration.of(windows, forecasts)
@@ -51,3 +61,66 @@ def _held_out_windows(run: Run) -> list[Window]:
     if not windows:
         raise UserError(f"Run {run.id} held no values out.")
     return windows[:_WINDOWS]  # They are in the order of their hashes, so this is a random sample.
+
+
+class CalibratedForecaster:
+    """Forecasts series with a run's model, and calibrates each band on values before its start."""
+
+    def __init__(self, run: Run, loaded: LoadedModel, samples: int, seed: int) -> None:
+        self._run_id = run.id
+        self._settings = settings = run.recipe.data.series
+        self._codec = SeriesCodec(settings)
+        self._forecaster = Forecaster(loaded, settings, samples, seed)
+        self._quick_forecaster = Forecaster(loaded, settings, min(samples, _SAMPLES), seed)
+        self._held_out = calibration_of(run, loaded)
+        self._trained = trained_windows(run)
+
+    def forecast(self, windows_by_series: Sequence[list[Window]], horizon: int) -> list[np.ndarray]:
+        """Returns the forecasts from each series' windows, as (windows, steps, quantiles)."""
+        pasts = [window.past for windows in windows_by_series for window in windows]
+        title = self._run_id if len(pasts) > 1 else ""
+        forecasts = iter(self._forecaster.forecast(pasts, horizon, title))
+        results = []
+        for windows in windows_by_series:
+            recent = self._recent_calibrations(windows)
+            calibrated = []
+            for window in windows:
+                known = [each for end, each in recent.items() if end <= window.start]
+                if not (known or self._held_out.distances):
+                    warn_once(
+                        "The 80% band is not calibrated, and may be too narrow. That takes "
+                        "values that the run was not trained on."
+                    )
+                further = known[-_RECENT_HORIZONS:]
+                calibrated.append(self._held_out.apply(next(forecasts), window, further))
+            results.append(np.array(calibrated))
+        return results
+
+    def _recent_calibrations(self, windows: list[Window]) -> dict[int, BandCalibration]:
+        """Forecasts a series' recent values, and keys each horizon's calibration by its end."""
+        horizon = self._settings.horizon
+        recent = self._unseen_windows(windows[0].values, min(window.start for window in windows))
+        forecasts = self._quick_forecaster.forecast([window.past for window in recent], horizon)
+        return {
+            window.start + horizon: BandCalibration.of([window], forecast[None])
+            for window, forecast in zip(recent, forecasts, strict=True)
+        }
+
+    def _unseen_windows(self, values: np.ndarray, first_start: int) -> list[Window]:
+        """Cuts a series into horizons, from some time before `first_start` to its end.
+
+        Those that the run was trained on, or has calibrated its band on already, are left out.
+        """
+        if self._trained is None:
+            return []
+        history, horizon = self._settings.history, self._settings.horizon
+        first = max(history, first_start - _RECENT_HORIZONS * horizon)
+        was_trained = find_trained(values, first, self._codec, self._trained)
+        unseen = []
+        for start in reversed(range(len(values) - horizon, first - 1, -horizon)):
+            window = Window(values, start)
+            has_history = np.isfinite(window.past[-history:]).any()
+            is_trained = was_trained[start - first :][:horizon].any()
+            if has_history and not is_trained and not self._held_out.has_all_values(window):
+                unseen.append(window)
+        return unseen

@@ -131,8 +131,10 @@ def trained_windows(run: Run) -> set[int] | None:
     return None
 
 
-def count_trained(values: np.ndarray, first: int, codec: SeriesCodec, trained: set[int]) -> int:
-    """Counts the non-missing values in `values[first:]` that the run saw in training.
+def find_trained(
+    values: np.ndarray, first: int, codec: SeriesCodec, trained: set[int]
+) -> np.ndarray:
+    """Returns for each of `values[first:]` whether it is known and the run saw it in training.
 
     `trained` holds hashes of the text of the training windows (slices of a series), so a window is
     recognised in any file.
@@ -146,4 +148,4 @@ def count_trained(values: np.ndarray, first: int, codec: SeriesCodec, trained: s
             continue
         if row_digest(Row("", "series", text)) in trained:
             was_trained[start : start + width] = True
-    return int((was_trained & np.isfinite(values))[first:].sum())
+    return (was_trained & np.isfinite(values))[first:]

@@ -24,8 +24,9 @@ def test_a_band_of_any_width_is_scaled_to_the_true_one(error):
     values[::50] = np.nan
     windows = windows_of(values)
     forecasts = forecasts_for(windows, BAND * error)
-    calibrated = BandCalibration.of(windows, forecasts).apply(forecasts)
-    assert calibrated[0, 0] == pytest.approx(BAND, rel=0.1)
+    future = Window(values, len(values))
+    calibrated = BandCalibration.of(windows, forecasts).apply(forecasts[0], future)
+    assert calibrated[0] == pytest.approx(BAND, rel=0.1)
 
 
 def test_a_value_is_never_scored_by_a_band_that_it_calibrated_even_in_another_file():
@@ -36,15 +37,15 @@ def test_a_value_is_never_scored_by_a_band_that_it_calibrated_even_in_another_fi
         windows = windows_of(series)
         calibration = BandCalibration.of(windows, forecasts_for(windows))
         shortened = Window(series[5:].copy(), windows[-1].start - 5)
-        bands.append(calibration.apply_for_scoring([shortened], forecasts_for([shortened])))
+        bands.append(calibration.apply(forecasts_for(windows)[0], shortened))
     assert np.array_equal(*bands)
-    assert not np.array_equal(bands[0][0, 0], BAND)
+    assert not np.array_equal(bands[0][0], BAND)
 
 
 def test_bands_stay_as_they_are_where_nothing_can_calibrate_them():
     windows = windows_of(np.arange(24.0))
     forecasts = forecasts_for(windows)
-    alone = BandCalibration.of(windows, forecasts).apply_for_scoring(windows, forecasts)
-    assert np.array_equal(alone, forecasts)
+    alone = BandCalibration.of(windows, forecasts)
+    assert np.array_equal(alone.apply(forecasts[0], windows[0]), forecasts[0])
     without_width = BandCalibration.of(windows, forecasts * 0)
-    assert np.array_equal(without_width.apply(forecasts), forecasts)
+    assert np.array_equal(without_width.apply(forecasts[0], Window(np.ones(9), 9)), forecasts[0])
