@@ -17,13 +17,12 @@ from runner.runs.lineage import changed_files
 from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.sets import main_scan
 from runner.series.backtests import find_trained, trained_windows
-from runner.series.calibration import BandCalibration
+from runner.series.calibration import BandCalibration, scale_band
 from runner.series.codec import SeriesCodec
-from runner.series.forecaster import Forecaster
+from runner.series.forecaster import SCORING_SAMPLES, Forecaster
 from runner.system.console import log, warn_once
 
 _WINDOWS = 100
-_SAMPLES = 8
 _RECENT_HORIZONS = 8
 
 
@@ -42,7 +41,9 @@ def calibration_of(run: Run, loaded: LoadedModel) -> BandCalibration:
         return BandCalibration(horizon=settings.horizon)
     log.info(f"Calibrating the 80% band on the held-out values of run {run.id}.")
     pasts = [window.past for window in windows]
-    forecasts = Forecaster(loaded, settings, _SAMPLES).forecast(pasts, settings.horizon, run.id)
+    forecasts = Forecaster(loaded, settings, SCORING_SAMPLES).forecast(
+        pasts, settings.horizon, run.id
+    )
     calibration = BandCalibration.of(windows, forecasts)
     with suppress(RunFailed):  # The run's folder may be read-only.
         calibration.save(run)
@@ -63,6 +64,10 @@ def _held_out_windows(run: Run) -> list[Window]:
     return windows[:_WINDOWS]  # They are in the order of their hashes, so this is a random sample.
 
 
+def _mean_widths(forecasts: np.ndarray) -> np.ndarray:
+    return np.ptp(forecasts, axis=2, keepdims=True).mean(1, keepdims=True)
+
+
 class CalibratedForecaster:
     """Forecasts series with a run's model, and calibrates each band on values before its start."""
 
@@ -71,15 +76,14 @@ class CalibratedForecaster:
         self._settings = settings = run.recipe.data.series
         self._codec = SeriesCodec(settings)
         self._forecaster = Forecaster(loaded, settings, samples, seed)
-        self._quick_forecaster = Forecaster(loaded, settings, min(samples, _SAMPLES), seed)
+        self._calibrating_forecaster = Forecaster(loaded, settings, SCORING_SAMPLES)
         self._held_out = calibration_of(run, loaded)
         self._trained = trained_windows(run)
 
     def forecast(self, windows_by_series: Sequence[list[Window]], horizon: int) -> list[np.ndarray]:
         """Returns the forecasts from each series' windows, as (windows, steps, quantiles)."""
         pasts = [window.past for windows in windows_by_series for window in windows]
-        title = self._run_id if len(pasts) > 1 else ""
-        forecasts = iter(self._forecaster.forecast(pasts, horizon, title))
+        forecasts = iter(self._uncalibrated(pasts, horizon))
         results = []
         for windows in windows_by_series:
             recent = self._recent_calibrations(windows)
@@ -96,11 +100,26 @@ class CalibratedForecaster:
             results.append(np.array(calibrated))
         return results
 
+    def _uncalibrated(self, pasts: list[np.ndarray], horizon: int) -> np.ndarray:
+        """Returns forecasts whose bands are as wide as those that the calibration has measured.
+
+        More paths give a wider band. Each band is therefore scaled to the mean width that it has
+        with the calibration's paths, so that it is calibrated for any `samples` and `seed`.
+        """
+        title = self._run_id if len(pasts) > 1 else ""
+        forecasts = self._forecaster.forecast(pasts, horizon, title)
+        widths = _mean_widths(forecasts)
+        wanted = _mean_widths(self._calibrating_forecaster.forecast(pasts, horizon))
+        factors = np.divide(wanted, widths, out=np.ones_like(widths), where=widths > 0)
+        return scale_band(forecasts, factors)
+
     def _recent_calibrations(self, windows: list[Window]) -> dict[int, BandCalibration]:
         """Forecasts a series' recent values, and keys each horizon's calibration by its end."""
         horizon = self._settings.horizon
         recent = self._unseen_windows(windows[0].values, min(window.start for window in windows))
-        forecasts = self._quick_forecaster.forecast([window.past for window in recent], horizon)
+        forecasts = self._calibrating_forecaster.forecast(
+            [window.past for window in recent], horizon
+        )
         return {
             window.start + horizon: BandCalibration.of([window], forecast[None])
             for window, forecast in zip(recent, forecasts, strict=True)

@@ -26,6 +26,8 @@ Interval = tuple[float, float]
 _BOUNDED = (*TEXT_METRICS, "band_coverage", PREFERENCE_ACCURACY)
 _FEWEST_GROUPS_FOR_SHARE = 5
 _PERMUTATIONS = 9999
+# Macro F1 with this many counts, two for each label, gets fewer permutations to stay fast.
+_MANY_COUNTS = 10_000
 # The paired test merges more groups than this, which keeps it exact and costs hardly any power.
 _MOST_GROUPS_SWAPPED = 200
 _SUMS_AT_A_TIME = 2_000_000
@@ -339,7 +341,7 @@ def _permutation_test(metric: Metric, by_seed: np.ndarray, groups: np.ndarray) -
         [np.ones(group_count)],
         gap,
         permutation_type="samples",
-        n_resamples=_PERMUTATIONS,
+        n_resamples=_PERMUTATIONS if width < _MANY_COUNTS else _PERMUTATIONS // 10,
         batch=max(1, _SUMS_AT_A_TIME // width),
         alternative="greater",
         rng=np.random.default_rng(0),

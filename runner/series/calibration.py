@@ -32,6 +32,12 @@ def _value_keys(window: Window, horizon: int) -> list[int]:
     return [int.from_bytes(digest[:6]) for digest in digests]
 
 
+def scale_band(forecasts: np.ndarray, factor: float | np.ndarray) -> np.ndarray:
+    """Moves both ends of each band to `factor` times their distance from the median."""
+    median = forecasts[..., 1:2]
+    return median + factor * (forecasts - median)
+
+
 class BandCalibration(BaseModel):
     """How far held-out values lay from their forecasts. Without any, bands stay as they are."""
 
@@ -76,8 +82,7 @@ class BandCalibration(BaseModel):
         """
         keys, distances = np.concatenate([each._table for each in (self, *further)]).T
         is_other = ~np.isin(keys, _value_keys(window, len(forecast)))
-        median = forecast[:, 1:2]
-        return median + self._factor(keys[is_other], distances[is_other]) * (forecast - median)
+        return scale_band(forecast, self._factor(keys[is_other], distances[is_other]))
 
     def _factor(self, keys: np.ndarray, distances: np.ndarray) -> float:
         if not keys.size:

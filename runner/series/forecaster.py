@@ -25,6 +25,8 @@ from runner.series.codec import SeriesCodec
 # The model's distribution at one step of one path is summarised by its values at these quantiles.
 _LEVELS = (np.arange(200) + 0.5) / 200
 _PATHS_AT_A_TIME = 512
+SCORING_SAMPLES = 8
+"""The number of paths in a forecast that is scored, or that calibrates the 80% band."""
 
 
 @dataclass(eq=False)

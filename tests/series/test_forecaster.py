@@ -149,6 +149,14 @@ def test_the_band_holds_four_fifths_of_a_series_that_the_run_has_not_seen(cli, l
     assert 0.7 <= tested["band_coverage"] <= 0.9
 
 
+def test_the_band_is_equally_wide_for_any_number_of_samples(cli, learnt):
+    widths = []
+    for flags in (["--samples=2"], ["--samples=8"], ["--samples=64", "--seed=3"]):
+        (result,) = cli("forecast", learnt.path, write("a.csv"), *flags, "--json").json
+        widths.append(np.mean(result["high"]) - np.mean(result["low"]))
+    assert widths == pytest.approx([widths[1]] * 3, rel=0.05)
+
+
 def test_a_backtest_scores_the_bands_that_were_forecast_at_the_time(cli, learnt):
     values, starts = later_values(5), range(552, 612, 6)
     Path("pasts.jsonl").write_text("\n".join(str(values[:start].tolist()) for start in starts))
