@@ -1,4 +1,4 @@
-"""`report`: one run, or a comparison of several, as an HTML page."""
+"""`report`: one run, several runs or a sweep, as an HTML page and as a table for a paper."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,17 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from runner.api.calls import RunReference, api_function, as_run_list, folder_or_id
+from runner.api.sweep_result import Sweep
 from runner.config.scores import name_of
 from runner.errors import UserError
 from runner.report.page import report_page
+from runner.report.paper_table import TABLE_FORMATS, paper_table
 from runner.report.run_page import run_page
 from runner.runs import storage
 from runner.runs.cache import digest_value
 from runner.runs.destinations import require_safe_destination
 from runner.runs.folder import Run, open_run
 from runner.scoring.metrics import LOSS_METRICS
-from runner.sweeps.ranking import rank
+from runner.sweeps.ranking import Ranking, rank
+from runner.sweeps.record import find_sweep, open_sweep
 from runner.sweeps.trial_results import trial_of
+from runner.system.console import count
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,14 @@ class Report:
     """The text that names the best run, or says why the runs cannot be ranked."""
     notes: list[str]
     """Caveats on the ranking of the runs, such as that it rests on few held-out examples."""
+    confirmed: bool
+    """Whether the best run's settings are shown to be better, which takes several seeds."""
+    table: str | None
+    """Every metric as mean ± standard deviation over seeds, if a table was asked for."""
 
     def as_json(self) -> dict[str, Any]:
-        return {"path": str(self.path), "runs": self.runs, "verdict": self.verdict}
+        fields = {"runs": self.runs, "verdict": self.verdict, "confirmed": self.confirmed}
+        return {"path": str(self.path), **fields, "table": self.table}
 
 
 def _task_metric(run: Run) -> str:
@@ -53,6 +62,8 @@ def _check_destination(path: Path, runs: list[Run]) -> None:
     """Refuses a report path that is a folder, a run's file or input, or another non-HTML file."""
     if path.is_dir():
         raise UserError(f"--out: {path} is a folder; name a file.")
+    if path.suffix.lower().removeprefix(".") in TABLE_FORMATS:
+        raise UserError(f"--out names the HTML page. To save a table, type --table FORMAT > {path}.")
     require_safe_destination("--out", path, runs)
     if path.is_file() and path.suffix.lower() not in (".html", ".htm"):
         with path.open("rb") as file:
@@ -60,33 +71,59 @@ def _check_destination(path: Path, runs: list[Run]) -> None:
                 raise UserError(f"--out {path}: that file exists, and is no page. Name another.")
 
 
-@api_function
-def report(
-    run: RunReference | Sequence[RunReference],
-    *,
-    out: str | Path | None = None,
-    metric: str = "auto",
-    output_dir: str | Path = "outputs",
-) -> Report:
-    """Writes an HTML page that shows one run, or that ranks several by `metric`.
-
-    The page goes to `out`, or else into `reports/` beside the runs.
-    """
-    opened = [open_run(folder_or_id(reference), output_dir) for reference in as_run_list(run)]
-    runs = list(dict.fromkeys(opened))
+def _ranked(
+    references: list[RunReference], metric: str, output_dir: str | Path
+) -> tuple[list[Run], Ranking, str]:
+    """Returns the runs that the references name, or those of a sweep, with a ranking and a title."""
+    names = [folder_or_id(reference) for reference in references]
+    if folder := next(filter(None, (find_sweep(name, output_dir) for name in names)), None):
+        if len(names) > 1:
+            raise UserError(f"{folder.name} is a sweep. report takes one sweep, or else runs.")
+        sweep = open_sweep(folder, output_dir, metric)
+        return sweep.runs, sweep.ranking, sweep.title
+    runs = list(dict.fromkeys(open_run(name, output_dir) for name in names))
     if not runs:
-        raise UserError("report needs at least one run.")
+        raise UserError("report needs a sweep, or at least one run.")
     if len(runs) == 1 and metric == "auto":
         # A single run is not ranked, so its verdict gives the score of its task.
         metric = _task_metric(runs[0])
     ranking = rank(list(map(trial_of, runs)), metric)
+    return runs, ranking, ", ".join(dict.fromkeys(trial.summary.name for trial in ranking.trials))
+
+
+@api_function
+def report(
+    run: RunReference | Sequence[RunReference] | Sweep,
+    *,
+    out: str | Path | None = None,
+    metric: str = "auto",
+    table: str | None = None,
+    output_dir: str | Path = "outputs",
+) -> Report:
+    """Writes an HTML page that shows one run, or that ranks several runs or a sweep by `metric`.
+
+    A sweep is named by its id or its folder, or given as a `Sweep`. The page goes to `out`, or else
+    into `reports/` beside the runs. `table` is `md`, `tex` or `csv`, and fills the result's `table`.
+    """
+    if table is not None and table not in TABLE_FORMATS:
+        raise UserError(f"table is one of {', '.join(TABLE_FORMATS)}, and not {table!r:.60}.")
+    references = as_run_list(run.folder if isinstance(run, Sweep) else run)
+    runs, ranking, title = _ranked(references, metric, output_dir)
     path = Path(out) if out else _default_path(runs)
     _check_destination(path, runs)
-    if len(runs) == 1:
-        page = run_page(runs[0], ranking)
-    else:
-        names = dict.fromkeys(trial.summary.name for trial in ranking.trials)
-        page = report_page(ranking, ", ".join(names))
+    is_one_run = len(ranking.trials) == 1
+    page = run_page(runs[0], ranking) if is_one_run else report_page(ranking, title)
     storage.write_text(path, page)
-    ids = [str(trial.summary.id) for trial in ranking.trials]
-    return Report(path.absolute(), ids, ranking.verdict, list(ranking.notes))
+
+    notes = list(ranking.notes)
+    unfinished = sum(trial.summary.status != "finished" for trial in ranking.trials)
+    if table and unfinished:
+        notes.append(f"The table leaves out {count(unfinished, 'run')} that did not finish.")
+    return Report(
+        path=path.absolute(),
+        runs=[trial.summary.id for trial in ranking.trials if trial.summary.id],
+        verdict=ranking.verdict,
+        notes=notes,
+        confirmed=ranking.confirmed,
+        table=paper_table(ranking, table) if table else None,
+    )

@@ -20,7 +20,7 @@ class ScoreDiff:
     p_value: float | None
     """The p-value of a paired test on the held-out rows, or None if the runs cannot be compared."""
     verdict: str
-    """The text that says which run is better, or why neither can be called so."""
+    """The text that says which model is better on these rows, or why neither can be called so."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Diff:
     data: dict[str, list[Any]]
     """The data files, row counts and content hashes that differ between the two runs."""
     other: dict[str, list[Any]]
-    """The differences in status, number of steps and library versions."""
+    """The differences in status, number of steps, git commit and library versions."""
     scores: dict[str, ScoreDiff]
     """Every score that either run has, whether or not it differs."""
 

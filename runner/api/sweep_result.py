@@ -18,7 +18,7 @@ class Sweep:
     """The outcome of a sweep. It prints as the table of its ranked trials, with the verdict."""
 
     winner: Run | None
-    """The best run. It is None if the trials cannot be ranked, and `verdict` then says why."""
+    """The best model's run. It is None if the trials cannot be ranked, and `verdict` then says why."""
     runs: list[Run]
     """The trials' runs, best first."""
     trials: list[Summary]
@@ -33,13 +33,18 @@ class Sweep:
     """The ranked trials, with their ties and caveats, from which the sweep's table is printed."""
 
     @property
+    def confirmed(self) -> bool:
+        """Whether the winner's settings are shown to be better, which takes several seeds."""
+        return self.ranking.confirmed
+
+    @property
     def report(self) -> Path:
         """The path of the sweep's HTML report."""
         return self.folder / "report.html"
 
     def as_json(self) -> list[dict[str, Any]]:
         return [
-            trial.summary.as_json() | {"tied_with_winner": self.ranking.is_tied(trial)}
+            self.ranking.summary(trial).as_json() | self.ranking.standing(trial)
             for trial in self.ranking.trials
         ]
 
@@ -57,7 +62,7 @@ def sweep_of(result: "Result", recipe: Recipe) -> Sweep:
     def run_of(summary: Summary) -> Run:
         return Run(Path(str(summary.path)), trusted)
 
-    summaries = [trial.summary for trial in ranking.trials]
+    summaries = list(map(ranking.summary, ranking.trials))
     return Sweep(
         winner=run_of(ranking.winner.summary) if ranking.winner else None,
         runs=[run_of(summary) for summary in summaries if summary.id],

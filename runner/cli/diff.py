@@ -3,7 +3,7 @@
 from typing import Any
 
 from runner import api
-from runner.cli.output import print_json, print_rows
+from runner.cli.output import print_json, print_prose, print_rows
 from runner.cli.parsing import Parser
 from runner.sweeps.formatting import score_text, value_text
 
@@ -32,6 +32,12 @@ def _print_diff(diff: api.Diff) -> None:
             for name, score in diff.scores.items()
         ]
         print_rows([["scores", *diff.runs, "p", "row by row"], *rows])
+        if diff.settings and any(score.p_value is not None for score in diff.scores.values()):
+            print_prose(
+                "",
+                "This compares two models. Another seed may reverse the result, so to compare "
+                "their settings, sweep them with sweep.confirm=2.",
+            )
     else:
         print("No scores.")
 

@@ -1,25 +1,36 @@
-"""The `report` command, which writes an HTML page about one run or several."""
+"""The `report` command, which writes an HTML page about runs or a sweep, and prints a table."""
 
 from pathlib import Path
 
 from runner import api
 from runner.cli.output import print_json, print_prose
 from runner.cli.parsing import Parser
+from runner.report.paper_table import TABLE_FORMATS
 from runner.report.terminal_text import short_path
-from runner.system.console import printable
+from runner.system.console import log, printable
 
 
 def command(arguments: list[str]) -> None:
-    parser = Parser("report").takes_runs("runs", "+")
+    parser = Parser("report").takes_output_dir()
     add = parser.add_argument
-    add("--out", type=Path, help="the file to write (one in reports/ beside the runs)")
-    add("--metric", default="auto", help="the score that ranks several runs (the loss)")
+    add("runs", nargs="+", metavar="RUN", help="runs or one sweep, by folder or prefix of the id")
+    add("--out", type=Path, help="the page to write (one in reports/ beside the runs)")
+    add("--metric", default="auto", help="the score to rank by (a sweep's own, or the loss)")
+    add("--table", choices=TABLE_FORMATS, help="print each metric's mean and standard deviation")
     options = parser.read(arguments)
     report = api.report(
-        options.runs, out=options.out, metric=options.metric, output_dir=options.output_dir
+        options.runs,
+        out=options.out,
+        metric=options.metric,
+        table=options.table,
+        output_dir=options.output_dir,
     )
     if options.json:
         print_json(report.as_json())
+    elif report.table:
+        # Only the table goes to stdout, so that it can be redirected into a file.
+        print(report.table, end="", flush=True)
+        log.info("\n".join([report.verdict, *report.notes, f"Report: {short_path(report.path)}"]))
     else:
         print_prose(report.verdict, *report.notes)
         print(printable(short_path(report.path)))

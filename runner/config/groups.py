@@ -121,6 +121,8 @@ class _Sweep(Section):
     """The name of the score that ranks a sweep's trials. `auto` uses the held-out loss, or bits per byte if the trials have different tokenizers. For preference training whose losses cannot be compared, for example because the trials differ in their `objective` settings or tokenizers, it uses `preference_accuracy`, and under GRPO it uses `reward`."""
     workers: Count | None = None
     """The number of trials that run at the same time. The default is one for each GPU, or on a CPU one for each core as far as memory allows."""
+    confirm: int = Field(0, ge=0, le=100)
+    """The number of further seeds with which a sweep trains its three best combinations of values, to test whether the winner's settings are really better. With one seed, a sweep can only name its best model."""
 
 
 class Grid(_Sweep):
@@ -167,10 +169,12 @@ class Auto(_Sweep):
     """The highest LoRA rank to which the automatic sweep (`sweep=auto`) raises `adapter.rank`."""
 
 
+Sweep = Grid | Halving | Tpe | Auto
+
 KINDS: dict[str, tuple[type[Section], ...]] = {
     "objective": get_args(Objective),
     "adapter": (NoAdapter, Lora, Lokr),
     "optimizer": (AdamW, Prodigy),
-    "sweep": (Grid, Halving, Tpe, Auto),
+    "sweep": get_args(Sweep),
 }
 """For each recipe section that has a choice of `kind`, the schema classes to choose among."""

@@ -156,6 +156,19 @@ def loss_curves(ranking: Ranking, name: str, quantity: str) -> Chart | None:
     return Chart(_heading(quantity), caption, as_image(axes))
 
 
+def scale_x_axis(axes: Axes, values: Sequence[float]) -> None:
+    """Gives the x-axis round ticks, on a logarithmic scale if the values span a wide range."""
+    span = max(values) / min(values) if min(values) > 0 else 0
+    if span >= 8:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 200 else (1,)))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(EngFormatter(sep="") if max(values) >= 1000 else "{x:g}")
+    axes.tick_params(which="minor", length=0)
+
+
 def quality_against(ranking: Ranking, name: str, cost: str) -> Chart | None:
     """Draws a scatter plot of each ranked configuration's mean score against what it cost.
 
@@ -187,16 +200,8 @@ def quality_against(ranking: Ranking, name: str, cost: str) -> Chart | None:
             markerfacecolor=colour if group.status == "finished" else "white",
         )
     spending = [spent for *_, spent in points]
-    span = max(spending) / min(spending)
-    if span >= 8:
-        axes.set_xscale("log")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 200 else (1,)))
-        axes.xaxis.set_minor_formatter(NullFormatter())
-    else:
-        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-    axes.xaxis.set_major_formatter(EngFormatter(sep="") if max(spending) >= 1000 else "{x:g}")
+    scale_x_axis(axes, spending)
     axes.set(xlabel=cost, ylabel=ranking.metric.title)
-    axes.tick_params(which="minor", length=0)
     axes.grid()
     caption = (
         f"{'Lower' if ranking.metric.lower_is_better else 'Higher'} and further left is better."
@@ -215,16 +220,16 @@ _MOST_ROWS = 10
 
 def _axis_keys(ranking: Ranking) -> list[str]:
     """Returns up to two recipe keys for the heat map's axes. The last one is for the columns."""
-    usual = [key for key in _USUAL_KEYS if key in ranking.differing]
+    usual = [key for key in _USUAL_KEYS if key in ranking.label_keys]
     keys = usual if len(usual) == 2 else ranking.label_keys[:2]
     return sorted(keys, key=lambda key: key == "train.learning_rate")
 
 
-def _values(groups: list[Group], key: str) -> dict[str, Any]:
-    """Returns the trials' distinct values of a recipe key, sorted, keyed by their text."""
-    values = [group.best.settings.get(key) for group in groups]
-    values.sort(key=lambda value: (value if is_number(value) else math.inf, canonical(value)))
-    return {canonical(value): value for value in values}
+def _values(ranking: Ranking, groups: list[Group], key: str) -> dict[str, Any]:
+    """Returns the trials' distinct values of an axis, in order, keyed by their text."""
+    shown = {canonical(group.best.value(key)) for group in groups}
+    by_text = {canonical(value): value for value in ranking.values_of(key)}
+    return {text: value for text, value in by_text.items() if text in shown}
 
 
 def heat_map(ranking: Ranking) -> Chart | None:
@@ -236,12 +241,12 @@ def heat_map(ranking: Ranking) -> Chart | None:
     if not keys or not any(group.place for group in ranking.groups):
         return None
     row_key, column_key = keys if len(keys) == 2 else ("", keys[0])
-    groups = [group for group in ranking.groups if group.place or column_key in group.best.settings]
-    rows, columns = _values(groups, row_key), _values(groups, column_key)
+    groups = [group for group in ranking.groups if group.place or group.best.value(column_key) is not None]
+    rows, columns = _values(ranking, groups, row_key), _values(ranking, groups, column_key)
     cells: dict[tuple[int, int], Group] = {}
     for group in groups:
-        column = list(columns).index(canonical(group.best.settings.get(column_key)))
-        row = list(rows).index(canonical(group.best.settings.get(row_key)))
+        column = list(columns).index(canonical(group.best.value(column_key)))
+        row = list(rows).index(canonical(group.best.value(row_key)))
         cells.setdefault((column, row), group)
 
     axes = new_axes(height=min(1.1 + 0.58 * len(rows), 5))

@@ -9,7 +9,8 @@ from markupsafe import Markup, escape
 
 from runner.config.private import hide
 from runner.report import charts
-from runner.scoring.metrics import BITS_PER_BYTE, LOSS, interval_text, metric_named
+from runner.report.axis_curves import axis_curves
+from runner.scoring.metrics import BITS_PER_BYTE, LOSS, metric_named
 from runner.sweeps import formatting
 from runner.sweeps.ranking import Ranking
 from runner.sweeps.trial_results import Trial
@@ -48,10 +49,10 @@ def render(template: str, trials: list[Trial], **values: Any) -> str:
         "colour": charts.colour_of,
         "duration": formatting.duration,
         "grouped": lambda number: formatting.ABSENT if number is None else f"{number:,}",
-        "interval": interval_text,
         # This lets a narrow screen break a label after an underscore, and not within a word.
         "breakable": lambda text: escape(text).replace("_", Markup("_<wbr>")),
         "mean": formatting.mean_text,
+        "overlap": formatting.overlap_text,
         "score": formatting.score_text,
         "setting": formatting.value_text,
     }
@@ -69,7 +70,7 @@ def report_page(ranking: Ranking, title: str) -> str:
     )
     curve = ranking.metric if has_curve else LOSS
     with charts.chart_style():
-        grid = charts.heat_map(ranking)
+        by_setting = [*axis_curves(ranking), charts.heat_map(ranking)]
         plots = [
             charts.loss_curves(ranking, "loss", "training loss"),
             charts.loss_curves(ranking, curve.name, curve.title),
@@ -95,7 +96,7 @@ def report_page(ranking: Ranking, title: str) -> str:
         named=len({trial.summary.name for trial in trials}) > 1 or not ranking.label_keys,
         seeded="seed" in ranking.differing,
         statuses={trial.summary.status for trial in trials},
-        heat_map=grid,
+        by_setting=[chart for chart in by_setting if chart],
         plots=[plot for plot in plots if plot],
         coloured=len(charts.COLOURS),
         faint=charts.FAINT,

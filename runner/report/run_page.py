@@ -9,7 +9,7 @@ from runner.report import charts, mistakes
 from runner.report.page import latest_samples, render
 from runner.runs.folder import Run
 from runner.scoring.comparison import Measurement, Obstacle, compare
-from runner.scoring.metrics import metric_named
+from runner.scoring.metrics import interval_cell, metric_named
 from runner.sweeps.ranking import Ranking
 
 
@@ -23,14 +23,14 @@ def _score_rows(run: Run) -> Iterator[dict[str, Any]]:
         before = summary.initial_scores.get(name)
         change = ""
         if before is not None and name in stored.rows and name in stored.initial_rows:
-            trained = Measurement([after], [stored.rows[name]])
+            trained = Measurement([after], [stored.rows[name]], stored.groups_of(name))
             initial = Measurement([before], [stored.initial_rows[name]])
             comparison = compare(metric, trained, initial)
             if comparison.obstacle is not Obstacle.NO_DIRECTION:
                 change = comparison.text
         sides = [
-            (before, summary.initial_intervals.get(name)),
-            (after, summary.intervals.get(name)),
+            (before, interval_cell(summary, name, initial=True)),
+            (after, interval_cell(summary, name)),
         ]
         yield {"metric": metric, "sides": sides, "change": change}
 

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rich import box
@@ -59,13 +59,13 @@ def ranking_table(ranking: Ranking) -> Table:
         ids = (printable(summary.id or formatting.ABSENT) for summary in summaries)
         cells = [place, "\n".join(ids)]
         if in_columns:
-            values = (formatting.value_text(best.settings.get(key)) for key in keys)
+            values = (formatting.value_text(best.value(key)) for key in keys)
             cells += [formatting.shortened(value, 40) for value in values]
         else:
             cells.append(ranking.label(best))
         cells.append(formatting.mean_text(group))
         if has_intervals:
-            intervals = (summary.intervals.get(metric.name) for summary in summaries)
+            intervals = (ranking.summary(trial).intervals.get(metric.name) for trial in group.trials)
             cells.append("\n".join(map(interval_text, intervals)))
         cells += [
             "\n".join(str(summary.steps) for summary in summaries),
@@ -83,6 +83,13 @@ def _footnotes(ranking: Ranking) -> Iterator[str]:
         yield "± is the standard deviation over seeds."
     if any(tied for _, tied in ranking.ties):
         yield "~ cannot be told apart from the winner."
+    if any(group.is_finalist for group in ranking.groups):
+        yield "The finalists, which were trained with further seeds, come first."
+    if ranking.is_interval_widened:
+        yield "The winner's interval is widened, because it was picked by its score."
+    reasons = (trial.summary.no_interval_because.get(ranking.metric.name) for trial in ranking.trials)
+    if reason := next(filter(None, reasons), None):
+        yield f"An interval is missing, because {reason}."
     if any(group.status == "paused" for group in ranking.groups):
         yield "A paused run is scored at the step where it stopped."
     for trial in ranking.trials:
@@ -100,28 +107,34 @@ def leaderboard_csv(ranking: Ranking) -> str:
     names = dict.fromkeys(name for trial in ranking.trials for name in trial.summary.scores)
     further = [name for name in names if name not in LOSS_METRICS]
     ranked_by = ranking.metric.name
-    header = ["rank", "id", "status", *ranking.differing]
+    keys = list(dict.fromkeys([*ranking.differing, *ranking.label_keys]))
+    header = ["rank", "id", "status", *keys]
     if seeded:
         header += ["seeds_mean", "seeds_spread"]
     header += [*LOSS_METRICS, *_CSV_FIELDS, *further]
-    header += [f"{ranked_by}_low", f"{ranked_by}_high", "tied_with_winner"]
+    header += [f"{ranked_by}_low", f"{ranked_by}_high", "tied_with_winner", "confirmed"]
     rows: list[list[Any]] = [header]
     rows += [
         [
             group.place,
             trial.summary.id,
             trial.summary.status,
-            *(trial.settings.get(key) for key in ranking.differing),
+            *(trial.settings.get(key) if key in ranking.differing else trial.value(key) for key in keys),
             *([group.mean, group.spread] if seeded else []),
             *map(trial.summary.scores.get, LOSS_METRICS),
             *(hide(trial.private, getattr(trial.summary, name)) for name in _CSV_FIELDS),
             *map(trial.summary.scores.get, further),
-            *trial.summary.intervals.get(ranked_by, (None, None)),
-            ranking.is_tied(trial),
+            *ranking.summary(trial).intervals.get(ranked_by, (None, None)),
+            *ranking.standing(trial).values(),
         ]
         for group in ranking.groups
         for trial in group.trials
     ]
+    return csv_text(rows)
+
+
+def csv_text(rows: Iterable[Iterable[Any]]) -> str:
+    """Returns rows as CSV, in which no cell is a formula to a spreadsheet."""
     text = io.StringIO()
     csv.writer(text).writerows(map(_csv_cell, row) for row in rows)
     return text.getvalue()

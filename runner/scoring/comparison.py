@@ -11,10 +11,13 @@ from dataclasses import dataclass
 from enum import Enum, StrEnum
 from typing import Any
 
+import numpy as np
+
 from runner.config.objective_settings import scores_that_differ
 from runner.config.scores import ScoreName
 from runner.scoring.intervals import SIGNIFICANT, p_value
 from runner.scoring.metrics import ACCURACY, BITS_PER_BYTE, LOSS, LOSS_METRICS, Metric
+from runner.scoring.noise import combined_margin, numbered_groups, row_noise, seed_noise
 
 # Tokenizers differ in the spaces that they spell, so one text can give slightly different counts.
 _BYTE_COUNT_TOLERANCE = 0.02
@@ -64,7 +67,10 @@ class Obstacle(StrEnum):
 
 
 class Verdict(Enum):
-    """What the gap between two scores says about the first of them."""
+    """What the gap between two scores says about the first of them.
+
+    With one seed on each side, it speaks of the two models only, and not of their settings.
+    """
 
     BETTER = "better"
     WORSE = "worse"
@@ -85,9 +91,7 @@ class Comparison:
     p_value: float | None = None
     """The p-value of the paired test over the held-out rows, if the verdict rests on that test."""
     row_count: int = 0
-    """The number of held-out rows that `p_value` rests on."""
-    seed_noise: float = 0.0
-    """Two standard errors of the gap over seeds, or 0 if neither side has several seeds."""
+    """The number of independent held-out rows that `p_value` rests on. A group counts as one."""
 
     @property
     def caveat(self) -> str:
@@ -96,7 +100,8 @@ class Comparison:
         In the paired permutation test, even one model winning every row has a p-value of 2 /
         2^rows.
         """
-        if self.row_count and 2 / 2 ** min(self.row_count, 64) >= SIGNIFICANT:
+        is_too_few = self.row_count and 2 / 2 ** min(self.row_count, 64) >= SIGNIFICANT
+        if self.verdict is Verdict.TIED and is_too_few:
             return f" (too few rows: {self.row_count})"
         return ""
 
@@ -109,12 +114,18 @@ class Comparison:
 
 
 def compare(
-    metric: Metric, ours: Measurement, theirs: Measurement, *, test_gap: bool = True
+    metric: Metric,
+    ours: Measurement,
+    theirs: Measurement,
+    *,
+    test_gap: bool = True,
+    peers: Sequence[Measurement] = (),
 ) -> Comparison:
     """Returns whether `ours` can be compared with `theirs` in a metric, and which is better.
 
-    One side is called better only if the gap stands out from the noise of both the seeds and the
-    rows. With `test_gap=False`, only comparability is decided, which skips the permutation test.
+    The gap must pass the paired test over the rows and, if there are several seeds, exceed the
+    noise of rows and seeds together. A side with one seed is taken to vary as `peers` do, or else
+    as the other side does. With `test_gap=False`, only comparability is decided.
     """
     if obstacle := _find_obstacle(metric, ours, theirs):
         return Comparison(Verdict.NOT_COMPARABLE, obstacle)
@@ -123,22 +134,52 @@ def compare(
     if not (test_gap and ours.scores):
         return Comparison(Verdict.UNTESTED)
 
-    gap = statistics.fmean(ours.scores) - statistics.fmean(theirs.scores)
-    noise = _seed_noise(ours, theirs)
-    has_rows = ours.rows and theirs.rows
-    if abs(gap) <= noise and (noise or not has_rows):
-        return Comparison(Verdict.TIED, seed_noise=noise)
-    if not has_rows:
-        return Comparison(Verdict.UNTESTED, seed_noise=noise)
+    fewer_seeds, more_seeds = sorted([len(ours.scores), len(theirs.scores)])
+    pool = peers if peers and fewer_seeds == 1 else [ours, theirs]
+    if more_seeds > 1 and not exceeds_noise(metric, ours, theirs, pool, SIGNIFICANT):
+        return Comparison(Verdict.TIED)
+    gap = _gap(ours, theirs)
+    if not (ours.rows and theirs.rows):
+        return Comparison(Verdict.UNTESTED if gap else Verdict.TIED)
 
-    chance = p_value(metric, ours.rows, theirs.rows) if gap else 1.0
+    groups = shared_groups([ours, theirs])
+    chance = p_value(metric, ours.rows, theirs.rows, groups) if gap else 1.0
     if chance >= SIGNIFICANT:
         verdict = Verdict.TIED
     elif metric.cost(gap) < 0:
         verdict = Verdict.BETTER
     else:
         verdict = Verdict.WORSE
-    return Comparison(verdict, p_value=chance, row_count=len(ours.rows[0]), seed_noise=noise)
+    return Comparison(verdict, p_value=chance, row_count=int(groups.max()) + 1)
+
+
+def exceeds_noise(
+    metric: Metric,
+    ours: Measurement,
+    theirs: Measurement,
+    pool: Sequence[Measurement],
+    significance: float,
+) -> bool:
+    """Returns whether other seeds and rows would give so large a gap with less than this chance.
+
+    The variance between seeds is estimated from the recipes in `pool`.
+    """
+    sources = [seed_noise(ours.scores, theirs.scores, [side.scores for side in pool])]
+    if ours.rows and theirs.rows:
+        sources.append(row_noise(metric, ours.rows, theirs.rows, shared_groups([ours, theirs])))
+    return abs(_gap(ours, theirs)) > combined_margin(sources, significance)
+
+
+def shared_groups(sides: Sequence[Measurement]) -> np.ndarray:
+    """Returns each row's group, from the side that knows of the most dependence between rows."""
+    row_count = len(sides[0].rows[0])
+    known = [side.groups for side in sides if side.groups and len(side.groups) == row_count]
+    fewest = min(known, key=lambda groups: len(set(groups)), default=None)
+    return numbered_groups(fewest, row_count)
+
+
+def _gap(ours: Measurement, theirs: Measurement) -> float:
+    return statistics.fmean(ours.scores) - statistics.fmean(theirs.scores)
 
 
 def obstacle_among(metric: Metric, measurements: Sequence[Measurement]) -> Obstacle | None:
@@ -235,14 +276,3 @@ def _cover_other_tokens(metric: Metric, ours: Measurement, theirs: Measurement) 
 def _row_weights(side: Measurement) -> list[float]:
     """Returns what each held-out row counts for in the score: its tokens, bytes or pairs."""
     return [weight for _, weight in side.rows[0]]
-
-
-def _seed_noise(*sides: Measurement) -> float:
-    """Returns two standard errors, over seeds, of the gap between two models' mean scores.
-
-    It is 0 if each model was trained with only one seed.
-    """
-    variances = [statistics.stdev(side.scores) ** 2 for side in sides if len(side.scores) > 1]
-    if not variances:
-        return 0.0
-    return 2 * math.sqrt(statistics.fmean(variances) * sum(1 / len(side.scores) for side in sides))

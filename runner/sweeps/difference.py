@@ -73,14 +73,16 @@ def _data_facts(trial: Trial, other: Trial) -> Json:
         **counts,
         "train_examples": summary.train_examples,
         "eval_examples": summary.eval_examples,
+        **{f"overlap {name}".strip(): rows for name, rows in summary.overlap.items()},
         "held_out_hash": _short(lineage.held_out_hash),
         "tokenizer_hash": _short(lineage.tokenizer_hash),
     }
 
 
 def _other_facts(trial: Trial) -> Json:
-    versions = (trial.summary.lineage or Lineage()).library_versions
-    return trial.summary.model_dump(include={"status", "steps"}) | versions
+    lineage = trial.summary.lineage or Lineage()
+    git = {"git_commit": _short(lineage.git_commit), "git_dirty": lineage.git_dirty}
+    return trial.summary.model_dump(include={"status", "steps"}) | git | lineage.library_versions
 
 
 def _score_difference(metric: Metric, first: Trial, second: Trial) -> Json:

@@ -14,9 +14,11 @@ from runner.config.yaml_files import to_yaml
 from runner.runs import exports, locks, storage, trust
 from runner.runs.folder import Run
 from runner.sweeps import auto, strategies
+from runner.sweeps.confirm import confirm
 from runner.sweeps.launchers import HydraLauncher, Job, Task
 from runner.sweeps.live import live_table
 from runner.sweeps.ranking import Ranking, rank
+from runner.sweeps.record import LEADERBOARD, save_sweep
 from runner.sweeps.space import read_space
 from runner.sweeps.trial_results import Trial
 from runner.sweeps.trials import Trials
@@ -86,6 +88,8 @@ def _sweep(trials: Trials, task: Task) -> Result | Run:
             strategies.halving(trials, settings)
         else:
             trials.advance(trials.distinct, None)
+        if settings.confirm:
+            notes += confirm(trials, settings)
     return _conclude(trials, folder, notes)
 
 
@@ -93,9 +97,10 @@ def _conclude(trials: Trials, folder: Path, notes: list[str]) -> Result:
     """Ranks the trials, and writes the report while the winner's adapter is being merged."""
     recipe = trials.space.first.recipe
     results = [entry.as_trial() for entry in trials.distinct]
-    ranking = rank(results, recipe.sweep.metric, trials.space.keys)
+    ranking = rank(results, recipe.sweep.metric, trials.axes)
     ranking.notes = [*notes, *ranking.notes]
     title = f"{recipe.name}: {recipe.sweep.kind} sweep"
+    save_sweep(folder, title, ranking, notes)
     with ThreadPoolExecutor() as background:
         report = background.submit(_write_report, ranking, folder, title)
         if ranking.winner:
@@ -130,5 +135,5 @@ def _write_report(ranking: Ranking, folder: Path, title: str) -> None:
     from runner.report.page import report_page
     from runner.report.tables import leaderboard_csv
 
-    storage.write_text(folder / "leaderboard.csv", leaderboard_csv(ranking))
+    storage.write_text(folder / LEADERBOARD, leaderboard_csv(ranking))
     storage.write_text(folder / "report.html", report_page(ranking, title))

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from runner.config.private import hide
+from runner.runs.summary import Summary
+from runner.scoring.metrics import Metric
 from runner.sweeps.trial_results import Group, Trial, is_number
-from runner.system.console import printable
+from runner.system.console import count, printable
 
 ABSENT = "–"
 
@@ -43,9 +45,9 @@ def short_names(keys: Sequence[str]) -> dict[str, str]:
 def label(trial: Trial, keys: Sequence[str]) -> str:
     """Returns a label such as `rank=4, seed=1` from these keys, or else the trial's name."""
     pairs = [
-        f"{name}={shortened(value_text(trial.settings[key]), 40)}"
+        f"{name}={shortened(value_text(trial.value(key)), 40)}"
         for key, name in short_names(keys).items()
-        if trial.settings.get(key) is not None
+        if trial.value(key) is not None
     ]
     return ", ".join(pairs) or printable(hide(trial.private, trial.summary.name))
 
@@ -56,13 +58,19 @@ def score_text(score: float | None) -> str:
     return f"{score:.4f}" if abs(score) < 1000 else f"{score:.3g}"
 
 
-def mean_text(group: Group) -> str:
-    """Returns a configuration's mean score as text, with the standard deviation over its seeds.
+def overlap_text(summary: Summary, metric: Metric) -> str:
+    """Returns the remark beside a score whose held-out rows include prompts that were trained."""
+    rows = summary.overlap.get(metric.held_out_set)
+    return f"{count(rows, 'row')} with a trained prompt" if rows else ""
 
-    With only one seed, no standard deviation is shown.
-    """
-    spread = "" if group.spread is None else f" ± {score_text(group.spread)}"
-    return score_text(group.mean) + spread
+
+def spread_text(mean: float | None, spread: float | None) -> str:
+    """Returns a mean as text, with its standard deviation over seeds if there is one."""
+    return score_text(mean) + ("" if spread is None else f" ± {score_text(spread)}")
+
+
+def mean_text(group: Group) -> str:
+    return spread_text(group.mean, group.spread)
 
 
 def duration(seconds: float) -> str:

@@ -50,7 +50,7 @@ def live_table(trials: Trials) -> AbstractContextManager[Any]:
     console = Console(stderr=True)
 
     def draw() -> Table:
-        keys = short_names(trials.space.keys)
+        keys = short_names(trials.axes)
         title = metric_named(trials.space.first.recipe.objective.scores[0]).title
         table = Table(*keys.values(), "status", "step", "loss", title, box=None)
         rows = [

@@ -1,27 +1,26 @@
 """Ranks trials by a metric, and says how far the winner's lead can be trusted."""
 
 import math
-import statistics
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from runner.config.scores import ScoreName
-from runner.scoring.comparison import Comparison, Verdict, compare
-from runner.scoring.metrics import BITS_PER_BYTE, LOSS, LOSS_METRICS, Metric, interval_text
+from runner.runs.summary import Summary
+from runner.scoring.comparison import Verdict
+from runner.scoring.intervals import SIGNIFICANT
+from runner.scoring.metrics import BITS_PER_BYTE, LOSS_METRICS, Metric, interval_cell
+from runner.scoring.noise import seed_noise
+from runner.scoring.selection import compare_with_best, interval_of_best
 from runner.sweeps import formatting
-from runner.sweeps.comparability import (
-    choose_metric,
-    has_many_tokenizers,
-    obstacle_to_ranking,
-    why_not_ranked,
-)
+from runner.sweeps.comparability import choose_metric, has_many_tokenizers, why_not_ranked
+from runner.sweeps.ordering import assign_places, group_seeds, progress, why_nothing_to_rank
 from runner.sweeps.trial_results import (
     Group,
     Trial,
     apart_from_seed,
+    canonical,
     differing_keys,
     distinguishing_keys,
     is_number,
@@ -30,8 +29,6 @@ from runner.system.console import count
 
 _FEW_EXAMPLES = 10
 _MOST_TIES_NAMED = 8
-STATUS_ORDER = ("finished", "paused", "running", "interrupted", "failed")
-_IS_TIED = {Verdict.TIED: True, Verdict.SEED_ONLY: True, Verdict.BETTER: False}
 
 
 @dataclass
@@ -43,8 +40,10 @@ class Ranking:
     """The trials, best first, in groups whose members differ only in their seed."""
     refusal: str | None
     """The message that says why there is no winner, or None if there is one."""
+    given: Sequence[Trial]
+    """The trials in the order in which the sweep or the user listed them."""
     swept: Sequence[str] = ()
-    """The keys that the sweep varied."""
+    """The sweep's axes, which are recipe keys or config groups."""
     notes: list[str] = field(default_factory=list)
     """Caveats on the ranking, such as that the winner has the largest learning rate tried."""
 
@@ -63,21 +62,35 @@ class Ranking:
 
     @cached_property
     def label_keys(self) -> list[str]:
-        """Returns the recipe keys to label trials with: swept ones, and any that tell more apart.
+        """Returns the keys to label trials with: the axes, and recipe keys that tell more apart.
 
         Not every differing key is used, because swapping a Hydra config group changes many.
         """
+        axes = [key for key in self.swept if key != "seed" and len(self.values_of(key)) > 1]
         keys = [key for key in self.differing if key != "seed"]
         kinds_first = sorted(keys, key=lambda key: not key.endswith(".kind"))
-        swept = [key for key in self.swept if key in keys]
-        return list(dict.fromkeys(swept + distinguishing_keys(self.trials, swept + kinds_first)))
+        return list(dict.fromkeys(axes + distinguishing_keys(self.trials, axes + kinds_first)))
+
+    def values_of(self, key: str) -> list[Any]:
+        """Returns the distinct values of an axis or a key: numbers rising, then others as given."""
+        values = {canonical(trial.value(key)): trial.value(key) for trial in self.given}
+        return sorted(values.values(), key=lambda value: value if is_number(value) else math.inf)
+
+    def in_order_of(self, keys: Sequence[str]) -> list[Group]:
+        """Returns the finished settings, sorted by their values of these keys and not by score."""
+        orders = {key: list(map(canonical, self.values_of(key))) for key in keys}
+
+        def position(group: Group) -> list[int]:
+            return [order.index(canonical(group.best.value(key))) for key, order in orders.items()]
+
+        return sorted((group for group in self.groups if group.status == "finished"), key=position)
 
     def label(self, trial: Trial) -> str:
         return formatting.label(trial, self.label_keys)
 
     @cached_property
     def rivals(self) -> list[Group]:
-        """Returns the finished, scored configurations other than the winner, each with its seeds.
+        """Returns the finished, scored settings other than the winner's, each with its seeds.
 
         Paused trials are left out, because they were scored before the end of training.
         """
@@ -85,31 +98,42 @@ class Ranking:
         return [group for group in others if group.status == "finished" and group.scores]
 
     @cached_property
-    def comparisons(self) -> list[Comparison]:
-        """Returns the winner's significance test against each other finished configuration.
-
-        The tests are in the order of `rivals`.
-        """
+    def outcomes(self) -> list[tuple[Group, Verdict]]:
+        """Returns each rival with how the winner compares to it, allowing for their number."""
         if not self.rivals:
             return []
-        winner = self.groups[0].measurement(self.metric)
-        return [
-            compare(self.metric, winner, rival.measurement(self.metric)) for rival in self.rivals
-        ]
+        ranked = [group.measurement(self.metric) for group in [self.groups[0], *self.rivals]]
+        verdicts = (comparison.verdict for comparison in compare_with_best(self.metric, ranked))
+        return list(zip(self.rivals, verdicts, strict=True))
+
+    @property
+    def _has_several_seeds(self) -> bool:
+        return len(self.groups[0].trials) > 1
 
     @cached_property
     def ties(self) -> list[tuple[Group, bool | None]]:
-        """Returns each other finished configuration with whether it ties with the winner.
+        """Returns each rival with whether its settings tie with the winner's, or None if unknown.
 
-        That is None where it cannot be tested.
-
-        Two configurations tie unless their gap in score exceeds both the sampling noise of the
-        held-out rows and the variation between seeds.
+        With one seed, a model that is worse on the rows may only have been unlucky in training.
         """
-        return [
-            (rival, _IS_TIED.get(comparison.verdict))
-            for rival, comparison in zip(self.rivals, self.comparisons, strict=True)
-        ]
+        is_tied = dict.fromkeys([Verdict.TIED, Verdict.SEED_ONLY, Verdict.WORSE], True)
+        if self.rivals and self._has_several_seeds:
+            is_tied[Verdict.BETTER] = False
+        return [(rival, is_tied.get(verdict)) for rival, verdict in self.outcomes]
+
+    @cached_property
+    def unfinished_seeds(self) -> int:
+        """Returns the number of trials that have the winner's settings but did not finish."""
+        setting = apart_from_seed(self.groups[0].best)
+        unfinished = [trial for trial in self.trials if trial.summary.status != "finished"]
+        return sum(apart_from_seed(trial) == setting for trial in unfinished)
+
+    @property
+    def confirmed(self) -> bool:
+        """Returns whether the winner's settings are shown to beat those of all finished trials."""
+        if not self.rivals or self.unfinished_seeds:
+            return False
+        return all(is_tied is False for _, is_tied in self.ties)
 
     @cached_property
     def _tied_by_trial(self) -> dict[int, bool | None]:
@@ -123,12 +147,48 @@ class Ranking:
         """
         return self._tied_by_trial.get(id(trial))
 
+    def standing(self, trial: Trial) -> dict[str, bool | None]:
+        """Returns the fields that the sweep's JSON and its leaderboard add to a trial's summary."""
+        return {
+            "tied_with_winner": self.is_tied(trial),
+            "confirmed": trial is self.winner and self.confirmed,
+        }
+
+    @cached_property
+    def _interval_of_winner(self) -> tuple[float, float]:
+        close = [rival for rival, verdict in self.outcomes if verdict is not Verdict.BETTER]
+        trials = [trial for group in [self.groups[0], *close] for trial in group.trials]
+        winner, *others = (trial.measurement(self.metric) for trial in trials)
+        plain = trials[0].summary.intervals[self.metric.name]
+        if not winner.rows:
+            return plain
+        contenders = [winner, *(other for other in others if other.rows)]
+        return interval_of_best(self.metric, contenders, plain)
+
+    def summary(self, trial: Trial) -> Summary:
+        """Returns the summary to show, in which the winner's interval allows for its selection."""
+        stored = trial.summary
+        if trial is not self.winner or self.metric.name not in stored.intervals:
+            return stored
+        intervals = stored.intervals | {self.metric.name: self._interval_of_winner}
+        return stored.model_copy(update={"intervals": intervals})
+
+    @property
+    def is_interval_widened(self) -> bool:
+        winner = self.winner
+        return bool(winner and self.summary(winner).intervals != winner.summary.intervals)
+
+    def interval_text(self, trial: Trial) -> str:
+        """Returns the trial's 95% interval in the ranking's metric, or why it has none."""
+        return interval_cell(self.summary(trial), self.metric.name)
+
     @property
     def verdict(self) -> str:
-        """Returns the text that names the winner and its ties, or says why there is no winner."""
+        """Returns the text that names the winner and what it has shown, or why there is none."""
         if self.refusal:
             return f"No winner. {self.refusal}"
-        return " ".join(filter(None, [self._winner_sentence(), self._ties_sentence()]))
+        sentences = [self._winner_sentence(), self._ties_sentence(), self._settings_sentence()]
+        return " ".join(filter(None, sentences))
 
     def _winner_sentence(self) -> str:
         group = self.groups[0]
@@ -136,10 +196,10 @@ class Ranking:
         text = "Best: " if len(self.groups) > 1 else ""
         text += f"{self.label(group.best)} ({summary.id}), with "
         text += f"{self.metric.title} {formatting.mean_text(group)}"
-        if len(group.trials) > 1:
+        if self._has_several_seeds:
             text += f" over {len(group.trials)} seeds"
-        elif interval := summary.intervals.get(self.metric.name):
-            text += f" (95%: {interval_text(interval)})"
+        elif interval := self.interval_text(group.best):
+            text += f" (95%: {interval})"
         initial = summary.initial_scores.get(self.metric.name)
         if is_number(initial):
             text += f", from {formatting.score_text(initial)} before training"
@@ -151,102 +211,58 @@ class Ranking:
             tied[_MOST_TIES_NAMED:] = [f"and {len(tied) - _MOST_TIES_NAMED} more"]
         if tied:
             return f"It cannot be told apart from {'; '.join(tied)}."
-        if self.ties and all(is_tied is False for _, is_tied in self.ties):
-            return "Row by row, it is better than every other finished run."
-        if len(self.groups) == 1 and len(self.groups[0].trials) > 1:
+        if len(self.groups) == 1 and self._has_several_seeds:
             return "The runs differ only in their seed, so they cannot be told apart."
         return ""
 
+    def _settings_sentence(self) -> str:
+        """Returns what the ranking shows about the winner's settings, and how to show more."""
+        settings = sum(bool(group.scores) for group in self.groups)
+        if settings < 2:
+            return ""
+        if self.confirmed:
+            return (
+                "Its settings are confirmed: they are better than those of every other finished "
+                "run, by more than other seeds and other rows would explain."
+            )
+        if self._has_several_seeds:
+            seeds = "Further seeds (sweep.confirm)" if self.swept else "Further seeds"
+            return f"Its settings are not confirmed. {seeds} or more held-out rows may settle it."
+        step = "add sweep.confirm=2 to the sweep's command" if self.swept else "train more seeds"
+        return (
+            "With one seed, this is only the best model of those tried, and another seed may "
+            f"favour other settings. To test the settings, {step}."
+        )
+
 
 def rank(trials: Sequence[Trial], metric: str = "auto", swept: Sequence[str] = ()) -> Ranking:
-    """Ranks the trials by the named metric. `swept` are the keys that a sweep varied.
+    """Ranks the trials by the named metric. `swept` are the axes of their sweep, if any.
 
     If the scores cannot be compared, there is no winner and trials are ordered by progress only.
     """
     chosen = choose_metric(trials, metric)
     obstacle = why_not_ranked(trials, chosen)
-    groups = _group_seeds(trials, chosen)
+    groups = group_seeds(trials, chosen)
     if obstacle:
-        groups.sort(key=lambda group: (_progress(group.best), not group.scores))
-        return Ranking(chosen, groups, obstacle, swept)
+        groups.sort(key=lambda group: (progress(group.best), not group.scores))
+        return Ranking(chosen, groups, obstacle, trials, swept)
 
-    _assign_places(groups, chosen)
-    ranking = Ranking(chosen, groups, _why_nothing_to_rank(groups, chosen), swept)
+    assign_places(groups, chosen)
+    ranking = Ranking(chosen, groups, why_nothing_to_rank(groups, chosen), trials, swept)
     if chosen is BITS_PER_BYTE and has_many_tokenizers(trials):
         ranking.notes.append("The tokenizers differ, so the scores are bits per byte.")
     if ranking.winner:
         ranking.notes += [*_edge_notes(ranking), *_noise_notes(ranking), *_limit_notes(ranking)]
+    ranking.notes += _overlap_notes(ranking)
     return ranking
-
-
-def _progress(trial: Trial) -> tuple[int, int]:
-    """Returns a sort key that puts finished trials first, then paused ones with the most steps."""
-    summary = trial.summary
-    return STATUS_ORDER.index(summary.status), -summary.steps if summary.status == "paused" else 0
-
-
-def _group_seeds(trials: Sequence[Trial], metric: Metric) -> list[Group]:
-    """Groups the trials that differ only in their seed. A trial without a score stays alone."""
-    members: dict[Any, list[Trial]] = {}
-    repeats: Counter[Any] = Counter()
-    for trial in trials:
-        setting = apart_from_seed(trial), trial.experiment, _progress(trial)
-        # The same seed twice says nothing about noise, so a repeat starts another group.
-        with_seed = setting, trial.settings.get("seed")
-        repeats[with_seed] += 1
-        key = id(trial) if trial.score(metric) is None else (setting, repeats[with_seed])
-        members.setdefault(key, []).append(trial)
-    groups = []
-    for seeds in members.values():
-        seeds.sort(key=lambda trial: metric.cost(trial.score(metric) or 0))
-        scores = [trial.score(metric) for trial in seeds]
-        groups.append(Group(seeds, [score for score in scores if score is not None]))
-    return groups
-
-
-def _assign_places(groups: list[Group], metric: Metric) -> None:
-    """Sorts the groups of seeds by how far they trained, then by score, and sets their `place`.
-
-    The list is sorted in place, and a group without a score gets no place.
-    """
-    # Accuracies are often equal. The loss then decides, if it can be compared.
-    trials = [trial for group in groups for trial in group.trials]
-    loss_breaks_ties = metric is LOSS or not obstacle_to_ranking(trials, LOSS)
-
-    def order(group: Group) -> tuple[Any, ...]:
-        tie_break = _mean_loss(group) if loss_breaks_ties else 0
-        return _progress(group.best), not group.scores, metric.cost(group.mean), tie_break
-
-    groups.sort(key=order)
-    for place, group in enumerate((group for group in groups if group.scores), start=1):
-        group.place = place
-
-
-def _mean_loss(group: Group) -> float:
-    return statistics.fmean(trial.summary.scores.get(LOSS.name, math.inf) for trial in group.trials)
-
-
-def _why_nothing_to_rank(groups: list[Group], metric: Metric) -> str | None:
-    """Returns why there is no winner if no trial has finished with a score, or else None.
-
-    `groups` must already be sorted, best first.
-    """
-    if not groups or groups[0].status != "finished":
-        all_failed = groups and all(group.status == "failed" for group in groups)
-        return "Every run failed." if all_failed else "No run has finished."
-    if groups[0].scores:
-        return None
-    evaluated = any(group.best.summary.eval_examples for group in groups)
-    advice = "" if evaluated else " Set data.eval or data.holdout to get one."
-    return f"No finished run has a held-out score ({metric.name}).{advice}"
 
 
 def _edge_notes(ranking: Ranking) -> Iterator[str]:
     """Yields a note for each swept key whose best value is the smallest or the largest tried."""
     for key in ranking.swept:
         # Failed trials count, because a learning rate that diverged has been tried.
-        tried = set(filter(is_number, (trial.settings.get(key) for trial in ranking.trials)))
-        value = ranking.groups[0].best.settings.get(key)
+        tried = set(filter(is_number, ranking.values_of(key)))
+        value = ranking.groups[0].best.value(key)
         if key != "seed" and len(tried) >= 3 and value in (min(tried), max(tried)):
             end = "smallest" if value == min(tried) else "largest"
             yield (
@@ -259,9 +275,10 @@ def _noise_notes(ranking: Ranking) -> Iterator[str]:
     """Yields a note if the winner's lead over the runner-up is within the noise between seeds."""
     if not ranking.rivals:
         return
-    runner_up = ranking.rivals[0]
-    lead = abs(runner_up.mean - ranking.groups[0].mean)
-    noise = ranking.comparisons[0].seed_noise
+    winner, runner_up = ranking.groups[0], ranking.rivals[0]
+    lead = abs(runner_up.mean - winner.mean)
+    both = [winner.scores, runner_up.scores]
+    noise = seed_noise(winner.scores, runner_up.scores, both).margin(SIGNIFICANT)
     if noise and lead <= noise:
         yield (
             f"The winner is within the seeds' noise of the runner-up, "
@@ -273,18 +290,23 @@ def _noise_notes(ranking: Ranking) -> Iterator[str]:
 def _limit_notes(ranking: Ranking) -> Iterator[str]:
     """Yields notes on what the ranking leaves out, such as unfinished seeds and unscored runs."""
     winner = ranking.groups[0].best
-    setting = apart_from_seed(winner)
-    unfinished = [trial for trial in ranking.trials if trial.summary.status != "finished"]
-    left_out = sum(apart_from_seed(trial) == setting for trial in unfinished)
-    if left_out:
+    if left_out := ranking.unfinished_seeds:
         yield f"The winner's score leaves out {count(left_out, 'seed')} that did not finish."
+
+    paused = sum(trial.summary.status == "paused" for trial in ranking.trials)
+    if paused and ranking.confirmed:
+        yield f"The winner's settings were not tested against {count(paused, 'paused run')}."
 
     examples = winner.summary.eval_examples or 0
     if 0 < examples < _FEW_EXAMPLES:
         few = count(examples, "held-out example")
         yield f"The scores rest on only {few}; data.eval can give more."
 
-    untested = [group for group, tied in ranking.ties if tied is None and group.best.summary.path]
+    untested = [
+        group
+        for group, verdict in ranking.outcomes
+        if verdict is Verdict.UNTESTED and group.best.summary.path
+    ]
     if untested:
         yield (
             f"{count(len(untested), 'run')} could not be compared with the winner row by row, for "
@@ -305,3 +327,14 @@ def _limit_notes(ranking: Ranking) -> Iterator[str]:
     unscored = sum(group.status == "finished" and not group.scores for group in ranking.groups)
     if unscored:
         yield f"Not ranked, for want of a held-out score: {count(unscored, 'finished run')}."
+
+
+def _overlap_notes(ranking: Ranking) -> Iterator[str]:
+    """Yields a note for each held-out set that has rows whose prompts some run trained on."""
+    overlaps = [trial.summary.overlap for trial in ranking.trials]
+    for name in dict.fromkeys(name for overlap in overlaps for name in overlap):
+        counts = [overlap.get(name, 0) for overlap in overlaps]
+        if max(counts):
+            rows = ("" if min(counts) == max(counts) else "Up to ") + count(max(counts), "row")
+            held_out = f"the set {name}" if name else "the held-out set"
+            yield f"{rows} of {held_out} had a prompt that was trained on, which flatters scores."

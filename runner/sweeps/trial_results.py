@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -46,8 +46,16 @@ class Trial:
     private: Sequence[str] = ()
     """The recipe's secret strings, which no report may show.
 
-    They are already masked in this trial's `settings` and `metrics`.
+    They are already masked in this trial's `settings`, `metrics` and `point`.
     """
+    point: dict[str, Any] = field(default_factory=dict)
+    """The trial's value on each axis of its sweep, such as `dora` for `adapter`."""
+    confirms: bool = False
+    """Whether the trial is one of the further seeds that `sweep.confirm` gave to a finalist."""
+
+    def value(self, key: str) -> Any:
+        """Returns the trial's value on an axis of its sweep, or else that of a recipe key."""
+        return self.point[key] if key in self.point else self.settings.get(key)
 
     def score(self, metric: Metric) -> float | None:
         """Returns the score to rank this trial by, or None if it has no finite one.
@@ -109,6 +117,7 @@ class Trial:
         return Measurement(
             scores=[] if score is None else [score],
             rows=[rows] if rows else [],
+            groups=self.row_scores.groups_of(metric.name),
             set_digest=self.row_scores.sets.get(set_name),
             held_out_hash=None if set_name else lineage.held_out_hash,
             has_pairs=str(ScoreName(set_name, PREFERENCE_ACCURACY)) in summary.scores,
@@ -145,6 +154,11 @@ class Group:
     @property
     def status(self) -> Status:
         return self.best.summary.status
+
+    @property
+    def is_finalist(self) -> bool:
+        """Returns whether `sweep.confirm` has trained these settings with further seeds."""
+        return any(trial.confirms for trial in self.trials)
 
     @property
     def mean(self) -> float:
@@ -203,10 +217,10 @@ def differing_keys(trials: Sequence[Trial]) -> list[str]:
 
 
 def distinguishing_keys(trials: Sequence[Trial], candidates: Iterable[str]) -> list[str]:
-    """Returns each candidate recipe key that tells more trials apart than the keys before it do."""
+    """Returns each candidate key that tells more trials apart than the keys before it do."""
 
     def distinct_trials(keys: list[str]) -> int:
-        return len({canonical([trial.settings.get(key) for key in keys]) for trial in trials})
+        return len({canonical([trial.value(key) for key in keys]) for trial in trials})
 
     chosen: list[str] = []
     for key in candidates:

@@ -4,13 +4,15 @@ import logging
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 from runner import final_scores
 from runner.config.groups import Lora
-from runner.config.private import public_name
+from runner.config.overrides import parse_override
+from runner.config.private import hide, public_name
 from runner.config.saved import slug
 from runner.config.schema import Recipe
 from runner.data.scan import scan_data
@@ -26,7 +28,7 @@ from runner.scoring.metrics import metric_named
 from runner.scoring.sets import check_sets
 from runner.sweeps.launchers import HydraLauncher, Job
 from runner.sweeps.space import Point, Space
-from runner.sweeps.trial_results import Trial, settings_of, trial_of
+from runner.sweeps.trial_results import Trial, is_number, settings_of, trial_of
 from runner.sweeps.workers import Workers, default_workers, needs_own_process
 from runner.system.console import log
 from runner.upgrade import check_earlier_sweep
@@ -52,6 +54,24 @@ _CHECKED_KEYS = (
 )
 
 
+def axis_name(override: str) -> str:
+    """Returns the key or the config group that an override sets, without Hydra's `+` or `~`."""
+    return override.partition("=")[0].lstrip("+~")
+
+
+@cache
+def _parsed_value(text: str) -> Any:
+    return parse_override(f"key={text}").value()
+
+
+def _axis_value(text: str, private: list[str]) -> Any:
+    """Returns a swept value as a number if it is one, and else as its text without secrets."""
+    value = _parsed_value(text)
+    if is_number(value) and hide(private, text) == text:
+        return value
+    return hide(private, value if isinstance(value, str) else text)
+
+
 @dataclass(eq=False)
 class Entry:
     """The sweep's record of one trial: its swept values, its recipe, and how it has fared."""
@@ -68,6 +88,8 @@ class Entry:
     diverged: bool = False
     launched: bool = False
     """Whether this command has already asked for the trial to be trained."""
+    confirms: bool = False
+    """Whether the trial is one of the further seeds that `sweep.confirm` gave to a finalist."""
 
     @property
     def recipe(self) -> Recipe:
@@ -81,11 +103,11 @@ class Entry:
     def values(self) -> dict[str, str]:
         """Returns the trial's value of each swept key, as text."""
         parts = (override.partition("=") for override in self.point)
-        return {key: value for key, _, value in parts}
+        return {axis_name(key): value for key, _, value in parts}
 
     def point_without(self, *keys: str) -> Point:
         """Returns the trial's `key=value` overrides, except for those of the given keys."""
-        return tuple(override for override in self.point if override.partition("=")[0] not in keys)
+        return tuple(override for override in self.point if axis_name(override) not in keys)
 
     def satisfies(self, request: Request) -> bool:
         """Returns whether the trial's saved run is intact, and as far along as `request` asks.
@@ -108,6 +130,9 @@ class Entry:
         if self.error:
             trial.summary.status = "failed"
             trial.summary.error = self.error
+        private = self.recipe.private
+        trial.point = {key: _axis_value(text, private) for key, text in self.values.items()}
+        trial.confirms = self.confirms
         return trial
 
 
@@ -134,6 +159,12 @@ class Trials:
     def distinct(self) -> list[Entry]:
         """Returns each trial once, even if several combinations of swept values give its run id."""
         return list(dict.fromkeys(self.entries.values()))
+
+    @property
+    def axes(self) -> list[str]:
+        """Returns the names of the keys and config groups that vary between the trials."""
+        seeds = ["seed"] if self.space.first.recipe.sweep.confirm else []
+        return list(dict.fromkeys([*map(axis_name, self.space.keys), *seeds]))
 
     @property
     def _is_local(self) -> bool:
@@ -265,7 +296,7 @@ def _folder_for(trials: list[ResolvedRecipe]) -> Path:
     """Returns the folder of a sweep, named by a digest of these trials' ids and its settings."""
     recipe = trials[0].recipe
     ids = sorted(trial.id for trial in trials)
-    digest = digest_value([ids, recipe.sweep.model_dump(exclude={"workers", "over"})])
+    digest = digest_value([ids, recipe.sweep.model_dump(exclude={"workers", "over", "confirm"})])
     name = f"{slug(public_name(recipe))}-{recipe.sweep.kind}-s{digest[:12]}"
     return storage.inside(Path(recipe.output_dir), "sweeps", name)
 
