@@ -63,7 +63,9 @@ def _check_destination(path: Path, runs: list[Run]) -> None:
     if path.is_dir():
         raise UserError(f"--out: {path} is a folder; name a file.")
     if path.suffix.lower().removeprefix(".") in TABLE_FORMATS:
-        raise UserError(f"--out names the HTML page. To save a table, type --table FORMAT > {path}.")
+        raise UserError(
+            f"--out names the HTML page. To save a table, type --table FORMAT > {path}."
+        )
     require_safe_destination("--out", path, runs)
     if path.is_file() and path.suffix.lower() not in (".html", ".htm"):
         with path.open("rb") as file:
@@ -74,7 +76,7 @@ def _check_destination(path: Path, runs: list[Run]) -> None:
 def _ranked(
     references: list[RunReference], metric: str, output_dir: str | Path
 ) -> tuple[list[Run], Ranking, str]:
-    """Returns the runs that the references name, or those of a sweep, with a ranking and a title."""
+    """Returns the named runs, or those of the named sweep, with their ranking and a title."""
     names = [folder_or_id(reference) for reference in references]
     if folder := next(filter(None, (find_sweep(name, output_dir) for name in names)), None):
         if len(names) > 1:
@@ -103,7 +105,7 @@ def report(
     """Writes an HTML page that shows one run, or that ranks several runs or a sweep by `metric`.
 
     A sweep is named by its id or its folder, or given as a `Sweep`. The page goes to `out`, or else
-    into `reports/` beside the runs. `table` is `md`, `tex` or `csv`, and fills the result's `table`.
+    into `reports/` beside the runs. `table` is `md`, `tex` or `csv`, for the result's `table`.
     """
     if table is not None and table not in TABLE_FORMATS:
         raise UserError(f"table is one of {', '.join(TABLE_FORMATS)}, and not {table!r:.60}.")

@@ -12,6 +12,7 @@ from runner.runs.cleanup import disk_bytes
 from runner.runs.folder import Run, open_run, run_folders
 from runner.runs.summary import Summary
 from runner.scoring.metrics import LOSS, LOSS_METRICS, metric_named
+from runner.sweeps.listed_settings import differing_settings
 from runner.system.console import log
 
 SORT_FIELDS = (
@@ -39,9 +40,11 @@ class ListedRun:
     """The run's summary at the time of listing."""
     disk_bytes: int
     """The size of the run's folder."""
+    settings: dict[str, Any]
+    """The run's values of the settings in which the listed runs differ, by dotted key."""
 
     def as_json(self) -> dict[str, Any]:
-        return self.summary.as_json() | {"disk_bytes": self.disk_bytes}
+        return self.summary.as_json() | {"disk_bytes": self.disk_bytes, "settings": self.settings}
 
     def __repr__(self) -> str:
         return f"ListedRun({self.summary.id}, {self.summary.name!r}, {self.summary.status})"
@@ -77,6 +80,14 @@ def _sorted_by(field: str, entries: list[ListedRun]) -> list[ListedRun]:
     return sorted(entries, key=sort_key)
 
 
+def _is_named(summary: Summary, name: str) -> bool:
+    """Returns whether a run has this name, of which its summary hides any private values."""
+    if summary.name == name:
+        return True
+    # Few names hold a tag such as `[private 1a2]`, and only those are worth reading the recipe for.
+    return "[" in summary.name and summary.name == hide(Run(Path(str(summary.path))).private, name)
+
+
 @api_function
 def runs(
     name: str | None = None, *, sort: str | None = None, output_dir: str | Path = "outputs"
@@ -86,12 +97,15 @@ def runs(
     They are ordered by their last change, oldest first. `sort` names a score to put the best run
     first, or a field such as `steps` to put the lowest first.
     """
-    entries = []
-    for summary in _readable_summaries(Path(output_dir).expanduser()):
-        run = Run(Path(str(summary.path)))
-        # A summary hides the private values that the recipe's name may contain.
-        if name is None or summary.name in (name, hide(run.private, name)):
-            entries.append(ListedRun(run, summary, disk_bytes(run.path)))
+    summaries = _readable_summaries(Path(output_dir).expanduser())
+    summaries = [summary for summary in summaries if name is None or _is_named(summary, name)]
+    listed = [Run(Path(str(summary.path))) for summary in summaries]
+    entries = [
+        ListedRun(run, summary, disk_bytes(run.path), settings)
+        for run, summary, settings in zip(
+            listed, summaries, differing_settings(listed), strict=True
+        )
+    ]
     return _sorted_by(sort, entries) if sort else entries
 
 

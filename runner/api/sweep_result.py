@@ -18,7 +18,7 @@ class Sweep:
     """The outcome of a sweep. It prints as the table of its ranked trials, with the verdict."""
 
     winner: Run | None
-    """The best model's run. It is None if the trials cannot be ranked, and `verdict` then says why."""
+    """The best model. It is None if the trials cannot be ranked, and `verdict` then says why."""
     runs: list[Run]
     """The trials' runs, best first."""
     trials: list[Summary]

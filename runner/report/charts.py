@@ -241,7 +241,9 @@ def heat_map(ranking: Ranking) -> Chart | None:
     if not keys or not any(group.place for group in ranking.groups):
         return None
     row_key, column_key = keys if len(keys) == 2 else ("", keys[0])
-    groups = [group for group in ranking.groups if group.place or group.best.value(column_key) is not None]
+    groups = [
+        group for group in ranking.groups if group.place or group.best.value(column_key) is not None
+    ]
     rows, columns = _values(ranking, groups, row_key), _values(ranking, groups, column_key)
     cells: dict[tuple[int, int], Group] = {}
     for group in groups:

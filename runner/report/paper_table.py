@@ -48,7 +48,9 @@ class _Table:
     metrics: list[str]
     rows: list[_Row]
 
-    def cells(self, escape: Callable[[str], str], score: Callable[[_Score], str]) -> list[list[str]]:
+    def cells(
+        self, escape: Callable[[str], str], score: Callable[[_Score], str]
+    ) -> list[list[str]]:
         """Returns the header and the rows as text, with users' text escaped and on one line."""
 
         def text(value: Any) -> str:
@@ -90,7 +92,7 @@ def _table_of(ranking: Ranking) -> _Table:
 
 
 def _aligned(rows: list[list[str]], text_columns: int) -> list[list[str]]:
-    """Pads the cells to their column's width: the first columns on the right, numbers on the left."""
+    """Pads each cell to its column's width, with text aligned left and numbers right."""
     widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
     return [
         [

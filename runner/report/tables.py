@@ -65,7 +65,9 @@ def ranking_table(ranking: Ranking) -> Table:
             cells.append(ranking.label(best))
         cells.append(formatting.mean_text(group))
         if has_intervals:
-            intervals = (ranking.summary(trial).intervals.get(metric.name) for trial in group.trials)
+            intervals = (
+                ranking.summary(trial).intervals.get(metric.name) for trial in group.trials
+            )
             cells.append("\n".join(map(interval_text, intervals)))
         cells += [
             "\n".join(str(summary.steps) for summary in summaries),
@@ -87,7 +89,9 @@ def _footnotes(ranking: Ranking) -> Iterator[str]:
         yield "The finalists, which were trained with further seeds, come first."
     if ranking.is_interval_widened:
         yield "The winner's interval is widened, because it was picked by its score."
-    reasons = (trial.summary.no_interval_because.get(ranking.metric.name) for trial in ranking.trials)
+    reasons = (
+        trial.summary.no_interval_because.get(ranking.metric.name) for trial in ranking.trials
+    )
     if reason := next(filter(None, reasons), None):
         yield f"An interval is missing, because {reason}."
     if any(group.status == "paused" for group in ranking.groups):
@@ -119,7 +123,10 @@ def leaderboard_csv(ranking: Ranking) -> str:
             group.place,
             trial.summary.id,
             trial.summary.status,
-            *(trial.settings.get(key) if key in ranking.differing else trial.value(key) for key in keys),
+            *(
+                trial.settings.get(key) if key in ranking.differing else trial.value(key)
+                for key in keys
+            ),
             *([group.mean, group.spread] if seeded else []),
             *map(trial.summary.scores.get, LOSS_METRICS),
             *(hide(trial.private, getattr(trial.summary, name)) for name in _CSV_FIELDS),

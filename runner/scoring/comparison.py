@@ -17,13 +17,15 @@ from runner.config.objective_settings import scores_that_differ
 from runner.config.scores import ScoreName
 from runner.scoring.intervals import SIGNIFICANT, p_value
 from runner.scoring.metrics import ACCURACY, BITS_PER_BYTE, LOSS, LOSS_METRICS, Metric
-from runner.scoring.noise import combined_margin, numbered_groups, row_noise, seed_noise
+from runner.scoring.noise import combined_margin, is_too_few, numbered_groups, row_noise, seed_noise
 
 # Tokenizers differ in the spaces that they spell, so one text can give slightly different counts.
 _BYTE_COUNT_TOLERANCE = 0.02
 # Without a start token, a tokenizer leaves each row's first token unscored. When tokenizers differ,
 # this many bytes for each row allow for that token.
 _FIRST_TOKEN_BYTES = 8
+# Equal scores that were summed in another order may differ by this much.
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -95,13 +97,8 @@ class Comparison:
 
     @property
     def caveat(self) -> str:
-        """Returns a remark to append to a tie if too few rows were held out to show any gap.
-
-        In the paired permutation test, even one model winning every row has a p-value of 2 /
-        2^rows.
-        """
-        is_too_few = self.row_count and 2 / 2 ** min(self.row_count, 64) >= SIGNIFICANT
-        if self.verdict is Verdict.TIED and is_too_few:
+        """Returns a remark to append to a tie if too few rows were held out to show any gap."""
+        if self.verdict is Verdict.TIED and self.row_count and is_too_few(self.row_count):
             return f" (too few rows: {self.row_count})"
         return ""
 
@@ -123,9 +120,9 @@ def compare(
 ) -> Comparison:
     """Returns whether `ours` can be compared with `theirs` in a metric, and which is better.
 
-    The gap must pass the paired test over the rows and, if there are several seeds, exceed the
-    noise of rows and seeds together. A side with one seed is taken to vary as `peers` do, or else
-    as the other side does. With `test_gap=False`, only comparability is decided.
+    Two models get the paired test over the rows. With several seeds, the gap must exceed the noise
+    of rows and seeds together, and a side with one seed is taken to vary as `peers` do, or else as
+    the other side does. With `test_gap=False`, only comparability is decided.
     """
     if obstacle := _find_obstacle(metric, ours, theirs):
         return Comparison(Verdict.NOT_COMPARABLE, obstacle)
@@ -135,39 +132,42 @@ def compare(
         return Comparison(Verdict.UNTESTED)
 
     fewer_seeds, more_seeds = sorted([len(ours.scores), len(theirs.scores)])
-    pool = peers if peers and fewer_seeds == 1 else [ours, theirs]
-    if more_seeds > 1 and not exceeds_noise(metric, ours, theirs, pool, SIGNIFICANT):
-        return Comparison(Verdict.TIED)
+    if more_seeds > 1:
+        pool = peers if peers and fewer_seeds == 1 else [ours, theirs]
+        return Comparison(verdict_by_noise(metric, ours, theirs, pool, SIGNIFICANT))
     gap = _gap(ours, theirs)
     if not (ours.rows and theirs.rows):
         return Comparison(Verdict.UNTESTED if gap else Verdict.TIED)
 
     groups = shared_groups([ours, theirs])
     chance = p_value(metric, ours.rows, theirs.rows, groups) if gap else 1.0
-    if chance >= SIGNIFICANT:
-        verdict = Verdict.TIED
-    elif metric.cost(gap) < 0:
-        verdict = Verdict.BETTER
-    else:
-        verdict = Verdict.WORSE
+    verdict = _direction(metric, gap) if chance < SIGNIFICANT else Verdict.TIED
     return Comparison(verdict, p_value=chance, row_count=int(groups.max()) + 1)
 
 
-def exceeds_noise(
+def verdict_by_noise(
     metric: Metric,
     ours: Measurement,
     theirs: Measurement,
     pool: Sequence[Measurement],
     significance: float,
-) -> bool:
-    """Returns whether other seeds and rows would give so large a gap with less than this chance.
+) -> Verdict:
+    """Returns the verdict of a t-test on the gap, which allows for other seeds and other rows.
 
     The variance between seeds is estimated from the recipes in `pool`.
     """
+    has_rows = ours.rows and theirs.rows
     sources = [seed_noise(ours.scores, theirs.scores, [side.scores for side in pool])]
-    if ours.rows and theirs.rows:
+    if has_rows:
         sources.append(row_noise(metric, ours.rows, theirs.rows, shared_groups([ours, theirs])))
-    return abs(_gap(ours, theirs)) > combined_margin(sources, significance)
+    gap = _gap(ours, theirs)
+    if abs(gap) <= combined_margin(sources, significance) + _ROUNDING:
+        return Verdict.TIED
+    return _direction(metric, gap) if has_rows else Verdict.UNTESTED
+
+
+def _direction(metric: Metric, gap: float) -> Verdict:
+    return Verdict.BETTER if metric.cost(gap) < 0 else Verdict.WORSE
 
 
 def shared_groups(sides: Sequence[Measurement]) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runner.scoring.intervals import effective_count, jackknife_error, scores_left_out
+from runner.scoring.intervals import SIGNIFICANT, effective_count, jackknife_error, scores_left_out
 from runner.scoring.metrics import Metric
 
 SeedScores = Sequence[float]
@@ -66,6 +66,11 @@ def numbered_groups(groups: Sequence[int] | None, row_count: int) -> np.ndarray:
     return np.unique(groups, return_inverse=True)[1] if groups else np.arange(row_count)
 
 
+def is_too_few(group_count: int) -> bool:
+    """Returns whether one model could win all of these groups of rows by chance."""
+    return 2 / 2 ** min(group_count, 64) >= SIGNIFICANT
+
+
 def row_noise(
     metric: Metric,
     ours: Sequence[list[list[float]]],
@@ -82,5 +87,7 @@ def row_noise(
         np.mean([scores_left_out(metric, rows, groups) for rows in seeds], 0)
         for seeds in (ours, theirs)
     )
-    degrees = max(1, effective_count(np.bincount(groups)) - 1)
-    return Noise(jackknife_error(our_scores - their_scores) ** 2, degrees)
+    error = jackknife_error(our_scores - their_scores)
+    if math.isclose(error, 0, abs_tol=1e-9) and is_too_few(len(our_scores)):
+        return Noise(math.inf)  # So few rows may all show the same gap by chance.
+    return Noise(error**2, max(1, effective_count(np.bincount(groups)) - 1))

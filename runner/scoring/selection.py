@@ -2,19 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache
 from statistics import NormalDist
 
 import numpy as np
 
 from runner.scoring.comparison import (
-    Comparison,
     Measurement,
     Verdict,
     compare,
-    exceeds_noise,
     shared_groups,
+    verdict_by_noise,
 )
 from runner.scoring.intervals import SIGNIFICANT, Interval, interval, scores_left_out
 from runner.scoring.metrics import Metric
@@ -22,37 +19,31 @@ from runner.scoring.metrics import Metric
 _QUANTILES = 300
 
 
-def compare_with_best(metric: Metric, ranked: Sequence[Measurement]) -> list[Comparison]:
+def compare_with_best(metric: Metric, ranked: Sequence[Measurement]) -> list[Verdict]:
     """Compares the first of these recipes with each later one. They must be sorted, best first.
 
     If all are equally good, the best passes the plain test against every other in at most 5% of
-    cases, however many there are (Bofinger, 1991). If it does not pass them all, a single rival
-    counts as worse only by a gap that allows for every pair that could have been compared.
+    cases, however many there are. If it does not pass them all, a single rival counts as worse only
+    by a gap that allows for every pair that could have been compared (Bonferroni).
     """
     best, *rivals = ranked
-    pair_count = math.comb(len(ranked), 2)
-
-    def peers(place: int) -> Sequence[Measurement]:
-        # The recipes below a rival are left out, because one that diverges would swamp the rest.
-        return ranked[: place + 1]
-
-    @cache
-    def alone(place: int) -> Comparison:
-        return compare(metric, best, ranked[place], peers=peers(place))
-
-    def among_all(place: int) -> Comparison:
-        rival = ranked[place]
-        untested = compare(metric, best, rival, test_gap=False)
-        if untested.verdict is not Verdict.UNTESTED or not (best.rows and rival.rows):
-            return alone(place)
-        if exceeds_noise(metric, best, rival, peers(place), SIGNIFICANT / pair_count):
-            return alone(place)
-        return replace(untested, verdict=Verdict.TIED)
-
-    places = range(1, len(ranked))
-    if len(rivals) == 1 or all(alone(place).verdict is Verdict.BETTER for place in places):
-        return [alone(place) for place in places]
-    return [among_all(place) for place in places]
+    # Each rival's seeds are pooled only with better recipes', as one that diverges would swamp all.
+    pools = [ranked[: place + 2] for place in range(len(rivals))]
+    # Many single models get only the stricter test, which spares a permutation test for each.
+    test_alone = len(rivals) == 1 or len(best.scores) > 1
+    verdicts = [
+        compare(metric, best, rival, test_gap=test_alone, peers=pool).verdict
+        for rival, pool in zip(rivals, pools, strict=True)
+    ]
+    if len(rivals) == 1 or set(verdicts) == {Verdict.BETTER}:
+        return verdicts
+    significance = SIGNIFICANT / math.comb(len(ranked), 2)
+    return [
+        verdict_by_noise(metric, best, rival, pool, significance)
+        if verdict in (Verdict.BETTER, Verdict.UNTESTED)
+        else verdict
+        for rival, pool, verdict in zip(rivals, pools, verdicts, strict=True)
+    ]
 
 
 def interval_of_best(

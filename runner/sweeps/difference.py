@@ -12,8 +12,8 @@ from runner.scoring.metrics import Metric, metric_named
 from runner.sweeps.trial_results import Trial, canonical, trial_of
 
 Json = dict[str, Any]
-_COUNTED_BY_CONTENT = ("data.train", "data.eval", "model.source", "data.template", "vocab.tokens",
-                       "train.init_from")  # fmt: skip
+COUNTED_BY_CONTENT = ("data.train", "data.eval", "model.source", "data.template", "vocab.tokens",
+                      "train.init_from")  # fmt: skip
 _DIGITS_SHOWN = 12
 
 
@@ -23,7 +23,7 @@ def _differing(first: Json, second: Json) -> dict[str, list[Any]]:
     return {key: pair for key, pair in both.items() if canonical(pair[0]) != canonical(pair[1])}
 
 
-def _short(digest: str | None) -> str | None:
+def short_digest(digest: str | None) -> str | None:
     return digest and digest[:_DIGITS_SHOWN]
 
 
@@ -42,7 +42,7 @@ def _setting_differences(runs: list[Run], trials: list[Trial]) -> dict[str, list
         return differences
 
     in_id = _differing(first_identity, second_identity)
-    for section in _COUNTED_BY_CONTENT:
+    for section in COUNTED_BY_CONTENT:
         keys = [key for key in differences if f"{key}.".startswith(f"{section}.")]
         if section not in in_id:
             for key in keys:
@@ -50,7 +50,9 @@ def _setting_differences(runs: list[Run], trials: list[Trial]) -> dict[str, list
         elif not keys:
             edited = f"{second.get(section)}, with other contents"
             differences[section] = [first.get(section), edited]
-    user_code = {key: list(map(_short, pair)) for key, pair in in_id.items() if "code of " in key}
+    user_code = {
+        key: list(map(short_digest, pair)) for key, pair in in_id.items() if "code of " in key
+    }
     revisions = _differing(
         {REVISION: revision_of(first_identity)}, {REVISION: revision_of(second_identity)}
     )
@@ -63,7 +65,7 @@ def _data_facts(trial: Trial, other: Trial) -> Json:
     lineage = summary.lineage or Lineage()
     shared = (other.summary.lineage or Lineage()).data_hashes.values()
     files = {
-        f"file {PurePath(file).name}": _short(digest)
+        f"file {PurePath(file).name}": short_digest(digest)
         for file, digest in lineage.data_hashes.items()
         if digest not in shared
     }
@@ -74,14 +76,14 @@ def _data_facts(trial: Trial, other: Trial) -> Json:
         "train_examples": summary.train_examples,
         "eval_examples": summary.eval_examples,
         **{f"overlap {name}".strip(): rows for name, rows in summary.overlap.items()},
-        "held_out_hash": _short(lineage.held_out_hash),
-        "tokenizer_hash": _short(lineage.tokenizer_hash),
+        "held_out_hash": short_digest(lineage.held_out_hash),
+        "tokenizer_hash": short_digest(lineage.tokenizer_hash),
     }
 
 
 def _other_facts(trial: Trial) -> Json:
     lineage = trial.summary.lineage or Lineage()
-    git = {"git_commit": _short(lineage.git_commit), "git_dirty": lineage.git_dirty}
+    git = {"git_commit": short_digest(lineage.git_commit), "git_dirty": lineage.git_dirty}
     return trial.summary.model_dump(include={"status", "steps"}) | git | lineage.library_versions
 
 

@@ -24,6 +24,7 @@ from runner.sweeps.trial_results import (
     differing_keys,
     distinguishing_keys,
     is_number,
+    kinds_first,
 )
 from runner.system.console import count
 
@@ -67,9 +68,8 @@ class Ranking:
         Not every differing key is used, because swapping a Hydra config group changes many.
         """
         axes = [key for key in self.swept if key != "seed" and len(self.values_of(key)) > 1]
-        keys = [key for key in self.differing if key != "seed"]
-        kinds_first = sorted(keys, key=lambda key: not key.endswith(".kind"))
-        return list(dict.fromkeys(axes + distinguishing_keys(self.trials, axes + kinds_first)))
+        keys = kinds_first(key for key in self.differing if key != "seed")
+        return list(dict.fromkeys(axes + distinguishing_keys(self.trials, axes + keys)))
 
     def values_of(self, key: str) -> list[Any]:
         """Returns the distinct values of an axis or a key: numbers rising, then others as given."""
@@ -103,8 +103,7 @@ class Ranking:
         if not self.rivals:
             return []
         ranked = [group.measurement(self.metric) for group in [self.groups[0], *self.rivals]]
-        verdicts = (comparison.verdict for comparison in compare_with_best(self.metric, ranked))
-        return list(zip(self.rivals, verdicts, strict=True))
+        return list(zip(self.rivals, compare_with_best(self.metric, ranked), strict=True))
 
     @property
     def _has_several_seeds(self) -> bool:

@@ -216,6 +216,11 @@ def differing_keys(trials: Sequence[Trial]) -> list[str]:
     return [key for key in keys if len(values_of(key)) > 1]
 
 
+def kinds_first(keys: Iterable[str]) -> list[str]:
+    """Moves keys such as `adapter.kind` to the front, as they explain many other differences."""
+    return sorted(keys, key=lambda key: not key.endswith(".kind"))
+
+
 def distinguishing_keys(trials: Sequence[Trial], candidates: Iterable[str]) -> list[str]:
     """Returns each candidate key that tells more trials apart than the keys before it do."""
 

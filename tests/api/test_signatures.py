@@ -54,7 +54,7 @@ FUNCTIONS = {
     "recipe_keys": (""),
     "recipe_schema": (""),
     "recipes": ("*, config_dir=None"),
-    "report": ("run, *, out=None, metric='auto', output_dir='outputs'"),
+    "report": ("run, *, out=None, metric='auto', table=None, output_dir='outputs'"),
     "rm": ("run, *, dry_run=False, output_dir='outputs'"),
     "run": (
         "recipe=None, overrides=(), *, data=None, eval_data=None, fresh=False, trust_code=False, "
@@ -97,14 +97,14 @@ CLASSES = {
         "max_new_tokens temperature top_p top_k repetition_penalty seed system tools any_answer "
         "tool_file"
     ),
-    "ListedRun": ("run summary disk_bytes as_json"),
+    "ListedRun": ("run summary disk_bytes settings as_json"),
     "Merge": ("run path is_new max_difference has_checksums as_json"),
     "NewRecipe": ("name path as_json"),
     "PreviewRow": ("source input_ids labels rejected as_json spans trained_tokens"),
-    "Report": ("path runs verdict notes as_json"),
+    "Report": ("path runs verdict notes confirmed table as_json"),
     "ScoreDiff": ("values intervals p_value verdict"),
     "Scores": ("id name examples scores intervals p_values predictions no_interval_because"),
-    "Sweep": ("winner runs trials verdict folder has_failures ranking as_json report"),
+    "Sweep": ("winner runs trials verdict folder has_failures ranking as_json confirmed report"),
     "Training": ("recipe run sweep"),
 }
 # These classes also serve the runner itself, so only their documented attributes are pinned.
