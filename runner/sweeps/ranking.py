@@ -227,7 +227,7 @@ class Ranking:
         if self._has_several_seeds:
             seeds = "Further seeds (sweep.confirm)" if self.swept else "Further seeds"
             return f"Its settings are not confirmed. {seeds} or more held-out rows may settle it."
-        step = "add sweep.confirm=2 to the sweep's command" if self.swept else "train more seeds"
+        step = "add sweep.confirm=2 to the command" if self.swept else "train more seeds"
         return (
             "With one seed, this is only the best model of those tried, and another seed may "
             f"favour other settings. To test the settings, {step}."

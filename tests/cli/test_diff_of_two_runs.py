@@ -1,6 +1,7 @@
 """`diff` shows how two runs differ in their settings, data and scores."""
 
 import shutil
+from pathlib import Path
 
 from support import tiny
 
@@ -18,6 +19,15 @@ def test_diff_shows_settings_data_and_the_paired_comparison(train, cli):
     by_eval = cli("eval", slow.id, fast.id, "--json").json[-1]["p_values"][slow.id]
     assert loss["p_value"] == by_eval["eval_loss"]
     assert "The data is the same." in cli("diff", slow.id, fast.id).out
+    assert "This compares two models." in cli("diff", slow.id, fast.id).out
+
+    summary = slow.summary
+    summary.lineage.git_commit, summary.lineage.git_dirty = "0123456789ab" + "c" * 28, True
+    slow.save_summary(summary)
+    other = cli("diff", slow.id, fast.id, "--json").json["other"]
+    assert other == {"git_commit": ["0123456789ab", None], "git_dirty": [True, None]}
+    page = Path(cli("report", slow.id, "--json").json["path"]).read_text()
+    assert "0123456789ab</code>, with uncommitted changes" in page
 
     reseeded = train("data.eval=test.jsonl", "data.train=copy.jsonl", "seed=1")
     assert "only the seed differs" in cli("diff", fast.id, reseeded.id).out

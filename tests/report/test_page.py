@@ -75,7 +75,7 @@ def charts_in(page):
 def test_a_halving_sweep_has_every_part():
     ranking = rank(halving_sweep(), swept=[RANK, RATE])
     page = report_page(ranking, "snip_lora")
-    cells, *others = charts_in(page).values()
+    _, cells, *others = charts_in(page).values()
     assert len(others) == 4
     assert [cells.count(t) for t in ("best", "at step 105", "at step 45", "failed")] == [
         1,
@@ -95,6 +95,24 @@ def test_the_heat_map_takes_the_keys_that_vary_and_reads_no_math():
         each.settings |= {"data.template": template, "adapter.targets": targets}
     charts = charts_in(report_page(rank(trials), "templates"))
     assert r"$\nope{$" in charts["Held-out loss by data.template and adapter.targets"]
+
+
+def test_a_numeric_axis_has_a_curve_for_each_value_of_the_others():
+    trials = []
+    for (size, adapter), rows, seed in itertools.product(
+        [(4, "lora"), (8, "_dora")], [100, 1000], [1, 2]
+    ):
+        trials.append(trained(size, 2e-3, seed=seed))
+        trials[-1].settings["data.max_rows"] = rows
+        trials[-1].point = {"adapter": adapter, "data.max_rows": rows, "seed": seed}
+        trials[-1].summary.overlap = {"": 3}
+    page = report_page(rank(trials, swept=list(trials[0].point)), "sizes")
+    charts = charts_in(page)
+    curve = charts["Held-out loss against data.max_rows"]
+    assert {"adapter=lora", "adapter=_dora", "100", "1000"} <= set(curve)
+    assert not [title for title in charts if RANK in title]
+    assert "one standard deviation" in page
+    assert page.count("3 rows with a trained prompt") == 8
 
 
 def test_one_run_has_its_curves_and_nothing_to_compare():
@@ -146,7 +164,7 @@ def test_the_page_is_offline_inert_and_fits_a_phone(tmp_path):
 
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
         assert (
-            page.evaluate("[...document.images].map(each => each.naturalWidth > 0)") == [True] * 5
+            page.evaluate("[...document.images].map(each => each.naturalWidth > 0)") == [True] * 6
         )
         assert page.locator("script, #injected").count() == 0
         assert page.title() == MARKUP

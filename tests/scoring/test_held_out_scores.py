@@ -260,11 +260,11 @@ def test_a_sweep_picks_by_its_metric_and_names_what_it_cannot_tell_apart(task, c
     assert [(row["exact_match"] > 0.9, row["tied_with_winner"]) for row in answer.json] == [
         (True, True),
         (True, True),
-        (False, False),
+        (False, None),
     ]
     assert "cannot be told apart from learning_rate=0.00" in answer.err
     (board,) = Path("outputs/sweeps").glob("*/leaderboard.csv")
-    assert [row["tied_with_winner"] for row in table(board)] == ["true", "true", "false"]
+    assert [row["tied_with_winner"] for row in table(board)] == ["true", "true", ""]
     best, second, worst = (row["id"] for row in answer.json)
     assert cli("runs", "--sort=exact_match", "--json").json[-1]["id"] == worst
     compared = cli("eval", best, second, worst).out

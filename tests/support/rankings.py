@@ -6,7 +6,9 @@ import io
 from rich.console import Console
 
 from runner.report.tables import leaderboard_csv, ranking_table
-from runner.runs.summary import Lineage, Summary
+from runner.runs.summary import Lineage, RowScores, Summary
+from runner.scoring.intervals import interval, score
+from runner.scoring.metrics import metric_named
 from runner.sweeps.trial_results import Trial
 
 RANK, RATE = "adapter.rank", "train.learning_rate"
@@ -26,6 +28,22 @@ def unopened(error, settings):
 
 def seeds(name, losses, settings):
     return [trial(f"{name}{n}", loss, settings | {"seed": n}) for n, loss in enumerate(losses)]
+
+
+def scored(setting, seed, values, name="eval_loss", groups=None):
+    """Returns a finished trial that has one of `values` as the score of each held-out row."""
+    metric = metric_named(name)
+    rows = [[float(value), 1.0] for value in values]
+    summary = Summary(
+        id=f"{setting}-{seed}",
+        name="snip",
+        status="finished",
+        scores={name: score(metric, rows)},
+        intervals={name: interval(metric, rows, groups)},
+    )
+    made = Trial(summary, {RANK: setting, "seed": seed}, [])
+    made.row_scores = RowScores(rows={name: rows}, groups={"": groups} if groups else {})
+    return made
 
 
 def ids(ranking):

@@ -102,7 +102,7 @@ def test_all_commands_compare_runs_whose_other_settings_leave_the_same_tokens(ax
 def test_all_commands_name_the_same_better_run(sweep, cli):
     answer = sweep("data.eval=rows.jsonl", "train.learning_rate=1e-5,1e-2", "merge=false")
     best, worst = ids = [trial["id"] for trial in answer.json]
-    assert "it is better than every other" in words(answer.err)
+    assert "only the best model of those tried" in words(answer.err)
     assert f"{best} is better" in cli("diff", *ids).out
     assert f"{worst} against {best}: worse in eval_loss" in words(cli("eval", *ids).out)
     assert 'class="wrap better"' in Path(cli("report", best, "--json").json["path"]).read_text()

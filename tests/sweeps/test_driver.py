@@ -39,7 +39,9 @@ def test_a_grid_ends_with_its_winner_and_widens_cheaply(sweep, cli, train):
     assert first.status == 0
     wider = sweep("train.learning_rate=1e-5,1e-4,1e-2")
     best, *others = wider.json
-    assert others == first.json
+    # A trial's standing and the winner's interval depend on the other trials.
+    for name in ("id", "scores", "elapsed_seconds"):
+        assert [each[name] for each in others] == [each[name] for each in first.json]
     assert [each["eval_loss"] for each in wider.json] == sorted(
         each["eval_loss"] for each in wider.json
     )
