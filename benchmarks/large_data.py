@@ -1,14 +1,17 @@
 """Measures what large data costs with default settings, on a tiny model and one thread.
 
-    python benchmarks/large_data.py scoring --rows 100000 1000000
+    python benchmarks/large_data.py scoring --rows 100000 1000000 --steps 2000
     python benchmarks/large_data.py first-step --megabytes 1000
 
-`scoring` trains a whole epoch, and compares the CPU time of all scoring with that of the steps.
+`scoring` compares the CPU time of all scoring with that of an epoch's steps. With `--steps`, only
+so many are trained, and the epoch is projected from the mean times of a step and an evaluation.
 `first-step` takes the time and memory of one step with `data.max_rows=10000` on a huge file.
 """
 
 import argparse
 import json
+import math
+import os
 import random
 import sys
 import tempfile
@@ -45,11 +48,14 @@ def write(file: Path, lines: Iterator[str]) -> Path:
     return file
 
 
-def timed_run(overrides: list[str]) -> dict[str, Any]:
-    """Trains a run in this process, and returns the CPU time of its steps and of its scoring."""
+def timed_run(steps: int, overrides: list[str]) -> dict[str, Any]:
+    """Trains a run in this process, and returns the CPU time of an epoch's steps and scoring."""
     import runner
     import runner.system.preload
     from runner import final_scores
+    from runner.config.compose import compose
+    from runner.inspection import plan_ahead
+    from runner.training.evaluation_schedule import evaluation_schedule
     from runner.training.trainer import RecipeTrainer
 
     seconds: Counter[str] = Counter()
@@ -70,12 +76,19 @@ def timed_run(overrides: list[str]) -> dict[str, Any]:
         timing("evaluations", RecipeTrainer, "evaluate"),
         timing("final", final_scores, "score"),
     ):
-        run = runner.run(None, [*SETTINGS, *overrides])
-    evaluations = sum("eval_loss" in row for row in run.metrics)
-    return {"final": 0, **seconds, "count": evaluations, "rows": run.summary.eval_examples}
+        run = runner.run(None, [*SETTINGS, *overrides, f"train.max_steps={steps or 'null'}"])
+    epoch = evaluation_schedule(plan_ahead(compose([*SETTINGS, *overrides]).recipe)[0])
+    evaluations = 1 + math.ceil(epoch.planned_steps / epoch.every)
+    evaluation_seconds = seconds["evaluations"] / sum("eval_loss" in row for row in run.metrics)
+    return {
+        "rows": run.summary.eval_examples,
+        "count": evaluations,
+        "steps": seconds["steps"] * epoch.planned_steps / run.summary.steps,
+        "scoring": evaluations * evaluation_seconds + seconds["final"],
+    }
 
 
-def scoring(sizes: list[int], cases: list[str]) -> None:
+def scoring(sizes: list[int], cases: list[str], steps: int) -> None:
     print("| Rows | Settings | Held out | Evaluations | Steps, s | Scoring, s | Share |")
     print("|---|---|---|---|---|---|---|")
     for size in sizes:
@@ -90,8 +103,8 @@ def scoring(sizes: list[int], cases: list[str]) -> None:
             }
             for case in cases:
                 overrides = [f"data.train={train}", f"output_dir={scratch}/{case}", *further[case]]
-                found = json.loads(measure(__file__, "--timed", *overrides).output)
-                scored = found["evaluations"] + found["final"]
+                found = json.loads(measure(__file__, "--timed", steps, *overrides).output)
+                scored = found["scoring"]
                 print(
                     f"| {size:,} | {case} | {found['rows']:,} | {found['count']} "
                     f"| {found['steps']:.1f} | {scored:.1f} | {scored / found['steps']:.1%} |",
@@ -111,18 +124,16 @@ def first_step(megabytes: int) -> None:
             number = round(megabytes * 10**6 / line_bytes)
             file = write(Path(scratch, name), islice(lines, number))
             overrides = [f"data.train={file}", f"output_dir={scratch}", "data.max_rows=10000"]
-            seconds = measure(__file__, "--until-step", *overrides)
+            found = measure(__file__, "--until-step", *overrides)
         print(
-            f"| {name} | {number:,} | {seconds.seconds:.0f} | {float(seconds.output):.0f} "
-            f"| {seconds.peak_gb:.2f} |",
+            f"| {name} | {number:,} | {found.seconds:.0f} | {float(found.output):.0f} "
+            f"| {found.peak_gb:.2f} |",
             flush=True,
         )
 
 
 def run_until_first_step(overrides: list[str]) -> None:
     """Starts a run as the command line does, and exits with its CPU time when step 1 begins."""
-    import os
-
     from runner.cli.main import main as command_line
     from runner.training.trainer import RecipeTrainer
 
@@ -141,17 +152,18 @@ def main() -> None:
     parser.add_argument(
         "--cases", nargs="+", default=["defaults", "metrics", "eval", "eval+metrics"]
     )
+    parser.add_argument("--steps", type=int, default=0, help="by default, a whole epoch")
     parser.add_argument("--megabytes", type=int, default=1000)
     options = parser.parse_args()
     if options.what == "scoring":
-        scoring(options.rows, options.cases)
+        scoring(options.rows, options.cases, options.steps)
     else:
         first_step(options.megabytes)
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--timed"]:
-        print(json.dumps(timed_run(sys.argv[2:])))
+        print(json.dumps(timed_run(int(sys.argv[2]), sys.argv[3:])))
     elif sys.argv[1:2] == ["--until-step"]:
         run_until_first_step(sys.argv[2:])
     else:

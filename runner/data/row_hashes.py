@@ -30,7 +30,7 @@ def row_content(row: Row) -> str:
     return "\0".join([f"{m['role']}\0{m['content']}\0{m.get('tool_calls', '')}" for m in row.turns])
 
 
-def _wording_digest(text: str) -> int:
+def wording_digest(text: str) -> int:
     """Returns a hash of the text that ignores its case, its spacing and its Unicode form."""
     if not text.isascii():
         text = unicodedata.normalize("NFKC", _INVISIBLE.sub("", text))
@@ -40,7 +40,7 @@ def _wording_digest(text: str) -> int:
 @lru_cache(maxsize=4096)
 def _label_digest(text: str) -> int:
     """Remembers the hashes of short answers, because class labels occur again and again."""
-    return _wording_digest(text)
+    return wording_digest(text)
 
 
 def _prompt_turns(row: Row) -> list[str]:
@@ -60,18 +60,18 @@ def wording_digests(row: Row) -> tuple[int, int, int]:
     The opening prompt is the first user turn. Plain text is its own prompt, and has no answer.
     """
     turns = _prompt_turns(row)
-    prompt = _wording_digest("\0".join(turns))
+    prompt = wording_digest("\0".join(turns))
     if not row.messages:
         return prompt, prompt, 0
     opening = prompt
     if len(turns) > 1:
         questions = (turn["content"] for turn in row.messages if turn["role"] == "user")
-        opening = _wording_digest(next(questions, turns[0]))
+        opening = wording_digest(next(questions, turns[0]))
     last = row.messages[-1]
     answer = last["content"]
     if "tool_calls" in last:
         answer += str(last["tool_calls"])
-    digest = _label_digest if len(answer) < 100 else _wording_digest
+    digest = _label_digest if len(answer) < 100 else wording_digest
     return opening, prompt, digest(answer)
 
 

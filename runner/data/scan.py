@@ -24,6 +24,7 @@ from runner.data.subsample import leave_out_beyond_max_rows
 from runner.data.survey import (
     HELD_OUT,
     LEFT_OUT,
+    TRAINED,
     Survey,
     load_findings,
     local_files,
@@ -38,7 +39,7 @@ from runner.runs.identity import describe_data
 from runner.runs.pinning import pin_data
 from runner.system.console import count, printable, warn_once
 
-SCAN_VERSION = 8
+SCAN_VERSION = 9
 # These keys of `data` affect only tokenization, so they are left out of a scan's cache key.
 _TOKEN_SETTINGS = ("template", "template_args", "system", "reasoning", "max_length", "blocks",
                    "loss_on", "too_long")  # fmt: skip
@@ -195,6 +196,7 @@ def _warn_of_left_out(source: Source) -> None:
 def _write_scan(survey: Survey, data: Data, trained_before: np.ndarray, folder: Path) -> None:
     """Splits and samples the rows, and writes the hashes and counts of those in use to `folder`."""
     result = split.split_rows(survey, data, trained_before)
+    training_rows = int((result.sides == TRAINED).sum())
     leave_out_beyond_max_rows(result.sides, survey, data)
     rows = np.flatnonzero(result.sides != LEFT_OUT)
     is_held_out = result.sides[rows] == HELD_OUT
@@ -221,7 +223,7 @@ def _write_scan(survey: Survey, data: Data, trained_before: np.ndarray, folder: 
         "duplicates": len(trained) - len(np.unique(trained)),
         "overlap": int(np.isin(held_out, trained).sum()),
         "held_out_hash": hashlib.sha256(held_out.data).hexdigest() if len(held_out) else None,
-        "not_sampled": len(result.sides) - len(rows),
+        "not_sampled": training_rows - len(trained),
         "stages_trained_all": result.stages_trained_all,
     }
     save_findings(folder, data, findings)

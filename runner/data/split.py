@@ -9,7 +9,14 @@ import numpy as np
 from runner.config.schema import Data
 from runner.data.files.records import Note
 from runner.data.row_hashes import Wordings, text_digest
-from runner.data.survey import HELD_OUT, TRAINED, UNDECIDED, Survey
+from runner.data.survey import (
+    HELD_OUT,
+    LEFT_OUT,
+    TRAINED,
+    UNDECIDED,
+    Survey,
+    windows_trained_before,
+)
 from runner.errors import UserError
 from runner.system.console import count
 
@@ -184,17 +191,19 @@ def _held_out(candidates: _Candidates, characters: np.ndarray, data: Data) -> np
 
 
 def split_rows(survey: Survey, data: Data, trained_before: np.ndarray) -> Split:
-    """Puts each usable row on the side `TRAINED` or `HELD_OUT`.
+    """Decides which of the usable rows are trained on and which are held out.
 
     `trained_before` has the hashes of what earlier stages have trained on, which is not held out.
     """
     split = Split(survey["side"])
     sides = split.sides
     was_trained = 0
-    if len(trained_before) and (windows := sides == HELD_OUT).any():  # They are of a series.
-        seen = windows & np.isin(survey["opening"], trained_before)
+    windows = np.flatnonzero(sides == HELD_OUT)  # Only a series is split already.
+    if len(trained_before) and len(windows):
+        seen = windows_trained_before(data, trained_before)
         was_trained = seen.sum()
-        sides[seen] = TRAINED
+        # Training on a window would give away values that the next ones forecast.
+        sides[windows[seen]] = TRAINED if seen.all() else LEFT_OUT
     undecided = sides == UNDECIDED
     sides[undecided] = TRAINED
     if data.holdout and undecided.any():
@@ -209,8 +218,8 @@ def split_rows(survey: Survey, data: Data, trained_before: np.ndarray) -> Split:
         split.stages_trained_all = True
     elif was_trained:
         split.notes.append(
-            f"An earlier stage has trained on the prompts of {count(int(was_trained), 'row')}, so "
-            f"those are not held out. Of the others, {held_out:,} are."
+            f"An earlier stage has trained on {count(int(was_trained), 'row')} or their prompts, "
+            f"so the held-out set has {count(held_out, 'row')} from among the others."
         )
     elif data.holdout and not held_out and isinstance(data.max_held_out, int):
         split.notes.append("data.max_held_out may be too low for rows that must stay together.")
@@ -227,7 +236,7 @@ def _untrained_source_warnings(
     source has a sampling weight, `UserError` is raised instead.
     """
     for number in np.setdiff1d(source_numbers, source_numbers[sides == TRAINED]).tolist():
-        if number < len(data.train) and not sides.all():
+        if number < len(data.train) and (sides == TRAINED).any():
             text = (
                 f"{data.train[number].path}: the held-out split took all its rows, so none is "
                 "trained. Type another data.split_seed, data.holdout=0, or data.eval=FILE."

@@ -15,7 +15,7 @@ import numpy as np
 
 from runner.config.schema import Recipe
 from runner.config.sources import Source
-from runner.errors import UserError
+from runner.errors import RunnerError
 from runner.runs import storage
 from runner.runs.folder import ID_LENGTH, Run
 from runner.runs.lineage import changed_files
@@ -98,7 +98,7 @@ def _read_again(folder: Path, later: Recipe, read_hashes: ReadHashes) -> np.ndar
                 f"Rows that it has lost since then are not known, {advice}"
             )
         return read_hashes(recipe)
-    except UserError as error:
+    except RunnerError as error:
         warn_once(
             f"The rows that the earlier stage {folder.name} trained on are not known, {advice} "
             f"{error}"
@@ -112,7 +112,7 @@ def hashes_of(run: Run, read_hashes: ReadHashes) -> np.ndarray:
     if hashes is not None:
         return hashes
     data = run.recipe.data
-    with suppress(UserError):
+    with suppress(RunnerError):
         needs_download = any(source.on_hub for source in [*data.train, *(data.eval or [])])
         if not (needs_download or changed_files(run, data.train)):
             return read_hashes(run.recipe)

@@ -7,6 +7,7 @@ import json
 from array import array
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from runner.data.row_hashes import Wordings, text_digest
 from runner.data.rows.builder import read_rows
 from runner.data.rows.row import NO_ANSWER, Row
 from runner.errors import UserError
-from runner.series.codec import series_rows
+from runner.series.codec import SeriesCodec, series_rows
 from runner.system.console import count
 
 # The side of the split that a row is on. A row that is `LEFT_OUT` is neither trained nor scored.
@@ -101,6 +102,35 @@ def read_data(
             rows = read_rows(source, group_by, data.ignore, every_field, kind, note, wanted)
             for row in rows:
                 yield number, row, side
+
+
+def windows_trained_before(data: Data, trained: np.ndarray) -> np.ndarray:
+    """Returns, for each held-out window of a series, whether a value to forecast was trained on.
+
+    `trained` has the hashes of earlier stages' windows, which may start anywhere in the series.
+    """
+    codec = SeriesCodec(data.series)
+    horizon = data.series.horizon
+    width = data.series.history + horizon
+    known = set(trained.tolist())
+    by_slice: dict[bytes, bool] = {}
+
+    def is_trained(values: np.ndarray) -> bool:
+        key = values.tobytes()
+        if key not in by_slice:
+            by_slice[key] = False
+            with suppress(UserError):  # A slice that cannot be scaled was not trained on.
+                by_slice[key] = row_hashes.wording_digest(codec.text_of(values)) in known
+        return by_slice[key]
+
+    found = []
+    sources = [source for source in data.train if data.complete(source).format == "series"]
+    for _, row, side in read_data(data.model_copy(update={"train": sources}), "answers"):
+        if side == HELD_OUT and isinstance(row, Row) and row.window:
+            values, first = row.window.values, row.window.start
+            starts = range(max(0, first - width + 1), min(first + horizon, len(values) - width + 1))
+            found.append(any(is_trained(values[start : start + width]) for start in starts))
+    return np.array(found, bool)
 
 
 def first_notes(notes: list[str]) -> list[str]:

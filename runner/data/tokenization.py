@@ -273,8 +273,7 @@ def warn_about_rows(
             "that each answer follows the prompt that it will be served with."
         )
     if scan.not_sampled:
-        rows = sum(scan.formats.values()) - len(scan.digests(held_out=True))
-        log.info(f"data.max_rows takes {rows - scan.not_sampled:,} of {rows:,} training rows.")
+        log.info(f"data.max_rows={data.max_rows} leaves out {count(scan.not_sampled, 'row')}.")
     if scan.stages_trained_all:
         log.warning(
             "An earlier stage has trained on all of these prompts, so none can be held out. Every "

@@ -1,14 +1,16 @@
 """A stage never holds out what an earlier stage has trained on."""
 
+import random
 import shutil
 from pathlib import Path
 
 import pytest
 
 import runner
-from runner.data.stages import TRAINED_ROWS
+from runner.data.stages import TRAINED_ROWS, save_hashes
 
 from support import tiny
+from support.scans import scan_of
 
 PROMPTS = [f"the cat {n}" for n in range(40)]
 ANSWERS = [{"prompt": prompt, "completion": "red"} for prompt in PROMPTS]
@@ -95,3 +97,23 @@ def test_the_overlap_of_the_users_own_sets_counts_stages_and_is_in_the_card(sett
     card = (run.model_dir / "README.md").read_text()
     assert "3 rows of the held-out set had a prompt" in card
     assert "1 row of the set `more` had a prompt" in card
+
+
+@pytest.mark.parametrize(("first_holdout", "first_new_value"), [(0.1, 178), (0.0, None)])
+def test_a_series_holds_out_only_values_after_those_of_an_earlier_stage(
+    here, first_holdout, first_new_value
+):
+    """The first stage's windows start every 7 values, so the last of them ends at 178 or 199."""
+    rows = [{"values": random.Random(0).sample(range(1000), 200)}]
+    windows = {"history": 8, "horizon": 2, "bins": 50}
+    first = scan_of(rows, format="series", holdout=first_holdout, series=windows | {"stride": 7})
+    Path("base").mkdir()
+    save_hashes(Path("base", TRAINED_ROWS), first.trained_hashes)
+    settings = {"format": "series", "holdout": 0.3, "series": windows | {"stride": 2}}
+    second = scan_of(rows, base=str(here / "base"), **settings)
+    starts = {False: [], True: []}
+    for _, row, is_held_out in second.rows():
+        starts[is_held_out].append(row.window.start)
+    assert min(starts[True], default=None) == first_new_value
+    assert max(starts[False]) == (138 if first_new_value else 198)
+    assert second.stages_trained_all == (first_new_value is None)

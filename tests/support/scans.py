@@ -8,11 +8,11 @@ from runner.data.scan import scan_data
 from support import tiny
 
 
-def scan_of(rows, objective="sft", **data):
+def scan_of(rows, objective="sft", base="none", **data):
     tiny.write_rows("split.jsonl", rows)
     settings = {
         "output_dir": str(Path("outputs").absolute()),
-        "model": {"source": ["none"]},
+        "model": {"source": [base]},
         "adapter": {"kind": "none"},
         "optimizer": {"kind": "adamw"},
         "objective": {"kind": objective},
