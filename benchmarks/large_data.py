@@ -141,7 +141,11 @@ def run_until_first_step(overrides: list[str]) -> None:
         print(time.process_time(), file=sys.__stdout__, flush=True)
         os._exit(0)
 
-    with patch.object(RecipeTrainer, "training_step", leave):
+    # A run resets the process's peak memory before it loads the model, which would hide the data's.
+    with (
+        patch.object(RecipeTrainer, "training_step", leave),
+        patch("runner.model.runtime.reset_peak_memory"),
+    ):
         sys.exit(command_line([*SETTINGS, *overrides]))
 
 

@@ -80,6 +80,11 @@ def combined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return first * _LARGE_ODD_NUMBER + second
 
 
+def as_held_out(hashes: np.ndarray) -> np.ndarray:
+    """Returns other hashes for the same rows, which mark them as held out among trained ones."""
+    return ~hashes
+
+
 @dataclass(frozen=True)
 class Wordings:
     """Three hashes of each row, which ignore case and spacing and cover more and more of it."""
@@ -95,5 +100,5 @@ class Wordings:
         return Wordings(self.opening[rows], self.prompt[rows], self.example[rows])
 
     def all_hashes(self) -> np.ndarray:
-        """Returns the distinct hashes of all three kinds, which stand for "what was trained on"."""
+        """Returns the distinct hashes of all three kinds."""
         return np.unique(np.concatenate([self.opening, self.prompt, self.example]))

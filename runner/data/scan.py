@@ -18,7 +18,7 @@ from runner.config.sources import Source
 from runner.config.text import warn_of_guessed_encoding
 from runner.data import split, stages
 from runner.data.files.records import join_names
-from runner.data.row_hashes import Wordings, row_content, text_digest
+from runner.data.row_hashes import Wordings, as_held_out, row_content, text_digest
 from runner.data.rows.row import Row
 from runner.data.subsample import leave_out_beyond_max_rows
 from runner.data.survey import (
@@ -39,7 +39,7 @@ from runner.runs.identity import describe_data
 from runner.runs.pinning import pin_data
 from runner.system.console import count, printable, warn_once
 
-SCAN_VERSION = 9
+SCAN_VERSION = 10
 # These keys of `data` affect only tokenization, so they are left out of a scan's cache key.
 _TOKEN_SETTINGS = ("template", "template_args", "system", "reasoning", "max_length", "blocks",
                    "loss_on", "too_long")  # fmt: skip
@@ -156,8 +156,13 @@ class Scan:
 
     @cached_property
     def trained_hashes(self) -> np.ndarray:
-        """The hashes of what the recipe and its earlier stages train on."""
-        return stages.union([self._wordings(False).all_hashes(), *self.hashes_by_stage.values()])
+        """The hashes of what the recipe and its earlier stages train on.
+
+        What they hold out is there too, under the different hashes of `as_held_out`.
+        """
+        trained = self._wordings(held_out=False).all_hashes()
+        held_out = as_held_out(self._wordings(held_out=True).all_hashes())
+        return stages.union([trained, held_out, *self.hashes_by_stage.values()])
 
     def count_among(self, trained: np.ndarray, held_out: bool) -> int:
         """Counts the held-out or the training rows whose prompt is among the `trained` hashes.

@@ -8,7 +8,7 @@ import numpy as np
 
 from runner.config.schema import Data
 from runner.data.files.records import Note
-from runner.data.row_hashes import Wordings, text_digest
+from runner.data.row_hashes import Wordings, as_held_out, text_digest
 from runner.data.survey import (
     HELD_OUT,
     LEFT_OUT,
@@ -106,12 +106,15 @@ class _Candidates:
     """The hash from which the row's place in the split follows."""
     was_trained: np.ndarray
     """Whether an earlier stage has trained on the row's prompt."""
+    was_held_out: np.ndarray
+    """Whether an earlier stage has held the row's prompt out."""
 
 
 def _by_row(survey: Survey, rows: np.ndarray, data: Data) -> _Candidates:
     """Keeps only copies together, and the pairs or GRPO rows of one prompt, or else each group."""
     places = survey["group" if data.group_by else "place"][rows]
-    return _Candidates(places, places, np.zeros(len(places), bool))
+    never = np.zeros(len(places), bool)
+    return _Candidates(places, places, never, never)
 
 
 def _by_prompt(
@@ -123,11 +126,13 @@ def _by_prompt(
         wordings = wordings[rows]
     prompts = prompt_hashes(wordings)
     was_trained = np.isin(prompts, trained_before)
+    was_held_out = np.isin(as_held_out(prompts), trained_before)
     is_split_by_row = is_common(wordings.opening)
     del wordings
     if data.group_by:
         places = survey["group"][rows]
-        return _Candidates(related_rows(prompts, places, notes.append), places, was_trained)
+        labels = related_rows(prompts, places, notes.append)
+        return _Candidates(labels, places, was_trained, was_held_out)
     places = survey["place"][rows]
     if is_split_by_row.any():
         places[is_split_by_row] = survey["content"][rows][is_split_by_row]
@@ -135,7 +140,7 @@ def _by_prompt(
             f"{is_split_by_row.sum():,} of {len(places):,} rows open with the same prompt, so they "
             "cannot be split by prompt, and are split by row."
         )
-    return _Candidates(prompts, places, was_trained)
+    return _Candidates(prompts, places, was_trained, was_held_out)
 
 
 def _most_held_out(characters: np.ndarray, groups: int, data: Data) -> float:
@@ -151,7 +156,7 @@ def _choose_groups(
 ) -> np.ndarray:
     """Returns the indices of the first groups that are free and add up to about `target` rows.
 
-    The groups are in the seeded order. At least one is left for training.
+    The groups are in the order of preference. At least one is left for training.
     """
     chosen = np.flatnonzero(is_free & (sizes <= most))[: len(sizes) - 1]
     totals = sizes[chosen].cumsum()
@@ -171,8 +176,11 @@ def _held_out(candidates: _Candidates, characters: np.ndarray, data: Data) -> np
     del labels
     sizes = np.diff(starts, append=len(order)).astype(np.int32)
     is_free = ~np.logical_or.reduceat(candidates.was_trained[order], starts)
+    is_new = is_free & ~np.logical_or.reduceat(candidates.was_held_out[order], starts)
+    # Rows that earlier stages held out come first, so that most of the new rows are trained on.
+    available = sizes[is_free & ~is_new].sum() + data.holdout * sizes[is_new].sum()
     most = _most_held_out(characters, len(sizes), data)
-    target = min(data.holdout * len(order), most)
+    target = min(data.holdout * len(order), available, most)
     if data.split_by == "prompt":
         # One very common prompt would make up the whole held-out set, or take most of the rows.
         fits = sizes <= max(target, 1)
@@ -182,7 +190,7 @@ def _held_out(candidates: _Candidates, characters: np.ndarray, data: Data) -> np
     del starts
     if not data.group_by:  # A group's hash is seeded already.
         keys = _seeded(keys, data.split_seed)
-    by_key = keys.argsort(kind="stable")
+    by_key = np.lexsort([keys, is_new])
     is_chosen = np.zeros(len(sizes), bool)
     is_chosen[by_key[_choose_groups(sizes[by_key], is_free[by_key], target, most)]] = True
     is_held_out = np.empty(len(order), bool)

@@ -27,10 +27,9 @@ from runner.scoring.metrics import Metric, Prediction
 from runner.scoring.predictions import predict, score_predictions
 from runner.scoring.reference import Sums, with_references
 from runner.series.backtests import score_forecast_windows
-from runner.series.forecaster import Forecaster
+from runner.series.forecaster import SCORING_SAMPLES, Forecaster
 
 _MICRO_BATCH_TOKENS = 2048
-_FORECAST_SAMPLES = 8
 
 
 @dataclass
@@ -181,6 +180,6 @@ class Scorer:
             return None
         windows = self.held_out.windows
         forecaster = Forecaster(
-            self._loaded, settings, _FORECAST_SAMPLES, decoder=self._generating_engine.new_decoder()
+            self._loaded, settings, SCORING_SAMPLES, decoder=self._generating_engine.new_decoder()
         )
         return forecaster.forecast([window.past for window in windows], settings.horizon, title)

@@ -10,7 +10,7 @@ import runner
 from runner.data.stages import TRAINED_ROWS, save_hashes
 
 from support import tiny
-from support.scans import scan_of
+from support.scans import scan_of, sides_of
 
 PROMPTS = [f"the cat {n}" for n in range(40)]
 ANSWERS = [{"prompt": prompt, "completion": "red"} for prompt in PROMPTS]
@@ -82,7 +82,8 @@ def test_a_stage_that_kept_no_hashes_has_its_data_read_again(settings, cli):
     assert "are not known" in cli("check", *stage, *DPO).err
 
     tiny.write_rows("rows.jsonl", ANSWERS[:36])
-    assert held_out(cli, *stage, *DPO) == {37, 38, 39, 40}
+    (line,) = held_out(cli, *stage, *DPO)
+    assert line > 36
 
 
 def test_the_overlap_of_the_users_own_sets_counts_stages_and_is_in_the_card(settings):
@@ -97,6 +98,17 @@ def test_the_overlap_of_the_users_own_sets_counts_stages_and_is_in_the_card(sett
     card = (run.model_dir / "README.md").read_text()
     assert "3 rows of the held-out set had a prompt" in card
     assert "1 row of the set `more` had a prompt" in card
+
+
+def test_new_rows_among_replayed_ones_are_mostly_trained_on(here):
+    rows = [{"prompt": f"q{n}", "completion": "a", "n": n} for n in range(330)]
+    first = scan_of(rows[:300])
+    old = {row["n"] for row in sides_of(first)[1]}
+    Path("base").mkdir()
+    save_hashes(Path("base", TRAINED_ROWS), first.trained_hashes)
+    _, held_out = sides_of(scan_of(rows, base=str(here / "base"), split_seed=1))
+    assert {row["n"] for row in held_out if row["n"] < 300} == old
+    assert sum(row["n"] >= 300 for row in held_out) == 3
 
 
 @pytest.mark.parametrize(("first_holdout", "first_new_value"), [(0.1, 178), (0.0, None)])

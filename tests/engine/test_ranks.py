@@ -14,7 +14,7 @@ import pytest
 import runner
 from runner import experiment
 from runner.config.compose import compose
-from runner.errors import RunFailed
+from runner.errors import Interrupted, RunFailed
 from runner.runs.folder import list_runs
 from runner.runs.request import Request
 
@@ -82,6 +82,29 @@ def test_lokr_prodigy_runs_on_two(here, models):
         ],
     )
     assert (run.summary.status, len(tiny.losses(run, "effective_learning_rate"))) == ("finished", 3)
+
+
+@pytest.mark.slow
+def test_a_signal_to_one_rank_stops_the_scoring_on_both(train):
+    """The metric sends it while step 1 is scored, and the samples that follow are never written."""
+    Path("stopper.py").write_text(
+        "import signal\nfrom pathlib import Path\n"
+        "def score(prediction, reference):\n"
+        "    has_begun = any(map(Path.read_text, Path('two').glob('*/*/metrics.jsonl')))\n"
+        "    if has_begun and Path('armed').exists():\n"
+        "        Path('armed').unlink()\n"
+        "        signal.raise_signal(signal.SIGTERM)\n"
+        "    return len(prediction)\n"
+    )
+    settings = [*STEADY, "metrics=[{_target_:stopper.score}]", "train.best_by=score"]
+    settings += ["train.max_steps=2", "train.eval_every=1", "data.max_new_tokens=2"]
+    settings += ["samples.prompts=[the]", "samples.max_new_tokens=2"]
+    Path("armed").touch()
+    with pytest.raises(Interrupted):
+        train(*settings, *TWO)
+    (stopped,) = list_runs(Path("two"))
+    assert (stopped.summary.steps, [row["step"] for row in stopped.metrics]) == (1, [0])
+    assert_matches(train(*settings, *TWO), train(*settings))
 
 
 def test_a_dead_rank_ends_the_job_with_its_error(train):
