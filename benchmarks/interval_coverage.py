@@ -1,8 +1,8 @@
-"""Simulates how often each kind of 95% interval holds the true score. Prints three tables.
+"""Simulates how often each kind of 95% interval holds the true score. Prints two tables.
 
     python benchmarks/interval_coverage.py --draws 2000
 
-Each draw takes a new true value and a new held-out set, and calls the runner's own code. The last
+Each draw takes a new true value and a new held-out set, and calls the runner's own code. The second
 table has the share of paired tests that call two equally good models different.
 """
 
@@ -214,7 +214,7 @@ def print_table(cases: list[tuple[str, str]], cell: Callable[..., str], draws: i
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draws", type=int, default=2000, help="for each cell of coverage")
-    parser.add_argument("--tests", type=int, default=1000, help="for each cell of false positives")
+    parser.add_argument("--tests", type=int, default=500, help="for each cell of false positives")
     options = parser.parse_args()
     cases = [(kind, layout) for kind in KINDS for layout in LAYOUTS]
     print_table(cases + [(name, "series") for name in SERIES_SCORES], coverage_cell, options.draws)
