@@ -8,7 +8,8 @@ import pytest
 from transformers import pipeline
 
 import runner
-from runner.runs.folder import list_runs
+from runner.runs import checkpoints
+from runner.runs.folder import list_runs, read_json
 from runner.scoring.intervals import interval
 from runner.scoring.metrics import LOSS
 
@@ -437,6 +438,7 @@ def test_copies_count_once_in_the_summary_and_in_eval(task, cli):
         expected = pytest.approx(plain["intervals"][name], abs=1e-4)
         assert list(run.summary.intervals[name]) == expected
         assert copied["intervals"][name] == expected
+    assert copied["p_values"]["base"] == pytest.approx(plain["p_values"]["base"], abs=0.02)
 
     reason = run.summary.no_interval_because["macro_f1"]
     assert reason == copied["no_interval_because"]["macro_f1"]
@@ -455,3 +457,16 @@ def test_a_metric_on_a_set_with_plain_text_has_the_groups_of_the_answered_rows(b
     assert sorted(stored.groups_of("exact_match")) == sorted([*range(6)] * 2)
     assert len(stored.groups_of("eval_loss")) == 12 + len(tiny.TEXTS)
     assert "exact_match" in run.summary.intervals
+
+
+def test_the_groups_of_data_group_by_reach_the_checkpoint_the_summary_and_eval(task, cli):
+    run = runner.run(None, [*task, "train.max_steps=2", "data.group_by=category"])
+    rows, groups = run.row_scores.rows["eval_loss"], run.row_scores.groups_of("eval_loss")
+    assert sorted(groups) == sorted([0, 1, 2] * 8)
+    state = read_json(checkpoints.last_checkpoint(run) / checkpoints.STATE)
+    assert state["row_scores"]["groups"] == {"": groups}
+    expected = interval(LOSS, rows, groups)
+    assert run.summary.intervals["eval_loss"] == expected != interval(LOSS, rows)
+    _, evaluated = cli("eval", run.id, "--json").json
+    assert evaluated["intervals"]["eval_loss"] == pytest.approx(expected, abs=1e-4)
+    assert evaluated["p_values"]["base"]["eval_loss"] >= 2 / 2**3
