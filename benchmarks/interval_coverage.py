@@ -203,7 +203,7 @@ def false_positive_cell(kind: str, layout: str, size: int, draws: int) -> str:
 
 
 def print_table(cases: list[tuple[str, str]], cell: Callable[..., str], draws: int) -> None:
-    print("| Score | Rows |", " | ".join(f"{size:,}" for size in SIZES), "|")
+    print("| Score | Layout |", " | ".join(f"{size:,}" for size in SIZES), "|")
     print("|---" * (2 + len(SIZES)) + "|")
     for kind, layout in cases:
         cells = [cell(kind, layout, size, draws) for size in SIZES]
