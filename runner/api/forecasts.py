@@ -17,7 +17,7 @@ from runner.data.files.in_memory import save_rows
 from runner.data.files.records import BadRow
 from runner.data.files.writer import check_destination, write_rows
 from runner.data.rows.row import Window
-from runner.data.scan import first_notes
+from runner.data.survey import first_notes
 from runner.errors import UserError, prefix_errors
 from runner.export.rebuild import make_loadable
 from runner.report.terminal_text import short_path
@@ -29,9 +29,6 @@ from runner.series.codec import SeriesCodec
 from runner.series.reader import read_series
 from runner.series.timeline import NumberSeries
 from runner.system.console import count, log
-
-# An 80% band that held a smaller share of the held-out values gets a warning.
-_LEAST_COVERAGE = 0.7
 
 
 @dataclass(frozen=True)
@@ -166,7 +163,7 @@ def _count_trained_values(run: Run, windows_by_series: list[list[Window]]) -> li
         return [None] * len(windows_by_series)
     codec = SeriesCodec(run.recipe.data.series)
     counts = [
-        backtests.count_trained(windows[0].values, windows[0].start, codec, trained)
+        int(backtests.find_trained(windows[0].values, windows[0].start, codec, trained).sum())
         for windows in windows_by_series
     ]
     if total := sum(counts):
@@ -178,15 +175,7 @@ def _count_trained_values(run: Run, windows_by_series: list[list[Window]]) -> li
 
 
 def _warn_of_weak_scores(scores: dict[str, float]) -> None:
-    """Warns if a run's 80% prediction interval was too narrow, or a naive baseline beat the run.
-
-    Both are judged by `scores`, the run's scores on its held-out values.
-    """
-    coverage = scores.get("band_coverage", 1)
-    if coverage < _LEAST_COVERAGE:
-        log.warning(
-            f"The 80% band is too narrow: it held {coverage:.0%} of the run's held-out values."
-        )
+    """Warns if a naive baseline beat the run, by `scores` on the run's held-out values."""
     rules = {"last_value_error": "the last value", "seasonal_error": "the last season"}
     best = min(rules, key=lambda name: scores.get(name, math.inf))
     error = scores.get(FORECAST_ERROR, 0)
@@ -197,22 +186,22 @@ def _warn_of_weak_scores(scores: dict[str, float]) -> None:
         )
 
 
-def _predict(run: Run, pasts: list[Any], horizon: int, samples: int, seed: int) -> np.ndarray:
-    """Loads the run's model, and forecasts `horizon` values after each series history in `pasts`.
+def _predict(
+    run: Run, windows_by_series: list[list[Window]], horizon: int, samples: int, seed: int
+) -> list[np.ndarray]:
+    """Loads the run's model, and forecasts `horizon` values from each window of each series.
 
-    Each value is given as the low end of its 80% prediction interval, its median and the high end.
+    Each value is given as the low end of its calibrated 80% band, its median and the high end.
     """
     import runner.system.preload  # noqa: F401
     from runner.model import runtime
     from runner.model.loader import load_trained
-    from runner.series.forecaster import Forecaster
+    from runner.scoring.forecast_bands import CalibratedForecaster
 
     make_loadable(run)
     loaded = load_trained(run)
-    progress_label = run.id if len(pasts) > 1 else ""
     with runtime.configured(loaded.hardware):
-        forecaster = Forecaster(loaded, run.recipe.data.series, samples, seed)
-        return forecaster.forecast(pasts, horizon, progress_label)
+        return CalibratedForecaster(run, loaded, samples, seed).forecast(windows_by_series, horizon)
 
 
 def _forecast_of(series: NumberSeries, quantiles: np.ndarray) -> Forecast:
@@ -263,14 +252,14 @@ def _forecast_all(
     """
     trained_counts = _count_trained_values(run, windows_by_series) if windows_by_series else []
     _warn_of_weak_scores(run.summary.scores)
-    pasts: list[Any] = [series.values for series in all_series]
-    pasts += [window.past for windows in windows_by_series for window in windows]
-    quantiles = _predict(run, pasts, horizon, samples, seed)
-    boundaries = np.cumsum([len(all_series), *map(len, windows_by_series)])
-    future, *backtested = np.split(quantiles, boundaries)
+    starts = [[Window(np.array(series.values), len(series.values))] for series in all_series]
+    for index, windows in enumerate(windows_by_series):
+        starts[index] += windows
+    quantiles = _predict(run, starts, horizon, samples, seed)
+    future = np.array([of_series[0] for of_series in quantiles])
     forecasts = list(map(_forecast_of, all_series, future))
     for index, windows in enumerate(windows_by_series):
-        backtest = _score_backtest(windows, backtested[index], trained_counts[index])
+        backtest = _score_backtest(windows, quantiles[index][1:], trained_counts[index])
         _log_backtest(all_series[index], backtest)
         forecasts[index] = replace(forecasts[index], backtest=backtest)
     return forecasts, future

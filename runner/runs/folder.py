@@ -33,6 +33,7 @@ ROW_SCORES = "row_scores.json"
 PREDICTIONS = "predictions.json"
 CHOICES = "choices.json"
 TRAINED_WINDOWS = "trained_windows.json"
+BAND_CALIBRATION = "band_calibration.json"
 _LIVE_STEP = ".step"
 _HOW_TO_RESTORE = "The command that trained the run writes it again."
 _SAFE_ID = re.compile(r"[\w-]+")
@@ -132,7 +133,7 @@ class Run:
     def row_scores(self) -> RowScores:
         """The score of each held-out row. A run stored by the runner's first release has none."""
         with suppress(ValueError):
-            expected = self.exists and bool(self.summary.intervals)
+            expected = self.exists and self.summary.has_row_scores
             return RowScores.model_validate(self.read(ROW_SCORES, expected))
         return RowScores()
 

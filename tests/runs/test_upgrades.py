@@ -116,7 +116,7 @@ def test_a_recipe_file_that_was_finished_gets_a_new_run_and_names_the_old(projec
     assert sum(SCORED in line for line in answer.err.splitlines()) == 1
     assert (old.path / "summary.json").read_bytes() == stored
     found = cli("diff", SCORED, answer.json["id"], "--json").json
-    assert found["settings"]["training_revision"] == [1, 2]
+    assert found["settings"]["training_revision"] == [1, 3]
     assert found["scores"]["eval_loss"]["p_value"] is not None
 
 
@@ -165,7 +165,7 @@ def test_a_changed_key_or_fresh_gives_a_new_run_on_the_old_rows(project, cli):
     for change in ("seed=1", "--fresh"):
         new = cli(f"recipe={old.path}", change, "--json").json
         assert (new["id"] == CHATS, new["data"]["rows_cut"]) == (False, 4)
-        assert open_run(new["id"]).identity["training_revision"] == 2
+        assert open_run(new["id"]).identity["training_revision"] == 3
     assert old.summary.status == "interrupted"
 
 
@@ -197,6 +197,31 @@ def test_a_stored_card_takes_new_scores_and_does_not_pass_for_edited(project, cl
     assert (run.id, "| chrf |" in card, "token_f1" in card) == (SCORED, True, False)
     freed = cli("clean", "--dry-run", "--json").json["items"]
     assert str(open_run(REFINED).model_dir) in [item["path"] for item in freed]
+
+
+def test_a_stage_of_revision_2_keeps_its_id_and_its_split(here, cli):
+    shutil.copytree(FIXTURES / "revision_2", here, dirs_exist_ok=True)
+    base, stage = open_run("r4194c7967d57"), open_run("rded23ffe85a3")
+    data = stage.recipe.data
+    assert (data.split_by, data.max_held_out, stage.recipe.train.eval_every) == ("row", None, 100)
+    assert cli(f"recipe={base.path}", "--json").json["id"] == base.id
+    scored = cli("eval", base.id, "--json").json[-1]
+    assert scored["eval_loss"] == pytest.approx(base.summary.eval_loss, abs=1e-5)
+
+    to_continue, _ = offered(cli("recipe=refined", "--json"))
+    summary = cli(*to_continue).json
+    assert (summary["id"], summary["resumed_from"]) == (stage.id, 3)
+    unbroken = json.loads(Path("unbroken.json").read_text())
+    assert tiny.losses(stage) == pytest.approx(unbroken["losses"], abs=1e-4)
+    assert summary["scores"] == pytest.approx(unbroken["scores"], abs=1e-4)
+    assert summary["overlap"] == {"": 3}
+    assert cli(f"recipe={stage.path}", "--json").json == summary
+
+    # The base trained on a copy of every prompt, which its data still shows.
+    anew = cli(
+        "check", "recipe=refined", f"model.source={base.id}", "train.keep_best=false", "--json"
+    )
+    assert (anew.json["train_examples"], anew.json["eval_examples"]) == (12, 0)
 
 
 def test_a_finished_run_of_30ad813_opens_in_every_command(here, cli):

@@ -8,7 +8,8 @@ import pytest
 from transformers import pipeline
 
 import runner
-from runner.runs.folder import list_runs
+from runner.runs import checkpoints
+from runner.runs.folder import list_runs, read_json
 from runner.scoring.intervals import interval
 from runner.scoring.metrics import LOSS
 
@@ -105,7 +106,7 @@ def test_each_rows_loss_is_that_of_plain_transformers(train, cli, basics):
         expected.append([loss * tokens, tokens])
     stored = run.row_scores.rows["eval_loss"]
     assert sum(sorted(stored), []) == pytest.approx(sum(sorted(expected), []), rel=1e-4)  # noqa: RUF017
-    assert run.summary.intervals["eval_loss"] == interval(LOSS, stored)
+    assert run.summary.intervals["eval_loss"] == interval(LOSS, stored, run.row_scores.groups[""])
     # Rows pair up by their content, wherever they stand in a file, and on any number of ranks.
     tiny.write_rows("reversed.jsonl", tiny.CONVERSATIONS[::-1])
     other = train(
@@ -260,11 +261,11 @@ def test_a_sweep_picks_by_its_metric_and_names_what_it_cannot_tell_apart(task, c
     assert [(row["exact_match"] > 0.9, row["tied_with_winner"]) for row in answer.json] == [
         (True, True),
         (True, True),
-        (False, False),
+        (False, None),
     ]
     assert "cannot be told apart from learning_rate=0.00" in answer.err
     (board,) = Path("outputs/sweeps").glob("*/leaderboard.csv")
-    assert [row["tied_with_winner"] for row in table(board)] == ["true", "true", "false"]
+    assert [row["tied_with_winner"] for row in table(board)] == ["true", "true", ""]
     best, second, worst = (row["id"] for row in answer.json)
     assert cli("runs", "--sort=exact_match", "--json").json[-1]["id"] == worst
     compared = cli("eval", best, second, worst).out
@@ -423,3 +424,49 @@ def test_the_base_answers_rows_that_fit_only_with_the_added_tokens(train):
     )
     assert "exact_match" in run.summary.initial_scores
     assert len(list(Path("outputs/.cache/tokens").glob("[!.]*"))) == 1
+
+
+def test_copies_count_once_in_the_summary_and_in_eval(task, cli):
+    header, *lines = Path("test.csv").read_text().splitlines()
+    Path("copies.csv").write_text("\n".join([header, *lines * 5]))
+    keys = ["train.max_steps=5", "metrics=[exact_match,macro_f1]", "data.eval=copies.csv"]
+    trained = cli(*task, *keys)
+    (run,) = list_runs(Path("outputs"))
+    _, copied = cli("eval", run.id, "--json").json
+    _, plain = cli("eval", run.id, "data.eval=test.csv", "--json").json
+    for name in ("eval_loss", "exact_match"):
+        expected = pytest.approx(plain["intervals"][name], abs=1e-4)
+        assert list(run.summary.intervals[name]) == expected
+        assert copied["intervals"][name] == expected
+    assert copied["p_values"]["base"] == pytest.approx(plain["p_values"]["base"], abs=0.02)
+
+    reason = run.summary.no_interval_because["macro_f1"]
+    assert reason == copied["no_interval_because"]["macro_f1"]
+    assert reason in " ".join((trained.out + trained.err).split())
+    assert reason in cli("eval", run.id).out
+    assert reason in (run.model_dir / "README.md").read_text()
+
+
+def test_a_metric_on_a_set_with_plain_text_has_the_groups_of_the_answered_rows(basics):
+    chats = [{"prompt": f"question {number % 6}", "completion": "yes"} for number in range(12)]
+    tiny.write_rows("chats.jsonl", chats)
+    tiny.write_rows("texts.jsonl", tiny.TEXTS)
+    keys = ["data.train=chats.jsonl", "data.eval=[texts.jsonl,chats.jsonl]", "data.template=chatml"]
+    run = runner.run(None, [*basics, *keys, "train.max_steps=1", "metrics=[exact_match]"])
+    stored = run.row_scores
+    assert sorted(stored.groups_of("exact_match")) == sorted([*range(6)] * 2)
+    assert len(stored.groups_of("eval_loss")) == 12 + len(tiny.TEXTS)
+    assert "exact_match" in run.summary.intervals
+
+
+def test_the_groups_of_data_group_by_reach_the_checkpoint_the_summary_and_eval(task, cli):
+    run = runner.run(None, [*task, "train.max_steps=2", "data.group_by=category"])
+    rows, groups = run.row_scores.rows["eval_loss"], run.row_scores.groups_of("eval_loss")
+    assert sorted(groups) == sorted([0, 1, 2] * 8)
+    state = read_json(checkpoints.last_checkpoint(run) / checkpoints.STATE)
+    assert state["row_scores"]["groups"] == {"": groups}
+    expected = interval(LOSS, rows, groups)
+    assert run.summary.intervals["eval_loss"] == expected != interval(LOSS, rows)
+    _, evaluated = cli("eval", run.id, "--json").json
+    assert evaluated["intervals"]["eval_loss"] == pytest.approx(expected, abs=1e-4)
+    assert evaluated["p_values"]["base"]["eval_loss"] >= 2 / 2**3
