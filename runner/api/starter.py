@@ -45,7 +45,6 @@ _COMMENTS = {
     "learning_rate": "the first thing to tune; sweep=auto finds it",
     "batch_size": "rows in one step, on any hardware",
     "epochs": "passes over the data",
-    "eval_every": "steps between evaluations, as there are many held-out rows",
     "choices": "answers keep to the training rows' labels",
     "metric": "what picks a sweep's winner",
 }
@@ -96,10 +95,6 @@ def _suggested_settings(scan: Scan, adapter: str, is_classifier: bool) -> keys.S
         "batch_size": _BATCH_SIZE,
         "epochs": epochs,
     }
-    # At this interval, evaluating takes about an eighth as long as training.
-    eval_every = round(len(scan.digests(held_out=True)) // 3, -2)
-    if eval_every > 100:
-        settings["train"]["eval_every"] = eval_every
     return settings
 
 

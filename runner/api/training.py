@@ -21,6 +21,7 @@ from runner.config.schema import Recipe
 from runner.engine.ranks import launched_size
 from runner.errors import RunFailed, UserError
 from runner.runs.folder import Run
+from runner.runs.git_state import git_state
 from runner.runs.request import Request
 
 
@@ -47,7 +48,8 @@ def _equivalent_command(lines: list[str], config_dir: Path | None, sweeps: bool)
 def _request(
     composed: Composed, fresh: bool, trust_code: bool, arguments: Sequence[str]
 ) -> Request:
-    return Request(fresh, composed.library.config_dir, trust_code=trust_code, arguments=arguments)
+    commit, is_dirty = git_state(composed)
+    return Request(fresh, composed.library.config_dir, trust_code=trust_code, arguments=arguments, git_commit=commit, git_dirty=is_dirty)
 
 
 def _train_through_launcher(

@@ -86,8 +86,7 @@ def _sweep_lines(check: "api.SweepCheck") -> Iterator[Line]:
     for key, values in check.swept.items():
         yield "Swept", f"{key}: {join_names(values)}"
     yield "Trials", trials
-    limit = "" if check.sweep == "grid" else "at most "
-    yield "Total steps", f"{limit}{check.total_steps:,}"
+    yield "Total steps", f"{check.total_steps:,} at most"
     yield "", ""
     yield "First trial", "is described below, but the memory is that of the largest trial"
 

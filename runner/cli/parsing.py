@@ -17,7 +17,7 @@ COMMANDS = {
     "check": "everything short of training",
     "preview": "rows as the model sees them",
     "runs": "list and sort runs",
-    "report": "draw one run, or compare several, in an HTML page",
+    "report": "draw runs or a sweep in an HTML page, or print a table",
     "diff": "how two runs differ in settings, data and scores",
     "merge": "merge a run's adapter into model/, or rebuild what is damaged",
     "export": "write a run as GGUF, for llama.cpp and Ollama",

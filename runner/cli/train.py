@@ -16,7 +16,7 @@ from runner.report.terminal_text import short_path
 from runner.runs.folder import Run, mlflow_database, tracker_folder
 from runner.runs.summary import Summary
 from runner.scoring.metrics import score_lines
-from runner.system.console import log, printable
+from runner.system.console import count, log, printable
 
 _SWITCHES = ("--fresh", "--multirun -m", "--run -r", "--resolve", "--hydra-help", "--version")
 _INFORMATIONAL_FLAGS = ("cfg", "info", "hydra_help", "version")
@@ -83,6 +83,10 @@ def _summary_rows(summary: Summary, keeps_best: bool) -> list[tuple[str, object]
         if interval:
             text += f"  (95%: {interval})"
         rows.append((heading, text))
+    for name, overlap in summary.overlap.items():
+        held_out = f"the set {name}" if name else "the held-out set"
+        trained = "had a prompt that was trained on, so its scores may be too good"
+        rows.append(("Overlap", f"{count(overlap, 'row')} of {held_out} {trained}"))
     share = f" ({summary.peak_memory_percent}% of the card)" if summary.peak_memory_percent else ""
     rows += [
         ("Time", f"{summary.elapsed_seconds:,.0f} s, {summary.tokens_per_second:,.0f} tokens/s"),

@@ -14,7 +14,7 @@ EQUIVALENT_KEYS = {
     "eval_dataset test_datasets val_dataset validation_file": "data.eval",
     "val_set_size val_size test_size split_dataset_ratio": "data.holdout",
     "dataset_text_field": "data.columns.text",
-    "max_samples": "a source's `split`, as in \"data.train={path:FILE,split:'train[:1000]'}\"",
+    "max_samples": "data.max_rows",
     "cutoff_len sequence_len max_seq_length max_seq_len max_length model_max_length block_size "
     "seq_length": "data.max_length",
     "chat_template chat_template_jinja chat_template_path": "data.template",

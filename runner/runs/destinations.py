@@ -18,7 +18,7 @@ from runner.runs.lineage import base_run, initial_run
 
 _RUN_FILES = (folder.SUMMARY, folder.IDENTITY, folder.METRICS, folder.ROW_SCORES,
               folder.PREDICTIONS, folder.CHOICES, folder.TRAINED_WINDOWS, RECIPE,
-              folder.LOG)  # fmt: skip
+              folder.LOG, folder.BAND_CALIBRATION, "trained_rows.npy")  # fmt: skip
 _RUN_FOLDERS = re.compile(r"adapter|model|reference|checkpoints|gguf(-\w+)?|\.cache")
 
 
@@ -68,7 +68,7 @@ def _owner_of(path: Path) -> Path | None:
         )
         if is_run and (name in _RUN_FILES or _RUN_FOLDERS.fullmatch(name)):
             return parent
-        if parent.parent.name == "sweeps" and name in ("leaderboard.csv", BEST):
+        if parent.parent.name == "sweeps" and name in ("leaderboard.csv", "sweep.json", BEST):
             return parent
     return None
 

@@ -34,7 +34,7 @@ def _files_to_restore(resolved: ResolvedRecipe) -> Iterator[tuple[str, str]]:
     rows, _ = read_metrics(run.path / METRICS)
     checkpoint_rows, _ = read_metrics(checkpoint / METRICS)
     lacks_rows = len(rows) < len(checkpoint_rows)
-    lacks_scores = summary.intervals and not read_json(run.path / ROW_SCORES)
+    lacks_scores = summary.has_row_scores and not read_json(run.path / ROW_SCORES)
     if not (lacks_rows or lacks_scores) or checkpoints.find_damage(checkpoint):
         return
     if lacks_rows:

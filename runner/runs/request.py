@@ -29,6 +29,10 @@ class Request:
     """The command-line arguments, from which a message can build a command to suggest."""
     for_fresh_run: bool = False
     """Whether this run trains the base model for another run that was started with `--fresh`."""
+    git_commit: str | None = None
+    """The commit of the recipe's repository when the command was given, if there is one."""
+    git_dirty: bool | None = None
+    """Whether that repository had uncommitted changes then."""
 
     @property
     def starts_anew(self) -> bool:
@@ -42,6 +46,8 @@ class Request:
             wait=True,
             arguments=self.arguments,
             for_fresh_run=self.starts_anew,
+            git_commit=self.git_commit,
+            git_dirty=self.git_dirty,
         )
 
     def is_met_by(self, run: Run) -> bool:

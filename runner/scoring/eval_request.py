@@ -13,7 +13,7 @@ from runner.config.objective_settings import Sft
 from runner.config.schema import Recipe
 from runner.config.scores import FORECAST_ERROR, name_of
 from runner.config.sources import Column, Source
-from runner.data.scan import Scan, scan_data
+from runner.data.scan import Scan, trained_by
 from runner.errors import UserError
 from runner.runs import trust
 from runner.runs.cache import digest_value
@@ -138,20 +138,9 @@ def _with_fitting_columns(recipe: Recipe) -> Recipe:
 
 
 def _warn_of_trained_rows(run: Run, held_out: HeldOutSet) -> None:
-    """Warns of evaluation rows whose prompt the run was trained on.
-
-    The check is skipped unless the run's training files are local and unchanged.
-    """
-    data = run.recipe.data
-    with suppress(UserError):
-        if any(source.on_hub for source in data.train + (data.eval or [])):
-            return
-        if changed_files(run, data.train):
-            return
-        if rows := held_out.overlap(scan_data(run.recipe)):
-            log.warning(
-                f"data.eval: {count(rows, 'row')} with a prompt that {run.id} was trained on."
-            )
+    """Warns of evaluation rows whose prompt the run or an earlier stage was trained on."""
+    if rows := sets.trained_rows_in(held_out, trained_by(run)):
+        log.warning(f"data.eval: {count(rows, 'row')} with a prompt that {run.id} was trained on.")
 
 
 def _chosen_hardware(overrides: list[str]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from runner.inspection import Check
 from runner.resolve import PendingStage
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.request import pause_step
+from runner.sweeps.confirm import most_further_trials
 from runner.sweeps.space import RATE, Point, Space
 from runner.sweeps.strategies import require_comparable_recipes
 from runner.sweeps.trials import Entry
@@ -30,7 +31,7 @@ class SweepCheck(Check):
     swept: dict[str, list[str]]
     """The values of each swept key, or the two ends of its interval."""
     trials: int | None
-    """The number of trials, or None for `sweep=auto`, which decides that as it searches."""
+    """The number of trials with those of `sweep.confirm`, or None for `sweep=auto`."""
     total_steps: int
     """The most training steps that all trials take together, if none of them is stored yet."""
 
@@ -47,13 +48,17 @@ def _check_each(recipes: dict[Point, Recipe], config_dir: Path | None) -> dict[P
     return checks
 
 
-def _steps_of_halving(steps: dict[Point, int], settings: Halving, sweeps_rate: bool) -> int:
-    """Returns the steps that successive halving takes if the longest trials turn out the best."""
+def _by_setting(steps: dict[Point, int]) -> list[list[int]]:
+    """Groups the steps of trials that differ only in their seed, with the longest group first."""
     by_setting: dict[Point, list[int]] = {}
     for point, planned in steps.items():
         setting = tuple(override for override in point if not override.startswith("seed="))
         by_setting.setdefault(setting, []).append(planned)
-    active = sorted(by_setting.values(), key=sum, reverse=True)
+    return sorted(by_setting.values(), key=sum, reverse=True)
+
+
+def _steps_of_halving(active: list[list[int]], settings: Halving, sweeps_rate: bool) -> int:
+    """Returns the steps that successive halving takes if the longest trials turn out the best."""
     total = 0
     most_left = 0
     for rung in sorted(settings.rungs):
@@ -68,16 +73,29 @@ def _steps_of_halving(steps: dict[Point, int], settings: Halving, sweeps_rate: b
     return total + sum(map(sum, active))
 
 
-def _size(space: Space, steps: dict[Point, int]) -> tuple[int | None, int]:
-    """Returns the number of a sweep's trials, if it is known, and the most steps that they take."""
+def _size_of_search(space: Space, steps: dict[Point, int]) -> tuple[int | None, int]:
+    """Returns the number of a search's trials, if it is known, and the most steps that they take."""
     settings = space.first.recipe.sweep
     if isinstance(settings, Auto):
         return None, math.floor(settings.budget * sum(steps.values()))
     if isinstance(settings, Tpe):
         return settings.trials, settings.trials * max(steps.values())
     if isinstance(settings, Halving):
-        return len(steps), _steps_of_halving(steps, settings, RATE in space.keys)
+        return len(steps), _steps_of_halving(_by_setting(steps), settings, RATE in space.keys)
     return len(steps), sum(steps.values())
+
+
+def _size(space: Space, steps: dict[Point, int]) -> tuple[int | None, int]:
+    """Returns the size of the search together with what `sweep.confirm` may add to it."""
+    settings = space.first.recipe.sweep
+    trials, total = _size_of_search(space, steps)
+    by_setting = _by_setting(steps)
+    combinations = None if isinstance(settings, Auto | Tpe) else len(by_setting)
+    further = most_further_trials(settings, combinations)
+    total += further * max(steps.values())
+    if further and settings.kind != "grid":  # A finalist that was paused is trained to the end.
+        total += (further // settings.confirm - 1) * sum(by_setting[0])
+    return trials and trials + further, total
 
 
 def check_sweep(

@@ -43,6 +43,7 @@ def test_hydras_mode_stands_for_the_flag(basics):
         [RATES, "seed=1,2", "sweep=halving", "sweep.try_higher_rate=false"],
         ["sweep=tpe", "sweep.trials=3", "train.learning_rate=interval(1e-4,1e-2)"],
         ["sweep=auto", "sweep.budget=2"],
+        [RATES, "sweep=halving", "sweep.confirm=1"],
     ],
 )
 def test_a_search_takes_no_more_steps_than_check_says(basics, settings):
