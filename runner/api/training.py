@@ -49,7 +49,14 @@ def _request(
     composed: Composed, fresh: bool, trust_code: bool, arguments: Sequence[str]
 ) -> Request:
     commit, is_dirty = git_state(composed)
-    return Request(fresh, composed.library.config_dir, trust_code=trust_code, arguments=arguments, git_commit=commit, git_dirty=is_dirty)
+    return Request(
+        fresh,
+        composed.library.config_dir,
+        trust_code=trust_code,
+        arguments=arguments,
+        git_commit=commit,
+        git_dirty=is_dirty,
+    )
 
 
 def _train_through_launcher(

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from runner.config.schema import Recipe
 from runner.config.sources import Source
@@ -45,7 +46,7 @@ def initial_run(recipe: Recipe) -> Run | None:
     return next((run for run in map(Run, folders) if run.exists), None)
 
 
-def lineage_of(resolved: ResolvedRecipe, **other_fields: str | None) -> Lineage:
+def lineage_of(resolved: ResolvedRecipe, **other_fields: Any) -> Lineage:
     """Returns the record of a run's base model, data files and library versions."""
     recipe = resolved.recipe
     folder = _base_folder(recipe)

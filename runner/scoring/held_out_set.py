@@ -186,9 +186,3 @@ class HeldOutSet:
             return False
         # If the data mixes conversations and plain text, the held-out rows may all be plain text.
         return "text" not in self.scan.formats or bool(self.questions)
-
-    def overlap(self, training: Scan) -> int:
-        """Counts the set's rows whose prompt, or whole plain text, is in the training rows too."""
-        held_out_prompts = self.scan.digests(self.is_split_off)[:, 1]
-        trained_prompts = training.digests(False)[:, 1]
-        return int(np.isin(held_out_prompts, trained_prompts).sum())

@@ -74,7 +74,7 @@ def _steps_of_halving(active: list[list[int]], settings: Halving, sweeps_rate: b
 
 
 def _size_of_search(space: Space, steps: dict[Point, int]) -> tuple[int | None, int]:
-    """Returns the number of a search's trials, if it is known, and the most steps that they take."""
+    """Returns the number of a search's trials, if it is known, and the most steps they take."""
     settings = space.first.recipe.sweep
     if isinstance(settings, Auto):
         return None, math.floor(settings.budget * sum(steps.values()))

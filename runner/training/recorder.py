@@ -7,6 +7,7 @@ import json
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ from runner.config.private import hide, public_name
 from runner.config.saved import RECIPE
 from runner.config.yaml_files import recipe_to_yaml
 from runner.data import stages
-from runner.errors import Diverged, RunFailed, RunnerError, first_line
+from runner.errors import Diverged, RunFailed, RunnerError, UserError, first_line
 from runner.model import runtime
 from runner.model.plan import RunPlan
 from runner.model.traits import CausalLM
@@ -27,7 +28,7 @@ from runner.runs.folder import IDENTITY, LOG, METRICS, ROW_SCORES, RunLog
 from runner.runs.identity import explain_new_run
 from runner.runs.lineage import lineage_of
 from runner.runs.request import Request
-from runner.runs.summary import Alert, RowScores, Summary, Usage, Verification
+from runner.runs.summary import Alert, Lineage, RowScores, Summary, Usage, Verification
 from runner.scoring.intervals import set_intervals
 from runner.system.console import count, log
 from runner.training.progress_display import ProgressDisplay
@@ -38,7 +39,7 @@ _NO_SIGNAL = "No learning signal"
 _STEPS_WITHOUT_SIGNAL = 10
 
 
-def _initial_summary(plan: RunPlan, stored: dict[str, Any]) -> Summary:
+def _initial_summary(plan: RunPlan, request: Request, stored: dict[str, Any]) -> Summary:
     """Returns the summary that a run starts with. `stored` is a checkpoint's state, or empty."""
     recipe = plan.recipe
     data = plan.data
@@ -46,6 +47,11 @@ def _initial_summary(plan: RunPlan, stored: dict[str, Any]) -> Summary:
     held_out_hash = plan.scan.held_out_hash
     if held_out_hash and data.counts.template:
         held_out_hash = digest_value([held_out_hash, recipe.data.loss_on])
+    commit, is_dirty = request.git_commit, request.git_dirty
+    if stored:  # A resumed run keeps the commit that it began at, unless its summary is lost.
+        with suppress(UserError):
+            began = plan.resolved.run.summary.lineage or Lineage()
+            commit, is_dirty = began.git_commit, began.git_dirty
     return Summary(
         **stored,
         id=plan.resolved.id,
@@ -67,6 +73,8 @@ def _initial_summary(plan: RunPlan, stored: dict[str, Any]) -> Summary:
             held_out_hash=held_out_hash,
             tokenizer_hash=data.tokenizer_hash,
             device=runtime.device_name(recipe.hardware),
+            git_commit=commit,
+            git_dirty=is_dirty,
         ),
     )
 
@@ -100,7 +108,7 @@ class Recorder:
         storage.write_text(self.run.path / IDENTITY, json.dumps(resolved.public_settings, indent=2))
         stages.remember(self.run, plan.scan.trained_hashes, plan.scan.hashes_by_stage)
         run_log.write_to(self.run)
-        self.summary = _initial_summary(plan, self.stored)
+        self.summary = _initial_summary(plan, request, self.stored)
         # The start is moved back by the time that the run took before this process resumed it.
         self._start_time = run_log.opened - self.summary.elapsed_seconds
         self.display = ProgressDisplay(self.run, plan)

@@ -92,7 +92,14 @@ def test_hydras_callbacks_and_variables_see_each_run(train, sweep, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     assert train("recipe=mine.yaml", "seed=1").is_finished
     assert sweep("recipe=mine.yaml", "seed=1,2,3").status == 0
-    assert Path("notes").read_text().split() == ["run", "1:ours", "sweep", "1:ours", "2:ours", "3:ours"]
+    assert Path("notes").read_text().split() == [
+        "run",
+        "1:ours",
+        "sweep",
+        "1:ours",
+        "2:ours",
+        "3:ours",
+    ]
 
 
 def test_hydras_own_sweeper_still_works(sweep):
