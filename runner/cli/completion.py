@@ -91,6 +91,8 @@ def completions(line: str) -> list[str]:
         candidates += _SHARED_FLAGS
         candidates += _RECIPE_FLAGS if takes_recipe else ()
         candidates += _TRAINING_FLAGS if name is None else ()
+    elif before and before[-1] in ("--cfg", "-c"):
+        candidates += ("job", "hydra", "all")
     elif before and re.fullmatch("--config-(dir|path)|-c[dp]|--(out|file|output-dir)", before[-1]):
         candidates += _paths(word)
     elif takes_recipe:

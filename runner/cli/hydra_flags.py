@@ -16,6 +16,7 @@ from runner.config.overrides import parse_overrides
 from runner.config.yaml_files import escape
 from runner.errors import UserError
 from runner.sweeps.space import read_space
+from runner.system.console import log
 
 _TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
@@ -39,7 +40,10 @@ def _print_recipe(composed: Composed, options: argparse.Namespace) -> None:
     settings = ComposedRecipe.of(composed).as_json()
     package = options.package
     if package not in (None, "_global_") and keys.get(settings, package) is None:
-        raise UserError(f"--package {package}: the recipe sets no such key.")
+        if package not in dict(keys.known_fields()):
+            raise UserError(f"--package {package}: the recipe has no such key.")
+        print("null")
+        return
     if options.cfg == "all" and not package:
         print(OmegaConf.to_yaml({"hydra": OmegaConf.to_container(composed.hydra)}), end="")
     ConfigStore.instance().store("composed_recipe", escape(settings))
@@ -59,6 +63,15 @@ def _print_trials(trials: dict[str, Composed], options: argparse.Namespace) -> N
         _print_recipe(composed, options)
 
 
+def _explain_info(topic: str, composed: Composed) -> None:
+    """Adds what Hydra does not know to its output for `--info`."""
+    if topic in ("all", "searchpath"):
+        folders = ", ".join(map(str, composed.library.folders("")))
+        log.info(f"The provider recipe-runner searches, in this order: {folders}.")
+    if topic in ("all", "config"):
+        log.info("This config is before the runner's own rules. --cfg job prints what would run.")
+
+
 def show(options: argparse.Namespace) -> None:
     """Prints what one of Hydra's informational flags asks for. Nothing is trained."""
     if options.version:
@@ -68,7 +81,7 @@ def show(options: argparse.Namespace) -> None:
     if options.info and options.info not in _TOPICS:
         raise UserError(f"--info takes one of: {', '.join(_TOPICS)}.")
     trials = _compose_trials(options)
-    if options.cfg in ("job", "all"):
+    if options.cfg in ("job", "all") and not (options.package or "").startswith("hydra"):
         _print_trials(trials, options)
         return
     first = next(iter(trials.values()))
@@ -78,6 +91,7 @@ def show(options: argparse.Namespace) -> None:
             hydra.show_cfg(name, arguments, "hydra", options.package, options.resolve)
         elif options.info:
             hydra.show_info(options.info, name, arguments)
+            _explain_info(options.info, first)
         else:
             options.overrides = arguments
             hydra.hydra_help(name, get_args_parser(), options)

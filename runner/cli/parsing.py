@@ -106,8 +106,11 @@ def _with_primary_config(options: argparse.Namespace) -> argparse.Namespace:
     from runner.config.library import CONFIG_NAME, SEARCH_PATH
     from runner.config.overrides import quote, spell
 
-    if options.config_name:
-        options.overrides.append(f"{CONFIG_NAME}={quote(options.config_name)}")
+    name = options.config_name
+    if not name and options.config_path and (options.config_path / "config.yaml").exists():
+        name = "config"  # This is the name that Hydra's applications give it by convention.
+    if name:
+        options.overrides.append(f"{CONFIG_NAME}={quote(name)}")
     if options.config_path:
         if options.config_dir:
             options.overrides.append(f"{SEARCH_PATH}={spell([str(options.config_dir)])}")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
 
 from hydra.core.override_parser.types import Override
 
@@ -14,6 +13,7 @@ from runner.config.defaults_list import (
     list_files,
     option_names,
 )
+from runner.config.interpolation import variables_read_by
 from runner.config.library import BUNDLED, PRIMARY, Library
 from runner.config.overrides import is_for_hydra
 from runner.config.precedence import COMMAND_LINE, Layer, Layers
@@ -53,18 +53,20 @@ class Choices:
             for name in option_names(override, library)
         }
         """The override that chose each option, by a path such as `adapter/dora`."""
-        self.composed = compose_files(library, self.arguments)
-        settings = {key: value for key, value in self.composed.settings.items() if key != "hydra"}
-        self.layers = Layers(settings, list(map(self._layer_of, self.composed.files)))
+        self.by_hydra = compose_files(library, self.arguments)
+        self._files_by_arguments = {tuple(self.arguments): self.by_hydra.files}
+        settings = {key: value for key, value in self.by_hydra.settings.items() if key != "hydra"}
+        self.layers = Layers(settings, list(map(self._layer_of, self.by_hydra.files)))
         self._name_after_file()
         self._let_options_win()
         self._keep_adapter_settings()
         self._apply_deletions()
+        self.layers.ignore_defaults_of_mandatory_keys()
         # With this layer, a refusal of one of Hydra's own settings can name the command line.
-        typed = {
+        of_hydra = {
             each.key_or_group.replace("/", "."): "" for each in overrides if is_for_hydra(each)
         }
-        self.layers.layers.append(Layer(COMMAND_LINE, typed))
+        self.layers.layers.append(Layer(COMMAND_LINE, of_hydra))
 
     def _layer_of(self, file: ConfigFile) -> Layer:
         paths = (file.config_path, *file.included_by)
@@ -78,25 +80,25 @@ class Choices:
             choice=options[0] if options else None,
         )
 
-    def _files_without_choice_of(self, group: str) -> list[ConfigFile]:
-        """Returns the files that Hydra would merge if the command did not choose from the group."""
-        others = [
+    def _files_without_choice_of(self, *groups: str) -> list[ConfigFile]:
+        """Returns the files that Hydra would merge if the command chose from none of the groups."""
+        others = tuple(
             argument
             for override, argument in zip(self._overrides, self.arguments, strict=True)
-            if override.key_or_group != group
-        ]
-        if others == self.arguments:
-            return self.composed.files
-        with suppress(UserError):  # The files may demand a choice, with `???`.
-            return list_files(self._library, others)
-        return []
+            if override.key_or_group not in groups
+        )
+        if others not in self._files_by_arguments:
+            self._files_by_arguments[others] = []
+            with suppress(UserError):  # The files may demand a choice, with `???`.
+                self._files_by_arguments[others] = list_files(self._library, others)
+        return self._files_by_arguments[others]
 
     def _name_after_file(self) -> None:
         """Names the run after its recipe's file, or its primary config's, unless that sets a name.
 
         A recipe does not inherit the name of a recipe that it extends.
         """
-        files = self.composed.files
+        files = self.by_hydra.files
         named = [file for file in files if file.is_recipe and file.config_path in self._chosen]
         if not (named or "name" in self.layers.settings or self._library.config_name == PRIMARY):
             named = [file for file in files if file.config_path == self._library.config_name]
@@ -105,7 +107,7 @@ class Choices:
 
     def _let_options_win(self) -> None:
         """Merges the command line's options again, as Hydra lets the recipe win over them."""
-        if any(file.is_recipe for file in self.composed.files):
+        if any(file.is_recipe for file in self.by_hydra.files):
             chosen = [layer for layer in self.layers.layers if layer.choice]
             self.layers.layers = [layer for layer in self.layers.layers if not layer.choice]
             for layer in chosen:
@@ -119,7 +121,7 @@ class Choices:
         """
         chosen = [
             file
-            for file in self.composed.files
+            for file in self.by_hydra.files
             if file.config_path in self._chosen and file.config_path.startswith("adapter/")
         ]
         if not (chosen and all(map(_is_bundled, chosen))):
@@ -141,16 +143,19 @@ class Choices:
             if group in deletions:
                 choice = deletions[group].input_line
                 self.layers.put_on_top(Layer(COMMAND_LINE, none, choice=choice))
-            elif not _has_option(group, self.composed.files):
+            elif not _has_option(group, self.by_hydra.files):
                 self.layers.put_beneath(Layer(PRIMARY, none))
 
-    @cached_property
-    def _had_prodigy(self) -> bool | None:
-        """Whether the files choose Prodigy, apart from any optimizer on the command line.
+    def _is_rate_for_prodigy(self, origin: Layer) -> bool | None:
+        """Returns whether the learning rate in a file was written for Prodigy, or None if unknown.
 
-        It is None if they leave the choice to the command line.
+        A rate that the recipe has by itself goes with the recipe's own optimizer. Any other goes
+        with the optimizer that the files choose, and not with one on the command line.
         """
-        files = self._files_without_choice_of("optimizer")
+        groups = {override.key_or_group for override in self._chosen.values()} - {"recipe"}
+        files = self._files_without_choice_of(*groups)
+        if origin.name not in [str(file.path) for file in files]:
+            files = self._files_without_choice_of("optimizer")
         kinds = [kind for file in files if (kind := keys.get(file.settings, "optimizer.kind"))]
         return kinds[-1] == "prodigy" if kinds else None
 
@@ -158,16 +163,21 @@ class Choices:
         """Reports a learning rate that was meant for another optimizer than the chosen one.
 
         Prodigy's rates are near 1 and AdamW's near 1e-4, so neither may inherit the other's.
-        `layers` include the command line's overrides of keys.
+        `layers` end with the command line's overrides of keys.
         """
         has_prodigy = keys.get(layers.settings, "optimizer.kind") == "prodigy"
+        rate = keys.get(layers.settings, _RATE)
         origin = layers.origin(_RATE)
-        if origin is None or keys.get(layers.settings, _RATE) is None:
+        if origin is None or rate is None:
             is_inherited = has_prodigy
-        elif origin.name == COMMAND_LINE or (origin.choice or "").startswith("optimizer="):
+        elif (
+            origin.name == COMMAND_LINE
+            or (origin.choice or "").startswith("optimizer=")
+            or variables_read_by({_RATE: rate}) & layers.layers[-1].flat.keys()
+        ):
             is_inherited = False
         else:
-            is_inherited = self._had_prodigy not in (None, has_prodigy)
+            is_inherited = self._is_rate_for_prodigy(origin) not in (None, has_prodigy)
         if is_inherited:
             name, usual = ("Prodigy", "1") if has_prodigy else ("AdamW", "2e-4")
-            yield _RATE, f"{name} needs a rate of its own, such as {_RATE}={usual}."
+            yield _RATE, f"{name} needs a rate of its own, so type one, such as {_RATE}={usual}."

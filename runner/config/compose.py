@@ -4,7 +4,7 @@ Hydra composes the files. The runner then applies its own rules of precedence an
 keys, resolves the interpolations, and validates the result.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,12 +15,12 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from runner.config import migrations, problems
+from runner.config import keys, migrations, problems
 from runner.config.choices import Choices
 from runner.config.defaults_list import ConfigFile
-from runner.config.hydra_settings import refused_settings, with_command
-from runner.config.interpolation import Interpolator, is_interpolated
-from runner.config.key_overrides import may_need_schema
+from runner.config.hydra_settings import refused_settings, with_record_of_command
+from runner.config.interpolation import Interpolator, variables_read_by
+from runner.config.key_overrides import is_about_list
 from runner.config.keys import Settings
 from runner.config.library import VARS, Library
 from runner.config.overrides import is_for_hydra, parse_override, single_values
@@ -69,17 +69,23 @@ class Composed:
 
 
 def _unknown_variables(overrides: Sequence[Override], layers: Layers) -> Iterator[Problem]:
-    """Yields each overridden helper value that no file sets and nothing reads, as it is a typo."""
+    """Yields each overridden helper value that no file sets and nothing reads, as it is a typo.
+
+    An override with `+` says that its helper value is new.
+    """
     in_files = [key for layer in layers.layers if layer.name != COMMAND_LINE for key in layer.flat]
-    defined = {key.split(".")[1] for key in in_files if key.startswith(f"{VARS}.")}
+    known = {key for key in in_files if key.startswith(f"{VARS}.")}
+    known |= variables_read_by(layers.settings)
     for override in overrides:
-        section, _, below = override.get_key_element().partition(".")
-        name = below.partition(".")[0]
-        if section != VARS or not name or name in defined:
+        if override.key_or_group.partition(".")[0] != VARS or override.is_delete():
             continue
-        if not is_interpolated(name, layers.settings):
-            hint = did_you_mean(f"{VARS}.{name}", [f"{VARS}.{known}" for known in defined])
-            yield override.key_or_group, f"no file sets it, and no interpolation reads it.{hint}"
+        for key in keys.flatten({override.key_or_group: override.value()}):
+            is_new = override.is_add() or override.is_force_add()
+            if is_new or any(keys.overlap(key, other) for other in known):
+                known.add(key)
+            else:
+                hint = did_you_mean(key, known)
+                yield key, f"no file sets it, and no interpolation reads it.{hint}"
 
 
 def _error(all_problems: list[Problem], layers: Layers) -> UserError:
@@ -99,12 +105,16 @@ def _validate(
     interpolate: Interpolator,
     hydra: Settings,
     known_problems: Sequence[Problem] = (),
+    groups: Callable[[], list[str]] = list,
 ) -> tuple[Recipe, Settings]:
-    """Returns the validated recipe and its helper values, or raises with all of its problems."""
+    """Returns the validated recipe and its helper values, or raises with all of its problems.
+
+    `groups` lists the config groups, one of which an unknown key may be a typo of.
+    """
     if not isinstance(layers.settings.get(VARS), dict | None):
         raise _error([(VARS, "should be a section of keys.")], layers)
     # A helper value is mandatory only for an interpolation that reads it, which then fails.
-    if mandatory := [key for key in layers.mandatory_keys() if not key.startswith(f"{VARS}.")]:
+    if mandatory := [key for key in layers.unfilled_keys() if not key.startswith(f"{VARS}.")]:
         raise _error([(key, f"is marked ???, so type {key}=VALUE.") for key in mandatory], layers)
     all_problems = list(known_problems)
     try:
@@ -115,7 +125,7 @@ def _validate(
     except OmegaConfBaseException as error:
         all_problems.append(problems.describe_interpolation(error))
     except ValidationError as error:
-        all_problems += problems.describe(error)
+        all_problems += problems.describe(error, groups())
     if all_problems:
         raise _error(all_problems, layers)
     return migrations.with_earlier_defaults(recipe).with_implied_metrics(), variables
@@ -129,7 +139,7 @@ def _as_hydra_arguments(overrides: Sequence[Override], library: Library) -> list
     return [
         "++" + str(override.input_line).lstrip("+")
         for override in overrides
-        if not (override.is_delete() or may_need_schema(override))
+        if not (override.is_delete() or is_about_list(override))
         and (isinstance(override.value(), dict) or not library.is_group(override.key_or_group))
     ]
 
@@ -149,33 +159,35 @@ class Composer:
 
     def __call__(self, arguments: Sequence[str]) -> Composed:
         overrides = single_values(map(self._parse, arguments))
-        for_hydra = [
+        of_files = [
             override
             for override in overrides
             if is_for_hydra(override) or self._library.is_choice(override)
         ]
-        of_keys = [override for override in overrides if override not in for_hydra]
-        choices: Choices = self._choices(*(override.input_line for override in for_hydra))
+        of_keys = [override for override in overrides if override not in of_files]
+        choices: Choices = self._choices(*(override.input_line for override in of_files))
 
         layers = choices.layers.copy()
         layers.override(of_keys)
-        hydra = with_command(choices.composed.settings["hydra"], overrides, self._library)
+        hydra = with_record_of_command(choices.by_hydra.settings["hydra"], overrides, self._library)
         known_problems = [
             *choices.rate_problems(layers),
             *_unknown_variables(of_keys, layers),
             *refused_settings(hydra, layers),
         ]
-        recipe, variables = _validate(layers, self._interpolate, hydra, known_problems)
+        recipe, variables = _validate(
+            layers, self._interpolate, hydra, known_problems, self._library.groups
+        )
         return Composed(
             recipe=recipe,
             variables=variables,
-            hydra=choices.composed.config.hydra,
+            hydra=choices.by_hydra.config.hydra,
             notices=layers.notices,
-            files=choices.composed.files,
+            files=choices.by_hydra.files,
             library=self._library,
             overrides={override.key_or_group: override.value() for override in overrides},
             uninterpolated=layers.settings,
-            config_name=choices.composed.config_name,
+            config_name=choices.by_hydra.config_name,
             hydra_arguments=[*choices.arguments, *_as_hydra_arguments(of_keys, self._library)],
         )
 

@@ -30,6 +30,13 @@ from runner.errors import UserError, first_line
 
 _LISTED_TWICE = re.compile(r"Multiple values for (\w+)|(\w+)\S* appears more than once")
 _NOT_LISTED = re.compile(r"Could not override '([^']+)'\. No match in the defaults list")
+# For a phrase in one of Hydra's errors, the advice that is added to the message.
+_ADVICE = {
+    "possible interpolation keys": "List those config groups in the same defaults list, as in "
+    "`- /model: NAME`.",
+    "Cannot merge (Dict|List)Config": "One file has a list where another has keys. For a source "
+    "of data, write a list of one.",
+}
 _LAUNCHER_PACKAGES = {"submitit": '".[slurm]"', "joblib": "hydra-joblib-launcher"}
 
 
@@ -104,7 +111,8 @@ class _PrimaryConfig:
         if library.config_name != PRIMARY:
             self._defaults.insert(self._place_of("recipe") or 0, library.config_name)
             # This spares most of Hydra's complaints, each of which costs a pass over all files.
-            for entry in read_yaml(library.primary_file()).get("defaults") or []:
+            entries = read_yaml(library.primary_file()).get("defaults")
+            for entry in entries if isinstance(entries, list) else []:
                 if isinstance(entry, dict):
                     self._leave_out(next(iter(entry), ""))
 
@@ -158,8 +166,10 @@ def _explain(error: Exception, library: Library, arguments: Sequence[str]) -> st
             return f"{where}{library.no_such_option(group, option)}"
     if includer:
         message = message.removeprefix(includer[0])
-    message = re.sub(r"recipe/file-\w+", lambda name: str(library.find(name[0])), message)
-    return where + (" ".join(message.split()) or first_line(error.__cause__ or error))
+    message = re.sub(r"recipe/[\w/-]+", lambda name: str(library.find(name[0]) or name[0]), message)
+    message = " ".join(message.split()) or first_line(error.__cause__ or error)
+    advice = [text for phrase, text in _ADVICE.items() if re.search(phrase, message)]
+    return " ".join([where + message, *advice])
 
 
 @contextmanager
@@ -177,7 +187,8 @@ def _settings_of(default: ResultDefault, loader: Any) -> Settings:
     for source in loader.get_sources():
         if source.is_config(default.config_path):
             content: Any = OmegaConf.to_container(source.load_config(default.config_path).config)
-            content.pop("defaults", None)
+            if isinstance(content, dict):
+                content.pop("defaults", None)
             if not default.package:
                 return content
             settings: Settings = {}

@@ -63,7 +63,9 @@ def refused_settings(hydra: Settings, layers: Layers) -> Iterator[tuple[str, str
             yield f"hydra.{group}", advice
 
 
-def with_command(hydra: Settings, overrides: Sequence[Override], library: Library) -> Settings:
+def with_record_of_command(
+    hydra: Settings, overrides: Sequence[Override], library: Library
+) -> Settings:
     """Returns Hydra's settings with its record of the command, as the user gave that command.
 
     Hydra itself saw only the choices of options, and those under the names that it knows them by.
@@ -80,4 +82,11 @@ def with_command(hydra: Settings, overrides: Sequence[Override], library: Librar
         "config_name": library.config_name,
     }
     lines = escape([override.input_line for override in task])
-    return hydra | {"job": hydra["job"] | job, "overrides": hydra["overrides"] | {"task": lines}}
+    choices = dict(hydra["runtime"]["choices"])
+    if recipe_file := library.find(f"recipe/{choices.get('recipe')}"):
+        choices["recipe"] = escape(recipe_file.stem)
+    return hydra | {
+        "job": hydra["job"] | job,
+        "overrides": hydra["overrides"] | {"task": lines},
+        "runtime": hydra["runtime"] | {"choices": choices},
+    }

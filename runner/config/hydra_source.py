@@ -1,6 +1,7 @@
 """Serves a library's files to Hydra, read by the rules of YAML 1.2."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import astuple
@@ -14,7 +15,7 @@ from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.plugins.search_path_plugin import SearchPathPlugin
-from omegaconf import OmegaConf
+from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config import keys
@@ -63,8 +64,13 @@ class LibrarySource(ConfigSource):
         text = read_text(file)
         warn_of_unicode_spaces(text, file)
         header = self._get_header_dict(text)
-        content = parse_yaml(text, file)
-        if config_path.startswith("recipe/"):
+        is_recipe = config_path.startswith("recipe/")
+        content = parse_yaml(text, file, may_be_list="/" in config_path and not is_recipe)
+        if isinstance(content, dict):
+            _check_defaults(content.get("defaults", []), file, is_recipe)
+            if content.get("hydra", {}) is None:  # All of its keys are commented out.
+                del content["hydra"]
+        if is_recipe:
             header["package"] = "_global_"
             content = brought_up_to_date(_checked_recipe(content, file), file)
         elif may_be_stored(file):
@@ -124,7 +130,6 @@ def _checked_recipe(content: dict[str, Any], file: Path) -> dict[str, Any]:
     if not content:
         raise UserError(f"{file} sets nothing; an empty recipe would train the defaults.")
     _refuse_option_as_value(content, file)
-    _require_absolute_groups(content.get("defaults"), file)
     # A section whose keys are all commented out sets nothing.
     return {key: value for key, value in content.items() if value is not None}
 
@@ -133,7 +138,7 @@ def _refuse_option_as_value(content: dict[str, Any], file: Path) -> None:
     """Refuses a recipe line such as `adapter: dora`, a choice that belongs under `defaults`."""
     for group in GROUPS:
         option = content.get(group)
-        if not isinstance(option, str):
+        if not isinstance(option, str) or "${" in option or option == MISSING:
             continue
         message = (
             f"{file}: {group}: to pick an option, write\n"
@@ -147,17 +152,24 @@ def _refuse_option_as_value(content: dict[str, Any], file: Path) -> None:
         raise UserError(message)
 
 
-def _require_absolute_groups(defaults: Any, file: Path) -> None:
-    """Refuses a config group in a recipe's `defaults` list that lacks the `/` before it.
-
-    Hydra would look for that group below `recipes/`.
-    """
-    if not isinstance(defaults, list):
-        return
-    for entry in defaults:
-        if not isinstance(entry, dict):
+def _check_defaults(defaults: Any, file: Path, is_recipe: bool) -> None:
+    """Refuses the slips in a `defaults` list for which Hydra's error names no file, or no cause."""
+    if not isinstance(defaults, list | None):
+        raise UserError(f"{file}: defaults: takes a list, so start each entry with `- `.")
+    for entry in defaults or []:
+        if isinstance(entry, str) and not re.search(r"[\s:]", entry):
             continue
-        for key, option in entry.items():
-            group = key.removeprefix("override ")
-            if group in GROUPS:
-                raise UserError(f"{file}: defaults: write `- override /{group}: {option}`.")
+        if not (isinstance(entry, dict) and len(entry) == 1):
+            raise UserError(
+                f"{file}: defaults: {entry} is neither the name of a config nor `GROUP: OPTION`, "
+                "with a space after the colon."
+            )
+        ((key, option),) = entry.items()
+        *keywords, group = key.split() or [key]
+        if not isinstance(option, str | list | None):
+            raise UserError(f"{file}: defaults: put the name of the option of {group} in quotes.")
+        if unknown := set(keywords) - {"override", "optional"}:
+            raise UserError(f"{file}: defaults: {min(unknown)} is neither override nor optional.")
+        # Hydra would look for such a group below `recipes/`.
+        if is_recipe and (group in GROUPS or group.startswith("hydra/")):
+            raise UserError(f"{file}: defaults: write `- override /{group}: {option}`.")

@@ -31,10 +31,10 @@ def register_resolvers() -> None:
     OmegaConf.register_new_resolver("mul", _multiply, replace=True)
 
 
-def is_interpolated(name: str, settings: Settings) -> bool:
-    """Returns whether an interpolation in the settings may read the helper value of this name."""
-    mention = re.compile(rf"\$\{{.*(\b{re.escape(name)}\b|\b{VARS}\s*(\}}|[.\[]\$))")
-    return any(map(mention.search, texts_in(settings)))
+def variables_read_by(settings: Settings) -> set[str]:
+    """Returns the dotted keys under `vars` that the interpolations in the settings name."""
+    texts = [text for text in texts_in(settings) if "${" in text]
+    return {key for text in texts for key in re.findall(rf"\b{VARS}(?:\.[\w-]+)*", text)}
 
 
 def _with_scalar_defaults(settings: Settings) -> Settings:
@@ -75,7 +75,8 @@ class Interpolator:
     """Resolves the settings of one command's recipes, for all of which `${now:...}` is the same."""
 
     def __init__(self) -> None:
-        self._last_config = OmegaConf.create()
+        self._with_resolver_cache = OmegaConf.create()
+        """The config resolved last, in which OmegaConf keeps the values of `${now:...}`."""
 
     def __call__(self, settings: Settings, hydra: Settings) -> Settings:
         """Returns the settings with each `${key}` resolved, even if that key has its default.
@@ -91,8 +92,8 @@ class Interpolator:
             readable = map_texts(partial(_HYDRA_RESOLVER.sub, r"\1hydra."), readable)
             readable["hydra"] = hydra
         config = OmegaConf.create(readable)
-        OmegaConf.copy_cache(self._last_config, config)
-        self._last_config = config
+        OmegaConf.copy_cache(self._with_resolver_cache, config)
+        self._with_resolver_cache = config
         resolve = partial(_resolved, settings, config)
         if interpolations > _FEW_INTERPOLATIONS and exceeds_limits(resolve):
             raise UserError(

@@ -8,7 +8,7 @@ all its files again for each trial.
 import copy
 import re
 from functools import cache
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
@@ -27,13 +27,17 @@ _SHORT_FORMS = {
 }
 
 
+def _allows_list(annotation: Any) -> bool:
+    if get_origin(annotation) in (list, dict):
+        return get_origin(annotation) is list
+    return any(map(_allows_list, get_args(annotation)))
+
+
 @cache
 def _list_defaults() -> dict[str, Any]:
     """Returns the default of each key of the schema that takes a list."""
     return {
-        key: field.default
-        for key, field in keys.known_fields()
-        if "list[" in str(field.annotation) and not str(field.annotation).startswith("dict[")
+        key: field.default for key, field in keys.known_fields() if _allows_list(field.annotation)
     }
 
 
@@ -41,8 +45,8 @@ def _takes_list(key: str) -> bool:
     return key in _list_defaults() or bool(re.fullmatch(r"data\.also_eval\.[^.]+", key))
 
 
-def may_need_schema(override: Override) -> bool:
-    """Returns whether plain Hydra might fail on the override, as it is about a list or a source."""
+def is_about_list(override: Override) -> bool:
+    """Returns whether the override's key takes a list, or lies inside a key that does."""
     names = override.key_or_group.split(".")
     return any(_takes_list(".".join(names[:length])) for length in range(1, len(names) + 1))
 
@@ -66,12 +70,22 @@ def _in_long_form(value: Any, key: str, following: str) -> Any:
     return value
 
 
+def _stands_for_container(settings: Settings, key: str) -> bool:
+    """Returns whether the key's value is an interpolation that gives a list or a dict."""
+    if not re.fullmatch(r"\$\{.*\}", str(keys.get(settings, key))):
+        return False
+    value = OmegaConf.select(OmegaConf.create(settings), key, throw_on_resolution_failure=False)
+    return OmegaConf.is_config(value)
+
+
 def _make_room_for(key: str, settings: Settings) -> None:
     """Spells out each default and each short form that the dotted key reaches into."""
     names = key.split(".")
     for length, following in enumerate(names[1:], start=1):
         outer = ".".join(names[:length])
         value = keys.get(settings, outer)
+        if _stands_for_container(settings, outer):
+            raise UserError(f"{outer} is {value}, so override the key that it reads.")
         long_form = _in_long_form(value, outer, following)
         if long_form is not value:
             keys.remove(settings, outer)
@@ -92,6 +106,8 @@ def _delete(settings: Settings, key: str, expected: Any) -> None:
     present = keys.get(settings, key)
     if present is not None and expected is not None and expected != present:
         raise UserError(f"its value is {spell(present)}. To delete it anyway, type ~{key}.")
+    if isinstance(keys.get(settings, key.rpartition(".")[0]), list):
+        raise UserError("an item of a list cannot be deleted, so set the whole list.")
     if keys.remove(settings, key) is None:
         raise UserError("the recipe does not set this key.")
 

@@ -23,6 +23,11 @@ def flatten(settings: Settings, prefix: str = "") -> Settings:
     return flat
 
 
+def overlap(key: str, other: str) -> bool:
+    """Returns whether two dotted keys are the same, or one lies inside the other."""
+    return f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.")
+
+
 def _child(node: Any, name: str) -> Any:
     if isinstance(node, list) and name.isdigit() and int(name) < len(node):
         return node[int(name)]

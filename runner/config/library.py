@@ -40,7 +40,7 @@ class Library:
 
     config_dir: Path | None = None
     search_path: tuple[Path, ...] = ()
-    """The folders of `hydra.searchpath`, which are searched last, as in any Hydra application."""
+    """The folders of `hydra.searchpath`, which come after the user's other folders."""
     config_name: str = PRIMARY
     """The name of the primary config, which `--config-name` changes."""
 
@@ -51,8 +51,12 @@ class Library:
         name = re.sub(r"\.ya?ml$", "", str(values.get(CONFIG_NAME, PRIMARY)))
         library = cls(config_dir, config_name=name)
         in_primary = keys.get(read_yaml(library.primary_file()), SEARCH_PATH)
-        typed = [override.value() for override in overrides if override.key_or_group == SEARCH_PATH]
-        folders = [folder for entries in typed or [in_primary] for folder in _folders_of(entries)]
+        overridden = [
+            override.value() for override in overrides if override.key_or_group == SEARCH_PATH
+        ]
+        folders = [
+            folder for entries in overridden or [in_primary] for folder in _folders_of(entries)
+        ]
         return replace(library, search_path=tuple(folders))
 
     def folders(self, group: str) -> list[Path]:
@@ -64,10 +68,10 @@ class Library:
             return [folder / group, folder / in_project] if top == "recipe" else [folder / group]
 
         folders = within(self.config_dir) if self.config_dir else []
-        folders += [Path.cwd() / in_project, BUNDLED / in_project]
+        folders.append(Path.cwd() / in_project)
         for folder in self.search_path:
             folders += within(folder)
-        return folders
+        return [*folders, BUNDLED / in_project]
 
     def is_group(self, group: str) -> bool:
         return any(folder.is_dir() for folder in self.folders(group))

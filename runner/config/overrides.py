@@ -52,6 +52,10 @@ def parse_override(argument: str) -> Override:
     if key.count(".") > MAX_DEPTH:
         raise UserError(f"{key[:40]}...: the key {TOO_DEEP}.")
     parser = OverridesParser.create()
+    try:
+        parser.parse_overrides([f"{key}=0"])
+    except HydraException:
+        raise UserError(f"{argument}: {key} is no key, such as train.epochs.") from None
     as_text = f"{key}={quote(value)}"
     # Hydra's grammar cannot parse most paths or nested interpolations, and would read `007` and
     # some commit hashes as numbers.

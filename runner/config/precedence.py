@@ -16,6 +16,7 @@ from runner.config import keys
 from runner.config.groups import KINDS
 from runner.config.key_overrides import apply_override
 from runner.config.keys import Settings
+from runner.config.yaml_files import texts_in
 
 COMMAND_LINE = "command line"
 # Setting a key here clears the keys listed with it, if their values came from an earlier layer.
@@ -124,21 +125,27 @@ class Layers:
                 self.notices.append(f"{cause.choice} drops the recipe's {key}: {old}")
             keys.remove(self.settings, key)
 
-    def mandatory_keys(self) -> list[str]:
-        """Returns the keys that a file marks as `???`, and that the user has not filled in.
+    def _marked_keys(self) -> list[str]:
+        """Returns the keys that any file marks as mandatory, with the value `???`."""
+        flat = (item for layer in self.layers for item in layer.flat.items())
+        return list(dict.fromkeys(key for key, value in flat if value == MISSING))
 
-        For Hydra, any other layer's value fills such a key. A bundled default must not, or a recipe
-        with `data.train: ???` would train on the sample data.
+    def ignore_defaults_of_mandatory_keys(self) -> None:
+        """Sets each key that is marked `???` back to that, if only a bundled default has filled it.
+
+        For Hydra, any other file's value fills such a key, so a recipe with `data.train: ???` would
+        train on the sample data.
         """
-        marked = [
-            key for each in self.layers for key, value in each.flat.items() if value == MISSING
-        ]
         by_user = [layer for layer in self.layers if layer.choice or not layer.is_bundled]
+        for key in self._marked_keys():
+            is_filled = any(layer.sets(key) and layer.flat.get(key) != MISSING for layer in by_user)
+            if not is_filled and keys.get(self.settings, key) is not None:
+                keys.put(self.settings, key, MISSING)
+
+    def unfilled_keys(self) -> list[str]:
+        """Returns the keys that a file marks as `???`, and that still have that value."""
         return [
-            key
-            for key in dict.fromkeys(marked)
-            if keys.get(self.settings, key) is not None
-            and not any(layer.sets(key) and layer.flat.get(key) != MISSING for layer in by_user)
+            key for key in self._marked_keys() if MISSING in texts_in(keys.get(self.settings, key))
         ]
 
 

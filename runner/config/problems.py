@@ -1,7 +1,7 @@
 """Turns a recipe's validation errors into messages that name a key, a cause and a likely fix."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseException
@@ -45,18 +45,21 @@ def _likely_key(key: str, known: list[str]) -> str | None:
     return None
 
 
-def _suggestion(key: str) -> str:
+def _suggestion(key: str, groups: Sequence[str]) -> str:
     """Returns a sentence on what to write instead of an unknown key, or an empty string."""
     known = list(dict(known_fields()))
     key = re.sub(r"\.\d+", "", key)
     parent, _, name = key.rpartition(".")
-    if key in known:
+    if key in known and parent:
         return f" In a file, write {name} indented under {parent}:"
     if hint := advice(key):
         return f" {hint}"
-    if likely := _likely_key(key, known):
+    outer, _, inner = key.partition(".")
+    if outer in groups and "." in inner and inner in known:
+        return f" An option that sets {inner} by its full name starts with `# @package _global_`."
+    if likely := _likely_key(key, list(dict.fromkeys([*known, *groups, "defaults"]))):
         return f" Did you mean {likely}?"
-    if key.partition(".")[0] not in known:
+    if outer not in known:
         return f" A helper value goes under `vars`, as vars.{key}."
     return " `python -m runner recipes --keys` lists the keys."
 
@@ -76,7 +79,7 @@ def _wrong_value_message(error: ErrorDetails) -> str:
     return with_full_stop(message) + did_you_mean(str(given), choices)
 
 
-def _describe(error: ErrorDetails) -> Iterator[tuple[str, str]]:
+def _describe(error: ErrorDetails, groups: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Yields a dotted key and a message for each key that one pydantic error concerns."""
     path: list[Any] = list(error["loc"])
     # Pydantic puts the member of a union into the path, but it is no part of the user's key.
@@ -89,14 +92,17 @@ def _describe(error: ErrorDetails) -> Iterator[tuple[str, str]]:
         yield key, f"does not apply to {path[0]}={kind}."
     else:
         for leaf in flatten({key: error["input"]}):
-            yield leaf, f"unknown key.{_suggestion(leaf)}"
+            yield leaf, f"unknown key.{_suggestion(leaf, groups)}"
 
 
-def describe(error: ValidationError) -> list[tuple[str, str]]:
-    """Returns each dotted key that failed validation, with one message for the user."""
+def describe(error: ValidationError, groups: Sequence[str]) -> list[tuple[str, str]]:
+    """Returns each dotted key that failed validation, with one message for the user.
+
+    `groups` are the names of the config groups that have options.
+    """
     problems: dict[str, str] = {}
     for detail in error.errors():
-        for key, message in _describe(detail):
+        for key, message in _describe(detail, groups):
             problems.setdefault(key, message)
     return list(problems.items())
 

@@ -70,13 +70,16 @@ for _tag, _pattern in SCALARS.items():
     _Dumper.add_implicit_resolver(*_rule)
 
 
-def parse_yaml(text: str, path: Path) -> dict[str, Any]:
+def parse_yaml(text: str, path: Path, may_be_list: bool = False) -> Any:
     """Returns the mapping that the YAML text holds. `path` names the file in error messages."""
-    return copy.deepcopy(_parsed(text, path))
+    content = _parsed(text, path)
+    if not (isinstance(content, dict) or (may_be_list and isinstance(content, list))):
+        raise UserError(f"{path}: expected lines of `key: value`, with a space after the colon.")
+    return copy.deepcopy(content)
 
 
 @lru_cache(maxsize=256)  # One command asks for a run's recipe dozens of times.
-def _parsed(text: str, path: Path) -> dict[str, Any]:
+def _parsed(text: str, path: Path) -> Any:
     try:
         content = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -87,10 +90,8 @@ def _parsed(text: str, path: Path) -> dict[str, Any]:
         raise UserError(f"{path}: {TOO_DEEP}.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(content, dict | None):
-        raise UserError(f"{path}: expected lines of `key: value`, with a space after the colon.")
     require_within_limits(content, str(path))
-    return content or {}
+    return {} if content is None else content
 
 
 def require_within_limits(content: Any, place: str) -> None:

@@ -54,6 +54,10 @@ class Axis:
             return cls(key, [str(sweep.start), str(sweep.end)], sweep)
         if not override.is_sweep_override():
             return cls(key, [override_value_text(override)])
+        text = override_value_text(override)
+        if library.is_group(override.key_or_group) and re.fullmatch(r"[\w.,-]+", text):
+            # Hydra would respell an option whose name looks like a number, such as `1e-4`.
+            return cls(key, list(dict.fromkeys(text.split(","))))
         return cls(key, sweep_values(override, library.options(override.key_or_group)))
 
     def overrides(self) -> list[str]:
@@ -126,13 +130,13 @@ def _refuse_unsweepable(swept_keys: list[str]) -> None:
             raise UserError(f"{key}: a sweep takes one value of it.")
 
 
-def _in_typed_order(
+def _in_command_line_order(
     composer: Composer, overrides: list[Override]
 ) -> Callable[[Sequence[str]], Composed]:
     """Returns a composer that first sorts a trial's overrides as the command line has their keys.
 
     The order matters where one key lies inside another, as in `data.train=a,b data.train.split=x`.
-    A key that was not typed comes last, unless a typed key lies inside it.
+    A key that is not on the command line comes last, unless a key there lies inside it.
     """
     places = {_key_of(override): place for place, override in enumerate(overrides)}
 
@@ -140,7 +144,7 @@ def _in_typed_order(
         key = argument.lstrip("+~").partition("=")[0]
         if key in places:
             return places[key]
-        return -1 if any(typed.startswith(f"{key}.") for typed in places) else len(overrides)
+        return -1 if any(other.startswith(f"{key}.") for other in places) else len(overrides)
 
     return lambda arguments: composer(sorted(arguments, key=place_of))
 
@@ -153,7 +157,7 @@ def read_space(arguments: Sequence[str], config_dir: Path | None) -> Space:
     _refuse_unsweepable([override.key_or_group for override in swept])
     library = Library.for_command(config_dir, overrides)
     axes = [Axis.of(override, library) for override in swept]
-    compose = _in_typed_order(Composer(library), overrides)
+    compose = _in_command_line_order(Composer(library), overrides)
     first = compose([*fixed, *(axis.overrides()[0] for axis in axes)])
     if first.recipe.sweep.kind == "auto" and any(axis.key == RATE for axis in axes):
         raise UserError(f"{RATE}: sweep=auto finds the rate. Type one to start from, or none.")

@@ -146,6 +146,9 @@ def test_a_primary_config_of_ones_own_gets_the_default_of_each_group_that_it_lea
     shown = cli(*flags, "train=fast", "--cfg", "job", "--json").json
     assert (shown["name"], shown["model"]["source"]) == ("base", "microsoft/phi-2")
     assert (shown["adapter"]["kind"], shown["train"]["epochs"]) == ("lora", 3)
+    save({"team/config.yaml": "seed: 5\n", "more/adapter/lora.yaml": "kind: lora\nrank: 5\n"})
+    shown = cli("-cp", "team", "-cd", "more", "--cfg", "job", "--json").json
+    assert (shown["seed"], shown["adapter"]["rank"]) == (5, 5)
 
 
 def test_a_primary_config_may_extend_the_runners_own():
@@ -174,6 +177,18 @@ def test_a_stored_run_is_no_primary_config_as_that_would_skip_its_check_for_code
         (["hydra.job.config_name=snip_lora"], "type recipe=snip_lora"),
         (["name=${hydra:job.num}"], "once a job has started"),
         (["recipe=open"], "type data.train=VALUE"),
+        (["recipe=open", "data.train.split=test"], "type data.train=VALUE"),
+        (["recipe=open", "data.train.0.weight=2"], "type data.train=VALUE"),
+        (["recipe=listed", "vars.nested.rat=1"], "Did you mean vars.nested.rate?"),
+        (["recipe=listed", "vars={nested:{rat:1}}"], "Did you mean vars.nested.rate?"),
+        (["recipe=listed", "vars.rate=1"], "no interpolation reads it"),
+        (["recipe=listed", "data.train.0=c"], "override the key that it reads"),
+        (["recipe=snip_lora", "+trial=prodigy"], "rate of its own"),
+        (["+trial=headless"], "# @package _global_"),
+        (["+trials=prodigy"], "Did you mean trial?"),
+        (["recipe=lokr_prodigy", "~data.train.0"], "set the whole list"),
+        (["train.=1"], "train. is no key"),
+        (["optimizer.betas.-1=0.5"], "is no key"),
         (["seed=${vars.a}", "vars.a=???"], "type vars.a=VALUE"),
         (["recipe=snip_lora", "~train.learning_rate=5"], "its value is 0.002"),
         (["recipe=snip_lora", "+seed=5"], "leave out the +"),
@@ -188,8 +203,50 @@ def test_what_cannot_work_is_refused_with_what_to_type(arguments, advice):
     save({
         "recipes/sets_dir.yaml": "hydra:\n  run:\n    dir: runs\n",
         "recipes/open.yaml": "data:\n  train: ???\n",
+        "recipes/listed.yaml": "vars: {files: [a, b], nested: {rate: 1}}\n"
+        "data:\n  train: ${vars.files}\ntrain:\n  learning_rate: ${vars.nested.rate}\n",
+        "conf/trial/prodigy.yaml": "# @package _global_\ndefaults: [override /optimizer: prodigy]",
+        "conf/trial/headless.yaml": "train: {epochs: 2}\n",
     })  # fmt: skip
     assert advice in refusal(*arguments)
+
+
+def test_a_rate_that_comes_with_prodigy_or_through_a_helper_value_is_its_own():
+    save({
+        "conf/trial/a.yaml": "# @package _global_\ndefaults: [override /optimizer: prodigy]\n"
+        "train: {learning_rate: 0.7}\nhydra:\n",
+        "mine.yaml": "vars: {rate: 1e-4}\ntrain:\n  learning_rate: ${vars.rate}\n",
+    })  # fmt: skip
+    assert recipe("recipe=snip_lora", "+trial=a").train.learning_rate == 0.7
+    assert recipe("recipe=mine.yaml", "optimizer=prodigy", "vars.rate=1").train.learning_rate == 1
+
+
+def test_an_option_may_be_a_list_or_be_named_like_a_number_and_a_section_may_be_interpolated():
+    save({
+        "conf/metrics/answers.yaml": "- exact_match\n",
+        "conf/train/1e-4.yaml": "learning_rate: 1e-4\n",
+        "conf/train/100.yaml": "max_steps: 100\n",
+        "mine.yaml": "vars: {base: {epochs: 3}}\ntrain: ${vars.base}\n",
+    })  # fmt: skip
+    assert recipe("metrics=answers").metrics == recipe("metrics=exact_match").metrics
+    assert read_space(["train=100,1e-4"], None).axes[0].values == ["100", "1e-4"]
+    assert recipe("recipe=mine.yaml").train.epochs == 3
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ("3", "start each entry with"),
+        ("[override /adapter:dora]", "space after the colon"),
+        ("[override /train: 100]", "in quotes"),
+        ("[overide /adapter: dora]", "overide is neither"),
+        ("[override hydra/launcher: basic]", "- override /hydra/launcher: basic"),
+    ],
+)
+def test_a_slip_in_a_defaults_list_names_its_file_and_cause(entry, cause):
+    save({"mine.yaml": f"defaults: {entry}\n"})
+    message = refusal("recipe=mine.yaml")
+    assert (cause in message, "mine.yaml" in message) == (True, True)
 
 
 def test_a_recipe_can_choose_hydras_sweeper():
