@@ -64,7 +64,10 @@ def _print_table(entries: list[api.ListedRun], sort: str | None) -> None:
     print_rows(rows)
     sys.stdout.flush()
     if hidden:
-        log.info(f"The runs also differ in {', '.join(hidden)}; --json has the values.")
+        names = ", ".join(hidden[:_MOST_SETTINGS])
+        if len(hidden) > _MOST_SETTINGS:
+            names += f" and {len(hidden) - _MOST_SETTINGS} more"
+        log.info(f"The runs also differ in {names}; --json has the values.")
 
 
 def command(arguments: list[str]) -> None:

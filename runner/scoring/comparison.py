@@ -1,6 +1,7 @@
 """Decides whether two sets of scores can be compared, and what the gap between them means.
 
-Sweeps, `report`, `diff` and `eval` all ask `compare`, so they never disagree about two runs.
+Sweeps, `report`, `diff` and `eval` all ask `compare`, so they agree about two runs. For the best of
+many, `selection.py` adds a correction.
 """
 
 import json

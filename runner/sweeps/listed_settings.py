@@ -1,22 +1,21 @@
 """Finds the settings in which any number of runs differ, for the `runs` command.
 
-Parsing a recipe takes about a hundred times as long as reading `identity.json`, so the latter
-decides what differs. A recipe is read only for a value that the identity leaves out as a default or
-replaces by a digest, and then for only one of the runs that share it.
+Parsing a recipe is far slower than reading `identity.json`, so the latter decides what differs. A
+recipe is read only for a value that the identity leaves out as a default or replaces by a digest,
+and then for only one of the runs that share it.
 """
 
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+from runner.config.keys import Settings
 from runner.config.migrations import REVISION, revision_of
 from runner.errors import UserError
 from runner.runs.cache import digest_value
 from runner.runs.folder import IDENTITY, Run, read_json
 from runner.sweeps.difference import COUNTED_BY_CONTENT, short_digest
 from runner.sweeps.trial_results import canonical, settings_of
-
-Settings = dict[str, Any]
 
 
 def _identity(run: Run) -> Settings | None:

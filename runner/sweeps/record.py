@@ -76,15 +76,15 @@ def save_sweep(folder: Path, title: str, ranking: Ranking, notes: list[str]) -> 
 def find_sweep(reference: str | Path, output_dir: str | Path) -> Path | None:
     """Returns the sweep's folder that a path, a folder's name or an id prefix names, or None."""
     path = Path(reference).expanduser()
-    has_results = any((path / name).is_file() for name in (RECORD, LEADERBOARD))
-    if has_results or (path.is_dir() and _SWEEP_FOLDER.fullmatch(path.name)):
-        return path.resolve()
+    if path.is_dir():
+        has_results = any((path / name).is_file() for name in (RECORD, LEADERBOARD))
+        return path.resolve() if has_results or _SWEEP_FOLDER.fullmatch(path.name) else None
     text = str(reference)
     matches = [
         folder
         for folder in sorted(Path(output_dir).expanduser().absolute().glob("sweeps/*"))
         if _SWEEP_FOLDER.fullmatch(folder.name)
-        and (text == folder.name or (text and folder.name[-ID_LENGTH:].startswith(text)))
+        and (text == folder.name or folder.name[-ID_LENGTH:].startswith(text))
     ]
     if len(matches) > 1:
         ids = ", ".join(folder.name[-ID_LENGTH:] for folder in matches[:5])
