@@ -133,8 +133,8 @@ def main() -> None:
         folder = (options.keep or Path(scratch)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
         equal, slow = train_pool(folder)
-        titles = ["Equal settings", "Rates too low", "Seeds", "`sweep.confirm`", "Confirmed"]
-        titles += ["An equal setting is called worse", "The winner's interval covers"]
+        titles = ["Equally good settings", "Rates too low", "Seeds", "`sweep.confirm`", "Confirmed"]
+        titles += ["A good setting is called worse", "The winner's interval covers"]
         print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
         for design in DESIGNS:
             cells = [
