@@ -15,7 +15,7 @@ import numpy as np
 import runner.system.preload  # noqa: F401
 from runner.config.schema import Recipe
 from runner.config.scores import name_of
-from runner.data.stages import TRAINED_ROWS, save_hashes
+from runner.data.stages import save_hashes
 from runner.data.store import Example
 from runner.data.survey import with_current_path
 from runner.model import runtime
@@ -27,6 +27,7 @@ from runner.model.token_rows import with_untrained_tokens
 from runner.resolve import PendingStage, resolve
 from runner.runs import hub
 from runner.runs.cache import cache_of
+from runner.runs.folder import TRAINED_ROWS
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.lineage import check_initial_weights
 from runner.runs.pinning import precision_notice

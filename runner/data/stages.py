@@ -17,12 +17,11 @@ from runner.config.schema import Recipe
 from runner.config.sources import Source
 from runner.errors import RunnerError
 from runner.runs import storage
-from runner.runs.folder import ID_LENGTH, Run
+from runner.runs.folder import ID_LENGTH, TRAINED_ROWS, Run
 from runner.runs.lineage import changed_files
 from runner.runs.summary import Lineage
 from runner.system.console import warn_once
 
-TRAINED_ROWS = "trained_rows.npy"
 NOTHING = np.zeros(0, np.uint64)
 _RUN_FOLDER = re.compile(rf".*-r[0-9a-f]{{{ID_LENGTH - 1}}}")
 ReadHashes = Callable[[Recipe], np.ndarray]

@@ -18,7 +18,7 @@ from runner.runs.lineage import base_run, initial_run
 
 _RUN_FILES = (folder.SUMMARY, folder.IDENTITY, folder.METRICS, folder.ROW_SCORES,
               folder.PREDICTIONS, folder.CHOICES, folder.TRAINED_WINDOWS, RECIPE,
-              folder.LOG, folder.BAND_CALIBRATION, "trained_rows.npy")  # fmt: skip
+              folder.LOG, folder.BAND_CALIBRATION, folder.TRAINED_ROWS)  # fmt: skip
 _RUN_FOLDERS = re.compile(r"adapter|model|reference|checkpoints|gguf(-\w+)?|\.cache")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from runner.config.groups import Auto, Halving, Tpe
 from runner.config.hydra_settings import uses_launcher
 from runner.config.portable import portable_settings
+from runner.config.private import hide
 from runner.config.saved import BEST
 from runner.config.yaml_files import to_yaml
 from runner.runs import exports, locks, storage, trust
@@ -55,7 +56,7 @@ def _sweep(trials: Trials, task: Task) -> Result | Run:
     """Checks all trials, trains them by the sweep's strategy, and writes the sweep's results."""
     space = trials.space
     settings = space.first.recipe.sweep
-    entries = trials.prepare(space.corners() if isinstance(settings, Tpe) else space.grid())
+    entries = trials.prepare(space.known_points())
     if task.is_single_run:
         return trials.run_one(Job(entries[0].recipe, task.request))
     if settings.kind != "grid":
@@ -78,10 +79,10 @@ def _sweep(trials: Trials, task: Task) -> Result | Run:
         at_a_time = settings.workers or _TPE_JOBS_ON_A_CLUSTER
     log.info(f"Sweep {folder.name}: {size}.")
 
-    notes = []
+    notes = _merged_trial_notes(trials)
     with live_table(trials):
         if isinstance(settings, Auto):
-            notes = auto.search(trials, settings, entries)
+            notes += auto.search(trials, settings, entries)
         elif isinstance(settings, Tpe):
             strategies.tpe(trials, settings, at_a_time)
         elif isinstance(settings, Halving):
@@ -91,6 +92,18 @@ def _sweep(trials: Trials, task: Task) -> Result | Run:
         if settings.confirm:
             notes += confirm(trials, settings)
     return _conclude(trials, folder, notes)
+
+
+def _merged_trial_notes(trials: Trials) -> list[str]:
+    """Returns a note if some swept values give the same run as others, and so have no own trial."""
+    merged = [(point, entry) for point, entry in trials.entries.items() if point != entry.point]
+    if not merged:
+        return []
+    point, entry = merged[0]
+    note = f"{' '.join(point)} is the same run as {entry.label}, and is listed under that name."
+    if len(merged) > 1:
+        note += f" In all, {len(merged)} combinations of values repeat another one."
+    return [hide(entry.recipe.private, note)]
 
 
 def _conclude(trials: Trials, folder: Path, notes: list[str]) -> Result:

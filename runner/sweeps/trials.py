@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from runner import final_scores
+from runner.config.compose import Composed
 from runner.config.groups import Lora
 from runner.config.overrides import parse_override
 from runner.config.private import hide, public_name
@@ -211,20 +212,14 @@ class Trials:
         base model is trained.
         """
         recipes: list[Recipe] = []
-        resolved: dict[Point, ResolvedRecipe | PendingStage] = {}
-        problems: dict[str, str] = {}
-        for point in points:
-            if point in self.entries:
-                continue
-            try:
-                composed = self.space.compose([*self.space.fixed, *point])
-                trust.require_for_recipe(composed, self.request.trust_code)
-                resolved[point] = self._resolve(composed.recipe)
-                recipes.append(composed.recipe)
-            except UserError as error:
-                problems.setdefault(str(error), " ".join(point))
-        if problems:
-            raise UserError("\n".join(f"{where}: {problem}" for problem, where in problems.items()))
+
+        def resolve_trial(composed: Composed) -> ResolvedRecipe | PendingStage:
+            trust.require_for_recipe(composed, self.request.trust_code)
+            recipes.append(composed.recipe)
+            return self._resolve(composed.recipe)
+
+        new_points = [point for point in points if point not in self.entries]
+        resolved = self.space.for_each_trial(new_points, resolve_trial)
         if not self._has_begun(list(resolved.values())):
             check_earlier_sweep(recipes, self.request, self._is_local, self._in_subprocess)
         entries = [

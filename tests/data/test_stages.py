@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import runner
-from runner.data.stages import TRAINED_ROWS, save_hashes
+from runner.data.stages import save_hashes
+from runner.runs.folder import TRAINED_ROWS
 
 from support import tiny
 from support.scans import scan_of, sides_of

@@ -292,3 +292,10 @@ def test_best_yaml_trains_in_a_clone_under_the_same_id(cli, here, models, monkey
     assert (found["id"], Path(found["path"]).is_relative_to(clone)) == (winner["id"], True)
     monkeypatch.chdir(here)
     assert cli(f"recipe={best}", "--json").json["path"] == winner["path"]
+
+
+def test_values_that_give_the_same_run_are_one_trial_and_a_note_says_so(sweep):
+    Path("mine.yaml").write_text("defaults:\n  - override /adapter: all_linear\n")
+    answer = sweep("recipe=mine.yaml", "adapter=lora,all_linear", "merge=false")
+    assert len(answer.json) == 1
+    assert "adapter=all_linear is the same run as adapter=lora" in answer.err
