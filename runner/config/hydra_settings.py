@@ -48,6 +48,10 @@ def has_default_launcher(settings: DictConfig) -> bool:
     return settings.launcher._target_.endswith(".BasicLauncher")
 
 
+def has_own_sweeper(settings: DictConfig) -> bool:
+    return settings.sweeper._target_.endswith(".RecipeSweeper")
+
+
 def refused_settings(hydra: Settings, layers: Layers) -> Iterator[tuple[str, str]]:
     """Yields each of Hydra's settings that cannot work here, with what to type in its place."""
     own = read_yaml(BUNDLED / "conf/hydra/runner.yaml")["hydra"]

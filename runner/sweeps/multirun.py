@@ -9,6 +9,7 @@ from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config.compose import Composed
+from runner.config.hydra_settings import has_own_sweeper
 from runner.config.hydra_source import running_hydra
 from runner.config.overrides import parse_overrides
 from runner.errors import UserError, first_line
@@ -47,7 +48,7 @@ def multirun(first: Composed, task: Task) -> Any:
     The runner's own sweeper, which is the default, calls `drive`.
     """
     arguments = first.hydra_arguments
-    if not first.hydra.sweeper._target_.endswith(".RecipeSweeper"):
+    if not has_own_sweeper(first.hydra):
         arguments = _arguments_for_other_sweeper(first, task)
     with _hydra_for(first) as hydra:
         return hydra.multirun(first.config_name, task, arguments, with_log_configuration=False)

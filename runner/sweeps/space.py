@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config.compose import Composed, Composer
+from runner.config.hydra_settings import has_own_sweeper
 from runner.config.interpolation import Interpolator
 from runner.config.library import Library
 from runner.config.overrides import (
@@ -130,6 +131,16 @@ def _refuse_unsweepable(swept_keys: list[str]) -> None:
             raise UserError(f"{key}: a sweep takes one value of it.")
 
 
+def _refuse_what_other_sweepers_ignore(first: Composed) -> None:
+    settings = first.recipe.sweep
+    needs_own = settings.kind != "grid" or settings.over or settings.confirm
+    if needs_own and not has_own_sweeper(first.hydra):
+        raise UserError(
+            "hydra/sweeper: sweep.over, sweep.confirm and any sweep but sweep=grid need the "
+            "runner's own sweeper. For another, list the values under hydra.sweeper.params."
+        )
+
+
 def _in_command_line_order(
     composer: Composer, overrides: list[Override]
 ) -> Callable[[Sequence[str]], Composed]:
@@ -161,6 +172,7 @@ def read_space(arguments: Sequence[str], config_dir: Path | None) -> Space:
     first = compose([*fixed, *(axis.overrides()[0] for axis in axes)])
     if first.recipe.sweep.kind == "auto" and any(axis.key == RATE for axis in axes):
         raise UserError(f"{RATE}: sweep=auto finds the rate. Type one to start from, or none.")
+    _refuse_what_other_sweepers_ignore(first)
     axes += _recipe_axes(first, set(map(_key_of, overrides)))
     _refuse_unsweepable([axis.key for axis in axes])
     # Only a sweeper that tries every combination is limited. The others sample from the space.

@@ -288,4 +288,5 @@ def test_cfg_prints_each_trial_of_a_sweep(cli):
 def test_hydras_own_ways_to_sweep_see_the_command_lines_values(cli):
     save({"mine.yaml": "vars: {seeds: '1,2'}\nhydra: {sweeper: {params: {seed: '${vars.seeds}'}}}"})
     assert read_space(["recipe=mine.yaml", "vars.seeds='3,4'"], None).axes[0].values == ["3", "4"]
+    assert "own sweeper" in cli("recipe=snip_sweep", "hydra/sweeper=basic", "-m").err
     assert "takes one value" in cli("-m", "hydra.job.name=a,b").err
