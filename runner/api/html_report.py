@@ -62,15 +62,15 @@ def _check_destination(path: Path, runs: list[Run]) -> None:
     """Refuses a report path that is a folder, a run's file or input, or another non-HTML file."""
     if path.is_dir():
         raise UserError(f"--out: {path} is a folder; name a file.")
-    if path.suffix.lower().removeprefix(".") in TABLE_FORMATS:
-        raise UserError(
-            f"--out names the HTML page. To save a table, type --table FORMAT > {path}."
-        )
     require_safe_destination("--out", path, runs)
     if path.is_file() and path.suffix.lower() not in (".html", ".htm"):
         with path.open("rb") as file:
             if not file.read(20).lower().startswith(b"<!doctype html"):
                 raise UserError(f"--out {path}: that file exists, and is no page. Name another.")
+    if path.suffix.lower().removeprefix(".") in TABLE_FORMATS:
+        raise UserError(
+            f"--out names the HTML page. To save a table, type --table FORMAT > {path}."
+        )
 
 
 def _ranked(

@@ -26,21 +26,27 @@ def _git(folder: Path, *arguments: str) -> str | None:
         return None
 
 
+def _recipe_folder(composed: Composed) -> Path:
+    """Returns the folder of the command's recipe, of its primary config, or the working one."""
+    library = composed.library
+    for file in reversed(composed.files):
+        is_extended = any(name.startswith("recipe/") for name in file.included_by)
+        if file.is_recipe and file.path and not is_extended:
+            return file.path.resolve().parent
+    return Path.cwd() if library.config_name == PRIMARY else library.primary_file().resolve().parent
+
+
 def git_state(composed: Composed) -> tuple[str | None, bool | None]:
     """Returns the commit of the recipe's repository, and whether that has uncommitted changes.
 
     A new file counts as a change only if the recipe was composed from it, as every run adds files
-    under `outputs`. Without a recipe or a primary config, the working folder's repository is used.
+    under `outputs`.
     """
-    files = [file for file in composed.files if file.path and file.config_path != PRIMARY]
-    paths = [file.path.resolve() for file in files if file.path]
+    paths = [file.path.resolve() for file in composed.files if file.path]
     # A stored run may be anyone's, and the settings of a repository can make git run any program.
     if any(map(may_be_stored, paths)):
         return None, None
-    folder = Path.cwd()
-    for file, path in zip(files, paths, strict=True):
-        if len(file.included_by) == 1 and (file.is_recipe or "/" not in file.config_path):
-            folder = path.parent
+    folder = _recipe_folder(composed)
     found = _git(folder, "rev-parse", "--show-toplevel", "HEAD")
     if not found:
         return None, None
