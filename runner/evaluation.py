@@ -18,9 +18,11 @@ from runner.scoring.comparison import (
     Verdict,
     compare,
     experiment_of,
+    truncation_limit,
 )
 from runner.scoring.eval_request import EvalRequest
 from runner.scoring.finished_runs import Scored, ScoringJob
+from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.intervals import Intervals, score, scores_of
 from runner.scoring.metrics import LOSS, Metric, metric_named
 
@@ -119,6 +121,14 @@ class Result:
         for obstacle, names in refused.items():
             yield f"not compared in {', '.join(names)} ({obstacle})"
 
+    def _truncation_limit(self, held_out: HeldOutSet) -> int | None:
+        """Returns `Measurement.truncated_at`. A run's own counts tell only of its own rows."""
+        run = self.case.run
+        limit = self.case.recipe.data.max_length
+        has_own_limit = limit is not None and limit == run.recipe.data.max_length
+        is_as_trained = has_own_limit and held_out.digest == run.row_scores.sets.get("")
+        return truncation_limit(limit, run.summary.data if is_as_trained else None)
+
     def _measurement(self, metric: Metric) -> Measurement:
         rows = self.scored.rows.get(metric.name)
         if not rows:
@@ -134,6 +144,7 @@ class Result:
             has_pairs=held_out.scan.kind == "pairs",
             objective=self.case.recipe.objective.model_dump(),
             tokenizer_hash=None if self.is_base else lineage.tokenizer_hash,
+            truncated_at=self._truncation_limit(held_out),
             experiment=None if self.is_base else experiment_of(run.identity),
             seed=self.case.recipe.seed,
         )

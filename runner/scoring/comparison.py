@@ -16,6 +16,7 @@ import numpy as np
 
 from runner.config.objective_settings import scores_that_differ
 from runner.config.scores import ScoreName
+from runner.runs.summary import DataCounts
 from runner.scoring.intervals import SIGNIFICANT, p_value
 from runner.scoring.metrics import ACCURACY, BITS_PER_BYTE, LOSS, LOSS_METRICS, Metric
 from runner.scoring.noise import combined_margin, is_too_few, numbered_groups, row_noise, seed_noise
@@ -54,6 +55,8 @@ class Measurement:
     tokenizer_hash: str | None = None
     loss_on: str | None = None
     """The recipe's `data.loss_on`, or None if the data has no conversations for it to apply to."""
+    truncated_at: int | None = None
+    """The `data.max_length` that may have truncated held-out rows, or None if it truncated none."""
     experiment: str | None = None
     """A text that is equal for runs that were trained in the same way, apart from their seed."""
     seed: int | None = None
@@ -203,6 +206,11 @@ def obstacle_among(metric: Metric, measurements: Sequence[Measurement]) -> Obsta
     return None
 
 
+def truncation_limit(max_length: int | None, counts: DataCounts | None) -> int | None:
+    """Returns `Measurement.truncated_at`. `counts` describe the scored data, if it is known."""
+    return None if counts and not counts.rows_cut else max_length
+
+
 def experiment_of(identity: dict[str, Any] | None) -> str | None:
     """Returns a text that is equal for runs whose settings differ only in the seed.
 
@@ -259,7 +267,10 @@ def _cover_other_tokens(metric: Metric, ours: Measurement, theirs: Measurement) 
     if metric.kind not in (*LOSS_METRICS, ACCURACY.name):
         return False
     has_rows = ours.rows and theirs.rows
-    # A pair has the weight 1 however many tokens it has, so its weight hides the tokenizer.
+    # A pair has the weight 1 however many tokens it has, which hides truncation and the tokenizer.
+    is_by_pair = ours.has_pairs and metric.kind != BITS_PER_BYTE.name
+    if is_by_pair and ours.truncated_at != theirs.truncated_at:
+        return True
     weights_count_tokens = has_rows and not ours.has_pairs
     other_tokenizer = _known_to_differ(ours.tokenizer_hash, theirs.tokenizer_hash)
     if metric.kind == LOSS.name and other_tokenizer and not weights_count_tokens:

@@ -20,7 +20,7 @@ from runner.runs import checkpoints
 from runner.runs.folder import Run, read_json
 from runner.runs.identity import BOOKKEEPING, steering_intervals
 from runner.runs.summary import Lineage, RowScores, Status, Summary
-from runner.scoring.comparison import Measurement, experiment_of
+from runner.scoring.comparison import Measurement, experiment_of, truncation_limit
 from runner.scoring.metrics import Metric
 
 
@@ -124,6 +124,9 @@ class Trial:
             objective=self.objective,
             tokenizer_hash=lineage.tokenizer_hash,
             loss_on=self.settings.get("data.loss_on") if may_have_conversations else None,
+            truncated_at=truncation_limit(
+                self.settings.get("data.max_length"), None if set_name else summary.data
+            ),
             experiment=self.experiment,
             seed=self.settings.get("seed"),
         )

@@ -90,6 +90,16 @@ def test_all_commands_refuse_the_same_losses(
     assert comparable_scores(cli, ids) == comparable
 
 
+def test_pairs_that_are_truncated_differently_have_no_winner(sweep, cli):
+    long_ends = [pair | {"rejected": pair["rejected"] + " old owl" * 30} for pair in PAIRS]
+    tiny.write_rows("pairs.jsonl", long_ends)
+    answer = sweep(*QUICK, *DPO, "data.max_length=80,90")
+    assert "No winner." in answer.err
+    assert comparable_scores(cli, [trial["id"] for trial in answer.json]) == {"eval_bits_per_byte"}
+    tiny.write_rows("pairs.jsonl", PAIRS)
+    assert "Best: " in sweep(*QUICK, *DPO, "data.max_length=110,120").err
+
+
 @pytest.mark.parametrize("axis", ["data.max_length=128,200", "data.loss_on=last,responses"])
 @pytest.mark.sampled(1)
 def test_all_commands_compare_runs_whose_other_settings_leave_the_same_tokens(axis, sweep, cli):
