@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import astuple
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ from runner.config.schema import Recipe
 from runner.config.text import read_text
 from runner.config.yaml_files import parse_yaml, warn_of_unicode_spaces
 from runner.errors import UserError, first_line
+
+_PACKAGE_LINE = re.compile(r"\s*#\s*@package\b")
 
 
 class LibrarySource(ConfigSource):
@@ -63,19 +66,24 @@ class LibrarySource(ConfigSource):
         assert file is not None
         text = read_text(file)
         warn_of_unicode_spaces(text, file)
-        header = self._get_header_dict(text)
+        # Hydra would miss a `# @package` line that follows another comment or a `---`.
+        preamble = takewhile(_is_preamble, text.splitlines())
+        header = self._get_header_dict("\n".join(filter(_PACKAGE_LINE.match, preamble)))
         is_recipe = config_path.startswith("recipe/")
         content = parse_yaml(text, file, may_be_list="/" in config_path and not is_recipe)
+        if is_recipe or content == {}:  # An empty option adds no section for its group either.
+            header["package"] = "_global_"
         if isinstance(content, dict):
             _check_defaults(content.get("defaults", []), file, is_recipe)
-            if content.get("hydra", {}) is None:  # All of its keys are commented out.
-                del content["hydra"]
         if is_recipe:
-            header["package"] = "_global_"
             content = brought_up_to_date(_checked_recipe(content, file), file)
         elif may_be_stored(file):
             # Only as a recipe is a stored file migrated, and checked for code that it would run.
             raise UserError(f"{file} belongs to a run or a sweep, so type recipe={file}.")
+        if isinstance(content, dict) and (
+            header["package"] == "_global_" or "/" not in config_path
+        ):
+            content = _without_empty_sections(content)
         if config_path == self.library.config_name:
             keys.remove(content, SEARCH_PATH)  # The library has these folders already.
         try:
@@ -120,6 +128,18 @@ def running_hydra(library: Library) -> Iterator[Any]:
         _SearchPath.library = None
     with initialized:
         yield GlobalHydra.instance().hydra
+
+
+def _is_preamble(line: str) -> bool:
+    return line.strip() in ("", "---") or line.lstrip().startswith("#")
+
+
+def _without_empty_sections(content: dict[str, Any]) -> dict[str, Any]:
+    """Returns a file's settings without the sections whose keys are all commented out."""
+    sections = (*GROUPS, "hydra")
+    return {
+        key: value for key, value in content.items() if value is not None or key not in sections
+    }
 
 
 def _checked_recipe(content: dict[str, Any], file: Path) -> dict[str, Any]:

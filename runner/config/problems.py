@@ -52,11 +52,13 @@ def _suggestion(key: str, groups: Sequence[str]) -> str:
     parent, _, name = key.rpartition(".")
     if key in known and parent:
         return f" In a file, write {name} indented under {parent}:"
-    if hint := advice(key):
-        return f" {hint}"
     outer, _, inner = key.partition(".")
     if outer in groups and "." in inner and inner in known:
         return f" An option that sets {inner} by its full name starts with `# @package _global_`."
+    if key in groups:
+        return f" To choose an option, write `- /{key}: OPTION` under `defaults`."
+    if hint := advice(key):
+        return f" {hint}"
     if likely := _likely_key(key, list(dict.fromkeys([*known, *groups, "defaults"]))):
         return f" Did you mean {likely}?"
     if outer not in known:

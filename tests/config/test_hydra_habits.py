@@ -206,7 +206,7 @@ def test_what_cannot_work_is_refused_with_what_to_type(arguments, advice):
         "recipes/listed.yaml": "vars: {files: [a, b], nested: {rate: 1}}\n"
         "data:\n  train: ${vars.files}\ntrain:\n  learning_rate: ${vars.nested.rate}\n",
         "conf/trial/prodigy.yaml": "# @package _global_\ndefaults: [override /optimizer: prodigy]",
-        "conf/trial/headless.yaml": "train: {epochs: 2}\n",
+        "conf/trial/headless.yaml": "optimizer: {weight_decay: 0.1}\n",
     })  # fmt: skip
     assert advice in refusal(*arguments)
 
@@ -247,6 +247,18 @@ def test_a_slip_in_a_defaults_list_names_its_file_and_cause(entry, cause):
     save({"mine.yaml": f"defaults: {entry}\n"})
     message = refusal("recipe=mine.yaml")
     assert (cause in message, "mine.yaml" in message) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "seed"),
+    [
+        ("# Ours, by a@b.\n---\n# @package _global_\nseed: 5\nadapter:\n#  rank: 3\n", 5),
+        ("# Nothing yet.\n", 42),
+    ],
+)
+def test_an_option_as_people_type_it(text, seed):
+    save({"conf/experiment/mine.yaml": text})
+    assert recipe("+experiment=mine") == recipe(f"seed={seed}")
 
 
 def test_a_recipe_can_choose_hydras_sweeper():
