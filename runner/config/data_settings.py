@@ -1,14 +1,18 @@
 """The recipe's `data` section: which rows are read, and how they become training examples."""
 
+import warnings
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
+from runner.config.answer_schema import SchemaSetting
 from runner.config.scores import Choices, SetName
 from runner.config.section import Count, Fraction, OneOrMore, Section, Seed, Switch, Word
 from runner.config.sources import Column, Format, Series, Source
 
 Sources = Annotated[list[Source], Field(min_length=1), OneOrMore]
+# The key hides only `BaseModel.schema`, a deprecated method that nothing calls.
+warnings.filterwarnings("ignore", 'Field name "schema" in "Data" shadows', UserWarning)
 
 
 class Data(Section):
@@ -58,6 +62,8 @@ class Data(Section):
     """The settings that turn a numeric series into tokens."""
     choices: Choices = None
     """The only answers that the model may generate, such as the labels of a classification task. Give a list, or `auto` to take the answers of the training rows."""
+    schema: SchemaSetting = None  # type: ignore[assignment]
+    """The JSON Schema that every answer follows. Write it in the recipe, give the path of a JSON or YAML file with one, or use `auto` to infer it from the training answers. Generation is restricted to the schema, and answers are trained in its order of keys."""
     max_new_tokens: Count | None = None
     """The most tokens that are generated for an answer that `metrics` score. The default is the length of the longest held-out answer plus 50%, and at least 16 tokens more than that answer. Under GRPO, the default is `objective.max_new_tokens`."""
     also_eval: dict[SetName, Sources] = {}

@@ -1,11 +1,15 @@
-"""Locates and reads the files that a recipe names: data, a chat template and a list of tokens."""
+"""Locates and reads the files that a recipe names: data, a template, a schema and tokens."""
 
+import json
 import os
 from pathlib import Path
+from typing import Any
 
+from runner.config.answer_schema import AUTO, is_inline, schema_file, schema_text
 from runner.config.schema import Data, Recipe
 from runner.config.sources import SAMPLE_PREFIX, Source
 from runner.config.text import read_text, split_accents_note
+from runner.config.yaml_files import TOO_DEEP, parse_yaml, require_within_limits
 from runner.errors import UserError, did_you_mean, prefix_errors
 from runner.system.console import warn_once
 
@@ -56,6 +60,11 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
             hint = did_you_mean(data.template.lower(), TEMPLATE_NAMES)
             raise UserError(f"data.template: {data.template} is no template name or file.{hint}")
         recipe = recipe.replace("data", template=absolute(data.template))
+    if data.schema and schema_file(data.schema):
+        if not os.path.isfile(absolute(data.schema)):
+            hint = did_you_mean(data.schema.lower(), [AUTO])
+            raise UserError(f"data.schema: no file {data.schema}.{hint}")
+        recipe = recipe.replace("data", schema=absolute(data.schema))
     if file := _token_file(recipe):
         if not os.path.isfile(absolute(file)):
             raise UserError(f"vocab.tokens: no file {file}. For one token, write [{file}].")
@@ -68,6 +77,34 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
 def template_setting(data: Data) -> str:
     """Returns the value of `data.template`, or the file's text if that value is a path."""
     return read_text(Path(data.template)) if _is_template_file(data) else data.template
+
+
+def _parse_schema(text: str, file: Path) -> Any:
+    """Parses a schema's file as JSON, or as YAML if it is no JSON and not named as such."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        if ".json" in (suffix.lower() for suffix in file.suffixes) and is_inline(text):
+            raise UserError(f"{file}:{error.lineno}: not valid JSON: {error.msg}.") from None
+    except RecursionError:
+        raise UserError(f"{file}: {TOO_DEEP}.") from None
+    return parse_yaml(text, file)
+
+
+def schema_setting(data: Data) -> str | None:
+    """Returns the value of `data.schema`, or the file's schema as JSON if that value is a path."""
+    file = schema_file(data.schema)
+    if not file:
+        return data.schema
+    with prefix_errors("data.schema"):
+        schema = _parse_schema(read_text(file), file)
+        if not schema or not isinstance(schema, dict):
+            raise UserError(f'{file} holds no JSON Schema, such as {{"type": "object"}}.')
+        require_within_limits(schema, str(file))
+        try:
+            return schema_text(schema)
+        except (TypeError, ValueError):
+            raise UserError(f"{file} holds a value that JSON lacks, such as NaN.") from None
 
 
 def listed_tokens(recipe: Recipe) -> list[str]:

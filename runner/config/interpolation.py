@@ -58,12 +58,13 @@ def _resolved(written: Settings, node: DictConfig, may_fail: bool = False) -> Se
     """Returns the written settings with the values that their keys have in the config `node`.
 
     With `may_fail`, a value that cannot be resolved stays as written. That is so for helper values,
-    as one that nothing uses may well need an environment variable that is not set.
+    as one that nothing uses may well need an environment variable that is not set. It is so
+    inside a JSON Schema too, whose descriptions and constants may hold any text.
     """
     resolved = dict(written)
     for name, value in written.items():
         if isinstance(value, dict):
-            resolved[name] = _resolved(value, node[name], may_fail or name == VARS)
+            resolved[name] = _resolved(value, node[name], may_fail or name in (VARS, "schema"))
         elif "${" in str(value):
             errors = (OmegaConfBaseException,) if may_fail else ()
             with suppress(*errors):

@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config import keys
+from runner.config.answer_schema import SCHEMA_KEY
 from runner.config.keys import Settings
 from runner.config.overrides import spell
 from runner.errors import UserError, first_line
@@ -97,7 +98,8 @@ def _update(settings: Settings, key: str, value: Any) -> None:
     section = key.partition(".")[0]
     config = OmegaConf.create({section: settings.get(section)})
     # Hydra fails to merge a list with a dict, but a source may be written as either.
-    OmegaConf.update(config, key, value, merge=type(present) is type(value))
+    merge = type(present) is type(value) and key != SCHEMA_KEY
+    OmegaConf.update(config, key, value, merge=merge)
     updated: Any = OmegaConf.to_container(config)
     settings |= updated
 

@@ -5,6 +5,7 @@ from functools import reduce
 from itertools import pairwise
 from typing import Any, get_args
 
+from runner.config.answer_schema import SCHEMA_KEY
 from runner.config.groups import KINDS
 from runner.config.schema import Recipe
 from runner.config.section import Section
@@ -13,10 +14,13 @@ Settings = dict[str, Any]
 
 
 def flatten(settings: Settings, prefix: str = "") -> Settings:
-    """Returns nested settings as one flat dict with dotted keys. Lists are not flattened."""
+    """Returns nested settings as one flat dict with dotted keys.
+
+    Lists are not flattened, nor is a JSON Schema, whose names are no keys of a recipe.
+    """
     flat: Settings = {}
     for name, value in settings.items():
-        if isinstance(value, dict) and value:
+        if isinstance(value, dict) and value and f"{prefix}{name}" != SCHEMA_KEY:
             flat |= flatten(value, f"{prefix}{name}.")
         else:
             flat[f"{prefix}{name}"] = value

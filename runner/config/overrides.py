@@ -11,6 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
+from runner.config.answer_schema import SCHEMA_KEY
 from runner.config.groups import MOST_TRIALS
 from runner.config.yaml_files import MAX_DEPTH, TOO_DEEP, require_within_limits
 from runner.errors import UserError
@@ -57,10 +58,11 @@ def parse_override(argument: str) -> Override:
     except HydraException:
         raise UserError(f"{argument}: {key} is no key, such as train.epochs.") from None
     as_text = f"{key}={quote(value)}"
-    # Hydra's grammar cannot parse most paths or nested interpolations, and would read `007` and
-    # some commit hashes as numbers.
+    # Hydra's grammar cannot parse JSON, most paths or nested interpolations, and would read `007`
+    # and some commit hashes as numbers.
     is_path = not re.fullmatch(r"[\w.-]*", value) and os.path.exists(value)
-    if is_path or re.fullmatch(r"0\d+|[0-9a-f]{40}|\$\{[^{}]*\$\{.*\}", value):
+    is_json = key.lstrip("+") == SCHEMA_KEY and re.match(r'\{\s*"', value)
+    if is_path or is_json or re.fullmatch(r"0\d+|[0-9a-f]{40}|\$\{[^{}]*\$\{.*\}", value):
         return parser.parse_overrides([as_text])[0]
     try:
         parsed = parser.parse_overrides([argument])[0]

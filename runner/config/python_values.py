@@ -1,5 +1,6 @@
 """Converts the overrides that a Python caller passes into command-line arguments."""
 
+import json
 import os
 import re
 import shlex
@@ -7,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.config import keys
+from runner.config.answer_schema import SCHEMA_KEY
 from runner.config.fingerprint import behaves_alike
 from runner.config.library import GROUPS
 from runner.config.overrides import spell
@@ -56,11 +58,17 @@ def _plain(key: str, value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _as_json(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
+
+
 def _line(key: str, value: Any, annotation: str, sweeps: bool) -> str:
     """Returns one `key=value` argument. If `sweeps` is true, a list becomes values to sweep over.
 
     `annotation` is the key's type in the schema, as text. It is empty for an unknown key.
     """
+    if key == SCHEMA_KEY:  # Hydra's grammar cannot spell most names, such as `$ref`.
+        value = list(map(_as_json, value)) if isinstance(value, list) else _as_json(value)
     if sweeps and isinstance(value, list) and value:
         takes_list = "list[" in annotation and key not in _SWEPT_BY_A_LIST
         if not takes_list or all(isinstance(item, list) for item in value):

@@ -17,7 +17,8 @@ RECIPE, BEST = "recipe.yaml", "best.yaml"
 HYDRA_SECTIONS = ("hydra", "defaults")
 """The sections that Hydra itself reads. No release saves them, and both can run code."""
 PATHS = ("model.source", "model.tokenizer.source", "data.train", "data.eval", "data.also_eval",
-          "data.template", "vocab.tokens", "train.init_from", "backup.dir")  # fmt: skip
+          "data.template", "data.schema", "vocab.tokens", "train.init_from",
+          "backup.dir")  # fmt: skip
 """The recipe keys whose values may be paths, apart from `output_dir`."""
 # Every saved recipe ends with this key, so a file that lacks it was cut short.
 _LAST_KEY = "samples.max_new_tokens"

@@ -46,6 +46,7 @@ def json_schema() -> dict[str, Any]:
     also_eval = definitions["Data"]["properties"]["also_eval"]
     also_eval.pop("patternProperties")
     also_eval["additionalProperties"] = definitions["Data"]["properties"]["eval"]
+    definitions["Data"]["properties"]["schema"]["anyOf"].append({"type": "object"})
     for name in ("Source", "Tokenizer"):
         definitions[name] = {"anyOf": [{"type": "string"}, definitions[name]]}
     schema["properties"]["defaults"] = {

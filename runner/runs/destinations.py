@@ -23,14 +23,14 @@ _RUN_FOLDERS = re.compile(r"adapter|model|reference|checkpoints|gguf(-\w+)?|\.ca
 
 
 def files_read_by(recipe: Recipe) -> Iterator[Path]:
-    """Yields the local paths that a recipe reads: data, template, tokens, code and weights."""
+    """Yields the local paths that a recipe reads: data, template, schema, tokens, code and weights."""
     data = recipe.data
     model = recipe.model
     for source in chain(data.train, data.eval or [], *data.also_eval.values()):
         with suppress(UserError):
             listing = source.listing()
             yield from (*listing.files, *listing.left_out)
-    for setting in (data.template, recipe.vocab.tokens, recipe.train.init_from):
+    for setting in (data.template, data.schema, recipe.vocab.tokens, recipe.train.init_from):
         if isinstance(setting, str):
             yield Path(setting)
     for target in targets_of([*recipe.scorers, *recipe.train.callbacks]):

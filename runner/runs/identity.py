@@ -10,7 +10,13 @@ from typing import Any
 
 from runner.config import keys, migrations
 from runner.config.data_folders import data_suffix
-from runner.config.input_files import absolute, listed_tokens, series_tokens, template_setting
+from runner.config.input_files import (
+    absolute,
+    listed_tokens,
+    schema_setting,
+    series_tokens,
+    template_setting,
+)
 from runner.config.private import hide
 from runner.config.schema import TRAINING_REVISION, Data, Recipe
 from runner.config.scores import ScoreName, name_of, targets_of
@@ -103,6 +109,8 @@ def describe_data(data: Data, cache: Cache) -> dict[str, Any]:
         described["eval"] = [describe_source(source, cache) for source in data.eval]
     if data.template != "auto":
         described["template"] = template_setting(data)
+    if data.schema:
+        described["schema"] = schema_setting(data)
     return described
 
 

@@ -13,7 +13,7 @@ from runner.sweeps.trial_results import Trial, canonical, trial_of
 
 Json = dict[str, Any]
 COUNTED_BY_CONTENT = ("data.train", "data.eval", "model.source", "data.template", "vocab.tokens",
-                      "train.init_from")  # fmt: skip
+                      "data.schema", "train.init_from")  # fmt: skip
 _DIGITS_SHOWN = 12
 
 
