@@ -26,6 +26,18 @@ def is_null(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
+def without_nulls(value: Any) -> Any:
+    """Returns a copy of nested lists and dicts, without the dict keys whose value is None.
+
+    Arrow gives every object in a column the keys of all the others, with null values.
+    """
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    return value
+
+
 def is_gap(cell: Any) -> bool:
     """Returns whether a cell stands for a missing number: null, blank, or a word such as "NA"."""
     if isinstance(cell, str):

@@ -4,6 +4,7 @@ Every message gets one of four roles: system, user, assistant or tool.
 """
 
 import json
+import re
 from typing import Any
 
 from runner.data.files.cells import is_null
@@ -14,6 +15,7 @@ from runner.data.rows.tools import read_calls
 from runner.data.rows.values import (
     check_structure,
     describe_type,
+    json_text,
     optional_text,
     parse_if_string,
     required_text,
@@ -36,6 +38,41 @@ _KNOWN_KEYS = {"role", "from", "content", "value", "tool_calls", _FUNCTION_CALL}
 _KNOWN_KEYS |= {*_COPIED_KEYS, *_REASONING_KEYS, *row_flags.TURN_FLAGS}
 _TEXT_PART_TYPES = ("text", "input_text", "output_text")
 _MAX_UNUSED_FIELDS = 99
+_CONTENT_KEYS = {"content", "value", "text", "parts", "tool_calls", _FUNCTION_CALL}
+_MAY_BE_TURNS = re.compile(r"""(?is)\s*(\[\s*)?\{.*?["'](role|from)["']""")
+_PRINTED_TURNS = re.compile(r"\s*\[\{'(role|from|content|value)': ")
+
+
+def as_turns(value: Any, what: str) -> list[Any] | None:
+    """Returns the turns that a prompt or an answer consists of, or None if it is other data.
+
+    A table's cell holds turns as a string. Objects count as turns only if they have a speaker and
+    content, so that an answer such as `[{"name": "Ada", "role": "author"}]` stays data.
+    """
+    if type(value) is str:
+        if not _MAY_BE_TURNS.match(value):
+            return None
+        try:
+            value = parse_if_string(value, what)
+        except RowError:
+            if _PRINTED_TURNS.match(value):
+                raise
+            return None
+    if type(value) is dict:
+        return [value] if _is_turn(value) else None
+    if type(value) is not list:
+        return None
+    objects = [item for item in value if type(item) is dict]
+    # A turn whose role is misspelt must be reported, and not be trained as data.
+    are_turns = any(_is_turn(item) or item.keys() == {"role", "content"} for item in objects)
+    return value if are_turns else None
+
+
+def _is_turn(value: dict[str, Any]) -> bool:
+    turn = {normalize_name(str(key)): item for key, item in value.items()}
+    speaker = turn.get("role") or turn.get("from")
+    is_known = isinstance(speaker, str) and normalize_name(speaker) in ROLES
+    return is_known and not turn.keys().isdisjoint(_CONTENT_KEYS)
 
 
 def read_turns(row: Row, turns: Any, what: str, from_arrow: bool = False) -> list[Message]:
@@ -154,7 +191,10 @@ def _read_turn(row: Row, turn: Any, from_arrow: bool) -> tuple[Message, bool]:
     elif role == "assistant":
         calls = read_calls(row, turn.get("tool_calls") or turn.get(_FUNCTION_CALL), from_arrow)
     reasoning, content = _split_reasoning(turn, role, content)
-    message: Message = {"role": role, "content": _content_text(content, role, bool(calls))}
+    message: Message = {
+        "role": role,
+        "content": _content_text(content, role, bool(calls), from_arrow),
+    }
     if calls:
         message["tool_calls"] = calls
     if reasoning:
@@ -215,18 +255,29 @@ def _note_unknown_keys(row: Row, turn: dict[str, Any]) -> None:
             row.unused_fields = (*row.unused_fields[: _MAX_UNUSED_FIELDS - 1], name)
 
 
-def _content_text(content: Any, role: str, has_calls: bool) -> str:
-    """Returns a turn's content as one string. Text parts are joined, and a tool's data is JSON."""
+def _content_text(content: Any, role: str, has_calls: bool, from_arrow: bool) -> str:
+    """Returns a turn's content as one string. Text parts are joined, and other data is JSON."""
     what = f"the {role}'s content"
     if role == "tool" and isinstance(content, dict | list) and not _are_text_parts(content):
         check_structure(content, what)
         return json.dumps(content, ensure_ascii=False)
+    if role == "assistant" and _is_structured_answer(content):
+        return json_text(content, what, from_arrow)
     if isinstance(content, list):
         if content and not _are_text_parts(content):
             raise RowError(f"{what} has a part that is not text, and only text is trained")
         content = "".join(map(_part_text, content))
     may_be_empty = has_calls or role == "system" or (role == "tool" and content is not None)
     return optional_text(content, what) if may_be_empty else required_text(content, what)
+
+
+def _is_structured_answer(content: Any) -> bool:
+    """Returns whether a turn's content is an object or a list of data, and not of content parts."""
+    if isinstance(content, dict):
+        return not _are_text_parts([content])
+    if not isinstance(content, list) or not content:
+        return False
+    return not any(isinstance(part, dict) and "type" in part for part in content)
 
 
 def _is_reasoning(part: Any) -> bool:

@@ -5,14 +5,13 @@ A side may be a text or a list of turns. The prompt may have its own field or be
 
 import os
 import re
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from runner.data.files.records import RowError
-from runner.data.rows.conversations import read_turns, require_answer
+from runner.data.rows.conversations import as_turns, read_turns, require_answer
 from runner.data.rows.row import Message, Row
-from runner.data.rows.values import parse_if_string, required_text
+from runner.data.rows.values import answer_text
 
 Field = tuple[Any, str]
 """A field's value, and the field's name for use in error messages."""
@@ -54,14 +53,14 @@ def _read_sides(
 ) -> list[Row]:
     """Returns a preference pair's chosen and rejected conversations as rows, prompt included."""
     fields = [chosen, rejected]
-    turns_by_side = [_as_turns(value) for value, _ in fields]
+    turns_by_side = [as_turns(value, what) for value, what in fields]
     if turns_by_side == [None, None]:
-        texts = [required_text(value, what) for value, what in fields]
+        texts = [answer_text(value, what, from_arrow) for value, what in fields]
         turns_by_side = list(_turns_from_texts(prompt_row, prompt_name, texts))
     sides = []
     for turns, (value, what) in zip(turns_by_side, fields, strict=True):
         if not turns:
-            turns = [{"role": "assistant", "content": required_text(value, what)}]
+            turns = [{"role": "assistant", "content": answer_text(value, what, from_arrow)}]
         sides.append(_read_side(prompt_row, turns, what, from_arrow and type(value) is not str))
     return sides
 
@@ -117,30 +116,6 @@ def _prompt_length(chosen: Row, rejected: Row) -> int:
 def _occurs_in(message: Message, conversation: list[Message]) -> bool:
     text = message["content"].strip()
     return any(text in turn["content"] for turn in conversation)
-
-
-def _as_turns(value: Any) -> list[Any] | None:
-    """Returns a preference pair's `chosen` or `rejected` value as turns, or None for plain text.
-
-    A string counts as turns only if it is the JSON of turns, as in a table's cell. An answer that
-    is any other JSON stays text.
-    """
-    if type(value) is list:
-        return value
-    if type(value) is dict:
-        return [value]
-    if type(value) is str and value.startswith(("[", "{")):
-        with suppress(RowError):
-            turns = _as_turns(parse_if_string(value, ""))
-            if turns and _is_turn(turns[0]):
-                return turns
-    return None
-
-
-def _is_turn(value: Any) -> bool:
-    if type(value) is not dict:
-        return False
-    return value.keys() >= {"role", "content"} or value.keys() >= {"from", "value"}
 
 
 def _turns_from_texts(row: Row, prompt_name: str, texts: list[str]) -> list[list[Message]]:

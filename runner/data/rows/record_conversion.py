@@ -7,12 +7,12 @@ from typing import Any
 from runner.config.objective_settings import RowKind
 from runner.data.files.records import RowError, normalize_name
 from runner.data.rows import row_flags
-from runner.data.rows.conversations import history_turns, read_turns, require_answer
+from runner.data.rows.conversations import as_turns, history_turns, read_turns, require_answer
 from runner.data.rows.formats import ANSWER_FIELDS, CHAT_FORMATS, FORMATS, Keys
 from runner.data.rows.pairs import read_pair
 from runner.data.rows.row import NO_ANSWER, Message, Row
 from runner.data.rows.tools import read_tools
-from runner.data.rows.values import optional_text, parse_if_string, required_text
+from runner.data.rows.values import answer_text, optional_text, required_text
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,9 @@ def _read_prompt_field(
     """Adds the prompt `value`, a conversation or a text, to the row's messages and returns them."""
     if layout.format in CHAT_FORMATS:
         return read_turns(row, value, what, layout.from_arrow)
-    turns = _as_turns(value) if layout.format == "prompt_completion" else None
+    turns = None
+    if layout.format == "prompt_completion":
+        turns = value if type(value) is list else as_turns(value, what)
     if turns is not None:
         messages = read_turns(row, turns, what, layout.from_arrow and turns is value)
         row.prompt_turns = len(messages)
@@ -145,19 +147,6 @@ def _read_prompt_field(
         question += f"\n\n{context}"
     row.messages = [*(row.messages or []), {"role": "user", "content": question}]
     return row.messages
-
-
-def _as_turns(value: Any) -> list[Any] | None:
-    """Returns the turns of a prompt or completion in TRL's conversational form, or None for text.
-
-    In a table's cell, the list of turns is a JSON string.
-    """
-    if type(value) is str and value.startswith("[{"):
-        with suppress(RowError):
-            turns = parse_if_string(value, "")
-            if all(type(turn) is dict and "role" in turn for turn in turns):
-                return turns
-    return value if type(value) is list else None
 
 
 def _context(row: Row, fields: dict[str, Any], layout: Layout) -> str:
@@ -192,27 +181,24 @@ def _add_system(row: Row, messages: list[Message], value: Any, what: str) -> Non
 
 
 def _read_answer(row: Row, fields: dict[str, Any], layout: Layout) -> str:
-    """Appends the record's answer field, a text or a list of turns, to the row's messages.
+    """Appends the record's answer, which is text, turns or other data, to the row's messages.
 
     Returns the name of that field, for use in error messages.
     """
     value, what = layout.field(fields, "output" if layout.format == "alpaca" else "completion")
     messages = row.messages or []
-    turns = None
-    if row.prompt_turns:
-        turns = _as_turns(value)
-    elif type(value) is list and value and all(type(turn) is dict for turn in value):
-        turns = value
+    turns = as_turns(value, what)
+    if turns is None:
+        turns = [{"role": "assistant", "content": answer_text(value, what, layout.from_arrow)}]
+        if messages and messages[-1]["role"] != "assistant":
+            messages += turns
+            return what
+    elif messages and not row.prompt_turns and messages[-1] in read_turns(Row("", ""), turns, what):
         # Preference data often repeats the question inside each side, so the copy is dropped.
-        if messages and messages[-1] in read_turns(Row("", ""), turns, what):
-            messages.pop()
-    if turns is None and messages and messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": required_text(value, what)})
-    else:
-        answer = [{"role": "assistant", "content": value}] if turns is None else turns
-        read_turns(row, answer, what, layout.from_arrow and turns is value)
-        # If a tool call was merged into the prompt's last assistant turn, that turn is trained.
-        row.prompt_turns = min(row.prompt_turns, len(row.messages or []) - 1)
+        messages.pop()
+    read_turns(row, turns, what, layout.from_arrow and type(value) is not str)
+    # If a tool call was merged into the prompt's last assistant turn, that turn is trained.
+    row.prompt_turns = min(row.prompt_turns, len(row.messages or []) - 1)
     return what
 
 

@@ -6,6 +6,7 @@ Arrow gives every object in a column the keys of all the others, with null value
 
 from typing import Any
 
+from runner.data.files.cells import without_nulls
 from runner.data.files.records import RowError
 from runner.data.rows.row import Row, Tools
 from runner.data.rows.values import (
@@ -36,7 +37,7 @@ def read_tools(value: Any, what: str, from_arrow: bool) -> Tools:
     check_structure(tools, what)
     # Arrow adds no nulls to tools that are stored as JSON strings.
     if from_arrow and isinstance(value, list) and not any(type(tool) is str for tool in value):
-        tools = _without_nulls(tools)
+        tools = without_nulls(tools)
     return [_normalize_tool(tool) for tool in tools] or None
 
 
@@ -64,7 +65,7 @@ def _normalize_tool(tool: dict[str, Any]) -> dict[str, Any]:
     # A parameter whose schema is null has no meaning. It shows that the rows were exported from an
     # Arrow table, which added the nulls.
     if None in (_declared_parameters(tool) or {}).values():
-        return _without_nulls(tool)
+        return without_nulls(tool)
     return tool
 
 
@@ -95,7 +96,7 @@ def _read_arguments(row: Row, name: str, value: Any, from_arrow: bool) -> dict[s
     if not isinstance(value, dict):
         return parsed or {}
     if from_arrow:
-        return _without_nulls(value)
+        return without_nulls(value)
     if None not in value.values():
         return value
     # A null argument that the tool does not declare was added by a table that the rows came from.
@@ -114,12 +115,3 @@ def _declared_parameters(tool: dict[str, Any]) -> dict[str, Any] | None:
     for key in ("function", "parameters", "properties"):
         node = node.get(key) if isinstance(node, dict) else None
     return node if isinstance(node, dict) else None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Returns a copy of nested lists and dicts, without the dict keys whose value is None."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
-    return value

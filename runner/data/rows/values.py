@@ -3,13 +3,15 @@
 Each `what` argument names the value in error messages, as in "`prompt` is empty".
 """
 
+import ast
 import json
 import re
+import warnings
 from typing import Any
 
 from runner.config.text import DAMAGED
 from runner.data.files import records
-from runner.data.files.cells import is_null
+from runner.data.files.cells import is_null, without_nulls
 from runner.data.files.json_files import parse_json
 from runner.data.files.records import MAX_NESTING, TOO_DEEP, RowError
 
@@ -19,6 +21,11 @@ _TYPE_NAMES: dict[type, str] = {
     str: "text",
     bytes: "binary data",
 }
+_PYTHON_START = re.compile(r"\s*[\[{]+\s*'")
+_STRING_OR_MISSING_COMMA = re.compile(
+    r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=[{'"]))?"""
+)
+_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 
 
 def required_text(value: Any, what: str) -> str:
@@ -50,6 +57,25 @@ def optional_text(value: Any, what: str) -> str:
     return value
 
 
+def json_text(value: Any, what: str, from_arrow: bool = False) -> str:
+    """Returns a list or an object as the JSON that is trained, on one line and in its own order.
+
+    With `from_arrow`, the null keys that Arrow adds to objects are dropped.
+    """
+    check_structure(value, what)
+    try:
+        return _JSON.encode(without_nulls(value) if from_arrow else value)
+    except ValueError:
+        raise RowError(f"{what} holds NaN or Infinity, which JSON cannot spell") from None
+
+
+def answer_text(value: Any, what: str, from_arrow: bool = False) -> str:
+    """Returns an answer as text, which for a list or an object is its JSON."""
+    if isinstance(value, list | dict):
+        return json_text(value, what, from_arrow)
+    return required_text(value, what)
+
+
 def _invalid_unicode(text: str, position: int, what: str) -> RowError:
     """Returns the error for undecodable bytes or a lone surrogate at `position` in the text."""
     before = re.sub(r"\s+", " ", text[max(position - 20, 0) : position])
@@ -69,8 +95,9 @@ def describe_type(value: Any) -> str:
 
 
 def parse_if_string(value: Any, what: str) -> Any:
-    """Parses a string as JSON, because a CSV cell can hold a list or an object only as a string.
+    """Parses a string, because a CSV cell can hold a list or an object only as a string.
 
+    The string is JSON, or the Python spelling that pandas and `datasets` write into a CSV file.
     Null and a blank string give None. Any other value is returned unchanged.
     """
     if not isinstance(value, str):
@@ -78,7 +105,26 @@ def parse_if_string(value: Any, what: str) -> Any:
     try:
         return parse_json(value) if value.strip() else None
     except RowError as error:
+        if _PYTHON_START.match(value) and len(value) <= records.MAX_ROW_BYTES:
+            return _parse_python(value, what)
         raise RowError(f"{what} {error}") from None
+
+
+def _parse_python(text: str, what: str) -> Any:
+    """Parses a printed Python list or dict without running it. NumPy prints no commas."""
+    with_commas = _STRING_OR_MISSING_COMMA.sub(
+        lambda match: match[1] + "," if match[2] else match[1], text.strip()
+    )
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(with_commas)
+        check_structure(value, what)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, RowError):
+        raise RowError(
+            f"{what} is not valid JSON, but a Python list or dict as `to_csv` prints it, which "
+            "cannot be read back; save the rows with `to_json` or `to_parquet`"
+        ) from None
+    return value
 
 
 def check_structure(value: Any, what: str, depth: int = 1) -> None:
