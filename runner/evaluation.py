@@ -23,7 +23,7 @@ from runner.scoring.comparison import (
 from runner.scoring.eval_request import EvalRequest
 from runner.scoring.finished_runs import Scored, ScoringJob
 from runner.scoring.held_out_set import HeldOutSet
-from runner.scoring.intervals import Intervals, score, scores_of
+from runner.scoring.intervals import Intervals, has_score, score, scores_of
 from runner.scoring.metrics import LOSS, Metric, metric_named
 
 
@@ -109,7 +109,7 @@ class Result:
             elif comparison.obstacle not in (Obstacle.MISSING_SCORE, Obstacle.NO_DIRECTION):
                 refused.setdefault(comparison.obstacle, []).append(name)
 
-        if not tested and Obstacle.OTHER_OBJECTIVE not in refused:
+        if not tested and refused.keys() <= {Obstacle.OTHER_ROWS, Obstacle.OTHER_TOKENS}:
             yield (
                 "they were scored on different rows or tokens; "
                 "see data.eval, data.loss_on and data.max_length"
@@ -131,7 +131,7 @@ class Result:
 
     def _measurement(self, metric: Metric) -> Measurement:
         rows = self.scored.rows.get(metric.name)
-        if not rows:
+        if not rows or not has_score(metric, rows):
             return Measurement()
         held_out = {held_out.name: held_out for held_out in self.case.sets}[metric.held_out_set]
         run = self.case.run
@@ -143,6 +143,7 @@ class Result:
             set_digest=held_out.digest,
             has_pairs=held_out.scan.kind == "pairs",
             objective=self.case.recipe.objective.model_dump(),
+            definition=self._grouping.definitions.get(metric.name, ""),
             tokenizer_hash=None if self.is_base else lineage.tokenizer_hash,
             truncated_at=self._truncation_limit(held_out),
             experiment=None if self.is_base else experiment_of(run.identity),

@@ -21,7 +21,7 @@ from runner.runs.cache import cache_of, digest_value
 from runner.runs.folder import CHOICES, PREDICTIONS, ROW_SCORES, Run, read_json
 from runner.runs.identity import SCORING, code_digests, describe_source
 from runner.runs.summary import Rows
-from runner.scoring.metrics import LOSS
+from runner.scoring.metrics import LOSS, definitions_of, metrics_of
 from runner.system.console import log
 from runner.system.imports import import_quietly
 from runner.system.processes import without_unsloth
@@ -44,6 +44,8 @@ def _digest(recipe: Recipe) -> str | None:
         name: [describe_source(source, cache) for source in sources]
         for name, sources in recipe.data.also_eval.items()
     }
+    if definitions := definitions_of(metrics_of(recipe.scorers)):
+        settings["definitions"] = definitions
     return digest_value(settings | code_digests("metrics", recipe.metrics, cache))
 
 
@@ -138,6 +140,7 @@ def _store(run: Run, recipe: Recipe) -> None:
     stored.rows = rows = _losses(stored.rows) | rows
     stored.initial_rows = initial = _losses(stored.initial_rows) | initial
     stored.groups_by_score = {}  # An additional set may have other rows than last time.
+    stored.definitions = {}
     for each in held_out:
         each.describe_in(stored)
     # The losses that training measured are kept as they are.

@@ -66,7 +66,7 @@ class Grpo(Section):
     kind: Literal["grpo"]
     """GRPO samples several answers to each prompt, and makes the answers with higher rewards more likely."""
     rewards: Rewards = []
-    """GRPO's reward functions, each a built-in metric's name or your own `{_target_: module.function}`, as in `metrics`. Each may have a `weight`, as in `{name: exact_match, weight: 2}`. The code of your own functions is hashed into the run's id, so editing it starts a new run."""
+    """GRPO's reward functions, each a built-in metric's name or your own `{_target_: module.function}`, as in `metrics`, which may also have TRL's signature. Each may have a `weight`, as in `{name: exact_match, weight: 2}`. The code of your own functions is hashed into the run's id, so editing it starts a new run."""
     samples: Annotated[Count, Field(ge=2, le=1024)] = 8
     """The number of answers that GRPO samples for each prompt in a step."""
     max_new_tokens: Count = 256

@@ -19,6 +19,7 @@ from runner.config.scores import (
     Entry,
     Metrics,
     ScoreName,
+    args_of,
     name_of,
     targets_of,
     unknown_score,
@@ -58,7 +59,7 @@ class Recipe(Section):
     model: Model
     data: Data
     metrics: Metrics = []
-    """The metrics that score the answers generated for held-out rows. The built-in ones are `exact_match`, `macro_f1`, `token_f1`, `rouge_l`, `chrf`, `number_match`, `valid_json` and, for a numeric series, `forecast_error`. Write your own function as `{_target_: module.function}`, optionally with `name` and `lower_is_better`."""
+    """The metrics that score the answers generated for held-out rows. The built-in ones are `exact_match`, `macro_f1`, `token_f1`, `rouge_l`, `chrf`, `number_match`, `valid_json`, `json_f1` and, for a numeric series, `forecast_error`. Write your own function as `{_target_: module.function}`, optionally with `name`, `lower_is_better` and `args`, the keyword arguments for the function. A built-in metric takes its own as in `{name: json_f1, args: {ignore_null: true}}`."""
     objective: Objective = Field(Sft.model_construct(), discriminator="kind")
     adapter: groups.NoAdapter | groups.Lora | groups.Lokr = Field(discriminator="kind")
     vocab: Vocab = Vocab.model_construct()
@@ -145,6 +146,9 @@ class Recipe(Section):
             name = name_of(metric)
             if name in rewards and targets_of([metric]) != targets_of([rewards[name]]):
                 yield "metrics", f"a reward is called {name} too; give it a `name`"
+                break
+            if name in rewards and args_of(metric) != args_of(rewards[name]):
+                yield "metrics", f"{name} is a reward too, with other args; list it only there"
                 break
         if kind == "sft":
             return

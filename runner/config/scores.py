@@ -16,6 +16,7 @@ PREFERENCE_ACCURACY = "preference_accuracy"
 REWARD = "reward"
 LOG_PROB_METRICS = (*LOSSES, PREFERENCE_ACCURACY)
 """The scores that training computes from log-probabilities, without generating an answer."""
+JSON_F1 = "json_f1"
 TEXT_METRICS = (
     "exact_match",
     "macro_f1",
@@ -24,8 +25,14 @@ TEXT_METRICS = (
     "chrf",
     "number_match",
     "valid_json",
+    JSON_F1,
 )
 """The built-in metrics that score the text of a generated answer."""
+BUILT_IN_ARGS: dict[str, dict[str, bool | float]] = {
+    "exact_match": {"ignore_case": False},
+    JSON_F1: {"ordered_lists": False, "ignore_null": False},
+}
+"""The `args` that built-in metrics take, with their defaults."""
 FORECAST_ERROR = "forecast_error"
 FORECAST_COMPANIONS = ("last_value_error", "seasonal_error", "band_coverage")
 """The scores reported beside `forecast_error` to put it in context. They never rank runs.
@@ -37,10 +44,15 @@ MOST_CHOICES = 1000
 Entry = str | dict[str, Any]
 """One metric or reward in a recipe: a built-in metric's name, or a dict that names a function.
 
-A reward's dict may name a built-in metric instead, and may have a `weight`.
+A dict may name a built-in metric instead. Any dict may have `args`, and a reward's has a `weight`.
 """
 _NAME_PATTERN = r"\w[\w-]*"
-_ENTRY_KEYS = {"_target_": str, "name": str, "lower_is_better": bool}
+_ENTRY_KEYS = {
+    "_target_": (str, "text"),
+    "name": (str, "text"),
+    "lower_is_better": (bool, "true or false"),
+    "args": (dict, "a section of keyword arguments, as in {limit: 5}"),
+}
 _FUNCTION_HINT = "write your own as {_target_: module.function}"
 
 
@@ -74,23 +86,58 @@ def targets_of(entries: Iterable[Entry]) -> list[str]:
     ]
 
 
+def args_of(entry: Entry) -> dict[str, Any]:
+    """Returns the keyword arguments that a recipe gives to a metric's or a reward's function."""
+    return entry.get("args", {}) if isinstance(entry, dict) else {}
+
+
 def has_target(entry: dict[str, Any]) -> bool:
     """Returns whether a metric, reward or callback has a `_target_` such as `module.function`."""
     parts = str(entry.get("_target_")).split(".")
     return len(parts) > 1 and all(map(str.isidentifier, parts))
 
 
-def _check_function(entry: dict[str, Any]) -> None:
-    """Raises a `ValueError` unless an item of `metrics` validly describes a user's own function."""
+def _checked_function(entry: dict[str, Any]) -> dict[str, Any]:
+    """Validates an item of `metrics` that names a user's own function, and drops empty `args`."""
     if not has_target(entry):
         raise ValueError(f"{_FUNCTION_HINT}, without a folder or .py")
-    for key, value in entry.items():
-        if key not in _ENTRY_KEYS:
-            raise ValueError(f"{key} is no key of a metric.{did_you_mean(key, _ENTRY_KEYS)}")
-        if not isinstance(value, _ENTRY_KEYS[key]):
-            raise ValueError(f"{key} is {'text' if key == 'name' else 'true or false'}")
+    _check_keys(entry)
     if not re.fullmatch(_NAME_PATTERN, name_of(entry)):
         raise ValueError("a metric's name is letters, digits, _ and -")
+    return {key: value for key, value in entry.items() if value != {}}
+
+
+def _check_keys(entry: dict[str, Any]) -> None:
+    for key, value in entry.items():
+        if key not in _ENTRY_KEYS:
+            hint = did_you_mean(key, _ENTRY_KEYS) or " A function's own arguments go under `args`."
+            raise ValueError(f"{key} is no key of a metric.{hint}")
+        kind, description = _ENTRY_KEYS[key]
+        if not isinstance(value, kind):
+            raise ValueError(f"{key} is {description}")
+    if not all(isinstance(name, str) for name in entry.get("args", {})):
+        raise ValueError("the keys of args are the names of the function's parameters")
+
+
+def _built_in_entry(name: str, entry: dict[str, Any]) -> dict[str, Any]:
+    """Validates a built-in metric's dict, and leaves out `args` that are at their defaults."""
+    _check_keys(entry)
+    if "lower_is_better" in entry or {"name", "_target_"} <= entry.keys():
+        raise ValueError(f"{name} is built in, so its name and its direction are fixed")
+    defaults = BUILT_IN_ARGS.get(name, {})
+    args = {}
+    for key, value in entry.get("args", {}).items():
+        if key not in defaults:
+            takes = f"the args {' and '.join(defaults)}" if defaults else "no args"
+            raise ValueError(f"{name} has no {key}, and takes {takes}")
+        if isinstance(defaults[key], bool):
+            if not isinstance(value, bool):
+                raise ValueError(f"{key} of {name} is true or false")
+        elif type(value) not in (int, float) or not 0 <= value < math.inf:
+            raise ValueError(f"{key} of {name} is a number of at least 0")
+        if value != defaults[key]:
+            args[key] = type(defaults[key])(value)
+    return {"name": name, "args": args} if args else {"name": name}
 
 
 def _require_distinct(entries: Iterable[Entry]) -> None:
@@ -99,18 +146,27 @@ def _require_distinct(entries: Iterable[Entry]) -> None:
         raise ValueError(f"two metrics are called {twice[0]}; a function takes another `name`")
 
 
+def _as_metric(entry: Entry) -> Entry:
+    """Validates an item of `metrics`. A built-in metric without `args` becomes just its name."""
+    if isinstance(entry, dict) and ("_target_" in entry or "name" not in entry):
+        return _checked_function(entry)
+    name = str(name_of(entry))
+    if name not in (*BUILT_IN, *LOG_PROB_METRICS):
+        hint = did_you_mean({"accuracy": "exact_match"}.get(name, name.lower()), BUILT_IN)
+        raise ValueError(
+            f"{name} is unknown. Take {', '.join(BUILT_IN)}, or {_FUNCTION_HINT}.{hint}"
+        )
+    if isinstance(entry, str):
+        return name
+    built_in = _built_in_entry(name, entry)
+    return built_in if "args" in built_in else name
+
+
 def _checked_entries(entries: list[Entry]) -> list[Entry]:
     """Validates the recipe's `metrics`, and drops the held-out losses, which are always scored."""
-    for entry in entries:
-        if isinstance(entry, dict):
-            _check_function(entry)
-        elif entry not in (*BUILT_IN, *LOG_PROB_METRICS):
-            hint = did_you_mean({"accuracy": "exact_match"}.get(entry, entry.lower()), BUILT_IN)
-            raise ValueError(
-                f"{entry} is unknown. Take {', '.join(BUILT_IN)}, or {_FUNCTION_HINT}.{hint}"
-            )
-    _require_distinct(entries)
-    return [entry for entry in entries if entry not in LOSSES]  # Losses are always scored.
+    metrics = list(map(_as_metric, entries))
+    _require_distinct(metrics)
+    return [metric for metric in metrics if metric not in LOSSES]
 
 
 def _as_reward(entry: Entry) -> dict[str, Any]:
@@ -120,18 +176,17 @@ def _as_reward(entry: Entry) -> dict[str, Any]:
     if type(weight) not in (int, float) or not math.isfinite(weight):
         raise ValueError("weight is a number")
     if has_target(reward):
-        _check_function(reward)
-        return reward | {"weight": float(weight)}
+        return _checked_function(reward) | {"weight": float(weight)}
     # Macro F1 is a score of a whole set, so one answer has none.
     known = [name for name in TEXT_METRICS if name != "macro_f1"]
     name = reward.get("_target_", reward.get("name"))
-    if name not in known or len(reward) > 1:
-        hint = "" if name in known else did_you_mean(str(name), known)
+    if name not in known:
+        hint = did_you_mean(str(name), known)
         raise ValueError(
             f"take {', '.join(known)}, with a weight as {{name: exact_match, weight: 2}}, or "
             f"{_FUNCTION_HINT}.{hint}"
         )
-    return {"name": name, "weight": float(weight)}
+    return _built_in_entry(name, reward) | {"weight": float(weight)}
 
 
 def _checked_rewards(entries: list[Entry]) -> list[Entry]:

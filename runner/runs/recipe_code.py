@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from runner.config import keys
 from runner.config.schema import Model, Recipe
-from runner.config.scores import targets_of
+from runner.config.scores import args_of, targets_of
 from runner.config.user_code import user_files
 from runner.errors import UserError
 from runner.runs import hub
@@ -113,7 +113,9 @@ def entry_permissions(key: str, entries: list[Any]) -> Iterator[Permission]:
         for target in targets_of([entry]):
             digests = _module_digests(target)
             if digests is not None:
-                call = entry if key == "train.callbacks" else target
+                call = entry
+                if key != "train.callbacks":
+                    call = [target, args_of(entry)] if args_of(entry) else target
                 yield Permission(f"the {_ROLES[key]} {target}", [call, digests], key)
 
 

@@ -165,6 +165,8 @@ class RowScores(_Record):
     """
     groups_by_score: dict[str, list[int]] = {}
     """The groups of each score that covers only some of its set's rows, or has its own."""
+    definitions: dict[str, str] = {}
+    """A digest for each score whose metric has `args`, or has been revised since its release."""
 
     def groups_of(self, score: str) -> list[int] | None:
         """Returns the group of each row in `rows[score]`, or None if the groups are not stored."""

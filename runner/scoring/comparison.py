@@ -52,6 +52,8 @@ class Measurement:
     """Whether the held-out rows are preference pairs, whose loss the objective defines."""
     objective: dict[str, Any] | None = None
     """The recipe's settings under `objective`."""
+    definition: str | None = None
+    """The metric's `definition` when the score was taken, which may be an empty text."""
     tokenizer_hash: str | None = None
     loss_on: str | None = None
     """The recipe's `data.loss_on`, or None if the data has no conversations for it to apply to."""
@@ -68,6 +70,7 @@ class Obstacle(StrEnum):
     MISSING_SCORE = "only one has it"
     OTHER_ROWS = "on different rows"
     OTHER_OBJECTIVE = "under different objectives"
+    OTHER_DEFINITION = "under different definitions or args of the metric"
     OTHER_TOKENS = "over different tokens"
     NO_DIRECTION = "not one to rank by"
 
@@ -226,6 +229,8 @@ def _find_obstacle(metric: Metric, ours: Measurement, theirs: Measurement) -> Ob
         return Obstacle.OTHER_ROWS
     if _have_other_objectives(metric, ours, theirs):
         return Obstacle.OTHER_OBJECTIVE
+    if None not in (ours.definition, theirs.definition) and ours.definition != theirs.definition:
+        return Obstacle.OTHER_DEFINITION
     if _cover_other_tokens(metric, ours, theirs):
         return Obstacle.OTHER_TOKENS
     if not metric.ranks_runs:

@@ -254,5 +254,5 @@ def eval_request_for(
         else:
             _require_held_out_rows(run, recipe, held_out_sets[0], overridden)
     trust.require_base(run)
-    sets.import_metrics(recipe)
+    sets.import_metrics(recipe, held_out_sets)
     return EvalRequest(run, recipe, held_out_sets, hardware)

@@ -19,9 +19,9 @@ from runner.runs.folder import Run
 from runner.runs.summary import Rows
 from runner.scoring.forecast_bands import calibration_of
 from runner.scoring.held_out_set import HeldOutSet
-from runner.scoring.metrics import Prediction
-from runner.scoring.predictions import in_digest_order
+from runner.scoring.predictions import RowValues, in_digest_order
 from runner.scoring.reference import REFERENCE_FOLDER, ReferenceModel, Sums
+from runner.scoring.scored_answer import Prediction
 from runner.scoring.scorer import Scorer, objective_for
 from runner.series.backtests import score_forecast_windows
 from runner.series.calibration import BandCalibration
@@ -36,6 +36,8 @@ class Scored:
     """The number of examples in the held-out set from `data.eval` or `data.holdout`."""
     predictions: list[Prediction] = field(default_factory=list)
     """The answers generated for the rows of `data.eval` or `data.holdout`, in file order."""
+    values: RowValues = field(default_factory=dict)
+    """The own score of each of `predictions`, by the score's name."""
     by_place: dict[int, Prediction] = field(default_factory=dict)
     """The answers in `predictions`, keyed by each row's index in the stored per-row scores."""
     calibration: BandCalibration | None = None
@@ -186,6 +188,7 @@ class ScoringJob:
             self._add_calibrated_forecasts(held_out, scores.forecasts, loaded, of_base, scored)
         if is_main and scores.predictions:
             scored.predictions = scores.predictions
+            scored.values = scores.values
             scored.by_place = in_digest_order(held_out, scores.predictions)
             scored.examples = scored.examples or len(scores.predictions)
 

@@ -1,5 +1,6 @@
 """Defines `HeldOutSet`: a set of held-out rows, and the metrics that score a model on them."""
 
+import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +20,7 @@ from runner.data.rows.row import Message, Prompt, Row, Window
 from runner.data.scan import Scan
 from runner.runs.cache import digest_value
 from runner.runs.summary import RowScores
-from runner.scoring.metrics import Metric
+from runner.scoring.metrics import Metric, definitions_of
 from runner.series.time_blocks import window_groups
 
 
@@ -40,6 +41,22 @@ class Question:
         """Splits a row's conversation at its last answer, and drops any later messages."""
         *before, answer = (row.messages or [])[: row.answers[-1] + 1]
         return cls(number, Prompt(before, row.tools, row.source), answer, row.fields or {})
+
+    @property
+    def is_given_as_turns(self) -> bool:
+        """Whether the data gives the prompt as a conversation, rather than as a text."""
+        if sum(turn["role"] != "system" for turn in self.prompt.messages) > 1:
+            return True
+        return any(map(_holds_turns, self.fields.values()))
+
+
+def _holds_turns(value: Any) -> bool:
+    """Returns whether a field is a list of chat turns, also one that a table's cell spells out."""
+    if isinstance(value, str):
+        return bool(re.match(r"""\[\s*\{\s*["'](role|content|from)["']""", value))
+    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
+        return False
+    return value[0].keys() >= {"role", "content"} or value[0].keys() >= {"from", "value"}
 
 
 def label_of(answer: Message) -> str:
@@ -148,10 +165,11 @@ class HeldOutSet:
         return {place: window for place, window in enumerate(in_order) if window}
 
     def describe_in(self, stored: RowScores) -> None:
-        """Records the set's digest and the groups of its rows."""
+        """Records the set's digest, the groups of its rows, and the definitions of its metrics."""
         stored.sets[self.name] = self.digest
         stored.groups[self.name] = self._groups
         stored.groups_by_score |= self._groups_by_score
+        stored.definitions |= definitions_of(self.metrics)
 
     @cached_property
     def _groups(self) -> list[int]:

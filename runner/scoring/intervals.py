@@ -14,7 +14,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from runner.config.scores import PREFERENCE_ACCURACY, TEXT_METRICS, Entry
+from runner.config.scores import PREFERENCE_ACCURACY, REWARD, TEXT_METRICS, Entry
 from runner.runs.summary import Rows, RowScores, Summary
 from runner.scoring import macro_f1
 from runner.scoring.metrics import Metric, metric_named
@@ -62,12 +62,22 @@ def row_scores(metric: Metric, rows: ArrayLike) -> np.ndarray:
         return first / second
 
 
+def has_score(metric: Metric, rows: ArrayLike) -> bool:
+    """Returns False if a user's function, or every reward, has returned None for all rows."""
+    return metric.kind not in (None, REWARD) or bool(np.asarray(rows)[:, 1].any())
+
+
 def scores_of(rows: Rows, entries: Sequence[Entry]) -> dict[str, float]:
     """Returns each metric's score on the whole held-out set, by name, from its per-row scores.
 
     `entries` are the items of the recipe's `metrics` and `objective.rewards`.
     """
-    return {name: score(metric_named(name, entries), values) for name, values in rows.items()}
+    metrics = {name: metric_named(name, entries) for name in rows}
+    return {
+        name: score(metric, rows[name])
+        for name, metric in metrics.items()
+        if has_score(metric, rows[name])
+    }
 
 
 def _counted(

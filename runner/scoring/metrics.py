@@ -1,47 +1,45 @@
 """Defines `Metric`: a score's name, whether lower is better, and how it scores one answer."""
 
-import copy
-import inspect
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from runner.config.scores import (
     FORECAST_COMPANIONS,
     FORECAST_ERROR,
+    JSON_F1,
     PREFERENCE_ACCURACY,
+    REWARD,
     Entry,
     ScoreName,
+    args_of,
     name_of,
 )
-from runner.config.user_code import import_target
-from runner.errors import UserError, first_line, prefix_errors
+from runner.errors import prefix_errors
 from runner.runs.cache import digest_value
 from runner.runs.summary import Summary
 from runner.scoring import text_metrics
-from runner.system.console import log
+from runner.scoring.json_fields import FieldCounts
+from runner.scoring.scored_answer import Prediction
+from runner.scoring.user_functions import AFTER_TRAINING, TrainingProgress, UserFunction
+
+# Raise a built-in metric's revision when it scores any answer differently. The others are at 1.
+_REVISIONS: dict[str | None, int] = {}
 
 
-class MetricFailed(UserError):
-    """Raised when a user's metric or reward function fails on a row or returns no finite number."""
+class RowScore(NamedTuple):
+    """What one answer scored in one metric."""
 
+    value: float | None
+    """The row's own score, or None if the metric does not apply to the row."""
+    sums: list[float]
+    """The row's two numbers in the score of its whole set, as `Metric` describes them."""
 
-@dataclass(frozen=True)
-class Prediction:
-    """A model's answer to one row of data, with everything that a metric needs to score it."""
-
-    source: str
-    """The row's place in the data, such as `test.csv:6`."""
-    fields: dict[str, Any]
-    """The row's original fields, which are passed to a user's metric function."""
-    prompt: str
-    reference: str
-    """The correct answer, as the data gives it."""
-    answer: str
-    """The answer that the model generated."""
+    @classmethod
+    def of(cls, value: float | None) -> "RowScore":
+        """Returns a row's score in a metric that is a mean over the rows that it applies to."""
+        return cls(value, [0, 0] if value is None else [value, 1])
 
 
 @dataclass(frozen=True)
@@ -61,6 +59,8 @@ class Metric:
     """The import path of the user's metric function, or None for a built-in metric."""
     weight: float | None = None
     """The metric's weight in GRPO's total reward, or None if the metric is not a reward."""
+    args: dict[str, Any] = field(default_factory=dict, hash=False)
+    """The keyword arguments for the metric's function."""
 
     @property
     def kind(self) -> str | None:
@@ -100,41 +100,41 @@ class Metric:
         """The recipe key that lists this metric, for error messages."""
         return "metrics" if self.weight is None else "objective.rewards"
 
-    @cached_property
-    def function(self) -> Callable[[str, dict[str, Any]], Any]:
-        """The user's metric function, imported on first use and checked to take (answer, row)."""
-        place = f"{self.recipe_key}: {self.target}"
-        with prefix_errors(place):
-            function = import_target(str(self.target))
-        try:
-            with suppress(ValueError):  # Some built-in functions have no signature.
-                inspect.signature(function).bind("answer", {})
-        except TypeError:
-            raise UserError(f"{place} is no function of (answer, row).") from None
-        return function
+    @property
+    def definition(self) -> str:
+        """A digest of the metric's revision and `args`, or empty if it has the first and none.
 
-    def score_row(self, row: Prediction) -> list[float]:
-        """Scores one generated answer, and returns `[score, 1]`, where 1 is the row's weight.
-
-        For `macro_f1`, it returns hashes of the answer and of the reference, as their class ids.
+        Two scores of one name can be compared only if their definitions are equal.
         """
+        revision = _REVISIONS.get(self.kind, 1)
+        return digest_value([revision, self.args])[:16] if revision > 1 or self.args else ""
+
+    @cached_property
+    def function(self) -> UserFunction:
+        """The user's metric function, which is imported and checked on first use."""
+        return UserFunction(str(self.target), self.args, self.recipe_key)
+
+    def score_rows(
+        self, rows: Sequence[Prediction], progress: TrainingProgress = AFTER_TRAINING
+    ) -> list[RowScore]:
+        """Scores each generated answer. `progress` is passed to functions with TRL's signature."""
+        if self.target:
+            return list(map(RowScore.of, self.function.scores(rows, progress)))
+        return [self._built_in_score(row) for row in rows]
+
+    def _built_in_score(self, row: Prediction) -> RowScore:
+        answer, reference = row.answer, row.reference
         if self.kind == "macro_f1":
-            return [int(digest_value(text)[:12], 16) for text in (row.answer, row.reference)]
-        if self.kind:
-            return [text_metrics.BY_NAME[self.kind](row.answer, row.reference), 1]
-        role = "metric" if self.weight is None else "reward"
-        place = f"{row.source}: the {role} {self.target}"
-        function = self.function  # An error in importing it must not be blamed on this row.
-        try:
-            score = function(row.answer, copy.deepcopy(row.fields))
-        except (Exception, SystemExit) as error:
-            log.debug("The metric raised", exc_info=True)
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            raise MetricFailed(f"{place} raised {cause}, on {row.answer!r:.80}.") from error
-        with suppress(TypeError, ValueError, RuntimeError, OverflowError):
-            if math.isfinite(score):
-                return [float(score), 1]
-        raise MetricFailed(f"{place} returned {score!r:.60}, no number, for {row.answer!r:.80}.")
+            classes: list[float] = [
+                int(digest_value(text)[:12], 16) for text in (answer, reference)
+            ]
+            return RowScore(float(answer == reference), classes)
+        if self.kind == JSON_F1:
+            counts = FieldCounts()
+            with prefix_errors(f"{row.source}: the row's answer is not JSON", ValueError):
+                counts.add(answer, reference, **self.args)
+            return RowScore(counts.f1, counts.sums)
+        return RowScore.of(text_metrics.BY_NAME[str(self.kind)](answer, reference, **self.args))
 
 
 LOSS = Metric("eval_loss", "held-out loss", lower_is_better=True)
@@ -155,7 +155,8 @@ def metric_named(name: str, entries: Iterable[Entry] = ()) -> Metric:
     for entry in entries:
         if isinstance(entry, dict) and name_of(entry) == bare_name:
             lower_is_better = entry.get("lower_is_better", False)
-            return Metric(name, name, lower_is_better, entry.get("_target_"), entry.get("weight"))
+            target, weight = entry.get("_target_"), entry.get("weight")
+            return Metric(name, name, lower_is_better, target, weight, args_of(entry))
     if name in LOSS_METRICS:
         return LOSS_METRICS[name]
     return Metric(name, name, lower_is_better=bare_name in _LOSSES_AND_ERRORS)
@@ -168,6 +169,19 @@ def metrics_of(entries: Sequence[Entry], prefix: str = "") -> list[Metric]:
     """
     names = (name_of(entry) for entry in entries if entry != FORECAST_ERROR)
     return [metric_named(prefix + name, entries) for name in names]
+
+
+def definitions_of(metrics: Sequence[Metric]) -> dict[str, str]:
+    """Returns the `definition` of each of one set's metrics that has one, by the score's name.
+
+    The definition of the total reward is made from those of its rewards.
+    """
+    defined = [metric for metric in metrics if metric.definition]
+    definitions = {metric.name: metric.definition for metric in defined}
+    if rewards := [metric for metric in defined if metric.weight is not None]:
+        total = ScoreName(rewards[0].held_out_set, REWARD)
+        definitions[str(total)] = " ".join(reward.definition for reward in rewards)
+    return definitions
 
 
 def interval_text(interval: tuple[float, float] | None, reason: str | None = None) -> str:

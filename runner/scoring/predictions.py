@@ -3,10 +3,9 @@
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
+from typing import TypeVar
 
-import numpy as np
-
-from runner.config.scores import REWARD
+from runner.config.scores import REWARD, ScoreName
 from runner.data.renderer import Unrenderable
 from runner.data.rows.row import NO_ANSWER
 from runner.errors import UserError
@@ -16,10 +15,15 @@ from runner.generation.replies import Reply
 from runner.generation.sampling import Sampling
 from runner.runs.summary import Rows
 from runner.scoring.held_out_set import HeldOutSet, Question
-from runner.scoring.metrics import Metric, Prediction
-from runner.system.console import count, log
+from runner.scoring.metrics import Metric, RowScore
+from runner.scoring.scored_answer import Prediction
+from runner.scoring.user_functions import AFTER_TRAINING, TrainingProgress
+from runner.system.console import count, log, warn_once
 
 _SLACK_TOKENS = 16
+RowValues = dict[str, list[float | None]]
+"""Maps a score's name to each answer's own score, in the order of the data's files."""
+T = TypeVar("T")
 
 
 def prediction_of(
@@ -30,6 +34,7 @@ def prediction_of(
     expected = question.answer
     content = generator.format.split_reasoning(expected)[1]
     reference = Reply("", content, tool_calls=expected.get("tool_calls", [])).prediction
+    reply = Reply("", "")
     answer = ""
     if generated is not None:
         reply = generator.reply(question.prompt, prompt, generated)
@@ -40,8 +45,17 @@ def prediction_of(
                 expected_text, _ = generator.render_answer(question.prompt, expected)
                 if reply.text.strip() == expected_text.strip():
                     answer = reference
-    source = question.prompt.source
-    return Prediction(source, question.fields, question.prompt.text, reference, answer)
+    return Prediction(
+        question.prompt.source,
+        question.fields,
+        question.prompt.text,
+        reference,
+        answer,
+        reasoning=reply.reasoning or "",
+        text=reply.text,
+        token_ids=generated or (),
+        messages=question.prompt.messages if question.is_given_as_turns else (),
+    )
 
 
 def predict(
@@ -88,8 +102,8 @@ def _report_incomplete(title: str, cut_off: int, limit: int, refused: int) -> No
         )
 
 
-def in_digest_order(held_out: HeldOutSet, predictions: list[Prediction]) -> dict[int, Prediction]:
-    """Returns the predictions sorted by a hash of each row's content, as per-row scores are.
+def in_digest_order(held_out: HeldOutSet, predictions: list[T]) -> dict[int, T]:
+    """Returns the answers or their scores sorted as stored scores are, by a hash of each row.
 
     Each is keyed by its row's index in that order.
     """
@@ -99,27 +113,47 @@ def in_digest_order(held_out: HeldOutSet, predictions: list[Prediction]) -> dict
     return {position: by_number[number] for position, number in positions if number in by_number}
 
 
-def reward_of(scores: dict[Metric, np.ndarray]) -> np.ndarray:
-    """Returns the weighted sum of the rewards. A reward that is better when lower is subtracted."""
-    terms = [-reward.cost(reward.weight or 0) * values for reward, values in scores.items()]
-    return np.sum(terms, 0)
+def total_rewards(scores: dict[Metric, list[RowScore]]) -> list[RowScore]:
+    """Returns each answer's weighted sum of rewards. One that is better when lower is subtracted.
+
+    As in TRL, a reward that does not apply adds nothing, and if none applies there is no sum.
+    """
+    weights = [-reward.cost(reward.weight or 0) for reward in scores]
+    totals = []
+    for row in zip(*scores.values(), strict=True):
+        pairs = zip(weights, row, strict=True)
+        terms = [weight * score.value for weight, score in pairs if score.value is not None]
+        totals.append(RowScore.of(sum(terms) if terms else None))
+    return totals
+
+
+def score_answers(
+    predictions: list[Prediction],
+    metrics: Sequence[Metric],
+    progress: TrainingProgress = AFTER_TRAINING,
+) -> dict[str, list[RowScore]]:
+    """Returns each answer's score in each metric, after its total reward if some are rewards."""
+    with redirect_stdout(sys.stderr):  # A user's function may print, and stdout is for results.
+        scores = {metric: metric.score_rows(predictions, progress) for metric in metrics}
+    by_name = {metric.name: row_scores for metric, row_scores in scores.items()}
+    rewards = {metric: scores[metric] for metric in metrics if metric.weight is not None}
+    if not rewards:
+        return by_name
+    return {str(ScoreName(metrics[0].held_out_set, REWARD)): total_rewards(rewards)} | by_name
 
 
 def score_predictions(
     held_out: HeldOutSet, predictions: list[Prediction], metrics: Sequence[Metric]
-) -> Rows:
-    """Returns each metric's row scores, and their weighted sum if some metrics are rewards."""
-    ordered = in_digest_order(held_out, predictions).values()
-    rows = {}
-    with redirect_stdout(sys.stderr):  # A user's function may print, and stdout is for results.
-        for metric in metrics:
-            # They are scored in the file's order, so that an error names the first row that has it.
-            scores = {id(prediction): metric.score_row(prediction) for prediction in predictions}
-            rows[metric.name] = [scores[id(prediction)] for prediction in ordered]
-    rewards = {
-        metric: np.array(rows[metric.name])[:, 0] for metric in metrics if metric.weight is not None
+) -> tuple[Rows, RowValues]:
+    """Returns the sums of each row in the order of its digest, and its own scores in file order."""
+    # They are scored in the file's order, so that an error names the first row that has it.
+    scores = score_answers(predictions, metrics)
+    rows = {
+        name: [score.sums for score in in_digest_order(held_out, row_scores).values()]
+        for name, row_scores in scores.items()
     }
-    if not rewards:
-        return rows
-    totals = [[total, 1] for total in reward_of(rewards).tolist()]
-    return {held_out.prefix + REWARD: totals} | rows
+    values = {name: [score.value for score in row_scores] for name, row_scores in scores.items()}
+    for name, row_values in values.items():
+        if all(value is None for value in row_values):
+            warn_once(f"{name} is None for every held-out answer, so it has no score.")
+    return rows, values

@@ -23,9 +23,10 @@ from runner.model.padding import padding_reason
 from runner.runs.summary import Rows
 from runner.scoring import losses
 from runner.scoring.held_out_set import HeldOutSet
-from runner.scoring.metrics import Metric, Prediction
-from runner.scoring.predictions import predict, score_predictions
+from runner.scoring.metrics import Metric
+from runner.scoring.predictions import RowValues, predict, score_predictions
 from runner.scoring.reference import Sums, with_references
+from runner.scoring.scored_answer import Prediction
 from runner.series.backtests import score_forecast_windows
 from runner.series.forecaster import SCORING_SAMPLES, Forecaster
 
@@ -39,6 +40,8 @@ class SetScores:
     rows: Rows = field(default_factory=dict)
     predictions: list[Prediction] = field(default_factory=list)
     """The generated answers in the order of the set's files, if any were needed."""
+    values: RowValues = field(default_factory=dict)
+    """The own score of each of `predictions`, by the score's name."""
     forecasts: np.ndarray | None = None
     """The quantiles forecast for the set's windows, before the band is calibrated."""
 
@@ -141,7 +144,8 @@ class Scorer:
             scores.predictions = predict(generator, held_out, limit, answer_cache)
             # A user's metric may have side effects, so only one rank calls it.
             apply_metrics = partial(score_predictions, held_out, scores.predictions, metrics)
-            scores.rows |= engine.group.run_on_leader(apply_metrics)
+            rows, scores.values = engine.group.run_on_leader(apply_metrics)
+            scores.rows |= rows
         return scores
 
     def _metrics_for(self, names: Collection[str]) -> list[Metric]:

@@ -1,5 +1,6 @@
 """Builds and checks the held-out sets that a recipe is scored on, without importing torch."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from runner.config.schema import Recipe
 from runner.config.scores import (
     FORECAST_COMPANIONS,
     FORECAST_ERROR,
+    JSON_F1,
     LOG_PROB_METRICS,
     MOST_CHOICES,
     PREFERENCE_ACCURACY,
@@ -19,6 +21,7 @@ from runner.config.scores import (
 )
 from runner.config.sources import Source
 from runner.data.rows.formats import WrongRowKind
+from runner.data.rows.row import Message, Row
 from runner.data.scan import Scan, scan_data, trained_by
 from runner.data.survey import HasBadRows
 from runner.errors import UserError
@@ -27,7 +30,8 @@ from runner.runs.folder import CHOICES, Run
 from runner.runs.lineage import changed_files
 from runner.runs.summary import Summary
 from runner.scoring.held_out_set import HeldOutSet, Question, label_of
-from runner.scoring.metrics import metrics_of
+from runner.scoring.json_fields import read_fields
+from runner.scoring.metrics import Metric, metrics_of
 from runner.system.console import count, log
 
 # A user's metric may not take one of these names, because scores are stored next to them in
@@ -119,7 +123,8 @@ def _is_same_task(further: HeldOutSet, main: HeldOutSet | None) -> bool:
     """Returns whether a `data.also_eval` set poses the same task as the main held-out set.
 
     Only then do the recipe's metrics apply to it. It must have answers and the main set's row
-    formats and fields. If `data.choices` is set, at least one of its answers must be among them.
+    formats and fields. If `data.choices` is set, at least one of its answers must be among them,
+    and for `json_f1` at least one must be JSON.
     """
     if not further.has_answers:
         return False
@@ -129,6 +134,9 @@ def _is_same_task(further: HeldOutSet, main: HeldOutSet | None) -> bool:
             return False
         if not set(main.scan.unused_fields) <= set(further.scan.unused_fields):
             return False
+    needs_json = any(metric.kind == JSON_F1 for metric in further.metrics)
+    if needs_json and all(_why_not_json(question.answer) for question in further.questions):
+        return False
     if further.choices:
         return any(label_of(question.answer) in further.choices for question in further.questions)
     return True
@@ -157,9 +165,9 @@ def _further_set(
             ) from None
         raise
     further = HeldOutSet(name, scan, choices=choices)
-    metrics = metrics_of(recipe.scorers, further.prefix)
-    if metrics and _is_same_task(further, main):
-        return replace(further, metrics=metrics)
+    with_metrics = replace(further, metrics=metrics_of(recipe.scorers, further.prefix))
+    if with_metrics.metrics and _is_same_task(with_metrics, main):
+        return with_metrics
     if scan.kind == "prompts":
         return _loss_only_set(recipe, name)
     return further
@@ -174,6 +182,30 @@ def _require_answers(recipe: Recipe, scan: Scan) -> None:
             raise UserError(
                 f"{scan.first_unanswered}: {metric.name} compares with the row's answer, and none "
                 "was found. Name its field with data.columns.completion."
+            )
+
+
+def _why_not_json(answer: Message) -> str | None:
+    """Returns why `json_f1` cannot read a reference answer. A lone tool call is read as JSON."""
+    text = label_of(answer)
+    if calls := answer.get("tool_calls"):
+        return "it is more than one tool call" if text or len(calls) > 1 else None
+    try:
+        read_fields(text)
+    except ValueError as error:
+        return f"{error}, in {text!r:.60}"
+    return None
+
+
+def _require_json_references(metrics: Sequence[Metric], questions: Iterable[Question]) -> None:
+    """Refuses a reference answer that is not JSON, if `json_f1` is among the metrics."""
+    if not any(metric.kind == JSON_F1 for metric in metrics):
+        return
+    for question in questions:
+        if reason := _why_not_json(question.answer):
+            raise UserError(
+                f"{question.prompt.source}: {JSON_F1} compares with the row's answer, which is not "
+                f"JSON: {reason}."
             )
 
 
@@ -259,6 +291,7 @@ def held_out_sets(recipe: Recipe) -> list[HeldOutSet]:
     for held_out in sets:
         if held_out.metrics:
             _require_answers(recipe, held_out.scan)
+            _require_json_references(held_out.metrics, held_out.questions)
     lacks_rows = metrics_of(recipe.metrics) and not any(held_out.metrics for held_out in sets)
     if lacks_rows and (scan or not scan_data(recipe).stages_trained_all):
         raise UserError(
@@ -268,11 +301,28 @@ def held_out_sets(recipe: Recipe) -> list[HeldOutSet]:
     return sets
 
 
-def import_metrics(recipe: Recipe) -> None:
-    """Imports the user's metric and reward functions, so that a broken one is reported early."""
+def _training_rows(recipe: Recipe) -> Iterator[Row]:
+    rows = scan_data(recipe).rows(every_field=True)
+    return (row for _, row, held_out in rows if not held_out)
+
+
+def import_metrics(recipe: Recipe, sets: list[HeldOutSet]) -> None:
+    """Imports the user's functions, so that one that cannot be called is reported early."""
     for metric in metrics_of(recipe.scorers):
-        if metric.target:
-            _ = metric.function
+        if not metric.target:
+            continue
+        function = metric.function
+        for held_out in sets:
+            if held_out.metrics:
+                whose = f"data.also_eval.{held_out.name}" if held_out.name else "the held-out rows"
+                function.require_columns((row.fields or {} for row in held_out.rows()), whose)
+
+
+def _require_reward_columns(recipe: Recipe) -> None:
+    for reward in metrics_of(recipe.rewards):
+        if reward.target:
+            rows = _training_rows(recipe)
+            reward.function.require_columns((row.fields or {} for row in rows), "the training rows")
 
 
 def check_sets(recipe: Recipe, import_functions: bool = True) -> list[HeldOutSet]:
@@ -283,10 +333,13 @@ def check_sets(recipe: Recipe, import_functions: bool = True) -> list[HeldOutSet
     """
     if recipe.rewards:
         _require_answers(recipe, scan_data(recipe))
+        questions = (Question.of(0, row) for row in _training_rows(recipe))
+        _require_json_references(metrics_of(recipe.rewards), questions)
     asks_for_more_than_loss = recipe.scorers or recipe.data.also_eval or recipe.data.choices
     sets = held_out_sets(recipe) if asks_for_more_than_loss else []
     if import_functions:
-        import_metrics(recipe)
+        _require_reward_columns(recipe)
+        import_metrics(recipe, sets)
     return sets
 
 

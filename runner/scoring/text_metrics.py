@@ -3,12 +3,12 @@
 Each metric imports its libraries when it is called, so that importing this module stays fast.
 """
 
-import json
 import re
 from collections import Counter
 from collections.abc import Callable
 from fractions import Fraction
-from typing import NoReturn
+
+from runner.scoring.json_fields import parse_json
 
 # These scripts put no space between words, so each of their characters counts as one word.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -33,7 +33,9 @@ def _f1(shared: int, answer: list[str], reference: list[str]) -> float:
     return 2 * shared / (len(answer) + len(reference)) if shared else 0.0
 
 
-def exact_match(answer: str, reference: str) -> float:
+def exact_match(answer: str, reference: str, ignore_case: bool = False) -> float:
+    if ignore_case:
+        return float(answer.casefold() == reference.casefold())
     return float(answer == reference)
 
 
@@ -90,21 +92,16 @@ def number_match(answer: str, reference: str) -> float:
     return float(expected is not None and _last_number(answer) == expected)
 
 
-def _refuse_constant(constant: str) -> NoReturn:
-    """Rejects NaN and Infinity, which Python's parser accepts although they are not valid JSON."""
-    raise ValueError(f"JSON has no {constant}")
-
-
 def valid_json(answer: str, reference: str) -> float:
     """Returns 1 if the whole answer is valid JSON, and else 0. The reference is ignored."""
     try:
-        json.loads(answer, parse_constant=_refuse_constant)
-    except (ValueError, RecursionError):
+        parse_json(answer)
+    except ValueError:
         return 0.0
     return 1.0
 
 
-BY_NAME: dict[str, Callable[[str, str], float]] = {
+BY_NAME: dict[str, Callable[..., float]] = {
     metric.__name__: metric
     for metric in (exact_match, token_f1, rouge_l, chrf, number_match, valid_json)
 }

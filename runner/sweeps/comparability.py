@@ -103,6 +103,11 @@ def explain(
         )
     elif obstacle is Obstacle.OTHER_OBJECTIVE:
         reason = f"The runs' objectives give {metric.name} different meanings."
+    elif obstacle is Obstacle.OTHER_DEFINITION:
+        reason = (
+            f"The runs' {metric.name} was computed with different args, or by releases that define "
+            "it differently. Training a finished run again, with recipe=RUN, scores it anew."
+        )
     elif obstacle is Obstacle.NO_DIRECTION:
         reason = f"No run is better or worse than another in {metric.name}."
     elif many_tokenizers and metric.kind == LOSS.name:
@@ -116,7 +121,7 @@ def explain(
     if alternatives:
         choices = " or ".join(alternatives)
         return f"{reason} Rank them by {choices}, with sweep.metric or report --metric."
-    if obstacle is Obstacle.OTHER_ROWS:
+    if obstacle in (Obstacle.OTHER_ROWS, Obstacle.OTHER_DEFINITION):
         return reason
     advice = "If the rows have answers, rank them by a metric such as sweep.metric=token_f1."
     if obstacle is Obstacle.OTHER_TOKENS:

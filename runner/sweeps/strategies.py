@@ -38,6 +38,7 @@ def _planned_measurement(recipe: Recipe, metric: Metric) -> Measurement:
         set_digest=digest,
         has_pairs=scan.kind == "pairs",
         objective=recipe.objective.model_dump(),
+        definition=metric_named(metric.name, recipe.scorers).definition,
         loss_on=recipe.data.loss_on if scan.has_conversations else None,
     )
 

@@ -111,6 +111,7 @@ class Trial:
         lineage = summary.lineage or Lineage()
         score = summary.scores.get(metric.name)
         rows = self.row_scores.rows.get(metric.name)
+        definitions = self.row_scores.definitions
         set_name = metric.held_out_set
         # The summary describes only the run's own data, so a further set may have conversations.
         may_have_conversations = set_name or (summary.data and summary.data.template)
@@ -122,6 +123,7 @@ class Trial:
             held_out_hash=None if set_name else lineage.held_out_hash,
             has_pairs=str(ScoreName(set_name, PREFERENCE_ACCURACY)) in summary.scores,
             objective=self.objective,
+            definition=definitions.get(metric.name, "") if self.row_scores.sets else None,
             tokenizer_hash=lineage.tokenizer_hash,
             loss_on=self.settings.get("data.loss_on") if may_have_conversations else None,
             truncated_at=truncation_limit(

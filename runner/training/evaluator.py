@@ -22,9 +22,10 @@ from runner.runs.summary import Rows, RowScores, Scores
 from runner.scoring import sets
 from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.intervals import scores_of
-from runner.scoring.metrics import LOSS, metric_named
+from runner.scoring.metrics import LOSS, definitions_of, metric_named, metrics_of
 from runner.scoring.reference import ReferenceModel
 from runner.scoring.scorer import Scorer
+from runner.system.console import log
 from runner.training.starting_model import BASE_SETTINGS
 
 
@@ -66,8 +67,21 @@ class Evaluator:
         )
         held_out = HeldOutSet("", plan.scan)
         self._loss_scorer = Scorer(recipe, held_out, self._loaded, engine, plan.data)
+        self._forget_best_of_other_definition()
         if reference:
             self._take_reference_scores(reference)
+
+    def _forget_best_of_other_definition(self) -> None:
+        """Starts the search for the best step anew if `train.best_by`'s metric has been revised."""
+        state = self.state
+        name = self.best_by.name
+        set_name = self.best_by.held_out_set
+        metrics = metrics_of(self._plan.recipe.scorers, f"{set_name}/" if set_name else "")
+        is_unchanged = state.row_scores.definitions.get(name) == definitions_of(metrics).get(name)
+        if state.best_scores and not is_unchanged:
+            log.warning(f"This release defines {name} differently, so earlier steps do not count.")
+            state.best_scores = {}
+            state.evaluations_since_best = 0
 
     def _take_reference_scores(self, reference: ReferenceModel) -> None:
         self._loss_scorer.reference = reference.sums(self._plan.data.eval)

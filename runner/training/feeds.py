@@ -4,8 +4,6 @@ They are the tokenized training rows, for DPO with the reference model's log-pro
 GRPO newly sampled answers.
 """
 
-import sys
-from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -25,8 +23,9 @@ from runner.model.plan import RunPlan
 from runner.runs.cache import digest_value
 from runner.scoring.held_out_set import Question
 from runner.scoring.metrics import metrics_of
-from runner.scoring.predictions import prediction_of, reward_of
+from runner.scoring.predictions import prediction_of, score_answers
 from runner.scoring.reference import ReferenceModel, with_references
+from runner.scoring.user_functions import TrainingProgress
 from runner.training.starting_model import TokenReference, reference_at_start
 
 Tokens = list[int]
@@ -39,6 +38,8 @@ class Batch:
     groups: list[Group] = field(default_factory=list)
     figures: dict[str, float] = field(default_factory=dict)
     """Values to log about GRPO's samples, such as their reward, each summed over the prompts."""
+    unscored: dict[str, float] = field(default_factory=dict)
+    """How many prompts' worth of samples each of `figures` leaves out, as their reward is None."""
 
 
 class Feed:
@@ -99,12 +100,17 @@ class SampleFeed(Feed):
         prompts = [self._plan.data.train[row].input_ids.tolist() for row in rows]
         answers = self._sample(prompts, seed)
         rewards = self._engine.group.run_on_leader(
-            partial(self._reward, rows, prompts, answers, seed)
+            partial(self._reward, rows, prompts, answers, seed, step)
         )
         groups = list(map(_group_of_samples, prompts, answers, rewards[REWARD]))
         if self._start:
             groups = self._start.add_to(groups)
-        return Batch(groups, self._figures(answers, rewards))
+        by_sample = self._figures(answers, rewards)
+        figures = {
+            name: float(np.nan_to_num(each).mean(1).sum()) for name, each in by_sample.items()
+        }
+        unscored = {name: float(np.isnan(each).mean(1).sum()) for name, each in by_sample.items()}
+        return Batch(groups, figures, {name: share for name, share in unscored.items() if share})
 
     def _sample(self, prompts: list[Tokens], seed: int) -> list[list[Tokens]]:
         """Samples `objective.samples` answers to each prompt.
@@ -126,44 +132,56 @@ class SampleFeed(Feed):
         return [Question.of(number, rows[number]) for number in numbers]
 
     def _reward(
-        self, rows: list[int], prompts: list[Tokens], answers: list[list[Tokens]], seed: int
+        self,
+        rows: list[int],
+        prompts: list[Tokens],
+        answers: list[list[Tokens]],
+        seed: int,
+        step: int,
     ) -> dict[str, np.ndarray]:
-        """Returns each reward and their weighted sum, as arrays of shape (prompts, samples)."""
+        """Returns each reward and their weighted sum, as arrays of shape (prompts, samples).
+
+        NaN stands for a reward that does not apply to a sample.
+        """
         predictions = [
             prediction_of(self._generator, self._questions[row], prompt, answer)
             for row, prompt, samples in zip(rows, prompts, answers, strict=True)
             for answer in samples
         ]
-        set_seed(seed)  # A user's function may use random numbers, and may print.
-        scores = {}
-        with redirect_stdout(sys.stderr):
-            for reward in self._rewards:
-                values = [reward.score_row(prediction)[0] for prediction in predictions]
-                scores[reward] = np.reshape(values, (len(rows), -1))
-        by_name = {reward.name: values for reward, values in scores.items()}
-        return {REWARD: reward_of(scores)} | by_name
+        set_seed(seed)  # A user's function may use random numbers.
+        progress = TrainingProgress(step, self._plan.batches.steps)
+        return {
+            name: np.array([score.value for score in scores], float).reshape(len(rows), -1)
+            for name, scores in score_answers(predictions, self._rewards, progress).items()
+        }
 
     def _figures(
         self, answers: list[list[Tokens]], rewards: dict[str, np.ndarray]
-    ) -> dict[str, float]:
-        """Returns GRPO's values to log, such as the rewards and the answers' lengths.
-
-        Each is averaged over a prompt's samples, and then summed over the prompts.
-        """
+    ) -> dict[str, np.ndarray]:
+        """Returns GRPO's values to log, such as the rewards, with a row for each prompt."""
         by_sample: dict[str, Any] = {f"train_{name}": values for name, values in rewards.items()}
         by_sample["answer_tokens"] = [list(map(len, samples)) for samples in answers]
         by_sample["answers_cut"] = [
             [not self._generator.ended(answer) for answer in samples] for samples in answers
         ]
-        by_sample["equal_groups"] = np.ptp(rewards[REWARD], axis=1, keepdims=True) == 0
-        return {name: float(np.mean(values, 1).sum()) for name, values in by_sample.items()}
+        by_sample["equal_groups"] = [[not _advantages(group).any()] for group in rewards[REWARD]]
+        return {name: np.array(values, float) for name, values in by_sample.items()}
+
+
+def _advantages(rewards: np.ndarray) -> np.ndarray:
+    """Returns each sample's advantage. As in TRL, one without a reward gets 0 and is left out."""
+    advantages = np.zeros(len(rewards))
+    has_reward = ~np.isnan(rewards)
+    if has_reward.any():
+        advantages[has_reward] = advantages_of(rewards[has_reward])
+    return advantages
 
 
 def _group_of_samples(prompt: Tokens, answers: list[Tokens], rewards: np.ndarray) -> Group:
     unlabelled = [IGNORED] * len(prompt)
     rows = (
         Example(np.array(prompt + answer), np.array(unlabelled + answer), advantage=advantage)
-        for answer, advantage in zip(answers, advantages_of(rewards).tolist(), strict=True)
+        for answer, advantage in zip(answers, _advantages(rewards).tolist(), strict=True)
     )
     return Group(tuple(rows), divisible=True)
 

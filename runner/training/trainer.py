@@ -21,7 +21,7 @@ from runner.engine.engine import Engine, StepResult
 from runner.engine.weights import save_weights
 from runner.errors import Diverged, Interrupted
 from runner.model.plan import RunPlan
-from runner.scoring.metrics import MetricFailed
+from runner.scoring.user_functions import MetricFailed
 from runner.system import signals
 from runner.training.callbacks import UserCallbacks, hooks
 from runner.training.checkpoint_tensors import load_tensors, save_tensors

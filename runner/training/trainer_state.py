@@ -55,6 +55,8 @@ class Progress(Counters):
     """The sums of GRPO's logged values, such as rewards and answer lengths, since the last log."""
     interval_groups: int = 0
     """The divisor of `interval_figures`: the number of prompts since the last log."""
+    interval_unscored: dict[str, float] = Field(default_factory=dict)
+    """What each of `interval_figures` takes off that divisor, for rewards that were None."""
     interval_token_figures: dict[str, float] = Field(default_factory=dict)
     """The sums of each step's `mean_token_accuracy` and `entropy` since the last log."""
     interval_steps: int = 0
@@ -71,6 +73,7 @@ class Progress(Counters):
         _add(self.interval_sums, result.sums)
         self.interval_tokens += result.weight
         _add(self.interval_figures, batch.figures)
+        _add(self.interval_unscored, batch.unscored)
         self.interval_groups += len(batch.groups)
         _add(self.interval_token_figures, result.token_figures)
         self.interval_steps += 1
@@ -85,11 +88,14 @@ class Progress(Counters):
         The sums start again from zero.
         """
         logs = _means(self.interval_sums, self.interval_tokens)
-        logs |= _means(self.interval_figures, self.interval_groups)
+        for name, total in self.interval_figures.items():
+            if prompts := self.interval_groups - self.interval_unscored.get(name, 0):
+                logs[name] = total / prompts
         logs |= _means(self.interval_token_figures, self.interval_steps)
         self.train_loss = logs["loss"]
         self.interval_sums = {}
         self.interval_figures = {}
+        self.interval_unscored = {}
         self.interval_token_figures = {}
         self.interval_tokens = self.interval_groups = self.interval_steps = 0
         return logs

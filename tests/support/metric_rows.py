@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from runner.scoring.metrics import Prediction, metric_named
+from runner.scoring.metrics import metric_named, metrics_of
+from runner.scoring.scored_answer import Prediction
 
 EXACT, F1 = metric_named("exact_match"), metric_named("macro_f1")
 
@@ -19,8 +20,11 @@ def reference_library(name):
         sys.path.pop()
 
 
-def rows_for(name, pairs):
-    return [
-        metric_named(name).score_row(Prediction("f:1", {}, "", wanted, said))
-        for said, wanted in pairs
-    ]
+def row_scores_for(entry, pairs):
+    """Scores (answer, reference) pairs with a metric that is given as in a recipe."""
+    predictions = [Prediction("f:1", {}, "", wanted, said) for said, wanted in pairs]
+    return metrics_of([entry])[0].score_rows(predictions)
+
+
+def rows_for(entry, pairs):
+    return [score.sums for score in row_scores_for(entry, pairs)]
