@@ -30,6 +30,7 @@ TEXT_METRICS = (
 """The built-in metrics that score the text of a generated answer."""
 BUILT_IN_ARGS: dict[str, dict[str, bool | float]] = {
     "exact_match": {"ignore_case": False},
+    "number_match": {"tolerance": 0.0, "decimal_comma": False},
     JSON_F1: {"ordered_lists": False, "ignore_null": False},
 }
 """The `args` that built-in metrics take, with their defaults."""

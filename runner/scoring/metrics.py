@@ -25,7 +25,7 @@ from runner.scoring.scored_answer import Prediction
 from runner.scoring.user_functions import AFTER_TRAINING, TrainingProgress, UserFunction
 
 # Raise a built-in metric's revision when it scores any answer differently. The others are at 1.
-_REVISIONS: dict[str | None, int] = {}
+_REVISIONS: dict[str | None, int] = {"number_match": 2, "token_f1": 2}
 
 
 class RowScore(NamedTuple):

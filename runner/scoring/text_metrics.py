@@ -3,29 +3,22 @@
 Each metric imports its libraries when it is called, so that importing this module stays fast.
 """
 
-import re
 from collections import Counter
 from collections.abc import Callable
-from fractions import Fraction
 
 from runner.scoring.json_fields import parse_json
 
 # These scripts put no space between words, so each of their characters counts as one word.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-# Matches a number such as 1,234.50, -$5 or 3/4, and captures its minus sign, digits and divisor.
-_NUMBER = re.compile(
-    r"((?<![\w)%])[-−])?[$€£]?"
-    r"((?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,300})(?:\.\d{1,300})?|(?<![\w.])\.\d{1,300})"
-    r"(?:/([1-9]\d{0,300}))?"
-)
+_ARTICLES = ("a", "an", "the")
+_LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]"
 
 
 def _words(text: str) -> list[str]:
     """Splits the text into lowercase words, which are runs of letters and digits in any script."""
     import regex
 
-    word = rf"(?V1)[{_UNSPACED}]|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+"
-    return regex.findall(word, text.lower())
+    return regex.findall(rf"(?V1)[{_UNSPACED}]|{_LETTER}+", text.lower())
 
 
 def _f1(shared: int, answer: list[str], reference: list[str]) -> float:
@@ -40,21 +33,34 @@ def exact_match(answer: str, reference: str, ignore_case: bool = False) -> float
 
 
 def _squad_words(text: str) -> list[str]:
-    """Returns the text's lowercase words without punctuation, symbols and English articles."""
+    """Returns the text's lowercase words without punctuation, as SQuAD's script does.
+
+    Unlike there, a number keeps its sign and the marks between its digits, apart from commas that
+    separate thousands. A symbol outside ASCII, such as an emoji, is a word of its own.
+    """
     import regex
 
-    words = _words(regex.sub(r"[\p{P}\p{S}]", "", text))
-    return [word for word in words if word not in ("a", "an", "the")]
+    from runner.scoring.number_reader import DASH_AS_SIGN
+
+    text = text.lower().replace("−", "-").replace("–", "-").replace("\ufe0f", "")
+    text = regex.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text)
+    in_number = rf"{DASH_AS_SIGN}(?=\$?\.?\d)|(?<=\d)[.,:/^-](?=\d)|(?<![\w.])\.(?=\d)"
+    text = regex.sub(rf"(?V1)({in_number})|[\p{{P}}[\p{{S}}&&\p{{ASCII}}]]", r"\1", text)
+    return regex.findall(rf"(?V1)[{_UNSPACED}]|(?:{_LETTER}|[.,:/^-])+|(?=\p{{S}})\X", text)
 
 
 def token_f1(answer: str, reference: str) -> float:
-    """Returns SQuAD's F1 of the shared words, ignoring case, punctuation and English articles."""
-    answer_words = _squad_words(answer)
-    reference_words = _squad_words(reference)
-    if answer_words == reference_words:
-        return 1.0
-    shared = (Counter(answer_words) & Counter(reference_words)).total()
-    return _f1(shared, answer_words, reference_words)
+    """Returns SQuAD's F1 of the shared words, ignoring case, punctuation and English articles.
+
+    If that leaves neither text a word, as with `A` or `>`, what was ignored must be equal.
+    """
+    all_words = _squad_words(answer), _squad_words(reference)
+    if not any(all_words):
+        return float(answer.split() == reference.split())
+    ours, theirs = ([word for word in words if word not in _ARTICLES] for words in all_words)
+    if not (ours or theirs):
+        return float(all_words[0] == all_words[1])
+    return _f1((Counter(ours) & Counter(theirs)).total(), ours, theirs)
 
 
 def rouge_l(answer: str, reference: str) -> float:
@@ -77,19 +83,13 @@ def chrf(answer: str, reference: str) -> float:
     return sentence_chrf(answer, [reference]).score
 
 
-def _last_number(text: str) -> Fraction | None:
-    numbers = _NUMBER.findall(text)
-    if not numbers:
-        return None
-    minus, digits, divisor = numbers[-1]
-    value = Fraction(digits.replace(",", "")) / int(divisor or 1)
-    return -value if minus else value
+def number_match(
+    answer: str, reference: str, tolerance: float = 0.0, decimal_comma: bool = False
+) -> float:
+    """Returns 1 if the answer and the reference give the same number as their result, else 0."""
+    from runner.scoring.final_number import have_same_result
 
-
-def number_match(answer: str, reference: str) -> float:
-    """Returns 1 if the last numbers in the answer and in the reference are equal, and else 0."""
-    expected = _last_number(reference)
-    return float(expected is not None and _last_number(answer) == expected)
+    return float(have_same_result(answer, reference, tolerance, decimal_comma))
 
 
 def valid_json(answer: str, reference: str) -> float:

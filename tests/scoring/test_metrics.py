@@ -1,5 +1,9 @@
 """Each metric against its usual implementation."""
 
+import re
+import string
+from collections import Counter
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -46,6 +50,18 @@ def test_rouge_l_is_rouge_scores_on_ascii(rouge, answer, reference):
     )
 
 
+def squad_words(text):
+    text = "".join(each for each in text.lower() if each not in string.punctuation)
+    return Counter(re.sub(r"\b(a|an|the)\b", " ", text).split())
+
+
+@given(*[st.text("abnAB _,.'-$+\n", max_size=30).map(lambda text: text + " 7")] * 2)
+def test_token_f1_is_squads_on_ascii_words(answer, reference):
+    ours, theirs = squad_words(answer), squad_words(reference)
+    expected = 2 * (ours & theirs).total() / (ours + theirs).total()
+    assert of("token_f1", answer, reference) == pytest.approx(expected)
+
+
 @pytest.mark.parametrize(
     ("name", "answer", "reference", "expected"),
     [
@@ -55,6 +71,23 @@ def test_rouge_l_is_rouge_scores_on_ascii(rouge, answer, reference):
         ("token_f1", "don't", "dont", 1),
         ("token_f1", "", "fox", 0),
         ("token_f1", "北京大学", "北京", 2 / 3),
+        ("token_f1", "3.5 kg", "35 kg", 0.5),
+        ("token_f1", "-7", "7", 0),
+        ("token_f1", "−7", "-7.", 1),
+        ("token_f1", "-$7", "$7", 0),
+        ("token_f1", "气温-7", "气温7", 2 / 3),
+        ("token_f1", ".5", "5", 0),
+        ("token_f1", "1/2", "12", 0),
+        ("token_f1", "10-14", "1014", 0),
+        ("token_f1", "$1,000.", "1000", 1),
+        ("token_f1", "covid-19", "COVID19", 1),
+        ("token_f1", "✅", "❌", 0),
+        ("token_f1", "good ❤️", "good❤", 1),
+        ("token_f1", "good 👍🏽", "good 👎🏽", 0.5),
+        ("token_f1", ">", "<", 0),
+        ("token_f1", ">", ">", 1),
+        ("token_f1", "", "A", 0),
+        ("token_f1", "a.", "A", 1),
         ("rouge_l", "кот спит дома", "кот дома", 0.8),
         ("rouge_l", "नमस्ते दुनिया", "नमस्ते", 2 / 3),
         ("chrf", "the fox", "the fox", 100),
