@@ -19,7 +19,7 @@ _CLAUSE_END = re.compile(r"[,;]\s|、|\b(?:because|since|as|which)\b")
 _REMARK = re.compile(r"\((?=[^()]*(?<![\\a-z])[^\W\d_]{2})[^()]*\)")
 _RANGE_JOINER = re.compile(r"[-~〜:至到/]| to ")
 # A lone letter that touches the number, as in `2x`, is a variable unless it is a common unit.
-_UNIT = re.compile(r"(?![a-fi-kn-rt-z]\b)(?:[^\W\d]|[ .$€£¥°/*]|\^\{?-?\d\}?)*")
+_UNIT = re.compile(r"(?![a-fi-kn-rt-z]\b)(?:[^\W\d]|[ .$€£¥°/*~]|-(?=[a-z]{2})|\^\{?-?\d\}?)*")
 _ROUNDING = 1e-12
 
 
@@ -37,11 +37,16 @@ def _last_box(text: str) -> str | None:
     return None
 
 
+def _form_a_range(text: str, first: Number, second: Number) -> bool:
+    is_change = text.endswith("from ", 0, first.start)  # "It rose from 3 to 5" has the result 5.
+    return not is_change and bool(_RANGE_JOINER.fullmatch(text, first.end, second.start))
+
+
 def _results_in(text: str, decimal_comma: bool) -> list[list[Number]]:
     """Returns the text's numbers. Those that form a range or a time, as `10-14` does, are one."""
     results: list[list[Number]] = []
     for number in numbers_in(text, decimal_comma):
-        if results and _RANGE_JOINER.fullmatch(text, results[-1][-1].end, number.start):
+        if results and _form_a_range(text, results[-1][-1], number):
             results[-1].append(number)
         else:
             results.append([number])
@@ -70,6 +75,8 @@ def _without_remarks(text: str) -> str:
 def _boxed_result(box: str, decimal_comma: bool) -> list[Number]:
     """Returns the number that fills a box, apart from its unit. A formula or a list gives none."""
     box = box.rpartition("=")[2].strip()
+    if bracketed := re.fullmatch(r"\(([^(),]*)\)|\{([^{},]*)\}", box):
+        box = (bracketed[1] or bracketed[2] or "").strip()
     results = _results_in(box, decimal_comma)
     if len(results) != 1:
         return []
