@@ -8,9 +8,10 @@ from typing import Any
 
 import runner.system.preload  # noqa: F401
 from runner.config.schema import Hardware
+from runner.data.scan import trained_by
 from runner.export.rebuild import make_loadable, merge
 from runner.model.loader import hardware_for
-from runner.runs.summary import Lineage, RowScores
+from runner.runs.summary import Lineage, RowScores, Summary
 from runner.scoring.comparison import (
     Comparison,
     Measurement,
@@ -21,10 +22,11 @@ from runner.scoring.comparison import (
     truncation_limit,
 )
 from runner.scoring.eval_request import EvalRequest
-from runner.scoring.finished_runs import Scored, ScoringJob
+from runner.scoring.finished_runs import Scored, ScoringJob, answer_records
 from runner.scoring.held_out_set import HeldOutSet
-from runner.scoring.intervals import Intervals, has_score, score, scores_of
+from runner.scoring.intervals import Intervals, has_score, score, scores_of, set_intervals
 from runner.scoring.metrics import LOSS, Metric, metric_named
+from runner.scoring.sets import trained_rows_in
 
 
 @dataclass
@@ -209,3 +211,29 @@ def evaluate(
             result.compare_with(other)
         first = first or result
         yield result, others
+
+
+def score_for_report(case: EvalRequest) -> tuple[Summary, RowScores, list[dict[str, Any]]]:
+    """Scores a run and its base, and returns what the run would store if it held out these rows.
+
+    That is its summary, its row scores and its answers. Nothing is saved.
+    """
+    run, recipe, main = case.run, case.recipe, case.sets[0]
+    wants_predictions = main.is_main and main.has_answers
+    *bases, trained = (result.scored for result, _ in evaluate([case], wants_predictions))
+    base = bases[0] if bases else Scored()
+    stored = RowScores(rows=trained.rows, initial_rows=base.rows)
+    for held_out in case.sets:
+        held_out.describe_in(stored)
+    trained_hashes = trained_by(run)
+    overlap = {held_out.name: trained_rows_in(held_out, trained_hashes) for held_out in case.sets}
+    summary = run.summary.model_copy(
+        update={
+            "scores": scores_of(trained.rows, recipe.scorers),
+            "initial_scores": scores_of(base.rows, recipe.scorers),
+            "eval_examples": trained.examples,
+            "overlap": {name: rows for name, rows in overlap.items() if rows},
+        }
+    )
+    set_intervals(summary, stored, recipe.scorers)
+    return summary, stored, answer_records(trained, base, recipe.private)

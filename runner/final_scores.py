@@ -9,7 +9,6 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from runner.config.private import hide
 from runner.config.saved import RECIPE
 from runner.config.schema import Recipe
 from runner.config.scores import FORECAST_ERROR, LOG_PROB_METRICS, name_of
@@ -76,7 +75,7 @@ def _score(run: Run, recipe: Recipe) -> tuple[Rows, Rows, list[dict[str, Any]]]:
         return {}, {}, []
     import_quietly("runner.scoring.finished_runs")
     from runner.model.loaded_base import LoadedBase
-    from runner.scoring.finished_runs import Scored, ScoringJob
+    from runner.scoring.finished_runs import Scored, ScoringJob, answer_records
     from runner.scoring.sets import held_out_sets
 
     stored = run.row_scores
@@ -100,18 +99,7 @@ def _score(run: Run, recipe: Recipe) -> tuple[Rows, Rows, list[dict[str, Any]]]:
         code_digests("objective.rewards", recipe.rewards, cache_of(recipe)),
     ]
     base = LoadedBase.remembered(inputs, job.score, True) if recipe.model.source else Scored()
-    answers = [
-        {
-            "row": place,
-            "source": hide(recipe.private, prediction.source),
-            "prompt": prediction.prompt,
-            "reference": prediction.reference,
-            "prediction": prediction.answer,
-            "base_prediction": base.by_place[place].answer if base.by_place else None,
-        }
-        for place, prediction in result.by_place.items()
-    ]
-    return result.rows, base.rows, answers
+    return result.rows, base.rows, answer_records(result, base, recipe.private)
 
 
 def _losses(scores: dict[str, Any]) -> dict[str, Any]:

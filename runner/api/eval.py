@@ -1,7 +1,8 @@
 """`evaluate`: scoring finished runs and their base models on any data."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -160,6 +161,20 @@ def _score(requests: list[EvalRequest], wants_predictions: bool, out: Path | Non
     return _evaluation_of(compared)
 
 
+@contextmanager
+def scoring_overrides(
+    overrides: Overrides, rows: Rows | None, metrics: Sequence[Any] | None = None
+) -> Iterator[list[str]]:
+    """Yields the overrides for a run's rows and metrics. Rows in memory get a temporary file."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings: dict[str, Any] = {}
+        if metrics is not None:
+            settings["metrics"] = metrics
+        if rows is not None:
+            settings["data.eval"] = save_rows("data", rows, Path(folder))
+        yield [*as_override_arguments(overrides), *as_override_arguments(settings)]
+
+
 @api_function
 def evaluate(
     run: RunReference | Sequence[RunReference],
@@ -187,13 +202,7 @@ def evaluate(
     if not runs:
         raise UserError("evaluate needs at least one run.")
     wants_predictions = predictions or bool(out)
-    with tempfile.TemporaryDirectory() as folder:
-        settings: dict[str, Any] = {}
-        if metrics is not None:
-            settings["metrics"] = metrics
-        if rows is not None:
-            settings["data.eval"] = save_rows("data", rows, Path(folder))
-        lines = [*as_override_arguments(overrides), *as_override_arguments(settings)]
+    with scoring_overrides(overrides, rows, metrics) as lines:
         requests = [
             eval_request_for(opened, lines, exact_match, wants_predictions)
             for opened in dict.fromkeys(runs)

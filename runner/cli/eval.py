@@ -1,19 +1,11 @@
 """The `eval` command, which scores runs and their base models on any data."""
 
-import os
-import re
 from pathlib import Path
 
 from runner import api
 from runner.cli.output import print_json, print_prose
 from runner.cli.parsing import Parser
-from runner.errors import UserError
 from runner.report.result_text import evaluation_text
-
-
-def _is_override(word: str) -> bool:
-    """Returns whether a positional argument is an override. An existing path never is one."""
-    return bool(re.match(r"[+~]*[\w.-]+=|~", word)) and not os.path.exists(word)
 
 
 def command(arguments: list[str]) -> None:
@@ -24,14 +16,9 @@ def command(arguments: list[str]) -> None:
     )
     add = parser.add_argument
     add("--exact-match", action="store_true", help="add exact_match to the metrics")
-    add("--out", type=Path, metavar="FILE", help="write each row with the run's `prediction`")
+    add("--out", type=Path, metavar="FILE", help="write each row with its `prediction` and scores")
     options = parser.read(arguments)
-    overrides = [word for word in options.runs if _is_override(word)]
-    runs = [word for word in options.runs if word not in overrides]
-    if file := next(filter(os.path.isfile, runs), None):
-        raise UserError(f"{file} is a file. To score runs on it, type data.eval={file}.")
-    if not runs:
-        parser.error("name at least one RUN")
+    runs, overrides = parser.runs_and_overrides(options.runs)
 
     evaluation = api.evaluate(
         runs,

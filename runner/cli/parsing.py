@@ -1,6 +1,7 @@
 """The list of commands, and a parser for the arguments that several of them take."""
 
 import argparse
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +30,7 @@ COMMANDS = {
 }
 RECIPE_COMMANDS = ("check", "preview", "init")
 """The commands that take a recipe and overrides of it, as training does."""
+_OVERRIDE = re.compile(r"[+~]*[\w.-]+=|~")
 
 
 class Parser(argparse.ArgumentParser):
@@ -93,6 +95,16 @@ class Parser(argparse.ArgumentParser):
         if "--output-dir" in self._option_string_actions:
             arguments = [re.sub("^output_dir=", "--output-dir=", word) for word in arguments]
         return _with_primary_config(self.parse_intermixed_args(arguments))
+
+    def runs_and_overrides(self, words: list[str]) -> tuple[list[str], list[str]]:
+        """Splits positional arguments into runs and overrides. An existing path is no override."""
+        overrides = [word for word in words if _OVERRIDE.match(word) and not os.path.exists(word)]
+        runs = [word for word in words if word not in overrides]
+        if file := next(filter(os.path.isfile, runs), None):
+            raise UserError(f"{file} is a file. To score runs on it, type data.eval={file}.")
+        if not runs:
+            self.error("name at least one RUN")
+        return runs, overrides
 
     def read_known(self, arguments: list[str]) -> argparse.Namespace:
         """Parses the arguments, and skips the flags that this parser does not have."""

@@ -11,19 +11,23 @@ from runner.system.console import log, printable
 
 
 def command(arguments: list[str]) -> None:
-    parser = Parser("report").takes_output_dir()
+    parser = Parser("report").takes_output_dir().takes_trust()
+    parser.usage = "%(prog)s RUN... [data.eval=FILE] [metrics=[NAME,...]] [options]"
     add = parser.add_argument
     add("runs", nargs="+", metavar="RUN", help="runs or one sweep, by folder or prefix of the id")
     add("--out", type=Path, help="the page to write (one in reports/ beside the runs)")
     add("--metric", default="auto", help="the score to rank by (a sweep's own, or the loss)")
     add("--table", choices=TABLE_FORMATS, help="print each metric's mean and standard deviation")
     options = parser.read(arguments)
+    runs, overrides = parser.runs_and_overrides(options.runs)
     report = api.report(
-        options.runs,
+        runs,
+        overrides,
         out=options.out,
         metric=options.metric,
         table=options.table,
         output_dir=options.output_dir,
+        trust_code=options.trust_code,
     )
     if options.json:
         print_json(report.as_json())

@@ -5,10 +5,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from runner.config.scores import LOG_PROB_METRICS, ScoreName
+from runner.config.schema import Recipe
+from runner.config.scores import JSON_F1, LOG_PROB_METRICS, ScoreName, name_of
 from runner.errors import RunnerError
 from runner.runs.folder import PREDICTIONS, Run
-from runner.runs.summary import Rows
+from runner.runs.summary import Rows, RowScores
 from runner.scoring import sets
 from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.intervals import row_scores
@@ -18,6 +19,21 @@ WORST_ROWS = 25
 MOST_PAIRS = 15
 _MOST_LABELS_IN_A_MATRIX = 12
 Answers = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class ScoredRows:
+    """The scores and answers of a run and its base on one set of rows, which a page shows."""
+
+    recipe: Recipe
+    """The run's recipe, with the data and the metrics that were scored."""
+    row_scores: RowScores
+    answers: Answers
+    """The generated answers as `predictions.json` stores them. It is empty if there are none."""
+
+    @classmethod
+    def stored_in(cls, run: Run) -> "ScoredRows":
+        return cls(run.recipe, run.row_scores, run.read(PREDICTIONS) or [])
 
 
 @dataclass(frozen=True)
@@ -53,29 +69,30 @@ class Confusions:
         return [(pair, times) for pair, times in self.counts.most_common() if pair[0] != pair[1]]
 
 
-def confusions(run: Run) -> Confusions | None:
-    """Returns the confusion matrix of the run's stored answers, or None if they are not labels."""
-    counts = Counter((row["reference"], row["prediction"]) for row in run.read(PREDICTIONS) or [])
+def confusions(scored: ScoredRows) -> Confusions | None:
+    """Returns the confusion matrix of the answers, or None if they are not labels."""
+    counts = Counter((row["reference"], row["prediction"]) for row in scored.answers)
     labels = {reference for reference, _ in counts}
     if not labels - {""}:
         return None
-    recipe = run.recipe
+    recipe = scored.recipe
     if recipe.data.choices:
         return Confusions(counts, sorted(labels | {predicted for _, predicted in counts}))
-    references_repeat = len(labels) <= counts.total() / 3
+    has_fields = JSON_F1 in map(name_of, recipe.scorers)
+    references_repeat = len(labels) <= counts.total() / 3 and not has_fields
     if "macro_f1" in recipe.metrics or references_repeat:
         return Confusions(counts, sorted(labels))
     return None
 
 
-def _rows_from_data_files(run: Run) -> Answers:
-    """Reads the run's held-out rows again. Returns none if its data is gone or has changed."""
+def _rows_from_data_files(scored: ScoredRows) -> Answers:
+    """Reads the scored rows again. Returns none if their data is gone or has changed."""
     try:
-        scan = sets.main_scan(run.recipe)
+        scan = sets.main_scan(scored.recipe)
         if not scan:
             return []
         held_out = HeldOutSet("", scan)
-        if held_out.digest != run.row_scores.sets.get(""):
+        if held_out.digest != scored.row_scores.sets.get(""):
             return []
         rows = [(row.source, row.text, row.messages) for row in held_out.rows()]
     except RunnerError:
@@ -100,30 +117,34 @@ def _add_row_scores(answers: Answers, metric: Metric, rows: Rows, prefix: str) -
     scores = row_scores(metric, rows[metric.name]).tolist() if metric.name in rows else None
     for index, answer in enumerate(answers):
         answer[f"{prefix}loss"] = None if losses is None else losses[answer["row"]]
-        answer[f"{prefix}score"] = None if scores is None else scores[index]
+        score = None if scores is None else scores[answer["row"] if metric is LOSS else index]
+        # A row of weight 0, such as one that a reward does not apply to, has NaN.
+        answer[f"{prefix}score"] = None if score is None or math.isnan(score) else score
 
 
-def worst_rows(run: Run) -> tuple[Metric, Answers]:
+def worst_rows(scored: ScoredRows) -> tuple[Metric, Answers]:
     """Returns the run's worst held-out rows, and the metric that they were chosen by.
 
     That metric is the run's first one on generated answers, with ties going to the higher loss, or
     the loss if the run has no stored answers. Each row has the `score` and `loss` of the run and of
     its base model.
     """
-    stored = run.row_scores
-    answers = run.read(PREDICTIONS)
+    stored = scored.row_scores
+    answers = list(map(dict, scored.answers))
     task_scores = [
         name
         for name in stored.rows
         if name not in LOG_PROB_METRICS and not ScoreName.parse(name).held_out_set
     ]
-    metric = metric_named(task_scores[0], run.recipe.scorers) if task_scores and answers else LOSS
+    metric = (
+        metric_named(task_scores[0], scored.recipe.scorers) if task_scores and answers else LOSS
+    )
     if metric.name not in stored.rows:
         return LOSS, []
-    answers = answers or _rows_from_data_files(run)
+    answers = answers or _rows_from_data_files(scored)
     _add_row_scores(answers, metric, stored.rows, "")
     _add_row_scores(answers, metric, stored.initial_rows, "base_")
-    answers = [row for row in answers if not math.isnan(row["score"])]
+    answers = [row for row in answers if row["score"] is not None]
     compares_with_reference = metric is not LOSS and metric.kind not in (
         None,
         "valid_json",
@@ -131,6 +152,8 @@ def worst_rows(run: Run) -> tuple[Metric, Answers]:
     )
     if compares_with_reference:
         answers = [row for row in answers if row["prediction"] != row["reference"]]
+        if metric.kind != "chrf":  # Another spelling of the right answer is no mistake.
+            answers = [row for row in answers if row["score"] < 1]
 
     def worst_first(row: dict[str, Any]) -> tuple[float, float]:
         loss = row["loss"] or 0

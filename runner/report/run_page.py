@@ -5,19 +5,23 @@ from pathlib import PurePath
 from typing import Any
 
 from runner.config.private import hide
+from runner.config.schema import Recipe
+from runner.config.scores import JSON_F1
 from runner.report import charts, mistakes
+from runner.report.field_table import MOST_FIELDS, FieldTable, field_table
 from runner.report.page import latest_samples, render
 from runner.runs.folder import Run
+from runner.runs.summary import Summary
 from runner.scoring.comparison import Measurement, Obstacle, compare
-from runner.scoring.metrics import interval_cell, metric_named
+from runner.scoring.metrics import interval_cell, metric_named, metrics_of
 from runner.sweeps.ranking import Ranking
+from runner.sweeps.trial_results import Trial
 
 
-def _score_rows(run: Run) -> Iterator[dict[str, Any]]:
+def _score_rows(summary: Summary, scored: mistakes.ScoredRows) -> Iterator[dict[str, Any]]:
     """Yields each score before and after training, and whether the change is significant."""
-    summary = run.summary
-    stored = run.row_scores
-    scorers = run.recipe.scorers
+    stored = scored.row_scores
+    scorers = scored.recipe.scorers
     for name, after in summary.scores.items():
         metric = metric_named(name, scorers)
         before = summary.initial_scores.get(name)
@@ -35,10 +39,7 @@ def _score_rows(run: Run) -> Iterator[dict[str, Any]]:
         yield {"metric": metric, "sides": sides, "change": change}
 
 
-def run_page(run: Run, ranking: Ranking) -> str:
-    """Returns the HTML report on a single run. `ranking` must hold that run and no other."""
-    (trial,) = ranking.trials
-    recipe = run.recipe
+def _curves(recipe: Recipe, ranking: Ranking) -> list[Any]:
     with charts.chart_style():
         if recipe.rewards:
             plots = [charts.loss_curves(ranking, "train_reward", "training reward")]
@@ -46,7 +47,39 @@ def run_page(run: Run, ranking: Ranking) -> str:
             plots = [charts.loss_curves(ranking, "loss", "training loss")]
         for name in dict.fromkeys([recipe.objective.scores[0], recipe.best_by]):
             plots.append(charts.loss_curves(ranking, name, metric_named(name).title))
-    worst_by, worst = mistakes.worst_rows(run)
+    return [plot for plot in plots if plot]
+
+
+def run_page(run: Run, ranking: Ranking) -> str:
+    """Returns the HTML report on a single run. `ranking` must hold that run and no other."""
+    (trial,) = ranking.trials
+    return _page(
+        trial,
+        mistakes.ScoredRows.stored_in(run),
+        plots=_curves(run.recipe, ranking),
+        samples=latest_samples(trial),
+        scored_on=None,
+    )
+
+
+def page_on_other_rows(trial: Trial, scored: mistakes.ScoredRows) -> str:
+    """Returns the report on a run that was just scored anew. `trial.summary` has those scores."""
+    sources = scored.recipe.data.eval or []
+    names = [PurePath(hide(scored.recipe.private, source.path)).name for source in sources]
+    scored_on = ", ".join(names) or "its held-out rows"
+    return _page(trial, scored, plots=[], samples=None, scored_on=scored_on)
+
+
+def _fields(scored: mistakes.ScoredRows) -> FieldTable | None:
+    for metric in metrics_of(scored.recipe.scorers):
+        if metric.kind == JSON_F1 and scored.answers:
+            return field_table(metric, scored.answers)
+    return None
+
+
+def _page(trial: Trial, scored: mistakes.ScoredRows, **values: Any) -> str:
+    recipe = scored.recipe
+    worst_by, worst = mistakes.worst_rows(scored)
 
     def file_name(path: str) -> str:
         return PurePath(hide(recipe.private, path)).name
@@ -60,15 +93,16 @@ def run_page(run: Run, ranking: Ranking) -> str:
     return render(
         "run.html",
         [trial],
-        title=f"{trial.summary.name}: {run.id}",
+        title=f"{trial.summary.name}: {trial.summary.id}",
         summary=trial.summary,
         base=base,
-        scores=list(_score_rows(run)),
-        plots=[plot for plot in plots if plot],
-        confusions=mistakes.confusions(run),
+        scores=list(_score_rows(trial.summary, scored)),
+        fields=_fields(scored),
+        most_fields=MOST_FIELDS,
+        confusions=mistakes.confusions(scored),
         most_pairs=mistakes.MOST_PAIRS,
         worst_by=worst_by,
         worst=[row | {"source": file_name(row["source"])} for row in worst],
         has_metrics=bool(recipe.scorers),
-        samples=latest_samples(trial),
+        **values,
     )

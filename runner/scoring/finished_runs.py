@@ -1,10 +1,12 @@
 """Loads a finished run's model or its base, and has a `Scorer` score it on each held-out set."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from safetensors.torch import load_file
 
+from runner.config.private import hide
 from runner.config.schema import Hardware, Recipe
 from runner.data.templates import set_template
 from runner.engine.weights import set_weights
@@ -42,6 +44,21 @@ class Scored:
     """The answers in `predictions`, keyed by each row's index in the stored per-row scores."""
     calibration: BandCalibration | None = None
     """The calibration of the forecast band, if the rows that the run held out were forecast."""
+
+
+def answer_records(trained: Scored, base: Scored, private: list[str]) -> list[dict[str, Any]]:
+    """Returns the answers of a run and of its base as `predictions.json` stores them."""
+    return [
+        {
+            "row": place,
+            "source": hide(private, prediction.source),
+            "prompt": prediction.prompt,
+            "reference": prediction.reference,
+            "prediction": prediction.answer,
+            "base_prediction": base.by_place[place].answer if base.by_place else None,
+        }
+        for place, prediction in trained.by_place.items()
+    ]
 
 
 def load_reference(run: Run, hardware: Hardware) -> LoadedModel:

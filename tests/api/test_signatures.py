@@ -55,7 +55,10 @@ FUNCTIONS = {
     "recipe_keys": (""),
     "recipe_schema": (""),
     "recipes": ("*, config_dir=None"),
-    "report": ("run, *, out=None, metric='auto', table=None, output_dir='outputs'"),
+    "report": (
+        "run, overrides=(), *, data=None, out=None, metric='auto', table=None, "
+        "output_dir='outputs', trust_code=False"
+    ),
     "rm": ("run, *, dry_run=False, output_dir='outputs'"),
     "run": (
         "recipe=None, overrides=(), *, data=None, eval_data=None, fresh=False, trust_code=False, "
