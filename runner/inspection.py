@@ -92,6 +92,8 @@ class Check:
     metrics: list[str]
     choices: list[str]
     """The answers that generation is restricted to. The list is empty if any answer is allowed."""
+    schema: dict[str, Any] | None
+    """The JSON Schema that answers follow, which `data.schema` gives or infers."""
     also_eval: dict[str, CheckedSet]
     steps: int
     epochs: float
@@ -248,6 +250,7 @@ def check(recipe: Recipe, config_dir: Path | None) -> Check:
         },
         metrics=list(map(name_of, plan.recipe.scorers)),
         choices=sets.choices_of(plan.recipe),
+        schema=plan.scan.schema.content if plan.scan.schema else None,
         also_eval=_further_sets(plan),
         steps=plan.batches.steps,
         epochs=plan.batches.steps / plan.batches.steps_per_epoch,

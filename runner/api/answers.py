@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.api.calls import RunReference, api_function, open_for_loading
-from runner.api.generation import GenerationOptions, allowed_answers, prompts_for, sampling_for
+from runner.api.generation import GenerationOptions, generator_factory, prompts_for, sampling_for
 from runner.data.files.writer import check_destination, write_rows
 from runner.data.rows.prompts import PromptRow
 from runner.data.rows.row import Prompt
@@ -80,17 +80,17 @@ class _Models:
         make_loadable(run)
         self.run = run
         self.options = options or GenerationOptions()
-        self._choices = allowed_answers(run, self.options)
+        self._generator_for = generator_factory(run, self.options)
 
     def conversation(self, with_base: bool) -> "Conversation":
         """Loads the base model or the trained one, and returns a new conversation with it."""
         sampling = sampling_for(self.options)
 
-        from runner.generation.generator import Conversation, Generator
+        from runner.generation.generator import Conversation
         from runner.model.loader import load_base, load_trained
 
         loaded = load_base(self.run) if with_base else load_trained(self.run)
-        generator = Generator(loaded, self._choices)
+        generator = self._generator_for(loaded)
         return Conversation(generator, sampling, self.options.system, self.options.tools)
 
     def replies(
@@ -102,14 +102,13 @@ class _Models:
         """
         sampling = sampling_for(self.options)
 
-        from runner.generation.generator import Generator
         from runner.model.loader import load_base, load_trained
 
         loaded = load_base(self.run) if with_base else load_trained(self.run)
         answer_cache = AnswerCache(
             "Base" if with_base else self.run.id, progress_folder, loaded.stamp
         )
-        yield from Generator(loaded, self._choices).answers(prompts, sampling, answer_cache)
+        yield from self._generator_for(loaded).answers(prompts, sampling, answer_cache)
 
 
 @api_function

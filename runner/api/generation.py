@@ -1,6 +1,7 @@
 """`generate`: a run's replies to prompts, and the options that steer them."""
 
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
@@ -15,11 +16,13 @@ from runner.errors import prefix_errors
 from runner.export.rebuild import make_loadable
 from runner.runs.folder import Run
 from runner.scoring.eval_request import training_columns
-from runner.scoring.sets import stored_choices
+from runner.scoring.sets import stored_choices, stored_schema
 
 if TYPE_CHECKING:
+    from runner.generation.generator import Generator
     from runner.generation.replies import Reply
     from runner.generation.sampling import Sampling
+    from runner.model.loader import LoadedModel
 
 _SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed")
 
@@ -44,7 +47,7 @@ class GenerationOptions:
     tools: Any = None
     """The tools to offer the model: a list of their JSON schemas, or the `Path` of such a list."""
     any_answer: bool = False
-    """Whether the model may give answers outside the run's `data.choices`."""
+    """Whether the model may give answers outside the run's `data.choices` or `data.schema`."""
     tool_file: Path | None = field(default=None, init=False)
     """The file that `tools` was read from, if any. No output may overwrite it."""
 
@@ -68,9 +71,22 @@ def sampling_for(options: GenerationOptions) -> "Sampling":
     return Sampling(**{name: value for name, value in values.items() if value is not None})
 
 
-def allowed_answers(run: Run, options: GenerationOptions) -> list[str]:
-    """Returns the run's `data.choices`, which restrict its answers, or [] if any is allowed."""
-    return [] if options.any_answer else stored_choices(run)
+def generator_factory(
+    run: Run, options: GenerationOptions
+) -> Callable[["LoadedModel"], "Generator"]:
+    """Returns a function that makes a generator which keeps to the run's choices or schema.
+
+    They are read at once, so that a problem with them is reported before a model loads.
+    """
+    choices = [] if options.any_answer else stored_choices(run)
+    schema = None if options.any_answer else stored_schema(run)
+
+    def generator_for(loaded: "LoadedModel") -> "Generator":
+        from runner.generation.generator import Generator
+
+        return Generator(loaded, choices, schema=schema)
+
+    return generator_for
 
 
 def prompts_for(run: Run, file: Path, column: str | None) -> list[PromptRow]:
@@ -86,14 +102,13 @@ def _replies_to(run: Run, rows: list[PromptRow], options: GenerationOptions) -> 
     """Returns one reply for each row. A row with an empty prompt gets an empty reply."""
     make_loadable(run)
     sampling = sampling_for(options)
-    choices = allowed_answers(run, options)
+    generator_for = generator_factory(run, options)
 
-    from runner.generation.generator import Generator
     from runner.generation.replies import Reply
     from runner.model.loader import load_trained
 
     prompts = [prompt.with_defaults(options.system, options.tools) for _, prompt in rows if prompt]
-    generator = Generator(load_trained(run), choices)
+    generator = generator_for(load_trained(run))
     replies = iter(list(generator.answers(prompts, sampling)))
     return [next(replies) if prompt else Reply("", "") for _, prompt in rows]
 

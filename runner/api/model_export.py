@@ -7,7 +7,7 @@ from typing import Any
 from runner.api.calls import RunReference, api_function, open_for_loading
 from runner.api.option_limits import UsageError
 from runner.export import gguf
-from runner.runs.folder import Run
+from runner.runs.folder import SCHEMA, Run
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Export:
     """The quantization type, or None if the weights keep the run's precision."""
     grammar: Path | None
     """The grammar file that restricts llama.cpp to the run's `data.choices`, if it has any."""
+    schema: Path | None = None
+    """The JSON Schema to give llama.cpp or Ollama, if the run has a `data.schema`."""
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -34,6 +36,7 @@ class Export:
             "bytes": self.bytes,
             "quantize": self.quantize,
             "grammar": str(self.grammar) if self.grammar else None,
+            "schema": str(self.schema) if self.schema else None,
         }
 
 
@@ -66,4 +69,5 @@ def export(
         bytes=weights.stat().st_size,
         quantize=quantize,
         grammar=grammar if grammar.exists() else None,
+        schema=folder / SCHEMA if opened.recipe.data.schema else None,
     )

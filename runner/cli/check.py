@@ -73,6 +73,9 @@ def _scoring_lines(check: "api.Check") -> Iterator[Line]:
         yield "Metrics", ", ".join(check.metrics)
     if check.choices:
         yield "Choices", f"{len(check.choices):,}: {join_names(check.choices)}"
+    if check.schema:
+        fields = join_names(list(check.schema.get("properties", [])))
+        yield "Schema", f"answers are restricted to JSON{fields and f' with the keys {fields}'}"
     for name, held_out in check.also_eval.items():
         scores = ", ".join([*held_out.losses[:1], *held_out.metrics])
         rows = f"{held_out.rows:,} rows, {held_out.overlap:,} also trained on"

@@ -18,6 +18,9 @@ def _suggest_serving(export: api.Export) -> None:
     if export.grammar:
         log.info("The grammar keeps llama.cpp to data.choices. Ollama may give other answers.")
         llama_cpp += ["--grammar-file", short_path(export.grammar)]
+    if export.schema:
+        log.info("To keep Ollama to data.schema, send schema.json as each request's `format`.")
+        llama_cpp += ["--json-schema-file", short_path(export.schema)]
     llama_cpp += ["--temp", "0"]
     ollama = ["ollama", "create", export.run.id, "-f", short_path(export.modelfile)]
     log.info(f"Next: {shlex.join(llama_cpp)}\n      {shlex.join(ollama)}")

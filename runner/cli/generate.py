@@ -20,7 +20,7 @@ def _read(arguments: list[str]) -> argparse.Namespace:
     add("--column", help="the field of --file that holds the prompt (as in training)")
     add("--out", type=Path, metavar="FILE", help="write the rows of --file with a `prediction`")
     add("--compare", action="store_true", help="show the base model's answer too")
-    add("--any-answer", action="store_true", help="do not keep to the run's data.choices")
+    add("--any-answer", action="store_true", help="do not keep to the run's choices or schema")
     add("--system", help="a system prompt, in place of the run's own")
     add("--tools", type=Path, metavar="FILE", help="a JSON list of tools to offer")
     for option, text in {

@@ -20,7 +20,11 @@ def is_inline(setting: str) -> bool:
 
 def schema_file(setting: str | None) -> Path | None:
     """Returns the file that a value of `data.schema` names, if it names one."""
-    return Path(setting) if setting and setting != AUTO and not is_inline(setting) else None
+    return (
+        Path(setting).expanduser()
+        if setting and setting != AUTO and not is_inline(setting)
+        else None
+    )
 
 
 def _with_repaired_patterns(value: Any, name: str = "") -> Any:

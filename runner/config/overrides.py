@@ -13,7 +13,7 @@ from hydra.errors import HydraException
 
 from runner.config.answer_schema import SCHEMA_KEY
 from runner.config.groups import MOST_TRIALS
-from runner.config.yaml_files import MAX_DEPTH, TOO_DEEP, require_within_limits
+from runner.config.yaml_files import MAX_DEPTH, TOO_DEEP, escape, require_within_limits
 from runner.errors import UserError
 
 
@@ -57,12 +57,13 @@ def parse_override(argument: str) -> Override:
         parser.parse_overrides([f"{key}=0"])
     except HydraException:
         raise UserError(f"{argument}: {key} is no key, such as train.epochs.") from None
+    if key.lstrip("+") == SCHEMA_KEY and re.match(r'\{\s*"', value):  # Hydra cannot parse JSON.
+        return parser.parse_overrides([f"{key}={quote(escape(value))}"])[0]
     as_text = f"{key}={quote(value)}"
-    # Hydra's grammar cannot parse JSON, most paths or nested interpolations, and would read `007`
-    # and some commit hashes as numbers.
+    # Hydra's grammar cannot parse most paths or nested interpolations, and would read `007` and
+    # some commit hashes as numbers.
     is_path = not re.fullmatch(r"[\w.-]*", value) and os.path.exists(value)
-    is_json = key.lstrip("+") == SCHEMA_KEY and re.match(r'\{\s*"', value)
-    if is_path or is_json or re.fullmatch(r"0\d+|[0-9a-f]{40}|\$\{[^{}]*\$\{.*\}", value):
+    if is_path or re.fullmatch(r"0\d+|[0-9a-f]{40}|\$\{[^{}]*\$\{.*\}", value):
         return parser.parse_overrides([as_text])[0]
     try:
         parsed = parser.parse_overrides([argument])[0]

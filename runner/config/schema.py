@@ -86,6 +86,7 @@ class Recipe(Section):
         return [
             *self._weight_conflicts(),
             *self._held_out_conflicts(),
+            *self._restriction_conflicts(),
             *self._objective_conflicts(),
             *self._unknown_scores(),
             *self._arguments_without_effect(),
@@ -129,6 +130,10 @@ class Recipe(Section):
             yield "train.keep_best", "needs held-out data"
         if self.train.patience:
             yield "train.patience", "needs held-out data"
+
+    def _restriction_conflicts(self) -> Iterator[Conflict]:
+        if self.data.schema and self.data.choices:
+            yield "data.schema", "data.choices restricts the answers too; set one of them to null"
 
     def _objective_conflicts(self) -> Iterator[Conflict]:
         """Yields the conflicts between the objective and the recipe's rewards, metrics and data."""

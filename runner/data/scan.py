@@ -4,8 +4,9 @@ This needs no tokenizer, and the result is cached by the content of the data fil
 """
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -17,14 +18,27 @@ from runner.config.schema import Data, Recipe
 from runner.config.sources import Source
 from runner.config.text import warn_of_guessed_encoding
 from runner.data import split, stages
-from runner.data.files.records import join_names
+from runner.data.files.records import BadRow, join_names
 from runner.data.row_hashes import Wordings, as_held_out, row_content, text_digest
 from runner.data.rows.row import Row
+from runner.data.schemas.json_schema import (
+    ALLOWS_REASONING,
+    ALLOWS_TOOL_CALLS,
+    AnswerSchema,
+    answer_schema,
+)
+from runner.data.schemas.training_answers import (
+    fault_of,
+    given_schema,
+    inferred_schema,
+    needed_keywords,
+)
 from runner.data.subsample import leave_out_beyond_max_rows
 from runner.data.survey import (
     HELD_OUT,
     LEFT_OUT,
     TRAINED,
+    BadRows,
     Survey,
     load_findings,
     local_files,
@@ -40,9 +54,10 @@ from runner.runs.pinning import pin_data
 from runner.system.console import count, printable, warn_once
 
 SCAN_VERSION = 10
-# These keys of `data` affect only tokenization, so they are left out of a scan's cache key.
+SCHEMA_VERSION = 1
+# These keys of `data` affect only later steps, so they are left out of a scan's cache key.
 _TOKEN_SETTINGS = ("template", "template_args", "system", "reasoning", "max_length", "blocks",
-                   "loss_on", "too_long")  # fmt: skip
+                   "loss_on", "too_long", "schema")  # fmt: skip
 # These only choose among the rows, so the files are not read again when they change.
 _SPLIT_SETTINGS = ("split_by", "max_held_out", "max_rows")
 
@@ -79,6 +94,11 @@ class Scan:
     """Warnings for the user about how the files were read and split."""
     first_unanswered: str
     """The location of the first row that has a prompt but no answer, or an empty string."""
+    schema: AnswerSchema | None = None
+    """The schema in whose spelling `rows` gives the answers.
+
+    A row's hashes are those of the row as it was read, so a schema moves no row across the split.
+    """
 
     @property
     def data(self) -> Data:
@@ -112,6 +132,8 @@ class Scan:
             for (number, row, _), held_out in zip(rows, self._is_held_out().tolist(), strict=True):
                 if not isinstance(row, Row):
                     raise changed
+                if self.schema:
+                    row = self.schema.respell_row(row, data.loss_on)
                 yield number, row, held_out
         except ValueError:
             raise changed from None
@@ -198,9 +220,16 @@ def _warn_of_left_out(source: Source) -> None:
         warn_once(f"{source.path}: {count(len(left_out), 'file')} left out: {reasons}.")
 
 
-def _write_scan(survey: Survey, data: Data, trained_before: np.ndarray, folder: Path) -> None:
-    """Splits and samples the rows, and writes the hashes and counts of those in use to `folder`."""
+def _write_scan(
+    survey: Survey, data: Data, trained_before: np.ndarray, dropped: np.ndarray, folder: Path
+) -> None:
+    """Splits and samples the rows, and writes the hashes and counts of those in use to `folder`.
+
+    Training rows whose content hash is among `dropped` are left out before the sample is taken.
+    """
     result = split.split_rows(survey, data, trained_before)
+    if len(dropped):
+        result.sides[(result.sides == TRAINED) & np.isin(survey["content"], dropped)] = LEFT_OUT
     training_rows = int((result.sides == TRAINED).sum())
     leave_out_beyond_max_rows(result.sides, survey, data)
     rows = np.flatnonzero(result.sides != LEFT_OUT)
@@ -238,14 +267,8 @@ def _read_trained_hashes(recipe: Recipe) -> np.ndarray:
     return scan_data(recipe).trained_hashes
 
 
-def scan_data(recipe: Recipe, is_scored_set: bool = False) -> Scan:
-    """Checks and splits the recipe's data, or loads that result from the cache.
-
-    No model is needed, so a bad row is found before any weights are downloaded, and before any
-    earlier recipe that makes this recipe's base model is trained. `is_scored_set` says that
-    `data.train` stands for a held-out set, whose rows need not have the `data.group_by` field.
-    """
-    recipe = pin_data(with_absolute_paths(recipe))
+def _scan_rows(recipe: Recipe, is_scored_set: bool, dropped: np.ndarray = stages.NOTHING) -> Scan:
+    """Reads, splits and samples the rows, without regard to `data.schema`."""
     data = recipe.data
     kind = recipe.objective.reads
     cache = cache_of(recipe)
@@ -260,10 +283,11 @@ def scan_data(recipe: Recipe, is_scored_set: bool = False) -> Scan:
         of_files = {k: v for k, v in settings.items() if k not in _SPLIT_SETTINGS}
         read_files = partial(write_survey, data, kind, needs_groups)
         survey = Survey(cache.folder("scan", [*key, of_files], read_files))
-        _write_scan(survey, data, trained_before, folder)
+        _write_scan(survey, data, trained_before, dropped, folder)
 
     stages_digest = hashlib.sha256(trained_before.data).hexdigest()
-    folder = cache.folder("scan", [*key, settings, stages_digest], write_scan)
+    dropped_digest = [hashlib.sha256(dropped.data).hexdigest()] if len(dropped) else []
+    folder = cache.folder("scan", [*key, settings, stages_digest, *dropped_digest], write_scan)
     findings, _ = load_findings(folder, data)
     # The user is told of a guessed encoding on every use, though a cached scan opens no file.
     for (_, file), encoding in zip(local_files(data), findings.pop("encodings"), strict=True):
@@ -272,6 +296,77 @@ def scan_data(recipe: Recipe, is_scored_set: bool = False) -> Scan:
         _warn_of_left_out(source)
     warn_of_split_accents(recipe)
     return Scan(recipe, is_scored_set, kind, folder, **findings)
+
+
+def _training_rows(scan: Scan) -> Iterator[Row]:
+    return (row for _, row, held_out in scan.rows() if not held_out)
+
+
+def _write_schema_check(scan: Scan, given: AnswerSchema | None, folder: Path) -> None:
+    """Checks the training answers, and writes the schema and the rows that break it to `folder`."""
+    data = scan.data
+    schema = given or inferred_schema(_training_rows(scan), data.loss_on)
+    bad = BadRows(data)
+    dropped = []
+    dropped_formats = Counter[str]()
+    keywords = set[str]()
+    is_any_row_left = False
+    for row in _training_rows(scan):
+        if scan.kind == "prompts":
+            # GRPO does not train a row's answer, and its samples are free to reason and call tools.
+            keywords.update(
+                [ALLOWS_REASONING, ALLOWS_TOOL_CALLS] if row.tools else [ALLOWS_REASONING]
+            )
+        elif fault := fault_of(row, schema, data.loss_on):
+            bad.add(BadRow(row.source, fault))
+            dropped.append(row_digest(row))
+            dropped_formats[row.format] += 1
+            continue
+        keywords.update(needed_keywords(row, data))
+        is_any_row_left = True
+    if not is_any_row_left:
+        raise UserError("\n  ".join(["No training row follows data.schema:", *bad.first]))
+    bad.stop_if_fatal()
+    np.array(dropped, np.uint64).tofile(folder / "dropped")
+    findings = {
+        "schema": schema.allowing(sorted(keywords)).text,
+        "formats": dropped_formats,
+        "first_bad_rows": bad.first,
+    }
+    save_findings(folder, data, findings)
+
+
+def _scan_with_schema(recipe: Recipe) -> Scan:
+    """Scans the data, and checks all training answers, whatever `data.max_rows` is."""
+    data = recipe.data
+    given = given_schema(data)
+    whole = _scan_rows(recipe.replace("data", max_rows=None), False)
+    key = [SCHEMA_VERSION, whole.folder.name, given and given.text, data.loss_on, data.reasoning]
+    folder = cache_of(recipe).folder("scan", key, partial(_write_schema_check, whole, given))
+    findings, _ = load_findings(folder, data)
+    dropped = np.fromfile(folder / "dropped", np.uint64)
+    scan = _scan_rows(recipe, False, dropped)
+    return replace(
+        scan,
+        schema=answer_schema(findings["schema"]),
+        formats=dict(Counter(scan.formats) - Counter(findings["formats"])),
+        bad_rows=scan.bad_rows + len(dropped),
+        first_bad_rows=[*scan.first_bad_rows, *findings["first_bad_rows"]],
+    )
+
+
+def scan_data(recipe: Recipe, is_scored_set: bool = False) -> Scan:
+    """Checks and splits the recipe's data, or loads that result from the cache.
+
+    No model is needed, so a bad row is found before any weights are downloaded, and before any
+    earlier recipe that makes this recipe's base model is trained. `is_scored_set` says that
+    `data.train` stands for a held-out set, whose rows need not have the `data.group_by` field.
+    Nor need its answers follow `data.schema`, which is left to the caller.
+    """
+    recipe = pin_data(with_absolute_paths(recipe))
+    if recipe.data.schema and not is_scored_set:
+        return _scan_with_schema(recipe)
+    return _scan_rows(recipe, is_scored_set)
 
 
 def trained_by(run: Run) -> np.ndarray:

@@ -24,6 +24,16 @@ from runner.system.console import count, log
 
 _SECRET_KEY = re.compile(r"(^|_)(token|secret|password|api_key)$")
 _SECRET_VALUE = re.compile(r"\b(hf_|sk-)[\w-]{16,}|(?<=://)[^/\s]+@")
+_SCHEMA_PART = """## Structured answers
+
+The model answers in JSON, and was trained and scored with the JSON Schema in `schema.json`. A
+server restricts its answers only if it is given that schema.
+
+| Server | How to give it the schema |
+| --- | --- |
+| vLLM | In each request, `response_format`: `{"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}` |
+| llama.cpp | On the command line, `--json-schema-file schema.json` |
+| Ollama | In each request, `format`: `SCHEMA` |"""  # noqa: E501
 
 
 def _without_secrets(value: Any) -> Any:
@@ -117,6 +127,7 @@ def _card(run: Run, summary: Summary, folder: Path) -> str:
         f"# {title}",
         f"{'An adapter' if is_adapter else 'A model'} from Recipe Runner's run {summary.id}: "
         f"{summary.steps:,} steps on {summary.train_examples:,} examples.",
+        *([_SCHEMA_PART] if recipe.data.schema else []),
         "## Scores",
         _scores_part(summary),
         "## Lineage",

@@ -8,9 +8,10 @@ from typing import Any
 from runner.errors import RunFailed
 from runner.export.llama_cpp import CONVERTER_TYPES, UNKNOWN_TOKENIZER, LlamaCpp
 from runner.export.rebuild import merge
+from runner.export.schema_file import save_schema
 from runner.runs import checksums, storage, trust
 from runner.runs.folder import Run, read_json
-from runner.scoring.sets import stored_choices
+from runner.scoring.sets import stored_choices, stored_schema
 from runner.system.console import log
 from runner.system.imports import import_quietly
 
@@ -144,8 +145,8 @@ def _is_outdated(folder: Path) -> bool:
 def export_gguf(run: Run, quantize: str | None = None, llama_cpp: str | None = None) -> Path:
     """Exports a finished run as GGUF, unless an undamaged export by this exporter version exists.
 
-    Returns the folder inside the run that holds the file, its Modelfile and any GBNF grammar that
-    restricts answers to the run's `data.choices`.
+    Returns the folder inside the run that holds the file, its Modelfile, any GBNF grammar that
+    restricts answers to the run's `data.choices`, and any `schema.json`.
     """
     run.require_finished()
     folder = storage.inside(run.path, f"gguf-{quantize}" if quantize else "gguf")
@@ -161,4 +162,5 @@ def export_gguf(run: Run, quantize: str | None = None, llama_cpp: str | None = N
         _replace(run, LlamaCpp.find(llama_cpp), kind, folder, outdated)
     # The grammar is written each time and has no checksum, as a finished run's choices can change.
     _write_grammar(stored_choices(run), folder / GRAMMAR)
+    save_schema(stored_schema(run), folder)
     return folder

@@ -18,6 +18,7 @@ from runner.config.schema import Recipe
 from runner.errors import RunFailed
 from runner.export import companion_files, trained, verification
 from runner.export.lazy_model import LazyModel
+from runner.export.schema_file import save_schema
 from runner.export.verification import Checksums, checksum, probe, tokenizer_traits
 from runner.model import base, embeddings, loader, runtime
 from runner.model.traits import embedding_and_head
@@ -25,6 +26,7 @@ from runner.runs import storage
 from runner.runs.checksums import seal, sealing
 from runner.runs.folder import Run, read_json
 from runner.runs.summary import Verification
+from runner.scoring.sets import stored_schema
 
 SHARD_BYTES = 64 << 20
 # The relative change in a layer's output that float32 rounding explains. A merge that loses the
@@ -248,6 +250,7 @@ def merge_adapter(run: Run) -> Verification:
     dtype = runtime.DTYPES[precision]
     tokenizer = loader.load_tokenizer(run.adapter_dir, recipe)
     with storage.atomic_folder(run.model_dir) as folder:
+        save_schema(stored_schema(run), folder)
         if getattr(base.load_config(recipe.model, None), "quantization_config", None):
             expected, actual = _merge_quantized(run, tokenizer, dtype, folder)
             seal(folder)

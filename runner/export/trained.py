@@ -12,6 +12,7 @@ from runner.config.schema import Recipe
 from runner.engine.weights import set_weights
 from runner.errors import RunFailed, UserError
 from runner.export import companion_files, verification
+from runner.export.schema_file import save_schema
 from runner.export.verification import Checksums, Traits, checksum, probe, tokenizer_traits
 from runner.model import base, runtime
 from runner.model.loader import attach_adapter, folder_settings, hardware_for, load_tokenizer
@@ -84,7 +85,9 @@ def export_trained(plan: RunPlan, model: CausalLM, run: Run) -> dict[str, Verifi
     tokenizer = plan.vocabulary.tokenizer
     adapted = recipe.adapter.kind != "none"
     target = run.adapter_dir if adapted else run.model_dir
+    save_schema(plan.scan.schema, run.path)
     with storage.atomic_folder(target) as folder:
+        save_schema(plan.scan.schema, folder)
         if adapted:
             # PEFT saves new tokens' rows but not their biases, unless it saves the whole layers.
             has_bias = getattr(model.get_output_embeddings(), "bias", None) is not None

@@ -13,16 +13,18 @@ from runner.data.encoder import Encoder
 from runner.data.files.records import MAX_ROW_BYTES, BadRow
 from runner.data.renderer import QUESTION, Unrenderable, assistant_turn
 from runner.data.rows.row import Message, Prompt, Row, Tools, exceeds_row_limit
+from runner.data.schemas.json_schema import AnswerSchema
 from runner.data.templates import text_start_ids
 from runner.errors import UserError
 from runner.generation.answer_cache import AnswerCache
 from runner.generation.decoder import Decoder
 from runner.generation.replies import Reply, ReplyReader
-from runner.generation.sampling import Sampling, SequenceState, sample_next_tokens
+from runner.generation.sampling import Mask, Sampling, SequenceState, sample_next_tokens
 from runner.model.base import context_length
 from runner.model.loader import LoadedModel
 from runner.model.tokenizer import stop_token_ids
 from runner.runs.cache import digest_value
+from runner.system.console import warn_once
 
 Show = Callable[[str], None]
 TEXT_TEMPERATURE = 0.8
@@ -34,15 +36,21 @@ _ROWS_AT_A_TIME = 1024
 class Generator:
     """Turns prompts into replies. If `choices` are given, every reply is one of them.
 
+    If a `schema` is given, the content of every reply that ends by itself is valid against it.
     Training and scoring pass `Engine.new_decoder()`. By default, this process alone generates.
     """
 
     def __init__(
-        self, loaded: LoadedModel, choices: Sequence[str] = (), decoder: Decoder | None = None
+        self,
+        loaded: LoadedModel,
+        choices: Sequence[str] = (),
+        decoder: Decoder | None = None,
+        schema: AnswerSchema | None = None,
     ) -> None:
         self.tokenizer = loaded.tokenizer
         self.chat = loaded.chat
         self.choices = choices if loaded.chat else ()
+        self.schema = schema if loaded.chat else None
         self.format = ChatFormat(loaded.tokenizer) if loaded.chat else None
         self._decoder = decoder or Decoder(loaded.model, loaded.hardware)
         self._context = context_length(loaded.model.config)
@@ -94,6 +102,14 @@ class Generator:
             found.setdefault(tuple(example.ids[slice(*example.trained[-1])]), choice)
         return found
 
+    @cached_property
+    def _mask(self) -> Mask | None:
+        if not self.schema:
+            return None
+        from runner.generation.schema_mask import SchemaMask
+
+        return SchemaMask(self.schema, self.tokenizer, self._stops)
+
     def _decode(self, prompt: list[int], written: list[int]) -> str:
         """Returns the generated text without its stop token.
 
@@ -134,7 +150,8 @@ class Generator:
         if sampling.temperature is None:
             sampling = replace(sampling, temperature=0 if self.chat else TEXT_TEMPERATURE)
         return self._decoder.run(
-            sequences, partial(sample_next_tokens, sampling=sampling, stops=self._stops)
+            sequences,
+            partial(sample_next_tokens, sampling=sampling, stops=self._stops, mask=self._mask),
         )
 
     def tokens(
@@ -146,6 +163,8 @@ class Generator:
         """
         samples = Counter[int]()
         job = [prompts, asdict(sampling), list(self._choice_of), self._stops]
+        if self.schema:
+            job.append(self.schema.text)
         with (answer_cache or AnswerCache()).open(job, len(prompts)) as answers:
             block_size = _ROWS_AT_A_TIME * self._decoder.ranks
             for start in range(0, len(prompts), block_size):
@@ -170,6 +189,15 @@ class Generator:
         stop = self.tokenizer.convert_ids_to_tokens(written[-1]) if self.ended(written) else ""
         return self._reader.read(self._text(prompt), text, stop or "")
 
+    def _reply_or_warn(self, prompt: Prompt, ids: list[int], written: list[int]) -> Reply:
+        """Returns the reply, and warns if it was cut off before it could satisfy the schema."""
+        if self.schema and not self.ended(written):
+            warn_once(
+                f"An answer was cut off after {len(written):,} tokens, so it may not be valid "
+                "against data.schema. Allow more with max_new_tokens."
+            )
+        return self.reply(prompt, ids, written)
+
     def ended(self, written: list[int]) -> bool:
         """Returns whether the answer ended with a stop token, rather than at the token limit."""
         return bool(self.choices) or written[-1] in self._stops
@@ -185,7 +213,7 @@ class Generator:
             except UserError as error:
                 raise UserError(f"{prompt.source}: {error}".removeprefix(": ")) from None
         written = self.tokens(encoded, sampling, answer_cache)
-        return (self.reply(*each) for each in zip(prompts, encoded, written, strict=True))
+        return (self._reply_or_warn(*each) for each in zip(prompts, encoded, written, strict=True))
 
     def answer(self, prompt: Prompt, sampling: Sampling, show: Show | None = None) -> Reply:
         """Returns the reply to one prompt, and streams its text to `show` while it is generated."""
@@ -204,7 +232,7 @@ class Generator:
                 opening + self._decode(sequence.prompt, ids).rstrip("\ufffd")
             )
         list(self._finish([sequence], sampling))
-        reply = self.reply(prompt, sequence.prompt, sequence.written)
+        reply = self._reply_or_warn(prompt, sequence.prompt, sequence.written)
         show_up_to(reply.text)
         return reply
 

@@ -68,8 +68,16 @@ class SequenceState:
             self.on_token(self.written)
 
 
+Mask = Callable[[list[SequenceState], Tensor], None]
+"""A function that sets the logits of the tokens that may not come next to minus infinity."""
+
+
 def sample_next_tokens(
-    sequences: list[SequenceState], logits: Tensor, sampling: Sampling, stops: Sequence[int]
+    sequences: list[SequenceState],
+    logits: Tensor,
+    sampling: Sampling,
+    stops: Sequence[int],
+    mask: Mask | None = None,
 ) -> None:
     """Picks the next token of each sequence from its row of `logits`, and appends it.
 
@@ -85,6 +93,8 @@ def sample_next_tokens(
             allowed_logits = row[allowed].nan_to_num(0)
             row.fill_(-torch.inf)
             row[allowed] = allowed_logits
+    if mask:
+        mask(sequences, logits)
     if sampling.temperature:
         tokens = _sample(sequences, logits / sampling.temperature, sampling)
     else:

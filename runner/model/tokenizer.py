@@ -146,7 +146,7 @@ def build_vocabulary(recipe: Recipe, scan: Scan, cache: Cache) -> Vocabulary:
     if scan.has_conversations:
         template = set_template(tokenizer, recipe.data)
         return Vocabulary(tokenizer, template, new_tokens, trained_tokens)
-    for key in ("system", "template_args", "choices"):
+    for key in ("system", "template_args", "choices", "schema"):
         if getattr(recipe.data, key):
             raise UserError(f"data.{key} is for conversations, and this data is plain text.")
     return Vocabulary(tokenizer, None, new_tokens, trained_tokens)

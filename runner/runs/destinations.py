@@ -18,12 +18,12 @@ from runner.runs.lineage import base_run, initial_run
 
 _RUN_FILES = (folder.SUMMARY, folder.IDENTITY, folder.METRICS, folder.ROW_SCORES,
               folder.PREDICTIONS, folder.CHOICES, folder.TRAINED_WINDOWS, RECIPE,
-              folder.LOG, folder.BAND_CALIBRATION, folder.TRAINED_ROWS)  # fmt: skip
+              folder.LOG, folder.BAND_CALIBRATION, folder.TRAINED_ROWS, folder.SCHEMA)  # fmt: skip
 _RUN_FOLDERS = re.compile(r"adapter|model|reference|checkpoints|gguf(-\w+)?|\.cache")
 
 
 def files_read_by(recipe: Recipe) -> Iterator[Path]:
-    """Yields the local paths that a recipe reads: data, template, schema, tokens, code and weights."""
+    """Yields the local paths that a recipe reads, such as its data, template, code and weights."""
     data = recipe.data
     model = recipe.model
     for source in chain(data.train, data.eval or [], *data.also_eval.values()):

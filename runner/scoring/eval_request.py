@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from runner.config.answer_schema import AUTO
 from runner.config.compose import compose, with_overrides
 from runner.config.objective_settings import Sft
 from runner.config.schema import Recipe
 from runner.config.scores import FORECAST_ERROR, name_of
 from runner.config.sources import Column, Source
 from runner.data.scan import Scan, trained_by
+from runner.data.schemas.json_schema import AnswerSchema
+from runner.data.schemas.training_answers import given_schema, needed_keywords
 from runner.errors import UserError
 from runner.runs import trust
 from runner.runs.cache import digest_value
@@ -192,7 +195,7 @@ def _recipe_for_rows(
 
 
 def _for_plain_text(recipe: Recipe, scan: Scan, keeps_metrics: bool) -> Recipe:
-    """Returns the recipe without the rewards, `metrics` and `data.choices` that need answers.
+    """Returns the recipe without the rewards, `metrics` and restrictions that need answers.
 
     Plain text has no questions and answers to apply them to. With `keeps_metrics`, the user has
     named the metrics on the command line, so only the rewards are dropped.
@@ -205,7 +208,26 @@ def _for_plain_text(recipe: Recipe, scan: Scan, keeps_metrics: bool) -> Recipe:
     if recipe.metrics and not forecasts:
         log.info("This data has no answers, so only its losses are scored.")
     recipe = recipe.replace(metrics=[FORECAST_ERROR] if forecasts else [])
-    return recipe.replace("data", choices=None)
+    return recipe.replace("data", choices=None, schema=None)
+
+
+def _schema_for(
+    run: Run, recipe: Recipe, scan: Scan | None, overridden: list[str]
+) -> AnswerSchema | None:
+    """Returns the schema to score a run with: its stored one, unless an override gives another.
+
+    The training answers need not follow another schema, as they are not scored. It lets the model
+    reason or call tools if the reference answers do.
+    """
+    data = recipe.data
+    if not data.schema:
+        return None
+    if "data.schema" not in overridden or data.schema == run.recipe.data.schema == AUTO:
+        return sets.stored_schema(run)
+    schema = given_schema(data) or sets.schema_of(recipe.replace("data", bad_rows="drop"))
+    assert schema
+    rows = HeldOutSet("", scan).rows() if scan else []
+    return schema.allowing(sorted({word for row in rows for word in needed_keywords(row, data)}))
 
 
 def eval_request_for(
@@ -241,10 +263,12 @@ def eval_request_for(
         recipe = recipe.replace(metrics=[*recipe.metrics, "exact_match"])
     if recipe.data.choices == run.recipe.data.choices == "auto":
         recipe = recipe.replace("data", choices=sets.stored_choices(run))
+    if schema := _schema_for(run, recipe, scan, overridden):
+        recipe = recipe.replace("data", schema=schema.text)
 
     # Metrics that the user names in this very command need no further permission.
     trust.require_for_scoring(run, recipe.rewards, [] if names_metrics else recipe.metrics)
-    held_out_sets = sets.held_out_sets(recipe)
+    held_out_sets = sets.held_out_sets(recipe, schema)
     sets.warn_about_sets(recipe, held_out_sets)
     if scan:
         for note in scan.notes:

@@ -139,7 +139,9 @@ class Scorer:
         metrics = self._metrics_for(names)
         if metrics or wants_predictions:
             engine = self._generating_engine
-            generator = Generator(self._loaded, held_out.choices, engine.new_decoder())
+            generator = Generator(
+                self._loaded, held_out.choices, engine.new_decoder(), held_out.scan.schema
+            )
             limit = self._recipe.longest_answer
             scores.predictions = predict(generator, held_out, limit, answer_cache)
             # A user's metric may have side effects, so only one rank calls it.

@@ -23,10 +23,12 @@ from runner.config.sources import Source
 from runner.data.rows.formats import WrongRowKind
 from runner.data.rows.row import Message, Row
 from runner.data.scan import Scan, scan_data, trained_by
+from runner.data.schemas.json_schema import AnswerSchema
+from runner.data.schemas.training_answers import fault_of, given_schema
 from runner.data.survey import HasBadRows
 from runner.errors import UserError
 from runner.runs.cache import cache_of
-from runner.runs.folder import CHOICES, Run
+from runner.runs.folder import CHOICES, SCHEMA, Run
 from runner.runs.lineage import changed_files
 from runner.runs.summary import Summary
 from runner.scoring.held_out_set import HeldOutSet, Question, label_of
@@ -90,6 +92,38 @@ def stored_choices(run: Run) -> list[str]:
     return choices_of(recipe)
 
 
+def schema_of(recipe: Recipe) -> AnswerSchema | None:
+    """Returns the schema that a recipe trains by and restricts generation to, if it has one."""
+    return scan_data(recipe).schema if recipe.data.schema else None
+
+
+def stored_schema(run: Run) -> AnswerSchema | None:
+    """Returns the schema that a finished run's generation is restricted to, if any.
+
+    It is read from the run's folder where possible, because the files it came from may be gone.
+    """
+    recipe = run.recipe
+    if not recipe.data.schema:
+        return None
+    for folder in (run.path, run.adapter_dir, run.model_dir):
+        with suppress(UserError):
+            return given_schema(recipe.replace("data", schema=str(folder / SCHEMA)).data)
+    if changed_files(run, recipe.data.train):
+        raise UserError(f"{run.path / SCHEMA} is lost, and the training data has changed.")
+    return schema_of(recipe)
+
+
+def _with_schema(held_out: HeldOutSet, schema: AnswerSchema | None) -> HeldOutSet:
+    """Returns the set with its references spelt by the schema, and its answers restricted to it."""
+    return replace(held_out, scan=replace(held_out.scan, schema=schema))
+
+
+def _follows_schema(held_out: HeldOutSet, schema: AnswerSchema) -> bool:
+    """Returns whether any reference answer of the set follows the schema, or it has none."""
+    answers = [question.answer["content"] for question in held_out.questions]
+    return not any(answers) or any(map(schema.allows, answers))
+
+
 def _as_sft(recipe: Recipe) -> Recipe:
     """Returns the recipe with the SFT objective, so that its rows are read as ordinary examples."""
     return recipe.replace(objective=Sft())
@@ -101,7 +135,7 @@ def _scan_sources(recipe: Recipe, sources: list[Source], key: str, **changes: An
     No rows are held out of them. Errors name the recipe key `key`, where the sources are listed.
     """
     settings = {"eval": None, "holdout": 0.0, "max_rows": None, "also_eval": {}, **changes}
-    as_training_data = recipe.replace("data", train=sources, **settings)
+    as_training_data = recipe.replace("data", train=sources, schema=None, **settings)
     try:
         return scan_data(as_training_data.replace("vocab", tokens=None), is_scored_set=True)
     except UserError as error:
@@ -143,12 +177,17 @@ def _is_same_task(further: HeldOutSet, main: HeldOutSet | None) -> bool:
 
 
 def _further_set(
-    recipe: Recipe, name: str, main: HeldOutSet | None, choices: list[str]
+    recipe: Recipe,
+    name: str,
+    main: HeldOutSet | None,
+    choices: list[str],
+    schema: AnswerSchema | None,
 ) -> HeldOutSet:
     """Builds the set `name` of `data.also_eval`.
 
     The set gets the recipe's metrics only if it poses the same task as `main`, the held-out set
-    from `data.eval` or `data.holdout`. Any other set is scored by its losses alone.
+    from `data.eval` or `data.holdout`. Any other set is scored by its losses alone. That includes a
+    set of which no answer follows the `schema`.
     """
     key = f"data.also_eval.{name}"
     try:
@@ -165,6 +204,9 @@ def _further_set(
             ) from None
         raise
     further = HeldOutSet(name, scan, choices=choices)
+    if schema and not (further.has_answers and _follows_schema(further, schema)):
+        return _loss_only_set(recipe, name) if scan.kind == "prompts" else further
+    further = _with_schema(further, schema)
     with_metrics = replace(further, metrics=metrics_of(recipe.scorers, further.prefix))
     if with_metrics.metrics and _is_same_task(with_metrics, main):
         return with_metrics
@@ -224,11 +266,12 @@ def _with_forecasts(recipe: Recipe, sets: list[HeldOutSet]) -> list[HeldOutSet]:
 def main_scan(recipe: Recipe) -> Scan | None:
     """Reads and checks the data with the run's main held-out rows. Returns None if it has none.
 
-    With `data.eval`, only those files are read, so the training files need not exist.
+    With `data.eval`, only those files are read, so the training files need not exist. The answers
+    are as they were read, whatever `data.schema` is.
     """
     if recipe.data.eval:
         return _scan_sources(recipe, recipe.data.eval, "data.eval")
-    scan = scan_data(recipe)
+    scan = scan_data(recipe.replace("data", schema=None))
     return scan if scan.held_out_hash else None
 
 
@@ -276,17 +319,19 @@ def _require_ranking_scores(recipe: Recipe, sets: list[HeldOutSet]) -> None:
         )
 
 
-def held_out_sets(recipe: Recipe) -> list[HeldOutSet]:
+def held_out_sets(recipe: Recipe, schema: AnswerSchema | None = None) -> list[HeldOutSet]:
     """Returns the recipe's held-out sets: the main one, if any, then those of `data.also_eval`.
 
-    Raises a UserError if a score that the recipe asks for cannot be computed on them.
+    Raises a UserError if a score that the recipe asks for cannot be computed on them. A given
+    `schema` stands for `data.schema`, so that the training answers are not read for it.
     """
     _refuse_reserved_names(recipe)
     scan = main_scan(recipe)
     choices = choices_of(recipe)
-    main = _main_set(recipe, scan, choices) if scan else None
+    schema = schema or schema_of(recipe)
+    main = _with_schema(_main_set(recipe, scan, choices), schema) if scan else None
     sets = [main] if main else []
-    sets += [_further_set(recipe, name, main, choices) for name in recipe.data.also_eval]
+    sets += [_further_set(recipe, name, main, choices, schema) for name in recipe.data.also_eval]
     sets = _with_forecasts(recipe, sets)
     for held_out in sets:
         if held_out.metrics:
@@ -326,7 +371,7 @@ def _require_reward_columns(recipe: Recipe) -> None:
 
 
 def check_sets(recipe: Recipe, import_functions: bool = True) -> list[HeldOutSet]:
-    """Checks a recipe's `metrics`, rewards, `data.choices` and `data.also_eval`.
+    """Checks a recipe's `metrics`, rewards, `data.choices`, `data.schema` and `data.also_eval`.
 
     Returns its held-out sets. For a recipe with none of these keys, it reads no data and returns an
     empty list. `import_functions` also imports the user's metric and reward functions.
@@ -335,7 +380,8 @@ def check_sets(recipe: Recipe, import_functions: bool = True) -> list[HeldOutSet
         _require_answers(recipe, scan_data(recipe))
         questions = (Question.of(0, row) for row in _training_rows(recipe))
         _require_json_references(metrics_of(recipe.rewards), questions)
-    asks_for_more_than_loss = recipe.scorers or recipe.data.also_eval or recipe.data.choices
+    data = recipe.data
+    asks_for_more_than_loss = recipe.scorers or data.also_eval or data.choices or data.schema
     sets = held_out_sets(recipe) if asks_for_more_than_loss else []
     if import_functions:
         _require_reward_columns(recipe)
@@ -370,8 +416,9 @@ def warn_about_sets(recipe: Recipe, sets: list[HeldOutSet], training: Scan | Non
             f"{FORECAST_ERROR} is not scored, as no window is held out. That takes data.holdout "
             f"and a series of {needed:,} values."
         )
-    if recipe.rewards and recipe.data.choices:
-        log.warning("data.choices restricts only the held-out answers, and not GRPO's samples.")
+    if recipe.rewards and (recipe.data.choices or recipe.data.schema):
+        key = "data.choices" if recipe.data.choices else "data.schema"
+        log.warning(f"{key} restricts only the held-out answers, and not GRPO's samples.")
     any_set_has_metrics = any(held_out.metrics for held_out in sets)
     for held_out in sets:
         where = "" if held_out.is_main else f"data.also_eval.{held_out.name}: "
@@ -389,6 +436,20 @@ def warn_about_sets(recipe: Recipe, sets: list[HeldOutSet], training: Scan | Non
                 f"{where}{count(len(outside), 'held-out answer')} not among data.choices, and so "
                 f"never given, as {label_of(first.answer)!r:.60} at {first.prompt.source}."
             )
+        if faults := _outside_schema(held_out):
+            log.warning(
+                f"{where}{count(len(faults), 'held-out answer')} outside data.schema, and so never "
+                f"given, as at {faults[0]}."
+            )
+
+
+def _outside_schema(held_out: HeldOutSet) -> list[str]:
+    """Returns the place and the fault of each reference answer that breaks `data.schema`."""
+    schema = held_out.scan.schema
+    if not schema:
+        return []
+    faults = ((row.source, fault_of(row, schema, "last")) for row in held_out.rows())
+    return [f"{source}: {fault}" for source, fault in faults if fault]
 
 
 def _outside_choices(held_out: HeldOutSet) -> list[Question]:

@@ -194,7 +194,12 @@ class Evaluator:
     def _samples(self) -> list[dict[str, str]]:
         recipe = self._plan.recipe
         prompts = recipe.samples.prompts
-        generator = Generator(self._loaded, sets.choices_of(recipe), self._engine.new_decoder())
+        generator = Generator(
+            self._loaded,
+            sets.choices_of(recipe),
+            self._engine.new_decoder(),
+            self._plan.scan.schema,
+        )
         sampling = Sampling(recipe.samples.max_new_tokens, seed=recipe.seed)
         replies = generator.answers(list(map(Prompt.of, prompts)), sampling)
         samples = [
