@@ -19,13 +19,13 @@ from runner.scoring.comparison import (
     Verdict,
     compare,
     experiment_of,
-    truncation_limit,
 )
 from runner.scoring.eval_request import EvalRequest
 from runner.scoring.finished_runs import Scored, ScoringJob, answer_records
 from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.intervals import Intervals, has_score, score, scores_of, set_intervals
 from runner.scoring.metrics import LOSS, Metric, metric_named
+from runner.scoring.scored_length import ScoredLength
 from runner.scoring.sets import trained_rows_in
 
 
@@ -111,10 +111,12 @@ class Result:
             elif comparison.obstacle not in (Obstacle.MISSING_SCORE, Obstacle.NO_DIRECTION):
                 refused.setdefault(comparison.obstacle, []).append(name)
 
-        if not tested and refused.keys() <= {Obstacle.OTHER_ROWS, Obstacle.OTHER_TOKENS}:
+        of_data = {Obstacle.OTHER_ROWS, Obstacle.OTHER_TOKENS, Obstacle.OTHER_CONTEXT}
+        if not tested and refused.keys() <= of_data:
             yield (
-                "they were scored on different rows or tokens; "
-                "see data.eval, data.loss_on and data.max_length"
+                "they were scored on different rows or tokens, or with different contexts; "
+                "to score them alike, add a value for whichever of data.eval, data.loss_on, "
+                "data.max_length, data.too_long and data.blocks differs"
             )
             return
         for verdict, names in tested.items():
@@ -123,13 +125,15 @@ class Result:
         for obstacle, names in refused.items():
             yield f"not compared in {', '.join(names)} ({obstacle})"
 
-    def _truncation_limit(self, held_out: HeldOutSet) -> int | None:
-        """Returns `Measurement.truncated_at`. A run's own counts tell only of its own rows."""
-        run = self.case.run
-        limit = self.case.recipe.data.max_length
-        has_own_limit = limit is not None and limit == run.recipe.data.max_length
-        is_as_trained = has_own_limit and held_out.digest == run.row_scores.sets.get("")
-        return truncation_limit(limit, run.summary.data if is_as_trained else None)
+    def _scored_length(self, held_out: HeldOutSet) -> ScoredLength:
+        data = self.case.recipe.data
+        return ScoredLength.of(
+            data.max_length,
+            data.blocks,
+            self.scored.counts.get(held_out.name),
+            self.scored.rows.get(held_out.prefix + LOSS.name, []),
+            has_pairs=held_out.scan.kind == "pairs",
+        )
 
     def _measurement(self, metric: Metric) -> Measurement:
         rows = self.scored.rows.get(metric.name)
@@ -147,7 +151,7 @@ class Result:
             objective=self.case.recipe.objective.model_dump(),
             definition=self._grouping.definitions.get(metric.name, ""),
             tokenizer_hash=None if self.is_base else lineage.tokenizer_hash,
-            truncated_at=self._truncation_limit(held_out),
+            length=self._scored_length(held_out),
             experiment=None if self.is_base else experiment_of(run.identity),
             seed=self.case.recipe.seed,
         )

@@ -33,7 +33,7 @@ from runner.runs.lineage import check_initial_weights
 from runner.runs.pinning import precision_notice
 from runner.runs.summary import DataCounts
 from runner.scoring import sets
-from runner.system.console import log
+from runner.system.console import log, without_repeats
 from runner.training.preflight import (
     check_callbacks_and_sets,
     check_plan,
@@ -296,8 +296,9 @@ def check_trials(trials: list[ResolvedRecipe], on_this_machine: bool) -> int:
     plans = list(map(_plan, trials))
 
     one_plan_per_dataset = {plan.data.key: plan for plan in plans}.values()
-    for plan in one_plan_per_dataset:
-        warn_about_plan(plan)
+    with without_repeats():
+        for plan in one_plan_per_dataset:
+            warn_about_plan(plan)
     peak_bytes = 0
     warnings = []
     for plan in plans:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,13 +11,14 @@ from typing import Any, ParamSpec, TypeVar
 from hydra.types import RunMode
 
 from runner.config.compose import Composed, compose
+from runner.config.library import Library
 from runner.config.overrides import parse_overrides, quote
 from runner.config.python_values import as_override_arguments
 from runner.data.files.in_memory import ROWS_FOLDER, save_rows
 from runner.engine.ranks import is_leader
 from runner.errors import UserError
 from runner.runs import storage
-from runner.runs.folder import Run
+from runner.runs.folder import Run, find_run
 from runner.runs.locks import claiming
 from runner.runs.trust import open_with_trust, require_for_recipe
 from runner.sweeps.space import read_space
@@ -126,6 +128,22 @@ def _with_saved_rows(
     return [*lines, *as_override_arguments(files)]
 
 
+def _with_run_folder(lines: list[str], config_dir: Path | None) -> list[str]:
+    """Returns the overrides with the run's folder in place of its id, if `recipe=` has one."""
+    overrides = parse_overrides(lines)
+    values = {override.key_or_group: override.value() for override in overrides}
+    name = values.get("recipe")
+    if not (isinstance(name, str) and re.fullmatch(r"r[0-9a-f]{3,}", name)):
+        return lines
+    if Path(name).exists() or name in Library.for_command(config_dir, overrides).options("recipe"):
+        return lines
+    folder = find_run(name, str(values.get("output_dir", "outputs"))).path
+    return [
+        f"recipe={quote(str(folder))}" if override.key_or_group == "recipe" else line
+        for line, override in zip(lines, overrides, strict=True)
+    ]
+
+
 def _sweeps_by_hydra_mode(lines: list[str], config_dir: Path | None) -> bool:
     """Returns whether `hydra.mode=MULTIRUN` lets the overrides sweep, as `-m` would."""
     if not any(override.is_sweep_override() for override in parse_overrides(lines)):
@@ -159,6 +177,7 @@ def compose_call(
         require_for_recipe(composed, trust_code, trains)
         return composed
 
+    lines = _with_run_folder(lines, config_dir)
     lines = _with_saved_rows(lines, data, eval_data, compose_allowed)
     composed = compose_allowed(lines)
     if is_leader():

@@ -29,9 +29,9 @@ from runner.runs.destinations import files_read_by, require_safe_destination
 from runner.runs.folder import Run, open_run
 from runner.scoring.eval_request import eval_request_for
 from runner.scoring.metrics import LOSS_METRICS, interval_cell, metric_named
+from runner.sweeps.data_caveats import trial_with_overlap
 from runner.sweeps.ranking import Ranking, rank
 from runner.sweeps.record import find_sweep, open_sweep
-from runner.sweeps.trial_results import trial_of
 from runner.system.console import count
 
 
@@ -102,7 +102,7 @@ def _ranked(
     if len(runs) == 1 and metric == "auto":
         # A single run is not ranked, so its verdict gives the score of its task.
         metric = _task_metric(runs[0].recipe, runs[0].summary.scores)
-    ranking = rank(list(map(trial_of, runs)), metric)
+    ranking = rank(list(map(trial_with_overlap, runs)), metric)
     return runs, ranking, ", ".join(dict.fromkeys(trial.summary.name for trial in ranking.trials))
 
 

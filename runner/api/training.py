@@ -18,11 +18,12 @@ from runner.api.sweep_result import Sweep, sweep_of
 from runner.config.compose import Composed
 from runner.config.hydra_settings import has_default_launcher, uses_launcher
 from runner.config.schema import Recipe
-from runner.engine.ranks import launched_size
+from runner.engine.ranks import is_leader, launched_size
 from runner.errors import RunFailed, UserError
 from runner.runs.folder import Run
 from runner.runs.git_state import git_state
 from runner.runs.request import Request
+from runner.system.console import log
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ def _train_through_launcher(
 
 def _train_one(lines: list[str], composed: Composed, request: Request) -> Run:
     """Trains a single run, through Hydra only if its launcher or its callbacks need that."""
+    if composed.recipe.sweep.confirm and is_leader():
+        log.warning("sweep.confirm has no effect on a single run. It tests the winner of a sweep.")
     if not uses_launcher(composed.hydra):
         return experiment.run(composed.recipe, request)
     from runner.sweeps.launchers import Job

@@ -10,6 +10,8 @@ from runner.config.scores import Choices, SetName
 from runner.config.section import Count, Fraction, OneOrMore, Section, Seed, Switch, Word
 from runner.config.sources import Column, Format, Series, Source
 
+TEXT_ROW_TOKENS = 2048
+"""The most tokens in an example of plain text, unless `data.max_length` is set."""
 Sources = Annotated[list[Source], Field(min_length=1), OneOrMore]
 # The key hides only `BaseModel.schema`, a deprecated method that nothing calls.
 warnings.filterwarnings("ignore", 'Field name "schema" in "Data" shadows', UserWarning)

@@ -1,7 +1,8 @@
 """Reads and writes nested settings by dotted keys, and lists the dotted keys of the schema."""
 
+import re
 from collections.abc import Iterator
-from functools import reduce
+from functools import cache, reduce
 from itertools import pairwise
 from typing import Any, get_args
 
@@ -93,3 +94,15 @@ def keys_of_other_kinds(group: str, kind: Any) -> set[str]:
             all_keys = {name for other in sections for name in other.model_fields}
             return all_keys - section.model_fields.keys()
     return set()
+
+
+@cache
+def annotation_of(key: str) -> str:
+    """Returns the key's type in the schema as text, which is empty for a key that it lacks."""
+    return {name: str(field.annotation) for name, field in known_fields()}.get(key, "")
+
+
+def takes_no_strings(key: str) -> bool:
+    """Returns whether the schema is known to refuse any string for this key."""
+    annotation = annotation_of(key)
+    return bool(annotation) and not re.search(r"str|Literal|Source|list\[", annotation)

@@ -8,9 +8,17 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString, RangeSweep
+from hydra.core.override_parser.types import (
+    Glob,
+    Override,
+    Quote,
+    QuotedString,
+    RangeSweep,
+    Transformer,
+)
 from hydra.errors import HydraException
 
+from runner.config import keys
 from runner.config.answer_schema import SCHEMA_KEY
 from runner.config.groups import MOST_TRIALS
 from runner.config.yaml_files import MAX_DEPTH, TOO_DEEP, escape, require_within_limits
@@ -29,6 +37,17 @@ def spell(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{spell(item)}" for key, item in value.items()) + "}"
     return quote(value) if isinstance(value, str) else json.dumps(value)
+
+
+def spell_for(key: str, value: Any) -> str:
+    """Returns one of the values that a sweep gives to a key, written for the command line.
+
+    A word such as `dora` needs no quotes, and `1e-4` is a number for a key that takes no strings.
+    """
+    is_word = isinstance(value, str) and re.fullmatch(r"[\w./+-]+", value)
+    if is_word and (keys.takes_no_strings(key) or parse_override(f"key={value}").value() == value):
+        return value
+    return spell(value)
 
 
 def quoting_hint(key: str, value: str) -> str:
@@ -70,6 +89,8 @@ def parse_override(argument: str) -> Override:
     except RecursionError:
         raise UserError(f"{key}: its value {TOO_DEEP}.") from None
     except HydraException:
+        if choices := re.fullmatch(r"choice\((.*\bnull\b.*)\)", value, re.DOTALL):
+            return parse_override(f"{key}={choices[1]}")  # Hydra's `choice` refuses `null`.
         if re.match(r"""[\[{'"]|\w+\(""", value) or "," in value:
             raise UserError(f"{argument}: cannot be parsed. {quoting_hint(key, value)}") from None
         return parser.parse_overrides([as_text])[0]
@@ -103,8 +124,14 @@ def sweep_values(override: Override, options: Iterable[str] = ()) -> list[str]:
         span = (sweep.stop or 0) - (sweep.start or 0)
         require_few_enough_trials(span / sweep.step if sweep.step else math.inf)
     if override.is_choice_sweep() or override.is_range_sweep():
-        values = list(dict.fromkeys(override.sweep_string_iterator()))
-        if values:
+        # Hydra's own text for a string has no quotes, and so cannot hold every character.
+        texts = (
+            spell_for(override.key_or_group, value)
+            if isinstance(value, str)
+            else Transformer.str(value)
+            for value in override.sweep_iterator()
+        )
+        if values := list(dict.fromkeys(texts)):
             return values
     example = f"{override.key_or_group}=a,b"
     raise UserError(f"{override.input_line}: list the values to sweep, as in {example}.")

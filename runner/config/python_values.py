@@ -2,16 +2,14 @@
 
 import json
 import os
-import re
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.config import keys
-from runner.config.answer_schema import SCHEMA_KEY
 from runner.config.fingerprint import behaves_alike
 from runner.config.library import GROUPS
-from runner.config.overrides import spell
+from runner.config.overrides import spell, spell_for
 from runner.config.user_code import forget_imports, import_target
 from runner.config.yaml_files import escape
 from runner.errors import UserError, prefix_errors
@@ -62,20 +60,17 @@ def _as_json(value: Any) -> Any:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
 
 
-def _line(key: str, value: Any, annotation: str, sweeps: bool) -> str:
+def _line(key: str, value: Any, sweeps: bool, is_under_over: bool = False) -> str:
     """Returns one `key=value` argument. If `sweeps` is true, a list becomes values to sweep over.
 
-    `annotation` is the key's type in the schema, as text. It is empty for an unknown key.
+    Under `sweep.over`, it does so even for a key that takes a list.
     """
-    if key == SCHEMA_KEY:  # Hydra's grammar cannot spell most names, such as `$ref`.
-        value = list(map(_as_json, value)) if isinstance(value, list) else _as_json(value)
     if sweeps and isinstance(value, list) and value:
-        takes_list = "list[" in annotation and key not in _SWEPT_BY_A_LIST
-        if not takes_list or all(isinstance(item, list) for item in value):
-            return f"{key}=choice({','.join(spell(escape(item)) for item in value)})"
+        takes_list = "list[" in keys.annotation_of(key) and key not in _SWEPT_BY_A_LIST
+        if is_under_over or not takes_list or all(isinstance(item, list) for item in value):
+            return f"{key}=choice({','.join(spell_for(key, escape(item)) for item in value)})"
     # For a key that takes no strings, a string is command-line syntax: `1e-4`, `4,8`, `range(1,4)`.
-    takes_no_strings = annotation and not re.search(r"str|Literal|Source|list\[", annotation)
-    if isinstance(value, str) and (key in GROUPS or takes_no_strings):
+    if isinstance(value, str) and (key in GROUPS or keys.takes_no_strings(key)):
         return f"{key}={value}"
     return f"{key}={spell(escape(value))}"
 
@@ -94,12 +89,11 @@ def as_override_arguments(
             raise UserError(f"overrides: expected texts as in 'key=value', not {wrong[0]!r:.60}.")
         return list(overrides or ())
     forget_imports()
-    annotations = {key: str(field.annotation) for key, field in keys.known_fields()}
     flat = keys.flatten({key: _plain(key, value) for key, value in overrides.items()})
     lines, over = [], {}
     for key, value in flat.items():
         if key.startswith("sweep.over."):  # The keys under `sweep.over` are dotted themselves.
             over[key.removeprefix("sweep.over.")] = value
         else:
-            lines.append(_line(key, value, annotations.get(key, ""), sweeps))
-    return lines + [_line(key, value, "", sweeps=True) for key, value in over.items()]
+            lines.append(_line(key, value, sweeps))
+    return lines + [_line(key, value, True, is_under_over=True) for key, value in over.items()]

@@ -53,7 +53,7 @@ from runner.runs.identity import describe_data
 from runner.runs.pinning import pin_data
 from runner.system.console import count, printable, warn_once
 
-SCAN_VERSION = 10
+SCAN_VERSION = 11
 SCHEMA_VERSION = 1
 # These keys of `data` affect only later steps, so they are left out of a scan's cache key.
 _TOKEN_SETTINGS = ("template", "template_args", "system", "reasoning", "max_length", "blocks",
@@ -103,6 +103,11 @@ class Scan:
     @property
     def data(self) -> Data:
         return self.recipe.data
+
+    @property
+    def training_rows(self) -> int:
+        """The number of rows to train on, before tokenizing splits or drops any."""
+        return int((~self._is_held_out()).sum())
 
     @property
     def has_conversations(self) -> bool:
@@ -166,8 +171,8 @@ class Scan:
         wordings = self._wordings(held_out)
         if held_out and not self.data.eval:  # A few held-out rows may well have one prompt.
             prompts = self._column("split_prompt", held_out)
-        else:
-            prompts = split.prompt_hashes(wordings)
+        else:  # A user's set of a few prompts says no more than that many prompts can.
+            prompts = split.prompt_hashes(wordings, split.is_common)
         labels = split.related_rows(prompts, self._column("group", held_out))
         return np.unique(labels, return_inverse=True)[1]
 

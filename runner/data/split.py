@@ -1,14 +1,14 @@
 """Decides which rows are held out, and which rows must stay on one side of that split."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from runner.config.schema import Data
 from runner.data.files.records import Note
-from runner.data.row_hashes import Wordings, as_held_out, text_digest
+from runner.data.row_hashes import Wordings, as_held_out, combined, text_digest
 from runner.data.survey import (
     HELD_OUT,
     LEFT_OUT,
@@ -27,6 +27,9 @@ _AUTO_CHARACTERS = 1_000_000
 _AUTO_GROUPS = 20
 _NEARLY_ALL = 0.8
 """A prompt that more than this share of the rows have cannot be kept on one side."""
+_FREQUENT = 0.15
+"""A prompt with more than this share of the rows is far too large for a held-out tenth."""
+_FEW_HELD_OUT_PROMPTS = 5
 
 
 def is_common(hashes: np.ndarray) -> np.ndarray:
@@ -38,18 +41,39 @@ def is_common(hashes: np.ndarray) -> np.ndarray:
     return is_median & (is_median.mean() > _NEARLY_ALL)
 
 
-def prompt_hashes(wordings: Wordings) -> np.ndarray:
+def is_one_of_few(hashes: np.ndarray) -> np.ndarray:
+    """Returns whether each hash is one of a few frequent ones that nearly all of the rows have.
+
+    No split by such prompts is possible: holding one out would take far too many rows, and holding
+    none out would score the model on an untypical remainder.
+    """
+    is_frequent = np.zeros(len(hashes), bool)
+    if len(hashes) < 2:
+        return is_frequent
+    too_few = max(1, int(_FREQUENT * len(hashes)))
+    # In sorted order, a hash that more rows than that have must stand at one of these places.
+    places = np.arange(0, len(hashes), too_few)
+    for candidate in np.unique(np.partition(hashes, places)[places]):
+        is_candidate = hashes == candidate
+        if is_candidate.sum() > too_few:
+            is_frequent |= is_candidate
+    return is_frequent & (is_frequent.mean() > _NEARLY_ALL)
+
+
+def prompt_hashes(
+    wordings: Wordings, is_shared: Callable[[np.ndarray], np.ndarray] = is_one_of_few
+) -> np.ndarray:
     """Returns a hash for each row, which is equal for rows that open with the same prompt.
 
-    If nearly all rows open alike, those are told apart by their whole prompts, and if these are
-    alike too, by their answers.
+    Rows for which `is_shared` finds too few prompts are told apart by their whole prompts, and if
+    these are too few as well, by their answers.
     """
     hashes = wordings.opening
     for finer in (wordings.prompt, wordings.example):
-        common = is_common(hashes)
-        if not common.any():
+        shared = is_shared(hashes)
+        if not shared.any():
             break
-        hashes = np.where(common, finer, hashes)
+        hashes = np.where(shared, finer, hashes)
     return hashes
 
 
@@ -127,7 +151,8 @@ def _by_prompt(
     prompts = prompt_hashes(wordings)
     was_trained = np.isin(prompts, trained_before)
     was_held_out = np.isin(as_held_out(prompts), trained_before)
-    is_split_by_row = is_common(wordings.opening)
+    is_split_by_row = is_one_of_few(wordings.opening)
+    few_prompts = len(np.unique(wordings.opening[is_split_by_row]))
     del wordings
     if data.group_by:
         places = survey["group"][rows]
@@ -136,8 +161,9 @@ def _by_prompt(
     places = survey["place"][rows]
     if is_split_by_row.any():
         places[is_split_by_row] = survey["content"][rows][is_split_by_row]
+        opening = "the same prompt" if few_prompts == 1 else f"one of only {few_prompts} prompts"
         notes.append(
-            f"{is_split_by_row.sum():,} of {len(places):,} rows open with the same prompt, so they "
+            f"{is_split_by_row.sum():,} of {len(places):,} rows open with {opening}, so they "
             "cannot be split by prompt, and are split by row."
         )
     return _Candidates(prompts, places, was_trained, was_held_out)
@@ -164,6 +190,16 @@ def _choose_groups(
     return chosen[: np.abs(totals - target).argmin() + 1] if len(totals) else chosen
 
 
+def _largest_group_needed(sizes: np.ndarray, target: float) -> float:
+    """Returns the size of the largest group to choose from, for a held-out set of `target` rows.
+
+    That is `target`, unless the smaller groups cannot fill even half of the set.
+    """
+    if sizes[sizes <= target].sum() >= target / 2:
+        return max(target, 1)
+    return sizes[sizes > target].min(initial=sizes.sum())
+
+
 def _held_out(candidates: _Candidates, characters: np.ndarray, data: Data) -> np.ndarray:
     """Returns whether each of the candidates is held out.
 
@@ -183,9 +219,8 @@ def _held_out(candidates: _Candidates, characters: np.ndarray, data: Data) -> np
     target = min(data.holdout * len(order), available, most)
     if data.split_by == "prompt":
         # One very common prompt would make up the whole held-out set, or take most of the rows.
-        fits = sizes <= max(target, 1)
-        has_enough = sizes[is_free & fits].sum() >= target / 2
-        is_free &= fits if has_enough else sizes <= len(order) / 2
+        largest = _largest_group_needed(sizes[is_free], target)
+        is_free &= sizes <= min(largest, max(target, len(order) / 2))
     keys = candidates.places[order[starts]]
     del starts
     if not data.group_by:  # A group's hash is seeded already.
@@ -196,6 +231,22 @@ def _held_out(candidates: _Candidates, characters: np.ndarray, data: Data) -> np
     is_held_out = np.empty(len(order), bool)
     is_held_out[order] = is_chosen.repeat(sizes)
     return is_held_out
+
+
+def _few_prompts_warnings(labels: np.ndarray, answers: np.ndarray, all_rows: int) -> Iterator[str]:
+    """Yields a warning if the held-out rows, given by two hashes each, have very few prompts.
+
+    Mere copies get none, because a split by row would keep them together too.
+    """
+    rows = len(labels)
+    prompts = len(np.unique(labels))
+    examples = len(np.unique(combined(labels, answers)))
+    if 0 < prompts < _FEW_HELD_OUT_PROMPTS and examples > 2 * prompts:
+        yield (
+            f"Rows with one prompt stay together, so the held-out set has {rows:,} of the "
+            f"{all_rows:,} rows but only {count(prompts, 'prompt')}, and its scores are uncertain. "
+            "To score the model on prompts that it is trained on, type data.split_by=row."
+        )
 
 
 def split_rows(survey: Survey, data: Data, trained_before: np.ndarray) -> Split:
@@ -219,7 +270,12 @@ def split_rows(survey: Survey, data: Data, trained_before: np.ndarray) -> Split:
             candidates = _by_row(survey, undecided, data)
         else:
             candidates = _by_prompt(survey, undecided, data, trained_before, split.notes)
-        sides[undecided] = _held_out(candidates, survey["characters"][undecided], data)
+        is_held_out = _held_out(candidates, survey["characters"][undecided], data)
+        sides[undecided] = is_held_out
+        if data.split_by == "prompt" and not data.group_by:
+            labels = candidates.labels[is_held_out]
+            answers = survey["answer"][undecided][is_held_out]
+            split.notes += _few_prompts_warnings(labels, answers, len(is_held_out))
         was_trained += candidates.was_trained.sum()
     held_out = int((sides == HELD_OUT).sum())
     if was_trained and not held_out:

@@ -5,6 +5,7 @@ import numpy as np
 from runner.config.schema import Data
 from runner.data.row_hashes import combined
 from runner.data.survey import LEFT_OUT, TRAINED, Survey
+from runner.errors import UserError
 
 
 def _shuffled(contents: np.ndarray, random: np.random.RandomState) -> np.ndarray:
@@ -58,5 +59,11 @@ def leave_out_beyond_max_rows(sides: np.ndarray, survey: Survey, data: Data) -> 
     sources = survey["source"][rows]
     priorities = _priorities(_strata(survey["answer"][rows], sources), random)
     if data.train[0].weight:  # A source with a weight needs a row to give.
-        priorities[np.unique(sources, return_index=True)[1]] = -1
+        first_rows = np.unique(sources, return_index=True)[1]
+        if len(first_rows) > data.max_rows:
+            raise UserError(
+                f"data.max_rows={data.max_rows} is too few, as each of the {len(first_rows)} "
+                "sources with a weight needs a row. Raise data.max_rows."
+            )
+        priorities[first_rows] = -1
     sides[rows[priorities.argsort(kind="stable")[data.max_rows :]]] = LEFT_OUT

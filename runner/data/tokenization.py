@@ -167,8 +167,10 @@ def _require_rows(
     lacks_training_rows = not any(source_sizes) or (empty and data.train[0].weight)
     if lacks_training_rows or (data.eval and not eval_size):
         equal = f"{counts.pairs_equal:,} had equal sides, " if counts.pairs_equal else ""
+        sample = f" within data.max_rows={data.max_rows}" if empty and data.max_rows else ""
         raise UserError(
-            f"No row is left of {empty[0] if empty else 'data.eval'}: {bad_rows:,} were bad, "
+            f"No row is left of {empty[0] if empty else 'data.eval'}{sample}: "
+            f"{bad_rows:,} were bad, "
             f"{equal}and "
             f"{counts.rows_dropped_too_long:,} too long for data.max_length={counts.max_length}."
         )
@@ -242,9 +244,12 @@ def _reasoning_remedy(data: Data, template: str) -> str:
 
 
 def warn_about_rows(
-    prepared: TokenizedData, scan: Scan, tokenizer: PreTrainedTokenizerFast
+    prepared: TokenizedData, scan: Scan, tokenizer: PreTrainedTokenizerFast, with_notes: bool = True
 ) -> None:
-    """Warns of data rows that were truncated, dropped or look wrong, even if tokens are cached."""
+    """Warns of data rows that were truncated, dropped or look wrong, even if tokens are cached.
+
+    `with_notes` adds the scan's warnings about how the files were read and split.
+    """
     counts = prepared.counts
     data = scan.data
     limit = f"data.max_length={counts.max_length}"
@@ -263,7 +268,7 @@ def warn_about_rows(
     ):
         if number:
             log.warning(f"{count(number, 'row')} {text}")
-    for note in scan.notes:
+    for note in scan.notes if with_notes else ():
         log.warning(note)
     remedy = _reasoning_remedy(data, str(tokenizer.chat_template))
     for part, number in counts.parts_left_out.items():

@@ -19,6 +19,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from runner.config.data_settings import TEXT_ROW_TOKENS
 from runner.config.schema import Hardware, Model, Recipe
 from runner.data.length_limits import LengthLimits
 from runner.errors import RunFailed, RunnerError, UserError, did_you_mean, first_line
@@ -27,8 +28,6 @@ from runner.model.runtime import DTYPES, device_of, is_out_of_memory
 from runner.model.traits import caps_attention, is_multimodal
 from runner.runs import hub
 
-# The longest example of plain text, in tokens, unless data.max_length is set.
-_TEXT_ROW_TOKENS = 2048
 # The context length assumed for a model that states none, such as a recurrent one.
 _UNLIMITED_CONTEXT = 1 << 20
 
@@ -136,7 +135,7 @@ def length_limits(recipe: Recipe, config: PreTrainedConfig) -> LengthLimits:
     if requested and context and requested > context and has_position_table:
         raise UserError(f"data.max_length: this model takes at most {context:,} tokens.")
     longest = requested or context or _UNLIMITED_CONTEXT
-    return LengthLimits(text=requested or min(longest, _TEXT_ROW_TOKENS), conversation=longest)
+    return LengthLimits(text=requested or min(longest, TEXT_ROW_TOKENS), conversation=longest)
 
 
 def _auto_class(config: PreTrainedConfig) -> Any:

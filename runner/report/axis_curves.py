@@ -9,10 +9,9 @@ from matplotlib.axes import Axes
 from runner.report import charts
 from runner.sweeps import formatting
 from runner.sweeps.ranking import Ranking
-from runner.sweeps.trial_results import Group, canonical, is_number
+from runner.sweeps.trial_results import MAX_ROWS, Group, canonical, is_number
 from runner.system.console import count
 
-_SIZE = "data.max_rows"
 _MARKERS = "osD^vP"
 _MOST_VALUES_AS_TICKS = 6
 _MOST_CURVES_NAMED = 12
@@ -26,9 +25,7 @@ class _Point(NamedTuple):
 def _position(group: Group, key: str) -> float | None:
     """Returns where a setting lies on a numeric axis, or None if its value there is no number."""
     trial = group.best
-    value = trial.value(key)
-    if key == _SIZE and trial.settings.get(key) is None:
-        value = trial.summary.train_examples  # Without a limit, all rows were trained.
+    value = trial.train_rows if key == MAX_ROWS else trial.value(key)
     return value if is_number(value) else None
 
 
@@ -65,10 +62,14 @@ def _draw(axes: Axes, curves: list[list[_Point]], others: list[str]) -> None:
         axes.figure.legend(loc="outside lower center", ncols=columns, frameon=False, fontsize=8.5)
 
 
-def _caption(ranking: Ranking, curves: list[list[_Point]], others: list[str]) -> Iterator[str]:
+def _caption(
+    ranking: Ranking, key: str, curves: list[list[_Point]], others: list[str]
+) -> Iterator[str]:
     yield f"{'Lower' if ranking.metric.lower_is_better else 'Higher'} is better."
     if any(point.group.spread is not None for points in curves for point in points):
         yield "Points are means over seeds, and bars reach one standard deviation to each side."
+    if key == MAX_ROWS and any(trial.has_idle_max_rows for trial in ranking.trials):
+        yield "A limit above the number of training rows is drawn at that number."
     if len(curves) > _MOST_CURVES_NAMED:
         yield f"The settings also differ in {', '.join(others)}."
     drawn = sum(len(point.group.trials) for points in curves for point in points)
@@ -91,7 +92,7 @@ def _chart(ranking: Ranking, key: str) -> charts.Chart | None:
     axes.set(xlabel=formatting.shortened(formatting.value_text(key), 40))
     axes.set(ylabel=ranking.metric.title)
     axes.grid()
-    caption = " ".join(_caption(ranking, curves, others))
+    caption = " ".join(_caption(ranking, key, curves, others))
     return charts.Chart(f"{ranking.metric.heading} against {key}", caption, charts.as_image(axes))
 
 

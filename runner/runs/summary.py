@@ -197,6 +197,8 @@ class Summary(Usage, Scores, Counters):
     planned_steps: int | None = None
     resumed_from: int | None = None
     """The step from which the run was last resumed, or None if it never was."""
+    train_rows: int | None = None
+    """The number of data rows that were sampled for training, before any was split or dropped."""
     train_examples: int | None = None
     eval_examples: int | None = None
     base_parameters: int | None = None

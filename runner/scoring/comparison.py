@@ -16,10 +16,10 @@ import numpy as np
 
 from runner.config.objective_settings import scores_that_differ
 from runner.config.scores import ScoreName
-from runner.runs.summary import DataCounts
 from runner.scoring.intervals import SIGNIFICANT, p_value
 from runner.scoring.metrics import ACCURACY, BITS_PER_BYTE, LOSS, LOSS_METRICS, Metric
 from runner.scoring.noise import combined_margin, is_too_few, numbered_groups, row_noise, seed_noise
+from runner.scoring.scored_length import ScoredLength
 
 # Tokenizers differ in the spaces that they spell, so one text can give slightly different counts.
 _BYTE_COUNT_TOLERANCE = 0.02
@@ -57,8 +57,7 @@ class Measurement:
     tokenizer_hash: str | None = None
     loss_on: str | None = None
     """The recipe's `data.loss_on`, or None if the data has no conversations for it to apply to."""
-    truncated_at: int | None = None
-    """The `data.max_length` that may have truncated held-out rows, or None if it truncated none."""
+    length: ScoredLength | None = None
     experiment: str | None = None
     """A text that is equal for runs that were trained in the same way, apart from their seed."""
     seed: int | None = None
@@ -72,6 +71,7 @@ class Obstacle(StrEnum):
     OTHER_OBJECTIVE = "under different objectives"
     OTHER_DEFINITION = "under different definitions or args of the metric"
     OTHER_TOKENS = "over different tokens"
+    OTHER_CONTEXT = "with different contexts"
     NO_DIRECTION = "not one to rank by"
 
 
@@ -192,14 +192,17 @@ def _gap(ours: Measurement, theirs: Measurement) -> float:
 def obstacle_among(metric: Metric, measurements: Sequence[Measurement]) -> Obstacle | None:
     """Returns why some two of these models' scores cannot be compared, or None if all can.
 
-    To take linear time, each is compared with only two of the others: one that has per-row scores
-    and one that has none. The former is the one whose rows count the fewest tokens, bytes or pairs,
-    so that the tolerance on byte counts cannot add up.
+    To take linear time, each is compared with only a few of the others: one that has per-row
+    scores, one that has none, and one whose length limit changed the rows. The first is the one
+    whose rows count the fewest tokens, bytes or pairs, so that the tolerance on byte counts cannot
+    add up.
     """
     with_rows = [side for side in measurements if side.rows]
     references = [side for side in measurements if not side.rows][:1]
     if with_rows:
         references.insert(0, min(with_rows, key=lambda side: sum(_row_weights(side))))
+    limited = [side for side in measurements if side.length and side.length.has_effect]
+    references += limited[:1]
     for reference in references:
         for side in measurements:
             if side is reference:
@@ -207,11 +210,6 @@ def obstacle_among(metric: Metric, measurements: Sequence[Measurement]) -> Obsta
             if obstacle := compare(metric, reference, side, test_gap=False).obstacle:
                 return obstacle
     return None
-
-
-def truncation_limit(max_length: int | None, counts: DataCounts | None) -> int | None:
-    """Returns `Measurement.truncated_at`. `counts` describe the scored data, if it is known."""
-    return None if counts and not counts.rows_cut else max_length
 
 
 def experiment_of(identity: dict[str, Any] | None) -> str | None:
@@ -233,6 +231,8 @@ def _find_obstacle(metric: Metric, ours: Measurement, theirs: Measurement) -> Ob
         return Obstacle.OTHER_DEFINITION
     if _cover_other_tokens(metric, ours, theirs):
         return Obstacle.OTHER_TOKENS
+    if _have_other_contexts(metric, ours, theirs):
+        return Obstacle.OTHER_CONTEXT
     if not metric.ranks_runs:
         return Obstacle.NO_DIRECTION
     return None
@@ -274,7 +274,12 @@ def _cover_other_tokens(metric: Metric, ours: Measurement, theirs: Measurement) 
     has_rows = ours.rows and theirs.rows
     # A pair has the weight 1 however many tokens it has, which hides truncation and the tokenizer.
     is_by_pair = ours.has_pairs and metric.kind != BITS_PER_BYTE.name
-    if is_by_pair and ours.truncated_at != theirs.truncated_at:
+    if (
+        is_by_pair
+        and ours.length
+        and theirs.length
+        and ours.length.truncates_otherwise(theirs.length)
+    ):
         return True
     weights_count_tokens = has_rows and not ours.has_pairs
     other_tokenizer = _known_to_differ(ours.tokenizer_hash, theirs.tokenizer_hash)
@@ -288,6 +293,16 @@ def _cover_other_tokens(metric: Metric, ours: Measurement, theirs: Measurement) 
         totals = sum(our_weights), sum(their_weights)
         return not math.isclose(*totals, rel_tol=_BYTE_COUNT_TOLERANCE, abs_tol=slack)
     return our_weights != their_weights
+
+
+def _have_other_contexts(metric: Metric, ours: Measurement, theirs: Measurement) -> bool:
+    """Returns whether two losses on plain text predict their tokens from different contexts.
+
+    A text that is split loses no token, so the counts of tokens do not show it.
+    """
+    if metric.kind not in LOSS_METRICS or not (ours.length and theirs.length):
+        return False
+    return ours.length.gives_other_context(theirs.length)
 
 
 def _row_weights(side: Measurement) -> list[float]:

@@ -18,7 +18,7 @@ from runner.runs import checksums, exports
 from runner.runs.cache import cache_of
 from runner.runs.checkpoints import WEIGHTS
 from runner.runs.folder import Run
-from runner.runs.summary import Rows
+from runner.runs.summary import DataCounts, Rows
 from runner.scoring.forecast_bands import calibration_of
 from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.predictions import RowValues, in_digest_order
@@ -36,6 +36,8 @@ class Scored:
     rows: Rows = field(default_factory=dict)
     examples: int = 0
     """The number of examples in the held-out set from `data.eval` or `data.holdout`."""
+    counts: dict[str, DataCounts] = field(default_factory=dict)
+    """How many rows were truncated or split for the losses, by the held-out set's name."""
     predictions: list[Prediction] = field(default_factory=list)
     """The answers generated for the rows of `data.eval` or `data.holdout`, in file order."""
     values: RowValues = field(default_factory=dict)
@@ -182,6 +184,7 @@ class ScoringJob:
             scorer.warn_about_rows()
         scorer.reference = references.get(held_out.name)
         scored.rows |= scorer.score(held_out.loss_names, is_reference=of_base).rows
+        scored.counts[held_out.name] = scorer.counts
         if held_out.is_main:
             scored.examples = len(scorer.examples)
 

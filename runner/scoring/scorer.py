@@ -20,7 +20,7 @@ from runner.generation.generator import Generator
 from runner.generation.row_progress import RowProgress
 from runner.model.loader import LoadedModel
 from runner.model.padding import padding_reason
-from runner.runs.summary import Rows
+from runner.runs.summary import DataCounts, Rows
 from runner.scoring import losses
 from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.metrics import Metric
@@ -82,6 +82,11 @@ class Scorer:
         return self._given_data or losses.tokenized(self._loaded, self._recipe, self.held_out)
 
     @property
+    def counts(self) -> DataCounts:
+        """The counts of the tokenized data that the set is part of."""
+        return self._data.counts
+
+    @property
     def examples(self) -> StoredRows:
         """The held-out set's tokenized examples.
 
@@ -111,7 +116,9 @@ class Scorer:
 
     def warn_about_rows(self) -> None:
         """Logs a warning for rows of the set that were cut or dropped in tokenizing."""
-        warn_about_rows(self._data, self.held_out.scan, self._loaded.tokenizer)
+        # The main set's notes are given before any model is loaded.
+        with_notes = not self.held_out.is_main
+        warn_about_rows(self._data, self.held_out.scan, self._loaded.tokenizer, with_notes)
 
     def score(
         self,

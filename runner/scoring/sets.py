@@ -339,9 +339,8 @@ def held_out_sets(recipe: Recipe, schema: AnswerSchema | None = None) -> list[He
             _require_json_references(held_out.metrics, held_out.questions)
     lacks_rows = metrics_of(recipe.metrics) and not any(held_out.metrics for held_out in sets)
     if lacks_rows and (scan or not scan_data(recipe).stages_trained_all):
-        raise UserError(
-            "metrics: no row with an answer is held out. Set data.eval or data.holdout."
-        )
+        keys = "data.eval" if recipe.data.holdout else "data.eval or data.holdout"
+        raise UserError(f"metrics: no row with an answer is held out. Set {keys}.")
     _require_ranking_scores(recipe, sets)
     return sets
 

@@ -1,7 +1,10 @@
 """Chooses the metric that ranks a set of trials, and explains why they cannot be ranked by one."""
 
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from runner.config.overrides import spell_for
 from runner.config.scores import REWARD, Entry, ScoreName, name_of
 from runner.errors import UserError
 from runner.scoring.comparison import Measurement, Obstacle, obstacle_among
@@ -16,6 +19,7 @@ from runner.scoring.metrics import (
 from runner.sweeps.trial_results import Trial
 
 _MOST_ALTERNATIVES = 3
+_MOST_RUNS_IN_A_COMMAND = 8
 
 
 def has_many_tokenizers(trials: Sequence[Trial]) -> bool:
@@ -86,11 +90,65 @@ def why_not_ranked(trials: Sequence[Trial], metric: Metric) -> str | None:
             alternatives.append(other)
     alternatives.sort(key=lambda other: other.kind in LOSS_METRICS)
     names = [other.name for other in alternatives[:_MOST_ALTERNATIVES]]
-    return explain(obstacle, metric, names, has_many_tokenizers(scored))
+    has_answers = any(trial.summary.data and trial.summary.data.template for trial in scored)
+    may_have_answers = has_answers or not all(trial.summary.data for trial in scored)
+    reason = explain(obstacle, metric, names, has_many_tokenizers(scored), may_have_answers)
+    if obstacle in (Obstacle.OTHER_TOKENS, Obstacle.OTHER_CONTEXT):
+        return " ".join([reason, *_advice_to_score_alike(scored, metric)])
+    return reason
+
+
+def _common_data_settings(trials: Sequence[Trial], metric: Metric) -> list[str]:
+    """Returns the overrides under which `eval` scores these runs on the same tokens."""
+    overrides = []
+    limits = {trial.summary.data.max_length for trial in trials if trial.summary.data}
+    lengths = [trial.measurement(metric).length for trial in trials]
+    drops_rows = any(
+        trial.summary.data and trial.summary.data.rows_dropped_too_long for trial in trials
+    )
+    is_limited = drops_rows or any(length and length.has_effect for length in lengths)
+    limits_differ = len(limits) > 1 or len({length and length.limit for length in lengths}) > 1
+    if limits and limits_differ and is_limited:
+        bases = {str(trial.settings.get("model.source")) for trial in trials}
+        # The largest limit keeps the most text, but another model's context may be shorter.
+        is_one_model = len(bases) == 1 and trials[0].settings.get("model.source")
+        overrides.append(f"data.max_length={max(limits) if is_one_model else min(limits)}")
+    for key in ("data.blocks", "data.too_long", "data.loss_on"):
+        values = [trial.settings.get(key) for trial in trials]
+        if len(set(values)) > 1:
+            value = {"data.blocks": False, "data.too_long": "split"}.get(key, values[0])
+            overrides.append(f"{key}={spell_for(key, value)}")
+    return overrides
+
+
+def _advice_to_score_alike(trials: Sequence[Trial], metric: Metric) -> Iterator[str]:
+    """Yields the `eval` command that compares the runs, if their data settings keep them apart."""
+    overrides = _common_data_settings(trials, metric)
+    if not overrides:
+        return
+    if any(trial.summary.status != "finished" for trial in trials):
+        command = shlex.join(["eval", "RUN", "RUN", *overrides])
+        yield f"Once sweep=grid has finished the runs, `{command}` scores them alike."
+        return
+    shown = trials[:_MOST_RUNS_IN_A_COMMAND]
+    command = shlex.join(["python", "-m", "runner", "eval", *map(_reference, shown), *overrides])
+    runs = "them" if len(shown) == len(trials) else f"the first {len(shown)}"
+    yield f"To score {runs} alike, type `{command}`."
+
+
+def _reference(trial: Trial) -> str:
+    """Returns the run's id if a command finds it by that, and otherwise its folder."""
+    folder = Path(trial.summary.path or "")
+    is_found_by_id = folder.parent.parent == Path("outputs").absolute()
+    return str(trial.summary.id if is_found_by_id else folder)
 
 
 def explain(
-    obstacle: Obstacle, metric: Metric, alternatives: Sequence[str], many_tokenizers: bool = False
+    obstacle: Obstacle,
+    metric: Metric,
+    alternatives: Sequence[str],
+    many_tokenizers: bool = False,
+    may_have_answers: bool = True,
 ) -> str:
     """Returns a message on what keeps runs from being ranked by a metric, and what to do instead.
 
@@ -110,6 +168,12 @@ def explain(
         )
     elif obstacle is Obstacle.NO_DIRECTION:
         reason = f"No run is better or worse than another in {metric.name}."
+    elif obstacle is Obstacle.OTHER_CONTEXT:
+        reason = (
+            "The runs split the held-out text at different places, so their tokens have different "
+            f"contexts, which by itself changes {metric.name}. data.max_length and data.blocks "
+            "decide that."
+        )
     elif many_tokenizers and metric.kind == LOSS.name:
         reason = "The runs use different tokenizers, so their losses per token cannot be compared."
     else:
@@ -121,9 +185,7 @@ def explain(
     if alternatives:
         choices = " or ".join(alternatives)
         return f"{reason} Rank them by {choices}, with sweep.metric or report --metric."
-    if obstacle in (Obstacle.OTHER_ROWS, Obstacle.OTHER_DEFINITION):
+    if obstacle in (Obstacle.OTHER_ROWS, Obstacle.OTHER_DEFINITION) or not may_have_answers:
         return reason
     advice = "If the rows have answers, rank them by a metric such as sweep.metric=token_f1."
-    if obstacle is Obstacle.OTHER_TOKENS:
-        advice += " `eval RUN RUN` can also score finished runs with the same data settings."
     return f"{reason} {advice}"

@@ -70,6 +70,12 @@ def confirm(trials: Trials, settings: Sweep) -> list[str]:
     if len(finalists) < 2:
         return ["sweep.confirm trained nothing, as there are no other settings to compare with."]
 
+    if any(results[first].is_of_earlier_release for first, *_ in finalists):
+        return [
+            "sweep.confirm trained nothing, because further seeds would not be trained in the way "
+            "that an earlier release trained these trials."
+        ]
+
     seeds = further_seeds((entry.recipe.seed for entry in results), settings.confirm)
     further: list[Entry] = []
     for first, *_ in finalists:
@@ -77,7 +83,7 @@ def confirm(trials: Trials, settings: Sweep) -> list[str]:
         if len({experiment_of(entry.resolved.settings) for entry in [first, *repeats]}) > 1:
             return [
                 "sweep.confirm trained nothing, because another seed would also change other "
-                "settings, or the version of the runner that trains them."
+                "settings. Give a fixed value to each key that interpolates ${seed}."
             ]
         further += repeats
 

@@ -9,7 +9,8 @@ from runner.runs.identity import SCORING
 from runner.runs.summary import Lineage
 from runner.scoring.comparison import Verdict, compare
 from runner.scoring.metrics import Metric, metric_named
-from runner.sweeps.trial_results import Trial, canonical, trial_of
+from runner.sweeps.data_caveats import trial_with_overlap
+from runner.sweeps.trial_results import Trial, canonical
 
 Json = dict[str, Any]
 COUNTED_BY_CONTENT = ("data.train", "data.eval", "model.source", "data.template", "vocab.tokens",
@@ -113,7 +114,7 @@ def difference(first: Run, second: Run) -> Json:
 
     It uses only what the runs have stored, and loads no model.
     """
-    one, other = trial_of(first), trial_of(second)
+    one, other = trial_with_overlap(first), trial_with_overlap(second)
     scorers = first.stored_recipe.scorers
     return {
         "runs": [first.id, second.id],

@@ -72,6 +72,9 @@ def why_nothing_to_rank(groups: list[Group], metric: Metric) -> str | None:
         return "Every run failed." if all_failed else "No run has finished."
     if groups[0].scores:
         return None
-    evaluated = any(group.best.summary.eval_examples for group in groups)
-    advice = "" if evaluated else " Set data.eval or data.holdout to get one."
-    return f"No finished run has a held-out score ({metric.name}).{advice}"
+    refusal = f"No finished run has a held-out score ({metric.name})."
+    if any(group.best.summary.eval_examples for group in groups):
+        return refusal
+    if all(group.best.settings.get("data.holdout") for group in groups):
+        return f"{refusal} data.holdout found no rows to hold out, so set data.eval to get one."
+    return f"{refusal} Set data.eval or data.holdout to get one."

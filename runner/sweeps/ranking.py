@@ -15,8 +15,10 @@ from runner.scoring.noise import seed_noise
 from runner.scoring.selection import compare_with_best, interval_of_best
 from runner.sweeps import formatting
 from runner.sweeps.comparability import choose_metric, has_many_tokenizers, why_not_ranked
+from runner.sweeps.data_caveats import max_rows_notes, overlap_notes, unlabelled_inputs
 from runner.sweeps.ordering import assign_places, group_seeds, progress, why_nothing_to_rank
 from runner.sweeps.trial_results import (
+    MAX_ROWS,
     Group,
     Trial,
     apart_from_seed,
@@ -70,6 +72,13 @@ class Ranking:
         axes = [key for key in self.swept if key != "seed" and len(self.values_of(key)) > 1]
         keys = kinds_first(key for key in self.differing if key != "seed")
         return list(dict.fromkeys(axes + distinguishing_keys(self.trials, axes + keys)))
+
+    def unlabelled_inputs(self, trials: Sequence[Trial]) -> dict[str, list[str]]:
+        """Returns these trials' data and base models, if they differ and no label shows that.
+
+        In a sweep, they differ only as its axes say.
+        """
+        return {} if self.swept else unlabelled_inputs(trials, self.label_keys)
 
     def values_of(self, key: str) -> list[Any]:
         """Returns the distinct values of an axis or a key: numbers rising, then others as given."""
@@ -227,11 +236,18 @@ class Ranking:
         if self._has_several_seeds:
             seeds = "Further seeds (sweep.confirm)" if self.swept else "Further seeds"
             return f"Its settings are not confirmed. {seeds} or more held-out rows may settle it."
-        step = "add sweep.confirm=2 to the command" if self.swept else "train more seeds"
         return (
             "With one seed, this is only the best model of those tried, and another seed may "
-            f"favour other settings. To test the settings, {step}."
+            f"favour other settings. To test the settings, {self._how_to_get_seeds()}."
         )
+
+    def _how_to_get_seeds(self) -> str:
+        if self.swept and self.groups[0].best.is_of_earlier_release:
+            return "run the sweep anew with sweep.confirm=2 and without training_revision"
+        # If `seed` is an axis and there is still only one, `sweep.confirm` has been tried in vain.
+        if self.swept and "seed" not in self.swept:
+            return "add sweep.confirm=2 to the command"
+        return "train more seeds"
 
 
 def rank(trials: Sequence[Trial], metric: str = "auto", swept: Sequence[str] = ()) -> Ranking:
@@ -244,15 +260,15 @@ def rank(trials: Sequence[Trial], metric: str = "auto", swept: Sequence[str] = (
     groups = group_seeds(trials, chosen)
     if obstacle:
         groups.sort(key=lambda group: (progress(group.best), not group.scores))
-        return Ranking(chosen, groups, obstacle, trials, swept)
-
-    assign_places(groups, chosen)
-    ranking = Ranking(chosen, groups, why_nothing_to_rank(groups, chosen), trials, swept)
-    if chosen is BITS_PER_BYTE and has_many_tokenizers(trials):
+    else:
+        assign_places(groups, chosen)
+    refusal = obstacle or why_nothing_to_rank(groups, chosen)
+    ranking = Ranking(chosen, groups, refusal, trials, swept)
+    if not obstacle and chosen is BITS_PER_BYTE and has_many_tokenizers(trials):
         ranking.notes.append("The tokenizers differ, so the scores are bits per byte.")
     if ranking.winner:
         ranking.notes += [*_edge_notes(ranking), *_noise_notes(ranking), *_limit_notes(ranking)]
-    ranking.notes += _overlap_notes(ranking)
+    ranking.notes += _data_notes(ranking)
     return ranking
 
 
@@ -262,6 +278,8 @@ def _edge_notes(ranking: Ranking) -> Iterator[str]:
         # Failed trials count, because a learning rate that diverged has been tried.
         tried = set(filter(is_number, ranking.values_of(key)))
         value = ranking.groups[0].best.value(key)
+        if key == MAX_ROWS and ranking.groups[0].best.has_idle_max_rows:
+            continue  # A larger value would train on the same rows.
         if key != "seed" and len(tried) >= 3 and value in (min(tried), max(tried)):
             end = "smallest" if value == min(tried) else "largest"
             yield (
@@ -328,12 +346,11 @@ def _limit_notes(ranking: Ranking) -> Iterator[str]:
         yield f"Not ranked, for want of a held-out score: {count(unscored, 'finished run')}."
 
 
-def _overlap_notes(ranking: Ranking) -> Iterator[str]:
-    """Yields a note for each held-out set that has rows whose prompts some run trained on."""
-    overlaps = [trial.summary.overlap for trial in ranking.trials]
-    for name in dict.fromkeys(name for overlap in overlaps for name in overlap):
-        counts = [overlap.get(name, 0) for overlap in overlaps]
-        if max(counts):
-            rows = ("" if min(counts) == max(counts) else "Up to ") + count(max(counts), "row")
-            held_out = f"the set {name}" if name else "the held-out set"
-            yield f"{rows} of {held_out} had a prompt that was trained on, which flatters scores."
+def _data_notes(ranking: Ranking) -> Iterator[str]:
+    """Yields the notes on the runs' data, which hold whether or not there is a winner."""
+    yield from overlap_notes(ranking.trials)
+    yield from max_rows_notes(ranking.trials)
+    if inputs := ranking.unlabelled_inputs(
+        [trial for trial in ranking.trials if trial.summary.lineage]
+    ):
+        yield f"The runs also differ in their {' and their '.join(inputs)}; see `diff RUN RUN`."

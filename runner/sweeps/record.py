@@ -14,8 +14,9 @@ from runner.errors import UserError
 from runner.runs import storage
 from runner.runs.folder import ID_LENGTH, Run, open_run, read_json, run_folders
 from runner.runs.summary import Summary
+from runner.sweeps.data_caveats import trial_with_overlap
 from runner.sweeps.ranking import Ranking, rank
-from runner.sweeps.trial_results import Trial, trial_of
+from runner.sweeps.trial_results import Trial
 from runner.system.console import count, log
 
 RECORD = "sweep.json"
@@ -136,7 +137,7 @@ def open_sweep(folder: Path, output_dir: str | Path, metric: str = "auto") -> St
     for stored in record.trials:
         if stored.id in folders:
             runs.append(open_run(folders[stored.id]))
-            trial = trial_of(runs[-1])
+            trial = trial_with_overlap(runs[-1])
         elif stored.id is None:
             trial = Trial(Summary(name=record.title, status="failed", error=stored.error), {}, [])
         else:

@@ -22,8 +22,10 @@ from runner.config.overrides import (
     parse_overrides,
     require_few_enough_trials,
     spell,
+    spell_for,
     sweep_values,
 )
+from runner.config.yaml_files import escape
 from runner.errors import UserError, prefix_errors
 
 T = TypeVar("T")
@@ -204,9 +206,20 @@ def _recipe_axes(composed: Composed, overridden_keys: set[str]) -> list[Axis]:
         if replaced:
             composed.notices.append(f"sweep=auto replaces the recipe's list of {replaced}.")
         listed = {key: values for key, values in listed.items() if key not in (RANK, RATE)}
-    axes = []
-    for key, values in listed.items():
-        if key.lstrip("+") not in overridden_keys:
-            text = f"choice({','.join(map(spell, values))})" if isinstance(values, list) else values
-            axes.append(Axis.of(parse_override(f"{key}={text}"), composed.library))
-    return axes
+    return [
+        _listed_axis(key, values, composed.library)
+        for key, values in listed.items()
+        if key.lstrip("+") not in overridden_keys
+    ]
+
+
+def _listed_axis(key: str, values: Any, library: Library) -> Axis:
+    """Returns the axis for an entry of `sweep.over`, which is a list or a sweep expression."""
+    if not isinstance(values, list):
+        text = values if isinstance(values, str) else spell(escape(values))
+        return Axis.of(parse_override(f"{key}={text}"), library)
+    if not values:
+        raise UserError(f"{key}: the list of values to sweep is empty.")
+    name = _key_of(parse_override(f"{key}=null"))
+    # The recipe's interpolations are resolved already, so any `${` that is left is plain text.
+    return Axis(name, list(dict.fromkeys(spell_for(name, escape(value)) for value in values)))

@@ -15,6 +15,7 @@ from runner.sweeps.confirm import most_further_trials
 from runner.sweeps.space import RATE, Point, Space
 from runner.sweeps.strategies import require_comparable_recipes
 from runner.sweeps.trials import Entry
+from runner.system.console import without_repeats
 
 _MEMORY_FIELDS = ("estimated_peak_memory_mb", "available_memory_mb", "fits", "to_save_memory")
 
@@ -120,7 +121,8 @@ def check_sweep(
     if entries and settings.kind != "grid":
         require_comparable_recipes(entries)
 
-    checks = _check_each(recipes, config_dir)
+    with without_repeats():
+        checks = _check_each(recipes, config_dir)
     trials, total_steps = _size(space, {point: check.steps for point, check in checks.items()})
     largest = max(
         checks.values(), key=lambda check: (not check.fits, check.estimated_peak_memory_mb)

@@ -11,17 +11,20 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from runner.config.keys import flatten
-from runner.config.migrations import REVISION
+from runner.config.migrations import REVISION, revision_of
 from runner.config.private import hide
-from runner.config.schema import Recipe
+from runner.config.schema import TRAINING_REVISION, Recipe
 from runner.config.scores import PREFERENCE_ACCURACY, ScoreName
 from runner.config.yaml_files import recipe_settings
 from runner.runs import checkpoints
 from runner.runs.folder import Run, read_json
 from runner.runs.identity import BOOKKEEPING, steering_intervals
 from runner.runs.summary import Lineage, RowScores, Status, Summary
-from runner.scoring.comparison import Measurement, experiment_of, truncation_limit
-from runner.scoring.metrics import Metric
+from runner.scoring.comparison import Measurement, experiment_of
+from runner.scoring.metrics import LOSS, Metric
+from runner.scoring.scored_length import ScoredLength
+
+MAX_ROWS = "data.max_rows"
 
 
 def is_number(value: Any) -> TypeGuard[float]:
@@ -52,10 +55,23 @@ class Trial:
     """The trial's value on each axis of its sweep, such as `dora` for `adapter`."""
     confirms: bool = False
     """Whether the trial is one of the further seeds that `sweep.confirm` gave to a finalist."""
+    is_overlap_known: bool = True
+    """Whether `summary.overlap` has been counted, which an earlier release did not do."""
 
     def value(self, key: str) -> Any:
         """Returns the trial's value on an axis of its sweep, or else that of a recipe key."""
         return self.point[key] if key in self.point else self.settings.get(key)
+
+    @property
+    def train_rows(self) -> int | None:
+        """Returns the number of training rows, which `data.max_rows` may be far above."""
+        summary = self.summary
+        return summary.train_rows or self.settings.get(MAX_ROWS) or summary.train_examples
+
+    @property
+    def has_idle_max_rows(self) -> bool:
+        """Returns whether `data.max_rows` asks for more rows than the data has."""
+        return (self.settings.get(MAX_ROWS) or 0) > (self.train_rows or 0)
 
     def score(self, metric: Metric) -> float | None:
         """Returns the score to rank this trial by, or None if it has no finite one.
@@ -80,6 +96,11 @@ class Trial:
         """Returns a text that is equal for runs that were trained alike, apart from their seed."""
         identity = Run(Path(self.summary.path)).identity if self.summary.path else None
         return experiment_of(identity) or apart_from_seed(self)
+
+    @property
+    def is_of_earlier_release(self) -> bool:
+        identity = Run(Path(self.summary.path)).identity if self.summary.path else None
+        return identity is not None and revision_of(identity) < TRAINING_REVISION
 
     @property
     def objective(self) -> dict[str, Any]:
@@ -115,20 +136,27 @@ class Trial:
         set_name = metric.held_out_set
         # The summary describes only the run's own data, so a further set may have conversations.
         may_have_conversations = set_name or (summary.data and summary.data.template)
+        has_pairs = str(ScoreName(set_name, PREFERENCE_ACCURACY)) in summary.scores
+        length = ScoredLength.of(
+            self.settings.get("data.max_length"),
+            bool(self.settings.get("data.blocks")),
+            summary.data,
+            self.row_scores.rows.get(str(ScoreName(set_name, LOSS.name)), []),
+            has_pairs,
+            is_counted=not set_name,
+        )
         return Measurement(
             scores=[] if score is None else [score],
             rows=[rows] if rows else [],
             groups=self.row_scores.groups_of(metric.name),
             set_digest=self.row_scores.sets.get(set_name),
             held_out_hash=None if set_name else lineage.held_out_hash,
-            has_pairs=str(ScoreName(set_name, PREFERENCE_ACCURACY)) in summary.scores,
+            has_pairs=has_pairs,
             objective=self.objective,
             definition=definitions.get(metric.name, "") if self.row_scores.sets else None,
             tokenizer_hash=lineage.tokenizer_hash,
             loss_on=self.settings.get("data.loss_on") if may_have_conversations else None,
-            truncated_at=truncation_limit(
-                self.settings.get("data.max_length"), None if set_name else summary.data
-            ),
+            length=length,
             experiment=self.experiment,
             seed=self.settings.get("seed"),
         )

@@ -16,6 +16,7 @@ from runner.config.overrides import parse_override
 from runner.config.private import hide, public_name
 from runner.config.saved import slug
 from runner.config.schema import Recipe
+from runner.config.yaml_files import unescape
 from runner.data.scan import scan_data
 from runner.errors import Diverged, RunnerError, UserError, first_line
 from runner.resolve import PendingStage, RunInSubprocess, in_new_process, resolve
@@ -27,9 +28,10 @@ from runner.runs.request import Request
 from runner.runs.summary import Summary
 from runner.scoring.metrics import metric_named
 from runner.scoring.sets import check_sets
+from runner.sweeps.data_caveats import trial_with_overlap
 from runner.sweeps.launchers import HydraLauncher, Job
 from runner.sweeps.space import Point, Space
-from runner.sweeps.trial_results import Trial, is_number, settings_of, trial_of
+from runner.sweeps.trial_results import Trial, is_number, settings_of
 from runner.sweeps.workers import Workers, default_workers, needs_own_process
 from runner.system.console import log
 from runner.upgrade import check_earlier_sweep
@@ -70,7 +72,7 @@ def _axis_value(text: str, private: list[str]) -> Any:
     value = _parsed_value(text)
     if is_number(value) and hide(private, text) == text:
         return value
-    return hide(private, value if isinstance(value, str) else text)
+    return hide(private, unescape(value) if isinstance(value, str) else text)
 
 
 @dataclass(eq=False)
@@ -124,7 +126,7 @@ class Entry:
     def as_trial(self) -> Trial:
         """Returns the trial's stored results. A trial that has no run yet counts as failed."""
         if self.run and self.run.exists:
-            trial = trial_of(self.run)
+            trial = trial_with_overlap(self.run)
         else:
             summary = Summary(name=public_name(self.recipe), status="failed")
             trial = Trial(summary, settings_of(self.recipe), [], self.recipe.private)

@@ -5,6 +5,8 @@ import io
 import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 log = logging.getLogger("runner")
@@ -33,6 +35,23 @@ class _StderrHandler(logging.Handler):
 def warn_once(message: str) -> None:
     """Logs a warning, unless the same message has been logged by this function before."""
     log.warning(message)
+
+
+@contextmanager
+def without_repeats() -> Iterator[None]:
+    """Logs each distinct message only once within this context."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        was_seen = record.getMessage() in seen
+        seen.add(record.getMessage())
+        return not was_seen
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
 
 
 class _ErrorIgnoringFile(io.FileIO):

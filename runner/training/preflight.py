@@ -1,5 +1,6 @@
 """Checks a planned run and warns about it before any weights are downloaded or loaded."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from runner.config.scores import targets_of
@@ -107,11 +108,34 @@ def hardware_warnings(plan: RunPlan, subject: str = "This run") -> list[str]:
     return warnings
 
 
+def _idle_data_keys(plan: RunPlan) -> Iterator[str]:
+    """Yields a warning for each limit under `data` that has no effect on this run."""
+    data = plan.recipe.data
+    rows = plan.scan.training_rows
+    if data.max_rows and data.max_rows > rows:
+        text = f"data.max_rows={data.max_rows} has no effect, as the data has only "
+        text += f"{count(rows, 'training row')}."
+        if len(plan.data.train) > rows:
+            examples = count(len(plan.data.train), "example")
+            text += f" It counts the rows before they are split into {examples}."
+        yield text
+    if isinstance(data.max_held_out, int):
+        idle = "data.max_held_out has no effect, as"
+        if data.eval:
+            yield f"{idle} all of data.eval is scored. To score less, take a slice of that source."
+        elif not data.holdout:
+            yield f"{idle} data.holdout is 0."
+        elif plan.scan.formats.keys() == {"series"}:
+            yield f"{idle} a series is split by time. data.holdout decides where."
+
+
 def warn_about_plan(plan: RunPlan) -> None:
     """Logs warnings about data and settings that are valid but probably not what the user meant."""
     recipe = plan.recipe
     warn_about_rows(plan.data, plan.scan, plan.vocabulary.tokenizer)
     warn_about_sets(recipe, check_sets(recipe, import_functions=False), plan.scan)
+    for warning in _idle_data_keys(plan):
+        log.warning(warning)
     train = recipe.train
     if train.best_by != "eval_loss" and not (train.keep_best or train.patience or train.callbacks):
         log.warning("train.best_by alone only marks best_step. train.keep_best=true returns it.")

@@ -32,6 +32,7 @@ class ProgressDisplay:
         reward_names = [f"train_{name_of(reward)}" for reward in recipe.rewards]
         self._training_metric_names = {*_SHOWN_TRAINING_METRICS, *reward_names}
         self._speed_text = ""
+        self._time_left_text = ""
         self._next_step_write = 0.0
         self._has_bar = sys.stderr.isatty() and screen.level <= logging.INFO
         self._bar = Progress(
@@ -57,8 +58,10 @@ class ProgressDisplay:
         step = counters.steps
         seconds_left = self._schedule.seconds_left(counters)
         time_left = timedelta(seconds=round(seconds_left))
-        self._speed_text = f"{counters.tokens_per_second:,.0f} tokens/s  {time_left} left"
-        self._bar.update(self._task, completed=step, status=f"loss {loss:.4f}  {self._speed_text}")
+        self._speed_text = f"{counters.tokens_per_second:,.0f} tokens/s"
+        self._time_left_text = f"{time_left} left"
+        status = f"loss {loss:.4f}  {self._speed_text}  {self._time_left_text}"
+        self._bar.update(self._task, completed=step, status=status)
         now = time.monotonic()
         if now >= self._next_step_write:
             self._run.write_live_step(step)
@@ -69,6 +72,8 @@ class ProgressDisplay:
         parts = [f"step {row['step']}/{self._planned_steps}"]
         if "loss" in row:
             parts += [f"loss {row['loss']:.4f}", self._speed_text]
+            if row["step"] < self._planned_steps:
+                parts.append(self._time_left_text)
         for name, value in row.items():
             if name in self._training_metric_names:
                 parts.append(f"{name} {value:.3g}")

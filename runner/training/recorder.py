@@ -60,6 +60,7 @@ def _initial_summary(plan: RunPlan, request: Request, stored: dict[str, Any]) ->
         status="running",
         planned_steps=plan.batches.steps,
         resumed_from=stored.get("steps"),
+        train_rows=plan.scan.training_rows,
         train_examples=len(data.train),
         eval_examples=len(data.eval),
         base_parameters=plan.base_parameters,

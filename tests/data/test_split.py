@@ -113,9 +113,63 @@ def test_a_frequent_prompt_never_makes_up_the_held_out_set(here, seed):
     assert (len(values(held_out, "prompt")), scan.notes) == (10, [])
 
 
-def test_a_few_large_prompts_are_still_kept_apart(here):
-    trained, held_out = sides_of(scan_of(answers(90, lambda n: f"q{n % 3}")))
-    assert (len(held_out), len(values(trained, "prompt"))) == (30, 2)
+def with_sizes(sizes):
+    """Returns rows with distinct answers, of which each prompt has as many as `sizes` says."""
+    prompts = [f"q{number}" for number, size in enumerate(sizes) for _ in range(size)]
+    return answers(len(prompts), prompts.__getitem__)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [[100] * 2, [70] * 3, [40] * 5, [35] * 6, [140, 60], [100, 60, 40], [90, 90, *[1] * 20]],
+)
+def test_rows_with_a_few_prompts_are_split_by_row(here, sizes):
+    scan = scan_of(with_sizes(sizes))
+    assert len(scan.digests(True)) == len(set(scan.groups(True))) == sum(sizes) // 10
+    (note,) = scan.notes
+    assert f"one of only {sum(size > 1 for size in sizes)} prompts" in note
+    assert "split by row" in note
+
+
+@pytest.mark.parametrize(
+    ("sizes", "held_out_rows"), [([30] * 7, 30), ([20] * 10, 20), ([80, 62, 29, 29], 29)]
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_more_prompts_stay_apart_and_a_single_held_out_one_is_named(
+    here, sizes, held_out_rows, seed
+):
+    scan = scan_of(with_sizes(sizes), split_seed=seed)
+    assert (len(scan.digests(True)), scan.prompt_overlap) == (held_out_rows, 0)
+    assert "only 1 prompt" in scan.notes[0]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_sizes_of_prompts_hold_out_far_more_than_asked_or_leak_unsaid(here, seed):
+    rng = random.Random(seed)
+    sizes = [20 + int(100 * rng.random() ** 3) for _ in range(rng.randint(2, 12))]
+    scan = scan_of(with_sizes(sizes), split_seed=seed)
+    trained, held_out = sides_of(scan)
+    assert 0.04 <= len(held_out) / sum(sizes) <= 0.2
+    leaks = values(trained, "prompt") & values(held_out, "prompt")
+    assert not leaks or "split by row" in scan.notes[0]
+
+
+def test_copies_stay_together_among_a_few_prompts(here):
+    rows = [row | {"completion": f"a{row['n'] // 5}"} for row in with_sizes([50] * 3)]
+    trained, held_out = sides_of(scan_of(rows))
+    assert (len(held_out), values(trained, "completion") & values(held_out, "completion")) == (
+        15,
+        set(),
+    )
+
+
+def test_a_few_prompts_do_not_lift_the_limit_on_held_out_rows(here):
+    assert len(scan_of(with_sizes([1200] * 2), holdout=0.5).digests(True)) == 1000
+
+
+def test_the_few_prompts_of_data_eval_count_as_that_many_groups(here):
+    tiny.write_rows("test.jsonl", with_sizes([10] * 4))
+    assert len(set(scan_of(answers(5), eval="test.jsonl").groups(True))) == 4
 
 
 def test_groups_and_prompts_both_stay_together_unless_they_connect_everything(here):

@@ -2,6 +2,8 @@
 
 import random
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -67,8 +69,37 @@ def test_with_nothing_left_all_rows_are_trained_and_data_eval_is_asked_for(setti
     for answer in (checked, trained):
         assert (answer.json["train_examples"], answer.json["eval_examples"]) == (40, 0)
         assert "data.eval" in answer.err
+        assert answer.err.count("An earlier stage has trained") == 1
+    last_step = [line for line in trained.err.splitlines() if "tokens/s" in line][-1]
+    assert last_step.startswith("step 1/1")
+    assert "left" not in last_step
     assert (checked.json["id"], trained.json["scores"]) == (None, {})
     assert "held nothing out" in cli("eval", trained.json["id"]).err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("holdout", [0, 0.2])
+def test_a_sweep_warns_of_the_stage_once_and_asks_only_for_data_eval(settings, cli, holdout):
+    first = runner.run(None, [*settings, f"data.holdout={holdout}"])
+    tiny.write_rows("rows.jsonl", ANSWERS[:-1])
+    stage = [each for each in settings if not each.startswith("model.source")]
+    stage += [
+        f"model.source={first.id}",
+        "data.split_seed=5",
+        "metrics=[exact_match]",
+        "data.max_new_tokens=2",
+    ]
+    sizes = ["data.max_rows=4,8,16", "sweep.workers=1", "--json"]
+    # A sweep checks its trials in a child process, whose stderr pytest may not capture.
+    command = [sys.executable, "-m", "runner", "-m", *stage, *sizes]
+    swept = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    for printed in (swept, cli("check", "-m", *stage, *sizes).err):
+        assert printed.count("An earlier stage has trained") == 1
+    assert ("so set data.eval" in swept) == (not holdout)
+    single = cli(*stage, "--json")
+    assert single.err.count("An earlier stage has trained") == 1
+    if holdout:
+        assert cli("eval", single.json["id"]).err.count("An earlier stage has trained") == 1
 
 
 def test_a_stage_that_kept_no_hashes_has_its_data_read_again(settings, cli):

@@ -2,10 +2,12 @@
 
 import random
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from runner import api
+from runner.errors import UserError
 
 from support import tiny
 from support.scans import scan_of, sides_of
@@ -62,3 +64,27 @@ def test_only_the_sample_is_tokenized_and_the_choices_stay_whole(basics):
     found = api.check(None, [*basics, *sampled])
     assert (found.train_examples, found.eval_examples, found.also_eval["more"].rows) == (2, 200, 40)
     assert found.choices == sorted(SHARES)
+
+
+def test_too_small_a_sample_for_the_weighted_sources_names_max_rows(here):
+    tiny.write_rows("more.jsonl", tiny.CONVERSATIONS)
+    sources = [{"path": path, "weight": 1} for path in ("split.jsonl", "more.jsonl")]
+    with pytest.raises(UserError, match=r"data\.max_rows=1 is too few"):
+        scan_of(ROWS, train=sources, max_rows=1)
+    assert scan_of(ROWS, train=sources, max_rows=2).training_rows == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        (["data.max_rows=20", "data.max_held_out=5"], None),
+        (["data.max_rows=21"], "data.max_rows=21 has no effect, as the data has only 20 training"),
+        (["data.train=one.txt", "data.max_length=16", "data.max_rows=5"], "before they are split"),
+        (["data.eval=rows.jsonl", "data.max_held_out=5"], "data.max_held_out has no effect"),
+        (["data.holdout=0", "data.max_held_out=5"], "data.max_held_out has no effect"),
+    ],
+)
+def test_a_limit_without_effect_is_named(cli, basics, settings, warning):
+    Path("one.txt").write_text("the red fox " * 100)
+    printed = cli("check", *basics, *settings).err
+    assert warning in printed if warning else "no effect" not in printed

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from runner.report import axis_curves
 from runner.report.paper_table import paper_table
 from runner.sweeps.ranking import rank
 
@@ -55,4 +56,49 @@ def test_csv_keeps_a_formula_and_a_comma_as_text():
     assert rows[:2] == [
         ["data.system", "seeds", "eval_loss_mean", "eval_loss_std"],
         ["'=SUM(1,2)", "1", "1.0", ""],
+    ]
+
+
+def columns_of(ranking):
+    rows = csv.reader(io.StringIO(paper_table(ranking, "csv")))
+    return {title: cells for title, *cells in zip(*rows, strict=True)}
+
+
+def test_a_limit_above_the_rows_shows_the_rows_that_were_trained():
+    key = "data.max_rows"
+    sizes = {16: 16, 64: 40, 256: 40, None: 40}
+    trials = [
+        trial(str(limit), 1 / (limit or 20), {key: limit}, train_rows=rows, train_examples=3 * rows)
+        for limit, rows in sizes.items()
+    ]
+    ranking = rank(trials, swept=[key])
+    assert columns_of(ranking)["train_rows"] == ["16", "40", "40", "40"]
+    (curve,) = axis_curves._curves(ranking, key, [])
+    assert [point.position for point in curve] == [16, 40, 40, 40]
+    (note,) = (note for note in ranking.notes if key in note)
+    assert "data.max_rows=64,256 is more than" in note
+
+
+def test_the_overlap_is_shown_even_if_the_runs_cannot_be_ranked():
+    leaky = trial("a", 1.0, {RANK: 4}, overlap={"": 7, "more": 2})
+    ranking = rank([leaky, trial("b", 2.0, {RANK: 8}, lineage={"held_out_hash": "other"})])
+    assert not ranking.winner
+    assert "Up to 7 rows of the held-out set" in ranking.notes[0]
+    columns = columns_of(ranking)
+    assert (columns["overlap"], columns["more/overlap"]) == (["7", "0"], ["2", "0"])
+
+
+def test_other_data_and_base_models_are_shown_beside_the_key_that_tells_runs_apart():
+    def run(size, base, digest):
+        lineage = {"base_model": base, "base_revision": base, "data_hashes": {"/x/a.csv": digest}}
+        return trial(str(size), 1.0, {RANK: size}, lineage=lineage)
+
+    ranking = rank([run(4, "small", "1"), run(8, "large", "2")])
+    columns = columns_of(ranking)
+    assert columns["base model"] == ["small", "large"]
+    assert len({name for name in columns["data"] if name.startswith("a.csv (")}) == 2
+    assert "differ in their data and their base model" in ranking.notes[-1]
+    assert list(columns_of(rank([run(4, "small", "1"), run(8, "small", "1")])))[:2] == [
+        RANK,
+        "seeds",
     ]

@@ -1,5 +1,6 @@
 """What earlier releases stored keeps its id, opens whole, and is never restarted unasked."""
 
+import csv
 import json
 import shlex
 import shutil
@@ -242,3 +243,37 @@ def test_an_id_needs_no_tokens_and_no_model(basics):
     assert not {b"torch", b"transformers", b"tokenizers"} & set(modules)
     assert not Path("outputs/.cache/tokens").exists()
     assert runner.run(None, basics).id == run_id.decode()
+
+
+def test_a_report_counts_the_overlap_that_an_earlier_release_did_not(here, cli):
+    shutil.copytree(FIXTURES / "revision_2", here, dirs_exist_ok=True)
+    (run,) = (run for run in list_runs(Path("outputs")) if run.summary.name == "copies")
+    file = Path(run.recipe.data.train[0].path)
+    prompts = [json.loads(line)["prompt"] for line in file.read_text().splitlines()]
+    prompts = ["".join(prompt.lower().split()) for prompt in prompts]
+    shown = cli("preview", f"recipe={run.id}", "--rows", "all", "--json").json
+    trained = {int(row["source"].rpartition(":")[2]) - 1 for row in shown}
+    seen = {prompts[number] for number in trained}
+    leaked = sum(prompt in seen for number, prompt in enumerate(prompts) if number not in trained)
+    answer = cli("report", run.id, "--table=csv")
+    assert next(csv.DictReader(answer.out.splitlines()))["overlap"] == str(leaked) != "0"
+    assert "had a prompt that was trained on" in answer.err
+    file.unlink()
+    assert "it is not known whether" in cli("report", run.id, "--table=csv").err
+
+
+def test_a_run_is_handed_back_by_its_id(project, cli):
+    answer = cli(f"recipe={SCORED[:6]}", "sweep.confirm=2", "--json")
+    assert answer.json["id"] == SCORED
+    assert "sweep.confirm has no effect on a single run" in answer.err
+    assert "no run id in outputs" in cli("recipe=r0123456").err
+
+
+@pytest.mark.slow
+def test_a_sweep_of_an_earlier_release_is_told_to_start_anew_for_more_seeds(project, cli):
+    command = ["-m", "recipe=search", "sweep.confirm=2", "--json"]
+    old = cli(*command, "training_revision=1")
+    assert "sweep.confirm trained nothing" in old.err
+    assert "add sweep.confirm=2" not in old.err
+    assert "anew with sweep.confirm=2 and without training_revision" in old.err
+    assert "Confirming" in cli(*command).err

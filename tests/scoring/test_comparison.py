@@ -8,6 +8,7 @@ from runner.scoring import comparison
 from runner.scoring.comparison import Measurement, Obstacle, Verdict, compare, obstacle_among
 from runner.scoring.intervals import score
 from runner.scoring.metrics import ACCURACY, BITS_PER_BYTE, LOSS, metric_named
+from runner.scoring.scored_length import ScoredLength
 
 CHRF, REWARD = metric_named("chrf"), metric_named("reward")
 DPO = {"kind": "dpo", "beta": 0.1}
@@ -128,3 +129,13 @@ def test_many_are_checked_in_linear_time_and_without_a_test(monkeypatch):
 def test_tolerances_do_not_add_up_among_many():
     sides = [measured(tokens=tokens) for tokens in (1000, 985, 1015)]
     assert obstacle_among(BITS_PER_BYTE, sides) is Obstacle.OTHER_TOKENS
+
+
+def test_split_text_is_found_among_many_and_keeps_only_the_losses_apart():
+    whole = [measured(length=ScoredLength(limit)) for limit in (256, 512)]
+    split = measured(length=ScoredLength(256, splits=True))
+    assert obstacle_among(LOSS, whole) is None
+    assert obstacle_among(LOSS, [whole[0], split]) is None
+    for metric in (LOSS, BITS_PER_BYTE):
+        assert obstacle_among(metric, [*whole, split]) is Obstacle.OTHER_CONTEXT
+    assert obstacle_among(CHRF, [*whole, split]) is None

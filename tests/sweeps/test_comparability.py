@@ -1,6 +1,8 @@
 """On real runs, a sweep, `report`, `diff` and `eval` agree on which scores can be compared."""
 
 import json
+import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -90,12 +92,60 @@ def test_all_commands_refuse_the_same_losses(
     assert comparable_scores(cli, ids) == comparable
 
 
+def advised_eval(cli, answer):
+    """Types the `eval` command that a sweep without a winner advises, and returns its last row."""
+    (command,) = re.findall(r"`python -m runner (eval .*?)`", answer.err)
+    return cli(*shlex.split(command), "--json").json[-1]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["data.max_length=16,256"],
+        ["data.max_length=16,null", "output_dir=elsewhere"],
+        ["data.max_length=16,32", "data.blocks=true"],
+        ["data.blocks=false,true"],
+    ],
+    ids=" ".join,
+)
+@pytest.mark.sampled(1)
+def test_text_that_is_split_differently_has_no_winner_until_it_is_scored_alike(
+    sweep, cli, settings
+):
+    tiny.write_rows("rows.jsonl", [{"text": row["text"] + " old owl" * 10} for row in tiny.TEXTS])
+    answer = sweep(*QUICK, "train.learning_rate=1e-12", *settings)
+    assert "No winner." in answer.err
+    assert "token_f1" not in answer.err
+    first, second = answer.json
+    folders = first["path"], second["path"]
+    assert all(
+        row["p_value"] is None for row in cli("diff", *folders, "--json").json["scores"].values()
+    )
+    assert cli("eval", *folders, "--json").json[-1]["p_values"][first["id"]] == {}
+    assert "No winner." in cli("report", *folders, "--metric=eval_bits_per_byte").out
+    alike = advised_eval(cli, answer)
+    assert "eval_loss" in alike["p_values"][first["id"]]
+    assert min(abs(alike["eval_loss"] - run["eval_loss"]) for run in answer.json) < 1e-4
+
+
+@pytest.mark.slow
+def test_only_the_splitting_of_a_scored_set_keeps_its_losses_apart(sweep, cli):
+    tiny.write_rows("rows.jsonl", tiny.TEXTS)
+    tiny.write_rows("short.jsonl", [{"text": word} for word in tiny.WORDS])
+    sets = ["data.eval=short.jsonl", "data.also_eval.long=rows.jsonl"]
+    answer = sweep(*QUICK, *sets, "data.max_length=16,256")
+    assert "Best: " in answer.err
+    ids = [trial["id"] for trial in answer.json]
+    assert comparable_scores(cli, ids) == {"eval_loss", "eval_bits_per_byte"}
+
+
 def test_pairs_that_are_truncated_differently_have_no_winner(sweep, cli):
     long_ends = [pair | {"rejected": pair["rejected"] + " old owl" * 30} for pair in PAIRS]
     tiny.write_rows("pairs.jsonl", long_ends)
     answer = sweep(*QUICK, *DPO, "data.max_length=80,90")
     assert "No winner." in answer.err
     assert comparable_scores(cli, [trial["id"] for trial in answer.json]) == {"eval_bits_per_byte"}
+    assert "eval_loss" in advised_eval(cli, answer)["p_values"][answer.json[0]["id"]]
     tiny.write_rows("pairs.jsonl", PAIRS)
     assert "Best: " in sweep(*QUICK, *DPO, "data.max_length=110,120").err
 

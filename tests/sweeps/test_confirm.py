@@ -126,3 +126,4 @@ def test_confirm_refuses_seeds_that_would_move_the_held_out_rows(sweep):
     settings = ["train.learning_rate=1e-5,1e-2", "data.split_seed=${seed}", "sweep.confirm=1"]
     answer = sweep(*settings, "merge=false")
     assert (len(answer.json), "sweep.confirm trained nothing" in answer.err) == (2, True)
+    assert "add sweep.confirm" not in answer.err
