@@ -32,6 +32,7 @@ from runner.scoring.metrics import LOSS_METRICS, interval_cell, metric_named
 from runner.sweeps.data_caveats import trial_with_overlap
 from runner.sweeps.ranking import Ranking, rank
 from runner.sweeps.record import find_sweep, open_sweep
+from runner.sweeps.trial_results import trial_of
 from runner.system.console import count
 
 
