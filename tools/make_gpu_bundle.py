@@ -17,14 +17,15 @@ ROOT = Path(__file__).parents[1]
 LIMIT = 60_000_000
 SOURCES = ["runner", "hydra_plugins", "conf", "recipes", "tests", "benchmarks", "pyproject.toml"]
 # In the versions of this environment, which are known to work together.
-INSTALLED = """accelerate annotated-types backports.zstd bitsandbytes charset-normalizer datasets
-    dill execnet fsspec hydra-core hypothesis multiprocess omegaconf peft prodigyopt psutil
-    pydantic pydantic-core pytest-xdist requests sortedcontainers trl typing-extensions
+INSTALLED = """accelerate annotated-types attrs backports.zstd bitsandbytes charset-normalizer
+    datasets dill execnet fsspec hydra-core hypothesis jsonschema jsonschema-rs
+    jsonschema-specifications llguidance multiprocess omegaconf peft prodigyopt psutil pydantic
+    pydantic-core pytest-xdist referencing requests rpds-py sortedcontainers trl typing-extensions
     typing-inspection urllib3 xxhash""".split()  # noqa: SIM905
 FOR_UNSLOTH = """unsloth unsloth-zoo cut-cross-entropy docstring-parser einops hf-transfer msgspec
     protobuf sentencepiece typeguard tyro""".split()  # noqa: SIM905
 WITHOUT_WHEEL = "antlr4-python3-runtime"
-PLATFORMS = ["manylinux2014", *(f"manylinux_2_{glibc}" for glibc in (17, 24, 27, 28))]
+PLATFORMS = ["manylinux2014", *(f"manylinux_2_{glibc}" for glibc in (17, 24, 27, 28, 31))]
 
 
 def pip(*arguments: object) -> None:
