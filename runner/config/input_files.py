@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from runner.config.answer_schema import AUTO, is_inline, schema_file, schema_text
+from runner.config.answer_schema import AUTO, schema_file, schema_text
 from runner.config.schema import Data, Recipe
 from runner.config.sources import SAMPLE_PREFIX, Source
 from runner.config.text import read_text, split_accents_note
@@ -84,7 +84,7 @@ def _parse_schema(text: str, file: Path) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        if ".json" in (suffix.lower() for suffix in file.suffixes) and is_inline(text):
+        if ".json" in (suffix.lower() for suffix in file.suffixes) and text.strip():
             raise UserError(f"{file}:{error.lineno}: not valid JSON: {error.msg}.") from None
     except RecursionError:
         raise UserError(f"{file}: {TOO_DEEP}.") from None

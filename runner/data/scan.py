@@ -47,7 +47,7 @@ from runner.data.survey import (
     write_survey,
 )
 from runner.errors import UserError
-from runner.runs.cache import cache_of
+from runner.runs.cache import cache_of, digest_value
 from runner.runs.folder import Run
 from runner.runs.identity import describe_data
 from runner.runs.pinning import pin_data
@@ -108,6 +108,13 @@ class Scan:
     def training_rows(self) -> int:
         """The number of rows to train on, before tokenizing splits or drops any."""
         return int((~self._is_held_out()).sum())
+
+    @property
+    def key(self) -> str:
+        """A cache key that differs between any two scans whose `rows` could differ."""
+        if not self.schema:
+            return self.folder.name
+        return digest_value([self.folder.name, SCHEMA_VERSION, self.schema.text, self.data.loss_on])
 
     @property
     def has_conversations(self) -> bool:

@@ -197,10 +197,9 @@ def tokenize_data(
         rows_dropped_bad=scan.bad_rows,
     )
     tokenizer_hash = digest_value(tokenizer.backend_tokenizer.to_str())
-    # The schema that `auto` or a file stands for is what decides the answers' spelling.
-    data = scan.data.model_copy(update={"schema": scan.schema and scan.schema.text})
+    data = scan.data.model_copy(update={"schema": None})  # The scan's key has the schema itself.
     key = [TOKENS_VERSION, describe_data(data, cache), astuple(limits), tokenizer_hash]
-    key += [tokenizer.chat_template, tokenizer.special_tokens_map, scan.folder.name]
+    key += [tokenizer.chat_template, tokenizer.special_tokens_map, scan.key]
     folder = cache.folder("tokens", key, partial(_write_tokens, scan, tokenizer, limits, counts))
     findings, moved = load_findings(folder, scan.data)
     findings["counts"] = DataCounts(template=template, **findings["counts"])

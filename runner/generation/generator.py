@@ -13,7 +13,7 @@ from runner.data.encoder import Encoder
 from runner.data.files.records import MAX_ROW_BYTES, BadRow
 from runner.data.renderer import QUESTION, Unrenderable, assistant_turn
 from runner.data.rows.row import Message, Prompt, Row, Tools, exceeds_row_limit
-from runner.data.schemas.json_schema import AnswerSchema
+from runner.data.schemas.json_schema import ALLOWS_TOOL_CALLS, AnswerSchema
 from runner.data.templates import text_start_ids
 from runner.errors import UserError
 from runner.generation.answer_cache import AnswerCache
@@ -55,7 +55,10 @@ class Generator:
         self._decoder = decoder or Decoder(loaded.model, loaded.hardware)
         self._context = context_length(loaded.model.config)
         self._stops = stop_token_ids(loaded.model, loaded.tokenizer, loaded.chat)
-        self._reader = ReplyReader(loaded.tokenizer, self.format) if self.format else None
+        reads_calls = not schema or bool(schema.content.get(ALLOWS_TOOL_CALLS))
+        self._reader = (
+            ReplyReader(loaded.tokenizer, self.format, reads_calls) if self.format else None
+        )
 
     def _text(self, prompt: Prompt) -> str:
         try:

@@ -63,9 +63,15 @@ class Reply:
 
 
 class ReplyReader:
-    """Parses generated text into a `Reply`, by the conventions of one model's chat template."""
+    """Parses generated text into a `Reply`, by the conventions of one model's chat template.
 
-    def __init__(self, tokenizer: PreTrainedTokenizerFast, format: ChatFormat) -> None:
+    Without `reads_calls`, nothing is taken for a tool call, even if it looks like one.
+    """
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerFast, format: ChatFormat, reads_calls: bool = True
+    ) -> None:
+        self._reads_calls = reads_calls
         self._tokenizer = tokenizer
         self._format = format
 
@@ -87,6 +93,8 @@ class ReplyReader:
         """
         text = self.reasoning_prefix(prompt) + written
         reasoning, content = self._split_reasoning(text)
+        if not self._reads_calls:
+            return Reply(text, content, reasoning)
         if self._format.may_hold_call(written):
             parsed = self._parse_tool_calls(prompt, written + stop)
             if parsed:

@@ -132,7 +132,7 @@ def plan_run(resolved: ResolvedRecipe) -> RunPlan:
     recipe = resolved.recipe
     scan = scan_data(recipe)
     cache = cache_of(recipe)
-    key = [*_inputs_key(resolved), scan.folder.name]
+    key = [*_inputs_key(resolved), scan.key]
     vocabulary = LoadedBase.remembered(key, build_vocabulary, recipe, scan, cache)
     config = base.load_config(recipe.model, vocabulary.tokenizer)
     if recipe.adapter.kind == "none" and getattr(config, "quantization_config", None):

@@ -61,7 +61,7 @@ def _trained_tokenizer(scan: Scan, size: int, cache: Cache) -> PreTrainedTokeniz
         backend.train_from_iterator(_training_texts(scan), trainer)
         backend.save(str(folder / "tokenizer.json"))
 
-    file = cache.folder("tokenizer", [scan.folder.name, size], train) / "tokenizer.json"
+    file = cache.folder("tokenizer", [scan.key, size], train) / "tokenizer.json"
     return PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_file(str(file)),
         bos_token=END_OF_TEXT,

@@ -85,7 +85,7 @@ CLASSES = {
     "Check": (
         "id objective status data train_examples eval_examples train_tokens eval_tokens "
         "trained_tokens trained_percent lengths duplicates overlap prompt_overlap files_left_out "
-        "metrics choices also_eval steps epochs base_parameters trainable_parameters "
+        "metrics choices schema also_eval steps epochs base_parameters trainable_parameters "
         "trainable_by_target adapted not_adapted untrained_tokens device precision padded_because "
         "estimated_peak_memory_mb available_memory_mb fits to_save_memory callbacks pending code "
         "as_json"
@@ -95,7 +95,7 @@ CLASSES = {
     "Deletion": ("items deleted output_dir as_json bytes delete"),
     "Diff": ("runs settings data other scores as_json"),
     "Evaluation": ("runs bases rows verdicts as_json predictions scores"),
-    "Export": ("run path modelfile bytes quantize grammar as_json"),
+    "Export": ("run path modelfile bytes quantize grammar schema as_json"),
     "Forecast": ("source series dates forecast low high backtest as_json"),
     "GenerationOptions": (
         "max_new_tokens temperature top_p top_k repetition_penalty seed system tools any_answer "

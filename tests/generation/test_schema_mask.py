@@ -183,6 +183,16 @@ def test_a_turn_is_generated_as_its_template_trains_it(name, here):
         assert not can_generate(strict, tokenizer, calls("barn"), TOOLS)
 
 
+def test_an_answer_that_looks_like_a_tool_call_stays_an_answer(here):
+    families.save_chat_model(families.TEMPLATES["llama3_1"].read_text(), "base")
+    tokenizer = chat_tokenizer(PreTrainedTokenizerFast.from_pretrained("base"), "auto")
+    answer = {"name": "seek", "parameters": {"place": "barn"}}
+    generator = generator_for({"const": answer}, tokenizer=tokenizer)
+    written = tokenizer(json.dumps(answer) + "<|eot_id|>", add_special_tokens=False).input_ids
+    reply = generator.reply(PROMPTS[0], [], written)
+    assert (json.loads(reply.content), reply.tool_calls) == (answer, [])
+
+
 def test_saved_answers_are_not_reused_under_another_schema(tmp_path):
     cache = AnswerCache(folder=tmp_path)
     for word in ("fox", "owl"):

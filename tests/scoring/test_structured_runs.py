@@ -108,6 +108,17 @@ def test_grpo_samples_freely_and_is_scored_under_the_schema(train):
     assert all(row["reference"].startswith('{"word": "') for row in run.read(PREDICTIONS))
 
 
+def test_answers_are_trained_in_the_order_of_each_schema(cli, basics):
+    shown = {
+        schema: cli("preview", *basics, f"data.schema={schema}").out
+        for schema in ("null", "word.json", "auto")
+    }
+    assert '{"is.long":' in shown["null"]
+    assert '{"is.long": ' not in shown["null"] + shown["word.json"]
+    assert '", "is.long": ' in shown["word.json"]
+    assert '{"is.long": ' in shown["auto"]
+
+
 def test_check_shows_the_schema_and_names_a_bad_answer(cli, basics):
     checked = cli("check", *basics, "data.schema=auto", "--json").json
     assert list(checked["schema"]["properties"]) == ["is.long", "word"]
@@ -145,6 +156,7 @@ data:
     properties:
       z.unit: {enum: "${vars.units}", description: "As in ${amount} kg"}
       a.tier: {$ref: "#/$defs/tier"}
+      type: {type: [object, null], const: {type: null}}
     $defs:
       tier: {pattern: '^\${1,3}$', description: '\${seed}'}
 """
@@ -153,6 +165,7 @@ data:
         "properties": {
             "z.unit": {"enum": ["kg", "g"], "description": "As in ${amount} kg"},
             "a.tier": {"$ref": "#/$defs/tier"},
+            "type": {"type": ["object", "null"], "const": {"type": None}},
         },
         "$defs": {"tier": {"pattern": r"^\${1,3}$", "description": "${seed}"}},
     }

@@ -74,7 +74,9 @@ class AnswerSchema:
                     f"a `$ref` or `$schema` points to nothing within the schema, and no other file "
                     f"or address is read. {error.message:.{_LONGEST_MESSAGE}}"
                 ) from None
-            raise UserError(f"this is no valid JSON Schema: {_described(error)}.") from None
+            # The `anyOf` in such a message is the standard's own, which would mislead the user.
+            fault = re.sub(r"is not valid under any of .*", "is not allowed", _described(error))
+            raise UserError(f"this is no valid JSON Schema: {fault}.") from None
         except ValueError as error:
             raise UserError(f"this is no valid JSON Schema: {first_line(error)}.") from None
         self._validator = self._validators["#"]

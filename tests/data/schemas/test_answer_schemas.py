@@ -142,7 +142,7 @@ def test_a_training_answer_that_breaks_the_schema_is_named_or_dropped(answer, ca
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ({"type": "objec"}, "no valid JSON Schema: at type"),
+        ({"type": "objec"}, 'no valid JSON Schema: at type, "objec" is not allowed'),
         ({"name": "string"}, "allows any answer"),
         ({"type": "array", "uniqueItems": True}, r'cannot restrict .*\["uniqueItems"\]\.$'),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
@@ -152,6 +152,12 @@ def test_a_training_answer_that_breaks_the_schema_is_named_or_dropped(answer, ca
 def test_a_schema_that_cannot_be_enforced_is_refused_with_its_file(content, cause):
     Path("shape.json").write_text(json.dumps(content))
     with pytest.raises(UserError, match=rf"data\.schema: .*shape\.json: .*{cause}"):
+        scan_of(rows_with("[]"), schema="shape.json")
+
+
+def test_a_syntax_error_in_a_schema_file_is_named_with_its_line():
+    Path("shape.json").write_text('{\n  // The answer\n  "type": "array"\n}')
+    with pytest.raises(UserError, match=r"shape\.json:2: not valid JSON"):
         scan_of(rows_with("[]"), schema="shape.json")
 
 
