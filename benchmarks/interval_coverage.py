@@ -16,6 +16,7 @@ import numpy as np
 from numpy.random import Generator
 from scipy.signal import lfilter
 from scipy.special import betaincinv, ndtr, ndtri
+from scipy.stats import binom, poisson
 
 from runner.data.rows.row import Window
 from runner.scoring.intervals import SIGNIFICANT, interval, p_value
@@ -95,6 +96,18 @@ def skewed_mean(truth: Generator, random: Generator, layout: Layout) -> Rows:
     return _unweighted(np.exp(spread * layout.normals(random))), math.exp(spread**2 / 2)
 
 
+def pooled_f1(truth: Generator, random: Generator, layout: Layout) -> Rows:
+    """Draws rows with few or no JSON fields. A row's difficulty decides how many of them match."""
+    mean_fields, skill = truth.uniform(0.7, 6), truth.uniform(0.05, 0.95)
+    spread, invented = truth.uniform(0, 2), truth.uniform(0, 0.5)
+    expected = poisson.ppf(ndtr(layout.normals(random)), mean_fields)
+    chance = ndtr(ndtri(skill) * math.hypot(1, spread) + spread * layout.normals(random))
+    matched = binom.ppf(ndtr(layout.normals(random)), expected, chance)
+    wrong = poisson.ppf(ndtr(layout.normals(random)), invented)
+    score = 2 * skill * mean_fields / ((1 + skill) * mean_fields + invented)
+    return np.stack([2 * matched, matched + wrong + expected], 1), score
+
+
 def macro_f1(labels: int, truth: Generator, random: Generator, layout: Layout) -> Rows:
     """Draws labels of unequal frequency and recall. A mistake names any label, by its frequency."""
     frequency = np.arange(1, labels + 1) ** -truth.uniform(0, 1)
@@ -110,6 +123,7 @@ def macro_f1(labels: int, truth: Generator, random: Generator, layout: Layout) -
 KINDS: dict[str, tuple[str, Callable[[Generator, Generator, Layout], Rows]]] = {
     "share": ("exact_match", share),
     "bounded mean": ("token_f1", bounded_mean),
+    "JSON F1": ("json_f1", pooled_f1),
     "loss": ("eval_loss", loss),
     "skewed mean": ("cost", skewed_mean),
     "macro F1, 3 labels": ("macro_f1", partial(macro_f1, 3)),
@@ -221,6 +235,7 @@ def main() -> None:
     if options.tests:
         tested = [("share", "5 copies"), ("share", "groups of 20"), ("loss", "unequal groups")]
         tested += [("macro F1, 3 labels", "groups of 20"), ("forecast_error", "series")]
+        tested += [("JSON F1", "independent rows")]
         print_table(tested, false_positive_cell, options.tests)
 
 

@@ -152,20 +152,23 @@ def answer(
     return Answer(prompt, reply, base_reply, is_chat)
 
 
-def _prediction_column(rows: list[PromptRow], replies: list["Reply"], is_chat: bool) -> list[str]:
-    """Returns one prediction for each row of a prompt file, with "" where it has no prompt."""
+def _columns_of(rows: list[PromptRow], replies: list["Reply"], is_chat: bool) -> dict[str, Any]:
+    """Returns one model's columns for a prompt file. They are empty where a row has no prompt."""
     texts = (reply.prediction if is_chat else reply.text for reply in replies)
-    return [next(texts) if prompt else "" for _, prompt in rows]
+    columns: dict[str, Any] = {"prediction": [next(texts) if prompt else "" for _, prompt in rows]}
+    if replies[0].confidence is not None:
+        confidences = (reply.confidence for reply in replies)
+        columns["confidence"] = [next(confidences) if prompt else None for _, prompt in rows]
+    return columns
 
 
 def _write_answers(out: Path, file: Path, rows: list[PromptRow], answers: list[Answer]) -> None:
     """Writes the rows of `file` to `out`, with the run's and any base model's predictions."""
     is_chat = answers[0].is_chat
-    replies = [answer.reply for answer in answers]
-    columns = {"prediction": _prediction_column(rows, replies, is_chat)}
-    base_replies = [answer.base_reply for answer in answers if answer.base_reply]
-    if base_replies:
-        columns["base_prediction"] = _prediction_column(rows, base_replies, is_chat)
+    columns = _columns_of(rows, [answer.reply for answer in answers], is_chat)
+    if base_replies := [answer.base_reply for answer in answers if answer.base_reply]:
+        of_base = _columns_of(rows, base_replies, is_chat)
+        columns |= {f"base_{name}": values for name, values in of_base.items()}
     write_rows(out, [fields for fields, _ in rows], columns, [file])
 
 
@@ -184,9 +187,9 @@ def answer_file(
 ) -> list[Answer]:
     """Returns a run's answer to each prompt in a file. Rows with an empty prompt are skipped.
 
-    `out` names a file that gets all rows with a `prediction` column; with it, repeating an
-    interrupted call reuses the answers so far. `compare` adds the base model's replies, and
-    `on_answer` receives each answer as soon as it is ready.
+    `out` names a file that gets all rows with a `prediction` and, with choices, a `confidence`.
+    With it, repeating an interrupted call reuses the answers so far. `compare` adds the base
+    model's replies, and `on_answer` receives each answer as soon as it is ready.
     """
     models = _Models(open_for_loading(run, output_dir, trust_code), options)
     options = models.options

@@ -17,7 +17,15 @@ from runner.api.calls import (
 )
 from runner.config.python_values import as_override_arguments
 from runner.data.files.in_memory import save_rows
-from runner.data.files.writer import check_destination, write_rows
+from runner.data.files.records import normalize_name
+from runner.data.files.writer import (
+    check_destination,
+    warn_of_taken_names,
+    with_columns,
+    write_rows,
+)
+from runner.data.rows.formats import known_names
+from runner.data.rows.row_flags import ROW_FLAGS
 from runner.errors import UserError
 from runner.report.result_text import evaluation_text
 from runner.report.terminal_text import short_path
@@ -37,6 +45,7 @@ _FIELDS_BESIDE_SCORES = (
     "no_interval_because",
     "p_values",
 )
+_NAMES_THAT_ARE_READ = known_names("answers") | known_names("pairs") | ROW_FLAGS
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ class Scores:
     The outer keys are `base` and that run's id, and the inner keys are the scores' names.
     """
     predictions: list[dict[str, Any]] = field(repr=False)
-    """Each row's fields with the model's `prediction`. It is empty if no answer was generated."""
+    """Each row with the columns that `--out` adds. It is empty if no answer was generated."""
     no_interval_because: dict[str, str] = field(default_factory=dict)
     """The reason for each score that has no interval."""
 
@@ -93,6 +102,23 @@ class Evaluation:
         return "\n".join(lines).rstrip()
 
 
+def _columns_of(result: "Result") -> dict[str, list[Any]]:
+    """Returns the columns that one model adds to the rows: its answers, and their scores."""
+    predictions = result.scored.predictions
+    columns: dict[str, list[Any]] = {"prediction": [each.answer for each in predictions]}
+    if result.case.sets[0].choices:
+        columns["confidence"] = [each.confidence for each in predictions]
+    for name, values in result.scored.values.items():
+        # Under a name such as `input`, the scores would be read back as a part of the row.
+        is_taken = name in columns or normalize_name(name) in _NAMES_THAT_ARE_READ
+        columns[f"{name}_score" if is_taken else name] = values
+    return columns
+
+
+def _answered_rows(result: "Result") -> list[dict[str, Any]]:
+    return [prediction.fields for prediction in result.scored.predictions]
+
+
 def _scores_of(result: "Result", row: dict[str, Any]) -> Scores:
     """Returns one model's scores, from its result and that result's JSON row."""
     return Scores(
@@ -103,10 +129,7 @@ def _scores_of(result: "Result", row: dict[str, Any]) -> Scores:
         intervals=row["intervals"],
         no_interval_because=row["no_interval_because"],
         p_values=row["p_values"],
-        predictions=[
-            prediction.fields | {"prediction": prediction.answer}
-            for prediction in result.scored.predictions
-        ],
+        predictions=with_columns(_answered_rows(result), _columns_of(result)),
     )
 
 
@@ -137,12 +160,12 @@ def _check_prediction_file(path: Path, requests: list[EvalRequest]) -> None:
 
 
 def _write_predictions(path: Path, results: list["Result"]) -> None:
-    """Writes the evaluated rows to a file, with a column of predictions for each run."""
-    columns = {}
+    """Writes the evaluated rows to a file, with each run's predictions and their scores."""
+    columns: dict[str, list[Any]] = {}
     for result in results:
-        name = f"prediction_{result.label}" if len(results) > 1 else "prediction"
-        columns[name] = [prediction.answer for prediction in result.scored.predictions]
-    rows = [prediction.fields for prediction in results[0].scored.predictions]
+        suffix = f"_{result.label}" if len(results) > 1 else ""
+        columns |= {name + suffix: values for name, values in _columns_of(result).items()}
+    rows = _answered_rows(results[0])
     data = results[0].case.recipe.data
     local_sources = [source for source in data.eval or data.train if not source.on_hub]
     write_rows(path, rows, columns, [file for source in local_sources for file in source.files()])
@@ -158,6 +181,9 @@ def _score(requests: list[EvalRequest], wants_predictions: bool, out: Path | Non
     compared = list(evaluation.evaluate(requests, wants_predictions))
     if out:
         _write_predictions(out, [result for result, _ in compared if not result.is_base])
+    elif wants_predictions:
+        for result, _ in compared:
+            warn_of_taken_names(_answered_rows(result), _columns_of(result))
     return _evaluation_of(compared)
 
 

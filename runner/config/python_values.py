@@ -46,6 +46,8 @@ def _plain(key: str, value: Any) -> Any:
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
+        if callable(value.get("_target_")):
+            value = {**value, "_target_": _target_of(key, value["_target_"])}
         return {name: _plain(key, item) for name, item in value.items()}
     if isinstance(value, list | tuple | range):
         return [_plain(key, item) for item in value]

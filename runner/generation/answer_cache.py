@@ -5,28 +5,36 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from runner.generation.row_progress import RowProgress
 from runner.runs import locks, storage
 from runner.runs.cache import digest_value
 
 
+class Generated(NamedTuple):
+    """The answer to one prompt, as token ids."""
+
+    tokens: list[int]
+    confidence: float | None
+    """The answer's probability among the allowed answers, or None if any answer was allowed."""
+
+
 class JobAnswers:
     """The finished answers to one list of prompts, including those saved before an interruption."""
 
     def __init__(self, title: str, task: str, total: int, file: TextIO | None) -> None:
-        self.rows: dict[int, list[int]] = {}
-        """The generated token ids of each finished prompt, by the prompt's index."""
+        self.rows: dict[int, Generated] = {}
+        """The answer to each finished prompt, by the prompt's index."""
         self._file = file
         for line in file or []:
             with suppress(ValueError, TypeError):  # A killed process may have left half a line.
                 rows, checksum = json.loads(line)
                 if checksum == digest_value(rows):
-                    self.rows |= dict(rows)
+                    self.rows |= {row: Generated(*answer) for row, answer in rows}
         self._progress = RowProgress(title, task, total, cached=len(self.rows))
 
-    def add(self, rows: dict[int, list[int]]) -> None:
+    def add(self, rows: dict[int, Generated]) -> None:
         if not rows:
             return
         self.rows |= rows
@@ -58,7 +66,7 @@ class AnswerCache:
         with ExitStack() as stack:
             file = None
             if self.folder:
-                name = digest_value([self.model, job])[:24]
+                name = digest_value([self.model, job, Generated._fields])[:24]
                 stack.enter_context(locks.hold(self.folder, name, "these answers", wait=True))
                 with storage.explaining(self.folder):
                     path = storage.without_link(self.folder / name)

@@ -16,7 +16,7 @@ from runner.data.rows.row import Message, Prompt, Row, Tools, exceeds_row_limit
 from runner.data.schemas.json_schema import ALLOWS_TOOL_CALLS, AnswerSchema
 from runner.data.templates import text_start_ids
 from runner.errors import UserError
-from runner.generation.answer_cache import AnswerCache
+from runner.generation.answer_cache import AnswerCache, Generated
 from runner.generation.decoder import Decoder
 from runner.generation.replies import Reply, ReplyReader
 from runner.generation.sampling import Mask, Sampling, SequenceState, sample_next_tokens
@@ -160,7 +160,16 @@ class Generator:
     def tokens(
         self, prompts: list[list[int]], sampling: Sampling, answer_cache: AnswerCache | None = None
     ) -> Iterator[list[int]]:
-        """Yields the generated token ids for each prompt, in order.
+        """Yields only the token ids of each answer that `generate` yields."""
+        return (answer.tokens for answer in self.generate(prompts, sampling, answer_cache))
+
+    def _generated(self, sequence: SequenceState) -> Generated:
+        return Generated(sequence.written, sequence.confidence if self.choices else None)
+
+    def generate(
+        self, prompts: list[list[int]], sampling: Sampling, answer_cache: AnswerCache | None = None
+    ) -> Iterator[Generated]:
+        """Yields the generated answer to each prompt, in order.
 
         A prompt that occurs several times gets an independent sample for each occurrence.
         """
@@ -179,7 +188,7 @@ class Generator:
                     if row not in answers.rows:
                         row_of[self._new_sequence(prompts[row], sampling, samples[key])] = row
                 for batch in self._finish(list(row_of), sampling):
-                    answers.add({row_of[sequence]: sequence.written for sequence in batch})
+                    answers.add({row_of[each]: self._generated(each) for each in batch})
                 yield from (answers.rows[row] for row in rows)
 
     def reply(self, prompt: Prompt, ids: list[int], written: list[int]) -> Reply:
@@ -215,8 +224,11 @@ class Generator:
                 encoded.append(self.encode(prompt))
             except UserError as error:
                 raise UserError(f"{prompt.source}: {error}".removeprefix(": ")) from None
-        written = self.tokens(encoded, sampling, answer_cache)
-        return (self._reply_or_warn(*each) for each in zip(prompts, encoded, written, strict=True))
+        answers = self.generate(encoded, sampling, answer_cache)
+        return (
+            replace(self._reply_or_warn(prompt, ids, answer.tokens), confidence=answer.confidence)
+            for prompt, ids, answer in zip(prompts, encoded, answers, strict=True)
+        )
 
     def answer(self, prompt: Prompt, sampling: Sampling, show: Show | None = None) -> Reply:
         """Returns the reply to one prompt, and streams its text to `show` while it is generated."""
@@ -237,7 +249,7 @@ class Generator:
         list(self._finish([sequence], sampling))
         reply = self._reply_or_warn(prompt, sequence.prompt, sequence.written)
         show_up_to(reply.text)
-        return reply
+        return replace(reply, confidence=self._generated(sequence).confidence)
 
 
 class Conversation:

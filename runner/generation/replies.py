@@ -29,6 +29,8 @@ class Reply:
     """The reasoning that came before the answer, without its tags, or None if there was none."""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     """The parsed tool calls, each with a `name` and `arguments` under its `function` key."""
+    confidence: float | None = field(default=None, compare=False)
+    """The model's probability of this answer among `data.choices`, or None without choices."""
 
     def __str__(self) -> str:
         return self.text
@@ -49,8 +51,10 @@ class Reply:
         return "\n".join(lines).strip()
 
     def as_json(self) -> dict[str, Any]:
-        """Returns the reply as a dict: only `text` if that equals the content, else all fields."""
-        return {"text": self.text} if self.text == self.content else asdict(self)
+        """Returns the reply as a dict: only `text` if that equals the content, else its parts."""
+        if self.text == self.content:
+            return {"text": self.text}
+        return {name: part for name, part in asdict(self).items() if name != "confidence"}
 
     def as_message(self) -> Message:
         """Returns the reply as an assistant message that can be appended to a conversation."""

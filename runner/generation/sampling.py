@@ -41,6 +41,8 @@ class SequenceState:
     """The token ids generated so far, without the prompt."""
     done: bool = False
     """Whether generation has ended: at a stop token, at the limit, or with a complete choice."""
+    confidence: float = 1.0
+    """The probability of `written`, if each step's softmax covers only the tokens of `choices`."""
 
     def __post_init__(self) -> None:
         self.add([], ())  # This fills in the tokens with which all choices start.
@@ -83,13 +85,13 @@ def sample_next_tokens(
 
     `logits` may be modified in place. `stops` holds the ids of the stop tokens.
     """
-    for sequence, row in zip(sequences, logits, strict=True):
+    shares = list(map(_shares_of_choices, sequences, logits))
+    for sequence, row, allowed in zip(sequences, logits, map(list, shares), strict=True):
         if sampling.repetition_penalty != 1:
             penalize = RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)
             seen = torch.tensor([sequence.tokens], device=row.device)
             row[:] = penalize(seen, row[None])[0]
-        if sequence.choices:
-            allowed = list({choice[len(sequence.written)] for choice in sequence.choices})
+        if allowed:
             allowed_logits = row[allowed].nan_to_num(0)
             row.fill_(-torch.inf)
             row[allowed] = allowed_logits
@@ -99,8 +101,18 @@ def sample_next_tokens(
         tokens = _sample(sequences, logits / sampling.temperature, sampling)
     else:
         tokens = logits.argmax(-1)
-    for sequence, token in zip(sequences, tokens.tolist(), strict=True):
+    for sequence, token, share_of in zip(sequences, tokens.tolist(), shares, strict=True):
+        sequence.confidence *= share_of.get(token, 1)
         sequence.add([token], stops)
+
+
+def _shares_of_choices(sequence: SequenceState, logits: Tensor) -> dict[int, float]:
+    """Returns the model's probability of each token that continues a choice, among those tokens."""
+    if not sequence.choices:
+        return {}
+    allowed = list({choice[len(sequence.written)] for choice in sequence.choices})
+    shares = logits[allowed].float().nan_to_num(0).softmax(-1)
+    return dict(zip(allowed, shares.tolist(), strict=True))
 
 
 def _sample(sequences: list[SequenceState], logits: Tensor, sampling: Sampling) -> Tensor:

@@ -9,7 +9,7 @@ from runner.config.scores import REWARD, ScoreName
 from runner.data.renderer import Unrenderable
 from runner.data.rows.row import NO_ANSWER
 from runner.errors import UserError
-from runner.generation.answer_cache import AnswerCache
+from runner.generation.answer_cache import AnswerCache, Generated
 from runner.generation.generator import Generator
 from runner.generation.replies import Reply
 from runner.generation.sampling import Sampling
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 def prediction_of(
-    generator: Generator, question: Question, prompt: list[int], generated: list[int] | None
+    generator: Generator, question: Question, prompt: list[int], generated: Generated | None
 ) -> Prediction:
     """Pairs the generated tokens with the question's reference answer, both as plain text."""
     assert generator.format
@@ -37,7 +37,7 @@ def prediction_of(
     reply = Reply("", "")
     answer = ""
     if generated is not None:
-        reply = generator.reply(question.prompt, prompt, generated)
+        reply = generator.reply(question.prompt, prompt, generated.tokens)
         answer = reply.prediction
         # Some templates' tool calls cannot be parsed, but a reply can still match to the letter.
         if expected != NO_ANSWER:
@@ -53,7 +53,8 @@ def prediction_of(
         answer,
         reasoning=reply.reasoning or "",
         text=reply.text,
-        token_ids=generated or (),
+        token_ids=generated.tokens if generated else (),
+        confidence=generated.confidence if generated else None,
         messages=question.prompt.messages if question.is_given_as_turns else (),
     )
 
@@ -79,10 +80,11 @@ def predict(
             prompts[index] = generator.encode(question.prompt)
             longest = max(longest, length)
     limit = max_new_tokens or longest + max(longest // 2, _SLACK_TOKENS)
-    answers = generator.tokens(list(prompts.values()), Sampling(limit, temperature=0), answer_cache)
+    greedy = Sampling(limit, temperature=0)
+    answers = generator.generate(list(prompts.values()), greedy, answer_cache)
     generated = dict(zip(prompts, answers, strict=True))
     if answer_cache.title:
-        cut_off = sum(not generator.ended(answer) for answer in generated.values())
+        cut_off = sum(not generator.ended(answer.tokens) for answer in generated.values())
         _report_incomplete(
             answer_cache.title, cut_off, limit, len(held_out.questions) - len(generated)
         )

@@ -16,6 +16,7 @@ from runner.config.scores import REWARD
 from runner.data.store import IGNORED, Example, Group
 from runner.engine.engine import Engine
 from runner.engine.objectives import advantages_of
+from runner.generation.answer_cache import Generated
 from runner.generation.generator import Generator
 from runner.generation.sampling import Sampling
 from runner.model.loader import LoadedModel
@@ -144,7 +145,7 @@ class SampleFeed(Feed):
         NaN stands for a reward that does not apply to a sample.
         """
         predictions = [
-            prediction_of(self._generator, self._questions[row], prompt, answer)
+            prediction_of(self._generator, self._questions[row], prompt, Generated(answer, None))
             for row, prompt, samples in zip(rows, prompts, answers, strict=True)
             for answer in samples
         ]

@@ -86,7 +86,8 @@ def test_scores_are_stored_for_base_and_result_and_match_plain_answers(task, cli
     assert summary["length"] == pytest.approx(
         sum(len(row["prediction"]) + 3 for row in answers) / 24
     )
-    assert [{key: row[key] for key in row if key != "prediction"} for row in answers] == table(
+    added = ("prediction", "exact_match", "length")
+    assert [{key: row[key] for key in row if key not in added} for row in answers] == table(
         "test.csv"
     )
     alone = cli("eval", run.id, "data.eval=general.jsonl", "~data.columns", "--json").json[1]

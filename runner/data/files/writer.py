@@ -10,11 +10,12 @@ from typing import Any
 from runner.config.text import has_byte_order_mark
 from runner.data.files.cells import is_null
 from runner.data.files.formulas import escape_formula
+from runner.data.files.records import normalize_name
 from runner.errors import UserError
 from runner.runs import storage
 from runner.runs.destinations import require_safe_destination
 from runner.runs.folder import Run
-from runner.system.console import log
+from runner.system.console import warn_once
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet")
 Fields = dict[str, Any]
@@ -27,23 +28,45 @@ def check_destination(path: Path, runs: Iterable[Run], inputs: Iterable[Path]) -
     require_safe_destination("--out", path, runs, inputs)
 
 
+def _added_names(records: list[Fields], added: Iterable[str]) -> dict[str, str]:
+    """Maps each added column to its name in the output, which has a number if the rows have it.
+
+    Names that differ only in case count as the same, because the readers treat them so.
+    """
+    taken = {normalize_name(name) for row in records for name in row}
+    names = {}
+    for wanted in added:
+        names[wanted] = name = _unused_name(wanted, taken)
+        taken.add(normalize_name(name))
+    return names
+
+
+def warn_of_taken_names(records: list[Fields], added: Iterable[str]) -> None:
+    for wanted, name in _added_names(records, added).items():
+        if name != wanted:
+            warn_once(f"The rows have a `{wanted}` of their own, so the new one is `{name}`.")
+
+
+def with_columns(records: list[Fields], added: dict[str, list[Any]]) -> list[Fields]:
+    """Returns copies of the rows with the columns in `added`, under names that lose no field."""
+    rows = list(map(dict, records))
+    for wanted, name in _added_names(records, added).items():
+        for row, value in zip(rows, added[wanted], strict=True):
+            row[name] = value
+    return rows
+
+
 def write_rows(
     path: Path, records: list[Fields], added: dict[str, list[Any]], inputs: Sequence[Path]
 ) -> None:
     """Writes the rows in `records`, plus the columns in `added`, in the file type of `path`.
 
-    An added column whose name is taken gets a number, so that no field is lost. The output keeps
-    the Parquet column types and the byte-order mark of the `inputs` that the rows were read from.
+    The output keeps the Parquet column types and the byte-order mark of the `inputs` that the rows
+    were read from.
     """
-    names = list(dict.fromkeys(name for row in records for name in row))
-    rows = list(map(dict, records))
-    for wanted, values in added.items():
-        name = _unused_name(wanted, names)
-        if name != wanted:
-            log.warning(f"The rows have a `{wanted}` of their own, so the new one is `{name}`.")
-        names.append(name)
-        for row, value in zip(rows, values, strict=True):
-            row[name] = value
+    warn_of_taken_names(records, added)
+    rows = with_columns(records, added)
+    names = list(dict.fromkeys(name for row in (*records, *rows) for name in row))
     suffix = path.suffix.lower()
     with storage.atomic_path(path) as scratch:
         if suffix == ".parquet":
@@ -65,10 +88,10 @@ def table_cell(value: Any) -> str:
     return "" if is_null(value) else _to_text(value)
 
 
-def _unused_name(wanted: str, taken: list[str]) -> str:
+def _unused_name(wanted: str, taken: set[str]) -> str:
     name = wanted
     number = 1
-    while name in taken:
+    while normalize_name(name) in taken:
         number += 1
         name = f"{wanted}_{number}"
     return name
