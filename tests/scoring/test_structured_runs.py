@@ -14,7 +14,9 @@ from runner.config.portable import portable_settings
 from runner.config.python_values import as_override_arguments
 from runner.config.saved import read_saved_recipe
 from runner.config.yaml_files import recipe_to_yaml, to_yaml
+from runner.export import gguf
 from runner.resolve import resolve
+from runner.runs import checksums
 from runner.runs.folder import PREDICTIONS, SCHEMA
 
 from support import ranks, tiny
@@ -63,6 +65,11 @@ def test_a_run_keeps_to_its_schema_even_once_its_files_are_gone(train, cli):
     assert cli("eval", run.id, "--out", "word.json").status == 2
 
     Path("word.json").unlink()
+    (converted := run.path / "gguf").mkdir()  # As a converter has left it.
+    for name in (gguf.WEIGHTS, gguf.MODELFILE):
+        (converted / name).write_text(name)
+    checksums.seal(converted)
+    assert json.loads(runner.export(run).schema.read_text()) == WORD
     stored = cli("eval", run.id, "data.also_eval={}", "--json").json[1]
     assert stored["eval_loss"] == pytest.approx(run.summary.scores["eval_loss"], abs=1e-5)
     Path("rows.jsonl").unlink()
