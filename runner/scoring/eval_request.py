@@ -24,6 +24,7 @@ from runner.runs.lineage import base_run, changed_files
 from runner.runs.summary import Lineage
 from runner.scoring import sets
 from runner.scoring.held_out_set import HeldOutSet
+from runner.scoring.metric_checks import import_metrics
 from runner.system.console import count, log, warn_once
 
 _HARDWARE_KEYS = ("device", "precision", "quantization", "matmul_precision", "threads",
@@ -278,5 +279,5 @@ def eval_request_for(
         else:
             _require_held_out_rows(run, recipe, held_out_sets[0], overridden)
     trust.require_base(run)
-    sets.import_metrics(recipe, held_out_sets)
+    import_metrics(recipe, held_out_sets)
     return EvalRequest(run, recipe, held_out_sets, hardware)

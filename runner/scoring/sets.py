@@ -1,6 +1,5 @@
 """Builds and checks the held-out sets that a recipe is scored on, without importing torch."""
 
-from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -21,7 +20,6 @@ from runner.config.scores import (
 )
 from runner.config.sources import Source
 from runner.data.rows.formats import WrongRowKind
-from runner.data.rows.row import Message, Row
 from runner.data.scan import Scan, scan_data, trained_by
 from runner.data.schemas.json_schema import AnswerSchema
 from runner.data.schemas.training_answers import fault_of, given_schema
@@ -32,8 +30,14 @@ from runner.runs.folder import CHOICES, SCHEMA, Run
 from runner.runs.lineage import changed_files
 from runner.runs.summary import Summary
 from runner.scoring.held_out_set import HeldOutSet, Question, label_of
-from runner.scoring.json_fields import read_fields
-from runner.scoring.metrics import Metric, metrics_of
+from runner.scoring.metric_checks import (
+    import_metrics,
+    require_json_references,
+    require_reward_columns,
+    training_questions,
+    why_not_json,
+)
+from runner.scoring.metrics import metrics_of
 from runner.system.console import count, log
 
 # A user's metric may not take one of these names, because scores are stored next to them in
@@ -169,7 +173,7 @@ def _is_same_task(further: HeldOutSet, main: HeldOutSet | None) -> bool:
         if not set(main.scan.unused_fields) <= set(further.scan.unused_fields):
             return False
     needs_json = any(metric.kind == JSON_F1 for metric in further.metrics)
-    if needs_json and all(_why_not_json(question.answer) for question in further.questions):
+    if needs_json and all(why_not_json(question.answer) for question in further.questions):
         return False
     if further.choices:
         return any(label_of(question.answer) in further.choices for question in further.questions)
@@ -224,30 +228,6 @@ def _require_answers(recipe: Recipe, scan: Scan) -> None:
             raise UserError(
                 f"{scan.first_unanswered}: {metric.name} compares with the row's answer, and none "
                 "was found. Name its field with data.columns.completion."
-            )
-
-
-def _why_not_json(answer: Message) -> str | None:
-    """Returns why `json_f1` cannot read a reference answer. A lone tool call is read as JSON."""
-    text = label_of(answer)
-    if calls := answer.get("tool_calls"):
-        return "it is more than one tool call" if text or len(calls) > 1 else None
-    try:
-        read_fields(text)
-    except ValueError as error:
-        return f"{error}, in {text!r:.60}"
-    return None
-
-
-def _require_json_references(metrics: Sequence[Metric], questions: Iterable[Question]) -> None:
-    """Refuses a reference answer that is not JSON, if `json_f1` is among the metrics."""
-    if not any(metric.kind == JSON_F1 for metric in metrics):
-        return
-    for question in questions:
-        if reason := _why_not_json(question.answer):
-            raise UserError(
-                f"{question.prompt.source}: {JSON_F1} compares with the row's answer, which is not "
-                f"JSON: {reason}."
             )
 
 
@@ -336,37 +316,13 @@ def held_out_sets(recipe: Recipe, schema: AnswerSchema | None = None) -> list[He
     for held_out in sets:
         if held_out.metrics:
             _require_answers(recipe, held_out.scan)
-            _require_json_references(held_out.metrics, held_out.questions)
+            require_json_references(held_out.metrics, held_out.questions)
     lacks_rows = metrics_of(recipe.metrics) and not any(held_out.metrics for held_out in sets)
     if lacks_rows and (scan or not scan_data(recipe).stages_trained_all):
         keys = "data.eval" if recipe.data.holdout else "data.eval or data.holdout"
         raise UserError(f"metrics: no row with an answer is held out. Set {keys}.")
     _require_ranking_scores(recipe, sets)
     return sets
-
-
-def _training_rows(recipe: Recipe) -> Iterator[Row]:
-    rows = scan_data(recipe).rows(every_field=True)
-    return (row for _, row, held_out in rows if not held_out)
-
-
-def import_metrics(recipe: Recipe, sets: list[HeldOutSet]) -> None:
-    """Imports the user's functions, so that one that cannot be called is reported early."""
-    for metric in metrics_of(recipe.scorers):
-        if not metric.target:
-            continue
-        function = metric.function
-        for held_out in sets:
-            if held_out.metrics:
-                whose = f"data.also_eval.{held_out.name}" if held_out.name else "the held-out rows"
-                function.require_columns((row.fields or {} for row in held_out.rows()), whose)
-
-
-def _require_reward_columns(recipe: Recipe) -> None:
-    for reward in metrics_of(recipe.rewards):
-        if reward.target:
-            rows = _training_rows(recipe)
-            reward.function.require_columns((row.fields or {} for row in rows), "the training rows")
 
 
 def check_sets(recipe: Recipe, import_functions: bool = True) -> list[HeldOutSet]:
@@ -377,13 +333,12 @@ def check_sets(recipe: Recipe, import_functions: bool = True) -> list[HeldOutSet
     """
     if recipe.rewards:
         _require_answers(recipe, scan_data(recipe))
-        questions = (Question.of(0, row) for row in _training_rows(recipe))
-        _require_json_references(metrics_of(recipe.rewards), questions)
+        require_json_references(metrics_of(recipe.rewards), training_questions(recipe))
     data = recipe.data
     asks_for_more_than_loss = recipe.scorers or data.also_eval or data.choices or data.schema
     sets = held_out_sets(recipe) if asks_for_more_than_loss else []
     if import_functions:
-        _require_reward_columns(recipe)
+        require_reward_columns(recipe)
         import_metrics(recipe, sets)
     return sets
 

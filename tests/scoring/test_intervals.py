@@ -46,6 +46,8 @@ def simulation(monkeypatch):
         ("share", "unequal groups", 100),
         ("bounded mean", "independent rows", 10),
         ("bounded mean", "groups of 20", 200),
+        ("JSON F1", "independent rows", 40),
+        ("JSON F1", "unequal groups", 100),
         ("loss", "independent rows", 10),
         ("loss", "independent rows", 40),
         ("loss", "5 copies", 50),
