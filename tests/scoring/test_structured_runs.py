@@ -69,7 +69,7 @@ def test_a_run_keeps_to_its_schema_even_once_its_files_are_gone(train, cli):
     for name in (gguf.WEIGHTS, gguf.MODELFILE):
         (converted / name).write_text(name)
     checksums.seal(converted)
-    assert json.loads(runner.export(run).schema.read_text()) == WORD
+    assert json.loads(Path(cli("export", run.id, "--json").json["schema"]).read_text()) == WORD
     stored = cli("eval", run.id, "data.also_eval={}", "--json").json[1]
     assert stored["eval_loss"] == pytest.approx(run.summary.scores["eval_loss"], abs=1e-5)
     Path("rows.jsonl").unlink()
