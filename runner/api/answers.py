@@ -10,7 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.api.calls import RunReference, api_function, open_for_loading
-from runner.api.generation import GenerationOptions, generator_factory, prompts_for, sampling_for
+from runner.api.generation import (
+    GenerationOptions,
+    generator_factory,
+    prompts_for,
+    sampling_for,
+    warn_if_prompts_were_built,
+)
 from runner.data.files.writer import check_destination, write_rows
 from runner.data.rows.prompts import PromptRow
 from runner.data.rows.row import Prompt
@@ -125,6 +131,7 @@ def chat(
     With `compare`, the base model answers each message too, so both models stay in memory.
     """
     models = _Models(open_for_loading(run, output_dir, trust_code), options)
+    warn_if_prompts_were_built(models.run)
     base = models.conversation(with_base=True) if compare else None
     return Chat(models.conversation(with_base=False), base, models.run.is_chat)
 
@@ -145,6 +152,7 @@ def answer(
     `on_text` receives the run's reply piece by piece as it is generated.
     """
     models = _Models(open_for_loading(run, output_dir, trust_code), options)
+    warn_if_prompts_were_built(models.run)
     # The base model answers first and is then freed, as a device may not hold both models.
     base_reply = models.conversation(with_base=True).say(prompt) if compare else None
     is_chat = models.run.is_chat

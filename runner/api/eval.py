@@ -18,6 +18,7 @@ from runner.api.calls import (
 from runner.config.python_values import as_override_arguments
 from runner.data.files.in_memory import save_rows
 from runner.data.files.records import normalize_name
+from runner.data.files.transforms import as_in_file
 from runner.data.files.writer import (
     check_destination,
     warn_of_taken_names,
@@ -116,7 +117,7 @@ def _columns_of(result: "Result") -> dict[str, list[Any]]:
 
 
 def _answered_rows(result: "Result") -> list[dict[str, Any]]:
-    return [prediction.fields for prediction in result.scored.predictions]
+    return [as_in_file(prediction.fields) for prediction in result.scored.predictions]
 
 
 def _scores_of(result: "Result", row: dict[str, Any]) -> Scores:

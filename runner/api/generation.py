@@ -1,20 +1,27 @@
 """`generate`: a run's replies to prompts, and the options that steer them."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from runner.api.calls import Rows, RunReference, api_function, open_for_loading
 from runner.api.option_limits import checked_or_none
-from runner.data.files.in_memory import is_conversation, save_rows
+from runner.config.sources import Source, Transform
+from runner.data.files.in_memory import is_conversation, iterate_rows, save_rows
 from runner.data.files.records import RowError
-from runner.data.rows.prompts import PromptRow, read_prompt_rows, read_tool_file
+from runner.data.rows.prompts import (
+    PromptRow,
+    read_prompt_rows,
+    read_tool_file,
+    warn_of_bare_prompts,
+)
 from runner.data.rows.tools import read_tools
 from runner.errors import prefix_errors
 from runner.export.rebuild import make_loadable
 from runner.runs.folder import Run
+from runner.runs.trust import require_for_transforms
 from runner.scoring.eval_request import training_columns
 from runner.scoring.sets import stored_choices, stored_schema
 
@@ -91,11 +98,38 @@ def generator_factory(
 
 def prompts_for(run: Run, file: Path, column: str | None) -> list[PromptRow]:
     """Reads a file's prompts from `column`, or by default from the columns the run trained on."""
+    data = run.recipe.data
+    names = data.with_training_names(Source(path=str(file))).names
     if column:
-        columns = {"prompt": column}
-    else:
-        columns = {str(role): name for role, name in training_columns(run).items()}
-    return read_prompt_rows(file, columns, run.recipe.data.ignore, bool(column))
+        return read_prompt_rows(file, {"prompt": column}, data.ignore, True, names)
+    columns, transform = _prompt_settings(run)
+    require_for_transforms(run, [transform], "; to read a field as it is, type --column")
+    return read_prompt_rows(file, columns, data.ignore, False, names, transform, data.labels)
+
+
+def _prompt_settings(run: Run) -> tuple[dict[str, str], Transform]:
+    """Returns the columns and the transform with which the run read its first training source."""
+    data = run.recipe.data
+    columns = {str(role): name for role, name in training_columns(run).items()}
+    return columns, data.complete(data.train[0]).transform or {}
+
+
+def warn_if_prompts_were_built(run: Run) -> None:
+    """Warns, before a bare text is answered, if a format or a transform built the run's prompts."""
+    warn_of_bare_prompts(*_prompt_settings(run))
+
+
+def _prompts_in_memory(run: Run, prompts: Rows, column: str | None) -> list[PromptRow]:
+    """Reads a caller's prompts. Texts and conversations stay as they are, unlike rows of fields."""
+    if isinstance(prompts, Path):
+        return prompts_for(run, prompts, column)
+    items = list(iterate_rows("prompts", prompts))
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(save_rows("prompts", items, Path(folder), "prompt"))
+        if column or any(isinstance(item, Mapping) for item in items):
+            return prompts_for(run, file, column)
+        warn_if_prompts_were_built(run)
+        return read_prompt_rows(file, {})
 
 
 def _replies_to(run: Run, rows: list[PromptRow], options: GenerationOptions) -> list["Reply"]:
@@ -185,8 +219,6 @@ def generate(
         any_answer=any_answer,
     )
     is_single = isinstance(prompts, str) or is_conversation(prompts)
-    with tempfile.TemporaryDirectory() as folder:
-        file = save_rows("prompts", [prompts] if is_single else prompts, Path(folder), "prompt")
-        rows = prompts_for(opened, Path(file), column)
+    rows = _prompts_in_memory(opened, [prompts] if is_single else prompts, column)
     replies = _replies_to(opened, rows, options)
     return replies[0] if is_single else replies

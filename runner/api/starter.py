@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,8 +20,11 @@ from runner.config.schema import Recipe
 from runner.config.schema_docs import json_schema
 from runner.config.scores import targets_of
 from runner.config.yaml_files import escape, to_yaml
-from runner.data.class_labels import answers_are_labels, label_columns
+from runner.data.class_labels import answers_are_json, answers_are_labels
+from runner.data.column_guesses import guess_columns
+from runner.data.rows.derived_columns import names_in
 from runner.data.rows.formats import WrongRowKind
+from runner.data.rows.row import Row
 from runner.data.scan import Scan, scan_data
 from runner.errors import UserError
 from runner.runs import storage
@@ -46,6 +49,7 @@ _COMMENTS = {
     "batch_size": "rows in one step, on any hardware",
     "epochs": "passes over the data",
     "choices": "answers keep to the training rows' labels",
+    "schema": "answers keep to the JSON Schema of the training rows' answers",
     "metric": "what picks a sweep's winner",
 }
 
@@ -72,17 +76,17 @@ def _suggested_options(scan: Scan, chosen: dict[str, str]) -> dict[str, str]:
     return options | chosen
 
 
-def _suggested_rate(scan: Scan, adapter: str, is_classifier: bool) -> float:
+def _suggested_rate(scan: Scan, adapter: str, has_fixed_form: bool) -> float:
     """Returns a learning rate to start from, for this kind of data and this `adapter` preset."""
     if scan.kind != "answers":  # DPO and GRPO refine a model that can already answer.
         return 5e-6 if adapter == "none" else 1e-4
     if adapter == "none":
         return 5e-5
-    # A label is only a few tokens, and a classifier does not need to keep its base model's style.
-    return 1e-3 if is_classifier else 5e-4
+    # A model that answers with a label or with JSON does not need to keep its base model's style.
+    return 1e-3 if has_fixed_form else 5e-4
 
 
-def _suggested_settings(scan: Scan, adapter: str, is_classifier: bool) -> keys.Settings:
+def _suggested_settings(scan: Scan, adapter: str, has_fixed_form: bool) -> keys.Settings:
     """Returns the settings that `init` writes into a new recipe, with values that suit the data."""
     settings: keys.Settings = {"data": {"holdout": 0.1}, "adapter": {}}
     if adapter in ("lora", "all_linear", "dora", "vocab_extension"):
@@ -91,7 +95,7 @@ def _suggested_settings(scan: Scan, adapter: str, is_classifier: bool) -> keys.S
     if scan.kind != "answers":
         epochs = min(epochs, 3)
     settings["train"] = {
-        "learning_rate": _suggested_rate(scan, adapter, is_classifier),
+        "learning_rate": _suggested_rate(scan, adapter, has_fixed_form),
         "batch_size": _BATCH_SIZE,
         "epochs": epochs,
     }
@@ -99,9 +103,9 @@ def _suggested_settings(scan: Scan, adapter: str, is_classifier: bool) -> keys.S
 
 
 def _scan_or_find_labels(recipe: Recipe) -> tuple[Scan, dict[str, str] | None]:
-    """Reads a recipe's data, as a classification task if it is a table of texts and their labels.
+    """Reads a recipe's data, as prompts and answers if it is texts with labels or with objects.
 
-    Returns what was read, and the `data.columns` that name the text and the label column, or None
+    Returns what was read, and the `data.columns` that name the texts and the answer, or None
     if the data can be read without that key.
     """
     sources = map(recipe.data.complete, recipe.data.train)
@@ -113,29 +117,46 @@ def _scan_or_find_labels(recipe: Recipe) -> tuple[Scan, dict[str, str] | None]:
     except WrongRowKind:
         raise
     except UserError:
-        columns = label_columns(with_absolute_paths(recipe).data, is_text=False)
+        columns = guess_columns(with_absolute_paths(recipe).data, is_text=False)
         if not columns:
             raise
     else:
         may_have_labels = scan.unused_fields and not scan.has_conversations
-        columns = label_columns(scan.data, is_text=True) if may_have_labels else None
+        columns = guess_columns(scan.data, is_text=True) if may_have_labels else None
         if not columns:
             return scan, None
     return scan_data(recipe.replace("data", columns=columns)), columns
 
 
+def _rows_of(scan: Scan) -> Iterator[Row]:
+    return (row for _, row, _ in scan.rows())
+
+
+def _reason(answers: str, columns: dict[str, str] | None) -> str:
+    """Returns why a recipe is set up for this kind of answers, naming any guessed `columns`."""
+    if not columns:
+        return f"the answers are {answers}."
+    texts = " and ".join(f"`{name}`" for name in names_in(columns["prompt"]))
+    reason = f"`{columns['completion']}` holds the {answers} of {texts}."
+    if columns["prompt"].lower() == "text":
+        reason += " To train on the text alone, type data.format=text."
+    return reason
+
+
 def _set_up_classifier(settings: keys.Settings, scan: Scan, columns: dict[str, str] | None) -> None:
     """Adds recipe keys that restrict answers to class labels, and score and rank by accuracy."""
-    reason = "the answers are labels."
-    if columns:
-        settings["data"]["columns"] = escape(columns)
-        reason = f"`{columns['completion']}` holds the labels of `{columns['prompt']}`."
-        if columns["prompt"].lower() == "text":
-            reason += " To train on the text alone, type data.format=text."
-    log.info(f"Set up as a classifier, as {reason}")
+    log.info(f"Set up as a classifier, as {_reason('labels', columns)}")
     settings["data"]["choices"] = "auto"
     if scan.held_out_hash:
         settings |= {"metrics": _LABEL_METRICS, "sweep": {"metric": "exact_match"}}
+
+
+def _set_up_extractor(settings: keys.Settings, scan: Scan, columns: dict[str, str] | None) -> None:
+    """Adds recipe keys that restrict answers to a JSON Schema, and score and rank by `json_f1`."""
+    log.info(f"Set up for structured answers, as {_reason('objects or lists', columns)}")
+    settings["data"]["schema"] = "auto"
+    if scan.held_out_hash:
+        settings |= {"metrics": ["json_f1", "exact_match"], "sweep": {"metric": "json_f1"}}
 
 
 def _base_run(recipe: Recipe) -> Run | None:
@@ -247,8 +268,9 @@ def _recipe_text(name: str, lines: Sequence[str], config_dir: Path | None) -> st
         log.info("Set up for DPO, as the rows are pairs of a chosen and a rejected answer.")
         return _recipe_text(name, [*lines, "objective=dpo"], config_dir)
 
-    rows = (row for _, row, _ in scan.rows())
-    is_classifier = not parent and scan.kind == "answers" and answers_are_labels(rows)
+    may_suggest = not parent and scan.kind == "answers"
+    is_extractor = may_suggest and "data.choices" not in values and answers_are_json(_rows_of(scan))
+    is_classifier = may_suggest and not is_extractor and answers_are_labels(_rows_of(scan))
     if scan.unused_fields and not targets_of(recipe.rewards):
         hint = "" if "text" in scan.formats else " See data.columns."
         log.warning(scan.unused_notice + hint)
@@ -256,9 +278,13 @@ def _recipe_text(name: str, lines: Sequence[str], config_dir: Path | None) -> st
     settings: keys.Settings = {}
     if not parent:
         options = _suggested_options(scan, chosen)
-        settings = _suggested_settings(scan, options["adapter"], is_classifier)
+        settings = _suggested_settings(scan, options["adapter"], is_classifier or is_extractor)
+    if columns:
+        settings["data"]["columns"] = escape(columns)
     if is_classifier:
         _set_up_classifier(settings, scan, columns)
+    if is_extractor:
+        _set_up_extractor(settings, scan, columns)
     if "model.source" in values:
         base = _base_run(recipe)
         if base and base.recipe.data.choices and scan.kind == "pairs" and not parent:

@@ -1,17 +1,22 @@
 """The recipe's `data` section: which rows are read, and how they become training examples."""
 
 import warnings
+from itertools import chain
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
 from runner.config.answer_schema import SchemaSetting
+from runner.config.column_formats import ColumnSetting
+from runner.config.data_folders import data_suffix
 from runner.config.scores import Choices, SetName
 from runner.config.section import Count, Fraction, OneOrMore, Section, Seed, Switch, Word
-from runner.config.sources import Column, Format, Series, Source
+from runner.config.sources import Column, Format, Series, Source, Transform
 
 TEXT_ROW_TOKENS = 2048
 """The most tokens in an example of plain text, unless `data.max_length` is set."""
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
 Sources = Annotated[list[Source], Field(min_length=1), OneOrMore]
 # The key hides only `BaseModel.schema`, a deprecated method that nothing calls.
 warnings.filterwarnings("ignore", 'Field name "schema" in "Data" shadows', UserWarning)
@@ -38,8 +43,12 @@ class Data(Section):
     """The name of a field that marks related rows. Rows with the same value in that field are either all trained on or all held out."""
     format: Format = "auto"
     """The format of the rows. `auto` detects it from the names of their fields."""
-    columns: dict[Column, Word] = {}
-    """A mapping from the column names that the runner expects to the field names in your data, as in `{prompt: ticket, completion: reply}`."""
+    columns: dict[Column, ColumnSetting] = {}
+    """A mapping from the column names that the runner expects to the fields of your data, as in `{prompt: ticket, completion: reply}`. A dotted name such as `request.text` reaches into an object, and a format such as `"{schema} Q: {question}"` builds a text from several fields."""
+    transform: Transform | None = None
+    """Your own function, written as `{_target_: module.function}`, optionally with keyword `args`. It takes each record of the data, and returns a record, a list of records, or `None` to leave the record out. Its code counts in the run's id."""
+    labels: Literal["auto", "stored"] = "auto"
+    """How class labels that are stored as numbers are spelt. `auto` uses the names that a Parquet file, an Arrow file or a Hub data set gives its classes, and writes a column of whole numbers without `.0`. `stored` trains the numbers as they are stored."""
     ignore: Annotated[list[Word], OneOrMore] = []
     """The names of fields that the runner must not read. Use it when a field such as `context` or `label` means something else in your data than the runner assumes."""
     template: str = "auto"
@@ -79,11 +88,29 @@ class Data(Section):
         return sources
 
     def complete(self, source: Source) -> Source:
-        """Returns the source with `data.format` and `data.columns` filled in where it sets none."""
-        columns = self.columns if source.columns is None else source.columns
-        return source.model_copy(
-            update={"format": source.format or self.format, "columns": columns}
-        )
+        """Returns the source with the section's format, columns and transform where it sets none."""
+        settings = {
+            "format": source.format or self.format,
+            "columns": self.columns if source.columns is None else source.columns,
+            "transform": self.transform if source.transform is None else source.transform,
+        }
+        return source.model_copy(update=settings)
+
+    def with_training_names(self, source: Source) -> Source:
+        """Returns a held-out table with the column `names` of the training data, if it has none."""
+        named = next((each for each in self.train if each.names), None)
+        if not named or source.names:
+            return source
+        suffix = data_suffix(Path(source.path))
+        is_table = suffix in TABLE_SUFFIXES or suffix == data_suffix(Path(named.path))
+        return source.model_copy(update={"names": named.names}) if is_table else source
+
+    @property
+    def transforms(self) -> list[Transform]:
+        """The distinct transforms of the training sources and of all held-out sets."""
+        sources = chain(self.train, self.eval or [], *self.also_eval.values())
+        transforms = [self.transform, *(source.transform for source in sources)]
+        return list({str(each): each for each in transforms if each}.values())
 
     @property
     def local_sources(self) -> list[Source]:

@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from runner.config.answer_schema import AUTO, schema_file, schema_text
-from runner.config.schema import Data, Recipe
+from runner.config.schema import TRAINING_REVISION, Data, Recipe
 from runner.config.sources import SAMPLE_PREFIX, Source
 from runner.config.text import read_text, split_accents_note
 from runner.config.yaml_files import TOO_DEEP, parse_yaml, require_within_limits
@@ -43,6 +44,25 @@ def _located(sources: list[Source], key: str) -> list[Source]:
     return located
 
 
+def is_jinja(template: str) -> bool:
+    """Returns whether the text of a template is Jinja, and not a text with two placeholders."""
+    return bool(re.search(r"\{[{%].*messages", template, re.DOTALL))
+
+
+def _refuse_fields_in_template(template: str) -> None:
+    """Refuses a placeholder other than the prompt and the answer, as it would be trained as is."""
+    # The braces of a LaTeX command, as in \boxed{answer}, are text.
+    rest = re.sub(r"(?s)\{prompt\}(.*?)\{(response|completion)\}", r"\1", template, count=1)
+    field = re.search(r"\{ *[^\W\d][\w .\[\]-]*\}", re.sub(r"\\[A-Za-z]{2,}\{", "", rest))
+    if field and not is_jinja(template):
+        raise UserError(
+            f"data.template: {field[0]} would be trained as it stands, because a template fills in "
+            "only one {prompt} and one {response}. Build the prompt from a row's fields with "
+            'data.columns, as in "data.columns.prompt={schema} Q: {question}". To train such '
+            "braces as text, write the template in Jinja."
+        )
+
+
 def with_absolute_paths(recipe: Recipe) -> Recipe:
     """Returns the recipe with absolute paths, and raises if an input file does not exist."""
     data = recipe.data
@@ -60,6 +80,8 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
             hint = did_you_mean(data.template.lower(), TEMPLATE_NAMES)
             raise UserError(f"data.template: {data.template} is no template name or file.{hint}")
         recipe = recipe.replace("data", template=absolute(data.template))
+    if recipe.training_revision == TRAINING_REVISION:  # Earlier runs were trained on such text.
+        _refuse_fields_in_template(template_setting(recipe.data))
     if data.schema and schema_file(data.schema):
         if not os.path.isfile(absolute(data.schema)):
             hint = did_you_mean(data.schema.lower(), [AUTO])

@@ -23,6 +23,7 @@ from runner.errors import UserError, first_line
 # Where a bare string may stand for a section, the key of that section that the string is.
 _SHORT_FORMS = {
     r"data\.(train|eval|also_eval\.[^.]+)(\.\d+)?": "path",
+    r"data\.transform": "_target_",
     r"model\.tokenizer": "source",
     r"objective\.rewards(\.\d+)?": "name",
 }

@@ -21,7 +21,12 @@ REVISION = "training_revision"
 EARLIER_REVISIONS = range(TRAINING_REVISION - 1, 0, -1)
 """The older values of `TRAINING_REVISION` (the version of how the runner trains), newest first."""
 # The values under which today's code does what each earlier revision did by default.
-_SECOND_DEFAULTS = {"data.split_by": "row", "data.max_held_out": None, "train.eval_every": 100}
+_SECOND_DEFAULTS = {
+    "data.split_by": "row",
+    "data.max_held_out": None,
+    "data.labels": "stored",
+    "train.eval_every": 100,
+}
 _FIRST_DEFAULTS = {"data.too_long": "cut", "data.reasoning": "auto", "vocab.untrained": "freeze"}
 _DEFAULTS: dict[int, Settings] = {1: _FIRST_DEFAULTS | _SECOND_DEFAULTS, 2: _SECOND_DEFAULTS}
 # Without `data.max_length`, revision 1 allowed a row the model's context, up to this many tokens.

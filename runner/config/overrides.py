@@ -24,6 +24,11 @@ from runner.config.groups import MOST_TRIALS
 from runner.config.yaml_files import MAX_DEPTH, TOO_DEEP, escape, require_within_limits
 from runner.errors import UserError
 
+_KEYS_WITH_FORMATS = re.compile(r"\+*data\.(template|(.+\.)?columns\.\w+)")
+_ITEM_OF_A_LIST = re.compile(
+    r"""'(\\.|[^'])*'|"(\\.|[^"])*"|(?<=[\[,]) *(?P<value>[\w.+-]+) *(?=[\],])"""
+)
+
 
 def quote(text: str) -> str:
     """Returns the text in single quotes, escaped so that Hydra reads it as one string."""
@@ -64,6 +69,17 @@ def _example_for(argument: str) -> str:
     return "recipe=snip_lora"
 
 
+def _is_format(key: str, value: str) -> bool:
+    """Returns whether a value is a text with placeholders in braces, which Hydra cannot parse."""
+    has_placeholder = re.search(r"(?<!\$)\{", value) and not re.match(r"""['"]|choice\(""", value)
+    return bool(has_placeholder and _KEYS_WITH_FORMATS.fullmatch(key))
+
+
+def _as_written(item: re.Match[str]) -> str:
+    """Quotes an item of a list that Hydra would read as a number or a boolean, and so respell."""
+    return item[0] if item["value"] is None else quote(item["value"])
+
+
 def parse_override(argument: str) -> Override:
     """Parses one `key=value` argument by Hydra's grammar, but lets paths go without quotes."""
     key, equals, value = argument.partition("=")
@@ -82,8 +98,11 @@ def parse_override(argument: str) -> Override:
     # Hydra's grammar cannot parse most paths or nested interpolations, and would read `007` and
     # some commit hashes as numbers.
     is_path = not re.fullmatch(r"[\w.-]*", value) and os.path.exists(value)
-    if is_path or re.fullmatch(r"0\d+|[0-9a-f]{40}|\$\{[^{}]*\$\{.*\}", value):
+    is_misread = re.fullmatch(r"0\d+|[0-9a-f]{40}|\$\{[^{}]*\$\{.*\}", value)
+    if is_path or is_misread or _is_format(key, value):
         return parser.parse_overrides([as_text])[0]
+    if re.fullmatch(r"\+*data\.choices", key) and value.startswith("["):
+        argument = f"{key}={_ITEM_OF_A_LIST.sub(_as_written, value)}"
     try:
         parsed = parser.parse_overrides([argument])[0]
     except RecursionError:

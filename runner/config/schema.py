@@ -88,6 +88,7 @@ class Recipe(Section):
             *self._held_out_conflicts(),
             *self._restriction_conflicts(),
             *self._objective_conflicts(),
+            *self._series_conflicts(),
             *self._unknown_scores(),
             *self._arguments_without_effect(),
         ]
@@ -164,6 +165,10 @@ class Recipe(Section):
             yield "data.blocks", f"objective={kind} cannot join rows; use data.blocks=false"
         if self.data.has_series:
             yield "objective", "a series needs objective=sft"
+
+    def _series_conflicts(self) -> Iterator[Conflict]:
+        if self.data.has_series and self.data.transforms:
+            yield "data.transform", "does not apply to a numeric series"
 
     def _unknown_scores(self) -> Iterator[Conflict]:
         """Yields `train.best_by` and `sweep.metric` if they name a score that does not exist."""

@@ -1,6 +1,5 @@
 """The names of scores, and the validation of a recipe's metrics, rewards and answer choices."""
 
-import json
 import math
 import re
 from collections.abc import Collection, Iterable
@@ -205,7 +204,11 @@ def _checked_rewards(entries: list[Entry]) -> list[Entry]:
 
 
 def _as_choices(value: Any) -> Any:
-    """Validates `data.choices`, and turns numbers and booleans into text as the data readers do."""
+    """Validates `data.choices`, and turns integers into text.
+
+    The readers of recipes and overrides keep these items as written. A float or a boolean has come
+    another way, such as an interpolation, and its spelling is lost.
+    """
     if value in (None, "auto"):
         return value
     is_flat_list = isinstance(value, list) and all(
@@ -213,7 +216,9 @@ def _as_choices(value: Any) -> Any:
     )
     if not is_flat_list:
         raise ValueError("write auto, or a list such as [yes, no]")
-    texts = [item.strip() if isinstance(item, str) else json.dumps(item) for item in value]
+    if any(isinstance(item, float | bool) for item in value):
+        raise ValueError("put each answer in quotes, as in ['1.10', 'True'], to keep its spelling")
+    texts = [str(item).strip() for item in value]
     choices = list(dict.fromkeys(texts))
     if not 0 < len(choices) <= MOST_CHOICES or "" in choices:
         raise ValueError(f"list 1 to {MOST_CHOICES:,} answers, none of them empty")

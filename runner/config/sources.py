@@ -3,10 +3,11 @@
 import glob
 import re
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from runner.config.column_formats import ColumnSetting
 from runner.config.data_folders import (
     DATA_SUFFIXES,
     Listing,
@@ -14,7 +15,8 @@ from runner.config.data_folders import (
     list_folder,
     list_named,
 )
-from runner.config.section import Section, Switch, Word
+from runner.config.scores import has_target
+from runner.config.section import OneOrMore, Section, Switch, Word
 from runner.errors import UserError, did_you_mean
 
 Format = Literal["auto", "text", "prompt_completion", "alpaca", "messages", "sharegpt", "series"]
@@ -29,6 +31,31 @@ SAMPLE_PREFIX = "sample:"
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
+def _as_transform(value: Any) -> Any:
+    """Validates a `transform`. A bare name stands for its `_target_`, and `false` for none."""
+    if value in (False, {}):
+        return {}
+    transform = {"_target_": value} if isinstance(value, str) else value
+    if not isinstance(transform, dict) or not has_target(transform):
+        raise ValueError("write {_target_: module.function}, without a folder or .py")
+    if unknown := transform.keys() - {"_target_", "args"}:
+        raise ValueError(f"{min(unknown)} is unknown; put keyword arguments under `args`")
+    if not isinstance(transform.get("args", {}), dict):
+        raise ValueError("args is a mapping of keyword arguments, as in {limit: 3}")
+    return {key: transform[key] for key in ("_target_", "args") if transform.get(key)}
+
+
+def _distinct_names(names: list[str]) -> list[str]:
+    if len({name.strip().casefold() for name in names}) < len(names):
+        raise ValueError("give each column a name of its own")
+    return names
+
+
+Transform = Annotated[dict[str, Any], BeforeValidator(_as_transform)]
+"""A user's function under `_target_`, with any `args`. An empty dict stands for no function."""
+Names = Annotated[list[Word], Field(min_length=1), OneOrMore, AfterValidator(_distinct_names)]
+
+
 class Source(Section):
     """One entry of `data.train`, `data.eval` or `data.also_eval`: where rows are read, and how."""
 
@@ -36,8 +63,12 @@ class Source(Section):
     """Where the rows come from: a file, a folder, a glob, a Hub data set, or `sample:NAME` for a bundled sample. A source that is written as a bare string sets only this key."""
     format: Format | None = None
     """The format of this source's rows, which overrides `data.format`."""
-    columns: dict[Column, Word] | None = None
+    columns: dict[Column, ColumnSetting] | None = None
     """The column mapping for this source, which overrides `data.columns`."""
+    transform: Transform | None = None
+    """The transform for this source, which overrides `data.transform`. With `false`, the source has none."""
+    names: Names | None = None
+    """The names of the columns of a table that has no header, in their order. A table in `data.eval` or `data.also_eval` that has no header takes the names of the first training source that has any."""
     weight: float | None = Field(None, gt=0)
     """This source's share of the rows in an epoch, relative to the weights of the other sources. Without weights, the sources are concatenated."""
     encoding: str | None = None

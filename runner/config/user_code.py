@@ -3,8 +3,10 @@
 import ast
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -87,11 +89,11 @@ def forget_imports() -> None:
     _imported.clear()
 
 
-def import_target(target: str) -> Any:
+def import_target(target: str, afresh: bool = False) -> Any:
     """Imports and returns the function or class that a `_target_` names.
 
     The user's modules are imported again if their files changed, because the run's id hashes the
-    files as they are on disk.
+    files as they are on disk. With `afresh`, they always are, which resets any state they keep.
     """
     module_name, _, name = target.rpartition(".")
     files = user_files(target)
@@ -105,7 +107,8 @@ def import_target(target: str) -> Any:
     sys.dont_write_bytecode = True
     try:
         contents = {file: file.read_bytes() for file in files.values()}
-        if any(_imported.get(file) != content for file, content in contents.items()):
+        has_changed = any(_imported.get(file) != content for file, content in contents.items())
+        if has_changed or afresh:
             for stale_module in files:
                 sys.modules.pop(stale_module, None)
         module = importlib.import_module(module_name)
@@ -121,3 +124,13 @@ def import_target(target: str) -> Any:
             f"{module_name} has no {name}.{did_you_mean(name, dir(module))}".rstrip(".")
         )
     return getattr(module, name)
+
+
+def require_callable(function: Any, takes: str, /, *arguments: Any, **keywords: Any) -> None:
+    """Raises an error unless the function accepts these arguments, which `takes` describes."""
+    try:
+        with suppress(ValueError):  # Some built-in functions have no signature.
+            inspect.signature(function).bind(*arguments, **keywords)
+    except TypeError as error:
+        with_args = " and its `args`" if keywords else ""
+        raise UserError(f"it cannot be called with {takes}{with_args}: {error}.") from None

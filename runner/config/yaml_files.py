@@ -47,6 +47,10 @@ class _Loader(yaml.SafeLoader):
 
     yaml_implicit_resolvers = {}  # noqa: RUF012
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        _keep_choices_as_written(node)
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -57,11 +61,31 @@ class _Loader(yaml.SafeLoader):
         return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
 
 
+def _keep_choices_as_written(root: yaml.Node) -> None:
+    """Marks the items of `data.choices` as text, so that a label such as 1.10 is not respelt.
+
+    In a file of the config group `data`, the key stands at the top level.
+    """
+
+    def child(node: yaml.Node | None, name: str) -> yaml.Node | None:
+        pairs = node.value if isinstance(node, yaml.MappingNode) else []
+        return next((value for key, value in pairs if key.value == name), None)
+
+    for choices in (child(root, "choices"), child(child(root, "data"), "choices")):
+        for item in choices.value if isinstance(choices, yaml.SequenceNode) else []:
+            if isinstance(item, yaml.ScalarNode):
+                item.tag = "tag:yaml.org,2002:str"
+
+
 class _Dumper(yaml.SafeDumper):
     """A YAML dumper that writes a repeated value in full instead of as an alias."""
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        """Writes a line break as `\\n`, because in single quotes it would look like two."""
+        return super().represent_scalar(tag, value, '"' if "\n" in value else style)
 
 
 for _tag, _pattern in SCALARS.items():

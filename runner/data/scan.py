@@ -140,10 +140,17 @@ class Scan:
         wanted = partial(next, is_used, True)
         data = self.data.model_copy(update={"group_by": None}) if self.is_scored_set else self.data
         rows = read_data(data, self.kind, every_field, wanted=wanted)
+        digests = iter(np.fromfile(self.folder / "content", np.uint64)) if data.transforms else None
         try:
             for (number, row, _), held_out in zip(rows, self._is_held_out().tolist(), strict=True):
                 if not isinstance(row, Row):
                     raise changed
+                if digests is not None and next(digests) != row_digest(row):
+                    raise UserError(
+                        f"{row.source}: data.transform gave another row than at the first reading. "
+                        "It must be repeatable, so take random choices from `random` or "
+                        "`numpy.random`, which are seeded, and do not read the clock."
+                    )
                 if self.schema:
                     row = self.schema.respell_row(row, data.loss_on)
                 yield number, row, held_out

@@ -82,8 +82,8 @@ def related_rows(
 ) -> np.ndarray:
     """Returns a label for each row, which is equal for rows that prompts or groups connect.
 
-    `groups` has the hash of each row's `data.group_by` value, or 0. If shared prompts connect
-    nearly all groups with each other, the groups alone count.
+    `groups` has the hash of each row's group, or 0. If shared prompts connect nearly all groups
+    with each other, the groups alone count.
     """
     has_group = groups != 0
     if not has_group.any():
@@ -98,8 +98,8 @@ def related_rows(
     labels = components[ends[: len(prompts)]]
     if is_common(labels).any() and not is_common(groups).any():
         note(
-            "Shared prompts connect nearly all groups of data.group_by, so the rows are split by "
-            "group alone."
+            "Shared prompts connect nearly all groups of data.group_by or data.transform, so the "
+            "rows are split by group alone."
         )
         return groups
     return labels
@@ -166,7 +166,8 @@ def _by_prompt(
             f"{is_split_by_row.sum():,} of {len(places):,} rows open with {opening}, so they "
             "cannot be split by prompt, and are split by row."
         )
-    return _Candidates(prompts, places, was_trained, was_held_out)
+    labels = related_rows(prompts, survey["group"][rows], notes.append)
+    return _Candidates(labels, places, was_trained, was_held_out)
 
 
 def _most_held_out(characters: np.ndarray, groups: int, data: Data) -> float:

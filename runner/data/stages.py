@@ -20,6 +20,7 @@ from runner.runs import storage
 from runner.runs.folder import ID_LENGTH, TRAINED_ROWS, Run
 from runner.runs.lineage import changed_files
 from runner.runs.summary import Lineage
+from runner.runs.trust import require_for_transforms
 from runner.system.console import warn_once
 
 NOTHING = np.zeros(0, np.uint64)
@@ -86,6 +87,10 @@ def _read_again(folder: Path, later: Recipe, read_hashes: ReadHashes) -> np.ndar
     run = Run(folder)
     advice = "so held-out rows may be among them. To be sure, set data.eval."
     try:
+        transforms = run.recipe.data.transforms
+        require_for_transforms(
+            run, [each for each in transforms if each not in later.data.transforms]
+        )
         recipe = _with_files_of(run, later)
         has_changed = changed_files(run, recipe.data.train)
         if has_changed or recipe.data.eval:  # Every row that is there now counts as trained.
@@ -112,6 +117,7 @@ def hashes_of(run: Run, read_hashes: ReadHashes) -> np.ndarray:
         return hashes
     data = run.recipe.data
     with suppress(RunnerError):
+        require_for_transforms(run, data.transforms)
         needs_download = any(source.on_hub for source in [*data.train, *(data.eval or [])])
         if not (needs_download or changed_files(run, data.train)):
             return read_hashes(run.recipe)

@@ -21,9 +21,11 @@ from runner.config.text import open_text, split_accents_note
 from runner.data import row_hashes
 from runner.data.files.cells import is_null
 from runner.data.files.readers import BINARY_SUFFIXES
-from runner.data.files.records import BadRow, Note, Wanted, find_column
+from runner.data.files.records import BadRow, Note, RowError, Wanted, find_column
+from runner.data.files.transforms import Transformed
 from runner.data.row_hashes import Wordings, text_digest
 from runner.data.rows.builder import read_rows
+from runner.data.rows.derived_columns import derived_value, is_derived
 from runner.data.rows.row import NO_ANSWER, Row
 from runner.errors import UserError
 from runner.series.codec import SeriesCodec, series_rows
@@ -34,6 +36,7 @@ TRAINED, HELD_OUT, UNDECIDED, LEFT_OUT = 0, 1, 2, 3
 SHOWN_BAD_ROWS = 5
 _MOST_BAD_ROWS_COUNTED = 1000
 _MOST_FIELDS_NAMED = 200
+_FEWEST_RECORDS_TO_SPLIT = 10
 _ROWS_IN_MEMORY = 100_000
 _COLUMN_TYPES = {
     "content": np.uint64,
@@ -88,7 +91,8 @@ def read_data(
     The side is `TRAINED` or `HELD_OUT` if `data.eval` is given or the row is a window of a time
     series, and otherwise `UNDECIDED`. With `wanted`, only the rows that it selects are built.
     """
-    for number, source in enumerate(map(data.complete, [*data.train, *(data.eval or [])])):
+    sources = [*data.train, *map(data.with_training_names, data.eval or [])]
+    for number, source in enumerate(map(data.complete, sources)):
         side = UNDECIDED
         if data.eval:
             side = TRAINED if number < len(data.train) else HELD_OUT
@@ -99,7 +103,9 @@ def read_data(
                     yield number, row, side if data.eval else held_out
         else:
             group_by = None if data.eval else data.group_by
-            rows = read_rows(source, group_by, data.ignore, every_field, kind, note, wanted)
+            rows = read_rows(
+                source, group_by, data.ignore, every_field, kind, note, wanted, data.labels
+            )
             for row in rows:
                 yield number, row, side
 
@@ -145,6 +151,9 @@ def _group_in_fields(row: Row, name: str) -> str | None:
     """Returns the value of a row's `data.group_by` field, or None if it has none."""
     fields = row.fields or {}
     value = next((fields[key] for key in find_column(name, fields)), None)
+    if is_derived(name, tuple(fields)):
+        with suppress(RowError):
+            value = derived_value(name, fields, from_arrow=False, is_optional=True)
     return None if is_null(value) else str(value).strip().encode(errors="replace").decode() or None
 
 
@@ -156,6 +165,8 @@ class _Tally:
         self._kind = kind
         self._folder = folder
         self._group_by = group_by
+        self._groups_siblings = not data.group_by
+        """Whether the rows that a transform has made from one record form a group."""
         self._accents_note: str | None = None
         self._waiting = array("Q")
         """The values of `_COLUMN_TYPES` for each row that is not yet written, row after row."""
@@ -199,6 +210,12 @@ class _Tally:
         group = row.group
         if group is None and self._group_by:
             group = _group_in_fields(row, self._group_by)
+        if (
+            isinstance(row.fields, Transformed)
+            and row.fields.has_siblings
+            and self._groups_siblings
+        ):
+            group = ascii(row.fields.original)
         self._waiting.extend(
             (
                 content_hash,
@@ -223,7 +240,7 @@ class _Tally:
 
     def no_usable_row(self, key: str) -> UserError:
         """Returns the error for a `data.train` or `data.eval` in which every row was skipped."""
-        lines = [f"{key} has no usable row.", *self.bad.first]
+        lines = [f"{key} has no usable row.", *self.bad.first, *first_notes(list(self.notes))]
         if self.marked_bad:
             lines.append(f"{count(self.marked_bad, 'row')} marked as bad or not to be trained.")
         return UserError("\n  ".join(lines))
@@ -233,7 +250,8 @@ class Survey:
     """Reads the columns that `write_survey` wrote, which have one value for each usable row.
 
     `content` is a hash of the row as it is, and `opening`, `prompt` and `answer` are hashes of
-    their wording. `group` is a seeded hash of the row's `data.group_by` value, or 0. `place` is the
+    their wording. `group` is a seeded hash of the row's `data.group_by` value, or of the record from
+    which a transform has made several rows, or 0. `place` is the
     hash from which the row's place in the split follows. `characters` is the row's length, `source`
     its source's index, and `side` its side if that is known before the split.
     """
@@ -253,6 +271,18 @@ class Survey:
         return np.fromfile(self.folder / "is_usable", bool)
 
 
+def _dissolve_if_few_groups(folder: Path, note: Note) -> None:
+    """Ungroups the rows that a transform has made, if they come from too few records to split."""
+    groups = Survey(folder)["group"]
+    records = len(np.unique(groups[groups != 0])) + int((groups == 0).sum())
+    if groups.any() and records < _FEWEST_RECORDS_TO_SPLIT:
+        np.zeros_like(groups).tofile(folder / "group")
+        note(
+            f"data.transform makes all rows from {count(records, 'record')}, so rows of one record "
+            "are treated as unrelated. To keep some together, set data.group_by."
+        )
+
+
 def write_survey(data: Data, kind: RowKind, needs_groups: bool, folder: Path) -> None:
     """Reads the data, and writes its rows' hashes and the counts and warnings to `folder`.
 
@@ -266,6 +296,8 @@ def write_survey(data: Data, kind: RowKind, needs_groups: bool, folder: Path) ->
     tally.bad.stop_if_fatal()
     tally.flush()
     (folder / "is_usable").write_bytes(tally.is_usable)
+    if not data.group_by and data.transforms:
+        _dissolve_if_few_groups(folder, tally.notes.setdefault)
 
     is_held_out = Survey(folder)["side"] == HELD_OUT
     if is_held_out.all():

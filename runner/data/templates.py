@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
-from runner.config.input_files import template_setting
+from runner.config.input_files import is_jinja, template_setting
 from runner.config.schema import Data
 from runner.data.renderer import Template, Unrenderable
 from runner.errors import UserError, did_you_mean, prefix_errors
@@ -95,7 +95,7 @@ def choose_template(tokenizer: PreTrainedTokenizerFast, setting: str) -> tuple[s
     }
     if name in named:
         template = named[name]
-    elif re.search(r"\{[{%].*messages", setting, re.DOTALL):
+    elif is_jinja(setting):
         name, template = "custom", setting
     else:
         name, template = "custom", _from_placeholders(setting)

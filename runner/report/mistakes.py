@@ -10,6 +10,7 @@ from runner.config.scores import JSON_F1, LOG_PROB_METRICS, ScoreName, name_of
 from runner.errors import RunnerError
 from runner.runs.folder import PREDICTIONS, Run
 from runner.runs.summary import Rows, RowScores
+from runner.runs.trust import require_for_transforms
 from runner.scoring import sets
 from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.intervals import row_scores
@@ -30,10 +31,12 @@ class ScoredRows:
     row_scores: RowScores
     answers: Answers
     """The generated answers as `predictions.json` stores them. It is empty if there are none."""
+    stored_by: Run | None = None
+    """The run that the recipe comes from, if the consent to its code is yet to be checked."""
 
     @classmethod
     def stored_in(cls, run: Run) -> "ScoredRows":
-        return cls(run.recipe, run.row_scores, run.read(PREDICTIONS) or [])
+        return cls(run.recipe, run.row_scores, run.read(PREDICTIONS) or [], run)
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,8 @@ def confusions(scored: ScoredRows) -> Confusions | None:
 def _rows_from_data_files(scored: ScoredRows) -> Answers:
     """Reads the scored rows again. Returns none if their data is gone or has changed."""
     try:
+        if scored.stored_by:
+            require_for_transforms(scored.stored_by, scored.recipe.data.transforms)
         scan = sets.main_scan(scored.recipe)
         if not scan:
             return []

@@ -33,7 +33,7 @@ def files_read_by(recipe: Recipe) -> Iterator[Path]:
     for setting in (data.template, data.schema, recipe.vocab.tokens, recipe.train.init_from):
         if isinstance(setting, str):
             yield Path(setting)
-    for target in targets_of([*recipe.scorers, *recipe.train.callbacks]):
+    for target in targets_of([*recipe.scorers, *recipe.train.callbacks, *data.transforms]):
         with suppress(UserError):
             yield from user_files(target).values()
     for source_name in [*(model.source or []), model.tokenizer and model.tokenizer.source]:

@@ -94,6 +94,8 @@ def describe_source(source: Source, cache: Cache) -> dict[str, Any]:
         described["path"] = [
             [data_suffix(file), cache.file_digest(file)] for file in source.files()
         ]
+    if source.transform:
+        described["transform"] |= code_digests("data.transform", [source.transform], cache)
     return described
 
 
@@ -107,6 +109,9 @@ def describe_data(data: Data, cache: Cache) -> dict[str, Any]:
     described["train"] = [describe_source(source, cache) for source in data.train]
     if data.eval:
         described["eval"] = [describe_source(source, cache) for source in data.eval]
+    if described.pop("transform", None):
+        code = code_digests("data.transform", [data.transform], cache)
+        described["transform"] = {**(data.transform or {}), **code}
     if data.template != "auto":
         described["template"] = template_setting(data)
     if data.schema:
@@ -138,7 +143,7 @@ def steering_intervals(settings: dict[str, Any]) -> list[str]:
 
 
 def code_digests(key: str, entries: list[Any], cache: Cache) -> dict[str, str]:
-    """Returns the digests of the user's source files behind metrics, rewards or callbacks.
+    """Returns the digests of the user's source files behind functions such as metrics or rewards.
 
     These are the files that each `_target_` in `entries` imports. `key` is the recipe key that
     lists them, for error messages.

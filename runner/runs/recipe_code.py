@@ -25,7 +25,12 @@ _CODE_KEY_BY_FILE = {
     "adapter_config.json": "megatron_config",
 }
 _DEFAULT_HYDRA_TARGETS = (".BasicLauncher", ".BasicSweeper", ".RecipeSweeper")
-_ROLES = {"train.callbacks": "callback", "objective.rewards": "reward", "metrics": "metric"}
+_ROLES = {
+    "train.callbacks": "callback",
+    "objective.rewards": "reward",
+    "metrics": "metric",
+    "data.transform": "transform",
+}
 
 
 def _code_references(folder: Path) -> dict[str, Any]:
@@ -114,7 +119,7 @@ def entry_permissions(key: str, entries: list[Any]) -> Iterator[Permission]:
             digests = _module_digests(target)
             if digests is not None:
                 call = entry
-                if key != "train.callbacks":
+                if key in ("metrics", "objective.rewards"):
                     call = [target, args_of(entry)] if args_of(entry) else target
                 yield Permission(f"the {_ROLES[key]} {target}", [call, digests], key)
 
@@ -128,18 +133,20 @@ def is_in_working_folder(entry: Any) -> bool:
 
 
 def code_entries(recipe: Recipe) -> dict[str, list[Any]]:
-    """Returns the recipe's callbacks, rewards and metrics, each under its recipe key."""
+    """Returns the recipe's callbacks, rewards, metrics and transforms, by recipe key."""
     return {
         "train.callbacks": recipe.train.callbacks,
         "objective.rewards": recipe.rewards,
         "metrics": recipe.metrics,
+        "data.transform": recipe.data.transforms,
     }
 
 
 def scorer_permissions(recipe: Recipe) -> list[Permission]:
-    """Returns what the user must approve to run the recipe's custom reward and metric functions."""
+    """Returns what the user must approve for the transforms, rewards and metrics in scoring."""
+    transforms = entry_permissions("data.transform", recipe.data.transforms)
     rewards = entry_permissions("objective.rewards", recipe.rewards)
-    return [*rewards, *entry_permissions("metrics", recipe.metrics)]
+    return [*transforms, *rewards, *entry_permissions("metrics", recipe.metrics)]
 
 
 def recipe_permissions(recipe: Recipe) -> list[Permission]:

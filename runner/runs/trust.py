@@ -109,6 +109,15 @@ def require_for_scoring(run: Run, rewards: list[Any], metrics: list[Any]) -> Non
     _refuse_if_any(run.path, not_granted(for_metrics), "; to leave it out, metrics=[]")
 
 
+def require_for_transforms(run: Run, transforms: list[Any], otherwise: str = "") -> None:
+    """Refuses to run a stored run's transforms without the user's consent.
+
+    Whatever reads data with a stored run's recipe must call this first.
+    """
+    requested = recipe_code.entry_permissions("data.transform", transforms)
+    _refuse_if_any(run.path, not_granted(requested), otherwise)
+
+
 def code_of(composed: Composed) -> list[Permission]:
     """Returns what the user must approve for each piece of custom code that training would run."""
     return [
@@ -181,6 +190,9 @@ def _needs_consent(permission: Permission, composed: Composed, file: Path) -> bo
     There is no need if the action is harmless, or if the user chose it, as on the command line.
     """
     overridden_keys = {key.replace("/", ".") for key in composed.overrides}
+    if permission.key == "data.transform":  # The transform of any source has this key.
+        target = permission.content[0]["_target_"]
+        return not any(target in texts_in(value) for value in composed.overrides.values())
     if permission.key in overridden_keys or permission.description == _HARMLESS_CALLBACK:
         return False
     if permission.content[0] in _DESTINATION_KEYS:

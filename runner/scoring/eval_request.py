@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from runner.config.answer_schema import AUTO
+from runner.config.column_formats import parse_format
 from runner.config.compose import compose, with_overrides
 from runner.config.objective_settings import Sft
 from runner.config.schema import Recipe
 from runner.config.scores import FORECAST_ERROR, name_of
 from runner.config.sources import Column, Source
+from runner.data.rows.derived_columns import fields_read
 from runner.data.scan import Scan, trained_by
 from runner.data.schemas.json_schema import AnswerSchema
 from runner.data.schemas.training_answers import given_schema, needed_keywords
@@ -115,6 +117,18 @@ def _fits_its_columns(recipe: Recipe) -> bool:
     return bool(scan and (scan.has_conversations or not scan.unused_fields))
 
 
+def _fills_a_format(standard: Recipe, recipe: Recipe) -> bool:
+    """Returns whether the data that `standard` can read has a field of a format in `recipe`.
+
+    Such a field is only a part of the prompt that the run knows, and must not stand for all of it.
+    """
+    scan = sets.main_scan(standard)
+    assert scan
+    keys = tuple(next(HeldOutSet("", scan).rows()).fields or ())
+    formats = filter(parse_format, recipe.data.columns.values())
+    return any(fields_read(setting, keys) for setting in formats)
+
+
 def _with_fitting_columns(recipe: Recipe) -> Recipe:
     """Returns the recipe with other `data.columns`, if only those fit the eval data.
 
@@ -134,7 +148,11 @@ def _with_fitting_columns(recipe: Recipe) -> Recipe:
             log.info(f"The rows are read with the data.columns of the base, run {base.id}.")
             return as_base
     standard = recipe.replace("data", columns={}, format="auto")
-    if recipe.data.columns and _fits_its_columns(standard):
+    if (
+        recipe.data.columns
+        and _fits_its_columns(standard)
+        and not _fills_a_format(standard, recipe)
+    ):
         log.info("The rows have standard fields, so the run's data.columns are not applied.")
         return standard
     return recipe
@@ -184,6 +202,8 @@ def _recipe_for_rows(
     # These keys steer training by a score, which the overrides may take away.
     recipe = run.recipe.replace("train", best_by="eval_loss", keep_best=False, patience=None)
     recipe = with_overrides(recipe, overrides)
+    stored = [each for each in recipe.data.transforms if each in run.recipe.data.transforms]
+    trust.require_for_transforms(run, stored, "; to leave it out, data.transform=null")
     if not _any_starts_with(overridden, "data.also_eval"):
         recipe = recipe.replace("data", also_eval=_available_further_sets(recipe))
     has_main_set = recipe.data.eval or run.summary.eval_examples

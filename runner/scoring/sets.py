@@ -29,6 +29,7 @@ from runner.runs.cache import cache_of
 from runner.runs.folder import CHOICES, SCHEMA, Run
 from runner.runs.lineage import changed_files
 from runner.runs.summary import Summary
+from runner.runs.trust import require_for_transforms
 from runner.scoring.held_out_set import HeldOutSet, Question, label_of
 from runner.scoring.metric_checks import (
     import_metrics,
@@ -93,6 +94,8 @@ def stored_choices(run: Run) -> list[str]:
     recipe = run.recipe
     if recipe.data.choices == "auto" and changed_files(run, recipe.data.train):
         raise UserError(f"{run.path / CHOICES} is lost, and the training data has changed.")
+    if recipe.data.choices == "auto":
+        require_for_transforms(run, recipe.data.transforms)
     return choices_of(recipe)
 
 
@@ -114,6 +117,7 @@ def stored_schema(run: Run) -> AnswerSchema | None:
             return given_schema(recipe.replace("data", schema=str(folder / SCHEMA)).data)
     if changed_files(run, recipe.data.train):
         raise UserError(f"{run.path / SCHEMA} is lost, and the training data has changed.")
+    require_for_transforms(run, recipe.data.transforms)
     return schema_of(recipe)
 
 
@@ -139,6 +143,7 @@ def _scan_sources(recipe: Recipe, sources: list[Source], key: str, **changes: An
     No rows are held out of them. Errors name the recipe key `key`, where the sources are listed.
     """
     settings = {"eval": None, "holdout": 0.0, "max_rows": None, "also_eval": {}, **changes}
+    sources = list(map(recipe.data.with_training_names, sources))
     as_training_data = recipe.replace("data", train=sources, schema=None, **settings)
     try:
         return scan_data(as_training_data.replace("vocab", tokens=None), is_scored_set=True)

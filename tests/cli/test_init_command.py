@@ -84,3 +84,95 @@ def test_init_gives_a_model_from_scratch_no_adapter(cli, model):
     answer = cli("init", "mine", "data.train=rows.jsonl", f"model={model}")
     assert answer.status == 0, answer.err
     assert compose(["recipe=mine"]).recipe.adapter.kind == "none"
+
+
+def label(n):
+    return ["damage", "delivery"][n % 2]
+
+
+def annotations(choices):
+    result = {"value": {"choices": choices}, "from_name": "topic", "type": "choices"}
+    return [{"result": [result], "completed_by": len(choices[0])}]
+
+
+LABEL_IN_EXPORT = "annotations.0.result.0.value.choices"
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "metric"),
+    [
+        (
+            rows_with(text=words, kind=label, annotator=lambda n: n % 3),
+            ("text", "kind"),
+            "exact_match",
+        ),
+        (rows_with(text=words, updated_by=label, labelledBy=label, lead_time=label), (), "auto"),
+        (
+            rows_with(
+                annotations=lambda n: annotations([label(n)]),
+                data=lambda n: {"text": words(n)},
+                updated_by=lambda n: n % 2,
+            ),
+            ("data.text", f"{LABEL_IN_EXPORT}.0"),
+            "exact_match",
+        ),
+        (
+            rows_with(
+                annotations=lambda n: annotations([label(n), "late"][: 1 + n // 29]),
+                data=lambda n: {"text": words(n)},
+            ),
+            ("data.text", LABEL_IN_EXPORT),
+            "json_f1",
+        ),
+        (
+            rows_with(text=words, labels=lambda n: ["a", "b"][: n % 3], annotator=label),
+            ("text", "labels"),
+            "json_f1",
+        ),
+        (
+            rows_with(request=lambda n: {"text": words(n)}, slots=lambda n: {label(n): n}),
+            ("request.text", "slots"),
+            "json_f1",
+        ),
+        (rows_with(question=words, answer=lambda n: {"kind": label(n)}), (), "json_f1"),
+        (rows_with(question=words, answer=lambda n: f'{{"n": {n}}}'), (), "json_f1"),
+        (
+            rows_with(text=words, meta=lambda n: {"set": label(n)}, vector=lambda n: [n, 1]),
+            (),
+            "auto",
+        ),
+        (
+            rows_with(
+                premise=words, hypothesis=lambda n: f"So {n}", explanation=words, label=label
+            ),
+            ("premise: {premise}\nhypothesis: {hypothesis}", "label"),
+            "exact_match",
+        ),
+    ],
+)
+def test_init_finds_every_text_and_the_answer_and_never_takes_metadata(cli, rows, columns, metric):
+    tiny.write_rows("data.jsonl", rows)
+    answer = cli("init", "mine", "data.train=data.jsonl")
+    assert answer.status == 0, answer.err
+    recipe = compose(["recipe=mine"]).recipe
+    assert (tuple(recipe.data.columns.values()), recipe.sweep.metric) == (columns, metric)
+    is_structured = metric == "json_f1"
+    assert (recipe.data.schema == "auto", "json_f1" in recipe.metrics) == (is_structured,) * 2
+
+
+@pytest.mark.parametrize(
+    ("rows", "question"),
+    [
+        (
+            rows_with(text=words, topic=lambda n: label(n) if n else {"choices": ["a", "b"]}),
+            "`topic` holds one label in some rows",
+        ),
+        (
+            rows_with(text=words, intent=label, slots=lambda n: {"a": words(n)[:9] + str(n)}),
+            "'intent', 'slots' could be the answer",
+        ),
+    ],
+)
+def test_init_asks_about_answers_of_several_kinds(cli, rows, question):
+    tiny.write_rows("data.jsonl", rows)
+    assert question in cli("init", "mine", "data.train=data.jsonl").err

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from runner.config.sources import Source
 from runner.data.files.arrow_sizes import (
@@ -11,6 +11,7 @@ from runner.data.files.arrow_sizes import (
     SizeBudget,
     parquet_batches,
 )
+from runner.data.files.class_names import with_class_names
 from runner.data.files.records import Records
 from runner.errors import UserError, first_line
 
@@ -19,20 +20,27 @@ SelectColumns = Callable[[list[str]], list[str]]
 columns cost no time, and a value in them that Python cannot hold does not fail the file."""
 
 
-def parquet_records(path: Path, select: SelectColumns) -> Records:
+class Decoding(NamedTuple):
+    """Which columns of a table are decoded, and whether class numbers become their names."""
+
+    select: SelectColumns
+    class_names: bool
+
+
+def parquet_records(path: Path, decoding: Decoding) -> Records:
     import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path, **STREAMING_OPTIONS) as file:
-            columns = file.schema_arrow.names
-            batches = parquet_batches(path, file, select(columns))
-            yield from _batch_records(str(path), columns, batches)
+            schema = file.schema_arrow
+            batches = parquet_batches(path, file, decoding.select(schema.names))
+            yield from _batch_records(str(path), schema, batches, decoding)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(f"Cannot read {path} as Parquet: {first_line(error)}") from None
 
 
-def arrow_records(path: Path, select: SelectColumns) -> Records:
+def arrow_records(path: Path, decoding: Decoding) -> Records:
     """Yields the records of an Arrow IPC file, or of an IPC stream as `save_to_disk` writes it."""
     import pyarrow
 
@@ -43,14 +51,14 @@ def arrow_records(path: Path, select: SelectColumns) -> Records:
                 stored_batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
                 stored_batches = reader = pyarrow.ipc.open_stream(file)
-            columns = reader.schema.names
-            batches = SizeBudget(path).spend_on(_small_batches(stored_batches, select(columns)))
-            yield from _batch_records(str(path), columns, batches)
+            columns = decoding.select(reader.schema.names)
+            batches = SizeBudget(path).spend_on(_small_batches(stored_batches, columns))
+            yield from _batch_records(str(path), reader.schema, batches, decoding)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(f"Cannot read {path} as Arrow: {first_line(error)}") from None
 
 
-def hub_records(source: Source, select: SelectColumns) -> Records:
+def hub_records(source: Source, decoding: Decoding) -> Records:
     """Loads a data set from the Hugging Face Hub with `datasets`, and yields its records."""
     import datasets
 
@@ -69,8 +77,9 @@ def hub_records(source: Source, select: SelectColumns) -> Records:
             f"{source.path} is no local file, and loading it as a Hub data set failed: {detail}. "
             "Check the source's `path`, `subset`, `split` and `revision`."
         ) from None
-    selected = data.select_columns(select(data.column_names)).with_format("arrow")
-    yield from _batch_records(source.path, data.column_names, selected.iter(BATCH_ROWS))
+    selected = data.select_columns(decoding.select(data.column_names)).with_format("arrow")
+    batches = selected.iter(BATCH_ROWS)
+    yield from _batch_records(source.path, data.features.arrow_schema, batches, decoding)
 
 
 def _small_batches(stored_batches: Iterable[Any], columns: list[str]) -> Iterator[Any]:
@@ -82,13 +91,15 @@ def _small_batches(stored_batches: Iterable[Any], columns: list[str]) -> Iterato
             yield selected.slice(start, BATCH_ROWS)
 
 
-def _batch_records(name: str, columns: list[str], batches: Iterable[Any]) -> Records:
+def _batch_records(name: str, schema: Any, batches: Iterable[Any], decoding: Decoding) -> Records:
     """Yields a record for each row of the Arrow batches.
 
     Columns that were skipped when reading hold None, so that error messages can still list every
     column.
     """
-    all_null = dict.fromkeys(columns)
-    rows = (row for batch in batches for row in batch.to_pylist())
+    all_null = dict.fromkeys(schema.names)
+    rows: Iterable[dict[str, Any]] = (row for batch in batches for row in batch.to_pylist())
+    if decoding.class_names:
+        rows = with_class_names(rows, schema)
     for number, row in enumerate(rows, 1):
         yield f"{name}:{number}", all_null | row

@@ -30,7 +30,7 @@ def table_records(
     lines = bounded_lines(path, stream)
     head = list(islice(lines, HEADER_LINES))
     sample = head if source.quoting else [line.replace('"', "'") for line in head]
-    header = find_header(path, sample, source.delimiter, names)
+    header = find_header(path, sample, source.delimiter, names, source.names)
     if header is None:
         return
     rows = _parse_rows(path, chain(head[header.line_index :], lines), header, source.quoting, note)
@@ -47,13 +47,14 @@ def cell_records(
     Blank rows are skipped. With `blanks_are_gaps`, a blank line between the values of a one-column
     table becomes a record with an empty cell instead.
     """
-    place, titles = next(rows) if header.present else ("", ["values"])
+    place, titles = ("", header.titles) if header.titles else next(rows)
     if titles is None:
         raise UserError(f"{place} has a stray quote in the header.")
-    if has_prediction_column(titles):
+    if has_prediction_column(titles) and not header.titles:
         titles = list(map(unescape_formula, titles))
         rows = ((place, cells and list(map(unescape_formula, cells))) for place, cells in rows)
     columns = _column_names(place, titles, names)
+    counted_in = "`names` has" if header.titles else "the header"
     keep_blanks = blanks_are_gaps and len(columns) == 1
     pending_blanks: list[str] = []
     has_data = False
@@ -63,7 +64,7 @@ def cell_records(
         elif any(map(str.strip, cells[len(columns) :])):
             yield BadRow(
                 place,
-                f"the row has {len(cells)} cells and the header {len(columns)}; "
+                f"the row has {len(cells)} cells and {counted_in} {len(columns)}; "
                 f"put quotes around a cell that holds {header.delimiter!r}",
                 first_cell=cells[0],
             )

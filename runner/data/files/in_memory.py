@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from runner.data.files.cells import without_nulls
+from runner.data.files.class_names import with_class_names
 from runner.errors import UserError
 from runner.runs import storage
 
@@ -40,7 +42,7 @@ def is_conversation(value: Any) -> bool:
 
 
 def _json_lines(name: str, rows: Any, text_field: str) -> Iterator[bytes]:
-    for row in map(_to_builtin, _iterate_rows(name, rows)):
+    for row in map(to_builtin, iterate_rows(name, rows)):
         if isinstance(row, str):
             row = {text_field: row}
         elif is_conversation(row):
@@ -48,14 +50,16 @@ def _json_lines(name: str, rows: Any, text_field: str) -> Iterator[bytes]:
         yield json.dumps(row).encode() + b"\n"
 
 
-def _iterate_rows(name: str, rows: Any) -> Iterable[Any]:
+def iterate_rows(name: str, rows: Any) -> Iterable[Any]:
     """Returns the rows of a pandas, Arrow or Polars table, a dict of columns, or any iterable."""
     if hasattr(rows, "iloc") and hasattr(rows, "columns"):
         return _dataframe_rows(rows)
     if hasattr(rows, "to_pylist"):  # An Arrow table has this method.
-        return rows.to_pylist()
+        return map(_without_padding, rows.to_pylist())
     if hasattr(rows, "to_dicts"):  # A Polars table has this method.
-        return rows.to_dicts()
+        return map(_without_padding, rows.to_dicts())
+    if hasattr(rows, "features"):  # A Dataset has this attribute.
+        return map(_without_padding, _dataset_rows(rows))
     if isinstance(rows, Mapping):
         return _rows_from_columns(name, rows)
     if not isinstance(rows, Iterable):
@@ -63,6 +67,19 @@ def _iterate_rows(name: str, rows: Any) -> Iterable[Any]:
             f"{name}: give a list of dicts, a DataFrame or a Dataset, not {rows!r:.40}."
         )
     return rows
+
+
+def _dataset_rows(dataset: Any) -> Iterable[Any]:
+    """Returns the rows of a `datasets` Dataset, with the names of its classes for their numbers."""
+    schema = getattr(dataset.features, "arrow_schema", None)
+    return with_class_names(dataset, schema) if schema else dataset
+
+
+def _without_padding(row: Any) -> Any:
+    """Drops the null keys that Arrow adds to the objects inside a row."""
+    if not isinstance(row, dict):
+        return row
+    return {name: without_nulls(value) for name, value in row.items()}
 
 
 def _dataframe_rows(frame: Any) -> list[dict[str, Any]]:
@@ -77,7 +94,7 @@ def _dataframe_rows(frame: Any) -> list[dict[str, Any]]:
 def _rows_from_columns(name: str, table: Mapping[Any, Any]) -> Iterator[dict[str, Any]]:
     if any(hasattr(value, "column_names") for value in table.values()):  # This is a DatasetDict.
         raise UserError(f"{name}: give one of the splits, as in data[{next(iter(table))!r}].")
-    columns = _to_builtin(table)
+    columns = to_builtin(table)
     are_lists = all(isinstance(column, list) for column in columns.values())
     if not are_lists or len(set(map(len, columns.values()))) != 1:
         raise UserError(f"{name}: give a list of rows, or a dict of equally long columns.")
@@ -85,14 +102,16 @@ def _rows_from_columns(name: str, table: Mapping[Any, Any]) -> Iterator[dict[str
         yield dict(zip(columns, cells, strict=True))
 
 
-def _to_builtin(value: Any) -> Any:
+def to_builtin(value: Any) -> Any:
     """Converts NumPy and pandas values to types that JSON can hold. Missing values become None."""
+    if type(value) is str:
+        return value
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _to_builtin(item) for key, item in value.items()}
+        return {str(key): to_builtin(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_to_builtin, value))
+        return list(map(to_builtin, value))
     if type(value).__name__ in ("NAType", "NaTType"):
         return None
     if type(value) is float and math.isnan(value):

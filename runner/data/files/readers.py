@@ -8,11 +8,18 @@ from pathlib import Path
 from runner.config.data_folders import DATA_SUFFIXES, Part, data_suffix
 from runner.config.sources import Source
 from runner.config.text import open_text
-from runner.data.files.arrow import SelectColumns, arrow_records, hub_records, parquet_records
+from runner.data.files.arrow import (
+    Decoding,
+    SelectColumns,
+    arrow_records,
+    hub_records,
+    parquet_records,
+)
 from runner.data.files.delimited import table_records
 from runner.data.files.json_files import json_records
 from runner.data.files.plain_text import text_records
-from runner.data.files.records import BadRow, Note, Records, normalize_name, peek
+from runner.data.files.records import BadRow, Note, Record, Records, normalize_name, peek
+from runner.data.files.transforms import Transformer
 from runner.data.files.workbooks import workbook_records
 from runner.errors import UserError
 from runner.system.console import warn_once
@@ -28,20 +35,34 @@ def read_files(
     every_field: bool = False,
     note: Note = warn_once,
     extra_columns: frozenset[str] = frozenset(),
+    class_names: bool = False,
 ) -> Iterator[tuple[str, Records]]:
     """Yields the name and the records of each file of a data source.
 
     `names` are the normalized names of the expected fields, which help to find a table's header.
     Of Parquet, Arrow and Hub data, only those columns and `extra_columns` are decoded, unless
-    `every_field` is set.
+    `every_field` is set. With `class_names`, their class numbers are replaced by the names.
+
+    The records are those that the source's `transform` returns, if it has one.
     """
-    select: SelectColumns = list if every_field else partial(_known_columns, names, extra_columns)
+    select: SelectColumns = partial(_known_columns, names, extra_columns)
+    decoding = Decoding(list if every_field or source.transform else select, class_names)
+    files = _files_of(source, names, decoding, note)
+    if not source.transform:
+        return files
+    transformer = Transformer(source.transform, note)
+    return ((path, transformer.apply(path, records)) for path, records in files)
+
+
+def _files_of(
+    source: Source, names: frozenset[str], decoding: Decoding, note: Note
+) -> Iterator[tuple[str, Records]]:
     if source.on_hub:
-        yield source.path, _never_empty(source.path, hub_records(source, select))
+        yield source.path, _never_empty(source.path, hub_records(source, decoding))
         return
 
     def read(path: Path) -> Records:
-        return _never_empty(str(path), _records_by_type(path, source, names, select, note))
+        return _never_empty(str(path), _records_by_type(path, source, names, decoding, note))
 
     for part, files in source.listing().parts:
         if part.start or part.stop:
@@ -57,14 +78,14 @@ def is_arrow(source: Source, path: str) -> bool:
 
 
 def _records_by_type(
-    path: Path, source: Source, names: frozenset[str], select: SelectColumns, note: Note
+    path: Path, source: Source, names: frozenset[str], decoding: Decoding, note: Note
 ) -> Records:
     """Returns one file's records, from the reader for the file's type."""
     suffix = data_suffix(path)
     if suffix == ".parquet":
-        return parquet_records(path, select)
+        return parquet_records(path, decoding)
     if suffix == ".arrow":
-        return arrow_records(path, select)
+        return arrow_records(path, decoding)
     if suffix == ".xlsx":
         return workbook_records(path, source, names, note)
     return _text_file_records(path, source, names, note)
@@ -76,13 +97,14 @@ def _text_file_records(path: Path, source: Source, names: frozenset[str], note: 
     with open_text(path, source.encoding) as stream:
         starts_like_json = peek(stream, 4096).lstrip().startswith(("{", "["))
         # Spreadsheets also save tables as .txt. Only the source's settings tell those from prose.
-        has_fields = source.delimiter or source.columns or source.format not in _PROSE_FORMATS
+        has_layout = source.delimiter or source.columns or source.names
+        has_fields = has_layout or source.format not in _PROSE_FORMATS
         if suffix in (".txt", ".md") and not has_fields:
             yield from text_records(path, stream)
         elif suffix in (".csv", ".tsv") or source.delimiter:
             yield from table_records(path, stream, source, names, note)
         elif suffix in (".jsonl", ".ndjson", ".json") or starts_like_json:
-            yield from json_records(path, stream, source, names, note)
+            yield from _with_names(json_records(path, stream, source, names, note), source.names)
         elif has_fields:
             yield from table_records(path, stream, source, names, note)
         elif source.format == "text":
@@ -92,6 +114,22 @@ def _text_file_records(path: Path, source: Source, names: frozenset[str], note: 
                 f"The name of {path} does not tell its type. End it in one of "
                 f"{', '.join(DATA_SUFFIXES)}, or set data.format=text for plain text."
             )
+
+
+def _with_names(records: Records, names: list[str] | None) -> Records:
+    """Turns each JSON record that is a list of cells into one with the source's column `names`."""
+    if not names:
+        return records
+
+    def named(record: Record | BadRow) -> Record | BadRow:
+        if isinstance(record, BadRow) or type(record[1]) is not list:
+            return record
+        place, cells = record
+        if len(cells) != len(names):
+            return BadRow(place, f"the row has {len(cells)} cells, and `names` has {len(names)}")
+        return place, dict(zip(names, cells, strict=True))
+
+    return map(named, records)
 
 
 def _known_columns(names: frozenset[str], extra: frozenset[str], columns: list[str]) -> list[str]:

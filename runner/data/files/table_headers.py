@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runner.data.files.cells import is_gap, is_number
-from runner.data.files.records import normalize_name
+from runner.data.files.records import join_names, normalize_name
 from runner.errors import UserError
+from runner.system.console import count
 
 HEADER_LINES = 50
 """How many lines at the start of a table are searched for its header."""
@@ -30,11 +31,15 @@ class Header:
 
     delimiter: str
     line_index: int
-    present: bool = True
-    """Whether the table has a header. A bare column of numbers has none, and then `line_index` is
-    the line of its first value."""
+    titles: list[str] | None = None
+    """The names of the columns if the table has no header, as a bare column of numbers does not.
+    `line_index` is then the line of its first row."""
     space_after_delimiter: bool = False
     """Whether each delimiter is followed by a space that is not part of the next cell."""
+
+
+class WrongWidth(UserError):
+    """Raised if the rows of a table without a header do not have a cell for each of its `names`."""
 
 
 class _Candidate(NamedTuple):
@@ -45,12 +50,17 @@ class _Candidate(NamedTuple):
 
 
 def find_header(
-    path: Path, lines: list[str], delimiter: str | None, names: frozenset[str]
+    path: Path,
+    lines: list[str],
+    delimiter: str | None,
+    names: frozenset[str],
+    titles: list[str] | None = None,
 ) -> Header | None:
     """Returns the header among a file's first lines, or None if they are all blank.
 
     A row that holds some of the expected field `names` is preferred to one that only has the shape
-    of a header. If no `delimiter` is given, each common one is tried.
+    of a header. If no `delimiter` is given, each common one is tried. `titles` are the user's names
+    for the columns, which apply unless the table has a header after all.
     """
     if lines and (declared := _DECLARED_DELIMITER.fullmatch(lines[0])):
         delimiter = delimiter or declared[1]
@@ -59,6 +69,10 @@ def find_header(
     one_column = _sample(lines, ONE_COLUMN)
     if not one_column:
         return None
+    if titles:
+        if not any(_has_header(rows, titles, names) for rows in samples.values()):
+            return _missing_header(path, samples, titles)
+        names |= set(map(normalize_name, titles))
     candidates = {option: _candidate_by_names(rows, names) for option, rows in samples.items()}
     if not any(candidates.values()):
         for index, cells in one_column.items():
@@ -70,6 +84,48 @@ def find_header(
     best, index = _best_candidate(path, candidates)
     rows = [cells for start, cells in samples[best].items() if start >= index]
     return Header(best, index, space_after_delimiter=_has_space_after_delimiter(rows[0], rows[1:]))
+
+
+def _has_header(rows: _Sample, titles: list[str], names: frozenset[str]) -> bool:
+    """Returns whether a table for which the user has given `titles` names its columns itself.
+
+    One expected name, such as "question", may well be a cell of the first row of data.
+    """
+    own = set(map(normalize_name, titles))
+    for position, cells in enumerate(rows.values()):
+        found = {normalize_name(cell[:200]) for cell in cells}
+        if len(cells) > 1 and found == own:
+            return True
+        if position == 0 and (found <= names | own or len(found & (names | own)) > 1):
+            return True
+    return False
+
+
+def _missing_header(path: Path, samples: dict[str, _Sample], titles: list[str]) -> Header:
+    """Returns the layout of a table without a header, whose rows have a cell for each title."""
+    if len(titles) == 1:
+        first = min(index for rows in samples.values() for index in rows)
+        return Header(next(iter(samples)) if len(samples) == 1 else ONE_COLUMN, first, titles)
+    candidates: dict[str, _Candidate | None] = {}
+    for delimiter, rows in samples.items():
+        fitting = [index for index, cells in rows.items() if _has_width(cells, len(titles))]
+        if 2 * len(fitting) >= len(rows) > 0:
+            candidates[delimiter] = _Candidate(len(fitting), min(rows))
+    if not candidates:
+        first = min(index for rows in samples.values() for index in rows)
+        width = max(len(rows.get(first, [])) for rows in samples.values())
+        raise WrongWidth(
+            f"{path}:{first + 1} has {count(width, 'cell')} and no header, but `names` lists "
+            f"{len(titles)} columns: {join_names(titles)}."
+        )
+    delimiter, index = _best_candidate(path, candidates)
+    later_cells = [cell for cells in samples[delimiter].values() for cell in cells[1:] if cell]
+    has_spaces = bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)
+    return Header(delimiter, index, titles, space_after_delimiter=has_spaces)
+
+
+def _has_width(cells: list[str], width: int) -> bool:
+    return len(cells) >= width and not _count_filled(cells[width:])
 
 
 def _sample(lines: list[str], delimiter: str) -> _Sample:
@@ -167,4 +223,4 @@ def _one_column_header(path: Path, rows: _Sample) -> Header:
             f"{path} has no header, so its commas could be separators or decimal commas. "
             "Add a first line that names the columns."
         )
-    return Header(ONE_COLUMN, min(rows), present=False)
+    return Header(ONE_COLUMN, min(rows), titles=["values"])

@@ -98,7 +98,7 @@ def _sheet_records(path: Path, sheet: Any, source: Source, names: frozenset[str]
         return cells + [""] * (width - len(cells))
 
     lines = [_as_tsv_line(padded(cells)) for cells in head]
-    header = find_header(path, lines, "\t" if width > 1 else ONE_COLUMN, names)
+    header = find_header(path, lines, "\t" if width > 1 else ONE_COLUMN, names, source.names)
     if header is None:
         return
     from_header = islice(enumerate(chain(head, rows), 1), header.line_index, None)

@@ -1,11 +1,13 @@
 """Streams the rows of a data source: detects each file's format and converts its records."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain, islice
 
 from runner.config.objective_settings import RowKind
 from runner.config.sources import Source
+from runner.data.files.cells import is_null
 from runner.data.files.readers import is_arrow, read_files
 from runner.data.files.records import (
     MAX_ROW_BYTES,
@@ -18,13 +20,22 @@ from runner.data.files.records import (
     find_column,
     normalize_name,
 )
+from runner.data.rows.derived_columns import (
+    fields_read,
+    is_derived,
+    missing_field,
+    names_in,
+    possible_fields,
+    visible_keys,
+    without_ignored,
+)
 from runner.data.rows.format_detection import choose_format, match_columns
-from runner.data.rows.formats import ANSWER_FIELDS, Keys, known_names
+from runner.data.rows.formats import ANSWER_FIELDS, Keys, known_names, nested_columns
 from runner.data.rows.record_conversion import Layout, convert_record
 from runner.data.rows.row import Row, exceeds_row_limit
 from runner.data.rows.row_flags import MEDIA_FIELDS, REJECTED_FIELDS, ROW_FLAGS
 from runner.data.rows.values import describe_type
-from runner.errors import UserError, did_you_mean
+from runner.errors import UserError, did_you_mean, with_full_stop
 from runner.system.console import warn_once
 
 SAMPLE_ROWS = 50
@@ -35,6 +46,17 @@ _ROW_TOO_LONG = (
 )
 
 
+@dataclass(frozen=True)
+class _Reading:
+    """The settings with which the records of one data source become rows."""
+
+    source: Source
+    group_by: str | None
+    ignored: set[str]
+    kind: RowKind
+    respells_labels: bool
+
+
 def read_rows(
     source: Source,
     group_by: str | None = None,
@@ -43,40 +65,38 @@ def read_rows(
     kind: RowKind = "answers",
     note: Note = warn_once,
     wanted: Wanted | None = None,
+    labels: str = "auto",
 ) -> Iterator[Row | BadRow]:
     """Yields a `Row` for each usable record of a data source, and a `BadRow` for each other one.
 
     A problem with a whole file raises `UserError`. The fields in `ignore` are treated as absent.
     With `every_field`, `Row.fields` also has the Parquet and Arrow columns that no format uses.
-    Records that are not `wanted` are skipped, and are not checked.
+    Records that are not `wanted` are skipped, and are not checked. `labels` is `data.labels`.
     """
-    user_columns = list((source.columns or {}).values())
-    if group_by:
-        user_columns.append(group_by)
-    names = known_names(kind) | set(map(normalize_name, user_columns))
-    ignored = set(map(normalize_name, ignore))
-    for path, records in read_files(source, names, every_field, note, extra_columns=ROW_FLAGS):
-        yield from _file_rows(source, path, records, group_by, ignored, kind, wanted)
+    names = known_names(kind)
+    for setting in filter(None, [*(source.columns or {}).values(), group_by]):
+        names |= possible_fields(setting)
+    reading = _Reading(source, group_by, set(map(normalize_name, ignore)), kind, labels == "auto")
+    files = read_files(source, names, every_field, note, ROW_FLAGS, reading.respells_labels)
+    for path, records in files:
+        yield from _file_rows(reading, path, records, wanted)
 
 
 def _file_rows(
-    source: Source,
-    path: str,
-    records: Records,
-    group_by: str | None,
-    ignored: set[str],
-    kind: RowKind,
-    wanted: Wanted | None,
+    reading: _Reading, path: str, records: Records, wanted: Wanted | None
 ) -> Iterator[Row | BadRow]:
     """Yields one file's rows, detecting its data format at the first row that has named fields."""
-    columns = _user_columns(source, kind)
     head = list(islice(records, SAMPLE_ROWS))
+    samples = [each for each in head if not isinstance(each, BadRow) and isinstance(each[1], dict)]
+    columns = _columns_of(reading, samples)
+    integer_keys = _columns_of_whole_numbers(samples) if reading.respells_labels else frozenset()
+    from_arrow = is_arrow(reading.source, path)
     format = ""
 
     @lru_cache(maxsize=256)
     def layout_for(keys: Keys) -> Layout:
-        visible_keys = _without_ignored(keys, ignored)
-        return _layout(format, visible_keys, columns, group_by, kind, is_arrow(source, path))
+        layout = _layout(reading, format, keys, columns)
+        return replace(layout, from_arrow=from_arrow, integer_keys=integer_keys)
 
     for record in chain(head, records):
         if wanted and not wanted():
@@ -86,12 +106,11 @@ def _file_rows(
             continue
         place, fields = record
         try:
-            if type(fields) is not dict:
+            if not isinstance(fields, dict):
                 raise RowError(f"the row is {describe_type(fields)}, not an object with fields")
             if not format:
-                samples = _sample_keys(head) or [tuple(fields)]
-                format = _detect_format(source, path, samples, ignored, kind)
-            row = convert_record(place, fields, layout_for(tuple(fields)), kind)
+                format = _detect_format(reading, path, samples or [record], columns)
+            row = convert_record(place, fields, layout_for(tuple(fields)), reading.kind)
             if exceeds_row_limit(row.texts):
                 raise RowError(_ROW_TOO_LONG)
             yield row
@@ -99,74 +118,81 @@ def _file_rows(
             yield BadRow(place, str(error))
 
 
-def _user_columns(source: Source, kind: RowKind) -> dict[str, str]:
-    """Returns the column that the user named for each field in `data.columns`.
+def _columns_of(reading: _Reading, samples: list[Record]) -> dict[str, str]:
+    """Returns the column for each field that `data.columns`, or a known nested format, names.
 
     For preference pairs, a column that is named as the answer counts as `chosen`. A recipe that
     trained on the chosen answers alone can then go on to DPO with the same columns.
     """
     columns: dict[str, str] = {}
-    for field, name in (source.columns or {}).items():
-        if kind == "pairs" and field in ANSWER_FIELDS:
+    for field, name in (reading.source.columns or {}).items():
+        if reading.kind == "pairs" and field in ANSWER_FIELDS:
             columns["chosen"] = name
         else:
             columns[field] = name
+    if samples and not columns and reading.kind == "pairs":
+        return nested_columns(samples[0][1])
     return columns
 
 
-def _without_ignored(keys: Keys, ignored: set[str]) -> Keys:
-    return tuple(key for key in keys if normalize_name(key) not in ignored)
+def _columns_of_whole_numbers(samples: list[Record]) -> frozenset[str]:
+    """Returns the keys under which a file's first records hold floats, all of which are whole.
 
-
-def _sample_keys(records: Iterable[Record | BadRow]) -> list[Keys]:
-    """Returns the field names of each raw row that is a dict, for detecting the data format."""
-    values = [record[1] for record in records if not isinstance(record, BadRow)]
-    return [tuple(value) for value in values if type(value) is dict]
+    pandas turns a column of integers into such floats if one of its cells is empty.
+    """
+    is_whole: dict[str, bool] = {}
+    for _, fields in samples:
+        for key, value in fields.items():
+            if type(value) is float and not is_null(value):
+                is_whole[key] = is_whole.get(key, True) and value.is_integer()
+    return frozenset(key for key in is_whole if is_whole[key])
 
 
 def _detect_format(
-    source: Source, path: str, samples: list[Keys], ignored: set[str], kind: RowKind
+    reading: _Reading, path: str, samples: list[Record], columns: dict[str, str]
 ) -> str:
     """Returns a file's data format, judging by its first rows' field names, except ignored ones."""
-    requested = None if source.format == "auto" else source.format
-    visible_samples = [_without_ignored(keys, ignored) for keys in samples]
+    all_keys = tuple(dict.fromkeys(key for _, fields in samples for key in fields))
+    for field, setting in columns.items():
+        if is_derived(setting, all_keys) and not fields_read(setting, all_keys):
+            reason = missing_field(names_in(setting)[0], all_keys)
+            raise UserError(with_full_stop(f"{samples[0][0]}: data.columns.{field}: {reason}"))
+    requested = None if reading.source.format == "auto" else reading.source.format
+    keys = [visible_keys(tuple(fields), columns, reading.ignored) for _, fields in samples]
     try:
-        return choose_format(path, visible_samples, requested, _user_columns(source, kind), kind)
+        return choose_format(path, keys, requested, columns, reading.kind)
     except UserError as error:
-        if ignored:
+        if reading.ignored:
             raise type(error)(f"{error} data.ignore hides other fields.") from None
         raise
 
 
-def _layout(
-    format: str,
-    keys: Keys,
-    user_columns: dict[str, str],
-    group_by: str | None,
-    kind: RowKind,
-    from_arrow: bool,
-) -> Layout:
+def _layout(reading: _Reading, format: str, keys: Keys, user_columns: dict[str, str]) -> Layout:
     """Sorts a raw row's keys into the data format's fields, unused keys, and flags to check.
 
     A flag is an unused key that still affects the row, such as `label` or `image`.
     """
-    columns = match_columns(format, keys, user_columns, kind)
-    if group_by is not None:
-        columns["group"] = _group_key(group_by, keys)
-    unused = tuple(key for key in keys if key not in columns.values())
-    if kind != "answers":
+    visible = visible_keys(keys, user_columns, reading.ignored)
+    columns = match_columns(format, visible, user_columns, reading.kind)
+    if reading.group_by is not None:
+        columns["group"] = _group_key(reading.group_by, without_ignored(keys, reading.ignored))
+    derived = frozenset(column for column in columns.values() if column not in keys)
+    unused = tuple(key for key in visible if key not in columns.values())
+    if reading.kind != "answers":
         flag_names = frozenset(MEDIA_FIELDS)
     elif user_columns:  # The user has chosen what to train on, so a rejected answer is no error.
         flag_names = ROW_FLAGS.difference(REJECTED_FIELDS)
     else:
         flag_names = ROW_FLAGS
     flags = tuple(key for key in unused if normalize_name(key) in flag_names)
-    return Layout(format, columns, unused, flags, from_arrow)
+    return Layout(format, columns, unused, flags, derived=derived)
 
 
 def _group_key(group_by: str, keys: Keys) -> str:
     if matches := find_column(group_by, keys):
         return matches[0]
+    if is_derived(group_by, keys):
+        return group_by
     reason = f"there is no field {group_by!r} for data.group_by"
     if hint := did_you_mean(group_by, keys):
         reason += f".{hint}"

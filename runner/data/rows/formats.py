@@ -1,6 +1,7 @@
 """Lists the data formats: the fields that each one has, and the aliases of those fields."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from runner.config.objective_settings import RowKind
 from runner.data.rows.row_flags import REJECTED_FIELDS
@@ -46,7 +47,14 @@ FIELD_ALIASES = {
     "system": ("system_prompt", "system_message"),
     "messages": ("conversation", "chat"),
     "tools": ("functions",),
-    "chosen": ("chosen_response", "response_chosen", "chosen_messages", "response", *ANSWER_FIELDS),
+    "chosen": (
+        "chosen_response",
+        "response_chosen",
+        "chosen_messages",
+        "preferred_output",
+        "response",
+        *ANSWER_FIELDS,
+    ),
     "rejected": REJECTED_FIELDS,
 }
 """The other column names that are accepted for a field, if no column has the field's own name."""
@@ -77,6 +85,20 @@ FORMATS_BY_KIND: dict[RowKind, dict[str, FormatFields]] = {
     },
 }
 """The formats that are accepted for each kind of row that an objective may train on."""
+
+
+_OPENAI_PAIR_COLUMNS = {
+    "messages": "input.messages",
+    "tools": "input.tools",
+    "chosen": "preferred_output",
+    "rejected": "non_preferred_output",
+}
+
+
+def nested_columns(fields: dict[str, Any]) -> dict[str, str]:
+    """Returns the `data.columns` for a record in OpenAI's preference format, and otherwise none."""
+    is_openai_pair = fields.keys() >= {"input", "preferred_output", "non_preferred_output"}
+    return _OPENAI_PAIR_COLUMNS if is_openai_pair and "messages" in str(fields["input"]) else {}
 
 
 def known_names(kind: RowKind) -> frozenset[str]:

@@ -6,26 +6,31 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from runner.config.column_formats import parse_format
 from runner.config.data_folders import data_suffix
-from runner.config.sources import Source
+from runner.config.data_settings import TABLE_SUFFIXES
+from runner.config.sources import Source, Transform
 from runner.config.text import open_text, read_text
 from runner.data.files.cells import is_null
 from runner.data.files.readers import BINARY_SUFFIXES, is_arrow, read_files
 from runner.data.files.records import (
     BadRow,
-    Records,
+    Record,
     RowError,
     find_column,
     join_names,
     normalize_name,
 )
+from runner.data.files.table_headers import WrongWidth
+from runner.data.files.transforms import as_in_file
 from runner.data.rows.conversations import require_question
-from runner.data.rows.formats import FIELD_ALIASES, FORMATS, KNOWN_FIELD_NAMES
+from runner.data.rows.derived_columns import fields_read, names_in, possible_fields, visible_keys
+from runner.data.rows.formats import ANSWER_FIELDS, FIELD_ALIASES, FORMATS, KNOWN_FIELD_NAMES, Keys
 from runner.data.rows.record_conversion import Layout, read_prompt
 from runner.data.rows.row import Prompt, Row, Tools
 from runner.data.rows.tools import read_tools
 from runner.errors import UserError, prefix_errors
-from runner.system.console import count, log
+from runner.system.console import count, log, warn_once
 
 _FORMAT_BY_COLUMN = {
     **dict.fromkeys(["messages", *FIELD_ALIASES["messages"]], "messages"),
@@ -38,44 +43,84 @@ _FORMAT_BY_COLUMN = {
 _FORMAT_BY_FIELD = {fields.required[0]: name for name, fields in FORMATS.items()}
 """The data format to read a prompt in, by the field of `data.columns` that names its column."""
 _FORMAT_BY_FIELD["text"] = "prompt_completion"
+_PAIR_FIELDS = ("chosen", "rejected")
+_ANSWER_NAMES = ("completion", *FIELD_ALIASES["completion"], *_PAIR_FIELDS)
 
 PromptRow = tuple[dict[str, Any], Prompt | None]
 """A record's original fields, and the prompt that was read from them, or None if that is empty."""
 
 
 def read_prompt_rows(
-    path: Path, columns: Mapping[str, str], ignore: Sequence[str] = (), required: bool = False
+    path: Path,
+    columns: Mapping[str, str],
+    ignore: Sequence[str] = (),
+    required: bool = False,
+    names: list[str] | None = None,
+    transform: Transform | None = None,
+    labels: str = "auto",
 ) -> list[PromptRow]:
     """Returns the fields and the prompt of each row of a file. In plain text, each line is a row.
 
     A prompt is built as in training, without the row's final answer. `columns` are the run's
     `data.columns`, which are preferred where the file has them. With `required`, they come from the
-    command line, and the file must have them.
+    command line, and the file must have them. `names`, `transform` and `labels` are the run's too.
     """
     run_formats = {
-        normalize_name(columns[field]): format
-        for field, format in _FORMAT_BY_FIELD.items()
-        if field in columns
+        columns[field]: format for field, format in _FORMAT_BY_FIELD.items() if field in columns
     }
     formats = dict(run_formats)
     if not required:
         for name, format in _FORMAT_BY_COLUMN.items():
             formats.setdefault(name, format)
-    if required or _has_fields(path, formats, run_formats):
-        source = Source(path=str(path.absolute()), format="prompt_completion")
-        files = read_files(source, KNOWN_FIELD_NAMES.union(run_formats), every_field=True)
-        records = (record for _, file_records in files for record in file_records)
-        ignored = set(map(normalize_name, ignore))
-        rows = _prompts_from_records(
-            records, formats, columns, ignored, is_arrow(source, str(path))
+    is_table = names or (transform and data_suffix(path) in TABLE_SUFFIXES)
+    if required or is_table or _has_fields(path, formats, run_formats):
+        source = Source(
+            path=str(path.absolute()), format="prompt_completion", names=names, transform=transform
         )
+        records = _read_records(source, columns, labels == "auto")
+        ignored = set(map(normalize_name, ignore))
+        from_arrow = is_arrow(source, str(path))
+        rows = [_prompt_row(record, formats, columns, ignored, from_arrow) for record in records]
         if empty := sum(prompt is None for _, prompt in rows):
             log.warning(f"{path}: skipping {count(empty, 'row')} with an empty prompt.")
     else:
+        warn_of_bare_prompts(columns, transform)
         rows = _prompts_from_lines(path)
     if not any(prompt for _, prompt in rows):
         raise UserError(f"{path} holds no prompt.")
     return rows
+
+
+def warn_of_bare_prompts(columns: Mapping[str, str], transform: Transform | None) -> None:
+    """Warns that a bare text gets none of the wording that a run has put around its rows."""
+    advice = "To have it built alike, pass rows with the same fields, as in --file."
+    for field in _FORMAT_BY_FIELD.keys() & columns.keys():
+        if parse_format(columns[field]):
+            built = f"The run built its prompts as {columns[field]!r:.200}"
+            warn_once(f"{built}, and a bare text is sent as it stands. {advice}")
+    if transform:
+        warn_once(f"A bare text is sent as it stands, without the run's data.transform. {advice}")
+
+
+def _read_records(
+    source: Source, columns: Mapping[str, str], class_names: bool
+) -> list[Record | BadRow]:
+    """Reads a file of prompts. A table without a header may lack the column of answers."""
+    expected = KNOWN_FIELD_NAMES.union(*map(possible_fields, columns.values()))
+
+    def read(source: Source) -> list[Record | BadRow]:
+        files = read_files(source, expected, every_field=True, class_names=class_names)
+        return [record for _, records in files for record in records]
+
+    try:
+        return read(source)
+    except WrongWidth:
+        named = [columns[field] for field in (*ANSWER_FIELDS, *_PAIR_FIELDS) if field in columns]
+        answers = set(map(normalize_name, named or _ANSWER_NAMES))
+        names = [name for name in source.names or [] if normalize_name(name) not in answers]
+        if not names:
+            raise
+        return read(source.model_copy(update={"names": names}))
 
 
 def read_tool_file(path: Path) -> Tools:
@@ -99,17 +144,23 @@ def _has_fields(path: Path, prompt_columns: Collection[str], run_columns: Collec
         head = stream.read(1 << 20) if is_table else stream.readline(1000)
     cells = re.split(r'[,;\t|"\n]', head)
     if not is_table:  # Spreadsheets also save tables as .txt.
-        return any(normalize_name(cell) in run_columns for cell in cells)
-    if any(normalize_name(cell[:200]) in prompt_columns for cell in cells[:1000]):
+        return _names_any(cells, run_columns)
+    if _names_any(cells[:1000], prompt_columns):
         return True
     expected = _expected_columns(prompt_columns)
     log.warning(f"{path} has no column {expected}, so each whole line is a prompt. See --column.")
     return False
 
 
+def _names_any(cells: list[str], columns: Collection[str]) -> bool:
+    """Returns whether one of the cells is the name of a field that one of the columns reads."""
+    names = {name for column in columns for name in possible_fields(column)}
+    return any(normalize_name(cell[:200]) in names for cell in cells)
+
+
 def _expected_columns(prompt_columns: Collection[str]) -> str:
     """Returns the prompt columns worth naming in a message, as in "'prompt' or 'question'"."""
-    custom = [name for name in prompt_columns if name not in _FORMAT_BY_COLUMN]
+    custom = [names_in(name)[0] for name in prompt_columns if name not in _FORMAT_BY_COLUMN]
     common = [name for name in ("prompt", "question", "messages") if name in prompt_columns]
     return " or ".join(map(repr, [*custom, *common] or prompt_columns))
 
@@ -123,31 +174,33 @@ def _prompts_from_lines(path: Path) -> list[PromptRow]:
     return rows
 
 
-def _prompts_from_records(
-    records: Records,
+def _prompt_row(
+    record: Record | BadRow,
     formats: dict[str, str],
     columns: Mapping[str, str],
     ignored: set[str],
     from_arrow: bool,
-) -> list[PromptRow]:
-    """Returns each raw row's fields and prompt, and raises `UserError` at the first bad row."""
-    rows: list[PromptRow] = []
-    for record in records:
-        if isinstance(record, BadRow):
-            raise UserError(f"{record.source}: {record.reason}.")
-        place, fields = record
-        if isinstance(fields, str):
-            fields = {"prompt": fields}
-        elif not isinstance(fields, dict):
-            fields = {}
-        with prefix_errors(place, RowError):
-            layout = _prompt_layout(fields, formats, columns, ignored, from_arrow)
-            rows.append((fields, _read_prompt_only(place, fields, layout)))
-    return rows
+) -> PromptRow:
+    """Returns a raw row's fields and prompt, and raises `UserError` if it is a bad row."""
+    if isinstance(record, BadRow):
+        message = f"{record.source}: {record.reason}."
+        if "raised KeyError" in message:
+            message += " If that field holds the answer, have the transform read it with `get`."
+        raise UserError(message)
+    place, fields = record
+    if isinstance(fields, str):
+        warn_of_bare_prompts(columns, None)
+        fields = {"prompt": fields}
+        formats, columns = _FORMAT_BY_COLUMN, {}
+    elif not isinstance(fields, dict):
+        fields = {}
+    with prefix_errors(place, RowError):
+        layout = _prompt_layout(tuple(fields), formats, columns, ignored, from_arrow)
+        return as_in_file(fields), _read_prompt_only(place, fields, layout)
 
 
 def _prompt_layout(
-    fields: dict[str, Any],
+    record_keys: Keys,
     formats: dict[str, str],
     columns: Mapping[str, str],
     ignored: set[str],
@@ -155,22 +208,30 @@ def _prompt_layout(
 ) -> Layout:
     """Finds the keys of a raw row that hold its prompt and optional fields, such as `system`.
 
-    `formats` maps the column names that may hold the prompt, best first, to their data formats.
+    `formats` maps the column names that may hold the prompt, best first, to their data formats. A
+    row that has none of the fields of the run's prompt may have a finished prompt instead.
     """
-    keys = [key for key in fields if normalize_name(key) not in ignored]
-    prompt_key = _first_key(formats, keys)
-    if prompt_key is None:
+    keys = list(visible_keys(record_keys, columns, ignored))
+    absent = [key for key in keys if key not in record_keys and not fields_read(key, record_keys)]
+    prompt_name = next(
+        (name for name in formats if name not in absent and find_column(name, keys)), None
+    )
+    if prompt_name is None:
         raise RowError(
-            f"there is no field {_expected_columns(formats)} among {join_names(fields)}; "
+            f"there is no field {_expected_columns(formats)} among {join_names(record_keys)}; "
             "see --column"
         )
+    if prompt_name not in columns.values():
+        keys = [key for key in keys if key not in absent]
+    prompt_key = find_column(prompt_name, keys)[0]
     keys.remove(prompt_key)
-    format = formats[normalize_name(prompt_key)]
+    format = formats[prompt_name]
     matched = {FORMATS[format].required[0]: prompt_key}
     for field in FORMATS[format].optional:
         if key := _first_key([columns.get(field, field), *FIELD_ALIASES.get(field, ())], keys):
             matched[field] = key
-    return Layout(format, matched, from_arrow=from_arrow)
+    derived = frozenset(matched.values()).difference(record_keys)
+    return Layout(format, matched, from_arrow=from_arrow, derived=derived)
 
 
 def _first_key(names: Iterable[str], keys: list[str]) -> str | None:

@@ -5,14 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.config.objective_settings import RowKind
+from runner.data.files.class_names import Unlabelled
 from runner.data.files.records import RowError, normalize_name
 from runner.data.rows import row_flags
 from runner.data.rows.conversations import as_turns, history_turns, read_turns, require_answer
+from runner.data.rows.derived_columns import derived_value
 from runner.data.rows.formats import ANSWER_FIELDS, CHAT_FORMATS, FORMATS, Keys
 from runner.data.rows.pairs import read_pair
 from runner.data.rows.row import NO_ANSWER, Message, Row
 from runner.data.rows.tools import read_tools
 from runner.data.rows.values import answer_text, optional_text, required_text
+
+_OPTIONAL_FIELDS = frozenset(name for fields in FORMATS.values() for name in fields.optional)
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,24 @@ class Layout:
     """The unused keys that still affect the row, such as a label that calls its answer bad."""
     from_arrow: bool = False
     """Whether the records were read through Arrow, which adds null keys to nested objects."""
+    derived: frozenset[str] = frozenset()
+    """Those of `columns` that are no keys of the record, but dotted names or formats."""
+    integer_keys: frozenset[str] = frozenset()
+    """The keys whose floats stand for integers, so that an answer of 1.0 is trained as "1"."""
 
     def field(self, fields: dict[str, Any], name: str) -> tuple[Any, str]:
         """Returns a raw row's value for the field `name`, or None, and its key for messages."""
         key = self.columns.get(name)
-        return (None, name) if key is None else (fields[key], f"`{key}`")
+        if key is None:
+            return None, name
+        if key not in self.derived:
+            return fields[key], f"`{key}`"
+        try:
+            value = derived_value(key, fields, self.from_arrow, name in _OPTIONAL_FIELDS)
+        except RowError as error:
+            recipe_key = "data.group_by" if name == "group" else f"data.columns.{name}"
+            raise RowError(f"{recipe_key}: {error}") from None
+        return value, f"the {name}" if "{" in key else f"`{key}`"
 
 
 def convert_record(place: str, fields: dict[str, Any], layout: Layout, kind: RowKind) -> Row:
@@ -119,7 +136,7 @@ def read_prompt(row: Row, fields: dict[str, Any], layout: Layout) -> str:
 def _read_history(row: Row, fields: dict[str, Any], layout: Layout) -> None:
     """Adds the turns in a raw row's `history` field to `row`, or lists the field as unused."""
     key = layout.columns["history"]
-    turns = history_turns(fields[key])
+    turns = history_turns(layout.field(fields, "history")[0])
     if turns is None:
         row.unused_fields += (key,)
     elif turns:
@@ -185,8 +202,11 @@ def _read_answer(row: Row, fields: dict[str, Any], layout: Layout) -> str:
 
     Returns the name of that field, for use in error messages.
     """
-    value, what = layout.field(fields, "output" if layout.format == "alpaca" else "completion")
+    name = "output" if layout.format == "alpaca" else "completion"
+    value, what = layout.field(fields, name)
     messages = row.messages or []
+    if type(value) is not str:
+        value = _as_label(row, value, layout.columns.get(name) in layout.integer_keys)
     turns = as_turns(value, what)
     if turns is None:
         turns = [{"role": "assistant", "content": answer_text(value, what, layout.from_arrow)}]
@@ -200,6 +220,16 @@ def _read_answer(row: Row, fields: dict[str, Any], layout: Layout) -> str:
     # If a tool call was merged into the prompt's last assistant turn, that turn is trained.
     row.prompt_turns = min(row.prompt_turns, len(row.messages or []) - 1)
     return what
+
+
+def _as_label(row: Row, value: Any, is_integer_column: bool) -> Any:
+    """Returns an answer with a class number as an integer. A row without a label is left out."""
+    if isinstance(value, Unlabelled):
+        row.masked_turns = tuple(range(len(row.messages or []) + 1))
+        row.notes += ("The rows whose class is -1 have no label, and are left out.",)
+    if is_integer_column and type(value) is float and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return value
 
 
 def _apply_flags(row: Row, fields: dict[str, Any], layout: Layout) -> None:

@@ -21,7 +21,13 @@ TURN_FLAGS = frozenset([*_VALUE_THAT_TRAINS, *_RANGE_FLAGS, "mask"])
 
 VERDICT_FIELDS = ("label", "kto_tag")
 """The fields that say whether a row's answer is good or bad, as in data for KTO."""
-REJECTED_FIELDS = ("rejected", "rejected_response", "rejected_messages", "response_rejected")
+REJECTED_FIELDS = (
+    "rejected",
+    "rejected_response",
+    "rejected_messages",
+    "response_rejected",
+    "non_preferred_output",
+)
 MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios", "image_url", "image_path")
 ROW_FLAGS = frozenset([*VERDICT_FIELDS, *REJECTED_FIELDS, *MEDIA_FIELDS])
 """The fields that are checked even if the row's format does not use them, because training as if

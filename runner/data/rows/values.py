@@ -105,9 +105,14 @@ def parse_if_string(value: Any, what: str) -> Any:
     try:
         return parse_json(value) if value.strip() else None
     except RowError as error:
-        if _PYTHON_START.match(value) and len(value) <= records.MAX_ROW_BYTES:
+        if is_printed_by_python(value):
             return _parse_python(value, what)
         raise RowError(f"{what} {error}") from None
+
+
+def is_printed_by_python(text: str) -> bool:
+    """Returns whether a text starts like a Python list or dict of strings, and is short enough."""
+    return bool(_PYTHON_START.match(text)) and len(text) <= records.MAX_ROW_BYTES
 
 
 def _parse_python(text: str, what: str) -> Any:

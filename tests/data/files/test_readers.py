@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 from runner.config.sources import Source
 from runner.data.files import json_files, records
-from runner.data.files.arrow import hub_records
+from runner.data.files.arrow import Decoding, hub_records
 from runner.data.files.records import BadRow
 from runner.data.rows.builder import read_rows
 from runner.errors import UserError
@@ -141,10 +141,11 @@ def test_a_hub_data_set_is_read_by_split(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     (folder := tmp_path / "set").mkdir()
     (folder / "train.jsonl").write_text(jsonl({"text": "a", "id": 1}, {"text": "b", "id": 2}))
-    found = hub_records(Source(path=str(folder), split="train[1:]"), lambda columns: ["text"])
+    decoding = Decoding(lambda columns: ["text"], class_names=True)
+    found = hub_records(Source(path=str(folder), split="train[1:]"), decoding)
     assert list(found) == [(f"{folder}:1", {"text": "b", "id": None})]
     with pytest.raises(UserError, match="`split`"):
-        list(hub_records(Source(path=str(folder), split="test"), list))
+        list(hub_records(Source(path=str(folder), split="test"), decoding))
 
 
 def test_readers_import_no_heavy_library():
