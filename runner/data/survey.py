@@ -250,10 +250,10 @@ class Survey:
     """Reads the columns that `write_survey` wrote, which have one value for each usable row.
 
     `content` is a hash of the row as it is, and `opening`, `prompt` and `answer` are hashes of
-    their wording. `group` is a seeded hash of the row's `data.group_by` value, or of the record from
-    which a transform has made several rows, or 0. `place` is the
-    hash from which the row's place in the split follows. `characters` is the row's length, `source`
-    its source's index, and `side` its side if that is known before the split.
+    their wording. `group` is a seeded hash of the row's `data.group_by` value, or of the record
+    from which a transform has made several rows, or 0. `place` is the hash from which the row's
+    place in the split follows. `characters` is the row's length, `source` its source's index, and
+    `side` its side if that is known before the split.
     """
 
     def __init__(self, folder: Path) -> None:

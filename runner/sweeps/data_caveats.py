@@ -10,6 +10,7 @@ from runner.runs.cache import digest_value
 from runner.runs.folder import TRAINED_ROWS, Run
 from runner.runs.lineage import changed_files
 from runner.runs.summary import Lineage
+from runner.runs.trust import require_for_transforms
 from runner.scoring.sets import held_out_sets, trained_rows_in
 from runner.sweeps.trial_results import MAX_ROWS, Trial, trial_of
 from runner.system.console import count
@@ -26,6 +27,7 @@ def _count_overlap(run: Run) -> dict[str, int] | None:
     further = [source for sources in data.also_eval.values() for source in sources]
     read = [*data.train, *(data.eval or [])]
     try:
+        require_for_transforms(run, data.transforms)
         if any(source.on_hub for source in [*read, *further]) or changed_files(run, read):
             return None
         trained = scan_data(recipe).trained_hashes
