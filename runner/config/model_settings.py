@@ -92,6 +92,8 @@ class Hardware(Section):
     """Whether to save memory by recomputing activations in the backward pass."""
     padded: Switch = False
     """Whether to pad the rows and run the plain transformers forward pass, instead of packing the rows without padding."""
+    compile: Switch | Literal["auto"] = "auto"
+    """Whether to compile the norms, the MLPs, LoRA's sums and the loss with `torch.compile` for training. `auto` compiles on a CUDA GPU if the run is long enough to repay the time that compiling takes."""
 
     @field_validator("tokens_per_pass", "threads", mode="before")
     @classmethod

@@ -34,6 +34,7 @@ OWNED = {
     "gradient_checkpointing": "hardware.gradient_checkpointing",
     "packing* padding_free use_cache": "hardware.padded",
     "report_to project trackio_*": "tracker",
+    "torch_compile*": "hardware.compile",
     "max_length": "data.max_length",
     "completion_only_loss assistant_only_loss": "data.loss_on",
 }
@@ -41,7 +42,7 @@ OWNED = {
 UNSUPPORTED = {
     "fsdp* deepspeed parallelism_config": "sharding a model is not supported; hardware.devices "
     "trains a whole copy on each device",
-    "label_smoothing_factor loss_type use_liger_kernel liger_* torch_compile*": "the runner's "
+    "label_smoothing_factor loss_type use_liger_kernel liger_*": "the runner's "
     "training step would ignore it",
     "dataloader_* dataset_* remove_unused_columns": "the runner loads rows itself",
     "push_to_hub hub_*": "upload the run's model/ or adapter/ folder instead",

@@ -39,7 +39,7 @@ BOOKKEEPING = ("name", "output_dir", "merge", "tracker", "alerts", "backup", "sa
                "private", "train.log_every", "train.eval_every", "train.save_every",
                "train.keep_checkpoints", *SCORING)  # fmt: skip
 _SPEED_ONLY = ("hardware.device", "hardware.devices", "hardware.nodes", "hardware.threads",
-               "hardware.tokens_per_pass", "hardware.padded",
+               "hardware.tokens_per_pass", "hardware.padded", "hardware.compile",
                "hardware.gradient_checkpointing")  # fmt: skip
 # These keys say where and how to find files. The id hashes what the files hold instead.
 _COUNTED_BY_CONTENT = ("data", "model.source", "model.revision", "model.allow_pickle",
