@@ -26,7 +26,11 @@ def as_row(record):
 """
 OVERRIDES = {
     "made beforehand": ["data.train=made.jsonl"],
-    "format": ["data.train=raw.jsonl", f"data.columns.prompt={FORMAT}", "data.columns.completion=sql"],
+    "format": [
+        "data.train=raw.jsonl",
+        f"data.columns.prompt={FORMAT}",
+        "data.columns.completion=sql",
+    ],
     "transform": ["data.train=raw.jsonl", "data.transform=shaping.as_row"],
 }
 WORDS = ["city", "price", "name", "year", "team", "score", "title", "owner", "count", "region"]
@@ -41,13 +45,15 @@ def write_files(folder: Path, rows: int) -> None:
             schema = f"CREATE TABLE {table} ({wanted} TEXT, {known} INT)"
             question = f"Which {wanted} has the {known} {number}?"
             sql = f"SELECT {wanted} FROM {table} WHERE {known} = {number}"
-            print(json.dumps({"schema": schema, "request": {"text": question}, "sql": sql}), file=raw)
+            print(
+                json.dumps({"schema": schema, "request": {"text": question}, "sql": sql}), file=raw
+            )
             print(json.dumps({"prompt": f"{schema} Q: {question}", "completion": sql}), file=made)
     (folder / "shaping.py").write_text(TRANSFORM)
 
 
 def preparation_seconds(folder: str, way: str) -> float:
-    import runner.system.preload  # noqa: F401
+    import runner.system.preload
 
     os.chdir(folder)
     with tempfile.TemporaryDirectory() as outputs:

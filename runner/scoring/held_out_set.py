@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -42,12 +42,30 @@ class Question:
         *before, answer = (row.messages or [])[: row.answers[-1] + 1]
         return cls(number, Prompt(before, row.tools, row.source), answer, row.fields or {})
 
+    def with_label_from(self, spellings: dict[str, str]) -> "Question":
+        """Returns the question with its answer respelt, if `spellings` has that answer."""
+        label = spellings.get(self.answer["content"].strip())
+        return replace(self, answer=self.answer | {"content": label}) if label else self
+
     @property
     def is_given_as_turns(self) -> bool:
         """Whether the data gives the prompt as a conversation, rather than as a text."""
         if sum(turn["role"] != "system" for turn in self.prompt.messages) > 1:
             return True
         return any(map(_holds_turns, self.fields.values()))
+
+
+def _twins_of_whole_numbers(choices: Sequence[str]) -> dict[str, str]:
+    """Maps "1.0" to the choice "1", and the reverse, unless both are among the choices.
+
+    pandas writes the integer labels of a column with a gap as floats, and those of another file as
+    integers.
+    """
+    twins = {}
+    for choice in choices:
+        if number := re.fullmatch(r"(-?\d+)(\.0)?", choice):
+            twins[number[1] if number[2] else f"{choice}.0"] = choice
+    return {twin: twins[twin] for twin in twins.keys() - set(choices)}
 
 
 def _holds_turns(value: Any) -> bool:
@@ -145,7 +163,10 @@ class HeldOutSet:
     @cached_property
     def questions(self) -> list[Question]:
         """The prompt and reference answer of each conversation in the set, in file order."""
-        return [Question.of(number, row) for number, row in enumerate(self.rows()) if row.messages]
+        rows = enumerate(self.rows())
+        questions = (Question.of(number, row) for number, row in rows if row.messages)
+        twins = _twins_of_whole_numbers(self.choices)
+        return [question.with_label_from(twins) for question in questions]
 
     @cached_property
     def windows(self) -> list[Window]:

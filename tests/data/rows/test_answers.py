@@ -16,7 +16,7 @@ from runner.data.files.in_memory import save_rows
 from runner.data.rows.builder import read_rows
 from runner.data.rows.values import parse_if_string
 from runner.errors import UserError
-from runner.scoring.sets import choices_of
+from runner.scoring.sets import choices_of, held_out_sets
 
 from support.data_files import ANSWER, USER, contents, jsonl, read
 from support.scans import scan_of
@@ -184,3 +184,19 @@ def test_objects_that_to_csv_printed_are_json_under_a_schema():
     assert [row.messages[1]["content"] for _, row, _ in scan.rows()] == list(
         map(json.dumps, answers)
     )
+
+
+@pytest.mark.parametrize(
+    ("trained", "scored", "references"),
+    [
+        (["0.0", "1.0"], ["0", "1"], ["0.0", "1.0"]),
+        (["0", "1"], ["0.0", "1.0"], ["0", "1"]),
+        (["1", "1.0"], ["1.0", "1"], ["1.0", "1"]),
+        (["1.1", "2"], ["1.10", "2.00"], ["1.10", "2.00"]),
+    ],
+)
+def test_a_whole_number_is_one_label_in_two_files(trained, scored, references):
+    for name, labels in {"a.csv": trained, "b.csv": scored}.items():
+        pd.DataFrame({"prompt": ["p", "q"], "completion": labels}).to_csv(name)
+    [held_out] = held_out_sets(scan_of([], train="a.csv", eval="b.csv", choices="auto").recipe)
+    assert [question.answer["content"] for question in held_out.questions] == references
