@@ -37,7 +37,7 @@ WORDS = ["city", "price", "name", "year", "team", "score", "title", "owner", "co
 
 
 def write_files(folder: Path, rows: int) -> None:
-    """Writes short text-to-SQL rows, for which reading is as large a share of the work as it gets."""
+    """Writes short text-to-SQL rows, for which reading is a large share of the work."""
     rng = random.Random(0)
     with (folder / "raw.jsonl").open("w") as raw, (folder / "made.jsonl").open("w") as made:
         for number in range(rows):

@@ -120,7 +120,7 @@ def _missing_header(path: Path, samples: dict[str, _Sample], titles: list[str]) 
         )
     delimiter, index = _best_candidate(path, candidates)
     later_cells = [cell for cells in samples[delimiter].values() for cell in cells[1:] if cell]
-    has_spaces = bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)
+    has_spaces = 2 * sum(cell.startswith(" ") for cell in later_cells) > len(later_cells)
     return Header(delimiter, index, titles, space_after_delimiter=has_spaces)
 
 

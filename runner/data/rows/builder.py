@@ -21,6 +21,7 @@ from runner.data.files.records import (
     normalize_name,
 )
 from runner.data.rows.derived_columns import (
+    blank_names,
     fields_read,
     is_derived,
     missing_field,
@@ -36,7 +37,7 @@ from runner.data.rows.row import Row, exceeds_row_limit
 from runner.data.rows.row_flags import MEDIA_FIELDS, REJECTED_FIELDS, ROW_FLAGS
 from runner.data.rows.values import describe_type
 from runner.errors import UserError, did_you_mean, with_full_stop
-from runner.system.console import warn_once
+from runner.system.console import count, warn_once
 
 SAMPLE_ROWS = 50
 """How many records at the start of a file decide its data format."""
@@ -55,6 +56,7 @@ class _Reading:
     ignored: set[str]
     kind: RowKind
     respells_labels: bool
+    note: Note
 
 
 def read_rows(
@@ -76,7 +78,8 @@ def read_rows(
     names = known_names(kind)
     for setting in filter(None, [*(source.columns or {}).values(), group_by]):
         names |= possible_fields(setting)
-    reading = _Reading(source, group_by, set(map(normalize_name, ignore)), kind, labels == "auto")
+    ignored = set(map(normalize_name, ignore))
+    reading = _Reading(source, group_by, ignored, kind, labels == "auto", note)
     files = read_files(source, names, every_field, note, ROW_FLAGS, reading.respells_labels)
     for path, records in files:
         yield from _file_rows(reading, path, records, wanted)
@@ -157,6 +160,8 @@ def _detect_format(
         if is_derived(setting, all_keys) and not fields_read(setting, all_keys):
             reason = missing_field(names_in(setting)[0], all_keys)
             raise UserError(with_full_stop(f"{samples[0][0]}: data.columns.{field}: {reason}"))
+        for name in blank_names(setting, [fields for _, fields in samples]):
+            reading.note(f"{path}: `{name}` is empty in the first {count(len(samples), 'row')}.")
     requested = None if reading.source.format == "auto" else reading.source.format
     keys = [visible_keys(tuple(fields), columns, reading.ignored) for _, fields in samples]
     try:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -129,6 +130,17 @@ def _text_at(fields: dict[str, Any], name: str, from_arrow: bool) -> str:
     if is_null(value):
         raise RowError(f"`{name}` is null")
     return optional_text(value, f"`{name}`")
+
+
+def blank_names(setting: str, records: list[dict[str, Any]]) -> list[str]:
+    """Returns the names in a format whose field is blank text in every one of the records."""
+    column_format = parse_format(setting)
+    blank = []
+    for name in column_format.names if column_format else ():
+        with suppress(RowError):
+            if not any(_text_at(fields, name, False).strip() for fields in records):
+                blank.append(name)
+    return blank
 
 
 def derived_value(setting: str, fields: dict[str, Any], from_arrow: bool, is_optional: bool) -> Any:

@@ -34,6 +34,11 @@ def test_the_first_row_is_data_unless_it_names_the_columns(name, text):
     assert contents(read(name, text, names=NAMES, columns=COLUMNS)) == ROWS
 
 
+def test_spaces_after_most_separators_are_skipped():
+    rows = read("a.csv", 'a, b\nc,"d, e"\nf, g\n', names=NAMES, columns=COLUMNS)
+    assert [texts[0] for texts in contents(rows)] == ["b", "d, e", "g"]
+
+
 def test_a_sheet_without_a_header():
     book = openpyxl.Workbook()
     for text, label in ROWS:

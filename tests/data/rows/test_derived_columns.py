@@ -167,3 +167,10 @@ def test_a_field_in_the_template_points_to_the_columns(cli, basics, template):
 def test_other_braces_in_a_template_are_text(cli, basics):
     template = '{"a": 1} \\boxed{x} {} {prompt}{response}'
     assert '{"a": 1} \\boxed{x} {} ' in cli("preview", *basics, f"data.template={template}").out
+
+
+def test_a_field_that_is_empty_throughout_is_noted(here):
+    (here / "a.csv").write_text("schema,question,sql\nt,,x\nu,,y\n")
+    notes = []
+    list(read_rows(Source(path="a.csv", columns=SQL), note=notes.append))
+    assert notes == ["a.csv: `question` is empty in the first 2 rows."]
