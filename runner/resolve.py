@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from runner.config import migrations
 from runner.config.compose import compose
 from runner.config.input_files import with_absolute_paths
-from runner.config.machine import resolve_hardware
+from runner.config.machine import planning_on, resolve_hardware
 from runner.config.overrides import quote
 from runner.config.schema import STAGE_PREFIX, TRAINING_REVISION, Recipe
 from runner.errors import RunFailed, RunnerError, UserError
@@ -99,7 +99,8 @@ def _find_or_merge_model(
         return find_model(source, recipe)
     except RunNotMerged as unmerged:  # It was cleaned, or is a trial that did not win.
         run = trust.open_with_trust(unmerged.folder, recipe.output_dir, trust_code=False)
-        _run_model_job(partial(merge, run), recipe, in_subprocess)
+        with planning_on(None):  # The merge happens on this machine.
+            _run_model_job(partial(merge, run), recipe, in_subprocess)
     return find_model(source, recipe)
 
 

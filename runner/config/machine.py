@@ -9,10 +9,13 @@ import platform
 import re
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
+from runner.config.cards import Rental
 from runner.config.schema import Hardware, Recipe
 from runner.errors import UserError
 
@@ -21,6 +24,8 @@ CONCURRENT_JOBS = "RUNNER_CONCURRENT_JOBS"
 
 It is not a recipe key, so it reaches the job's ranks but is never stored with the run.
 """
+_RENTAL: ContextVar[Rental | None] = ContextVar("rental", default=None)
+_HOW_TO_PLAN = "To plan for a GPU elsewhere, use check --on CARD, as in --on a100."
 _ASK_TORCH = """
 import json, torch
 cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
@@ -77,6 +82,32 @@ def gpus() -> list[Gpu]:
     return [Gpu(*card) for card in cards]
 
 
+@contextmanager
+def planning_on(rental: Rental | None) -> Iterator[None]:
+    """Makes the block take its decisions for another machine's GPUs, or with None for this one's.
+
+    No model may be loaded for a rental, as its GPUs do not exist here.
+    """
+    token = _RENTAL.set(rental)
+    try:
+        yield
+    finally:
+        _RENTAL.reset(token)
+
+
+def planned_rental() -> Rental | None:
+    """Returns the machine that `planning_on` names, or None if decisions are for this one."""
+    return _RENTAL.get()
+
+
+def target_gpus() -> list[Gpu]:
+    """Returns the GPUs that decisions are taken for: a planned rental's, or else this machine's."""
+    if rental := planned_rental():
+        card = rental.card
+        return [Gpu(card.name, card.memory, card.has_bf16)] * (rental.count or 1)
+    return gpus()
+
+
 def _has_mps() -> bool:
     return sys.platform == "darwin" and platform.machine() == "arm64"
 
@@ -131,7 +162,7 @@ def threads_per_rank(hardware: Hardware, ranks: int) -> int:
 def memory_bytes(device: str) -> int:
     """Returns the memory of the smallest GPU for `cuda`, or else the RAM that may be used."""
     if device == "cuda":
-        return min(gpu.memory for gpu in gpus())
+        return min(gpu.memory for gpu in target_gpus())
     import psutil
 
     limits = _container_limit("memory.max") + _container_limit("memory/memory.limit_in_bytes")
@@ -140,19 +171,25 @@ def memory_bytes(device: str) -> int:
 
 def _why_unsupported(hardware: Hardware, device: str) -> str | None:
     """Returns why this machine cannot run these settings on this device, or None if it can."""
-    cards = gpus() if device == "cuda" else []
+    rental = planned_rental()
+    if rental and device != "cuda":
+        return f"--on plans for a GPU, and the recipe has device {device}. Type hardware=auto."
+    cards = target_gpus() if device == "cuda" else []
     if hardware.backend == "unsloth":
         if not cards:
-            return "Unsloth needs a CUDA GPU. Type hardware=auto, or hardware=4bit for 4 bits."
-        if not importlib.util.find_spec("unsloth"):
+            advice = "Type hardware=auto, or hardware=4bit for 4 bits."
+            return f"Unsloth needs a CUDA GPU. {advice} {_HOW_TO_PLAN}"
+        if not rental and not importlib.util.find_spec("unsloth"):
             return 'Unsloth is not installed. Run pip install ".[unsloth]", or type hardware=auto.'
     if device == "cuda":
         if not cards:
             other = ", or add hardware.device=cpu" if hardware.precision == "bf16" else ""
-            return f"There is no CUDA GPU that torch can use. Type hardware=cpu{other}."
+            advice = f"Type hardware=cpu{other}."
+            return f"There is no CUDA GPU that torch can use. {advice} {_HOW_TO_PLAN}"
         if hardware.precision == "bf16" and not cards[0].has_bf16:
             return f"{cards[0].name} has no bf16. Type hardware=auto, or hardware=fp16."
-        if hardware.devices > len(cards) and "WORLD_SIZE" not in os.environ:
+        has_enough = hardware.devices <= len(cards) or (rental and not rental.count)
+        if not has_enough and "WORLD_SIZE" not in os.environ:
             return f"There are only {len(cards)} GPUs. Type hardware.devices={len(cards)}."
     elif device == "mps":
         if not _has_mps():
@@ -165,7 +202,7 @@ def _why_unsupported(hardware: Hardware, device: str) -> str | None:
 
 
 def _best_device() -> str:
-    if gpus():
+    if target_gpus():
         return "cuda"
     return "mps" if _has_mps() else "cpu"
 
@@ -184,9 +221,10 @@ def resolve_hardware(recipe: Recipe) -> Recipe:
     if precision == "auto":
         if device != "cuda":
             precision = "fp32"
-        elif gpus()[0].has_bf16:
+        elif target_gpus()[0].has_bf16:
             precision = "bf16"
     tracker = recipe.tracker.kind
-    if tracker not in ("trackio", "none") and not importlib.util.find_spec(tracker):
+    needs_extra = tracker not in ("trackio", "none") and not planned_rental()
+    if needs_extra and not importlib.util.find_spec(tracker):
         raise UserError(f'tracker={tracker} is an extra. Run pip install ".[{tracker}]".')
     return recipe.replace("hardware", device=device, precision=precision)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from runner.config.input_files import absolute
-from runner.config.machine import gpus
+from runner.config.machine import target_gpus
 from runner.config.schema import Recipe
 from runner.config.sources import Source
 from runner.errors import RunFailed, RunnerError, UserError, prefix_errors
@@ -38,8 +38,8 @@ def precision_notice(recipe: Recipe) -> str | None:
         return None
     if hardware.precision == "fp16":
         return "This model overflows in fp16. Type hardware.precision=auto."
-    if hardware.device == "cuda" and not gpus()[0].has_bf16:
-        return f"This model overflows in fp16, and {gpus()[0].name} has no bf16, so it is in fp32."
+    if hardware.device == "cuda" and not (gpu := target_gpus()[0]).has_bf16:
+        return f"This model overflows in fp16, and {gpu.name} has no bf16, so it is in fp32."
     return None
 
 

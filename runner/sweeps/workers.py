@@ -8,7 +8,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from runner.config.machine import CONCURRENT_JOBS, gpus, memory_bytes, stated_threads, usable_cores
+from runner.config.machine import (
+    CONCURRENT_JOBS,
+    gpus,
+    memory_bytes,
+    stated_threads,
+    target_gpus,
+    usable_cores,
+)
 from runner.config.schema import Hardware, Recipe
 from runner.config.scores import targets_of
 from runner.errors import REPORTED_ERRORS, Interrupted, RunFailed
@@ -29,7 +36,7 @@ def default_workers(recipes: list[Recipe], bytes_per_trial: int) -> int:
     """
     hardware = max((recipe.hardware for recipe in recipes), key=lambda option: option.devices)
     if hardware.device != "cpu":
-        return max(1, len(gpus()) // hardware.devices)
+        return max(1, len(target_gpus()) // hardware.devices)
     cores_per_trial = (stated_threads(hardware, hardware.devices) or 1) * hardware.devices
     by_cores = usable_cores() // cores_per_trial
     by_memory = int(_USABLE_SHARE_OF_MEMORY * memory_bytes("cpu") / max(bytes_per_trial, 1))
