@@ -219,3 +219,11 @@ def test_answers_are_scored_in_16_bits_while_training_and_after(train, cli):
     cli("eval", run.id, "--out=said.jsonl")
     said = {json.loads(line)["prediction"] for line in Path("said.jsonl").read_text().splitlines()}
     assert said <= {"the fox", "the owl"}
+
+
+@pytest.mark.parametrize(("kind", "adapter"), [("mixtral", "all_linear"), ("gemma2", "dora")])
+def test_recomputed_layers_give_the_losses_of_a_cpu(train, models, kind, adapter):
+    settings = [f"model.source={models(kind)}", f"adapter={adapter}", "train.max_steps=2"]
+    settings += ["hardware.precision=fp32", "merge=false", "data.holdout=0"]
+    found = train(*settings, CUDA, "hardware.gradient_checkpointing=true", "output_dir=card")
+    assert tiny.losses(found) == pytest.approx(tiny.losses(train(*settings)), abs=1e-3)

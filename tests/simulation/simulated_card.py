@@ -1,8 +1,8 @@
 """A CUDA card for machines that have none.
 
 `torch.cuda` answers as a T4 or an A100, while tensors, autocast and the loss scaler stay on the
-CPU. So the code takes a GPU's branches and computes in its number formats. Speed, memory, CUDA's
-own kernels and a tensor left on the wrong device are not simulated.
+CPU. So the code takes a GPU's branches and computes in its number formats. `simulated_placement`
+notices tensors on the wrong device, and syncs. Speed, memory and CUDA's kernels are not simulated.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 os.environ |= {
     "TRITON_INTERPRET": "1",
+    # A test that wants `torch.compile` to compile removes this variable.
     "TORCHDYNAMO_DISABLE": "1",
     # A function mode holds for one thread, and transformers would load weights in others.
     "HF_DEACTIVATE_ASYNC_LOAD": "1",
@@ -23,33 +24,39 @@ import simulated_attention
 import torch
 import torch._dynamo
 import torch.distributed
-from torch.overrides import TorchFunctionMode
+import torch.utils.checkpoint
+from simulated_placement import Placement, grouping_by_card, on_cpu
 
 CARDS = {"t4": ("Simulated T4", 7, 5, 15), "a100": ("Simulated A100", 8, 0, 40)}
 
 
-def _on_cpu(place):
-    is_card = isinstance(place, str | torch.device) and str(place).startswith("cuda")
-    return "cpu" if is_card or type(place) is int else place
+def _histc(values, *args, **kwargs):
+    """CUDA also counts integers, which mixture-of-experts layers rely on."""
+    return torch.histc(values.float(), *args, **kwargs).to(values.dtype)
 
 
-class _KeepOnCpu(TorchFunctionMode):
-    def __init__(self, has_flash):
-        super().__init__()
-        self.has_flash = has_flash
+def _layer_norm(values, shape, weight=None, bias=None, eps=1e-5):
+    """CUDA's autocast normalizes in float32, while the CPU's leaves the types as they are."""
+    if torch.is_autocast_enabled("cpu"):
+        values, weight, bias = (
+            each if each is None else each.float() for each in (values, weight, bias)
+        )
+    return torch.nn.functional.layer_norm(values, shape, weight, bias, eps)
 
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
-        if name in ("cuda", "pin_memory"):
-            return args[0]
-        if name == "scaled_dot_product_attention":
-            simulated_attention.require_a_kernel(self.has_flash, *args, **kwargs)
-        if name in ("to", "_parse_to"):
-            args = tuple(map(_on_cpu, args))
-        if "device" in kwargs:
-            kwargs["device"] = _on_cpu(kwargs["device"])
-        kwargs.pop("pin_memory", None)
-        return function(*args, **kwargs)
+
+def _kernels(has_flash):
+    """Returns a function that looks up the stand-in for CUDA's version of a torch function."""
+
+    def attention(*args, **kwargs):
+        simulated_attention.require_a_kernel(has_flash, *args, **kwargs)
+        return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
+
+    stand_ins = {
+        torch.histc: _histc,
+        torch.nn.functional.layer_norm: _layer_norm,
+        torch.nn.functional.scaled_dot_product_attention: attention,
+    }
+    return lambda function: stand_ins.get(function, function)
 
 
 class _Idle(contextlib.nullcontext):
@@ -70,20 +77,19 @@ def _answer(module, **answers):
         setattr(module, name, lambda *unused, _answer=answer, **more: _answer)
 
 
-def _describe(card, count):
+def _describe(card):
     memory, used = card.total_memory, 1 << 30
-    quiet = "set_device synchronize empty_cache reset_peak_memory_stats manual_seed manual_seed_all"
+    quiet = "empty_cache reset_peak_memory_stats manual_seed manual_seed_all"
     gauges = "memory_allocated memory_reserved max_memory_allocated max_memory_reserved"
     _answer(
         torch.cuda,
-        is_available=True,
-        device_count=count,
-        current_device=0,
         get_device_name=card.name,
         get_device_properties=card,
         get_device_capability=(card.major, card.minor),
         is_bf16_supported=card.major >= 8,
         is_current_stream_capturing=False,
+        get_rng_state=torch.zeros(0, dtype=torch.uint8),
+        set_rng_state=None,
         mem_get_info=(memory - used, memory),
         current_stream=_Idle(),
         default_stream=_Idle(),
@@ -92,7 +98,6 @@ def _describe(card, count):
     )
     _answer(
         torch.accelerator,
-        is_available=True,
         current_accelerator=torch.device("cuda"),
         current_device_index=0,
         current_stream=_Idle(),
@@ -118,7 +123,7 @@ def _compute_on_cpu():
     _redirect(
         torch.autocast,
         "__init__",
-        lambda self, device_type, *args, **more: ((self, _on_cpu(device_type), *args), more),
+        lambda self, device_type, *args, **more: ((self, on_cpu(device_type), *args), more),
     )
     _redirect(
         torch.amp.GradScaler,
@@ -137,6 +142,51 @@ def _compute_on_cpu():
     )
 
 
+def _track(placement):
+    """Routes through `placement` all that decides or depends on where a tensor is."""
+    torch.cuda.device_count = lambda: placement.count
+    torch.cuda.current_device = lambda: placement.current
+    torch.cuda.set_device = placement.set_device
+    torch.cuda.synchronize = placement.sync
+    torch.cuda.set_sync_debug_mode = placement.set_sync_debug_mode
+
+    def of_autocast(device_type="cuda"):
+        return (device_type if placement.is_aside else on_cpu(device_type),), {}
+
+    for name in ("is_autocast_enabled", "get_autocast_dtype"):
+        _redirect(torch, name, of_autocast)
+    autograd = torch.autograd
+    autograd._engine_run_backward = placement.watching_backward(autograd._engine_run_backward)
+    torch._C._group_tensors_by_device_and_dtype = grouping_by_card(
+        torch._C._group_tensors_by_device_and_dtype
+    )
+    # Checkpointing compares saved tensors with recomputed ones in hooks. The forward pass calls
+    # those while the mode is handling a function, and so they see the real device there.
+    checks = torch.utils.checkpoint._allowed_determinism_checks_to_fns
+    checks["default"] = lambda tensor: {"shape": tensor.shape, "dtype": tensor.dtype}
+    placement.__enter__()
+
+
+def _compile_for_cpu(placement):
+    """Makes `torch.compile` see a machine without a card, as the CPU does the arithmetic."""
+    real_compile = torch.compile
+    torch.cuda.is_available = torch.accelerator.is_available = lambda: not placement.is_aside
+
+    @functools.wraps(real_compile)
+    def compile_beside(model=None, **options):
+        if model is None:
+            return functools.partial(compile_beside, **options)
+        compiled = real_compile(model, **options)
+        if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+            return compiled
+        if isinstance(compiled, torch.nn.Module):
+            compiled.forward = placement.stepping_aside(compiled.forward)
+            return compiled
+        return placement.stepping_aside(compiled)
+
+    torch.compile = compile_beside
+
+
 def install(kind, count):
     name, major, minor, gigabytes = CARDS[kind]
     card = SimpleNamespace(
@@ -147,9 +197,11 @@ def install(kind, count):
         multi_processor_count=40,
         is_integrated=False,
     )
-    _describe(card, count)
+    _describe(card)
     _compute_on_cpu()
-    _KeepOnCpu(has_flash=major >= 8).__enter__()
+    placement = Placement(count, _kernels(has_flash=major >= 8))
+    _track(placement)
+    _compile_for_cpu(placement)
     if major >= 8:
         simulated_attention.register_flash_kernels()
     # As root, Unsloth would run ldconfig on finding no CUDA driver.
