@@ -39,7 +39,8 @@ pytestmark = pytest.mark.usefixtures("here")
         ("recipe-runner hydra/launcher=j", ["hydra/launcher=joblib"]),
         ("recipe-runner generate ro", ["rows.jsonl"]),
         ("recipe-runner --fr", ["--fresh"]),
-        ("recipe-runner --config-dir absent 'x a=[ --cfg see", ["seed="]),
+        ("recipe-runner --config-dir absent 'x a=[ --cfg wrong see", ["seed="]),
+        ("recipe-runner --cfg j", ["job"]),
     ],
 )  # fmt: skip
 def test_the_last_word_is_completed(line, expected):
