@@ -20,6 +20,7 @@ from runner.data.store import Example
 from runner.data.survey import with_current_path
 from runner.model import runtime
 from runner.model.adapters import trained_count
+from runner.model.compile_choice import reason_not_to_compile
 from runner.model.memory import MemoryEstimate, overrides_to_fit
 from runner.model.plan import RunPlan, plan_run, trainable
 from runner.model.targets import coverage
@@ -111,6 +112,9 @@ class Check:
     precision: str
     padded_because: str | None
     """The reason why batches are padded, or None if they are packed."""
+    compiled: bool
+    """Whether training will use `torch.compile`, if the compiled model passes its check."""
+    not_compiled_because: str | None
     estimated_peak_memory_mb: int
     available_memory_mb: int
     fits: bool
@@ -228,6 +232,7 @@ def check(recipe: Recipe, config_dir: Path | None) -> Check:
     available_bytes = runtime.device_memory(hardware)
     run = plan.resolved.run
     lengths = data.train.lengths()
+    not_compiled_because = reason_not_to_compile(plan)
     return Check(
         id=None if stages else plan.resolved.id,
         objective=plan.recipe.objective.kind,
@@ -263,6 +268,8 @@ def check(recipe: Recipe, config_dir: Path | None) -> Check:
         device=hardware.device,
         precision=hardware.precision,
         padded_because=plan.padded_because,
+        compiled=not not_compiled_because,
+        not_compiled_because=not_compiled_because,
         estimated_peak_memory_mb=round(needed_bytes / 2**20),
         available_memory_mb=round(available_bytes / 2**20),
         fits=needed_bytes <= available_bytes,

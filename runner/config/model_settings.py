@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from runner.config.section import Count, OneOrMore, Section, Switch, Word
 
@@ -94,6 +94,14 @@ class Hardware(Section):
     """Whether to pad the rows and run the plain transformers forward pass, instead of packing the rows without padding."""
     compile: Switch | Literal["auto"] = "auto"
     """Whether to compile the norms, the MLPs, LoRA's sums and the loss with `torch.compile` for training. `auto` compiles on a CUDA GPU if the run is long enough to repay the time that compiling takes."""
+
+    @field_validator("compile", mode="wrap")
+    @classmethod
+    def _name_all_three_values(cls, value: Any, validate: Any) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(f"should be auto, true or false, not {value!r}") from None
 
     @field_validator("tokens_per_pass", "threads", mode="before")
     @classmethod

@@ -19,6 +19,7 @@ from torch import Tensor
 from runner.config.schema import Hardware
 from runner.data import batches
 from runner.data.store import Example, Group
+from runner.engine.compiler import Compiler
 from runner.engine.forward import ForwardPass
 from runner.engine.head import ChunkedHead, TokenStatistics
 from runner.engine.objectives import CrossEntropy, Objective
@@ -59,6 +60,10 @@ def _rows_of(groups: Iterable[Group]) -> list[Example]:
     return [row for group in groups for row in group.rows]
 
 
+def _run_each(run: Callable[[int, list[Group]], T], micro_batches: list[list[Group]]) -> list[T]:
+    return [run(index, batch) for index, batch in enumerate(micro_batches)]
+
+
 class Engine:
     """Runs the model for all training and scoring: gradients, log-probabilities and generation.
 
@@ -77,6 +82,7 @@ class Engine:
         seed: int = 0,
         neftune_alpha: float = 0,
         measures_tokens: bool = False,
+        not_compiled_because: str | None = "it was not asked for",
         group: ProcessGroup | None = None,
     ) -> None:
         # PEFT's wrapper starts in training mode around a base in eval mode, which would hide that.
@@ -94,6 +100,8 @@ class Engine:
         self._uses_model_loss = padded and type(self.objective) is CrossEntropy
         self._forward = ForwardPass(model, hardware, padded, neftune_alpha)
         self._head = ChunkedHead(model, hardware, states_are_logits=padded)
+        self.compiler = Compiler(model, self._head, hardware, not_compiled_because)
+        """Compiles the steps of training. Scoring and generation always run the plain model."""
         self._trained = trainable(model)
         self._preparation: ExitStack | None = None
         self._between_batches: Callable[[], None] = lambda: None
@@ -204,7 +212,11 @@ class Engine:
         while True:
             try:
                 micro_batches = self._micro_batches(share)
-                results = [run(index, batch) for index, batch in enumerate(micro_batches)]
+                run_all = partial(_run_each, run, micro_batches)
+                if training and micro_batches:
+                    results = self.compiler.run(run_all, partial(self._probe, micro_batches[0]))
+                else:
+                    results = run_all()
                 runtime.drop_shape_caches(self.hardware)
                 return results
             except RuntimeError as error:
@@ -212,6 +224,16 @@ class Engine:
                     raise
             # This is outside the handler, where the traceback no longer holds the activations.
             self._halve_micro_batches(share)
+
+    def _probe(self, groups: list[Group]) -> Tensor:
+        """Backpropagates a micro-batch's summed cross-entropy, with the same dropout at each call.
+
+        A loss on pairs would magnify rounding, as it is a small difference between large sums.
+        """
+        objective = CrossEntropy()
+        objective.temperature = self.objective.temperature
+        self._seed_micro_batch(0, 0)
+        return torch.as_tensor(self._accumulate(groups, objective, Tensor.backward)["loss"])
 
     def _micro_batches(self, groups: list[Group]) -> list[list[Group]]:
         uses_model_loss = self._uses_model_loss and self.model.training

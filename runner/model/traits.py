@@ -1,7 +1,7 @@
 """Inspects a model's config and modules, so that other code need not know its architecture."""
 
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from peft import PeftModel
@@ -57,15 +57,28 @@ def caps_attention(config: PreTrainedConfig) -> bool:
     return bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
 
 
-def scale_and_cap_logits(config: PreTrainedConfig, logits: torch.Tensor) -> torch.Tensor:
-    """Applies to the head's raw logits the scaling and soft cap that the model's forward would."""
+class LogitScaling(NamedTuple):
+    """The scaling and the soft cap that a model's forward applies to its head's raw logits."""
+
+    factor: float = 1
+    cap: float | None = None
+
+    def apply(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.factor != 1:
+            logits = logits * self.factor
+        return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
+
+
+def logit_scaling(config: PreTrainedConfig) -> LogitScaling:
     text_config = config.get_text_config()
     multiplier = getattr(text_config, "logit_scale", None) or 1
     divisor = getattr(text_config, "logits_scaling", None) or 1
-    if multiplier != divisor:
-        logits = logits * (multiplier / divisor)
-    cap = getattr(text_config, "final_logit_softcapping", None)
-    return torch.tanh(logits / cap) * cap if cap else logits
+    return LogitScaling(multiplier / divisor, getattr(text_config, "final_logit_softcapping", None))
+
+
+def scale_and_cap_logits(config: PreTrainedConfig, logits: torch.Tensor) -> torch.Tensor:
+    """Applies to the head's raw logits the scaling and soft cap that the model's forward would."""
+    return logit_scaling(config).apply(logits)
 
 
 def decoder_of(model: CausalLM) -> torch.nn.Module:
@@ -101,6 +114,11 @@ def rope_rescale_length(config: PreTrainedConfig) -> int | None:
 def has_expert_loss(model: CausalLM) -> bool:
     """Returns whether the model's config turns on the load-balancing loss of its experts."""
     return bool(getattr(model.config.get_text_config(), "output_router_logits", False))
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    forward_hooks = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward_hooks or module._backward_hooks or module._backward_pre_hooks)
 
 
 def has_dropout(model: CausalLM) -> bool:

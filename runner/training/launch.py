@@ -5,12 +5,14 @@ from typing import Any
 
 from safetensors.torch import load_file
 
+from runner.engine.compiler import warn_of_plain_training
 from runner.engine.engine import Engine
 from runner.engine.objectives import objective_of
 from runner.engine.ranks import ProcessGroup
 from runner.engine.weights import set_initial_weights
 from runner.model import runtime
 from runner.model.adapters import require_magnitudes
+from runner.model.compile_choice import reason_not_to_compile
 from runner.model.memory import MemoryEstimate
 from runner.model.plan import RunPlan, plan_run, trainable
 from runner.model.token_rows import with_untrained_tokens
@@ -69,6 +71,9 @@ def _build_engine(plan: RunPlan, model: CausalLM, resume: ResumePoint) -> Engine
         tokens = min(tokens, resume.stored.get("tokens_per_pass") or tokens)
     if recipe.objective.kind != "sft":  # Dropout would add noise to each comparison of answers.
         switch_off_dropout(model)
+    not_compiled_because = reason_not_to_compile(plan)
+    if not_compiled_because and recipe.hardware.compile is True:
+        warn_of_plain_training(not_compiled_because)
     return Engine(
         model,
         recipe.hardware,
@@ -78,6 +83,7 @@ def _build_engine(plan: RunPlan, model: CausalLM, resume: ResumePoint) -> Engine
         seed=recipe.seed,
         neftune_alpha=recipe.train.neftune_alpha,
         measures_tokens=logs_trl_figures(plan),
+        not_compiled_because=not_compiled_because,
     )
 
 

@@ -46,7 +46,8 @@ def fast_paths(hardware: Hardware) -> FastPaths:
     if hardware.device != "cpu" or hardware.padded:
         return FastPaths()
     paths = FastPaths(blocked_attention.BlockedKernel, cached_attention.attend)
-    if hardware.precision != "fp32":
+    # The paths below replace the same layers that `torch.compile` would.
+    if hardware.precision != "fp32" or hardware.compile is True:
         return paths
     paths = replace(paths, linear_layers=onednn.in_linear_layers, decoder=_fused_decoder)
     if hardware.quantization != "none":

@@ -19,7 +19,7 @@ from transformers.activations import SiLUActivation
 
 from runner.model.attention import Layout, packed_attention
 from runner.model.cpu.fused_lora import project
-from runner.model.traits import CausalLM, decoder_of, without_adapter_wrapper
+from runner.model.traits import CausalLM, decoder_of, has_hooks, without_adapter_wrapper
 
 # The supported decoders, each with a function that reads an attention module's sliding window.
 _WINDOW_OF: dict[str, Callable[[Module], int | None]] = {
@@ -110,11 +110,6 @@ def _attended(
     return output.reshape(len(x), -1)
 
 
-def _has_hooks(module: Module) -> bool:
-    forward_hooks = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward_hooks or module._backward_hooks or module._backward_pre_hooks)
-
-
 def supports(model: CausalLM) -> bool:
     """Returns whether the fused layers can stand in for this model's own forward pass.
 
@@ -124,7 +119,7 @@ def supports(model: CausalLM) -> bool:
     decoder: Any = decoder_of(model)
     if type(decoder).__name__ not in _WINDOW_OF:
         return False
-    if _has_hooks(model) or _has_hooks(without_adapter_wrapper(model)):
+    if has_hooks(model) or has_hooks(without_adapter_wrapper(model)):
         return False
     skipped = [decoder, decoder.norm]
     for layer in decoder.layers:
@@ -133,7 +128,7 @@ def supports(model: CausalLM) -> bool:
         if not (is_original and type(layer.mlp.act_fn) in _SILU) or layer.gradient_checkpointing:
             return False
         skipped += [layer, *layer.children(), *layer.self_attn.children(), *layer.mlp.children()]
-    return not any(_has_hooks(module) or "forward" in vars(module) for module in skipped)
+    return not any(has_hooks(module) or "forward" in vars(module) for module in skipped)
 
 
 def hidden_states(
