@@ -1,35 +1,46 @@
-"""One contender of `gpu.py`. It imports its libraries, reads a job from stdin, and prints JSON."""
+"""One contender of `gpu.py`. It imports its libraries, reads a job, and prints JSON.
+
+The job comes from the file in the second argument, or else from stdin.
+"""
 
 import gc
 import importlib
 import json
 import sys
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 Job = dict[str, Any]
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": TARGETS}
 WARM_UP_STEPS = 2
+OURS, PLAIN, TRANSFORMERS = "Recipe Runner", "Recipe Runner, not compiled", "transformers"
 # Unsloth must come before transformers.
 IMPORTS = {
-    "Recipe Runner": ["runner.system.preload"],
+    OURS: ["runner.system.preload"],
+    PLAIN: ["runner.system.preload"],
     "Unsloth": ["unsloth", "trl.trainer.sft_trainer"],
     "TRL": ["trl.trainer.sft_trainer"],
-    "padded Trainer": ["transformers.trainer", "peft"],
+    TRANSFORMERS: ["transformers.trainer", "peft"],
 }
 
 
-def ours(job: Job) -> Job:
+def ours(name: str, job: Job) -> Job:
     from runner import experiment
     from runner.config.compose import compose
     from runner.runs.request import Request
 
     # Paused before its last step, so that no time goes into an export.
-    request = Request(pause_at=job["steps"] / (job["steps"] + 1))
+    request = Request(fresh=True, pause_at=job["steps"] / (job["steps"] + 1))
     run = experiment.run(compose(job["overrides"]).recipe, request)
     assert not run.summary.padded_because, run.summary.padded_because
-    return {"first_loss": run.metrics[0]["loss"], "tokens_per_pass": run.summary.tokens_per_pass}
+    result = {"first_loss": run.metrics[0]["loss"], "tokens_per_pass": run.summary.tokens_per_pass}
+    if name == OURS and not run.summary.compiled:
+        result["note"] = f"not compiled, as {run.summary.not_compiled_because}"
+    return result
 
 
 def load(name: str, job: Job) -> tuple[Any, Any]:
@@ -67,7 +78,7 @@ def build_trainer(name: str, job: Job, model: Any, tokenizer: Any, rows_per_pass
         **{"train_sampling_strategy": "sequential", "logging_steps": 1, "disable_tqdm": True},
         **{"save_strategy": "no", "report_to": "none"},
     }
-    if name == "padded Trainer":
+    if name == TRANSFORMERS:
         return Trainer(model, TrainingArguments(**arguments), pad, job["rows"])
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
@@ -82,17 +93,26 @@ def build_trainer(name: str, job: Job, model: Any, tokenizer: Any, rows_per_pass
     )
 
 
+def length_of(row: dict[str, list[int]]) -> int:
+    return len(row["input_ids"])
+
+
 def baseline(name: str, job: Job) -> Job:
     """Trains a baseline with the largest micro-batches that fit."""
     import torch
 
+    # The timed rows are sorted by length, which leaves as little padding as any sampler could.
+    untimed = WARM_UP_STEPS * job["batch_size"]
+    job["rows"][untimed:] = sorted(job["rows"][untimed:], key=length_of, reverse=True)
+    if len(set(map(length_of, job["rows"]))) > 1:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new length.
     model, tokenizer = load(name, job)
     for rows_per_pass in (n for n in range(job["batch_size"], 0, -1) if not job["batch_size"] % n):
         trainer = build_trainer(name, job, model, tokenizer, rows_per_pass)
         try:
             trainer.train()
             first_loss = trainer.state.log_history[0]["loss"]
-            return {"first_loss": first_loss, "tokens_per_pass": rows_per_pass * job["row_length"]}
+            return {"first_loss": first_loss, "rows_per_pass": rows_per_pass}
         except torch.OutOfMemoryError:
             trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
         del trainer
@@ -103,27 +123,99 @@ def baseline(name: str, job: Job) -> Job:
     return {"note": "out of memory"}
 
 
-def timed(name: str, job: Job) -> Job:
+def timed_training(name: str, job: Job) -> Job:
     """Times any contender alike, from the end of one optimizer step to the end of a later one."""
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    ends = []
+    began, ends = time.perf_counter(), []
 
     def note_end(*unused: Any) -> None:
         torch.cuda.synchronize()
         ends.append(time.perf_counter())
 
     register_optimizer_step_post_hook(note_end)
-    result = ours(job) if name == "Recipe Runner" else baseline(name, job)
-    if "note" in result:
+    result = ours(name, job) if name in (OURS, PLAIN) else baseline(name, job)
+    if "first_loss" not in result:
         return result
     steps = job["steps"] - WARM_UP_STEPS
-    speed = steps * job["batch_size"] * job["row_length"] / (ends[-1] - ends[-1 - steps])
-    return result | {"tokens_per_second": speed, "peak_bytes": torch.cuda.max_memory_reserved()}
+    tokens = sum(map(length_of, job["rows"][WARM_UP_STEPS * job["batch_size"] :]))
+    return result | {
+        "tokens_per_second": tokens / (ends[-1] - ends[-1 - steps]),
+        "seconds_to_first_step": ends[0] - began,
+        "peak_bytes": torch.cuda.max_memory_reserved(),
+    }
+
+
+Generate = Callable[[list[list[int]], int], int]
+"""Continues prompts greedily by at most so many tokens, and returns how many it wrote in all."""
+
+
+def our_generator(model: Any, tokenizer: Any, job: Job, stack: ExitStack) -> Generate:
+    from runner.config.schema import Hardware
+    from runner.generation.generator import Generator
+    from runner.generation.sampling import Sampling
+    from runner.model import runtime
+    from runner.model.loader import LoadedModel
+
+    hardware = Hardware(device="cuda", precision=job["precision"])
+    stack.enter_context(runtime.configured(hardware))
+    generator = Generator(LoadedModel(model, tokenizer, hardware, chat=False))
+
+    def generate(prompts: list[list[int]], limit: int) -> int:
+        return sum(map(len, generator.tokens(prompts, Sampling(limit, temperature=0))))
+
+    return generate
+
+
+def transformers_generator(model: Any, tokenizer: Any) -> Generate:
+    import torch
+
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new length.
+    tokenizer.pad_token = tokenizer.eos_token
+
+    def generate(prompts: list[list[int]], limit: int) -> int:
+        batch = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
+        lengths = {"min_new_tokens": limit, "max_new_tokens": limit}
+        model.generate(**batch.to(model.device), do_sample=False, **lengths)
+        return len(prompts) * limit
+
+    return generate
+
+
+def timed_generation(name: str, job: Job) -> Job:
+    """Times the answers to two steps' prompts, from a model without an adapter."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from runner.model.runtime import DTYPES
+
+    dtype = DTYPES[job["precision"]]
+    model = AutoModelForCausalLM.from_pretrained(job["model"], device_map="cuda", dtype=dtype)
+    tokenizer = AutoTokenizer.from_pretrained(job["model"])
+    rows = job["rows"][: 2 * job["batch_size"]]
+    prompts = [row["input_ids"][: row["labels"].count(-100)] for row in rows]
+    with ExitStack() as stack:
+        if name == OURS:
+            generate = our_generator(model, tokenizer, job, stack)
+        else:
+            generate = transformers_generator(model, tokenizer)
+        generate(prompts, WARM_UP_STEPS)
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        tokens = generate(prompts, job["new_tokens"])
+        torch.cuda.synchronize()
+        speed = tokens / (time.perf_counter() - began)
+    return {"tokens_per_second": speed, "peak_bytes": torch.cuda.max_memory_reserved()}
+
+
+def main(name: str, job_file: str | None = None) -> None:
+    for module in IMPORTS[name]:
+        importlib.import_module(module)
+    job = json.loads(Path(job_file).read_text() if job_file else sys.stdin.read())
+    timed = timed_generation if job["generates"] else timed_training
+    print("\n" + json.dumps(timed(name, job)))
 
 
 if __name__ == "__main__":
-    for module in IMPORTS[sys.argv[1]]:
-        importlib.import_module(module)
-    print("\n" + json.dumps(timed(sys.argv[1], json.load(sys.stdin))))
+    main(*sys.argv[1:])

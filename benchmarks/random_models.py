@@ -21,7 +21,7 @@ _SHARD_BYTES = 1 << 30
 _TOKENIZER = Path(__file__).parents[1] / "tests/fixtures/format_1/base"
 
 
-def write_llama(folder: Path, shape: str) -> int:
+def write_llama(folder: Path, shape: str, layers: int | None = None) -> int:
     """Writes a random Llama in bf16, a shard at a time, and returns its number of parameters."""
     tokens = AutoTokenizer.from_pretrained(_TOKENIZER)
     config = LlamaConfig(
@@ -32,6 +32,7 @@ def write_llama(folder: Path, shape: str) -> int:
         architectures=["LlamaForCausalLM"],
         dtype="bfloat16",
     )
+    config.num_hidden_layers = layers or config.num_hidden_layers
     with torch.device("meta"):
         shapes = dict(AutoModelForCausalLM.from_config(config).named_parameters())
     config.save_pretrained(folder)
