@@ -38,7 +38,7 @@ def ours(name: str, job: Job) -> Job:
     run = experiment.run(compose(job["overrides"]).recipe, request)
     assert not run.summary.padded_because, run.summary.padded_because
     result = {"first_loss": run.metrics[0]["loss"], "tokens_per_pass": run.summary.tokens_per_pass}
-    if name == OURS and not run.summary.compiled:
+    if name == OURS and not run.summary.torch_compiled:
         result["note"] = f"not compiled, as {run.summary.not_compiled_because}"
     return result
 

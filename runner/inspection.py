@@ -112,7 +112,7 @@ class Check:
     precision: str
     padded_because: str | None
     """The reason why batches are padded, or None if they are packed."""
-    compiled: bool
+    torch_compiled: bool
     """Whether training will use `torch.compile`, if the compiled model passes its check."""
     not_compiled_because: str | None
     estimated_peak_memory_mb: int
@@ -268,7 +268,7 @@ def check(recipe: Recipe, config_dir: Path | None) -> Check:
         device=hardware.device,
         precision=hardware.precision,
         padded_because=plan.padded_because,
-        compiled=not not_compiled_because,
+        torch_compiled=not not_compiled_because,
         not_compiled_because=not_compiled_because,
         estimated_peak_memory_mb=round(needed_bytes / 2**20),
         available_memory_mb=round(available_bytes / 2**20),

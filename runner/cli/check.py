@@ -62,7 +62,7 @@ def _training_lines(check: "api.Check") -> Iterator[Line]:
     yield "Not adapted", _listed(check.not_adapted)
     padded = f"; padded, as {check.padded_because}" if check.padded_because else ""
     yield "Hardware", f"{check.device}, {check.precision}{padded}"
-    yield "Compiled", "yes" if check.compiled else f"no, as {check.not_compiled_because}"
+    yield "Compiled", "yes" if check.torch_compiled else f"no, as {check.not_compiled_because}"
     memory = f"{check.estimated_peak_memory_mb:,} of {check.available_memory_mb:,} MB"
     verdict = "fits" if check.fits else f"does not fit; try {', '.join(check.to_save_memory)}"
     yield "Memory", f"about {memory}: {verdict}"

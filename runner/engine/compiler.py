@@ -98,8 +98,8 @@ class Compiler:
             if runtime.is_out_of_memory(error):
                 raise
             log.debug("The compiled step failed.", exc_info=True)
-            cause = getattr(error, "inner_exception", error)
-            reason = f"compiling failed ({first_line(cause)})"
+            reason = f"compiling failed ({first_line(getattr(error, 'inner_exception', error))})"
+        # This is outside the handler, where the traceback no longer holds the activations.
         self._model.zero_grad()
         result = step()  # An error that is not the compiler's comes again here.
         self.off_because = reason

@@ -109,7 +109,7 @@ class Counters(_Record):
     """The token budget of one micro-batch."""
     threads: int | None = None
     """The number of CPU threads of each process. A sweep's trial has only a share of the cores."""
-    compiled: bool = False
+    torch_compiled: bool = False
     """Whether the latest step ran through `torch.compile`."""
     not_compiled_because: str | None = None
     """The reason why it did not, if one was recorded."""

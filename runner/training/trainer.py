@@ -259,7 +259,7 @@ class RecipeTrainer(Trainer):
         progress.add_step(self._batch, self._result, time.monotonic() - self._step_began)
         progress.tokens_per_pass = self._engine.tokens_per_pass
         progress.not_compiled_because = self._engine.compiler.off_because
-        progress.compiled = not progress.not_compiled_because
+        progress.torch_compiled = not progress.not_compiled_because
         progress.threads = torch.get_num_threads()
         self._update_state()
         # Trainer would not evaluate without held-out rows, but there may be samples to generate.

@@ -87,7 +87,7 @@ CLASSES = {
         "trained_tokens trained_percent lengths duplicates overlap prompt_overlap files_left_out "
         "metrics choices schema also_eval steps epochs base_parameters trainable_parameters "
         "trainable_by_target adapted not_adapted untrained_tokens device precision padded_because "
-        "compiled not_compiled_because "
+        "torch_compiled not_compiled_because "
         "estimated_peak_memory_mb available_memory_mb fits to_save_memory callbacks pending code "
         "as_json"
     ),

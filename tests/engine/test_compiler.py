@@ -66,7 +66,7 @@ def with_lokr():
     [
         (checkpointed_with_dropout, {}, set()),
         (lambda: tiny.new_model("gemma2"), {"measures_tokens": True}, {"_lora_sum"}),
-        (lambda: with_lora("gpt2"), {"padded": False}, {"_norm"}),
+        (lambda: with_lora("gpt2", fan_in_fan_out=True), {}, {"_norm"}),
         (lambda: with_lora("llama", use_dora=True), {}, {"_mlp", "_lora_sum"}),
         (with_lokr, {}, {"_mlp", "_lora_sum"}),
         (lambda: tiny.new_model("mixtral"), {"padded": True}, PARTS - {"_norm"}),
@@ -162,6 +162,23 @@ def test_a_compiler_that_is_switched_off_is_not_reported_as_used(monkeypatch, ca
     assert_gives_up(with_lora("llama"), "switched off", caplog)
 
 
+def test_running_out_of_memory_in_the_check_halves_the_micro_batches(monkeypatch):
+    def run_out_once(part, number, run):
+        def run_or_fail(*inputs):
+            if failures:
+                raise failures.pop()
+            return run(*inputs)
+
+        return run_or_fail
+
+    failures = [torch.OutOfMemoryError("CUDA out of memory.")]
+    count_graphs(monkeypatch, "eager", run_out_once)
+    compiled, plain = engines(with_lora("llama", init_lora_weights=True))
+    expected = step(plain, some_rows())
+    torch.testing.assert_close(step(compiled, some_rows()), expected, atol=1e-5, rtol=0)
+    assert (compiled.tokens_per_pass, compiled.compiler.off_because) == (48, None)
+
+
 def test_the_models_own_error_is_not_blamed_on_compiling(monkeypatch, caplog):
     compiled, _ = engines(model := with_lora("llama"))
     monkeypatch.setattr(model, "forward", lambda **inputs: 1 / 0)
@@ -173,8 +190,8 @@ def test_the_models_own_error_is_not_blamed_on_compiling(monkeypatch, caplog):
 def test_a_compiled_run_has_the_plain_runs_id_and_weights(train, monkeypatch):
     count_graphs(monkeypatch, "eager")
     compiled, plain = train(*COMPILED), train("adapter=all_linear", "output_dir=plain")
-    assert (compiled.summary.compiled, compiled.summary.not_compiled_because) == (True, None)
-    assert (plain.summary.compiled, plain.id) == (False, compiled.id)
+    assert (compiled.summary.torch_compiled, compiled.summary.not_compiled_because) == (True, None)
+    assert (plain.summary.torch_compiled, plain.id) == (False, compiled.id)
     assert plain.summary.not_compiled_because == "the device is not a CUDA GPU"
     assert tiny.losses(compiled) == pytest.approx(tiny.losses(plain), abs=1e-5)
     tiny.assert_same_weights(compiled, plain, 1e-4)
@@ -186,7 +203,7 @@ def test_a_resumed_run_is_checked_again_and_ends_as_an_unbroken_one(train, monke
     settings = [*COMPILED, "adapter.dropout=0.2", "merge=false"]
     stopped(train, 3, *settings)
     resumed, unbroken = train(*settings), train(*settings, "output_dir=unbroken")
-    assert (resumed.summary.resumed_from, resumed.summary.compiled) == (3, True)
+    assert (resumed.summary.resumed_from, resumed.summary.torch_compiled) == (3, True)
     tiny.assert_same_weights(resumed, unbroken)
 
 
@@ -198,6 +215,6 @@ def test_dpo_and_a_4_bit_base_train_alike_when_compiled(train, monkeypatch, sett
     settings = [*settings, *COMPILED, "merge=false"]
     compiled = train(*settings)
     plain = train(*settings, "hardware.compile=false", "output_dir=plain")
-    assert compiled.summary.compiled
+    assert compiled.summary.torch_compiled
     assert tiny.losses(compiled) == pytest.approx(tiny.losses(plain), abs=1e-4)
     assert max(graphs.values()) <= 4

@@ -32,5 +32,5 @@ def test_an_8b_is_compiled_from_2_5_million_tokens_a_device(here, basics, tokens
 
 def test_check_says_whether_the_run_is_compiled(cli, basics):
     assert "no, as the device is not a CUDA GPU" in cli("check", *basics).out
-    assert cli("check", *basics, "hardware.compile=on", "--json").json["compiled"] is True
+    assert cli("check", *basics, "hardware.compile=on", "--json").json["torch_compiled"] is True
     assert "should be auto, true or false" in cli("check", *basics, "hardware.compile=1").err
