@@ -5,7 +5,7 @@ The `check` and `preview` commands use this, and so does the start of a sweep.
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -13,18 +13,23 @@ from typing import Any
 import numpy as np
 
 import runner.system.preload  # noqa: F401
+from runner.config.machine import planned_rental
 from runner.config.schema import Recipe
 from runner.config.scores import name_of
 from runner.data.stages import save_hashes
 from runner.data.store import Example
 from runner.data.survey import with_current_path
 from runner.model import runtime
+from runner.model.activations import attention_kernel
 from runner.model.adapters import trained_count
 from runner.model.compile_choice import reason_not_to_compile
-from runner.model.memory import MemoryEstimate, overrides_to_fit
+from runner.model.memory import MemoryEstimate
 from runner.model.plan import RunPlan, plan_run, trainable
+from runner.model.roofline import FAST, SLOW
+from runner.model.savings import MemoryAdvisor
 from runner.model.targets import coverage
 from runner.model.token_rows import with_untrained_tokens
+from runner.planning import CardPlan, Planned, card_plan
 from runner.resolve import PendingStage, resolve
 from runner.runs import hub
 from runner.runs.cache import cache_of
@@ -35,6 +40,7 @@ from runner.runs.pinning import precision_notice
 from runner.runs.summary import DataCounts
 from runner.scoring import sets
 from runner.system.console import log, without_repeats
+from runner.training.duration import RunDuration
 from runner.training.preflight import (
     check_callbacks_and_sets,
     check_plan,
@@ -120,12 +126,28 @@ class Check:
     fits: bool
     """Whether the estimated peak memory is within the device's available memory."""
     to_save_memory: list[str]
-    """The command-line overrides that together make the run fit in memory, or [] if it fits."""
+    """The command-line overrides that together make the run fit in memory, or [] if it fits.
+
+    The least costly comes first. If none are enough, the list ends in "a smaller model".
+    """
+    can_fit: bool
+    """Whether the run fits as it is, or with the overrides in `to_save_memory`."""
+    memory_mb: dict[str, int]
+    """The estimated peak memory by its use, such as `optimizer` or `activations`."""
+    tokens_per_pass: int
+    """The most tokens in one micro-batch."""
+    gradient_checkpointing: bool
+    attention: str | None
+    """How a CUDA GPU computes attention: `flash`, `row by row` or `padded`. None elsewhere."""
+    disk_mb: int
+    """The disk space for the run's checkpoints and exports, without the base model's download."""
     callbacks: list[str]
     pending: list[str]
     """The work that must precede training, such as downloading the base model or training it."""
     code: list[str] = field(default_factory=list)
     """A line of text for each piece of custom code that training would run, such as a callback."""
+    on: CardPlan | None = None
+    """With `check --on CARD`, the time that training would take there."""
 
     def as_json(self) -> dict[str, Any]:
         """Returns the fields as one dict, with the row counts in `data` moved to its top level."""
@@ -161,18 +183,20 @@ def _plan(resolved: ResolvedRecipe) -> RunPlan:
         return plan_run(resolved)
 
 
-def plan_ahead(recipe: Recipe, config_dir: Path | None = None) -> tuple[RunPlan, list[str]]:
-    """Returns the recipe's `Plan` (its data and batches), and the names of its untrained stages.
+def plan_ahead(
+    recipe: Recipe, config_dir: Path | None = None
+) -> tuple[RunPlan, dict[str, RunPlan]]:
+    """Returns the recipe's `Plan` (its data and batches), and those of its untrained stages.
 
     A stage is another recipe that must be trained first to produce the base model. While any stage
     is untrained, the id in the `Plan` is not the one that the run will get.
     """
     resolved = resolve(recipe, config_dir)
     if not isinstance(resolved, PendingStage):
-        return _plan(resolved), []
+        return _plan(resolved), {}
     stage_plan, earlier_stages = plan_ahead(resolved.stage, config_dir)
     plan, _ = plan_ahead(resolved.based_on(_stand_in(stage_plan)))
-    return plan, [*earlier_stages, resolved.name]
+    return plan, earlier_stages | {resolved.name: stage_plan}
 
 
 def _layer_of(parameter_name: str) -> str:
@@ -214,7 +238,35 @@ def _pending_work(recipe: Recipe, stages: list[str]) -> list[str]:
 
 
 def check(recipe: Recipe, config_dir: Path | None) -> Check:
-    """Reports a recipe's data, steps, parameters and memory without training it.
+    """Reports a recipe's data, steps, parameters and memory, and for a rental its time."""
+    found, planned = describe(recipe, config_dir)
+    found = with_memory_advice(found, [planned.plan])
+    rental = planned_rental()
+    if not rental:
+        return found
+    devices = planned.plan.recipe.hardware.devices
+    if devices < (rental.count or 0):
+        log.warning(
+            f"The run uses {devices} of the {rental.count} cards. hardware.devices says how many."
+        )
+    parts_at = {pace: RunDuration(planned.plan, rental.card, pace).parts for pace in (FAST, SLOW)}
+    on = card_plan([planned], rental, parts_at, fits=found.fits, can_fit=found.can_fit)
+    return replace(found, on=on)
+
+
+def with_memory_advice(found: Check, plans: list[RunPlan]) -> Check:
+    """Adds to a check that does not fit the overrides with which all of these runs would."""
+    if found.fits:
+        return found
+    available = min(runtime.device_memory(plan.recipe.hardware) for plan in plans)
+    advice = MemoryAdvisor(plans).advice(available)
+    last_resort = [] if advice.is_enough else ["a smaller model"]
+    overrides = [*advice.overrides, *last_resort]
+    return replace(found, to_save_memory=overrides, can_fit=advice.is_enough)
+
+
+def describe(recipe: Recipe, config_dir: Path | None) -> tuple[Check, Planned]:
+    """Plans a recipe, and returns its check without advice on memory and without its time.
 
     It raises the errors and logs the warnings that the start of training would.
     """
@@ -228,12 +280,14 @@ def check(recipe: Recipe, config_dir: Path | None) -> Check:
 
     data = plan.data
     hardware = plan.recipe.hardware
-    needed_bytes = MemoryEstimate(plan).peak_bytes()
+    memory = MemoryEstimate(plan)
+    memory_parts = memory.parts()
+    needed_bytes = sum(memory_parts.values())
     available_bytes = runtime.device_memory(hardware)
     run = plan.resolved.run
     lengths = data.train.lengths()
     not_compiled_because = reason_not_to_compile(plan)
-    return Check(
+    found = Check(
         id=None if stages else plan.resolved.id,
         objective=plan.recipe.objective.kind,
         status=run.summary.status if run.exists else "new",
@@ -273,10 +327,17 @@ def check(recipe: Recipe, config_dir: Path | None) -> Check:
         estimated_peak_memory_mb=round(needed_bytes / 2**20),
         available_memory_mb=round(available_bytes / 2**20),
         fits=needed_bytes <= available_bytes,
-        to_save_memory=overrides_to_fit(plan, available_bytes),
+        to_save_memory=[],
+        can_fit=needed_bytes <= available_bytes,
+        memory_mb={name: round(size / 2**20) for name, size in memory_parts.items()},
+        tokens_per_pass=memory.tokens_per_pass(),
+        gradient_checkpointing=hardware.gradient_checkpointing,
+        attention=attention_kernel(plan) if hardware.device == "cuda" else None,
+        disk_mb=round(memory.disk_bytes() / 2**20),
         callbacks=[entry["_target_"] for entry in plan.recipe.train.callbacks],
-        pending=_pending_work(plan.recipe, stages),
+        pending=_pending_work(plan.recipe, list(stages)),
     )
+    return found, Planned(plan, stages, recipe.hardware)
 
 
 def first_examples(

@@ -22,7 +22,7 @@ LAYERS = [
     {"cli"},
     {"__init__", "api"},
     {"sweeps", "report"},
-    {"inspection", "evaluation"},
+    {"inspection", "planning", "evaluation"},
     {"experiment"},
     {"final_scores"},
     {"resolve", "upgrade"},

@@ -17,7 +17,9 @@ from runner.api.calls import (
     override_lines,
 )
 from runner.api.option_limits import checked
+from runner.config.cards import read_rental
 from runner.config.compose import Composed
+from runner.config.machine import planning_on
 from runner.config.schema import Hardware, Recipe
 from runner.data.scan import scan_data
 from runner.resolve import PendingStage, resolve
@@ -107,27 +109,31 @@ def check(
     data: Rows | None = None,
     eval_data: Rows | None = None,
     multirun: bool = False,
+    on: str | None = None,
     trust_code: bool = False,
     config_dir: str | Path | None = None,
 ) -> "Check":
     """Checks a recipe without training it, and returns its row counts, steps and memory estimate.
 
     Wrong settings or data raise the error that training would raise. For a recipe that sweeps, or
-    with `multirun` (Hydra's `-m`), every trial is checked and the result is a `SweepCheck`.
+    with `multirun` (Hydra's `-m`), every trial is checked and the result is a `SweepCheck`. `on`
+    names a GPU, such as `h100` or `4xa100`, to plan for in place of this machine's hardware.
     """
+    rental = None if on is None else read_rental(on)
     folder = config_folder(config_dir)
     lines = override_lines(recipe, overrides, sweeps=multirun)
     lines, composed = compose_call(
         lines, folder, data, eval_data, trust_code=trust_code, sweeps=multirun, trains=False
     )
-    resolved = _resolve_and_scan(composed.recipe, folder)
-    permissions = trust.code_of(replace(composed, recipe=resolved.recipe))
-    if multirun or composed.is_sweep:
-        result = _check_sweep(lines, folder, trust_code)
-    else:
-        from runner import inspection  # This imports torch, so the quick checks come before it.
+    with planning_on(rental):
+        resolved = _resolve_and_scan(composed.recipe, folder)
+        permissions = trust.code_of(replace(composed, recipe=resolved.recipe))
+        if multirun or composed.is_sweep:
+            result = _check_sweep(lines, folder, trust_code)
+        else:
+            from runner import inspection  # This imports torch, so the quick checks come first.
 
-        result = inspection.check(composed.recipe, folder)
+            result = inspection.check(composed.recipe, folder)
     return replace(result, code=[permission.description for permission in permissions])
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from runner import api
 from runner.cli.output import print_json, print_rows, suggest
 from runner.cli.parsing import Parser
+from runner.config.cards import CARDS
 from runner.data.files.records import join_names
 
 # `api.Check` is only named in quotes here, because importing it imports torch.
@@ -54,18 +55,76 @@ def _data_problem_lines(check: "api.Check") -> Iterator[Line]:
 
 
 def _training_lines(check: "api.Check") -> Iterator[Line]:
-    """Yields the lines about the steps, the trained parameters, the hardware and the memory."""
+    """Yields the lines about the steps, the trained parameters and the hardware."""
     yield "Steps", f"{check.steps:,} ({check.epochs:.3g} epochs)"
     parameters = f"{check.trainable_parameters:,} of {check.base_parameters:,}"
     yield "Trainable", f"{parameters}: {_listed(check.trainable_by_target)}"
     yield "Adapted", _listed(check.adapted)
     yield "Not adapted", _listed(check.not_adapted)
     padded = f"; padded, as {check.padded_because}" if check.padded_because else ""
-    yield "Hardware", f"{check.device}, {check.precision}{padded}"
-    yield "Compiled", "yes" if check.torch_compiled else f"no, as {check.not_compiled_because}"
+    device = f"{check.on.cards} x {check.on.name}" if check.on else check.device
+    yield "Hardware", f"{device}, {check.precision}{padded}"
+    if check.attention:
+        checkpointing = "with" if check.gradient_checkpointing else "no"
+        size = f"up to {check.tokens_per_pass:,} tokens; {checkpointing} gradient checkpointing"
+        yield "Micro-batches", f"{size}; {check.attention} attention"
+        reason = check.not_compiled_because
+        yield "Compiled", f"no, as {reason}" if reason else "yes"
+
+
+def _memory_lines(check: "api.Check") -> Iterator[Line]:
+    """Yields the lines about the memory, and about what would make the run fit."""
     memory = f"{check.estimated_peak_memory_mb:,} of {check.available_memory_mb:,} MB"
-    verdict = "fits" if check.fits else f"does not fit; try {', '.join(check.to_save_memory)}"
+    if check.fits:
+        verdict = "fits"
+    elif check.can_fit:
+        verdict = f"does not fit; try {' '.join(check.to_save_memory)}"
+    else:
+        verdict = "does not fit, whatever the overrides; it needs a smaller model or more memory"
     yield "Memory", f"about {memory}: {verdict}"
+    if check.on or not check.fits:
+        parts = {name.replace("_", " "): size for name, size in check.memory_mb.items() if size}
+        yield "Memory by use", _listed(parts)
+    if not check.on or check.fits:
+        return
+    for card, overrides in check.on.fits_on.items():
+        if overrides:
+            yield "Would fit on", f"{card}, with {' '.join(overrides)}"
+    if as_it_is := [card for card, overrides in check.on.fits_on.items() if not overrides]:
+        yield "Would fit on", f"{', '.join(as_it_is)}, as it is"
+    if not (check.can_fit or check.on.fits_on):
+        yield "Would fit on", "none of the cards, as each device holds the whole model"
+
+
+def _time_range(seconds: tuple[float, float]) -> str:
+    """Returns a range of times to two digits, such as `40 s to 3.5 min`."""
+
+    def text(value: float) -> str:
+        units = (("days", 86_400, 172_800), ("h", 3600, 5400), ("min", 60, 90), ("s", 1, 0))
+        unit, size = next((unit, size) for unit, size, least in units if value >= least)
+        return f"{float(f'{value / size:.2g}'):,g} {unit}"
+
+    return " to ".join(dict.fromkeys(map(text, seconds)))
+
+
+def _card_lines(check: "api.Check") -> Iterator[Line]:
+    """Yields the lines about the time and the disk space that `--on` adds."""
+    plan = check.on
+    if not plan:
+        return
+    for name in plan.stages_that_do_not_fit:
+        command = f"check recipe={name} --on {plan.card}"
+        yield "Stage", f"{name} does not fit; `{command}` says what to change in its file"
+    condition = "" if check.fits else ", if it did fit"
+    yield "Time", f"{_time_range(plan.seconds)}{condition}; estimated, never measured on a card"
+    for name, seconds in plan.seconds_by_part.items():
+        if seconds[1] >= 1:
+            yield f"  {name}", _time_range(seconds)
+    slow, fast = (float(f"{speed:.2g}") for speed in plan.tokens_per_second)
+    yield "Speed", f"{slow:,.0f} to {fast:,.0f} tokens a second in the training steps"
+    yield "Not counted", ", ".join(plan.left_out)
+    each = " for each trial" if isinstance(check, api.SweepCheck) else ""
+    yield "Disk", f"about {check.disk_mb:,} MB{each}, besides the base model"
 
 
 def _scoring_lines(check: "api.Check") -> Iterator[Line]:
@@ -92,7 +151,8 @@ def _sweep_lines(check: "api.SweepCheck") -> Iterator[Line]:
     yield "Trials", trials
     yield "Total steps", f"{check.total_steps:,} at most"
     yield "", ""
-    yield "First trial", "is described below, but the memory is that of the largest trial"
+    time = ", and the time that of the whole sweep" if check.on else ""
+    yield "First trial", f"is described below, but the memory is that of the largest trial{time}"
 
 
 def _lines(check: "api.Check") -> Iterator[Line]:
@@ -104,6 +164,8 @@ def _lines(check: "api.Check") -> Iterator[Line]:
     yield from _data_lines(check)
     yield from _data_problem_lines(check)
     yield from _training_lines(check)
+    yield from _memory_lines(check)
+    yield from _card_lines(check)
     yield from _scoring_lines(check)
     for description in check.code:
         yield "Runs code", description
@@ -114,11 +176,17 @@ def _lines(check: "api.Check") -> Iterator[Line]:
 def command(arguments: list[str]) -> None:
     parser = Parser("check").takes_recipe().takes_primary_config().takes_trust()
     parser.add_argument("--multirun", "-m", action="store_true", help="check a sweep's trials")
+    parser.add_argument(
+        "--on",
+        metavar="CARD",
+        help=f"plan for a GPU that this machine lacks: {', '.join(CARDS)}; 4xh100 for several",
+    )
     options = parser.read(arguments)
     check = api.check(
         None,
         options.overrides,
         multirun=options.multirun,
+        on=options.on,
         trust_code=options.trust_code,
         config_dir=options.config_dir,
     )
@@ -126,5 +194,7 @@ def command(arguments: list[str]) -> None:
         print_json(check.as_json())
         return
     print_rows(_lines(check))
+    if check.on:  # The commands that come next belong on the other machine.
+        return
     previews = [] if options.multirun else [["preview", *arguments]]
     suggest(*previews, arguments or ["--run"])

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from runner.cli.parsing import COMMANDS, RECIPE_COMMANDS, Parser
+from runner.config.cards import CARDS
 from runner.errors import UserError
 
 _SHELLS = ("bash", "zsh")
@@ -87,7 +88,12 @@ def completions(line: str) -> list[str]:
     name = before[0] if before and before[0] in COMMANDS else None
     takes_recipe = name is None or name in RECIPE_COMMANDS
     candidates: list[str] = []
-    if word.startswith("-"):
+    if name == "check" and word.startswith("--on="):
+        candidates += (f"--on={card}" for card in CARDS)
+    elif name == "check" and before[-1] == "--on":
+        candidates += CARDS
+    elif word.startswith("-"):
+        candidates += ("--on", "--multirun") if name == "check" else ()
         candidates += _SHARED_FLAGS
         candidates += _RECIPE_FLAGS if takes_recipe else ()
         candidates += _TRAINING_FLAGS if name is None else ()

@@ -24,8 +24,9 @@ from runner.model.traits import CausalLM
 
 SampleTokens = Callable[[list[SequenceState], Tensor], None]
 """A function that adds the next token to each sequence, given a row of logits for each."""
-_MOST_ROWS = {"cpu": 128, "mps": 64, "cuda": 512}
+MOST_ROWS = {"cpu": 128, "mps": 64, "cuda": 512}
 _TOKENS_PER_PASS = {"cpu": 1024, "mps": 1024, "cuda": 8192}
+CACHE_SHARE_OF_FREE_MEMORY = 0.3
 _CACHE_BYTES_ON_HOST = 1 << 30
 _ANY_LENGTH = 1 << 30
 
@@ -39,7 +40,7 @@ class Decoder:
     def __init__(self, model: CausalLM, hardware: Hardware) -> None:
         self._model = model
         self._hardware = hardware
-        self._most_rows = _MOST_ROWS[hardware.device]
+        self._most_rows = MOST_ROWS[hardware.device]
         self._tokens_per_pass = _TOKENS_PER_PASS[hardware.device]
         self._switch = traits.rope_rescale_length(model.config) or inf
 
@@ -117,7 +118,8 @@ class Decoder:
         )
         if self._hardware.device != "cuda":
             return _CACHE_BYTES_ON_HOST / size
-        return 0.3 * (runtime.device_memory(self._hardware) - torch.cuda.memory_allocated()) / size
+        free = runtime.device_memory(self._hardware) - torch.cuda.memory_allocated()
+        return CACHE_SHARE_OF_FREE_MEMORY * free / size
 
     def _decode_packed(self, batch: list[SequenceState], sample: SampleTokens) -> None:
         """Generates a batch without padding, and drops each sequence from it when it ends.

@@ -1,22 +1,27 @@
-"""Estimates a run's memory and disk use, sizes its micro-batches, and suggests savings."""
+"""Estimates a run's memory and disk use, and sizes its micro-batches."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
+import numpy as np
 import torch
 from peft.tuners.lora import ParamWrapper
 from transformers.pytorch_utils import Conv1D
 
-from runner.config.groups import Lora
 from runner.config.objective_settings import Grpo
-from runner.config.schema import Recipe
-from runner.data.batches import packed_micro_batches, share_of
-from runner.model.plan import RunPlan, build_skeleton, trainable
+from runner.data.batches import packed_micro_batches, padded_micro_batches, share_of
+from runner.data.store import Example, Group
+from runner.model.activations import SavedActivations
+from runner.model.base import weights_dtype
+from runner.model.plan import RunPlan, trainable
 from runner.model.runtime import device_memory
-from runner.model.traits import caps_attention, language_modules, without_adapter_wrapper
+from runner.model.traits import (
+    caps_attention,
+    has_expert_loss,
+    language_modules,
+    without_adapter_wrapper,
+)
 
 # The most logits (tokens x vocabulary size) that are computed at a time, by device.
 LOGITS_PER_CHUNK = {"cpu": 1 << 23, "mps": 1 << 25, "cuda": 1 << 27}
@@ -32,6 +37,15 @@ _MAX_CPU_ACTIVATION_BYTES = 2400 << 20
 # The largest micro-batch, in tokens, that is chosen automatically.
 _CPU_MAX_TOKENS = 2048
 _GPU_MAX_TOKENS = 32768
+# CUDA's allocator is assumed to reserve this multiple of the activations, as sizes keep changing.
+_FRAGMENTATION = 1.1
+_STEPS_EXAMINED = 50
+
+
+def _blank_row(length: int) -> Example:
+    """Returns a stand-in for a row, which takes no memory. Batching needs only its length."""
+    tokens = np.broadcast_to(0, length)
+    return Example(tokens, tokens)
 
 
 @dataclass(frozen=True)
@@ -53,13 +67,35 @@ class MemoryEstimate:
         return sum(self._trained_sizes)
 
     @property
-    def _checkpoint_bytes(self) -> int:
+    def _optimizer_bytes(self) -> int:
+        kind = self.plan.recipe.optimizer.kind
+        size = self._trained_parameters * _OPTIMIZER_BYTES[kind]
+        embedding = self.plan.skeleton.get_input_embeddings().weight
+        if kind == "adamw_8bit" and embedding.requires_grad:  # Its state stays in 32 bits.
+            size += embedding.numel() * (_OPTIMIZER_BYTES["adamw"] - _OPTIMIZER_BYTES[kind])
+        return size
+
+    @property
+    def _best_weights_bytes(self) -> int:
+        return 4 * self._trained_parameters if self.plan.recipe.train.keep_best else 0
+
+    @property
+    def checkpoint_bytes(self) -> int:
         """The bytes in a checkpoint: trained weights, optimizer state and any best weights."""
+        return 4 * self._trained_parameters + self._optimizer_bytes + self._best_weights_bytes
+
+    @property
+    def merged_bytes(self) -> int:
+        """The size of the model that the adapter is merged into, or 0 if there is no merge."""
         recipe = self.plan.recipe
-        per_parameter = 4 + _OPTIMIZER_BYTES[recipe.optimizer.kind]
-        if recipe.train.keep_best:
-            per_parameter += 4
-        return self._trained_parameters * per_parameter
+        merges = recipe.merge and recipe.adapter.kind != "none"
+        return self._bytes_per_value * self.plan.base_parameters if merges else 0
+
+    @property
+    def is_in_4_bits(self) -> bool:
+        """Whether the base is quantized as it is loaded, or is stored in 4 bits."""
+        stored = getattr(self.plan.config, "quantization_config", None) or {}
+        return self.plan.recipe.hardware.quantization != "none" or bool(stored.get("load_in_4bit"))
 
     @cached_property
     def _linear_layers(self) -> list[torch.nn.Module]:
@@ -74,33 +110,52 @@ class MemoryEstimate:
             and "lora_" not in name
         ]
 
-    def fixed_bytes(self) -> int:
-        """Returns the memory that a run needs whatever its micro-batch size.
-
-        That is mainly the weights, the gradients, the optimizer's state and one chunk of logits.
-        """
+    @cached_property
+    def _fixed_parts(self) -> dict[str, int]:
+        """The memory that a run needs whatever its micro-batch size, by its use."""
         device = self.plan.recipe.hardware.device
-        gradients = 4 * self._trained_parameters
-        temporaries = 12 * max(self._trained_sizes)
         vocabulary_size = self.plan.skeleton.config.get_text_config().vocab_size
-        logits = 16 * min(LOGITS_PER_CHUNK[device], vocabulary_size * _CPU_MAX_TOKENS)
-        return (
-            _RUNTIME_BYTES[device]
-            + self._frozen_bytes()
-            + self._checkpoint_bytes
-            + gradients
-            + temporaries
-            + logits
-            + self._adapted_expert_bytes()
-        )
+        return {
+            "frozen_weights": self.frozen_bytes(),
+            "trained_weights": 4 * self._trained_parameters,
+            "gradients": 4 * self._trained_parameters,
+            "optimizer": self._optimizer_bytes,
+            # The best weights are kept in the host's memory.
+            "best_weights": 0 if device == "cuda" else self._best_weights_bytes,
+            "weight_copies": self._autocast_bytes() + self._adapted_expert_bytes(),
+            "logits": 16 * min(LOGITS_PER_CHUNK[device], vocabulary_size * _CPU_MAX_TOKENS),
+            "overhead": _RUNTIME_BYTES[device] + 12 * max(self._trained_sizes),
+        }
 
-    def _frozen_bytes(self) -> int:
+    def fixed_bytes(self) -> int:
+        """Returns the memory that a run needs whatever its micro-batch size."""
+        return sum(self._fixed_parts.values())
+
+    def frozen_bytes(self) -> int:
+        """Returns the memory of the weights that are not trained."""
         parameters = sum(weight.numel() for weight in self.plan.skeleton.parameters())
-        size = (parameters - self._trained_parameters) * self._bytes_per_value
-        if self.plan.recipe.hardware.quantization != "none":
+        frozen = parameters - self._trained_parameters
+        size = frozen * weights_dtype(self.plan.recipe).itemsize
+        if self.is_in_4_bits:
             quantized = sum(layer.weight.numel() for layer in self._linear_layers)
             size -= int(quantized * (self._bytes_per_value - _NF4_BYTES))
         return size
+
+    def _autocast_bytes(self) -> int:
+        """Returns the memory of the 16-bit copies that autocast makes of the trained matrices.
+
+        It keeps them for a whole forward pass, also with gradient checkpointing.
+        """
+        if self.plan.recipe.hardware.precision == "fp32":
+            return 0
+        matrices = {
+            weight
+            for module in self.plan.skeleton.modules()
+            if not isinstance(module, torch.nn.Embedding)
+            for weight in module.parameters(recurse=False)
+            if weight.requires_grad and weight.ndim > 1
+        }
+        return 2 * sum(weight.numel() for weight in matrices)
 
     def _adapted_expert_bytes(self) -> int:
         """Returns the extra memory that LoRA takes on the experts of a mixture-of-experts model.
@@ -115,10 +170,31 @@ class MemoryEstimate:
         saved_for_backward = 0 if self.plan.recipe.hardware.gradient_checkpointing else sum(sizes)
         return (saved_for_backward + 4 * max(sizes, default=0)) * self._bytes_per_value
 
-    def bytes_per_token(self) -> int:
-        """Returns the activation memory that each token of a micro-batch takes.
+    @cached_property
+    def _bytes_per_token(self) -> int:
+        """The activation memory that each token of a micro-batch takes at the peak."""
+        hardware = self.plan.recipe.hardware
+        size = self._counted_bytes() if hardware.device == "cuda" else self._calibrated_bytes()
+        size += self._attention_score_bytes()
+        keeps_all_logits = self.plan.padded_because and hardware.backend != "unsloth"
+        if keeps_all_logits:
+            config = self.plan.config.get_text_config()
+            size += 16 * max(config.vocab_size, len(self.plan.vocabulary.tokenizer))
+        return size
 
-        The estimate is a measured multiple of the input and output widths of the linear layers.
+    def _counted_bytes(self) -> int:
+        """Returns what autograd saves for a token, and what the backward pass adds for one layer.
+
+        That is the layer's gradients, and with gradient checkpointing its activations too.
+        """
+        saved = SavedActivations(self.plan)
+        layers = 2 if self.plan.recipe.hardware.gradient_checkpointing else 1
+        return int(_FRAGMENTATION * (saved.total + layers * saved.per_layer))
+
+    def _calibrated_bytes(self) -> int:
+        """Returns a multiple of the linear layers' widths that was measured on a CPU.
+
+        A CPU has its own fused layers, and its allocator holds on to more than autograd saves.
         """
         recipe = self.plan.recipe
         config = self.plan.config.get_text_config()
@@ -129,11 +205,7 @@ class MemoryEstimate:
         if recipe.hardware.gradient_checkpointing:
             layers = config.num_hidden_layers
             values = layers * config.hidden_size + 2 * values / layers
-        size = int(values * self._bytes_per_value) + self._attention_score_bytes()
-        keeps_all_logits = self.plan.padded_because and recipe.hardware.backend != "unsloth"
-        if keeps_all_logits:
-            size += 16 * max(config.vocab_size, len(self.plan.vocabulary.tokenizer))
-        return size
+        return int(values * self._bytes_per_value)
 
     def _attention_score_bytes(self) -> int:
         """Returns the memory per token for attention scores, or 0 unless the model soft-caps them.
@@ -166,34 +238,71 @@ class MemoryEstimate:
             share = budget / hardware.devices / 2
             budget = min(max(share, _MIN_CPU_ACTIVATION_BYTES), _MAX_CPU_ACTIVATION_BYTES)
             max_tokens = _CPU_MAX_TOKENS
-        tokens = int(budget / self.bytes_per_token()) // 64 * 64
+        tokens = int(budget / self._bytes_per_token) // 64 * 64
         return min(max(tokens, 256), max_tokens)
+
+    @cached_property
+    def _lengths(self) -> np.ndarray:
+        """The training rows' lengths. A lower `data.max_length` can be tried without tokenizing."""
+        return self.plan.data.train.lengths().clip(0, self.plan.recipe.data.max_length)
+
+    def micro_batches(self, step: int, new_tokens: int | None = None) -> list[list[int]]:
+        """Returns the lengths of the rows in each of the first rank's micro-batches in a step.
+
+        Padding counts as part of a row. GRPO's answers have `new_tokens` tokens, or else the most.
+        """
+        recipe = self.plan.recipe
+        groups = []
+        for lengths in self._lengths[self.plan.batches.rows(step)].tolist():
+            if isinstance(recipe.objective, Grpo):
+                row = _blank_row(lengths[0] + (new_tokens or recipe.objective.max_new_tokens))
+                groups.append(Group((row,) * recipe.objective.samples, divisible=True))
+            else:
+                groups.append(Group(tuple(map(_blank_row, lengths))))
+        limit = self.tokens_per_pass()
+        share = share_of(groups, 0, recipe.hardware.devices * recipe.hardware.nodes)
+        parts = [part for group in share for part in group.parts(limit)]
+        if not self.plan.padded_because:
+            divided = packed_micro_batches(parts, limit)
+        elif has_expert_loss(self.plan.skeleton) and recipe.objective.kind == "sft":
+            divided = [parts]  # The loss that balances the experts needs all rows at once.
+        else:
+            divided = padded_micro_batches(parts, limit)
+        batches = [[len(row) for group in batch for row in group.rows] for batch in divided]
+        return (
+            [[max(rows)] * len(rows) for rows in batches] if self.plan.padded_because else batches
+        )
+
+    @property
+    def _longest_row(self) -> int:
+        """The most tokens that must be in one micro-batch, such as both sides of a pair."""
+        new_tokens = getattr(self.plan.recipe.objective, "max_new_tokens", 0)
+        return int(self._lengths.sum(1).max()) + new_tokens
+
+    def _parts_with(self, tokens: int) -> dict[str, int]:
+        hardware = self.plan.recipe.hardware
+        activations = tokens * self._bytes_per_token
+        ranks = 1
+        if hardware.device == "cpu":
+            # On a CPU, attention holds a float32 mask for half of all pairs of a row's tokens.
+            activations += 2 * self._longest_row**2
+            ranks = hardware.devices
+        parts = self._fixed_parts | {"activations": activations}
+        return {name: ranks * size for name, size in parts.items() if size}
+
+    def parts(self) -> dict[str, int]:
+        """Returns one device's peak memory by its use. On a CPU, that covers all its ranks."""
+        steps = range(min(self.plan.batches.steps, _STEPS_EXAMINED))
+        sizes = [sum(rows) for step in steps for rows in self.micro_batches(step)]
+        return self._parts_with(max(self._longest_row, *sizes))
 
     def peak_bytes(self) -> int:
         """Returns the estimated peak memory of one device. On a CPU, that covers all its ranks."""
-        recipe = self.plan.recipe
-        batches = self.plan.batches
-        # `overrides_to_fit` tries a lower data.max_length without tokenizing, so clip the lengths.
-        lengths = self.plan.data.train.lengths().clip(0, recipe.data.max_length).sum(1)
-        samples = 1
-        if isinstance(recipe.objective, Grpo):
-            lengths = lengths + recipe.objective.max_new_tokens
-            samples = recipe.objective.samples
-        ranks = recipe.hardware.devices * recipe.hardware.nodes
-        limit = self.tokens_per_pass()
-        longest_row = int(lengths.max())
-        most_tokens = longest_row
-        for step in range(min(batches.steps, 50)):
-            # Packing needs only each row's length, so a range stands in for the row.
-            rows = [range(lengths[index]) for index in batches.rows(step)] * samples
-            for micro_batch in packed_micro_batches(share_of(rows, 0, ranks), limit):
-                most_tokens = max(most_tokens, sum(map(len, micro_batch)))
-        per_rank = self.fixed_bytes() + most_tokens * self.bytes_per_token()
-        if recipe.hardware.device != "cpu":
-            return per_rank
-        # On a CPU, attention holds a float32 mask for half of all pairs of a row's tokens.
-        masks = 2 * longest_row**2
-        return recipe.hardware.devices * (per_rank + masks)
+        return sum(self.parts().values())
+
+    def least_bytes(self) -> int:
+        """Returns the peak memory with micro-batches that are as small as they can be."""
+        return sum(self._parts_with(self._longest_row).values())
 
     def disk_bytes(self, existing_checkpoints: int = 0) -> int:
         """Returns the disk space that the run still needs for its checkpoints and exports.
@@ -203,92 +312,5 @@ class MemoryEstimate:
         recipe = self.plan.recipe
         saves = math.ceil(self.plan.batches.steps / recipe.train.save_every)
         new_checkpoints = min(recipe.train.keep_checkpoints + 1, saves) - existing_checkpoints
-        size = self._checkpoint_bytes * max(new_checkpoints, 1) + 4 * self._trained_parameters
-        if recipe.merge and recipe.adapter.kind != "none":
-            size += self._bytes_per_value * self.plan.base_parameters
-        return size
-
-
-Change = Callable[[Recipe], Recipe]
-"""A function that returns a recipe with one setting changed."""
-_SHORTEST_ADVISED_LENGTH = 128
-
-
-def _setting(section: str, **values: Any) -> Change:
-    return lambda recipe: recipe.replace(section, **values)
-
-
-def _memory_savers(plan: RunPlan) -> dict[str, Change]:
-    """Returns the changes that would save this run memory, mildest first.
-
-    Each change is keyed by the command-line override that makes it.
-    """
-    recipe = plan.recipe
-    hardware = recipe.hardware
-    is_pretrained = bool(recipe.model.source)
-    savers: dict[str, Change] = {}
-    if hardware.tokens_per_pass:
-        savers["hardware.tokens_per_pass=auto"] = _setting("hardware", tokens_per_pass=None)
-    if not hardware.gradient_checkpointing:
-        checkpointing = _setting("hardware", gradient_checkpointing=True)
-        savers["hardware.gradient_checkpointing=true"] = checkpointing
-    if recipe.optimizer.kind == "adamw":
-        savers["optimizer=adamw_8bit"] = _setting("optimizer", kind="adamw_8bit")
-    if is_pretrained and recipe.adapter.kind != "lora":
-        lora = Lora(kind="lora", targets=["all-linear"])
-        savers["adapter=all_linear"] = lambda original: original.replace(adapter=lora)
-    if is_pretrained and hardware.quantization == "none":
-        savers["hardware.quantization=nf4"] = _setting("hardware", quantization="nf4")
-    if any(isinstance(layer, ParamWrapper) for layer in plan.skeleton.modules()):
-        savers["adapter.experts=false"] = _setting("adapter", experts=False)
-    if is_pretrained and recipe.vocab.train == "all" and hardware.backend != "unsloth":
-        savers["vocab.train=new"] = _setting("vocab", train="new")
-    return savers
-
-
-def _shorter_lengths(plan: RunPlan) -> list[dict[str, Change]]:
-    """Returns ways to save memory that each lower `data.max_length` to a power of two.
-
-    All are below the longest training row's length, and the largest comes first.
-    """
-    longest = int(plan.data.train.lengths().max())
-    lengths = [1 << power for power in reversed(range((longest - 1).bit_length()))]
-    return [
-        {f"data.max_length={length}": _setting("data", max_length=length)}
-        for length in lengths
-        if length >= _SHORTEST_ADVISED_LENGTH
-    ]
-
-
-def _fits_with(plan: RunPlan, changes: dict[str, Change], available: int) -> bool:
-    """Returns whether the recipe, with these changes made, is valid and fits `available` bytes."""
-    recipe = plan.recipe
-    for change in changes.values():
-        recipe = change(recipe)
-    if recipe.conflicts():
-        return False
-    skeleton = plan.skeleton
-    if (recipe.adapter, recipe.vocab) != (plan.recipe.adapter, plan.recipe.vocab):
-        skeleton, _ = build_skeleton(recipe, plan.config, plan.vocabulary)
-    changed = replace(plan, resolved=replace(plan.resolved, recipe=recipe), skeleton=skeleton)
-    return MemoryEstimate(changed).peak_bytes() <= available
-
-
-def overrides_to_fit(plan: RunPlan, available: int) -> list[str]:
-    """Returns a minimal list of command-line overrides that make the run fit `available` bytes.
-
-    The list is empty if the run already fits, and ends in "a smaller model" if nothing is enough.
-    """
-    if _fits_with(plan, {}, available):
-        return []
-    savers = _memory_savers(plan)
-    candidates = [savers, *(savers | shorter for shorter in _shorter_lengths(plan))]
-    chosen = next((changes for changes in candidates if _fits_with(plan, changes, available)), None)
-    if chosen is None:
-        return [*savers, "a smaller model"]
-    # Drop each change that the run fits without, the most drastic first.
-    for override in reversed(savers):
-        others = {other: change for other, change in chosen.items() if other != override}
-        if _fits_with(plan, others, available):
-            chosen = others
-    return list(chosen)
+        checkpoints = self.checkpoint_bytes * max(new_checkpoints, 1)
+        return checkpoints + 4 * self._trained_parameters + self.merged_bytes

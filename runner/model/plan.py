@@ -44,6 +44,10 @@ class RunPlan:
     def recipe(self) -> Recipe:
         return self.resolved.recipe
 
+    def with_recipe(self, recipe: Recipe) -> "RunPlan":
+        """Returns a copy to try out other settings on. Its id, data and model stay as they are."""
+        return replace(self, resolved=replace(self.resolved, recipe=recipe))
+
     def with_trained_tokens(self, tokens: list[str]) -> "RunPlan":
         """Returns a copy of this `RunPlan` that also trains these existing tokens' embeddings."""
         ids = self.vocabulary.tokenizer.convert_tokens_to_ids(tokens)

@@ -12,9 +12,10 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from runner.config.groups import Auto, Lora
+from runner.config.schema import Recipe
 from runner.runs.request import pause_step
 from runner.scoring.metrics import metric_named
-from runner.sweeps.space import RANK, RATE
+from runner.sweeps.space import RANK, RATE, Point, Space
 from runner.sweeps.strategies import by_setting, costs_at
 from runner.sweeps.trials import Entry, Trials
 from runner.system.console import log
@@ -64,17 +65,27 @@ class _Final(NamedTuple):
     loss: float
 
 
-def _searched_rank(trials: Trials, start: Entry) -> int:
+def _searched_rank(space: Space, start: Recipe) -> int:
     """Returns the LoRA rank that `sweep=auto` starts from, or 0 if the rank is not searched."""
-    train, adapter = start.recipe.train, start.recipe.adapter
-    is_fixed = train.init_from or any(axis.key == RANK for axis in trials.space.axes)
-    return adapter.rank if isinstance(adapter, Lora) and not is_fixed else 0
+    is_fixed = start.train.init_from or any(axis.key == RANK for axis in space.axes)
+    return start.adapter.rank if isinstance(start.adapter, Lora) and not is_fixed else 0
+
+
+def points_at_highest_rank(
+    space: Space, settings: Auto, starts: dict[Point, Recipe]
+) -> list[Point]:
+    """Returns the overrides of `sweep=auto`'s first trials at LoRA rank `sweep.max_rank`."""
+    return [
+        (*point, f"{RANK}={settings.max_rank}")
+        for point, recipe in starts.items()
+        if 0 < _searched_rank(space, recipe) < settings.max_rank
+    ]
 
 
 def at_highest_rank(trials: Trials, settings: Auto, starts: list[Entry]) -> list[Entry]:
     """Returns `sweep=auto`'s first trials at LoRA rank `sweep.max_rank`, for a memory check."""
-    may_rise = [start for start in starts if 0 < _searched_rank(trials, start) < settings.max_rank]
-    return trials.prepare([(*start.point, f"{RANK}={settings.max_rank}") for start in may_rise])
+    recipes = {start.point: start.recipe for start in starts}
+    return trials.prepare(points_at_highest_rank(trials.space, settings, recipes))
 
 
 class Search:
@@ -90,7 +101,7 @@ class Search:
         self._trials = trials
         self._settings = settings
         self._seeds = seeds
-        self._rank = _searched_rank(trials, seeds[0])
+        self._rank = _searched_rank(trials.space, seeds[0].recipe)
         # A rate that is too high shows only once the warm-up has reached it.
         past_warm_up = recipe.train.warmup_ratio + _PAST_WARM_UP
         self._probe_share = min(max(_SHORTEST_PROBE, past_warm_up), _LONGEST_PROBE)

@@ -3,28 +3,40 @@
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from runner import inspection
+from runner.config.cards import Rental
 from runner.config.groups import Auto, Halving, Tpe
+from runner.config.machine import planned_rental
 from runner.config.schema import Recipe
+from runner.errors import UserError
 from runner.inspection import Check
+from runner.model.roofline import FAST, SLOW
+from runner.planning import CardPlan, Planned, card_plan
 from runner.resolve import PendingStage
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.request import pause_step
+from runner.sweeps.auto import points_at_highest_rank
 from runner.sweeps.confirm import most_further_trials
 from runner.sweeps.space import RATE, Point, Space
 from runner.sweeps.strategies import require_comparable_recipes
+from runner.sweeps.sweep_duration import sweep_parts
 from runner.sweeps.trials import Entry
+from runner.sweeps.workers import default_workers
 from runner.system.console import without_repeats
+from runner.training.duration import RunDuration
 
-_MEMORY_FIELDS = ("estimated_peak_memory_mb", "available_memory_mb", "fits", "to_save_memory")
+T = TypeVar("T")
+_MEMORY_FIELDS = ("estimated_peak_memory_mb", "available_memory_mb", "fits", "can_fit", "memory_mb")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SweepCheck(Check):
     """What a sweep would do. The inherited fields describe its first trial.
 
-    Only the fields about memory differ, which describe the trial that needs the most.
+    Only the fields about memory differ, which describe the trial that needs the most. The advice on
+    memory holds for all trials, and the time in `on` is that of the whole sweep.
     """
 
     sweep: str
@@ -37,25 +49,32 @@ class SweepCheck(Check):
     """The most training steps that all trials take together, if none of them is stored yet."""
 
 
-def _check_each(recipes: dict[Point, Recipe], config_dir: Path | None) -> dict[Point, Check]:
+def _check_each(
+    recipes: dict[Point, Recipe], config_dir: Path | None
+) -> dict[Point, tuple[Check, Planned]]:
     """Checks the trials' recipes, but only one of those that differ just in their seed and rate."""
-    by_kind: dict[str, Check] = {}
+    by_kind: dict[str, tuple[Check, Planned]] = {}
     checks = {}
     for point, recipe in recipes.items():
         kind = recipe.replace(seed=0).replace("train", learning_rate=0).model_dump_json()
         if kind not in by_kind:
-            by_kind[kind] = inspection.check(recipe, config_dir)
+            by_kind[kind] = inspection.describe(recipe, config_dir)
         checks[point] = by_kind[kind]
     return checks
 
 
+def _grouped_by_setting(values: dict[Point, T]) -> list[list[T]]:
+    """Groups the values of trials that differ only in their seed."""
+    by_setting: dict[Point, list[T]] = {}
+    for point, value in values.items():
+        setting = tuple(override for override in point if not override.startswith("seed="))
+        by_setting.setdefault(setting, []).append(value)
+    return list(by_setting.values())
+
+
 def _by_setting(steps: dict[Point, int]) -> list[list[int]]:
     """Groups the steps of trials that differ only in their seed, with the longest group first."""
-    by_setting: dict[Point, list[int]] = {}
-    for point, planned in steps.items():
-        setting = tuple(override for override in point if not override.startswith("seed="))
-        by_setting.setdefault(setting, []).append(planned)
-    return sorted(by_setting.values(), key=sum, reverse=True)
+    return sorted(_grouped_by_setting(steps), key=sum, reverse=True)
 
 
 def _steps_of_halving(active: list[list[int]], settings: Halving, sweeps_rate: bool) -> int:
@@ -99,6 +118,40 @@ def _size(space: Space, steps: dict[Point, int]) -> tuple[int | None, int]:
     return trials and trials + further, total
 
 
+def _workers_on(rental: Rental, recipes: list[Recipe]) -> int:
+    """Returns how many trials run at a time on the rental, each on cards of its own."""
+    room = default_workers(recipes, bytes_per_trial=0)
+    workers = recipes[0].sweep.workers or room
+    if rental.count and workers > room:
+        raise UserError(
+            f"sweep.workers: {workers} trials at a time would share cards, which --on cannot plan. "
+            f"Type sweep.workers={room}, or --on {rental.card.key} for as many cards as they need."
+        )
+    return workers
+
+
+def _sweep_on(
+    rental: Rental, space: Space, trials: dict[Point, Planned], larger: list[Planned], found: Check
+) -> CardPlan:
+    """Returns the sweep's time on the rental. `larger` are trials that count only for memory."""
+    settings = space.first.recipe.sweep
+    workers = _workers_on(rental, [trial.plan.recipe for trial in trials.values()])
+    distinct = {id(trial): trial for trial in [*trials.values(), *larger]}
+    parts_at = {}
+    for pace in (FAST, SLOW):
+        by_id = {key: RunDuration(each.plan, rental.card, pace) for key, each in distinct.items()}
+        seeds = _grouped_by_setting({point: by_id[id(trial)] for point, trial in trials.items()})
+        parts_at[pace] = sweep_parts(seeds, settings, RATE in space.keys, workers)
+    return card_plan(
+        list(distinct.values()),
+        rental,
+        parts_at,
+        at_a_time=workers,
+        fits=found.fits,
+        can_fit=found.can_fit,
+    )
+
+
 def check_sweep(
     space: Space, resolved: dict[Point, ResolvedRecipe | PendingStage], config_dir: Path | None
 ) -> SweepCheck:
@@ -121,14 +174,24 @@ def check_sweep(
     if entries and settings.kind != "grid":
         require_comparable_recipes(entries)
 
+    larger = points_at_highest_rank(space, settings, recipes) if isinstance(settings, Auto) else []
+    larger_recipes = {point: space.compose([*space.fixed, *point]).recipe for point in larger}
     with without_repeats():
-        checks = _check_each(recipes, config_dir)
-    trials, total_steps = _size(space, {point: check.steps for point, check in checks.items()})
+        described = _check_each(recipes | larger_recipes, config_dir)
+    checks = {point: check for point, (check, _) in described.items()}
+    planned = {point: each for point, (_, each) in described.items()}
+    trials, total_steps = _size(space, {point: checks[point].steps for point in recipes})
     largest = max(
         checks.values(), key=lambda check: (not check.fits, check.estimated_peak_memory_mb)
     )
     memory = {name: getattr(largest, name) for name in _MEMORY_FIELDS}
     first = replace(next(iter(checks.values())), **memory)
+    plans = {id(each): each.plan for each in planned.values()}
+    first = inspection.with_memory_advice(first, list(plans.values()))
+    if rental := planned_rental():
+        known = {point: planned[point] for point in recipes}
+        on = _sweep_on(rental, space, known, [planned[point] for point in larger], first)
+        first = replace(first, on=on)
     return SweepCheck(
         **vars(first),
         sweep=settings.kind,

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from runner.config.machine import planned_rental
 from runner.config.scores import targets_of
 from runner.data.tokenization import warn_about_rows
 from runner.errors import UserError
 from runner.model import runtime
 from runner.model.loader import LoadedModel
-from runner.model.memory import MemoryEstimate, overrides_to_fit
+from runner.model.memory import MemoryEstimate
 from runner.model.plan import RunPlan
+from runner.model.savings import MemoryAdvisor, overrides_to_fit_disk
 from runner.model.targets import find_targets
 from runner.model.token_rows import with_untrained_tokens
 from runner.model.tokenizer import token_warnings
@@ -35,18 +37,26 @@ def check_callbacks_and_sets(plan: RunPlan) -> None:
             tokenized(shapes, plan.recipe, held_out)
 
 
-def check_plan(plan: RunPlan) -> None:
-    """Raises a UserError for unusable callbacks or scoring, a full disk or a bad `init_from`."""
-    recipe = plan.recipe
-    check_callbacks_and_sets(plan)
+def _check_disk(plan: RunPlan) -> None:
+    folder = plan.recipe.output_dir
     existing_checkpoints = len(checkpoints.list_checkpoints(plan.resolved.run))
     needed = MemoryEstimate(plan).disk_bytes(existing_checkpoints)
-    free = storage.free_bytes(Path(recipe.output_dir))
-    if free < needed:
-        raise UserError(
-            f"output_dir: the run needs about {needed / 2**20:,.0f} MB and {recipe.output_dir} has "
-            f"{free / 2**20:,.0f} MB free. Make room, or lower train.keep_checkpoints."
-        )
+    free = storage.free_bytes(Path(folder))
+    if free >= needed:
+        return
+    overrides = overrides_to_fit_disk(plan, existing_checkpoints, free)
+    other = f"type {' '.join(overrides)}" if overrides else "choose an output_dir on a larger disk"
+    raise UserError(
+        f"output_dir: the run needs about {needed / 2**20:,.0f} MB and {folder} has "
+        f"{free / 2**20:,.0f} MB free. Make room, or {other}."
+    )
+
+
+def check_plan(plan: RunPlan) -> None:
+    """Raises a UserError for unusable callbacks or scoring, a full disk or a bad `init_from`."""
+    check_callbacks_and_sets(plan)
+    if not planned_rental():  # Another machine has its own disk.
+        _check_disk(plan)
     check_initial_weights(plan.resolved, plan.data.tokenizer_hash)
 
 
@@ -99,11 +109,11 @@ def hardware_warnings(plan: RunPlan, subject: str = "This run") -> list[str]:
     if notice := precision_notice(plan.recipe):
         warnings.append(notice)
     available = runtime.device_memory(plan.recipe.hardware)
-    if overrides := overrides_to_fit(plan, available):
-        needed = MemoryEstimate(plan).peak_bytes()
+    needed = MemoryEstimate(plan).peak_bytes()
+    if needed > available:
         warnings.append(
             f"{subject} needs about {needed / 2**30:,.1f} GB of memory, and the device has "
-            f"{available / 2**30:,.1f} GB. To make it fit, use {', '.join(overrides)}."
+            f"{available / 2**30:,.1f} GB. {MemoryAdvisor([plan]).advice(available)}."
         )
     return warnings
 

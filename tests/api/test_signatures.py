@@ -24,7 +24,7 @@ FUNCTIONS = {
     ),
     "chat": ("run, options=None, *, compare=False, output_dir='outputs', trust_code=False"),
     "check": (
-        "recipe=None, overrides=(), *, data=None, eval_data=None, multirun=False, "
+        "recipe=None, overrides=(), *, data=None, eval_data=None, multirun=False, on=None, "
         "trust_code=False, config_dir=None"
     ),
     "clean": ("run=None, *, dry_run=False, output_dir='outputs'"),
@@ -88,8 +88,9 @@ CLASSES = {
         "metrics choices schema also_eval steps epochs base_parameters trainable_parameters "
         "trainable_by_target adapted not_adapted untrained_tokens device precision padded_because "
         "torch_compiled not_compiled_because "
-        "estimated_peak_memory_mb available_memory_mb fits to_save_memory callbacks pending code "
-        "as_json"
+        "estimated_peak_memory_mb available_memory_mb fits to_save_memory can_fit memory_mb "
+        "tokens_per_pass gradient_checkpointing attention disk_mb callbacks "
+        "pending code on as_json"
     ),
     "CheckedSet": ("rows overlap losses metrics"),
     "ComposedRecipe": ("recipe variables hydra as_json of"),
