@@ -68,6 +68,7 @@ def _training_lines(check: "api.Check") -> Iterator[Line]:
         checkpointing = "with" if check.gradient_checkpointing else "no"
         size = f"up to {check.tokens_per_pass:,} tokens; {checkpointing} gradient checkpointing"
         yield "Micro-batches", f"{size}; {check.attention} attention"
+    if check.attention or check.compiled:
         reason = check.not_compiled_because
         yield "Compiled", f"no, as {reason}" if reason else "yes"
 
@@ -123,7 +124,7 @@ def _card_lines(check: "api.Check") -> Iterator[Line]:
     slow, fast = (float(f"{speed:.2g}") for speed in plan.tokens_per_second)
     yield "Speed", f"{slow:,.0f} to {fast:,.0f} tokens a second in the training steps"
     yield "Not counted", ", ".join(plan.left_out)
-    each = " for each trial" if isinstance(check, api.SweepCheck) else ""
+    each = " for the first trial" if isinstance(check, api.SweepCheck) else ""
     yield "Disk", f"about {check.disk_mb:,} MB{each}, besides the base model"
 
 

@@ -59,7 +59,8 @@ _SPELLINGS = {
     "h200": r"h200(141g?)?",
 }
 _FILLER = re.compile(r"nvidia|tesla|geforce|sxm[45]?(?!\d)|hbm\de?|(?<=g)i?b|[\s_-]")
-_COUNT = re.compile(r"(?P<before>\d{1,4})\s*x(?P<name>.+)|(?P<first>.+?)[:x]\s*(?P<after>\d{1,4})")
+_COUNT_FIRST = re.compile(r"(?P<count>\d{1,4})\s*x(?P<name>.+)")
+_COUNT_LAST = re.compile(r"(?P<name>.+?)(:|(?<!rt)x)\s*(?P<count>\d{1,3})")
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,9 @@ def read_rental(text: object) -> Rental:
     """Reads a card's name as people type it, such as `H100`, `RTX 4090`, `8xh100` or `t4:2`."""
     name = str(text).lower().strip()
     count = None
-    if counted := _COUNT.fullmatch(name):
-        name = counted["name"] or counted["first"]
-        count = int(counted["before"] or counted["after"])
+    if counted := _COUNT_FIRST.fullmatch(name) or _COUNT_LAST.fullmatch(name):
+        name = counted["name"]
+        count = int(counted["count"])
     name = _FILLER.sub("", name)
     key = next((key for key, pattern in _SPELLINGS.items() if re.fullmatch(pattern, name)), None)
     if key is None:

@@ -173,7 +173,8 @@ def _why_unsupported(hardware: Hardware, device: str) -> str | None:
     """Returns why this machine cannot run these settings on this device, or None if it can."""
     rental = planned_rental()
     if rental and device != "cuda":
-        return f"--on plans for a GPU, and the recipe has device {device}. Type hardware=auto."
+        advice = "Type hardware=auto, without hardware.device."
+        return f"--on plans for a GPU, and the recipe asks for {device}. {advice}"
     cards = target_gpus() if device == "cuda" else []
     if hardware.backend == "unsloth":
         if not cards:
@@ -187,7 +188,7 @@ def _why_unsupported(hardware: Hardware, device: str) -> str | None:
             advice = f"Type hardware=cpu{other}."
             return f"There is no CUDA GPU that torch can use. {advice} {_HOW_TO_PLAN}"
         if hardware.precision == "bf16" and not cards[0].has_bf16:
-            return f"{cards[0].name} has no bf16. Type hardware=auto, or hardware=fp16."
+            return f"{cards[0].name} has no bf16. Type hardware.precision=auto, or hardware=fp16."
         has_enough = hardware.devices <= len(cards) or (rental and not rental.count)
         if not has_enough and "WORLD_SIZE" not in os.environ:
             return f"There are only {len(cards)} GPUs. Type hardware.devices={len(cards)}."

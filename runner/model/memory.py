@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -42,6 +42,7 @@ _FRAGMENTATION = 1.1
 _STEPS_EXAMINED = 50
 
 
+@lru_cache(maxsize=4096)
 def _blank_row(length: int) -> Example:
     """Returns a stand-in for a row, which takes no memory. Batching needs only its length."""
     tokens = np.broadcast_to(0, length)

@@ -146,7 +146,7 @@ def _sweep_on(
         list(distinct.values()),
         rental,
         parts_at,
-        at_a_time=workers,
+        at_a_time=workers if isinstance(settings, Auto | Tpe) else min(workers, len(trials)),
         fits=found.fits,
         can_fit=found.can_fit,
     )

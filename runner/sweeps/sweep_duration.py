@@ -1,7 +1,7 @@
 """Estimates how long a sweep takes on GPUs, by laying out its trials' jobs over its workers."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
@@ -115,14 +115,18 @@ def sweep_parts(
     `seeds` groups the trials that differ only in their seed. As in a real sweep, the longest job
     that is left goes to the first worker that is free.
     """
-    total: Counter[str] = Counter()
+    total: defaultdict[str, float] = defaultdict(float)
     ready = 0
     for jobs in _rounds(seeds, settings, sweeps_rate, workers):
-        loads: list[Counter[str]] = [Counter() for _ in range(min(workers, len(jobs)))]
+        loads = [0.0] * min(workers, len(jobs))
+        done: list[list[tuple[str, float]]] = [[] for _ in loads]
         for job in sorted(jobs, key=lambda job: job.seconds, reverse=True):
-            slot = min(range(len(loads)), key=lambda number: loads[number].total())
-            loads[slot].update(job.parts(is_worker_ready=slot < ready))
+            slot = loads.index(min(loads))
+            parts = job.parts(is_worker_ready=slot < ready)
+            loads[slot] += sum(parts.values())
+            done[slot] += parts.items()
             ready = max(ready, slot + 1)
-        total.update(max(loads, key=Counter.total))
-    total.update({_OF_WINNER: seeds[0][0].parts.get(_OF_WINNER, 0)})
+        for name, seconds in done[loads.index(max(loads))]:
+            total[name] += seconds
+    total[_OF_WINNER] = seeds[0][0].parts.get(_OF_WINNER, 0)
     return {name: seconds for name, seconds in total.items() if seconds}
