@@ -1,6 +1,6 @@
 """Recipe Runner: one YAML recipe in, a trained, evaluated, loadable model out.
 
-The five main functions are reached from here, as in `runner.run`. `runner.api` has them all.
+The main functions are reached from here, as in `runner.run`. `runner.api` has them all.
 """
 
 import os
@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from runner import api, errors
 from runner.system.openmp import spin_count
 
-__all__ = ["api", "errors", "evaluate", "generate", "load", "run", "sweep"]
+__all__ = ["api", "check", "errors", "evaluate", "generate", "load", "run", "sweep"]
 
 if TYPE_CHECKING:
-    from runner.api import evaluate, generate, load, run, sweep
+    from runner.api import check, evaluate, generate, load, run, sweep
 else:
 
     def __getattr__(name):

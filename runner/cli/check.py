@@ -68,9 +68,7 @@ def _training_lines(check: "api.Check") -> Iterator[Line]:
         checkpointing = "with" if check.gradient_checkpointing else "no"
         size = f"up to {check.tokens_per_pass:,} tokens; {checkpointing} gradient checkpointing"
         yield "Micro-batches", f"{size}; {check.attention} attention"
-    if check.attention or check.compiled:
-        reason = check.not_compiled_because
-        yield "Compiled", f"no, as {reason}" if reason else "yes"
+    yield "Compiled", "yes" if check.torch_compiled else f"no, as {check.not_compiled_because}"
 
 
 def _memory_lines(check: "api.Check") -> Iterator[Line]:

@@ -257,10 +257,10 @@ class Engine:
     def _halve_micro_batches(self, groups: list[Group]) -> None:
         longest = max((len(part) for group in groups for part in group.parts(1)), default=0)
         if self.tokens_per_pass <= longest:
-            raise RunFailed(
-                f"Out of memory on a row of {longest:,} tokens. Set "
-                "hardware.gradient_checkpointing=true, or a lower data.max_length."
-            )
+            advice = "a lower data.max_length"
+            if not self.hardware.gradient_checkpointing:
+                advice = f"hardware.gradient_checkpointing=true, or {advice}"
+            raise RunFailed(f"Out of memory on a row of {longest:,} tokens. Set {advice}.")
         self.model.zero_grad()
         runtime.release_memory()
         self.tokens_per_pass = max(1, min(self.tokens_per_pass, sum(map(len, groups))) // 2)

@@ -56,8 +56,8 @@ def as_config_error(key: str, repo_id: str | None = None) -> Iterator[None]:
             raise type(hub_error)(f"{key}: {hub_error}.") from error
         if is_out_of_memory(error):
             raise RunFailed(
-                "The model does not fit in this device's memory. Type hardware.quantization=nf4 "
-                "with an adapter, or take a smaller model; `check` estimates what a run needs."
+                "The model does not fit in this device's memory. Unless it is in 4 bits already, "
+                "type hardware.quantization=nf4 with an adapter. `check` says what would fit."
             ) from None
         if "trust_remote_code" in str(error):
             cause = "it comes with its own code. To run that, type model.trust_remote_code=true."

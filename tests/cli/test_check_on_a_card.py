@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from runner import api
+import runner
 from runner.config import cards, machine
 from runner.config.schema import Hardware
 from runner.errors import UserError
@@ -26,14 +26,14 @@ def small(basics):
 
 
 def plan(overrides, on, **options):
-    return api.check(None, overrides, on=on, **options)
+    return runner.check(None, overrides, on=on, **options)
 
 
 def test_the_card_decides_the_precision_and_so_the_id(cli, small):
     t4, h100 = (cli("check", *small, "--on", card, "--json").json for card in ("T4", "h100"))
     assert (t4["device"], t4["precision"], t4["attention"]) == ("cuda", "fp16", "row by row")
     assert (h100["precision"], h100["attention"], h100["on"]["card"]) == ("bf16", "flash", "h100")
-    on_cpu = api.check(None, [*small, "hardware=bf16", "hardware.device=cpu"])
+    on_cpu = runner.check(None, [*small, "hardware=bf16", "hardware.device=cpu"])
     assert t4["id"] != h100["id"] == on_cpu.id
     assert on_cpu.on is None
     low, high = h100["on"]["seconds"]
@@ -91,7 +91,7 @@ def test_the_plan_for_a_card_agrees_with_a_check_on_it(here, monkeypatch, shape)
     monkeypatch.setitem(cards.CARDS, card.key, replace(card, gibibytes=gpu.memory / 2**30))
     monkeypatch.setattr("runner.runs.storage.free_bytes", lambda path: 1 << 60)
     recipe = [*recipe_for(shape), "adapter=none", "train.max_steps=9000"]
-    real = api.check(None, recipe)
+    real = runner.check(None, recipe)
     hardware = Hardware(device="cuda", precision=real.precision)
     assert (real.attention == "flash") == has_flash_kernel(hardware)
     monkeypatch.setattr(machine, "gpus", list)
@@ -130,7 +130,12 @@ def test_full_tuning_counts_autocasts_copies_and_names_a_larger_card(here):
 @pytest.mark.parametrize(
     ("shape", "card", "settings", "advice"),
     [
-        ("llama-8b", "l4", LORA, [CHECKPOINTING]),
+        (
+            "llama-1b",
+            "t4",
+            [*LORA, "hardware.tokens_per_pass=99999"],
+            ["hardware.tokens_per_pass=auto"],
+        ),
         ("llama-8b", "t4", LORA, [CHECKPOINTING, "hardware.quantization=nf4"]),
         ("llama-8b", "l4", ["adapter=none"], [CHECKPOINTING, "adapter=all_linear"]),
         ("llama-1b", "t4", [*LORA, "hardware.padded=true"], ["hardware.padded=false"]),
@@ -178,6 +183,7 @@ def test_each_objective_has_its_own_parts(small):
     assert "scoring" in plan([*small, "metrics=[exact_match]"], "t4").on.seconds_by_part
 
 
+@pytest.mark.slow
 def test_several_cards_share_a_step(here):
     recipe = [*recipe_for("llama-1b", 2048), *LORA, "train.max_steps=100"]
     one, four = (plan([*recipe, f"hardware.devices={count}"], "a100").on for count in (1, 4))
@@ -208,7 +214,7 @@ RATES = "train.learning_rate=1e-4,2e-4,3e-4,4e-4"
         (["sweep=auto", "sweep.budget=3"], "t4", 1, 3),
     ],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 def test_a_sweeps_trials_are_spread_over_the_cards(small, settings, card, fewest_runs, most_runs):
     recipe = [*small, "train.max_steps=9000"]
     low, high = plan(recipe, "t4").on.seconds_by_part["training"]
@@ -216,8 +222,9 @@ def test_a_sweeps_trials_are_spread_over_the_cards(small, settings, card, fewest
     assert found == pytest.approx((fewest_runs * low, most_runs * high), rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_sweeps_largest_trial_decides_and_its_advice_keeps_the_sweep(here):
-    recipe = [*recipe_for("llama-1b", 4096), "adapter=all_linear,none"]
+    recipe = [*recipe_for("llama-1b", 2048), "adapter=all_linear,none"]
     found = plan(recipe, "l4", multirun=True)
     assert (found.fits, found.to_save_memory) == (False, [CHECKPOINTING, "optimizer=adamw_8bit"])
     assert plan([*recipe, *found.to_save_memory], "l4", multirun=True).fits

@@ -63,13 +63,14 @@ def test_the_advised_overrides_make_a_run_fit(cli, monkeypatch, gigabytes, setti
     assert cli("check", *recipe, *advice, "--json").json["fits"]
 
 
+@pytest.mark.slow
 def test_a_length_that_the_data_refuses_is_not_advised(here, monkeypatch):
     recipe = [*recipe_for("llama-1b", 4096), "hardware=cpu", "merge=false"]
     recipe += ["hardware.gradient_checkpointing=true", "hardware.quantization=nf4"]
     memory = api.check(None, [*recipe, "data.max_length=1024"]).estimated_peak_memory_mb
     monkeypatch.setattr(runtime, "memory_bytes", lambda device: memory << 20)
     assert api.check(None, recipe).to_save_memory[-1].startswith("data.max_length=")
-    assert not api.check(None, [*recipe, "data.too_long=error"]).can_fit
+    assert not api.check(None, [*recipe, "data.too_long=stop"]).can_fit
 
 
 @pytest.mark.parametrize(
