@@ -169,6 +169,14 @@ def memory_bytes(device: str) -> int:
     return min([psutil.virtual_memory().total, *limits])
 
 
+def free_host_bytes() -> int:
+    """Returns the RAM that this process can still take, within any limit of its container."""
+    import psutil
+
+    below_limit = memory_bytes("cpu") - psutil.Process().memory_info().rss
+    return max(0, min(psutil.virtual_memory().available, below_limit))
+
+
 def _why_unsupported(hardware: Hardware, device: str) -> str | None:
     """Returns why this machine cannot run these settings on this device, or None if it can."""
     rental = planned_rental()

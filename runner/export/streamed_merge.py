@@ -14,6 +14,7 @@ from safetensors import safe_open
 from transformers import PreTrainedTokenizerFast
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from runner.config.machine import free_host_bytes
 from runner.config.schema import Recipe
 from runner.errors import RunFailed
 from runner.export import companion_files, trained, verification
@@ -79,7 +80,12 @@ class _Merger:
         self.embedding_name = f"{embeddings.name_of(model, embedding)}.weight"
         self.head_name = f"{embeddings.name_of(model, head)}.weight"
         settings = read_json(run.adapter_dir / "adapter_config.json")
-        if recipe.adds_tokens or settings.get("trainable_token_indices"):
+        # If PEFT does not know a tied embedding's name, such as GPT-2's `wte`, it writes the
+        # trained head into the base's own weight.
+        writes_to_tables = settings.get("trainable_token_indices") or settings.get(
+            "ensure_weight_tying"
+        )
+        if recipe.adds_tokens or writes_to_tables:
             for table in (embedding, head, *embeddings.extra_embeddings(model).values()):
                 lazy.load(table)
         embeddings.grow(model, len(tokenizer))
@@ -218,16 +224,34 @@ def _read_back(
         return probe(lazy.model, tokenizer, recipe.hardware.precision)
 
 
+def _require_room_to_dequantize(recipe: Recipe, dtype: torch.dtype) -> None:
+    """Raises if the whole base would not fit in RAM, where the system would kill the process."""
+    skeleton = base.bare_model(recipe.model, base.load_config(recipe.model, None))
+    # The quantized weights, of at most one byte each, are freed only when all are dequantized.
+    needed = skeleton.num_parameters() * (dtype.itemsize + 1)
+    free = free_host_bytes()
+    if needed > free:
+        raise RunFailed(
+            f"The base is stored quantized, so merging holds all of it in RAM. That needs about "
+            f"{needed / 2**30:,.1f} GB, and {free / 2**30:,.1f} GB are free. Use the adapter as it "
+            "is, or merge on a machine with more RAM."
+        )
+
+
 def _merge_quantized(
     run: Run, tokenizer: PreTrainedTokenizerFast, dtype: torch.dtype, folder: Path
 ) -> tuple[Any, Any]:
     """Merges into a base that is stored quantized, and returns the logits before and after.
 
-    The whole model is held in memory, as transformers cannot read such a checkpoint in parts.
+    The whole model is held in the host's memory, as transformers cannot read such a checkpoint in
+    parts. Transformers would choose the GPU, which may have room only for the quantized weights.
     """
     recipe = run.recipe
     precision = recipe.hardware.precision
-    model = base.load_weights(recipe.model, dtype, loader.trained_without_tower(run))
+    runtime.release_memory()
+    _require_room_to_dequantize(recipe, dtype)
+    text_only = loader.trained_without_tower(run)
+    model = base.load_weights(recipe.model, dtype, text_only, device_map={"": "cpu"})
     if getattr(model, "is_quantized", False):  # Rounding to 4 bits again would lose the update.
         model = model.dequantize(dtype)
     model = loader.attach_adapter(model, run.adapter_dir, len(tokenizer))
