@@ -133,6 +133,19 @@ class ProcessGroup:
             results |= outcome_of_rank
         return results
 
+    def copy_from_leader(self, tensors: list[Any]) -> None:
+        """Overwrites every rank's tensors with those of rank 0, so that all start out equal."""
+        if self.size == 1:
+            return
+        import torch
+
+        for tensor in tensors:
+            received = tensor.data.contiguous()
+            # Every backend can send bytes, whatever the tensor's type.
+            torch.distributed.broadcast(received.view(-1).view(torch.uint8), src=0)
+            if not tensor.is_contiguous():
+                tensor.data.copy_(received)
+
     def sum_gradients(self, parameters: list[Any]) -> None:
         """Sums the gradients over all ranks.
 

@@ -61,6 +61,8 @@ def training_arguments(plan: RunPlan, resumed: bool) -> TrainingArguments:
         "gradient_checkpointing": hardware.gradient_checkpointing and hardware.backend != "unsloth",
         "gradient_checkpointing_kwargs": {"use_reentrant": False},
         "logging_strategy": "steps",
+        # A loss that is not finite ends the run, so this filter would only wait for the GPU.
+        "logging_nan_inf_filter": False,
         "logging_steps": train.log_every,
         "eval_strategy": "steps" if len(plan.data.eval) else "no",
         "eval_steps": evaluation_schedule(plan).every,

@@ -92,6 +92,7 @@ def _train(plan: RunPlan, model: CausalLM, resume: ResumePoint, recorder: Record
     runtime.reuse_freed_memory()
     build = _sft_trainer if plan.recipe.trainer.kind == "sft" else RecipeTrainer
     with engine.group.training():
+        engine.group.copy_from_leader([*model.parameters(), *model.buffers()])
         args = training_arguments(plan, resumed=bool(resume.checkpoint))
         datasets = {"train_dataset": plan.data.train, "eval_dataset": plan.data.eval}
         return build(plan, engine, resume, recorder, args=args, **datasets).run()

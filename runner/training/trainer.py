@@ -96,6 +96,9 @@ class RecipeTrainer(Trainer):
             **trainer_arguments,
         )
         self.remove_callback(PrinterCallback)
+        # The engine sums the gradients, so DDP's buckets would be an unused copy of them. This mode
+        # leaves DDP out, and Trainer does not prepare a model a second time.
+        self.accelerator.prepare_model(self.model, evaluation_mode=True)
 
     def run(self) -> bool:
         """Trains, and returns True if training is complete, or False if a sweep paused the run."""
@@ -151,7 +154,7 @@ class RecipeTrainer(Trainer):
         # In fp16 the scaler skips such a step and lowers its scale, until the scale reaches 1.
         if not math.isfinite(result.gradient_norm) and scale <= 1:
             raise Diverged("gradient", result.gradient_norm, step + 1)
-        return torch.tensor(result.loss, device=self.args.device)
+        return torch.full((), result.loss, device=self.args.device)
 
     def evaluate(self, *unused: Any, **more: Any) -> dict[str, float]:
         step = self.progress.steps
@@ -411,7 +414,7 @@ class RecipeTrainer(Trainer):
     def _write_checkpoint(self) -> None:
         """Collects the run's state on every rank, and has rank 0 write it."""
         weights = self._engine.whole_weights()
-        if not all(weight.isfinite().all() for weight in weights.values()):
+        if not torch.stack([weight.isfinite().all() for weight in weights.values()]).all():
             raise Diverged("weight", math.nan, self.progress.steps)
         states = {name: part.state_dict() for name, part in self._stateful_parts().items()}
         best = self._evaluator.best_weights

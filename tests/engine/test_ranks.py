@@ -6,19 +6,24 @@ import socket
 import subprocess
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 import runner
 from runner import experiment
 from runner.config.compose import compose
+from runner.engine import rank_launcher
 from runner.errors import Interrupted, RunFailed
 from runner.runs.folder import list_runs
 from runner.runs.request import Request
+from runner.training import launch
 
 from support import tiny
+from support.gradients import CPU
 from support.ranks import STEADY, TWO, assert_matches
 from support.waiting import wait_for
 
@@ -49,10 +54,31 @@ def test_two_processes_match_one(train, trainer, adapter):
     assert_matches(two, train(*settings, *noted))
 
 
+def train_from_unequal_weights(overrides):
+    """Runs on each rank, where it shifts all weights by the rank's number and forbids DDP."""
+    real = launch._load
+
+    def load(plan):
+        plan, model = real(plan)
+        for weight in model.parameters():
+            weight.data = weight.data + int(os.environ["RANK"])
+        return plan, model
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "_load", load)
+        patch.setattr(torch.nn.parallel.DistributedDataParallel, "__init__", None)
+        runner.run(None, overrides)
+
+
+def test_ranks_start_from_the_weights_of_rank_0_without_ddp(train, basics):
+    settings = [*STEADY, "train.max_steps=2", "merge=false"]
+    job = partial(train_from_unequal_weights, [*basics, *settings, *TWO])
+    rank_launcher.run_on_each_device(job, CPU.model_copy(update={"devices": 2}))
+    assert_matches(*list_runs(Path("two")), train(*settings))
+
+
 @pytest.mark.gpu
 def test_two_gpus_match_one(train):
-    import torch
-
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     settings = [*STEADY, "hardware.device=cuda", "hardware.precision=fp32"]
