@@ -64,6 +64,13 @@ def _run_each(run: Callable[[int, list[Group]], T], micro_batches: list[list[Gro
     return [run(index, batch) for index, batch in enumerate(micro_batches)]
 
 
+def _total(values: list[Tensor | float]) -> float:
+    """Adds up the micro-batches' values on the host, and waits for the device only once."""
+    tensors = [value.detach().float() for value in values if isinstance(value, Tensor)]
+    numbers = [value for value in values if not isinstance(value, Tensor)]
+    return sum(numbers + (torch.stack(tensors).tolist() if tensors else []))
+
+
 class Engine:
     """Runs the model for all training and scoring: gradients, log-probabilities and generation.
 
@@ -122,7 +129,7 @@ class Engine:
         results = self._run_micro_batches(active, train_on, training=True)
         token_names = _TOKEN_FIGURES if self._measures_tokens else ()
         names = ("loss", *objective.figures, *token_names)
-        local_sums = [sum(float(result[name]) for result in results) for name in names]
+        local_sums = [_total([result[name] for result in results]) for name in names]
         sums = dict(zip(names, self.group.sum(*local_sums), strict=True))
         token_figures = {name: sums.pop(name) / weight for name in token_names}
         return StepResult(sums, weight, self._reduce_gradients(bool(active)), token_figures)

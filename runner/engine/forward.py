@@ -12,6 +12,7 @@ from runner.config.schema import Hardware
 from runner.data import batches
 from runner.data.store import IGNORED, Example
 from runner.model import packing, runtime, traits
+from runner.model.padding_masks import known_padding
 from runner.model.traits import CausalLM
 
 # Sharing a smaller part of the tokens saves less than it costs to copy them out for attention.
@@ -69,15 +70,21 @@ class ForwardPass:
     def _padded_output(
         self, rows: Sequence[Example], with_loss: bool, with_logits: bool = True
     ) -> tuple[Any, Any]:
-        inputs: dict[str, Any] = self._tensors(batches.pad(rows))
-        labels = inputs["labels"]
+        arrays = batches.pad(rows)
+        inputs: dict[str, Any] = self._tensors(arrays)
         if not with_loss:
             del inputs["labels"]
             if traits.has_expert_loss(self._model):
                 inputs["output_router_logits"] = False
-        with self._noise_and_autocast(np.array([[len(row)] for row in rows])):
+        with ExitStack() as stack:
+            stack.enter_context(self._noise_and_autocast(np.array([[len(row)] for row in rows])))
+            if self._hardware.device != "cpu":
+                stack.enter_context(known_padding(precedes_tokens=False))
             output = self._model(**inputs, use_cache=False)
-        logits = output.logits[:, :-1][labels[:, 1:] != IGNORED] if with_logits else None
+        logits = None
+        if with_logits:  # Indexing with a mask on the device would wait for it.
+            trained = np.nonzero(arrays["labels"][:, 1:] != IGNORED)
+            logits = output.logits[tuple(self._tensor(index.copy()) for index in trained)]
         return logits, output.loss if with_loss else None
 
     def _needed_lengths(self, rows: Sequence[Example]) -> list[int]:
@@ -152,7 +159,7 @@ class ForwardPass:
             yield
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+        return runtime.to_device(array, self._device)
 
     def _tensors(self, arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
         return {name: self._tensor(array) for name, array in arrays.items()}

@@ -14,6 +14,7 @@ from torch.nn.functional import logsigmoid
 
 from runner.config.schema import Recipe
 from runner.data.store import Group
+from runner.model.runtime import to_device
 
 
 class Objective(ABC):
@@ -164,12 +165,17 @@ class Grpo(Objective):
         values = torch.cat(log_probs)
         advantages = np.repeat([row.advantage for row in rows], list(map(len, log_probs)))
         ratios = (values - values.detach()).exp()
-        loss = -(values.new_tensor(advantages) * ratios).sum()
+        loss = -(_beside(values, advantages) * ratios).sum()
         if not self.beta:
             return {"loss": loss}
-        gaps = values.new_tensor(np.hstack([np.asarray(row.reference) for row in rows])) - values
+        gaps = _beside(values, np.hstack([np.asarray(row.reference) for row in rows])) - values
         divergence = ((gaps.exp() - gaps - 1) * ratios).sum()
         return {"loss": loss + self.beta * divergence, "kl": divergence}
+
+
+def _beside(values: Tensor, array: np.ndarray) -> Tensor:
+    """Returns the array as a tensor on the device of the float32 `values`."""
+    return to_device(array.astype(np.float32), values.device)
 
 
 def advantages_of(rewards: np.ndarray) -> np.ndarray:

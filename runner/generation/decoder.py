@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from transformers import GenerationConfig
 
@@ -17,9 +18,10 @@ from runner.errors import RunFailed
 from runner.generation.sampling import SequenceState
 from runner.model import packing, runtime, traits
 from runner.model.base import context_length
-from runner.model.key_value_cache import KeyValueCache
+from runner.model.key_value_cache import KeyValueCache, cached_values_per_token
 from runner.model.loader import blank_generation_config
 from runner.model.padding import TOLERANCE, padding_reason
+from runner.model.padding_masks import known_padding
 from runner.model.traits import CausalLM
 
 SampleTokens = Callable[[list[SequenceState], Tensor], None]
@@ -109,13 +111,8 @@ class Decoder:
 
     def _cache_tokens(self) -> float:
         """Estimates how many tokens' keys and values fit in the memory that a batch may use."""
-        config = self._model.config.get_text_config()
-        heads = getattr(config, "num_attention_heads", None) or 1
-        shared = (getattr(config, "num_key_value_heads", None) or heads) / heads
-        width = runtime.DTYPES[self._hardware.precision].itemsize * shared
-        size = (
-            2 * width * getattr(config, "hidden_size", 1) * getattr(config, "num_hidden_layers", 1)
-        )
+        bytes_per_value = runtime.DTYPES[self._hardware.precision].itemsize
+        size = bytes_per_value * cached_values_per_token(self._model.config)
         if self._hardware.device != "cuda":
             return _CACHE_BYTES_ON_HOST / size
         free = runtime.device_memory(self._hardware) - torch.cuda.memory_allocated()
@@ -166,7 +163,10 @@ class Decoder:
         """Returns up to `most` uncached tokens of each row, packed, and how many each row gave."""
         starts = cache.lengths.tolist()
         new = [row[start : start + most] for row, start in zip(rows, starts, strict=True)]
-        return torch.tensor([*chain(*new)], device=self._model.device), list(map(len, new))
+        return self._tensor([*chain(*new)]), list(map(len, new))
+
+    def _tensor(self, integers: ArrayLike) -> Tensor:
+        return runtime.to_device(np.asarray(integers, np.int64), self._model.device)
 
     def _decode_padded(self, batch: list[SequenceState], sample: SampleTokens) -> None:
         """Generates with transformers' `generate` on left-padded rows, but with our sampling."""
@@ -188,21 +188,21 @@ class Decoder:
                 if not sequence.done and len(sequence.tokens) == places[row]
             ]
             if due:
-                sample([batch[row] for row in due], logits[due].float())
+                sample([batch[row] for row in due], logits[self._tensor(due)].float())
             tokens = [
                 [0 if sequence.done else sequence.tokens[place]]
                 for sequence, place in zip(batch, places, strict=True)
             ]
-            return torch.zeros_like(logits).scatter_(1, torch.tensor(tokens, device=device), 1)
+            return torch.zeros_like(logits).scatter_(1, self._tensor(tokens), 1)
 
         def are_done(*unused: Any, **more: Any) -> Tensor:
             return torch.full([len(batch)], all(sequence.done for sequence in batch), device=device)
 
         config = GenerationConfig(max_new_tokens=_reach(batch) - int(width), use_cache=True)
-        with blank_generation_config(self._model):
+        with blank_generation_config(self._model), known_padding(precedes_tokens=not mask.all()):
             self._model.generate(
-                input_ids=torch.tensor(ids, device=device),
-                attention_mask=torch.tensor(mask, device=device).long(),
+                input_ids=self._tensor(ids),
+                attention_mask=self._tensor(mask),
                 generation_config=config,
                 logits_processor=[steer],
                 stopping_criteria=[are_done],

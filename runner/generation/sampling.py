@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
+from runner.model.runtime import to_device
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -83,36 +85,71 @@ def sample_next_tokens(
 ) -> None:
     """Picks the next token of each sequence from its row of `logits`, and appends it.
 
-    `logits` may be modified in place. `stops` holds the ids of the stop tokens.
+    `logits` may be modified in place. `stops` holds the ids of the stop tokens. Each stage works on
+    the whole batch, and the device is read only once, at the end.
     """
-    shares = list(map(_shares_of_choices, sequences, logits))
-    for sequence, row, allowed in zip(sequences, logits, map(list, shares), strict=True):
-        if sampling.repetition_penalty != 1:
-            penalize = RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)
-            seen = torch.tensor([sequence.tokens], device=row.device)
-            row[:] = penalize(seen, row[None])[0]
-        if allowed:
-            allowed_logits = row[allowed].nan_to_num(0)
-            row.fill_(-torch.inf)
-            row[allowed] = allowed_logits
+    choices = None
+    if any(sequence.choices for sequence in sequences):
+        choices = _NextTokensOfChoices(sequences, logits)
+    if sampling.repetition_penalty != 1:
+        seen = _as_matrix([sequence.tokens for sequence in sequences], logits.device)
+        logits = RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(seen, logits)
+    if choices:
+        choices.restrict(logits)
     if mask:
         mask(sequences, logits)
     if sampling.temperature:
         tokens = _sample(sequences, logits / sampling.temperature, sampling)
     else:
         tokens = logits.argmax(-1)
-    for sequence, token, share_of in zip(sequences, tokens.tolist(), shares, strict=True):
-        sequence.confidence *= share_of.get(token, 1)
+    picked = choices.with_shares(tokens) if choices else [(token, 1.0) for token in tokens.tolist()]
+    for sequence, (token, share) in zip(sequences, picked, strict=True):
+        sequence.confidence *= share
         sequence.add([token], stops)
 
 
-def _shares_of_choices(sequence: SequenceState, logits: Tensor) -> dict[int, float]:
-    """Returns the model's probability of each token that continues a choice, among those tokens."""
-    if not sequence.choices:
-        return {}
-    allowed = list({choice[len(sequence.written)] for choice in sequence.choices})
-    shares = logits[allowed].float().nan_to_num(0).softmax(-1)
-    return dict(zip(allowed, shares.tolist(), strict=True))
+def _as_matrix(rows: list[list[int]], device: torch.device) -> Tensor:
+    """Returns lists of token ids as one tensor. A shorter list is filled up with its first id."""
+    matrix = np.empty((len(rows), max(map(len, rows))), np.int64)
+    for filled, row in zip(matrix, rows, strict=True):
+        filled[: len(row)] = row
+        filled[len(row) :] = row[0]
+    return to_device(matrix, device)
+
+
+class _NextTokensOfChoices:
+    """The tokens that continue a choice, for those sequences of a batch that have choices."""
+
+    def __init__(self, sequences: list[SequenceState], logits: Tensor) -> None:
+        allowed = {
+            row: list({choice[len(sequence.written)] for choice in sequence.choices})
+            for row, sequence in enumerate(sequences)
+            if sequence.choices
+        }
+        device = logits.device
+        self._rows = to_device(np.array(list(allowed)), device)
+        self._tokens = _as_matrix(list(allowed.values()), device)
+        counts = np.array([[len(tokens)] for tokens in allowed.values()])
+        is_filler = to_device(np.arange(counts.max()) >= counts, device)
+        self._shares = self._of(logits).float().masked_fill(is_filler, -torch.inf).softmax(-1)
+        """The model's probability of each allowed token among them, before any penalty."""
+
+    def _of(self, logits: Tensor) -> Tensor:
+        return logits[self._rows[:, None], self._tokens].nan_to_num(0)
+
+    def restrict(self, logits: Tensor) -> None:
+        """Sets the logits of all other tokens to minus infinity, in place."""
+        kept = self._of(logits)
+        logits.index_fill_(0, self._rows, -torch.inf)
+        logits[self._rows[:, None], self._tokens] = kept
+
+    def with_shares(self, tokens: Tensor) -> list[tuple[int, float]]:
+        """Returns each sequence's picked token with its probability, or with 1 without choices."""
+        shares = self._shares.new_ones(len(tokens))
+        shares[self._rows] = (self._shares * (self._tokens == tokens[self._rows, None])).sum(-1)
+        # One transfer brings both, as float32 holds every token id below 16 million exactly.
+        pairs = torch.stack([tokens.float(), shares], 1).tolist()
+        return [(int(token), share) for token, share in pairs]
 
 
 def _sample(sequences: list[SequenceState], logits: Tensor, sampling: Sampling) -> Tensor:
@@ -122,7 +159,8 @@ def _sample(sequences: list[SequenceState], logits: Tensor, sampling: Sampling) 
     if sampling.top_p < 1:
         logits = TopPLogitsWarper(sampling.top_p)(None, logits)
     cumulative = logits.softmax(-1).cumsum(-1)
-    quantiles = cumulative.new_tensor([[1 - sequence.random.random()] for sequence in sequences])
+    levels = np.array([[1 - sequence.random.random()] for sequence in sequences], np.float32)
+    quantiles = to_device(levels, logits.device)
     # Take the first token whose cumulative probability reaches the quantile and that is not masked.
     reached = cumulative >= quantiles * cumulative[:, -1:] * (1 - 1e-6)
     return (reached & (logits > -torch.inf)).byte().argmax(-1)

@@ -17,6 +17,7 @@ from runner.errors import UserError
 from runner.generation.sampling import SequenceState
 from runner.generation.token_bytes import token_bytes
 from runner.generation.turn_grammars import turn_grammars
+from runner.model.runtime import to_device
 
 
 class _Vocabulary:
@@ -134,5 +135,5 @@ def _unpacked(packed: np.ndarray, device: torch.device) -> Tensor:
     """Returns a boolean on the device for each bit. A GPU is sent the bits, to unpack them."""
     if device.type == "cpu":
         return torch.from_numpy(np.unpackbits(packed, axis=1, bitorder="little").view(bool))
-    bit_values = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8, device=device)
-    return (torch.from_numpy(packed).to(device)[:, :, None] & bit_values).flatten(1).bool()
+    bit_values = to_device(1 << np.arange(8, dtype=np.uint8), device)
+    return (to_device(packed, device)[:, :, None] & bit_values).flatten(1).bool()

@@ -11,7 +11,7 @@ from runner.config.schema import Recipe
 from runner.errors import UserError
 from runner.model.base import as_config_error
 from runner.model.cpu.fast_paths import fast_paths
-from runner.model.embeddings import is_tied, name_of
+from runner.model.embeddings import cast_inputs_of_norms, is_tied, name_of
 from runner.model.targets import find_targets, fully_trained_modules
 from runner.model.traits import CausalLM, embedding_and_head, language_modules
 
@@ -77,6 +77,7 @@ def _train_only_rows(parameter: torch.nn.Parameter, rows: list[int]) -> None:
     """Makes each backward pass zero the parameter's gradient in every row that is not in `rows`."""
     frozen = torch.ones(len(parameter), dtype=torch.bool, device="cpu")
     frozen[rows] = False
+    frozen = frozen.to(parameter.device)
 
     def clear_frozen(owner: torch.nn.Parameter) -> None:
         owner.grad[frozen] = 0
@@ -115,6 +116,8 @@ def add_adapter(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> Causal
             parameter.data = parameter.data.float()
             if parameter in masked and ".modules_to_save." in name:
                 _train_only_rows(parameter, token_ids)
+    if recipe.hardware.device != "cuda" and recipe.hardware.precision != "fp32":
+        cast_inputs_of_norms(model)
     return model
 
 

@@ -19,6 +19,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from runner.config.schema import Hardware
 from runner.model.key_value_cache import KeyValueCache
+from runner.model.length_buckets import bucket_rows
+from runner.model.runtime import to_device
 
 NAME = "packed_rows"
 _UNSUPPORTED = {"s_aux": "has sinks", "position_bias": "has a bias"}
@@ -52,6 +54,22 @@ class Layout:
     """A kernel for this layout that is tried before the general ones."""
     windows_seen: set[int | None] = field(default_factory=set)
     """The sliding windows that the layers asked for. It is empty if no layer used the layout."""
+    _bucketed: "Layout | None" = None
+
+    def in_buckets(self, device: torch.device) -> "Layout":
+        """Returns a layout that spreads the same tokens into rows of a few padded lengths."""
+        if len(set(self.lengths)) == 1:
+            return self
+        if self._bucketed is None:
+            buckets = bucket_rows(self.lengths)
+            sources, places = to_device(buckets.sources, device), to_device(buckets.places, device)
+            self._bucketed = Layout(
+                buckets.lengths,
+                on_cpu=self.on_cpu,
+                spread=sources if self.spread is None else self.spread[sources],
+                gather=places if self.gather is None else places[self.gather],
+            )
+        return self._bucketed
 
 
 def _causal_mask(length: int, window: int | None, device: torch.device) -> Tensor:
@@ -115,6 +133,8 @@ def has_flash_kernel(hardware: Hardware) -> bool:
 def _flash_kernel_supports(q: Tensor, v: Tensor, dropout: float) -> bool:
     head_size = q.shape[-1]
     fits = head_size == v.shape[-1] <= 256 and head_size % 8 == 0
+    # Torch refuses the backward pass of these sizes on sm86, sm89 and sm120, such as an RTX 4090.
+    fits = fits and not 192 < head_size <= 224
     return bool(fits and v.dtype != torch.float32 and not dropout)
 
 
@@ -203,9 +223,13 @@ def packed_attention(
         output = row_layout.fast_kernel(q, k, v, sliding_window, scaling)
         if output is not None:
             return output[None], None
+    has_flash = row_layout.edges is not None
+    uses_flash = has_flash and not softcap and _flash_kernel_supports(q, v, dropout)
+    if not (uses_flash or row_layout.on_cpu):
+        row_layout = row_layout.in_buckets(q.device)
     if row_layout.spread is not None:
         q, k, v = (heads.index_select(0, row_layout.spread) for heads in (q, k, v))
-    if row_layout.edges is not None and not softcap and _flash_kernel_supports(q, v, dropout):
+    if uses_flash:
         output = _varlen(q, k, v, row_layout, sliding_window, scaling)
     else:
         if not row_layout.on_cpu:

@@ -48,6 +48,22 @@ def grow(model: PreTrainedModel, size: int) -> None:
         table.weight.data[old_sizes[name] :] = 0
 
 
+def cast_inputs_of_norms(model: torch.nn.Module) -> None:
+    """Makes each 16-bit `LayerNorm` cast its input to its own type.
+
+    An embedding that is trained whole is kept in float32, and so are the states that it starts.
+    CUDA's autocast lets a 16-bit `LayerNorm` take those, but the CPU's does not.
+    """
+    for layer in model.modules():
+        is_norm = isinstance(layer, torch.nn.LayerNorm) and layer.weight is not None
+        if is_norm and layer.weight.dtype != torch.float32:
+            layer.register_forward_pre_hook(_cast_to_own_type)
+
+
+def _cast_to_own_type(norm: torch.nn.LayerNorm, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    return inputs[0].to(norm.weight.dtype)
+
+
 def _token_tables(model: PreTrainedModel) -> list[torch.Tensor]:
     """Returns the tensors with one row per token: the input embedding, an untied head and its bias.
 

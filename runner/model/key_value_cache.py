@@ -11,9 +11,37 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import PreTrainedConfig
+
+from runner.model.runtime import to_device
 
 # A full cache grows by at least this many further positions, so that it is seldom reallocated.
 _SPARE_TOKENS = 32
+
+
+def cached_values_per_token(config: PreTrainedConfig) -> int:
+    """Returns how many numbers a model's KV cache holds for one token, at most.
+
+    Every layer is counted, even one that is recurrent or that reads another layer's cache.
+    """
+    text_config = config.get_text_config()
+    if getattr(text_config, "is_heterogeneous", False):  # Gemma 4's layers differ in their heads.
+        return sum(map(_cached_values_in_layer, text_config.per_layer_config))
+    return _cached_values_in_layer(text_config) * getattr(text_config, "num_hidden_layers", 1)
+
+
+def _cached_values_in_layer(config: PreTrainedConfig) -> int:
+    heads = getattr(config, "num_attention_heads", None) or 1
+    if getattr(config, "kv_lora_rank", None):  # Latent attention expands to every query head.
+        return heads * (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
+    key_size = getattr(config, "head_dim", None) or getattr(config, "hidden_size", heads) // heads
+    value_size = getattr(config, "v_head_dim", None) or key_size
+    # Falcon's newer architecture ignores `multi_query`, and caches its keys for every query head.
+    if getattr(config, "multi_query", False) and not getattr(
+        config, "new_decoder_architecture", False
+    ):
+        return key_size + value_size
+    return (getattr(config, "num_key_value_heads", None) or heads) * (key_size + value_size)
 
 
 class KeyValueCache:
@@ -43,7 +71,7 @@ class KeyValueCache:
         self._masks: dict[tuple[int | None, int], Tensor] = {}
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+        return to_device(array, self._device)
 
     def select(self, rows: Sequence[int]) -> None:
         """Reorders the cache to hold just the given rows. A row that is listed twice is copied."""

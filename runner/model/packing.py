@@ -14,6 +14,7 @@ from runner.model import attention, unsloth_backend
 from runner.model.attention import Layout
 from runner.model.cpu.fast_paths import fast_paths
 from runner.model.key_value_cache import KeyValueCache
+from runner.model.runtime import to_device
 from runner.model.traits import (
     CausalLM,
     is_multimodal,
@@ -56,7 +57,7 @@ def layout_of(
     """Returns the layout of packed rows, with what this hardware's attention kernels need."""
     layout = Layout(lengths, on_cpu=hardware.device == "cpu", spread=spread, gather=gather)
     if attention.has_flash_kernel(hardware):
-        layout.edges = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)).to(device)
+        layout.edges = to_device(np.cumsum([0, *lengths], dtype=np.int32), device)
     if packed_kernel := fast_paths(hardware).packed_kernel:
         layout.fast_kernel = packed_kernel(lengths, spread)
     return layout
@@ -72,7 +73,7 @@ def _forward(
     ids: Tensor,
     positions: Tensor,
     layout: Layout | KeyValueCache,
-    head_tokens: slice | list[int],
+    head_tokens: slice | Tensor,
     **inputs: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Returns the last hidden states of all tokens, and the head's output for `head_tokens` alone.
@@ -150,6 +151,6 @@ def next_token_logits(
 
     Returns the float32 logits of the new tokens whose indices are in `wanted`.
     """
-    _, head_output = _forward(model, ids, positions, cache, wanted)
+    _, head_output = _forward(model, ids, positions, cache, to_device(np.array(wanted), ids.device))
     # The model would scale and cap its logits in 16 bits, while training does that in float32.
     return scale_and_cap_logits(model.config, head_output.float())

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers.utils import logging as transformers_logging
 
@@ -27,10 +28,26 @@ _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def device_of(hardware: Hardware) -> torch.device:
-    """Returns this process's torch device. On CUDA, that is the GPU of its local rank."""
+    """Returns this process's torch device. On CUDA, that is the GPU of its local rank.
+
+    Slurm's `gpus_per_task` shows each rank only its own GPU, which then has the index 0.
+    """
     if hardware.device == "cuda":
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        visible = max(1, torch.cuda.device_count())
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % visible)
     return torch.device(hardware.device)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Returns the array as a tensor on the device, without waiting for a CUDA GPU.
+
+    A plain copy would wait until the GPU has finished all its queued work. One from pinned memory
+    joins the queue, and torch keeps that memory until the copy is done.
+    """
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def device_name(hardware: Hardware) -> str:
@@ -64,6 +81,9 @@ def configured(hardware: Hardware) -> Iterator[None]:
     on_cuda = hardware.device == "cuda"
     if on_cuda:
         torch.cuda.set_device(device_of(hardware))
+        # Torch prefers cuDNN's attention on an H100. It builds a plan for each new shape, and every
+        # decoded token and nearly every micro-batch has one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     # The matmul precision affects some CPUs too, where this process may go on to merge an adapter.
     torch.set_float32_matmul_precision(hardware.matmul_precision if on_cuda else "highest")
     transformers_logging.disable_progress_bar()

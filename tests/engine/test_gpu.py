@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AutoModelForCausalLM
 
 import runner
 from runner import experiment
@@ -15,7 +17,8 @@ from runner.config.compose import compose
 from runner.config.machine import gpus
 from runner.config.schema import Hardware
 from runner.engine.engine import Engine
-from runner.model import attention, runtime
+from runner.export import streamed_merge
+from runner.model import attention, base, packing, runtime
 from runner.runs.folder import list_runs
 from runner.runs.request import Request
 
@@ -148,8 +151,6 @@ def test_an_overflowing_model_is_not_blamed_on_the_rate(cli, basics):
 def test_a_run_is_loaded_straight_to_the_card_as_it_was_trained(
     train, cli, monkeypatch, quantization
 ):
-    from transformers import AutoModelForCausalLM
-
     loads, real = [], AutoModelForCausalLM.from_pretrained
 
     def from_pretrained(source, **options):
@@ -227,3 +228,51 @@ def test_recomputed_layers_give_the_losses_of_a_cpu(train, models, kind, adapter
     settings += ["hardware.precision=fp32", "merge=false", "data.holdout=0"]
     found = train(*settings, CUDA, "hardware.gradient_checkpointing=true", "output_dir=card")
     assert tiny.losses(found) == pytest.approx(tiny.losses(train(*settings)), abs=1e-3)
+
+
+def test_rows_of_many_lengths_share_a_call_of_attention_without_flash(monkeypatch):
+    calls, real = [], attention._sdpa
+    monkeypatch.setattr(attention, "_sdpa", lambda *a, **k: calls.append(1) or real(*a, **k))
+    model = tiny.new_model("llama").cuda()
+    engine = Engine(model, Hardware(device="cuda", precision="fp32"), 4096)
+    engine.gradients(alone(some_rows()), 0, torch.Tensor.backward)
+    assert len(calls) == model.config.num_hidden_layers
+
+
+@pytest.mark.parametrize(
+    ("head_size", "is_flash"), [(192, True), (200, False), (224, False), (256, True)]
+)
+def test_flash_attention_gets_no_head_size_whose_backward_some_cards_refuse(
+    head_size, is_flash, monkeypatch
+):
+    calls, real = [], attention.varlen_attn
+    monkeypatch.setattr(attention, "varlen_attn", lambda *a, **k: calls.append(1) or real(*a, **k))
+    heads = torch.randn(1, 2, 8, head_size).half().cuda()
+    layout = packing.layout_of([3, 5], Hardware(device="cuda", precision="fp16"), heads.device)
+    found, _ = attention.packed_attention(None, heads, heads, heads, None, row_layout=layout)
+    rows = heads.float().split([3, 5], dim=2)
+    expected = [scaled_dot_product_attention(row, row, row, is_causal=True) for row in rows]
+    assert (found - torch.cat(expected, 2).transpose(1, 2)).abs().max() < 0.01
+    assert bool(calls) == (is_flash and gpus()[0].has_bf16)
+
+
+def test_a_base_that_is_stored_in_4_bits_is_merged_on_the_host(train, models, cli, monkeypatch):
+    packed = AutoModelForCausalLM.from_pretrained(
+        models("llama"), quantization_config=base.four_bits(torch.float16)
+    )
+    packed.save_pretrained("packed")
+    tiny.tokenizer().save_pretrained("packed")
+    run = train(*FP16, "model.source=packed", "train.max_steps=1", "merge=false")
+    with monkeypatch.context() as patch:
+        patch.setattr(streamed_merge, "free_host_bytes", lambda: 2 * packed.num_parameters())
+        refused = cli("merge", run.id)
+    assert (refused.status, "more RAM" in refused.err, run.model_dir.exists()) == (1, True, False)
+    devices, real = set(), streamed_merge.probe
+
+    def probe(model, *others):
+        devices.update(weight.device.type for weight in model.parameters())
+        return real(model, *others)
+
+    monkeypatch.setattr(streamed_merge, "probe", probe)
+    assert cli("merge", run.id, "--json").json["exports"].keys() == {"adapter", "model"}
+    assert devices == {"cpu"}

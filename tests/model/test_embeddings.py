@@ -70,3 +70,16 @@ def test_new_rows_start_distinct_and_near_their_spelling(train):
     assert torch.pdist(rows[-3:]).min() > 0.2 * rows[:-3].norm(dim=1).mean()
     (fox,) = tiny.tokenizer()(" fox").input_ids
     assert torch.cosine_similarity(rows[-1], rows[fox], dim=0) > 0.9
+
+
+@pytest.mark.parametrize(("kind", "adapter"), [("gpt2", "lora"), ("phi", "lokr")])
+def test_whole_embeddings_train_in_bf16_on_a_cpu(train, models, kind, adapter):
+    settings = [f"model.source={models(kind)}", f"adapter={adapter}", "vocab.train=all"]
+    settings += ["train.max_steps=2", "data.holdout=0"]
+    run = train(*settings, "hardware.precision=bf16")
+    assert run.summary.exports.keys() == {"adapter", "model"}
+    in_float32 = train(*settings)
+    assert tiny.losses(run) == pytest.approx(tiny.losses(in_float32), abs=0.05)
+    merged = AutoModelForCausalLM.from_pretrained(in_float32.model_dir)
+    trained_head = tiny.weights(in_float32)["base_model.model.lm_head.weight"]
+    assert torch.equal(merged.lm_head.weight, trained_head)
