@@ -161,6 +161,7 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=IMPORTS, default=list(IMPORTS))
     parser.add_argument("--row-length", type=int, default=4096)
     parser.add_argument("--batch-size", type=int, default=4)
+    parser.add_argument("--chat-batch-size", type=int, default=32)
     parser.add_argument("--steps", type=int, default=5, help="the first two are not timed")
     parser.add_argument("--checkpointing", action="store_true", help="for a card under 80 GB")
     parser.add_argument("--out", type=Path, default=Path("outputs/gpu"))

@@ -46,7 +46,7 @@ def plan_job(options: argparse.Namespace, case: Case, model: Path) -> Job:
         data = ["data.train=sample:stories.jsonl", "data.blocks=true"]
         data += [f"data.max_length={options.row_length}"]
     else:
-        steps, batch_size = 2 * options.steps + 2, 8 * options.batch_size
+        steps, batch_size = 2 * options.steps + 2, options.chat_batch_size
         chats = model.with_name("chats.jsonl")
         if not chats.exists():
             write_chats(chats, (steps + 1) * batch_size, options.row_length // 4)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 BUNDLE = Path(__file__).absolute().parent
-TINY = ["--shapes=tiny", "--row-length=8", "--batch-size=2", "--steps=3"]
+TINY = ["--shapes=tiny", "--row-length=8", "--batch-size=2", "--chat-batch-size=2", "--steps=3"]
 # Seconds kept for writing the results and removing the models.
 _MARGIN = 20
 

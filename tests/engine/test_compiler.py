@@ -37,9 +37,11 @@ def test_inductor_gives_the_plain_loss_and_gradients_from_few_graphs(kind, monke
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif("SIMULATED_GPU" in os.environ, reason="Triton needs a real card to compile.")
+@pytest.mark.slow
 def test_a_card_runs_the_compiled_model_in_16_bits(monkeypatch):
-    graphs = count_graphs(monkeypatch, "inductor")
+    """A simulated card has no Triton to compile for, so it runs the graphs as they are traced."""
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
+    graphs = count_graphs(monkeypatch, "aot_eager" if "SIMULATED_GPU" in os.environ else "inductor")
     precision = "bf16" if torch.cuda.get_device_capability() >= (8, 0) else "fp16"
     compiled, plain = engines(with_lora("llama").cuda(), "cuda", precision)
     in_loss, in_gradients = largest_differences(compiled, plain, steps=20)

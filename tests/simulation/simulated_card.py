@@ -35,6 +35,13 @@ def _histc(values, *args, **kwargs):
     return torch.histc(values.float(), *args, **kwargs).to(values.dtype)
 
 
+def _addmm(total, left, right, *, out_dtype=None, **options):
+    """CUDA can add a product of 16-bit matrices to a float32 sum, which TRL's loss relies on."""
+    if out_dtype:
+        left, right = left.to(out_dtype), right.to(out_dtype)
+    return torch.addmm(total, left, right, **options)
+
+
 def _layer_norm(values, shape, weight=None, bias=None, eps=1e-5):
     """CUDA's autocast normalizes in float32, while the CPU's leaves the types as they are."""
     if torch.is_autocast_enabled("cpu"):
@@ -52,6 +59,7 @@ def _kernels(has_flash):
         return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
 
     stand_ins = {
+        torch.addmm: _addmm,
         torch.histc: _histc,
         torch.nn.functional.layer_norm: _layer_norm,
         torch.nn.functional.scaled_dot_product_attention: attention,
