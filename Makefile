@@ -6,6 +6,7 @@ TORCH ?= torch==2.13.0
 OLDEST_PYTHON ?= python3.12
 OLDEST_TORCH := torch==2.11.0 torchvision==0.26.0
 BUNDLE := build/gpu-bundle
+REHEARSAL_MINUTES ?= 9
 
 # The development tools are compiled when first imported, which saves minutes of installing.
 unexport PYTHONDONTWRITEBYTECODE
@@ -79,8 +80,9 @@ gpu-bundle: $(VENV)/.installed-dev
 rehearse-gpu-bundle: gpu-bundle
 	$(OLDEST_PYTHON) -m venv .venv-rehearsal
 	.venv-rehearsal/bin/python -m pip install --quiet -c constraints.txt $(OLDEST_TORCH) transformers pandas pyarrow pytest 'numpy<2.4'
-	cp -R $(BUNDLE)/. build/rehearsal
-	.venv-rehearsal/bin/python build/rehearsal/run.py --rehearse --out build/rehearsal/results
+	rm -rf build/rehearsal
+	cp -R $(BUNDLE) build/rehearsal
+	.venv-rehearsal/bin/python build/rehearsal/run.py --rehearse --minutes $(REHEARSAL_MINUTES) --out build/rehearsal/results
 
 docs: $(VENV)/.installed
 	$(BIN)/python -m runner recipes --keys > docs/keys.md
