@@ -13,6 +13,7 @@ from runner.api.calls import Overrides, api_function, config_folder
 from runner.config import keys
 from runner.config.compose import compose
 from runner.config.input_files import with_absolute_paths
+from runner.config.key_overrides import make_room_for
 from runner.config.library import GROUPS, Library
 from runner.config.overrides import parse_overrides
 from runner.config.python_values import as_override_arguments
@@ -218,6 +219,7 @@ def _apply_values(settings: keys.Settings, values: dict[str, Any]) -> None:
     if "data.train" in values:  # The placeholder makes this the first key of its section.
         settings["data"] = {"train": None, **settings.get("data", {})}
     for key, value in values.items():
+        make_room_for(key, settings)
         keys.put(settings, key, value)
 
 

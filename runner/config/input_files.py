@@ -15,6 +15,10 @@ from runner.errors import UserError, did_you_mean, prefix_errors
 from runner.system.console import warn_once
 
 TEMPLATE_NAMES = ("auto", "model", "alpaca", "chatml", "plain")
+_USE_COLUMNS = (
+    "Build a prompt or a system prompt from a row's fields with data.columns, as in "
+    '"data.columns.prompt={schema} Q: {question}".'
+)
 
 
 def absolute(path: str) -> str:
@@ -57,9 +61,31 @@ def _refuse_fields_in_template(template: str) -> None:
     if field and not is_jinja(template):
         raise UserError(
             f"data.template: {field[0]} would be trained as it stands, because a template fills in "
-            "only one {prompt} and one {response}. Build the prompt from a row's fields with "
-            'data.columns, as in "data.columns.prompt={schema} Q: {question}". To train such '
-            "braces as text, write the template in Jinja."
+            f"only one {{prompt}} and one {{response}}. {_USE_COLUMNS} To train such braces as "
+            "text, write the template in Jinja."
+        )
+
+
+def refuse_unfilled_fields(recipe: Recipe, unused_fields: list[str]) -> None:
+    """Refuses a system prompt or a Jinja template that names a field, which it is never given."""
+    if recipe.training_revision < TRAINING_REVISION:
+        return
+    data = recipe.data
+    template = template_setting(data)
+    for field in unused_fields:
+        name = re.escape(field)
+        is_variable = field in data.template_args or re.search(
+            rf"\b(set|for)\b[^%]*\b{name}\b", template
+        )
+        if f"{{{field}}}" in (data.system or ""):
+            key = "data.system"
+        elif re.search(rf"\{{\{{-? *{name} *-?\}}\}}", template) and not is_variable:
+            key = "data.template"
+        else:
+            continue
+        raise UserError(
+            f"{key} cannot read the rows' field `{field}`. {_USE_COLUMNS} "
+            f"To keep the text as it is, type data.ignore={field}."
         )
 
 

@@ -80,7 +80,7 @@ def _stands_for_container(settings: Settings, key: str) -> bool:
     return OmegaConf.is_config(value)
 
 
-def _make_room_for(key: str, settings: Settings) -> None:
+def make_room_for(key: str, settings: Settings) -> None:
     """Spells out each default and each short form that the dotted key reaches into."""
     names = key.split(".")
     for length, following in enumerate(names[1:], start=1):
@@ -127,7 +127,7 @@ def apply_override(settings: Settings, override: Override) -> None:
         is_set = keys.get(settings, key) not in (None, "???")
         if override.is_add() and is_set and not isinstance(value, dict | list):
             raise UserError("the recipe sets this key already, so leave out the +.")
-        _make_room_for(key, settings)
+        make_room_for(key, settings)
         _update(settings, key, value)
     except UserError as error:
         raise UserError(f"{override.input_line}: {error}") from None

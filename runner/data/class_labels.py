@@ -2,13 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
-from typing import Any
 
 from runner.config.scores import MOST_CHOICES
-from runner.data.files.records import RowError
 from runner.data.rows.row import REASONING, Message, Row
-from runner.data.rows.values import parse_if_string
+from runner.data.rows.stored_answers import as_structure
 
 _LONGEST_LABEL = 80
 _MIN_ROWS_PER_LABEL = 2
@@ -40,14 +37,6 @@ class LabelCounter:
         return len(self._counts) < 2 and not self.is_ruled_out
 
 
-def parse_if_structured(value: Any) -> Any:
-    """Returns the object or the list that a string spells, and any other value as it is."""
-    if type(value) is str and value.lstrip().startswith(("{", "[")):
-        with suppress(RowError):
-            return parse_if_string(value, "")
-    return value
-
-
 def _has_only_content(answer: Message) -> bool:
     return not ("</think>" in answer["content"] or "tool_calls" in answer or REASONING in answer)
 
@@ -69,7 +58,7 @@ def answers_are_json(rows: Iterable[Row]) -> bool:
         if not row.messages:
             return False
         for answer in (row.messages[turn] for turn in row.answers):
-            is_json = isinstance(parse_if_structured(answer["content"]), dict | list)
+            is_json = isinstance(as_structure(answer["content"]), dict | list)
             if not (is_json and _has_only_content(answer)):
                 return False
     return True

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runner.config.schema import Data
-from runner.data.class_labels import LabelCounter, parse_if_structured
+from runner.data.class_labels import LabelCounter
 from runner.data.files.cells import is_null, is_number
 from runner.data.files.readers import read_files
 from runner.data.files.records import BadRow, join_names, normalize_name
 from runner.data.rows.formats import KNOWN_FIELD_NAMES
+from runner.data.rows.stored_answers import as_structure
 from runner.errors import UserError
 
 # A column with one of these words in its name probably holds labels.
@@ -38,7 +39,7 @@ _MOST_COLUMNS = 1000
 _MOST_STEPS = 10
 
 
-@dataclass
+@dataclass(eq=False)
 class _Column:
     """Statistics of the values under one name, which is dotted for a value inside another."""
 
@@ -57,7 +58,7 @@ class _Column:
     """The columns of an object's keys, or that of a list's first item."""
 
     def add(self, value: Any, depth: int = 0) -> None:
-        value = parse_if_structured(value)
+        value = as_structure(value)
         if isinstance(value, list):
             self.longest_list = max(self.longest_list, len(value))
             value = {"0": value[0]} if value else {}
@@ -170,7 +171,10 @@ def _question(problem: str, prompt: _Column, is_text: bool, answer: str = "NAME"
         [f"data.columns.prompt={prompt.name}", f"data.columns.completion={answer}"]
     )
     alternative = ", or data.format=text to train on the text alone" if is_text else ""
-    return UserError(f"{problem} Type {overrides}{alternative}.")
+    return UserError(
+        f"{problem} Type {overrides}{alternative}. A prompt may join several fields, as in "
+        "'data.columns.prompt={first} {second}'."
+    )
 
 
 def guess_columns(data: Data, is_text: bool) -> dict[str, str] | None:
@@ -183,6 +187,8 @@ def guess_columns(data: Data, is_text: bool) -> dict[str, str] | None:
     table = _read_table(data)
     texts = [leaf for leaf in table.leaves() if leaf.letters and not leaf.containers]
     texts = [leaf for leaf in texts if not (leaf.is_named_as_label and leaf.counter.labels)]
+    varying = [leaf for leaf in texts if not (leaf.counter.is_constant or leaf.is_metadata)]
+    texts = [leaf for leaf in varying if not leaf.counter.labels] or varying or texts
     if not texts:
         return None
     prompt = max(texts, key=lambda leaf: (normalize_name(leaf.name) == "text", leaf.letters))
@@ -198,8 +204,15 @@ def guess_columns(data: Data, is_text: bool) -> dict[str, str] | None:
         answers = [answer for answer in answers if not answer.holds_only_numbers]
     if not answers:
         return None
+    # Unless a name says what the label is, the answer may as well be one of the other texts.
+    others = [leaf for leaf in texts if leaf is not prompt and leaf.parent is prompt.parent]
+    others = [leaf for leaf in others if leaf not in answers and 2 * leaf.phrases > leaf.scalars]
+    if not any(answer.is_named_as_label for answer in answers) and (
+        not is_text or answers[0].containers
+    ):
+        answers = answers + others
     if len(answers) > 1:
-        kind = "answer" if any(answer.containers for answer in answers) else "label"
+        kind = "label" if all(answer.counter.labels for answer in answers) else "answer"
         names = join_names(answer.name for answer in answers)
         raise _question(f"Any of the columns {names} could be the {kind}.", prompt, is_text)
     [answer] = answers

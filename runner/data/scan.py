@@ -12,7 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.config.input_files import warn_of_split_accents, with_absolute_paths
+from runner.config.input_files import (
+    refuse_unfilled_fields,
+    warn_of_split_accents,
+    with_absolute_paths,
+)
 from runner.config.objective_settings import RowKind
 from runner.config.schema import Data, Recipe
 from runner.config.sources import Source
@@ -148,8 +152,8 @@ class Scan:
                 if digests is not None and next(digests) != row_digest(row):
                     raise UserError(
                         f"{row.source}: data.transform gave another row than at the first reading. "
-                        "It must be repeatable, so take random choices from `random` or "
-                        "`numpy.random`, which are seeded, and do not read the clock."
+                        "It must be repeatable, so sort any set, do not read the clock, and take "
+                        "random choices from `random` or `numpy.random`, which are seeded."
                     )
                 if self.schema:
                     row = self.schema.respell_row(row, data.loss_on)
@@ -314,6 +318,8 @@ def _scan_rows(recipe: Recipe, is_scored_set: bool, dropped: np.ndarray = stages
     for source in data.local_sources:
         _warn_of_left_out(source)
     warn_of_split_accents(recipe)
+    if not is_scored_set:
+        refuse_unfilled_fields(recipe, findings["unused_fields"])
     return Scan(recipe, is_scored_set, kind, folder, **findings)
 
 

@@ -12,7 +12,8 @@ _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
 # GSM8K's `####`, unless it starts a Markdown heading, and the other ways to announce a result.
 _MARKER = re.compile(
     r"####(?! ?\d+[.)] \w)(?= ?[^\w\n]{0,3}(?:\d|frac))|<answer>"
-    r"|(?i:\banswer(?:\*\*)?(?: is\b| ?[:=]))|答案[是为為:]|答えは|答:|정답은"
+    r"|(?i:(?<!find the )(?<!get the )\banswer(?:\*\*)?(?: is\b(?! not\b)| ?[:=]))"
+    r"|答案[是为為:]|答えは|答:|정답은"
 )
 _SENTENCE_END = re.compile(r"[.!?]\s|[\n。]|</answer>")
 _CLAUSE_END = re.compile(r"[,;]\s|、|\b(?:because|since|as|which)\b")
@@ -85,15 +86,24 @@ def _boxed_result(box: str, decimal_comma: bool) -> list[Number]:
     return result if is_alone and _UNIT.fullmatch(box, result[-1].end) else []
 
 
+def _are_alternatives(text: str, results: list[list[Number]]) -> bool:
+    """Returns whether two results are a guess such as `3 or 4`, and not `1/2 or 50%`."""
+    if len(results) < 2:
+        return False
+    first, second = results[0][-1], results[1][0]
+    return text[first.end : second.start] == " or " and not _are_equal(first, second, 0.01)
+
+
 def final_number(text: str, decimal_comma: bool) -> list[Number]:
     """Returns the result of a `normalized` text: one number, the parts of a range, or nothing."""
     if box := _last_box(text):
         return _boxed_result(box, decimal_comma)
     for clause in _announced_clauses(text):
         if results := _results_in(clause, decimal_comma):
-            return results[0]
-    results = _results_in(_without_remarks(text), decimal_comma)
-    return results[-1] if results else []
+            return [] if _are_alternatives(clause, results[:2]) else results[0]
+    text = _without_remarks(text)
+    results = _results_in(text, decimal_comma)
+    return results[-1] if results and not _are_alternatives(text, results[-2:]) else []
 
 
 def _are_close(ours: Value, theirs: Value, tolerance: float) -> bool:

@@ -1,7 +1,7 @@
 """Defines `HeldOutSet`: a set of held-out rows, and the metrics that score a model on them."""
 
 import re
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -55,7 +55,7 @@ class Question:
         return any(map(_holds_turns, self.fields.values()))
 
 
-def _twins_of_whole_numbers(choices: Sequence[str]) -> dict[str, str]:
+def twins_of_whole_numbers(choices: Collection[str]) -> dict[str, str]:
     """Maps "1.0" to the choice "1", and the reverse, unless both are among the choices.
 
     pandas writes the integer labels of a column with a gap as floats, and those of another file as
@@ -165,7 +165,7 @@ class HeldOutSet:
         """The prompt and reference answer of each conversation in the set, in file order."""
         rows = enumerate(self.rows())
         questions = (Question.of(number, row) for number, row in rows if row.messages)
-        twins = _twins_of_whole_numbers(self.choices)
+        twins = twins_of_whole_numbers(self.choices)
         return [question.with_label_from(twins) for question in questions]
 
     @cached_property

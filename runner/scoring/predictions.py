@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
+from dataclasses import replace
 from typing import TypeVar
 
 from runner.config.scores import REWARD, ScoreName
@@ -14,7 +15,7 @@ from runner.generation.generator import Generator
 from runner.generation.replies import Reply
 from runner.generation.sampling import Sampling
 from runner.runs.summary import Rows
-from runner.scoring.held_out_set import HeldOutSet, Question
+from runner.scoring.held_out_set import HeldOutSet, Question, twins_of_whole_numbers
 from runner.scoring.metrics import Metric, RowScore
 from runner.scoring.scored_answer import Prediction
 from runner.scoring.user_functions import AFTER_TRAINING, TrainingProgress
@@ -88,9 +89,21 @@ def predict(
         _report_incomplete(
             answer_cache.title, cut_off, limit, len(held_out.questions) - len(generated)
         )
-    return [
+    predictions = [
         prediction_of(generator, question, prompts.get(index, []), generated.get(index))
         for index, question in enumerate(held_out.questions)
+    ]
+    return predictions if held_out.choices else with_labels_spelt_alike(predictions)
+
+
+def with_labels_spelt_alike(predictions: list[Prediction]) -> list[Prediction]:
+    """Spells references that are all whole numbers as the model does, with or without `.0`."""
+    references = {prediction.reference for prediction in predictions}
+    if len(twins_of_whole_numbers(references)) < len(references):
+        return predictions
+    twins = twins_of_whole_numbers({prediction.answer for prediction in predictions})
+    return [
+        replace(each, reference=twins.get(each.reference, each.reference)) for each in predictions
     ]
 
 

@@ -157,7 +157,7 @@ def explain(
     if obstacle is Obstacle.OTHER_ROWS:
         reason = (
             "The runs were scored on different held-out data, so their scores cannot be compared. "
-            "Give them the same data.eval."
+            "Give them the same data.eval, and the same data.columns and data.transform."
         )
     elif obstacle is Obstacle.OTHER_OBJECTIVE:
         reason = f"The runs' objectives give {metric.name} different meanings."

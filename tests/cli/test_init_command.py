@@ -171,8 +171,29 @@ def test_init_finds_every_text_and_the_answer_and_never_takes_metadata(cli, rows
             rows_with(text=words, intent=label, slots=lambda n: {"a": words(n)[:9] + str(n)}),
             "'intent', 'slots' could be the answer",
         ),
+        (
+            rows_with(
+                passage=words, query=lambda n: f"SELECT {n}", tokens=lambda n: ["a", label(n)]
+            ),
+            "'tokens', 'query' could be the answer",
+        ),
+        (
+            rows_with(wish=words, sql=lambda n: f"SELECT {n}", complexity=label),
+            "'complexity', 'sql' could be the answer",
+        ),
     ],
 )
 def test_init_asks_about_answers_of_several_kinds(cli, rows, question):
     tiny.write_rows("data.jsonl", rows)
     assert question in cli("init", "mine", "data.train=data.jsonl").err
+
+
+def test_init_keeps_the_path_beside_another_key_of_the_source(cli, here):
+    (here / "a.tsv").write_text("".join(f"{label(n)}\t{words(n)}\n" for n in range(30)))
+    assert cli("init", "mine", "data.train=a.tsv", "data.train.names=[label,text]").status == 0
+    data = compose(["recipe=mine"]).recipe.data
+    assert (data.train[0].path, data.train[0].names, data.choices) == (
+        "a.tsv",
+        ["label", "text"],
+        "auto",
+    )

@@ -153,3 +153,17 @@ def test_a_degenerate_answer_is_wrong_at_once(answer):
     began = time.process_time()
     assert number_match(answer, "5") == 0
     assert time.process_time() - began < 3
+
+
+@pytest.mark.parametrize(
+    ("said", "right", "wrong"),
+    [
+        ("The answer is not 5, it is 6.", ["6"], ["5"]),
+        ("To find the answer: first take 3 and 4, giving 7", ["7"], ["3"]),
+        ("The answer is 3 or 4", [], ["3", "4"]),
+        ("Maybe 3 or 4.", [], ["3", "4"]),
+        ("The answer is 1/2 or 50%.", ["0.5"], ["2"]),
+    ],
+)
+def test_a_denial_a_guess_or_a_working_announces_no_result(said, right, wrong):
+    assert [wanted for wanted in right + wrong if number_match(said, wanted)] == right

@@ -110,6 +110,8 @@ def to_builtin(value: Any) -> Any:
         value = value.tolist()
     if isinstance(value, Mapping):
         return {str(key): to_builtin(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):  # A set of strings has another order in each process.
+        return sorted(map(to_builtin, value), key=str)
     if isinstance(value, list | tuple):
         return list(map(to_builtin, value))
     if type(value).__name__ in ("NAType", "NaTType"):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from runner.config.data_folders import data_suffix
 from runner.data.files.cells import is_gap, is_number
 from runner.data.files.records import join_names, normalize_name
 from runner.errors import UserError
@@ -96,13 +97,15 @@ def _has_header(rows: _Sample, titles: list[str], names: frozenset[str]) -> bool
         found = {normalize_name(cell[:200]) for cell in cells}
         if len(cells) > 1 and found == own:
             return True
-        if position == 0 and (found <= names | own or len(found & (names | own)) > 1):
+        if position == 0 and (found & own or found <= names or len(found & names) > 1):
             return True
     return False
 
 
 def _missing_header(path: Path, samples: dict[str, _Sample], titles: list[str]) -> Header:
     """Returns the layout of a table without a header, whose rows have a cell for each title."""
+    if data_suffix(path) == ".tsv" and "\t" in samples:  # Its commas are text.
+        samples = {"\t": samples["\t"]}
     if len(titles) == 1:
         first = min(index for rows in samples.values() for index in rows)
         return Header(next(iter(samples)) if len(samples) == 1 else ONE_COLUMN, first, titles)

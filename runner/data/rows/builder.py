@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain, islice
+from pathlib import Path
 
+from runner.config.data_folders import data_suffix
+from runner.config.data_settings import TABLE_SUFFIXES
 from runner.config.objective_settings import RowKind
 from runner.config.sources import Source
-from runner.data.files.cells import is_null
 from runner.data.files.readers import is_arrow, read_files
 from runner.data.files.records import (
     MAX_ROW_BYTES,
@@ -31,10 +33,17 @@ from runner.data.rows.derived_columns import (
     without_ignored,
 )
 from runner.data.rows.format_detection import choose_format, match_columns
-from runner.data.rows.formats import ANSWER_FIELDS, Keys, known_names, nested_columns
+from runner.data.rows.formats import (
+    ALL_ANSWER_FIELDS,
+    ANSWER_FIELDS,
+    Keys,
+    known_names,
+    nested_columns,
+)
 from runner.data.rows.record_conversion import Layout, convert_record
 from runner.data.rows.row import Row, exceeds_row_limit
 from runner.data.rows.row_flags import MEDIA_FIELDS, REJECTED_FIELDS, ROW_FLAGS
+from runner.data.rows.stored_answers import Repairs, repairs_for
 from runner.data.rows.values import describe_type
 from runner.errors import UserError, did_you_mean, with_full_stop
 from runner.system.console import count, warn_once
@@ -92,14 +101,15 @@ def _file_rows(
     head = list(islice(records, SAMPLE_ROWS))
     samples = [each for each in head if not isinstance(each, BadRow) and isinstance(each[1], dict)]
     columns = _columns_of(reading, samples)
-    integer_keys = _columns_of_whole_numbers(samples) if reading.respells_labels else frozenset()
     from_arrow = is_arrow(reading.source, path)
     format = ""
 
     @lru_cache(maxsize=256)
     def layout_for(keys: Keys) -> Layout:
         layout = _layout(reading, format, keys, columns)
-        return replace(layout, from_arrow=from_arrow, integer_keys=integer_keys)
+        return replace(
+            layout, from_arrow=from_arrow, repairs=_repairs(reading, path, samples, layout, keys)
+        )
 
     for record in chain(head, records):
         if wanted and not wanted():
@@ -138,17 +148,16 @@ def _columns_of(reading: _Reading, samples: list[Record]) -> dict[str, str]:
     return columns
 
 
-def _columns_of_whole_numbers(samples: list[Record]) -> frozenset[str]:
-    """Returns the keys under which a file's first records hold floats, all of which are whole.
-
-    pandas turns a column of integers into such floats if one of its cells is empty.
-    """
-    is_whole: dict[str, bool] = {}
-    for _, fields in samples:
-        for key, value in fields.items():
-            if type(value) is float and not is_null(value):
-                is_whole[key] = is_whole.get(key, True) and value.is_integer()
-    return frozenset(key for key in is_whole if is_whole[key])
+def _repairs(
+    reading: _Reading, path: str, samples: list[Record], layout: Layout, keys: Keys
+) -> Repairs:
+    """Returns how to restore the fields that answers are made from, unless `data.labels=stored`."""
+    if not reading.respells_labels:
+        return {}
+    columns = [layout.columns[name] for name in layout.columns.keys() & ALL_ANSWER_FIELDS]
+    answer_keys = [key for column in columns for key in fields_read(column, keys)]
+    is_table = data_suffix(Path(path)) in TABLE_SUFFIXES
+    return repairs_for([fields for _, fields in samples], answer_keys, is_table)
 
 
 def _detect_format(

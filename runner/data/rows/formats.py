@@ -39,6 +39,7 @@ FORMATS = {
 CHAT_FORMATS = ("messages", "sharegpt")
 """The formats that hold a whole conversation, answers included, in one field."""
 ANSWER_FIELDS = ("completion", "output")
+ALL_ANSWER_FIELDS = (*ANSWER_FIELDS, "chosen", "rejected")
 FIELD_ALIASES = {
     "prompt": ("question", "query", "problem", "input", "user"),
     "completion": ("answer", "response", "output", "solution", "target", "reply", "assistant"),

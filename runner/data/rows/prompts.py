@@ -25,7 +25,13 @@ from runner.data.files.table_headers import WrongWidth
 from runner.data.files.transforms import as_in_file
 from runner.data.rows.conversations import require_question
 from runner.data.rows.derived_columns import fields_read, names_in, possible_fields, visible_keys
-from runner.data.rows.formats import ANSWER_FIELDS, FIELD_ALIASES, FORMATS, KNOWN_FIELD_NAMES, Keys
+from runner.data.rows.formats import (
+    ALL_ANSWER_FIELDS,
+    FIELD_ALIASES,
+    FORMATS,
+    KNOWN_FIELD_NAMES,
+    Keys,
+)
 from runner.data.rows.record_conversion import Layout, read_prompt
 from runner.data.rows.row import Prompt, Row, Tools
 from runner.data.rows.tools import read_tools
@@ -43,8 +49,7 @@ _FORMAT_BY_COLUMN = {
 _FORMAT_BY_FIELD = {fields.required[0]: name for name, fields in FORMATS.items()}
 """The data format to read a prompt in, by the field of `data.columns` that names its column."""
 _FORMAT_BY_FIELD["text"] = "prompt_completion"
-_PAIR_FIELDS = ("chosen", "rejected")
-_ANSWER_NAMES = ("completion", *FIELD_ALIASES["completion"], *_PAIR_FIELDS)
+_ANSWER_NAMES = (*ALL_ANSWER_FIELDS, *FIELD_ALIASES["completion"])
 
 PromptRow = tuple[dict[str, Any], Prompt | None]
 """A record's original fields, and the prompt that was read from them, or None if that is empty."""
@@ -78,6 +83,8 @@ def read_prompt_rows(
             path=str(path.absolute()), format="prompt_completion", names=names, transform=transform
         )
         records = _read_records(source, columns, labels == "auto")
+        if names and not transform and _has_these_names(records[0], names):
+            log.info(f"{path}: its columns are read as {join_names(names)}, as in training.")
         ignored = set(map(normalize_name, ignore))
         from_arrow = is_arrow(source, str(path))
         rows = [_prompt_row(record, formats, columns, ignored, from_arrow) for record in records]
@@ -102,6 +109,10 @@ def warn_of_bare_prompts(columns: Mapping[str, str], transform: Transform | None
         warn_once(f"A bare text is sent as it stands, without the run's data.transform. {advice}")
 
 
+def _has_these_names(record: Record | BadRow, names: list[str]) -> bool:
+    return not isinstance(record, BadRow) and isinstance(record[1], dict) and [*record[1]] == names
+
+
 def _read_records(
     source: Source, columns: Mapping[str, str], class_names: bool
 ) -> list[Record | BadRow]:
@@ -115,7 +126,7 @@ def _read_records(
     try:
         return read(source)
     except WrongWidth:
-        named = [columns[field] for field in (*ANSWER_FIELDS, *_PAIR_FIELDS) if field in columns]
+        named = [columns[field] for field in ALL_ANSWER_FIELDS if field in columns]
         answers = set(map(normalize_name, named or _ANSWER_NAMES))
         names = [name for name in source.names or [] if normalize_name(name) not in answers]
         if not names:

@@ -5,16 +5,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.config.objective_settings import RowKind
-from runner.data.files.class_names import Unlabelled
 from runner.data.files.records import RowError, normalize_name
 from runner.data.rows import row_flags
 from runner.data.rows.conversations import as_turns, history_turns, read_turns, require_answer
 from runner.data.rows.derived_columns import derived_value
-from runner.data.rows.formats import ANSWER_FIELDS, CHAT_FORMATS, FORMATS, Keys
+from runner.data.rows.formats import ALL_ANSWER_FIELDS, ANSWER_FIELDS, CHAT_FORMATS, FORMATS, Keys
 from runner.data.rows.pairs import read_pair
 from runner.data.rows.row import NO_ANSWER, Message, Row
+from runner.data.rows.stored_answers import Repairs
 from runner.data.rows.tools import read_tools
-from runner.data.rows.values import answer_text, optional_text, required_text
+from runner.data.rows.values import (
+    NoLabel,
+    answer_text,
+    describe_type,
+    optional_text,
+    required_text,
+)
 
 _OPTIONAL_FIELDS = frozenset(name for fields in FORMATS.values() for name in fields.optional)
 
@@ -34,21 +40,23 @@ class Layout:
     """Whether the records were read through Arrow, which adds null keys to nested objects."""
     derived: frozenset[str] = frozenset()
     """Those of `columns` that are no keys of the record, but dotted names or formats."""
-    integer_keys: frozenset[str] = frozenset()
-    """The keys whose floats stand for integers, so that an answer of 1.0 is trained as "1"."""
+    repairs: Repairs | None = None
+    """How to restore the fields that answers are made from, if saving them changed their type."""
 
     def field(self, fields: dict[str, Any], name: str) -> tuple[Any, str]:
         """Returns a raw row's value for the field `name`, or None, and its key for messages."""
         key = self.columns.get(name)
         if key is None:
             return None, name
+        if self.repairs and name in ALL_ANSWER_FIELDS:
+            fields = fields | {each: repair(fields[each]) for each, repair in self.repairs.items()}
         if key not in self.derived:
             return fields[key], f"`{key}`"
         try:
             value = derived_value(key, fields, self.from_arrow, name in _OPTIONAL_FIELDS)
         except RowError as error:
             recipe_key = "data.group_by" if name == "group" else f"data.columns.{name}"
-            raise RowError(f"{recipe_key}: {error}") from None
+            raise type(error)(f"{recipe_key}: {error}") from None
         return value, f"the {name}" if "{" in key else f"`{key}`"
 
 
@@ -61,11 +69,15 @@ def convert_record(place: str, fields: dict[str, Any], layout: Layout, kind: Row
     if "group" in layout.columns:
         value, what = layout.field(fields, "group")
         row.group = required_text(value, f"{what}, which data.group_by names,")
-    if kind == "pairs":
-        return _as_pair(row, fields, layout)
-    if kind == "prompts":
-        return _as_prompt(row, fields, layout)
-    return _as_supervised_row(row, fields, layout)
+    try:
+        if kind == "pairs":
+            return _as_pair(row, fields, layout)
+        if kind == "prompts":
+            return _as_prompt(row, fields, layout)
+        return _as_supervised_row(row, fields, layout)
+    except NoLabel:
+        note = "The rows whose class is -1 have no label, and are left out."
+        return Row(place, layout.format, messages=[NO_ANSWER], masked_turns=(0,), notes=(note,))
 
 
 def _as_supervised_row(row: Row, fields: dict[str, Any], layout: Layout) -> Row:
@@ -152,6 +164,12 @@ def _read_prompt_field(
     turns = None
     if layout.format == "prompt_completion":
         turns = value if type(value) is list else as_turns(value, what)
+        if (turns and not isinstance(turns[0], dict)) or (not turns and isinstance(value, dict)):
+            name = layout.columns["prompt"]
+            raise RowError(
+                f"{what} is {describe_type(value)}, and neither text nor turns; name a part of it, "
+                f"or use its JSON with 'data.columns.prompt={{{name}}}'"
+            )
     if turns is not None:
         messages = read_turns(row, turns, what, layout.from_arrow and turns is value)
         row.prompt_turns = len(messages)
@@ -202,14 +220,13 @@ def _read_answer(row: Row, fields: dict[str, Any], layout: Layout) -> str:
 
     Returns the name of that field, for use in error messages.
     """
-    name = "output" if layout.format == "alpaca" else "completion"
-    value, what = layout.field(fields, name)
+    value, what = layout.field(fields, "output" if layout.format == "alpaca" else "completion")
     messages = row.messages or []
-    if type(value) is not str:
-        value = _as_label(row, value, layout.columns.get(name) in layout.integer_keys)
     turns = as_turns(value, what)
     if turns is None:
         turns = [{"role": "assistant", "content": answer_text(value, what, layout.from_arrow)}]
+        if layout.from_arrow and isinstance(value, dict | list):
+            row.answer_with_nulls = answer_text(value, what)
         if messages and messages[-1]["role"] != "assistant":
             messages += turns
             return what
@@ -220,16 +237,6 @@ def _read_answer(row: Row, fields: dict[str, Any], layout: Layout) -> str:
     # If a tool call was merged into the prompt's last assistant turn, that turn is trained.
     row.prompt_turns = min(row.prompt_turns, len(row.messages or []) - 1)
     return what
-
-
-def _as_label(row: Row, value: Any, is_integer_column: bool) -> Any:
-    """Returns an answer with a class number as an integer. A row without a label is left out."""
-    if isinstance(value, Unlabelled):
-        row.masked_turns = tuple(range(len(row.messages or []) + 1))
-        row.notes += ("The rows whose class is -1 have no label, and are left out.",)
-    if is_integer_column and type(value) is float and value.is_integer() and abs(value) < 2**53:
-        return int(value)
-    return value
 
 
 def _apply_flags(row: Row, fields: dict[str, Any], layout: Layout) -> None:

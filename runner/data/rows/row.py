@@ -66,6 +66,8 @@ class Row:
     """Messages for the user about how the row's file was read."""
     rejected: "Row | None" = None
     """The rejected conversation of a preference pair. This row is then the chosen one."""
+    answer_with_nulls: str | None = field(default=None, compare=False)
+    """The JSON of an answer from Arrow with its null keys, which a schema may turn out to need."""
 
     @property
     def sides(self) -> "list[Row]":

@@ -12,6 +12,7 @@ from typing import Any
 from runner.config.text import DAMAGED
 from runner.data.files import records
 from runner.data.files.cells import is_null, without_nulls
+from runner.data.files.class_names import Unlabelled
 from runner.data.files.json_files import parse_json
 from runner.data.files.records import MAX_NESTING, TOO_DEEP, RowError
 
@@ -26,6 +27,10 @@ _STRING_OR_MISSING_COMMA = re.compile(
     r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=[{'"]))?"""
 )
 _JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
+
+
+class NoLabel(RowError):
+    """Raised for the class of a row that has no label. Such a row is left out, and is not bad."""
 
 
 def required_text(value: Any, what: str) -> str:
@@ -44,6 +49,8 @@ def optional_text(value: Any, what: str) -> str:
     if type(value) is not str:
         if is_null(value):
             return ""
+        if isinstance(value, Unlabelled):
+            raise NoLabel(f"{what} is -1, which stands for no label")
         if isinstance(value, list | dict | bytes):
             raise RowError(f"{what} is {describe_type(value)}, not text")
         return json.dumps(value) if isinstance(value, bool) else str(value)

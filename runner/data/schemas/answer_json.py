@@ -2,13 +2,10 @@
 
 import json
 import re
-from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from runner.data.files.records import RowError
 from runner.data.rows.row import NO_ANSWER, Row
-from runner.data.rows.values import is_printed_by_python, json_text, parse_if_string
 
 MAX_DEPTH = 40
 _END_OF_REASONING = re.compile(r"</think>\s*")
@@ -99,9 +96,6 @@ def parse_answer(text: str) -> Any:
     except RecursionError:
         raise BadAnswer(too_deep) from None
     except json.JSONDecodeError as error:
-        if is_printed_by_python(text):  # `to_csv` writes objects and lists like that.
-            with suppress(RowError):
-                return parse_answer(json_text(parse_if_string(text, ""), ""))
         near = text[max(error.pos - 20, 0) : error.pos + 20]
         raise BadAnswer(f"is not JSON, near {near!r}") from None
     except (ValueError, ArithmeticError):

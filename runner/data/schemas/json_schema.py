@@ -135,6 +135,20 @@ class AnswerSchema:
             return reasoning + self._speller.spell(parse_answer(answer))
         return content
 
+    def with_needed_nulls(self, row: Row) -> Row:
+        """Returns the row with the null keys of an answer from Arrow, if it needs them."""
+        if not (row.messages and row.answer_with_nulls):
+            return row
+        *before, answer = row.messages
+        has_nulls = answer["content"] != row.answer_with_nulls
+        if (
+            not has_nulls
+            or self.allows(answer["content"])
+            or not self.allows(row.answer_with_nulls)
+        ):
+            return row
+        return replace(row, messages=[*before, answer | {"content": row.answer_with_nulls}])
+
     def respell_row(self, row: Row, loss_on: str) -> Row:
         """Returns a copy of the row with its trained answers respelt.
 
@@ -142,7 +156,7 @@ class AnswerSchema:
         """
         if not row.messages:
             return row
-        messages = list(row.messages)
+        messages = list(self.with_needed_nulls(row).messages or [])
         for turn in trained_turns(row, loss_on):
             messages[turn] = messages[turn] | {"content": self.respell(messages[turn]["content"])}
         rejected = row.rejected and self.respell_row(row.rejected, loss_on)

@@ -66,11 +66,14 @@ def fault_of(row: Row, schema: AnswerSchema, loss_on: str) -> str | None:
 
     The rejected side of a preference pair is free to break the schema.
     """
+    row = schema.with_needed_nulls(row)
     for turn in trained_turns(row, loss_on):
         assert row.messages
         try:
             schema.check(row.messages[turn]["content"])
         except BadAnswer as fault:
+            if row.answer_with_nulls not in (None, row.messages[turn]["content"]):
+                return f"the answer, without the null keys that Arrow may have added, {fault}"
             if turn == row.answers[-1]:
                 return f"the answer {fault}"
             return (

@@ -69,3 +69,17 @@ def test_a_prompt_file_may_lack_the_column_of_answers(here):
     (here / "a.csv").write_text("One?\nTwo?\nThree, then?\n")
     rows = read_prompt_rows(here / "a.csv", COLUMNS | {"prompt": "Q: {text}"}, names=NAMES)
     assert [prompt.text for _, prompt in rows] == ["Q: One?", "Q: Two?", "Q: Three, then?"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", 'text,id\n"hi, there",1\n"buy, now",2\n'),
+        ("a.csv", 'id,Text\n1,"hi, there"\n2,"buy, now"\n'),
+        ("a.tsv", "hi, there\nbuy, now\n"),
+    ],
+)
+def test_the_training_names_yield_to_a_prompt_file_of_another_shape(here, name, text):
+    (here / name).write_text(text)
+    rows = read_prompt_rows(here / name, COLUMNS, names=NAMES)
+    assert [prompt.text for _, prompt in rows] == ["hi, there", "buy, now"]

@@ -16,6 +16,8 @@ from runner.data.files.in_memory import save_rows
 from runner.data.rows.builder import read_rows
 from runner.data.rows.values import parse_if_string
 from runner.errors import UserError
+from runner.scoring.predictions import with_labels_spelt_alike
+from runner.scoring.scored_answer import Prediction
 from runner.scoring.sets import choices_of, held_out_sets
 
 from support.data_files import ANSWER, USER, contents, jsonl, read
@@ -144,6 +146,8 @@ def test_class_numbers_take_their_names_and_unlabelled_rows_are_counted_out(here
     assert contents(in_memory[::2]) == [["p", "good"], ["r", "bad"]]
     tags = scan_of([], train="a.parquet", holdout=0.0, columns={"completion": "tags"})
     assert next(tags.rows())[1].messages[1]["content"] == '["bad", "good"]'
+    for columns in ({"completion": "It is {completion}"}, {"text": "{prompt} {completion}"}):
+        assert scan_of([], train="a.parquet", holdout=0.0, columns=columns).marked_bad == 1
     stored = scan_of([], train="a.parquet", holdout=0.0, choices="auto", labels="stored")
     assert choices_of(stored.recipe) == ["-1", "0", "1"]
 
@@ -155,6 +159,8 @@ def test_integer_labels_that_pandas_made_floats_are_integers(here):
     for path in ("a.parquet", "a.jsonl", save_rows("data", frame, here)):
         assert contents(rows_of(path)[:2]) == [["p", "0"], ["q", "1"]]
     assert contents(rows_of("a.jsonl", labels="stored")[:2]) == [["p", "0.0"], ["q", "1.0"]]
+    in_format = read_rows(Source(path="a.parquet", columns={"completion": "Class {completion}"}))
+    assert contents([next(in_format)]) == [["p", "Class 0"]]
     ratings = save_rows("data", frame.assign(completion=[1.0, 1.5, 2.0]), here)
     assert [texts[1] for texts in contents(rows_of(ratings))] == ["1.0", "1.5", "2.0"]
 
@@ -177,13 +183,36 @@ def test_choices_whose_spelling_is_lost_must_be_quoted(basics, here):
         compose(["recipe=r.yaml", *basics])
 
 
-def test_objects_that_to_csv_printed_are_json_under_a_schema():
-    answers = [{"item": "it's", "ok": True}, {"item": None, "ok": False}]
-    pd.DataFrame({"prompt": ["p", "q"], "completion": answers}).to_csv("a.csv")
-    scan = scan_of([], train="a.csv", holdout=0.0, schema="auto")
+@pytest.mark.parametrize(
+    "answers", [[{"item": "it's", "ok": True}, {"item": None}], [["a", "b"], []]]
+)
+def test_a_column_of_objects_that_to_csv_printed_is_json(answers):
+    columns = {"prompt": ["p", "q"], "completion": answers}
+    pd.DataFrame(columns).to_csv("a.csv")
+    assert [texts[1] for texts in contents(rows_of("a.csv"))] == list(map(json.dumps, answers))
+    assert contents(rows_of("a.csv", labels="stored"))[0][1] == str(answers[0])
+    pd.DataFrame(columns | {"completion": [str(answers[0]), "None"]}).to_csv("code.csv")
+    assert contents(rows_of("code.csv"))[0][1] == str(answers[0])
+
+
+def test_a_schema_keeps_the_nulls_from_arrow_that_it_requires():
+    answers = [{"order": None, "topic": "a"}, {"order": 1, "topic": "b"}]
+    pd.DataFrame({"prompt": ["p", "q"], "completion": answers}).to_parquet("a.parquet")
+    schema = {"properties": {"order": {}, "topic": {}}, "required": ["order"]}
+    scan = scan_of([], train="a.parquet", holdout=0.0, schema=schema)
     assert [row.messages[1]["content"] for _, row, _ in scan.rows()] == list(
         map(json.dumps, answers)
     )
+
+
+def test_whole_numbers_are_one_label_without_choices_too():
+    def references(*pairs):
+        predictions = [Prediction("", {}, "", *pair) for pair in pairs]
+        return [each.reference for each in with_labels_spelt_alike(predictions)]
+
+    assert references(("0", "0.0"), ("1", "1.0"), ("1", "0.0")) == ["0.0", "1.0", "1.0"]
+    assert references(("1", "1.0"), ("1.0", "1.0")) == ["1", "1.0"]
+    assert references(("3", "3.0"), ("3.1", "3.1")) == ["3", "3.1"]
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from runner.data.rows.prompts import read_prompt_rows
 from runner.errors import UserError
 
 from support.data_files import contents, jsonl, read
+from support.scans import scan_of
 
 SQL = {"prompt": "{schema} Q: {question}", "completion": "sql"}
 RECORD = {"schema": "t(a)", "question": "How many?", "sql": "SELECT 1"}
@@ -174,3 +175,18 @@ def test_a_field_that_is_empty_throughout_is_noted(here):
     notes = []
     list(read_rows(Source(path="a.csv", columns=SQL), note=notes.append))
     assert notes == ["a.csv: `question` is empty in the first 2 rows."]
+
+
+@pytest.mark.parametrize(
+    "setting", [{"system": "Tables: {schema}"}, {"template": "{{ schema }}{{ messages }}"}]
+)
+def test_a_field_in_the_system_prompt_or_in_jinja_points_to_the_columns(here, setting):
+    rows = [{"schema": "t", "question": "q", "answer": "a"}]
+    with pytest.raises(UserError, match=r"field `schema`.* with data.columns"):
+        scan_of(rows, **setting)
+    assert scan_of(rows, **setting, ignore="schema").formats == {"prompt_completion": 1}
+
+
+def test_a_list_of_words_as_the_prompt_points_to_a_format(here):
+    [row] = read("a.jsonl", jsonl({"tokens": ["a"], "answer": "b"}), columns={"prompt": "tokens"})
+    assert "data.columns.prompt={tokens}" in row.reason
