@@ -10,12 +10,14 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from runner.config.machine import target_gpus
 from runner.config.schema import Hardware
+from runner.model.attention import flash_takes_head_size
 from runner.model.base import weights_dtype
 from runner.model.plan import RunPlan
 from runner.model.runtime import DTYPES
@@ -72,7 +74,14 @@ def experts_per_token(plan: RunPlan) -> int:
     return getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", 0) or 1
 
 
-def plans_flash_attention(hardware: Hardware) -> bool:
+def head_size(config: Any) -> int:
+    """Returns the size of a query's head in the language model of this config."""
+    heads = getattr(config, "num_attention_heads", None) or 1
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    return max(getattr(each, "head_dim", None) or config.hidden_size // heads for each in layers)
+
+
+def _has_flash_kernel(hardware: Hardware) -> bool:
     """Returns whether the run's GPU has flash attention, without starting CUDA in this process.
 
     The kernel came with the same generation of cards as bf16.
@@ -85,8 +94,16 @@ def attention_kernel(plan: RunPlan) -> str:
     """Returns how a GPU computes the run's attention: `flash`, `row by row` or `padded`."""
     if plan.padded_because:
         return "padded"
-    has_flash = plans_flash_attention(plan.recipe.hardware)
-    return "flash" if has_flash and not caps_attention(plan.config) else "row by row"
+    config = plan.config.get_text_config()
+    # The objectives other than SFT switch the model's dropout off.
+    has_dropout = plan.recipe.objective.kind == "sft" and any(
+        getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop")
+    )
+    # The values of latent attention are smaller than its keys.
+    has_latent_heads = getattr(config, "kv_lora_rank", None)
+    is_plain = not (has_dropout or has_latent_heads or caps_attention(config))
+    is_supported = is_plain and flash_takes_head_size(head_size(config))
+    return "flash" if is_supported and _has_flash_kernel(plan.recipe.hardware) else "row by row"
 
 
 @dataclass(frozen=True)
@@ -146,7 +163,8 @@ class SavedActivations:
     def _of_norm(self, name: str, norm: torch.nn.Module) -> int:
         weight = getattr(norm, "weight", None)
         width = self._config.hidden_size if weight is None else weight.numel()
-        if width == getattr(self._config, "head_dim", None):  # It is applied to each head.
+        is_of_each_head = width < self._config.hidden_size and width == head_size(self._config)
+        if is_of_each_head:
             is_of_queries = name.rpartition(".")[2].startswith("q")
             width *= self._config.num_attention_heads if is_of_queries else self._key_heads
         is_fused = isinstance(norm, torch.nn.LayerNorm)
@@ -154,14 +172,27 @@ class SavedActivations:
 
     @property
     def _key_heads(self) -> int:
-        return getattr(self._config, "num_key_value_heads", 0) or self._config.num_attention_heads
+        config = self._config
+        if getattr(config, "is_heterogeneous", False):
+            config = config.per_layer_config[0]
+        return getattr(config, "num_key_value_heads", 0) or config.num_attention_heads
 
     def _of_experts(self, weights: list[torch.nn.Parameter]) -> int:
-        """Each of a token's experts is a gated MLP with its own copy of the input and output."""
+        """Each of a token's experts is a gated MLP, whose output is saved to be weighted."""
         hidden = self._config.hidden_size
         matrices = [weight[0].numel() for weight in weights if weight.ndim == 3]
         inner = min(matrices, default=0) // hidden
-        return experts_per_token(self.plan) * (4 * inner + 2 * hidden) * self._value_bytes
+        values = 3 * inner + hidden
+        if self._trains_experts:  # The inputs of its matrices are saved too.
+            values += inner + hidden
+        return experts_per_token(self.plan) * values * self._value_bytes
+
+    @cached_property
+    def _trains_experts(self) -> bool:
+        is_adapted = any(
+            isinstance(module, ParamWrapper) for module in self.plan.skeleton.modules()
+        )
+        return is_adapted or self.plan.recipe.adapter.kind == "none"
 
     def _of_block(self, block: torch.nn.Module) -> float:
         """Returns what a module with linear layers saves, such as an attention block or an MLP."""

@@ -130,11 +130,13 @@ def has_flash_kernel(hardware: Hardware) -> bool:
     return in_16_bits and torch.cuda.get_device_capability()[0] >= 8
 
 
+def flash_takes_head_size(size: int) -> bool:
+    # Torch refuses the backward pass of 200 to 224 on sm86, sm89 and sm120, such as an RTX 4090.
+    return size <= 256 and size % 8 == 0 and not 192 < size <= 224
+
+
 def _flash_kernel_supports(q: Tensor, v: Tensor, dropout: float) -> bool:
-    head_size = q.shape[-1]
-    fits = head_size == v.shape[-1] <= 256 and head_size % 8 == 0
-    # Torch refuses the backward pass of these sizes on sm86, sm89 and sm120, such as an RTX 4090.
-    fits = fits and not 192 < head_size <= 224
+    fits = q.shape[-1] == v.shape[-1] and flash_takes_head_size(q.shape[-1])
     return bool(fits and v.dtype != torch.float32 and not dropout)
 
 

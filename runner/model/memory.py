@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from runner.config.objective_settings import Grpo
 from runner.data.batches import packed_micro_batches, padded_micro_batches, share_of
 from runner.data.store import Example, Group
-from runner.model.activations import SavedActivations
+from runner.model.activations import SavedActivations, projections_of
 from runner.model.base import weights_dtype
 from runner.model.plan import RunPlan, trainable
 from runner.model.runtime import device_memory
@@ -123,7 +123,7 @@ class MemoryEstimate:
             "optimizer": self._optimizer_bytes,
             # The best weights are kept in the host's memory.
             "best_weights": 0 if device == "cuda" else self._best_weights_bytes,
-            "weight_copies": self._autocast_bytes() + self._adapted_expert_bytes(),
+            "weight_copies": self._weight_copy_bytes(),
             "logits": 16 * min(LOGITS_PER_CHUNK[device], vocabulary_size * _CPU_MAX_TOKENS),
             "overhead": _RUNTIME_BYTES[device] + 12 * max(self._trained_sizes),
         }
@@ -141,6 +141,29 @@ class MemoryEstimate:
             quantized = sum(layer.weight.numel() for layer in self._linear_layers)
             size -= int(quantized * (self._bytes_per_value - _NF4_BYTES))
         return size
+
+    def _weight_copy_bytes(self) -> int:
+        size = self._autocast_bytes() + self._adapted_expert_bytes()
+        if self.plan.recipe.hardware.device == "cuda":
+            size += self._whole_update_bytes()
+        return size
+
+    def _whole_update_bytes(self) -> int:
+        """Returns the memory of the updates that LoKr and DoRA build in their layers' full sizes.
+
+        Each is built in float32 with a few temporaries, and LoKr's is saved for the backward pass.
+        """
+        recipe = self.plan.recipe
+        is_lokr = recipe.adapter.kind == "lokr"
+        if not (is_lokr or getattr(recipe.adapter, "dora", False)):
+            return 0
+        sizes = [
+            each.inputs * each.outputs for each in projections_of(self.plan) if each.is_adapted
+        ]
+        saved = sum(sizes) * self._bytes_per_value if is_lokr else 0
+        if recipe.hardware.gradient_checkpointing:
+            saved //= self.plan.config.get_text_config().num_hidden_layers
+        return saved + 16 * max(sizes, default=0)
 
     def _autocast_bytes(self) -> int:
         """Returns the memory of the 16-bit copies that autocast makes of the trained matrices.

@@ -14,8 +14,10 @@ from runner.model.activations import (
     Projection,
     attention_kernel,
     experts_per_token,
+    head_size,
     projections_of,
 )
+from runner.model.key_value_cache import cached_values_per_token
 from runner.model.memory import MemoryEstimate
 from runner.model.plan import RunPlan
 from runner.model.runtime import DTYPES
@@ -101,11 +103,10 @@ class Roofline:
         sampling = rows * self.pace.pick(10e-6, 100e-6)
         return self._seconds(flops, traffic, self._launches(1)) + sampling
 
-    @property
+    @cached_property
     def cache_bytes_per_token(self) -> int:
         """The size of one token's keys and values in all layers."""
-        key_heads = getattr(self._config, "num_key_value_heads", None) or self._heads
-        return 2 * self._layers * key_heads * self._head_size * self._value_bytes
+        return cached_values_per_token(self.plan.config) * self._value_bytes
 
     def _seconds(
         self, flops: float, traffic: float, launches: float, attention: float = 0
@@ -136,7 +137,7 @@ class Roofline:
         for length in lengths:
             beyond_window = max(length - (window or length), 0)
             pairs += (length**2 - sliding * beyond_window**2) / 2
-        flops = 4 * pairs * self._layers * self._heads * self._head_size
+        flops = 4 * pairs * self._layers * self._heads * head_size(self._config)
         efficiency = self.pace.pick(0.65, 0.4 if self._kernel == "flash" else 0.2)
         return flops / (efficiency * self._flops_per_second)
 
@@ -239,7 +240,3 @@ class Roofline:
     @property
     def _heads(self) -> int:
         return getattr(self._config, "num_attention_heads", None) or 0
-
-    @property
-    def _head_size(self) -> int:
-        return getattr(self._config, "head_dim", None) or self._hidden // max(self._heads, 1)

@@ -77,7 +77,9 @@ def _memory_savers(plans: Sequence[RunPlan]) -> Changes:
     if is_pretrained and all(recipe.adapter.kind != "lora" for recipe in recipes):
         lora = Lora(kind="lora", targets=["all-linear"])
         savers["adapter=all_linear"] = _setting(None, adapter=lora)
-    if is_pretrained and any(each.quantization == "none" for each in hardware):
+    is_stored_quantized = any(getattr(plan.config, "quantization_config", None) for plan in plans)
+    can_quantize = is_pretrained and not is_stored_quantized
+    if can_quantize and any(each.quantization == "none" for each in hardware):
         savers["hardware.quantization=nf4"] = _setting("hardware", quantization="nf4")
     if all(recipe.adapter.kind == "lora" for recipe in recipes):
         if any(getattr(recipe.adapter, "dora", False) for recipe in recipes):

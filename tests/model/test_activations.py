@@ -94,7 +94,7 @@ def slow(*values):
         slow("qwen3-4b", "h100", LORA),
         slow("gemma3-1b", "h100", FULL),
         slow("phi3-4b", "h100", LORA),
-        slow("olmo2-1b", "h100", LORA),
+        slow("qwen3-experts", "h100", [*LORA, "adapter.experts=false"]),
     ],
     ids=str,
 )

@@ -30,7 +30,7 @@ SHAPES = {
     ),
     "gemma3-1b": ("gemma3_text", _shape(1152, 6912, 26, 4, 1, 262144, head_dim=256)),
     "phi3-4b": ("phi3", _shape(3072, 8192, 32, 32, 32, 32064)),
-    "olmo2-1b": ("olmo2", _shape(2048, 8192, 16, 16, 16, 100352)),
+    "qwen3-experts": ("qwen3_moe", _shape(2048, 6144, 4, 32, 4, 151936)),
 }
 
 
