@@ -106,7 +106,7 @@ def test_batching_does_not_change_what_is_sampled(llama, order, rows, tokens, pa
     sampling, prompts = Sampling(6, temperature=1, top_p=0.9, seed=3), [PROMPTS[n] for n in order]
     expected = zip(PROMPTS, generator_for(llama).tokens(PROMPTS, sampling), strict=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(decoder._MOST_ROWS, "cpu", rows)
+        patch.setitem(decoder.MOST_ROWS, "cpu", rows)
         patch.setitem(decoder._TOKENS_PER_PASS, "cpu", tokens)
         found = generator_for(llama, PADDED if padded else CPU).tokens(prompts, sampling)
         assert sorted(zip(prompts, found, strict=True)) == sorted(expected)
