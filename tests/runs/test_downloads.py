@@ -95,7 +95,7 @@ def test_a_download_shows_progress_and_comes_after_the_warning(server, basics):
     server.refusals = {".safetensors": (403, "GatedRepo")}
     done = command(*basics, "model.source=some/huge", "merge=false")
     assert done.returncode == 2
-    assert done.stderr.index("To make it fit, use") < done.stderr.index("some/huge is gated")
+    assert done.stderr.index("No overrides make it fit") < done.stderr.index("some/huge is gated")
 
     shutil.copy("config.json", "served/config.json")
     server.refusals = {}
