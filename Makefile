@@ -103,7 +103,7 @@ $(VENV)/transformers-4: $(VENV)/.installed
 .venv-unsloth/.installed-unsloth: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-unsloth
 	.venv-unsloth/bin/python -m pip install --quiet -c constraints.txt torch==2.14.1 torchvision==0.29.1 \
-	  -e ".[unsloth]" gguf hypothesis pytest pytest-xdist
+	  -e ".[unsloth]" gguf hypothesis jsonschema pytest pytest-xdist
 	touch $@
 
 # Unsloth's source is only read, to check our calls against it, so it goes in without dependencies.

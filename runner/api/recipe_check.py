@@ -27,6 +27,7 @@ from runner.runs import trust
 from runner.runs.identity import ResolvedRecipe
 from runner.scoring.sets import check_sets
 from runner.sweeps.space import read_space
+from runner.system.console import without_repeats
 
 if TYPE_CHECKING:
     from runner.data.store import Example
@@ -125,7 +126,7 @@ def check(
     lines, composed = compose_call(
         lines, folder, data, eval_data, trust_code=trust_code, sweeps=multirun, trains=False
     )
-    with planning_on(rental):
+    with planning_on(rental), without_repeats():
         resolved = _resolve_and_scan(composed.recipe, folder)
         permissions = trust.code_of(replace(composed, recipe=resolved.recipe))
         if multirun or composed.is_sweep:

@@ -56,7 +56,8 @@ def _data_problem_lines(check: "api.Check") -> Iterator[Line]:
 
 def _training_lines(check: "api.Check") -> Iterator[Line]:
     """Yields the lines about the steps, the trained parameters and the hardware."""
-    yield "Steps", f"{check.steps:,} ({check.epochs:.3g} epochs)"
+    epochs = f"{check.epochs:.3g}"
+    yield "Steps", f"{check.steps:,} ({epochs} {'epoch' if epochs == '1' else 'epochs'})"
     parameters = f"{check.trainable_parameters:,} of {check.base_parameters:,}"
     yield "Trainable", f"{parameters}: {_listed(check.trainable_by_target)}"
     yield "Adapted", _listed(check.adapted)

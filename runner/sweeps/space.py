@@ -27,6 +27,7 @@ from runner.config.overrides import (
 )
 from runner.config.yaml_files import escape
 from runner.errors import UserError, prefix_errors
+from runner.system.console import without_repeats
 
 T = TypeVar("T")
 RATE = "train.learning_rate"
@@ -99,11 +100,12 @@ class Space:
         """Composes each trial and returns what `prepare` makes of it. Errors come together."""
         prepared = {}
         problems: dict[str, str] = {}
-        for point in points:
-            try:
-                prepared[point] = prepare(self.compose([*self.fixed, *point]))
-            except UserError as error:
-                problems.setdefault(str(error), " ".join(point))
+        with without_repeats():
+            for point in points:
+                try:
+                    prepared[point] = prepare(self.compose([*self.fixed, *point]))
+                except UserError as error:
+                    problems.setdefault(str(error), " ".join(point))
         if problems:
             raise UserError("\n".join(f"{where}: {problem}" for problem, where in problems.items()))
         return prepared

@@ -24,7 +24,6 @@ from runner.sweeps.strategies import require_comparable_recipes
 from runner.sweeps.sweep_duration import sweep_parts
 from runner.sweeps.trials import Entry
 from runner.sweeps.workers import default_workers
-from runner.system.console import without_repeats
 from runner.training.duration import RunDuration
 
 T = TypeVar("T")
@@ -176,8 +175,7 @@ def check_sweep(
 
     larger = points_at_highest_rank(space, settings, recipes) if isinstance(settings, Auto) else []
     larger_recipes = {point: space.compose([*space.fixed, *point]).recipe for point in larger}
-    with without_repeats():
-        described = _check_each(recipes | larger_recipes, config_dir)
+    described = _check_each(recipes | larger_recipes, config_dir)
     checks = {point: check for point, (check, _) in described.items()}
     planned = {point: each for point, (_, each) in described.items()}
     trials, total_steps = _size(space, {point: checks[point].steps for point in recipes})

@@ -31,6 +31,12 @@ def test_a_recipe_that_sweeps_needs_no_flag_and_every_trial_is_checked(cli, basi
     assert "adapter.rank=0:" in cli("check", "-m", *basics, "adapter.rank=2,0").err
 
 
+def test_what_all_trials_have_to_say_is_said_once(cli, basics, models):
+    fallback = f"model.source=[./absent,{models('llama')}]"
+    checked = cli("check", "-m", fallback, *basics[1:], "seed=1,2,3")
+    assert checked.err.count("Base model:") == 1
+
+
 def test_hydras_mode_stands_for_the_flag(basics):
     assert api.check(None, [*basics, "hydra.mode=MULTIRUN", "seed=1,2"]).trials == 2
 
