@@ -79,7 +79,7 @@ gpu-bundle: $(VENV)/.installed-dev
 # Triton 3.6's interpreter, which stands in for the GPU, fails on NumPy 2.4.
 rehearse-gpu-bundle: gpu-bundle
 	$(OLDEST_PYTHON) -m venv .venv-rehearsal
-	.venv-rehearsal/bin/python -m pip install --quiet -c constraints.txt $(OLDEST_TORCH) transformers pandas pyarrow pytest 'numpy<2.4'
+	.venv-rehearsal/bin/python -m pip install --quiet -c constraints.txt $(OLDEST_TORCH) transformers pandas pyarrow scipy pytest 'numpy<2.4'
 	rm -rf build/rehearsal
 	cp -R $(BUNDLE) build/rehearsal
 	.venv-rehearsal/bin/python build/rehearsal/run.py --rehearse --minutes $(REHEARSAL_MINUTES) --out build/rehearsal/results

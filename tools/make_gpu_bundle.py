@@ -1,7 +1,7 @@
 """Makes a folder with all that the GPU tests and the benchmark need on a machine with no network.
 
-That machine has Python 3.12, torch 2.11 for CUDA 13.0, triton, transformers, pandas, pyarrow and
-pytest.
+That machine has Python 3.12, torch 2.11 for CUDA 13.0, triton, transformers, pandas, pyarrow,
+scipy and pytest.
 """
 
 import re
