@@ -116,12 +116,14 @@ def _write_or_remove(path: Path, value: Any) -> None:
 def _store(run: Run, recipe: Recipe) -> None:
     from runner.scoring import sets
     from runner.scoring.intervals import scores_of, set_intervals
+    from runner.scoring.restrictions import choices_of
+    from runner.scoring.set_warnings import warn_about_sets
 
     held_out = sets.check_sets(recipe)
     settings = _settings(recipe)
     entries = recipe.scorers
     if _settings(run.recipe) != settings:  # Otherwise training has given the warnings.
-        sets.warn_about_sets(recipe, held_out)
+        warn_about_sets(recipe, held_out)
     rows, initial, answers = without_unsloth(partial(_score, run, recipe))
     stored = run.row_scores
     summary = run.summary
@@ -139,7 +141,7 @@ def _store(run: Run, recipe: Recipe) -> None:
     summary.scored_with = _digest(recipe)
     _write_or_remove(run.path / ROW_SCORES, stored.model_dump())
     _write_or_remove(run.path / PREDICTIONS, answers)
-    _write_or_remove(run.path / CHOICES, sets.choices_of(recipe))
+    _write_or_remove(run.path / CHOICES, choices_of(recipe))
     of_data = {key.removeprefix("data."): settings[key] for key in settings if key != "metrics"}
     saved = run.stored_recipe.replace("data", **of_data).replace(metrics=recipe.metrics)
     with updating_cards(run):

@@ -39,6 +39,7 @@ from runner.runs.lineage import check_initial_weights
 from runner.runs.pinning import precision_notice
 from runner.runs.summary import DataCounts
 from runner.scoring import sets
+from runner.scoring.restrictions import choices_of
 from runner.system.console import log, without_repeats
 from runner.training.duration import RunDuration
 from runner.training.preflight import (
@@ -308,7 +309,7 @@ def describe(recipe: Recipe, config_dir: Path | None) -> tuple[Check, Planned]:
             for file, reason in source.listing().left_out.items()
         },
         metrics=list(map(name_of, plan.recipe.scorers)),
-        choices=sets.choices_of(plan.recipe),
+        choices=choices_of(plan.recipe),
         schema=plan.scan.schema.content if plan.scan.schema else None,
         also_eval=_further_sets(plan),
         steps=plan.batches.steps,

@@ -23,7 +23,7 @@ from runner.export.rebuild import make_loadable
 from runner.runs.folder import Run
 from runner.runs.trust import require_for_transforms
 from runner.scoring.eval_request import training_columns
-from runner.scoring.sets import stored_choices, stored_schema
+from runner.scoring.restrictions import stored_choices, stored_schema
 
 if TYPE_CHECKING:
     from runner.generation.generator import Generator

@@ -32,7 +32,7 @@ from runner.runs import storage
 from runner.runs.folder import Run
 from runner.runs.pinning import run_at
 from runner.scoring.held_out_set import label_of
-from runner.scoring.sets import stored_choices
+from runner.scoring.restrictions import stored_choices
 from runner.system.console import count, log
 
 _BATCH_SIZE = 8

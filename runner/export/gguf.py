@@ -11,7 +11,7 @@ from runner.export.rebuild import merge
 from runner.export.schema_file import save_schema
 from runner.runs import checksums, storage, trust
 from runner.runs.folder import Run, read_json
-from runner.scoring.sets import stored_choices, stored_schema
+from runner.scoring.restrictions import stored_choices, stored_schema
 from runner.system.console import log
 from runner.system.imports import import_quietly
 

@@ -27,7 +27,7 @@ from runner.runs import storage
 from runner.runs.checksums import seal, sealing
 from runner.runs.folder import Run, read_json
 from runner.runs.summary import Verification
-from runner.scoring.sets import stored_schema
+from runner.scoring.restrictions import stored_schema
 
 SHARD_BYTES = 64 << 20
 # The relative change in a layer's output that float32 rounding explains. A merge that loses the

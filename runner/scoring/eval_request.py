@@ -27,6 +27,8 @@ from runner.runs.summary import Lineage
 from runner.scoring import sets
 from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.metric_checks import import_metrics
+from runner.scoring.restrictions import schema_of, stored_choices, stored_schema
+from runner.scoring.set_warnings import warn_about_sets
 from runner.system.console import count, log, warn_once
 
 _HARDWARE_KEYS = ("device", "precision", "quantization", "matmul_precision", "threads",
@@ -244,8 +246,8 @@ def _schema_for(
     if not data.schema:
         return None
     if "data.schema" not in overridden or data.schema == run.recipe.data.schema == AUTO:
-        return sets.stored_schema(run)
-    schema = given_schema(data) or sets.schema_of(recipe.replace("data", bad_rows="drop"))
+        return stored_schema(run)
+    schema = given_schema(data) or schema_of(recipe.replace("data", bad_rows="drop"))
     assert schema
     rows = HeldOutSet("", scan).rows() if scan else []
     return schema.allowing(sorted({word for row in rows for word in needed_keywords(row, data)}))
@@ -283,14 +285,14 @@ def eval_request_for(
     if exact_match and "exact_match" not in map(name_of, recipe.metrics):
         recipe = recipe.replace(metrics=[*recipe.metrics, "exact_match"])
     if recipe.data.choices == run.recipe.data.choices == "auto":
-        recipe = recipe.replace("data", choices=sets.stored_choices(run))
+        recipe = recipe.replace("data", choices=stored_choices(run))
     if schema := _schema_for(run, recipe, scan, overridden):
         recipe = recipe.replace("data", schema=schema.text)
 
     # Metrics that the user names in this very command need no further permission.
     trust.require_for_scoring(run, recipe.rewards, [] if names_metrics else recipe.metrics)
     held_out_sets = sets.held_out_sets(recipe, schema)
-    sets.warn_about_sets(recipe, held_out_sets)
+    warn_about_sets(recipe, held_out_sets)
     if scan:
         for note in scan.notes:
             warn_once(note)

@@ -13,7 +13,6 @@ from runner.config.scores import (
     FORECAST_ERROR,
     JSON_F1,
     LOG_PROB_METRICS,
-    MOST_CHOICES,
     PREFERENCE_ACCURACY,
     REWARD,
     ScoreName,
@@ -22,15 +21,11 @@ from runner.config.sources import Source
 from runner.data.rows.formats import WrongRowKind
 from runner.data.scan import Scan, scan_data, trained_by
 from runner.data.schemas.json_schema import AnswerSchema
-from runner.data.schemas.training_answers import fault_of, given_schema
 from runner.data.survey import HasBadRows
 from runner.errors import UserError
-from runner.runs.cache import cache_of
-from runner.runs.folder import CHOICES, SCHEMA, Run
-from runner.runs.lineage import changed_files
+from runner.runs.folder import Run
 from runner.runs.summary import Summary
-from runner.runs.trust import require_for_transforms
-from runner.scoring.held_out_set import HeldOutSet, Question, label_of
+from runner.scoring.held_out_set import HeldOutSet, label_of
 from runner.scoring.metric_checks import (
     import_metrics,
     require_json_references,
@@ -39,7 +34,7 @@ from runner.scoring.metric_checks import (
     why_not_json,
 )
 from runner.scoring.metrics import metrics_of
-from runner.system.console import count, log
+from runner.scoring.restrictions import choices_of, schema_of
 
 # A user's metric may not take one of these names, because scores are stored next to them in
 # `summary.json`, in `metrics.jsonl` and in the output of `eval --json`.
@@ -52,73 +47,6 @@ _RESERVED_NAMES = {
 _OBJECTIVE_FIGURES = {
     "train_accuracy", "margin", "kl", "answer_tokens", "answers_cut", "equal_groups",
 }  # fmt: skip
-
-
-def choices_of(recipe: Recipe) -> list[str]:
-    """Returns the answers that `data.choices` restricts generation to, or none if it is not set.
-
-    With `data.choices=auto`, they are the distinct answers of the training rows, also of those
-    that `data.max_rows` leaves out.
-    """
-    if recipe.data.choices != "auto":
-        return recipe.data.choices or []
-    scan = scan_data(recipe.replace("data", max_rows=None))
-    choices = cache_of(recipe).value("choices", scan.folder.name, lambda: _training_labels(scan))
-    if not choices:
-        raise UserError("data.choices=auto: the training rows have no answers.")
-    return choices
-
-
-def _training_labels(scan: Scan) -> list[str]:
-    """Returns the distinct, non-empty last answers of the training rows, sorted."""
-    labels = set[str]()
-    for _, row, held_out in scan.rows():
-        if held_out or not row.messages:
-            continue
-        if label := label_of(row.messages[row.answers[-1]]):
-            labels.add(label)
-        if len(labels) > MOST_CHOICES:
-            raise UserError(
-                f"data.choices=auto: there are more than {MOST_CHOICES:,} different answers."
-            )
-    return sorted(labels)
-
-
-def stored_choices(run: Run) -> list[str]:
-    """Returns the answers that a finished run's generation is restricted to, if any.
-
-    They are read from the run's folder where possible, because its training files may be gone.
-    """
-    if stored := run.read(CHOICES):
-        return stored
-    recipe = run.recipe
-    if recipe.data.choices == "auto" and changed_files(run, recipe.data.train):
-        raise UserError(f"{run.path / CHOICES} is lost, and the training data has changed.")
-    if recipe.data.choices == "auto":
-        require_for_transforms(run, recipe.data.transforms)
-    return choices_of(recipe)
-
-
-def schema_of(recipe: Recipe) -> AnswerSchema | None:
-    """Returns the schema that a recipe trains by and restricts generation to, if it has one."""
-    return scan_data(recipe).schema if recipe.data.schema else None
-
-
-def stored_schema(run: Run) -> AnswerSchema | None:
-    """Returns the schema that a finished run's generation is restricted to, if any.
-
-    It is read from the run's folder where possible, because the files it came from may be gone.
-    """
-    recipe = run.recipe
-    if not recipe.data.schema:
-        return None
-    for folder in (run.path, run.adapter_dir, run.model_dir):
-        with suppress(UserError):
-            return given_schema(recipe.replace("data", schema=str(folder / SCHEMA)).data)
-    if changed_files(run, recipe.data.train):
-        raise UserError(f"{run.path / SCHEMA} is lost, and the training data has changed.")
-    require_for_transforms(run, recipe.data.transforms)
-    return schema_of(recipe)
 
 
 def _with_schema(held_out: HeldOutSet, schema: AnswerSchema | None) -> HeldOutSet:
@@ -360,60 +288,3 @@ def overlap_by_set(run: Run, sets: list[HeldOutSet]) -> dict[str, int]:
         trained = trained_by(run)
         overlap |= {held_out.name: trained_rows_in(held_out, trained) for held_out in further}
     return {name: rows for name, rows in overlap.items() if rows}
-
-
-def warn_about_sets(recipe: Recipe, sets: list[HeldOutSet], training: Scan | None = None) -> None:
-    """Logs warnings about held-out sets whose scores would be missing or misleading.
-
-    If the `training` data is given, the sets of `data.also_eval` are also checked for prompts that
-    occur in it.
-    """
-    # This is not an error, because the last run before a real forecast holds nothing out.
-    if FORECAST_ERROR in recipe.metrics and not any(held_out.forecasts for held_out in sets):
-        needed = recipe.data.series.history + 2 * recipe.data.series.horizon
-        log.warning(
-            f"{FORECAST_ERROR} is not scored, as no window is held out. That takes data.holdout "
-            f"and a series of {needed:,} values."
-        )
-    if recipe.rewards and (recipe.data.choices or recipe.data.schema):
-        key = "data.choices" if recipe.data.choices else "data.schema"
-        log.warning(f"{key} restricts only the held-out answers, and not GRPO's samples.")
-    any_set_has_metrics = any(held_out.metrics for held_out in sets)
-    for held_out in sets:
-        where = "" if held_out.is_main else f"data.also_eval.{held_out.name}: "
-        overlap = 0
-        if training and not held_out.is_main:
-            overlap = trained_rows_in(held_out, training.trained_hashes)
-        if overlap:
-            log.warning(f"{where}{count(overlap, 'row')} with a prompt that is trained on too.")
-        if any_set_has_metrics and not held_out.metrics:
-            kind = " and ".join(held_out.scan.formats)
-            log.info(f"{where}its {kind} rows are not of the task's kind, so they get no metrics.")
-        if outside := _outside_choices(held_out):
-            first = outside[0]
-            log.warning(
-                f"{where}{count(len(outside), 'held-out answer')} not among data.choices, and so "
-                f"never given, as {label_of(first.answer)!r:.60} at {first.prompt.source}."
-            )
-        if faults := _outside_schema(held_out):
-            log.warning(
-                f"{where}{count(len(faults), 'held-out answer')} outside data.schema, and so never "
-                f"given, as at {faults[0]}."
-            )
-
-
-def _outside_schema(held_out: HeldOutSet) -> list[str]:
-    """Returns the place and the fault of each reference answer that breaks `data.schema`."""
-    schema = held_out.scan.schema
-    if not schema:
-        return []
-    faults = ((row.source, fault_of(row, schema, "last")) for row in held_out.rows())
-    return [f"{source}: {fault}" for source, fault in faults if fault]
-
-
-def _outside_choices(held_out: HeldOutSet) -> list[Question]:
-    """Returns the scored questions whose reference answer `data.choices` does not allow."""
-    if not (held_out.metrics and held_out.choices):
-        return []
-    allowed = {*held_out.choices, ""}
-    return [question for question in held_out.questions if label_of(question.answer) not in allowed]

@@ -24,6 +24,7 @@ from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.intervals import scores_of
 from runner.scoring.metrics import LOSS, definitions_of, metric_named, metrics_of
 from runner.scoring.reference import ReferenceModel
+from runner.scoring.restrictions import choices_of
 from runner.scoring.scorer import Scorer
 from runner.system.console import log
 from runner.training.starting_model import BASE_SETTINGS
@@ -196,7 +197,7 @@ class Evaluator:
         prompts = recipe.samples.prompts
         generator = Generator(
             self._loaded,
-            sets.choices_of(recipe),
+            choices_of(recipe),
             self._engine.new_decoder(),
             self._plan.scan.schema,
         )

@@ -20,7 +20,8 @@ from runner.runs import checkpoints, hub, storage
 from runner.runs.lineage import check_initial_weights
 from runner.runs.pinning import precision_notice
 from runner.scoring.losses import tokenized
-from runner.scoring.sets import check_sets, warn_about_sets
+from runner.scoring.set_warnings import warn_about_sets
+from runner.scoring.sets import check_sets
 from runner.system.console import count, log
 from runner.training.callbacks import callback_makers
 from runner.training.trackers import check_tracker

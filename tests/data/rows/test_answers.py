@@ -17,8 +17,9 @@ from runner.data.rows.builder import read_rows
 from runner.data.rows.values import parse_if_string
 from runner.errors import UserError
 from runner.scoring.predictions import with_labels_spelt_alike
+from runner.scoring.restrictions import choices_of
 from runner.scoring.scored_answer import Prediction
-from runner.scoring.sets import choices_of, held_out_sets
+from runner.scoring.sets import held_out_sets
 
 from support.data_files import ANSWER, USER, contents, jsonl, read
 from support.scans import scan_of
