@@ -59,9 +59,12 @@ class Request:
             return run.adapter_dir.is_dir() or run.model_dir.is_dir()
         planned = summary.planned_steps or 0
         pause = pause_step(planned, self.pause_at)
-        if pause == summary.steps and self.score not in ("auto", *summary.scores):
-            return False  # The run paused at the right step, but lacks the sweep's score there.
-        return pause is not None and pause <= summary.steps < planned and summary.status != "failed"
+        if pause is None or summary.steps >= planned:
+            return False
+        if summary.steps == pause:
+            # A run that was stopped at this step has yet to pause, and may not be scored there.
+            return summary.status == "paused" and self.score in ("auto", *summary.scores)
+        return summary.steps > pause and summary.status != "failed"
 
     def steps_left_in(self, run: Run | None) -> range | None:
         """Returns the steps that the run still has to train for this request.

@@ -269,6 +269,22 @@ def test_a_sweep_killed_halfway_continues_to_the_same_end(sweep, basics):
     tiny.assert_same_weights(Run(Path(resumed[0]["path"])), Run(Path(unbroken[0]["path"])))
 
 
+@pytest.mark.parametrize("status", ["running", "interrupted"])
+@pytest.mark.sampled(1)
+def test_a_trial_that_was_stopped_while_it_paused_takes_its_place_again(sweep, status):
+    """Its checkpoint and its summary are at the rung, but it had yet to record that it paused."""
+    settings = ["adapter.rank=2", *HALVING[1:]]
+    unbroken = sweep(*settings).json
+    stopped = open_run(unbroken[1]["id"])
+    assert (stopped.summary.status, stopped.summary.steps) == ("paused", 3)
+    metrics = stopped.metrics
+    stopped.save_summary(stopped.summary.model_copy(update={"status": status}))
+    resumed = sweep(*settings).json
+    for name in ("id", "status", "steps", "eval_loss"):
+        assert [each[name] for each in resumed] == [each[name] for each in unbroken]
+    assert stopped.metrics == metrics
+
+
 @pytest.mark.parametrize("folder", ["recipes", "outputs/sweeps/kept"])
 @pytest.mark.sampled(1)
 def test_best_yaml_trains_in_a_clone_under_the_same_id(cli, here, models, monkeypatch, folder):
