@@ -1,16 +1,17 @@
 """Takes one run from its recipe to its model: resolve, plan, train, export, merge and score.
 
 Torch is imported only once there is work to do, so a finished run or bad input is reported at once.
-With several processes, rank 0 alone runs this file, and the others join it only to train.
+With several processes, rank 0 alone runs this file, and the others join it to train.
 """
 
 import sys
 from contextlib import redirect_stdout
 from functools import partial
+from typing import TYPE_CHECKING
 
 from runner import final_scores
 from runner.config.schema import Recipe
-from runner.engine import rank_launcher, ranks
+from runner.distributed import rank_launcher, ranks
 from runner.errors import UserError
 from runner.export.card import write_card
 from runner.export.rebuild import merge, repair
@@ -22,8 +23,13 @@ from runner.runs.folder import Run, RunLog
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.lineage import explaining_lost_rows
 from runner.runs.request import Request
+from runner.runs.summary import Verification
 from runner.system.console import log
 from runner.upgrade import check_earlier_run
+
+if TYPE_CHECKING:
+    from runner.model.plan import RunPlan
+    from runner.model.traits import CausalLM
 
 
 def run(recipe: Recipe, request: Request) -> Run:
@@ -101,7 +107,6 @@ def _train(resolved: ResolvedRecipe, request: Request) -> None:
         if resolved.recipe.hardware.backend == "unsloth":
             import_unsloth()
         import runner.system.preload  # noqa: F401
-        from runner.export.trained import export_trained
         from runner.model import runtime
         from runner.model.plan import plan_run
         from runner.series.backtests import remember_trained_windows
@@ -117,9 +122,21 @@ def _train(resolved: ResolvedRecipe, request: Request) -> None:
             # Nothing was written so far, so wrong input has cost nothing.
             with Recorder(plan, request, run_log) as recorder:
                 if train(plan, model, recorder, request):
-                    verified = export_trained(plan, model, recorder.run)
+                    verified = _export(plan, model, recorder.run)
                     remember_trained_windows(recorder.run, plan.scan)
                     for folder in (recorder.run.path / name for name in verified):
                         write_card(recorder.run, recorder.summary, folder)
                         trust.remember_export(folder)
                     recorder.finish(verified)
+
+
+def _export(plan: "RunPlan", model: "CausalLM", run: Run) -> dict[str, Verification]:
+    from runner.distributed.tensors import borrowing
+    from runner.export.streamed_trained import export_streamed
+    from runner.export.trained import export_trained
+    from runner.model.plan import trainable
+
+    if not ranks.is_sharded(plan.recipe.hardware):
+        return export_trained(plan, model, run)
+    with borrowing(trainable(model)) as weights:
+        return export_streamed(plan, weights, run)

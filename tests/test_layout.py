@@ -33,6 +33,7 @@ LAYERS = [
     {"series"},
     {"generation"},
     {"model"},
+    {"distributed"},
     {"data"},
     {"runs"},
     {"config"},

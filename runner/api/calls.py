@@ -15,7 +15,7 @@ from runner.config.library import Library
 from runner.config.overrides import parse_overrides, quote
 from runner.config.python_values import as_override_arguments
 from runner.data.files.in_memory import ROWS_FOLDER, save_rows
-from runner.engine.ranks import is_leader
+from runner.distributed.ranks import is_leader
 from runner.errors import UserError
 from runner.runs import storage
 from runner.runs.folder import Run, find_run

@@ -18,7 +18,7 @@ from runner.api.sweep_result import Sweep, sweep_of
 from runner.config.compose import Composed
 from runner.config.hydra_settings import has_default_launcher, uses_launcher
 from runner.config.schema import Recipe
-from runner.engine.ranks import is_leader, launched_size
+from runner.distributed.ranks import is_leader, launched_size
 from runner.errors import RunFailed, UserError
 from runner.runs.folder import Run
 from runner.runs.git_state import git_state

@@ -11,7 +11,7 @@ from runner import api
 from runner.cli.output import print_json, print_prose, print_rows, suggest
 from runner.cli.parsing import Parser
 from runner.config.schema import Recipe
-from runner.engine.ranks import is_leader
+from runner.distributed.ranks import is_leader
 from runner.report.terminal_text import short_path
 from runner.runs.folder import Run, mlflow_database, tracker_folder
 from runner.runs.summary import Summary

@@ -6,6 +6,11 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from runner.config.section import Count, OneOrMore, Section, Switch, Word
 
+NO_SHARDED_4_BITS = (
+    "4-bit weights cannot be sharded, as transformers quantizes only a model that one process "
+    "holds whole; use hardware.quantization=none with hardware=fsdp, or else hardware=4bit"
+)
+
 
 class Tokenizer(Section):
     """The `model.tokenizer` section: where a model that is trained from scratch gets its tokenizer."""
@@ -84,6 +89,8 @@ class Hardware(Section):
     """The number of training processes on each machine. Each process gets one GPU, or an equal share of the CPU cores."""
     nodes: Count = 1
     """The number of machines that train together."""
+    sharding: Literal["none", "fsdp"] = "none"
+    """How the model is spread over the processes. With `none`, each holds the whole model. With `fsdp`, PyTorch's FSDP2 gives each an equal part of the weights, and in full tuning also of the gradients and the optimizer's state."""
     threads: Count | None = None
     """The number of CPU threads in each training process. By default, the available cores are divided among a run's processes, and among the trials of a sweep that run at the same time."""
     tokens_per_pass: Count | None = None

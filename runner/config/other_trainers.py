@@ -34,6 +34,7 @@ EQUIVALENT_KEYS = {
     "add_tokens add_special_tokens new_special_tokens special_tokens": "vocab.tokens",
     "load_in_4bit quantization_bit quant_bits": "hardware.quantization=nf4",
     "torch_dtype dtype": "hardware.precision",
+    "fsdp_config fsdp_version": "hardware=fsdp",
     "torch_compile": "hardware.compile",
     "use_unsloth": "hardware=unsloth",
     "use_gradient_checkpointing enable_activation_checkpointing": "hardware.gradient_checkpointing",

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from runner.config import groups
 from runner.config.data_settings import Data
-from runner.config.model_settings import Hardware, Model, Vocab
+from runner.config.model_settings import NO_SHARDED_4_BITS, Hardware, Model, Vocab
 from runner.config.objective_settings import Grpo, Objective, Sft
 from runner.config.scores import (
     LOSSES,
@@ -85,6 +85,7 @@ class Recipe(Section):
         """Returns the keys whose values are valid alone but not together, each with the reason."""
         return [
             *self._weight_conflicts(),
+            *self._sharding_conflicts(),
             *self._held_out_conflicts(),
             *self._restriction_conflicts(),
             *self._objective_conflicts(),
@@ -122,6 +123,19 @@ class Recipe(Section):
         if unsloth and getattr(adapter, "modules_to_save", None):
             reason = "Unsloth trains only the embeddings and the head whole; use vocab.train=all"
             yield "adapter.modules_to_save", reason
+
+    def _sharding_conflicts(self) -> Iterator[Conflict]:
+        """Yields the settings that cannot work on a model of which each rank holds only a part."""
+        if self.hardware.sharding == "none":
+            return
+        if self.hardware.quantization != "none":
+            yield "hardware.quantization", NO_SHARDED_4_BITS
+        if self.hardware.backend == "unsloth":
+            yield "hardware.backend", "Unsloth runs on one device only; use transformers"
+        # Prodigy sums over all weights, and the blocks of 8-bit state fit one number of ranks only.
+        if self.adapter.kind == "none" and self.optimizer.kind != "adamw":
+            reason = f"the state of {self.optimizer.kind} cannot be sharded; use optimizer=adamw"
+            yield "optimizer", f"{reason}, or an adapter"
 
     def _held_out_conflicts(self) -> Iterator[Conflict]:
         """Reports `train.keep_best` and `train.patience` if they are set without held-out data."""

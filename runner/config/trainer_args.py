@@ -40,8 +40,8 @@ OWNED = {
 }
 # The fields for features that the runner does not have, each with the reason.
 UNSUPPORTED = {
-    "fsdp* deepspeed parallelism_config": "sharding a model is not supported; hardware.devices "
-    "trains a whole copy on each device",
+    "fsdp* deepspeed parallelism_config": "use hardware=fsdp with hardware.devices; the runner "
+    "shards the model itself",
     "label_smoothing_factor loss_type use_liger_kernel liger_*": "the runner's "
     "training step would ignore it",
     "dataloader_* dataset_* remove_unused_columns": "the runner loads rows itself",

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -19,17 +19,20 @@ from torch import Tensor
 from runner.config.schema import Hardware
 from runner.data import batches
 from runner.data.store import Example, Group
+from runner.distributed.ranks import ProcessGroup
+from runner.distributed.tensors import Tensors, is_split, whole
 from runner.engine.compiler import Compiler
+from runner.engine.expert_loss import has_usual_expert_loss, loss_over_all_ranks
 from runner.engine.forward import ForwardPass
 from runner.engine.head import ChunkedHead, TokenStatistics
 from runner.engine.objectives import CrossEntropy, Objective
-from runner.engine.ranks import ProcessGroup
 from runner.engine.shared_decoder import SharedDecoder
-from runner.engine.weights import Weights, set_weights
 from runner.errors import RunFailed
 from runner.model import packing, runtime
 from runner.model.plan import trainable
+from runner.model.shards import shards_of
 from runner.model.traits import CausalLM, has_expert_loss
+from runner.model.weights import Weights, set_weights
 from runner.runs.cache import digest_value
 from runner.system.console import log
 
@@ -37,6 +40,8 @@ Backward = Callable[[Tensor], None]
 T = TypeVar("T")
 _SCORED_GROUPS_AT_A_TIME = 256
 _TOKEN_FIGURES = ("mean_token_accuracy", "entropy")
+# A rank trains on this with a weight of 0, if it has to keep step with one that has more rows.
+_FILLER = Example(np.array([0, 1]), np.array([0, 1]))
 
 
 @dataclass
@@ -110,6 +115,14 @@ class Engine:
         self.compiler = Compiler(model, self._head, hardware, not_compiled_because)
         """Compiles the steps of training. Scoring and generation always run the plain model."""
         self._trained = trainable(model)
+        self._shards = shards_of(model)
+        self.is_sharded = bool(self._shards)
+        self._shares_expert_loss = (
+            self.group.size > 1
+            and self._uses_model_loss
+            and has_expert_loss(model)
+            and has_usual_expert_loss(model.config)
+        )
         self._preparation: ExitStack | None = None
         self._between_batches: Callable[[], None] = lambda: None
 
@@ -126,7 +139,10 @@ class Engine:
             self._seed_micro_batch(step, index)
             return self._accumulate(micro_batch, objective, lambda loss: backward(loss / weight))
 
-        results = self._run_micro_batches(active, train_on, training=True)
+        if self.is_sharded or self._shares_expert_loss:
+            results = self._train_in_step(active, train_on, backward)
+        else:
+            results = self._run_micro_batches(active, train_on, training=True)
         token_names = _TOKEN_FIGURES if self._measures_tokens else ()
         names = ("loss", *objective.figures, *token_names)
         local_sums = [_total([result[name] for result in results]) for name in names]
@@ -148,6 +164,7 @@ class Engine:
             by_id: dict[int, np.ndarray] = {}
             for result in self._run_micro_batches(block, score, training=False):
                 by_id |= result
+            self.finish_passes()
             rows = _rows_of(block)
             local = {n: by_id[id(row)] for n, row in enumerate(rows) if id(row) in by_id}
             by_number = self.group.gather(local)
@@ -176,17 +193,25 @@ class Engine:
         finally:
             self._between_batches = before
 
-    def whole_weights(self) -> Weights:
-        """Returns the trained weights by name. They are the model's own tensors, not copies."""
+    def weights(self) -> Weights:
+        """Returns the trained weights by name. They are the model's own tensors, not copies.
+
+        If the whole model is trained and sharded, each holds only this rank's part.
+        """
         return {name: weight.detach() for name, weight in self._trained.items()}
 
     def copy_of_weights(self) -> Weights:
-        """Returns a copy of the trained weights in the host's memory."""
-        return {name: weight.to("cpu", copy=True) for name, weight in self.whole_weights().items()}
+        """Returns a copy of `weights()` in the host's memory."""
+        return {name: weight.to("cpu", copy=True) for name, weight in self.weights().items()}
 
-    def load_weights(self, weights: Weights) -> None:
+    def load_weights(self, weights: Tensors) -> None:
         """Overwrites the trained weights with ones of the same names and shapes."""
         set_weights(self._trained, weights)
+
+    def finish_passes(self) -> None:
+        """Ends work in which the ranks may have called a sharded model unequally often."""
+        if self._shards and self.group.size > 1:
+            self._shards.finish()
 
     def release(self) -> None:
         """Undoes the model's setup for micro-batches, so that other code can call or save it.
@@ -204,6 +229,40 @@ class Engine:
         other.tokens_per_pass = tokens
         return other
 
+    def _prepare(self, training: bool) -> None:
+        if not self._preparation:
+            self._preparation = packing.prepare(self.model, self.hardware, self.padded)
+        if self.model.training != training:
+            self.model.train(training)
+
+    def _train_in_step(
+        self, groups: Sequence[Group], run: Callable[[int, list[Group]], T], backward: Backward
+    ) -> list[T]:
+        """Calls `run` on this rank's micro-batches, with as many passes as every other rank makes.
+
+        The ranks communicate inside each pass, so one that runs out of memory cannot start again.
+        """
+        self._prepare(training=True)
+        share = batches.share_of(groups, self.group.rank, self.group.size)
+        micro_batches = self._micro_batches(share)
+        passes = self.group.maximum(len(micro_batches))
+        with self.group.in_step():
+            try:
+                results = _run_each(run, micro_batches)
+                for _ in range(passes - len(micro_batches)):
+                    filler = [Group((_FILLER,))]
+                    self._accumulate(filler, CrossEntropy(), lambda loss: backward(loss * 0))
+            except RuntimeError as error:
+                if not runtime.is_out_of_memory(error):
+                    raise
+                self._halve_micro_batches(share)
+                raise RunFailed(
+                    "Out of memory. To continue from the last checkpoint with smaller "
+                    f"micro-batches, add hardware.tokens_per_pass={self.tokens_per_pass}."
+                ) from None
+        self.finish_passes()
+        return results
+
     def _run_micro_batches(
         self, groups: Sequence[Group], run: Callable[[int, list[Group]], T], training: bool
     ) -> list[T]:
@@ -211,10 +270,7 @@ class Engine:
 
         If memory runs out, it starts again with micro-batches of half as many tokens.
         """
-        if not self._preparation:
-            self._preparation = packing.prepare(self.model, self.hardware, self.padded)
-        if self.model.training != training:
-            self.model.train(training)
+        self._prepare(training)
         share = batches.share_of(groups, self.group.rank, self.group.size)
         while True:
             try:
@@ -231,6 +287,11 @@ class Engine:
                     raise
             # This is outside the handler, where the traceback no longer holds the activations.
             self._halve_micro_batches(share)
+            self.model.zero_grad()
+            runtime.release_memory()
+            log.warning(
+                f"Out of memory; continuing with micro-batches of {self.tokens_per_pass:,} tokens."
+            )
 
     def _probe(self, groups: list[Group]) -> Tensor:
         """Backpropagates a micro-batch's summed cross-entropy, with the same dropout at each call.
@@ -268,12 +329,7 @@ class Engine:
             if not self.hardware.gradient_checkpointing:
                 advice = f"hardware.gradient_checkpointing=true, or {advice}"
             raise RunFailed(f"Out of memory on a row of {longest:,} tokens. Set {advice}.")
-        self.model.zero_grad()
-        runtime.release_memory()
         self.tokens_per_pass = max(1, min(self.tokens_per_pass, sum(map(len, groups))) // 2)
-        log.warning(
-            f"Out of memory; continuing with micro-batches of {self.tokens_per_pass:,} tokens."
-        )
 
     def _seed_micro_batch(self, step: int, index: int) -> None:
         """Seeds dropout, so that evaluating, sampling or resuming cannot change its masks."""
@@ -290,9 +346,10 @@ class Engine:
         if not has_gradients:  # With zero gradients, the optimizer's momentum still moves them.
             for parameter in parameters:
                 parameter.grad = torch.zeros_like(parameter)
-        self.group.sum_gradients(parameters)
+        # FSDP has summed those of sharded weights in each backward pass.
+        self.group.sum_gradients([weight for weight in parameters if not is_split(weight)])
         gradients = [weight.grad for weight in self._trained.values() if weight.grad is not None]
-        return float(torch.nn.utils.get_total_norm(gradients))
+        return float(whole(torch.nn.utils.get_total_norm(gradients)))
 
     @torch.no_grad()
     def _score_micro_batch(
@@ -323,14 +380,27 @@ class Engine:
             return sums | {"mean_token_accuracy": statistics.correct, "entropy": statistics.entropy}
         return sums
 
+    def _training_pass(self, forward: Callable[[], T]) -> T:
+        return self._shards.training_pass(forward) if self._shards else forward()
+
     def _accumulate_model_loss(
         self, rows: list[Example], backward: Backward, statistics: TokenStatistics | None
     ) -> dict[str, Tensor]:
-        logits, mean_loss = self._forward.model_loss(rows, with_logits=bool(statistics))
+        targets = sum(len(row.targets) for row in rows)
+
+        def loss_of(output: Any, mask: Tensor) -> Tensor:
+            if not self._shares_expert_loss:
+                return output.loss
+            if rows[0] is _FILLER:
+                return loss_over_all_ranks(output, self.model.config, torch.zeros_like(mask), 0)
+            return loss_over_all_ranks(output, self.model.config, mask, targets)
+
+        forward = partial(self._forward.model_loss, rows, bool(statistics), loss_of)
+        logits, mean_loss = self._training_pass(forward)
         if logits is not None:
             self._head.log_probs(logits, self._forward.targets(rows), statistics=statistics)
         del logits
-        loss = mean_loss * sum(len(row.targets) for row in rows)
+        loss = mean_loss * targets
         backward(loss)
         return {"loss": loss.detach()}
 
@@ -355,7 +425,7 @@ class Engine:
             loss = objective.loss(groups, values.split(sizes))["loss"]
             return torch.autograd.grad(loss, values)[0]
 
-        states = self._forward.states(rows)
+        states = self._training_pass(partial(self._forward.states, rows))
         targets = self._forward.targets(rows)
         head = partial(self._head.log_probs, states, targets, objective.temperature)
         if objective.is_linear or self.padded or not self._head.is_frozen(states):

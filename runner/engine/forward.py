@@ -1,6 +1,6 @@
 """Runs the model on one micro-batch, either packed into one sequence or padded into a batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,8 +13,11 @@ from runner.data import batches
 from runner.data.store import IGNORED, Example
 from runner.model import packing, runtime, traits
 from runner.model.padding_masks import known_padding
+from runner.model.shards import shards_of
 from runner.model.traits import CausalLM
 
+LossOf = Callable[[Any, Tensor], Tensor]
+"""A function that takes the loss from the model's output and the micro-batch's attention mask."""
 # Sharing a smaller part of the tokens saves less than it costs to copy them out for attention.
 _LEAST_SHARED = 0.02
 
@@ -32,6 +35,7 @@ class ForwardPass:
         self._neftune_alpha = neftune_alpha
         self._has_noise = bool(neftune_alpha) or traits.has_dropout(model)
         self._rope_switch = traits.rope_rescale_length(model.config)
+        self._is_sharded = bool(shards_of(model))
 
     def rescales_positions(self, rows: Sequence[Example]) -> bool:
         """Returns whether a row is so long that RoPE rescales the positions of its whole batch."""
@@ -46,30 +50,37 @@ class ForwardPass:
         That is the last hidden state in a packed micro-batch, and the logits in a padded one.
         """
         self._reset_dynamic_rope(rows)
+        return self._states(rows)
+
+    def _states(self, rows: Sequence[Example]) -> Tensor:
         if self._padded:
             return self._padded_output(rows, with_loss=False)[0]
         return self._packed_states(rows)
 
     def model_loss(
-        self, rows: Sequence[Example], with_logits: bool
+        self, rows: Sequence[Example], with_logits: bool, loss_of: LossOf
     ) -> tuple[Tensor | None, Tensor]:
         """Returns the trained tokens' logits if asked for, and the model's own mean loss."""
         self._reset_dynamic_rope(rows)
-        return self._padded_output(rows, with_loss=True, with_logits=with_logits)
+        logits, output, mask = self._padded_output(rows, with_loss=True, with_logits=with_logits)
+        return logits, loss_of(output, mask)
 
     def _reset_dynamic_rope(self, rows: Sequence[Example]) -> None:
         """Resets dynamic RoPE before a long row, by running the model on two tokens.
 
         Dynamic RoPE would otherwise keep the scale of a longer row from a previous forward pass.
+        The ranks of a sharded model all make this pass, as one of them may have such a row.
         """
-        if self.rescales_positions(rows) and traits.rope_type(self._model.config) == "dynamic":
+        may_rescale = self._is_sharded or self.rescales_positions(rows)
+        if may_rescale and traits.rope_type(self._model.config) == "dynamic":
             start = rows[0].input_ids[:2]
             with torch.no_grad():
-                self.states([Example(start, start)])
+                self._states([Example(start, start)])
 
     def _padded_output(
         self, rows: Sequence[Example], with_loss: bool, with_logits: bool = True
-    ) -> tuple[Any, Any]:
+    ) -> tuple[Any, Any, Tensor]:
+        """Returns the trained tokens' logits if asked for, the model's output, and its mask."""
         arrays = batches.pad(rows)
         inputs: dict[str, Any] = self._tensors(arrays)
         if not with_loss:
@@ -85,7 +96,7 @@ class ForwardPass:
         if with_logits:  # Indexing with a mask on the device would wait for it.
             trained = np.nonzero(arrays["labels"][:, 1:] != IGNORED)
             logits = output.logits[tuple(self._tensor(index.copy()) for index in trained)]
-        return logits, output.loss if with_loss else None
+        return logits, output, inputs["attention_mask"]
 
     def _needed_lengths(self, rows: Sequence[Example]) -> list[int]:
         """Returns how many tokens of each row to run: usually those before its last label."""

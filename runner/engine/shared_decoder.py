@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from torch import Tensor
 
 from runner.config.schema import Hardware
-from runner.engine.ranks import ProcessGroup
+from runner.distributed.ranks import ProcessGroup
 from runner.generation.decoder import Decoder, SampleTokens
 from runner.generation.sampling import SequenceState
+from runner.model.shards import shards_of
 from runner.model.traits import CausalLM
 
 
@@ -59,7 +60,11 @@ class SharedDecoder(Decoder):
         }
 
         def finish_local_sequences() -> dict[int, SequenceState]:
-            list(run_locally(list(local.values()), sample))
+            try:
+                list(run_locally(list(local.values()), sample))
+            finally:
+                if shards := shards_of(self._model):
+                    shards.finish()
             return local
 
         for number, finished in self._group.run_and_gather(finish_local_sequences).items():

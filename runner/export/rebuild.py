@@ -32,15 +32,10 @@ def _write_merged(run: Run) -> Verification:
 
 
 def _write_trained(run: Run) -> Verification:
-    import_quietly("runner.system.preload", "runner.export.trained")
-    from runner.export.trained import export_checkpoint
+    import_quietly("runner.system.preload", "runner.export.from_checkpoint")
+    from runner.export.from_checkpoint import export_checkpoint
 
     return export_checkpoint(run)
-
-
-def _trained_dir(run: Run) -> Path:
-    """Returns the export that training writes: `adapter/`, or `model/` if there is no adapter."""
-    return run.model_dir if run.recipe.adapter.kind == "none" else run.adapter_dir
 
 
 def _require_sources(run: Run, folder: Path) -> None:
@@ -49,7 +44,7 @@ def _require_sources(run: Run, folder: Path) -> None:
     They must also still be available. For a merged `model/`, a missing or damaged `adapter/` is
     rebuilt first.
     """
-    if folder == _trained_dir(run):
+    if folder == run.trained_dir:
         checkpoints.final_weights(run)
         # The tokenizer, its template and the adapter's shape follow from the recipe and its rows.
         data = run.recipe.data
@@ -64,7 +59,7 @@ def _require_sources(run: Run, folder: Path) -> None:
 def _failure(run: Run, folder: Path, error: Exception) -> RunnerError:
     """Returns the error to show when writing the export `folder` has failed with `error`."""
     kind = UserError if isinstance(error, UserError) else RunFailed
-    if folder == _trained_dir(run):
+    if folder == run.trained_dir:
         return kind(f"Rebuilding {folder} failed: {described(error)}")
     command = shlex.join(["python", "-m", "runner", "merge", str(run.path)])
     return kind(
@@ -96,7 +91,7 @@ def _write_export(run: Run, folder: Path, set_aside: Path | None) -> None:
     `set_aside` is the renamed folder of the damaged export that it replaces, from which the user's
     files are copied.
     """
-    if folder == _trained_dir(run):
+    if folder == run.trained_dir:
         log.info(f"Rebuilding {folder.name}/ from the last checkpoint.")
         write = _write_trained
     else:
@@ -124,7 +119,7 @@ def _ensure_export(run: Run, folder: Path, reread: bool = False) -> bool:
     fault = _fault(run, folder, reread)
     if not fault:
         return False
-    is_trained = folder == _trained_dir(run)
+    is_trained = folder == run.trained_dir
     is_damaged = folder in exports.damaged(run, reread)
     hint = f" If you changed it on purpose, delete its {CHECKSUMS}." if "checksum" in fault else ""
     try:
@@ -160,7 +155,7 @@ def make_loadable(run: Run) -> None:
     recipe = run.recipe
     in_4_bits = recipe.hardware.quantization != "none" and hub.has_weights(recipe.model)
     if not run.model_dir.is_dir() or (in_4_bits and run.adapter_dir.is_dir()):
-        _ensure_export(run, _trained_dir(run))
+        _ensure_export(run, run.trained_dir)
     if run.model_dir.is_dir():
         _ensure_export(run, run.model_dir)
 
@@ -170,7 +165,7 @@ def repair(run: Run, reread: bool = False) -> list[Path]:
 
     If an export cannot be rebuilt, that is only a warning as long as the other export is intact.
     """
-    trained = _trained_dir(run)
+    trained = run.trained_dir
     # Someone who keeps only model/ has deleted the rest on purpose.
     is_wanted = not run.model_dir.is_dir() or checkpoints.last_checkpoint(run).is_dir()
     lost = [trained] if is_wanted and not trained.is_dir() else []

@@ -1,27 +1,23 @@
 """Merges an adapter into its base a shard at a time, so that the model need not fit in memory."""
 
-import json
-import re
 from collections.abc import Iterator
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
-from safetensors import safe_open
 from transformers import PreTrainedTokenizerFast
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from runner.config.machine import free_host_bytes
 from runner.config.schema import Recipe
 from runner.errors import RunFailed
-from runner.export import companion_files, trained, verification
-from runner.export.lazy_model import LazyModel
+from runner.export import trained, verification
 from runner.export.schema_file import save_schema
-from runner.export.verification import Checksums, checksum, probe, tokenizer_traits
+from runner.export.verification import Checksums, probe, tokenizer_traits
+from runner.export.weight_shards import ShardWriter, read_back_shards
 from runner.model import base, embeddings, loader, runtime
+from runner.model.lazy_model import LazyModel
 from runner.model.traits import embedding_and_head
 from runner.runs import storage
 from runner.runs.checksums import seal, sealing
@@ -29,7 +25,6 @@ from runner.runs.folder import Run, read_json
 from runner.runs.summary import Verification
 from runner.scoring.restrictions import stored_schema
 
-SHARD_BYTES = 64 << 20
 # The relative change in a layer's output that float32 rounding explains. A merge that loses the
 # adapter's update changes the output by far more.
 _LAYER_TOLERANCE = 1e-4
@@ -77,8 +72,6 @@ class _Merger:
         model = lazy.model
         recipe = run.recipe
         embedding, head = embedding_and_head(model)
-        self.embedding_name = f"{embeddings.name_of(model, embedding)}.weight"
-        self.head_name = f"{embeddings.name_of(model, head)}.weight"
         settings = read_json(run.adapter_dir / "adapter_config.json")
         # If PEFT does not know a tied embedding's name, such as GPT-2's `wte`, it writes the
         # trained head into the base's own weight.
@@ -89,7 +82,7 @@ class _Merger:
             for table in (embedding, head, *embeddings.extra_embeddings(model).values()):
                 lazy.load(table)
         embeddings.grow(model, len(tokenizer))
-        self.shapes = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
+        self.writer = ShardWriter(model)
         adapted = loader.attach_adapter(model, run.adapter_dir, len(tokenizer))
         self._layers = dict(_adapted_layers(model))
         self._calls: dict[Any, Call] = {}
@@ -121,7 +114,8 @@ class _Merger:
                 if not error <= _LAYER_TOLERANCE * expected.norm():
                     raise RunFailed(f"Merged, {name} gives other outputs than with its adapter.")
             tensors = merged.state_dict(prefix=f"{name}.")
-            return {key: tensor.to(self.shapes[key].dtype) for key, tensor in tensors.items()}
+            shapes = self.writer.shapes
+            return {key: tensor.to(shapes[key].dtype) for key, tensor in tensors.items()}
 
     def tensors(self, names: list[str]) -> dict[str, Any]:
         """Returns the merged tensors in `names`, and any others of the same adapted modules."""
@@ -137,91 +131,15 @@ class _Merger:
         return tensors
 
 
-def _block_of(name: str) -> str:
-    """Returns the name of a tensor's transformer block, such as `model.layers.3.`, or its module.
-
-    A block stays in one shard, because saving may join or split its tensors.
-    """
-    numbered = re.match(r".*?\.\d+\.", name)
-    return numbered[0] if numbered else name.rpartition(".")[0]
-
-
-def _shards(merger: _Merger, checksums: Checksums) -> Iterator[dict[str, Any]]:
-    """Yields the merged tensors in shards of about `SHARD_BYTES`, and fills in `checksums`.
-
-    An output head that equals the input embedding is left out. Each shard is emptied when the next
-    is requested, to free its memory.
-    """
-    shard: dict[str, Any] = {}
-    for _, block in groupby(merger.shapes, _block_of):
-        names = [name for name in block if name not in checksums]
-        if shard and sum(merger.shapes[name].nbytes for name in [*shard, *names]) > SHARD_BYTES:
-            yield shard
-            shard.clear()
-        shard |= merger.tensors(names)
-        checksums |= {name: checksum(shard[name]) for name in shard.keys() - checksums.keys()}
-        head = merger.head_name
-        if head in shard and checksums[head] == checksums.get(merger.embedding_name):
-            del shard[head]
-    if shard:
-        yield shard
-
-
-def _name_shards(parts: list[Path], folder: Path, totals: dict[str, int]) -> None:
-    """Gives the shard files the names that transformers expects, and indexes them if several."""
-    if len(parts) == 1:
-        parts[0].rename(folder / SAFE_WEIGHTS_NAME)
-        return
-    weight_map: dict[str, str] = {}
-    for number, part in enumerate(parts, 1):
-        file = part.rename(folder / f"model-{number:05}-of-{len(parts):05}.safetensors")
-        with safe_open(file, "pt") as tensors:
-            weight_map |= dict.fromkeys(tensors.keys(), file.name)
-    index = {"metadata": totals, "weight_map": weight_map}
-    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
-
-
 def _write(
     run: Run, tokenizer: PreTrainedTokenizerFast, dtype: torch.dtype, folder: Path, scratch: str
 ) -> tuple[Checksums, Any]:
     """Writes the merged model to `folder`, and returns its expected tensor checksums and logits."""
-    lazy = LazyModel(run.recipe.model, dtype, scratch, loader.trained_without_tower(run))
-    merger = _Merger(lazy, run, tokenizer)
-    model = lazy.model
-    checksums: Checksums = {}
-    parts: list[Path] = []
-    totals = {"total_parameters": 0, "total_size": 0}
-    for shard in _shards(merger, checksums):
-        totals["total_parameters"] += sum(tensor.numel() for tensor in shard.values())
-        totals["total_size"] += sum(tensor.nbytes for tensor in shard.values())
-        # Transformers gives the tensors the names and shapes of the base's own checkpoint.
-        companion_files.save_weights(model, folder, state_dict=dict(shard))
-        parts.append((folder / SAFE_WEIGHTS_NAME).rename(folder / f"part-{len(parts)}"))
-    _name_shards(parts, folder, totals)
-    for config in (model.config, model.config.get_text_config()):
-        config.tie_word_embeddings = checksums[merger.head_name] == checksums[merger.embedding_name]
-    companion_files.save_config(model, folder, run.recipe.model)
-    companion_files.save_tokenizer(
-        tokenizer, folder, companion_files.tokenizer_origin(run.recipe.model)
+    text_only = loader.trained_without_tower(run)
+    merger = _Merger(
+        LazyModel.pretrained(run.recipe.model, dtype, scratch, text_only), run, tokenizer
     )
-    return checksums, merger.logits
-
-
-def _read_back(
-    recipe: Recipe,
-    tokenizer: PreTrainedTokenizerFast,
-    dtype: torch.dtype,
-    folder: Path,
-    scratch: str,
-    expected: Checksums,
-) -> Any:
-    """Checks the saved model's tensor checksums, and returns its logits for a short, fixed text."""
-    lazy = LazyModel(loader.folder_settings(folder, recipe), dtype, scratch, text_only=False)
-    tensors = lazy.model.state_dict(keep_vars=True)
-    actual = {name: checksum(lazy.read(tensor)) for name, tensor in tensors.items()}
-    verification.compare_tensors("model", expected, actual)
-    with lazy:
-        return probe(lazy.model, tokenizer, recipe.hardware.precision)
+    return merger.writer.write(merger.tensors, tokenizer, folder, run.recipe), merger.logits
 
 
 def _require_room_to_dequantize(recipe: Recipe, dtype: torch.dtype) -> None:
@@ -283,7 +201,7 @@ def merge_adapter(run: Run) -> Verification:
                 checksums, expected = _write(run, tokenizer, dtype, folder, scratch)
             runtime.release_memory()
             with sealing(folder), storage.scratch_folder(run.model_dir) as scratch:
-                actual = _read_back(recipe, tokenizer, dtype, folder, scratch, checksums)
+                actual = read_back_shards(recipe, tokenizer, dtype, folder, scratch, checksums)
         saved = loader.load_tokenizer(folder, recipe)
         verification.compare_tokenizers("model", tokenizer_traits(tokenizer), saved)
         return verification.compare_logits("model", expected, actual, precision)

@@ -1,30 +1,27 @@
 """Writes the trained weights as `adapter/` or `model/`, and reads them back to verify them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from transformers import PreTrainedTokenizerFast
 
 from runner.config.schema import Recipe
-from runner.engine.weights import set_weights
-from runner.errors import RunFailed, UserError
+from runner.errors import RunFailed
 from runner.export import companion_files, verification
 from runner.export.schema_file import save_schema
 from runner.export.verification import Checksums, Traits, checksum, probe, tokenizer_traits
 from runner.model import base, runtime
-from runner.model.loader import attach_adapter, folder_settings, hardware_for, load_tokenizer
-from runner.model.plan import RunPlan, plan_run, trainable
-from runner.model.token_rows import with_untrained_tokens
+from runner.model.loader import attach_adapter, folder_settings, load_tokenizer
+from runner.model.plan import RunPlan, trainable
 from runner.model.traits import CausalLM
-from runner.runs import hub, storage
-from runner.runs.checkpoints import final_weights
+from runner.runs import storage
 from runner.runs.checksums import sealing
 from runner.runs.folder import Run
-from runner.runs.identity import ResolvedRecipe
-from runner.runs.summary import Lineage, Verification
+from runner.runs.summary import Verification
 from runner.system.processes import without_unsloth
 
 # Saving holds one whole shard in the host's memory, so shards are kept small.
@@ -48,7 +45,24 @@ def save(
     )
 
 
-def _checksums(weights: dict[str, Any], recipe: Recipe) -> Checksums:
+def save_adapter(
+    model: CausalLM, tokenizer: PreTrainedTokenizerFast, folder: Path, recipe: Recipe
+) -> None:
+    # PEFT saves new tokens' rows but not their biases, unless it saves the whole layers.
+    has_bias = getattr(model.get_output_embeddings(), "bias", None) is not None
+    save(model, tokenizer, folder, recipe, save_embedding_layers=recipe.adds_tokens and has_bias)
+
+
+@contextmanager
+def keeping_checkpoints() -> Iterator[None]:
+    """Adds to the error of a failed verification that no training is lost."""
+    try:
+        yield
+    except RunFailed as error:
+        raise RunFailed(f"{error} The checkpoints are kept.") from error
+
+
+def checksums_of(weights: dict[str, Any], recipe: Recipe) -> Checksums:
     # PEFT loads fully trained layers in the base's dtype, so the checksums use that dtype.
     dtype = base.weights_dtype(recipe)
     return {name: checksum(weight, dtype) for name, weight in weights.items()}
@@ -69,7 +83,7 @@ def _read_back(
         else:
             model = base.load_on_device(folder_settings(folder, recipe), torch.float32, hardware)
         state = model.state_dict()
-        loaded = _checksums({key: state[key] for key in weights.keys() & state.keys()}, recipe)
+        loaded = checksums_of({key: state[key] for key in weights.keys() & state.keys()}, recipe)
         verification.compare_tensors(name, weights, loaded)
         actual = probe(model, tokenizer, hardware.precision)
         return verification.compare_logits(name, torch.tensor(logits), actual, hardware.precision)
@@ -83,44 +97,19 @@ def export_trained(plan: RunPlan, model: CausalLM, run: Run) -> dict[str, Verifi
     """
     recipe = plan.recipe
     tokenizer = plan.vocabulary.tokenizer
-    adapted = recipe.adapter.kind != "none"
-    target = run.adapter_dir if adapted else run.model_dir
+    target = run.trained_dir
     save_schema(plan.scan.schema, run.path)
     with storage.atomic_folder(target) as folder:
         save_schema(plan.scan.schema, folder)
-        if adapted:
-            # PEFT saves new tokens' rows but not their biases, unless it saves the whole layers.
-            has_bias = getattr(model.get_output_embeddings(), "bias", None) is not None
-            saves_layers = recipe.adds_tokens and has_bias
-            save(model, tokenizer, folder, recipe, save_embedding_layers=saves_layers)
-        else:
+        if recipe.adapter.kind == "none":
             save(model, tokenizer, folder, recipe, max_shard_size=_SHARD_SIZE)
-        trained = {
-            name: weight for name, weight in model.named_parameters() if weight.requires_grad
-        }
-        weights = _checksums(trained, recipe)
+        else:
+            save_adapter(model, tokenizer, folder, recipe)
+        weights = checksums_of(trainable(model), recipe)
         logits = probe(model, tokenizer, recipe.hardware.precision).numpy()
-        del trained
         model.to_empty(device="meta")
         runtime.release_memory()
         traits = tokenizer_traits(tokenizer)
         read_back = partial(_read_back, recipe, folder, traits, weights, logits)
-        try:
-            with sealing(folder):
-                return {target.name: without_unsloth(read_back)}
-        except RunFailed as error:
-            raise RunFailed(f"{error} The checkpoints are kept.") from error
-
-
-def export_checkpoint(run: Run) -> Verification:
-    """Rebuilds a run's `adapter/`, or `model/` if it has no adapter, from its last checkpoint."""
-    recipe = run.recipe.replace(hardware=hardware_for(run.recipe))
-    with runtime.configured(recipe.hardware):
-        hub.fetch_weights(recipe.model)
-        plan, _ = with_untrained_tokens(plan_run(ResolvedRecipe(recipe, run.identity or {})))
-        if plan.data.tokenizer_hash != (run.summary.lineage or Lineage()).tokenizer_hash:
-            raise UserError("Its recipe now gives another tokenizer than it was trained with.")
-        model = plan.build_model()
-        set_weights(trainable(model), load_file(final_weights(run)))
-        (verified,) = export_trained(plan, model, run).values()
-    return verified
+        with keeping_checkpoints(), sealing(folder):
+            return {target.name: without_unsloth(read_back)}

@@ -116,8 +116,7 @@ def add_adapter(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> Causal
             parameter.data = parameter.data.float()
             if parameter in masked and ".modules_to_save." in name:
                 _train_only_rows(parameter, token_ids)
-    if recipe.hardware.device != "cuda" and recipe.hardware.precision != "fp32":
-        cast_inputs_of_norms(model)
+    cast_inputs_of_norms(model, recipe.hardware)
     return model
 
 

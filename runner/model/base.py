@@ -57,7 +57,8 @@ def as_config_error(key: str, repo_id: str | None = None) -> Iterator[None]:
         if is_out_of_memory(error):
             raise RunFailed(
                 "The model does not fit in this device's memory. Unless it is in 4 bits already, "
-                "type hardware.quantization=nf4 with an adapter. `check` says what would fit."
+                "type hardware.quantization=nf4 with an adapter. To spread it over N devices, type "
+                "hardware=fsdp hardware.devices=N. `check` says what would fit."
             ) from None
         if "trust_remote_code" in str(error):
             cause = "it comes with its own code. To run that, type model.trust_remote_code=true."
@@ -154,12 +155,14 @@ def _attention_for(config: PreTrainedConfig) -> dict[str, str]:
     return {"attn_implementation": "eager"} if caps_attention(config) else {}
 
 
-def new_model(settings: Model, config: PreTrainedConfig) -> PreTrainedModel:
-    """Builds a randomly initialized float32 model from the config."""
+def new_model(
+    settings: Model, config: PreTrainedConfig, dtype: torch.dtype = torch.float32
+) -> PreTrainedModel:
+    """Builds a randomly initialized model from the config."""
     with as_config_error("model"):
         return _auto_class(config).from_config(
             copy.deepcopy(config),
-            dtype=torch.float32,
+            dtype=dtype,
             trust_remote_code=settings.trust_remote_code,
             **_attention_for(config),
         )

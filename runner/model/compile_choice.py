@@ -1,8 +1,9 @@
 """Decides from a run's plan whether to compile it, so that all ranks and resumes decide alike."""
 
 from runner.config.objective_settings import Grpo
+from runner.distributed.ranks import is_sharded, rank_count
 from runner.model.plan import RunPlan
-from runner.model.traits import expert_weights, without_adapter_wrapper
+from runner.model.traits import expert_weights, has_expert_loss, without_adapter_wrapper
 
 # The tokens times parameters from which compiling is expected to save an H100 a minute, which is
 # about what it costs. docs/hardware.md has the reasoning.
@@ -27,6 +28,11 @@ def reason_not_to_compile(plan: RunPlan) -> str | None:
         return "hardware.compile is false"
     if hardware.backend == "unsloth":
         return "Unsloth has its own kernels"
+    # A rank that gives up compiling repeats its step, which the others would not take part in.
+    if is_sharded(hardware):
+        return "the model is sharded"
+    if rank_count(hardware) > 1 and has_expert_loss(plan.skeleton):
+        return "the ranks compute the loss that balances the experts together"
     if hardware.compile is True:
         return None
     if hardware.device != "cuda":

@@ -3,6 +3,8 @@
 import torch
 from transformers import PreTrainedModel
 
+from runner.config.schema import Hardware
+
 # In a new token's initial row, each subword piece weighs this much relative to the piece before it.
 _LATER_PIECE_WEIGHT = 0.7
 # The noise in a new token's initial row, relative to the standard deviation of the existing rows.
@@ -48,20 +50,22 @@ def grow(model: PreTrainedModel, size: int) -> None:
         table.weight.data[old_sizes[name] :] = 0
 
 
-def cast_inputs_of_norms(model: torch.nn.Module) -> None:
-    """Makes each 16-bit `LayerNorm` cast its input to its own type.
+def cast_inputs_of_norms(model: torch.nn.Module, hardware: Hardware) -> None:
+    """Makes each `LayerNorm` cast its input to its own type, if the run computes in 16 bits.
 
     An embedding that is trained whole is kept in float32, and so are the states that it starts.
     CUDA's autocast lets a 16-bit `LayerNorm` take those, but the CPU's does not.
     """
+    if hardware.device == "cuda" or hardware.precision == "fp32":
+        return
     for layer in model.modules():
-        is_norm = isinstance(layer, torch.nn.LayerNorm) and layer.weight is not None
-        if is_norm and layer.weight.dtype != torch.float32:
+        if isinstance(layer, torch.nn.LayerNorm) and layer.weight is not None:
             layer.register_forward_pre_hook(_cast_to_own_type)
 
 
 def _cast_to_own_type(norm: torch.nn.LayerNorm, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
-    return inputs[0].to(norm.weight.dtype)
+    dtype = norm.weight.dtype
+    return inputs[0] if dtype == torch.float32 else inputs[0].to(dtype)
 
 
 def _token_tables(model: PreTrainedModel) -> list[torch.Tensor]:

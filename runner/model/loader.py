@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,19 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFas
 
 from runner.config import migrations
 from runner.config.machine import resolve_hardware
+from runner.config.model_settings import NO_SHARDED_4_BITS
 from runner.config.schema import Hardware, Model, Recipe
+from runner.distributed.ranks import is_sharded
+from runner.distributed.tensors import Tensors
 from runner.errors import UserError
 from runner.model import base, embeddings, runtime
+from runner.model.sharded_loading import Complete, Source, load_for_rank_zero
+from runner.model.tensor_files import TensorFile
 from runner.model.tokenizer import load_pretrained
 from runner.model.traits import CausalLM, without_adapter_wrapper
+from runner.model.weights import parameters_in, set_weights
 from runner.runs import hub, trust
+from runner.runs.cache import cache_of
 from runner.runs.folder import Run
 from runner.runs.identity import library_versions
 from runner.runs.pinning import settle_precision
@@ -91,6 +99,8 @@ def hardware_for(recipe: Recipe, chosen: dict[str, Any] | None = None) -> Hardwa
     def resolved_with(**settings: Any) -> Recipe:
         fields = {"quantization": trained_on.quantization} | settings | overrides
         wanted = recipe.replace(hardware=Hardware.model_validate(fields))
+        if wanted.hardware.sharding != "none" and wanted.hardware.quantization != "none":
+            raise UserError(f"hardware.quantization: {NO_SHARDED_4_BITS}.")
         return resolve_hardware(wanted.replace("tracker", kind="none"))
 
     resolved = resolved_with()
@@ -155,11 +165,28 @@ def _prefers_model_dir(run: Run) -> bool:
     return True
 
 
-def load_trained(run: Run, hardware: Hardware | None = None, merged: bool = True) -> LoadedModel:
+def _as_it_is(model: CausalLM) -> CausalLM:
+    return model
+
+
+def _load(run: Run, source: Source, hardware: Hardware, weights: Tensors) -> CausalLM:
+    """Loads a model on this process's device, or sharded over all ranks for this one to call."""
+    with runtime.configured(hardware):
+        if is_sharded(hardware):
+            return load_for_rank_zero(source, hardware, cache_of(run.recipe), weights)
+        model = base.load_on_device(source.settings, source.dtype, hardware, source.text_only)
+        model = source.complete(model)
+    set_weights(parameters_in(model, weights), weights)
+    return model
+
+
+def load_trained(
+    run: Run, hardware: Hardware | None = None, merged: bool = True, weights: Path | None = None
+) -> LoadedModel:
     """Loads a finished run's trained model for inference.
 
     With `merged=False`, the weights are as they were in training: the adapter on its base model,
-    or a fully fine-tuned model in float32.
+    or a fully fine-tuned model in float32. `weights` is a file of values for its trained weights.
     """
     hardware, tokenizer = _prepare_to_load(run, hardware)
     is_chat = run.is_chat
@@ -172,10 +199,11 @@ def load_trained(run: Run, hardware: Hardware | None = None, merged: bool = True
     else:
         trust.require_base(run, run.adapter_dir)
         settings = recipe.model
-    with runtime.configured(hardware):
-        model = base.load_on_device(settings, dtype, hardware, trained_without_tower(run))
-        if not from_model_dir:
-            model = attach_adapter(model, run.adapter_dir, len(tokenizer))
+    complete: Complete = _as_it_is
+    if not from_model_dir:
+        complete = partial(attach_adapter, folder=run.adapter_dir, vocabulary_size=len(tokenizer))
+    source = Source(settings, None, dtype, complete, trained_without_tower(run))
+    model = _load(run, source, hardware, TensorFile(weights) if weights else {})
     adapter_folders = [] if from_model_dir else [run.adapter_dir]
     stamp = _stamp(settings, hardware, *adapter_folders)
     return LoadedModel(model.eval(), tokenizer, hardware, is_chat, stamp)
@@ -194,6 +222,7 @@ def load_base(run: Run, hardware: Hardware | None = None) -> LoadedModel:
     trust.require_base(run)
     with runtime.configured(hardware):
         tokenizer = load_pretrained(settings.source[0], settings)
-        model = base.load_on_device(settings, runtime.DTYPES[hardware.precision], hardware)
+    source = Source(settings, None, runtime.DTYPES[hardware.precision], _as_it_is)
+    model = _load(run, source, hardware, {})
     tokenizer.chat_template = trained_tokenizer.chat_template
     return LoadedModel(model.eval(), tokenizer, hardware, is_chat, _stamp(settings, hardware))

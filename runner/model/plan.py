@@ -10,10 +10,13 @@ from runner.config.scores import ScoreName
 from runner.data.batches import Batches
 from runner.data.scan import Scan, scan_data
 from runner.data.tokenization import TokenizedData, tokenize_data
+from runner.distributed.ranks import is_sharded
 from runner.errors import UserError
 from runner.model import adapters, base, embeddings, unsloth_backend
 from runner.model.loaded_base import LoadedBase
 from runner.model.padding import padding_reason
+from runner.model.sharded_loading import Source, load_on_every_rank, require_shardable
+from runner.model.shards import shards_of
 from runner.model.tokenizer import Vocabulary, build_vocabulary, stop_token_ids
 from runner.model.traits import CausalLM, known_padding_reason
 from runner.runs.cache import cache_of
@@ -69,6 +72,8 @@ class RunPlan:
         key = [_inputs_key(self.resolved), recipe.adapter.model_dump(exclude={"rank", "alpha"})]
         max_length = self.data.row_capacity
         reason = LoadedBase.remembered(key, padding_reason, model, recipe.hardware, max_length)
+        if shards := shards_of(model):
+            shards.finish()
         return replace(self, padded_because=reason)
 
     def bare_model(self) -> PreTrainedModel:
@@ -82,9 +87,20 @@ class RunPlan:
         if recipe.hardware.backend == "unsloth":
             max_length = self.data.row_capacity
             return unsloth_backend.build_model(recipe, self.config, max_length, self._set_up_tokens)
-        model = base.load_base(recipe, self.config)
+        if is_sharded(recipe.hardware):
+            return load_on_every_rank(self.source, recipe.hardware, cache_of(recipe))
+        return self._complete(base.load_base(recipe, self.config))
+
+    @property
+    def source(self) -> Source:
+        """Says how to build the model to train without holding all of it."""
+        settings = self.recipe.model
+        config = None if settings.source else self.config
+        return Source(settings, config, base.weights_dtype(self.recipe), self._complete)
+
+    def _complete(self, model: PreTrainedModel) -> CausalLM:
         self._set_up_tokens(model)
-        return adapters.add_adapter(model, recipe, self.vocabulary.trained_tokens)
+        return adapters.add_adapter(model, self.recipe, self.vocabulary.trained_tokens)
 
     def _set_up_tokens(self, model: CausalLM) -> None:
         """Gives the base model its new tokens' embeddings and its stop tokens, before adapting."""
@@ -141,6 +157,8 @@ def plan_run(resolved: ResolvedRecipe) -> RunPlan:
     config = base.load_config(recipe.model, vocabulary.tokenizer)
     if recipe.adapter.kind == "none" and getattr(config, "quantization_config", None):
         raise UserError("adapter: this base is stored quantized. Type adapter=all_linear.")
+    if is_sharded(recipe.hardware):
+        require_shardable(config)
     skeleton, base_parameters = LoadedBase.remembered(
         [key, recipe.adapter], build_skeleton, recipe, config, vocabulary
     )

@@ -4,9 +4,11 @@ import functools
 import hashlib
 import json
 import re
+import shutil
 import time
-from collections.abc import Callable
-from contextlib import suppress
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,7 @@ from runner.runs.checksums import digest_file
 from runner.system.console import log
 
 KINDS = ("digests", "scan", "tokens", "tokenizer", "choices", "reference",
-         "baseline", "stand-in", "answers")  # fmt: skip
+         "baseline", "stand-in", "answers", "scratch")  # fmt: skip
 _ENTRY_NAME = re.compile(r"(\.unfinished-)?[0-9a-f]{24}(-[0-9a-f]{8})?")
 _SMALLEST_CACHED_FILE = 4 << 20
 # A file's digest is cached only once the file is this old, because another edit within one tick
@@ -76,6 +78,17 @@ class Cache:
     def folder_of(self, kind: str) -> Path:
         """Returns the folder that holds all cache entries of one kind."""
         return storage.inside(self.output_dir, ".cache", kind)
+
+    @contextmanager
+    def scratch_folder(self) -> Iterator[str]:
+        """Yields a temporary folder, which `clean` removes if a killed process has left it."""
+        entry = self._path("scratch", uuid.uuid4().hex)
+        with storage.explaining(entry.parent):
+            entry.mkdir(parents=True)
+        try:
+            yield str(entry)
+        finally:
+            shutil.rmtree(entry, ignore_errors=True)
 
     def _path(self, kind: str, key: Any) -> Path:
         return self.folder_of(kind) / digest_value(key)[:24]

@@ -25,8 +25,10 @@ from runner.system.console import log
 WEIGHTS = "weights.safetensors"
 BEST_WEIGHTS = "best_weights.safetensors"
 OPTIMIZER = "optimizer.pt"
+SHARDED_STATE = "optimizer.safetensors"
+"""The optimizer's state for the weights that were sharded, which `OPTIMIZER` then leaves out."""
 STATE = "state.json"
-FILES = (WEIGHTS, BEST_WEIGHTS, OPTIMIZER, STATE, METRICS, checksums.CHECKSUMS)
+FILES = (WEIGHTS, BEST_WEIGHTS, OPTIMIZER, SHARDED_STATE, STATE, METRICS, checksums.CHECKSUMS)
 _BACKUP_SUFFIX = ".tar.gz"
 _ARCHIVE_ERRORS = (tarfile.TarError, EOFError, zlib.error)
 
@@ -48,10 +50,8 @@ def list_checkpoints(run: Run) -> list[Path]:
 
 def find_damage(checkpoint: Path) -> str | None:
     """Describes the first missing or damaged file of a checkpoint, or returns None."""
-    required = [WEIGHTS, OPTIMIZER, STATE, METRICS]
-    if (checkpoint / BEST_WEIGHTS).exists():
-        required.append(BEST_WEIGHTS)
-    return checksums.find_damage(checkpoint, required)
+    optional = [name for name in (BEST_WEIGHTS, SHARDED_STATE) if (checkpoint / name).exists()]
+    return checksums.find_damage(checkpoint, [WEIGHTS, OPTIMIZER, STATE, METRICS, *optional])
 
 
 def last_checkpoint(run: Run) -> Path:

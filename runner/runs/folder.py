@@ -166,6 +166,11 @@ class Run:
             raise UserError(f"Run {summary.id} is {summary.status}. To finish it:\n  {command}")
 
     @property
+    def trained_dir(self) -> Path:
+        """The export that training writes: `adapter/`, or `model/` if there is no adapter."""
+        return self.model_dir if self.recipe.adapter.kind == "none" else self.adapter_dir
+
+    @property
     def is_chat(self) -> bool:
         """Whether the run's data was formatted with a chat template."""
         data = self.summary.data

@@ -40,7 +40,7 @@ BOOKKEEPING = ("name", "output_dir", "merge", "tracker", "alerts", "backup", "sa
                "train.keep_checkpoints", *SCORING)  # fmt: skip
 _SPEED_ONLY = ("hardware.device", "hardware.devices", "hardware.nodes", "hardware.threads",
                "hardware.tokens_per_pass", "hardware.padded", "hardware.compile",
-               "hardware.gradient_checkpointing")  # fmt: skip
+               "hardware.gradient_checkpointing", "hardware.sharding")  # fmt: skip
 # These keys say where and how to find files. The id hashes what the files hold instead.
 _COUNTED_BY_CONTENT = ("data", "model.source", "model.revision", "model.allow_pickle",
                        "model.tokenizer.source", "vocab.tokens", "train.init_from")  # fmt: skip

@@ -1,15 +1,15 @@
 """Loads a finished run's model or its base, and has a `Scorer` score it on each held-out set."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-from safetensors.torch import load_file
 
 from runner.config.private import hide
 from runner.config.schema import Hardware, Recipe
 from runner.data.templates import set_template
-from runner.engine.weights import set_weights
+from runner.distributed.rank_launcher import with_sharding_ranks
 from runner.errors import UserError
 from runner.generation.answer_cache import AnswerCache
 from runner.model import runtime
@@ -72,10 +72,7 @@ def load_reference(run: Run, hardware: Hardware) -> LoadedModel:
         raise UserError(f"{folder} is damaged ({fault}), so pairs cannot be scored; see --fresh.")
     if run.adapter_dir.is_dir() and (fault := exports.find_damage(run, run.adapter_dir)):
         raise UserError(f"{run.adapter_dir} is damaged ({fault}); `merge` rebuilds it.")
-    loaded = load_trained(run, hardware, merged=False)
-    start = load_file(folder / WEIGHTS)
-    trained = {name: weight for name, weight in loaded.model.named_parameters() if name in start}
-    set_weights(trained, start)
+    loaded = load_trained(run, hardware, merged=False, weights=folder / WEIGHTS)
     return replace(loaded, stamp=[loaded.stamp, REFERENCE_FOLDER])
 
 
@@ -94,6 +91,9 @@ class ScoringJob:
     """Whether to answer the rows of `data.eval` or `data.holdout` even if no metric needs that."""
 
     def score(self, of_base: bool) -> Scored:
+        return with_sharding_ranks(partial(self._score, of_base), self.hardware)
+
+    def _score(self, of_base: bool) -> Scored:
         scored = Scored()
         with_losses = [held_out for held_out in self.sets if self._needs_losses(held_out)]
         references = {} if of_base else self._reference_sums(with_losses)

@@ -12,9 +12,9 @@ from runner.config.schema import Recipe
 from runner.config.scores import FORECAST_ERROR, REWARD
 from runner.data.store import Group, StoredRows
 from runner.data.tokenization import TokenizedData, warn_about_rows
+from runner.distributed.ranks import ProcessGroup
 from runner.engine.engine import Engine
 from runner.engine.objectives import CrossEntropy, Objective, objective_of
-from runner.engine.ranks import ProcessGroup
 from runner.generation.answer_cache import AnswerCache
 from runner.generation.generator import Generator
 from runner.generation.row_progress import RowProgress

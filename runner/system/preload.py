@@ -2,4 +2,6 @@
 
 from runner.system.imports import import_quietly
 
-import_quietly("runner.training.launch", "runner.export.trained", "runner.training.preflight")
+import_quietly(
+    "runner.training.launch", "runner.export.streamed_trained", "runner.training.preflight"
+)

@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from types import ModuleType
 from typing import Any, TypeVar
@@ -22,11 +23,23 @@ T = TypeVar("T")
 class ChildDied(RunFailed):
     """The error for a child process that ended without sending a result or an error."""
 
+    @classmethod
+    def with_code(cls, code: int) -> "ChildDied":
+        """Returns the error for an exit code, which is negative if a signal ended the process."""
+        how = f"by {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
+        hint = " (often a lack of memory)" if code == -9 else ""
+        return cls(f"Its process was ended {how}{hint}.")
+
+
+def can_fork(share_imports: bool) -> bool:
+    """Returns whether children are forked, as opposed to being started as new interpreters."""
+    # A process that has touched CUDA, or macOS's frameworks, cannot be forked.
+    return share_imports and sys.platform == "linux"
+
 
 def _context(share_imports: bool) -> Any:
     """Returns the multiprocessing context: a preloaded fork server if possible, or else spawn."""
-    # A process that has touched CUDA, or macOS's frameworks, cannot be forked.
-    if not share_imports or sys.platform != "linux":
+    if not can_fork(share_imports):
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["runner.system.preload_forks"])
@@ -40,7 +53,7 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _outcome_of(job: Callable[[], Any]) -> Any:
+def outcome_of(job: Callable[[], Any]) -> Any:
     """Runs the job, and returns its result or, if it fails, the error to report."""
     try:
         with signals.raising():
@@ -52,23 +65,34 @@ def _outcome_of(job: Callable[[], Any]) -> Any:
         return RunFailed(described(error))
 
 
-def _child_main(pipe: Connection, environment: dict[str, str], job: Callable[[], Any]) -> None:
-    """Runs the first job in the child process, and then each job from the pipe until one fails."""
+def set_up_child() -> None:
+    """Makes this new process write only to stderr, and exit when its parent does."""
     if hasattr(os, "setpgrp"):
         # The parent forwards Ctrl-C, so a child in the terminal's process group would get it twice.
         os.setpgrp()
-    os.environ.update(environment)
     os.dup2(2, 1)  # Only the parent prints results.
     ignore_stderr_errors()
     sys.stdout = sys.stderr
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _child_main(pipe: Connection, environment: dict[str, str], job: Callable[[], Any]) -> None:
+    """Runs the first job in the child process, and then each job from the pipe until one fails."""
+    os.environ.update(environment)
+    set_up_child()
     with suppress(EOFError):
         while True:
-            outcome = _outcome_of(job)
+            outcome = outcome_of(job)
             pipe.send(outcome)
             if isinstance(outcome, REPORTED_ERRORS):
                 return
             job = pipe.recv()
+
+
+def _is_from_main_script(job: Any) -> bool:
+    if isinstance(job, partial):
+        return any(map(_is_from_main_script, [job.func, *filter(callable, job.args)]))
+    return job.__module__ == "__main__"
 
 
 @contextmanager
@@ -78,7 +102,7 @@ def _without_main_script(job: Callable[[], Any]) -> Iterator[None]:
     The script is left in place only if the job is defined in it.
     """
     main = sys.modules["__main__"]
-    if getattr(job, "func", job).__module__ != "__main__":
+    if not _is_from_main_script(job):
         sys.modules["__main__"] = ModuleType("__main__")
     try:
         yield
@@ -119,10 +143,7 @@ class Child:
             return self.pipe.recv()
         except (EOFError, ConnectionResetError):
             self._process.join()
-            code = self._process.exitcode
-            how = f"by {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
-            hint = " (often a lack of memory)" if code == -9 else ""
-            return ChildDied(f"Its process was ended {how}{hint}.")
+            return ChildDied.with_code(self._process.exitcode)
 
     def result(self) -> Any:
         """Waits for the job and ends the child. Returns the result or raises the error."""

@@ -18,7 +18,7 @@ HOW_TO_CONTINUE = "Run the same command again to continue."
 
 
 @contextmanager
-def _handling(numbers: list[signal.Signals], handler: Callable[[int, Any], None]) -> Iterator[None]:
+def handling(numbers: list[signal.Signals], handler: Callable[[int, Any], None]) -> Iterator[None]:
     """Installs the handler for these signals and SIGHUP inside the block, if on the main thread."""
     # Under nohup SIGHUP is ignored, and must stay so.
     if HANG_UP and signal.getsignal(HANG_UP) != signal.SIG_IGN:
@@ -40,7 +40,7 @@ def raising(message: str = f"Interrupted. {HOW_TO_CONTINUE}") -> Iterator[None]:
     def interrupt(number: int, frame: object) -> None:
         raise Interrupted(message, number)
 
-    with _handling(STOPPING, interrupt):
+    with handling(STOPPING, interrupt):
         yield
 
 
@@ -71,5 +71,5 @@ def deferring(children: Iterable[Any] = ()) -> Iterator[StopRequest]:
             child.signal(signal.SIGTERM)
 
     numbers = [*STOPPING, TIME_LIMIT] if TIME_LIMIT else STOPPING
-    with _handling(numbers, record):
+    with handling(numbers, record):
         yield request

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from runner.config.schema import Recipe
-from runner.engine.ranks import ProcessGroup
+from runner.distributed.ranks import ProcessGroup
 from runner.model.base import as_config_error
 from runner.model.plan import RunPlan
 from runner.scoring.metrics import metric_named

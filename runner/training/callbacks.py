@@ -24,6 +24,7 @@ from transformers.trainer_callback import CallbackHandler
 from runner.config.user_code import import_target
 from runner.data.batches import pad
 from runner.data.store import Example
+from runner.distributed.tensors import whole
 from runner.engine.engine import Engine
 from runner.errors import UserError, first_line, with_full_stop
 from runner.model.plan import RunPlan, trainable
@@ -40,6 +41,7 @@ _FLAGS = (
     "should_evaluate",
     "should_save",
 )
+_EVENTS = [name for name in vars(TrainerCallback) if name.startswith("on_")]
 _EVENTS_THAT_ASK = ("on_step_end", "on_epoch_end", "on_log", "on_evaluate")
 
 
@@ -147,7 +149,9 @@ class UserCallbacks:
             on_save=self._after_on_save,
             **dict.fromkeys(_EVENTS_THAT_ASK, self._agree),
         )
-        return [before, _TrueTrainLoss(), *self._callbacks, after]
+        # A callback may call a sharded model on some ranks only.
+        finish = hooks(self._trainer, **dict.fromkeys(_EVENTS, self._engine.finish_passes))
+        return [before, _TrueTrainLoss(), *self._callbacks, finish, after]
 
     def _hand_over_data(self) -> None:
         """Gives the callbacks the tokenizer, and data loaders of ordinary padded batches."""
@@ -210,7 +214,7 @@ class UserCallbacks:
         return Path(self._trainer.args.output_dir, f"checkpoint-{step}", "after_on_save.pt")
 
     def _weight_sums(self) -> list[float]:
-        return [float(weight.sum()) for weight in self._engine.whole_weights().values()]
+        return [float(whole(weight.sum())) for weight in self._engine.weights().values()]
 
     def _before_on_save(self) -> None:
         self._sums = self._weight_sums()

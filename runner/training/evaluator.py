@@ -11,12 +11,12 @@ from runner.config.private import hide
 from runner.config.scores import REWARD, ScoreName
 from runner.data.rows.row import Prompt
 from runner.engine.engine import Engine
-from runner.engine.weights import Weights
 from runner.errors import Diverged
 from runner.generation.generator import Generator
 from runner.generation.sampling import Sampling
 from runner.model.loader import LoadedModel
 from runner.model.plan import RunPlan
+from runner.model.weights import Weights
 from runner.runs.cache import cache_of
 from runner.runs.summary import Rows, RowScores, Scores
 from runner.scoring import sets

@@ -3,20 +3,20 @@
 from functools import partial
 from typing import Any
 
-from safetensors.torch import load_file
-
+from runner.distributed.ranks import ProcessGroup, is_sharded
+from runner.distributed.tensors import lend
 from runner.engine.compiler import warn_of_plain_training
 from runner.engine.engine import Engine
 from runner.engine.objectives import objective_of
-from runner.engine.ranks import ProcessGroup
-from runner.engine.weights import set_initial_weights
 from runner.model import runtime
 from runner.model.adapters import require_magnitudes
 from runner.model.compile_choice import reason_not_to_compile
 from runner.model.memory import MemoryEstimate
 from runner.model.plan import RunPlan, plan_run, trainable
+from runner.model.tensor_files import TensorFile
 from runner.model.token_rows import with_untrained_tokens
 from runner.model.traits import CausalLM, switch_off_dropout
+from runner.model.weights import set_initial_weights
 from runner.runs import hub
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.request import Request, pause_step
@@ -32,7 +32,7 @@ def _load(plan: RunPlan) -> tuple[RunPlan, CausalLM]:
     model = plan.build_model()
     require_magnitudes(model)
     if init_from := plan.recipe.train.init_from:
-        set_initial_weights(trainable(model), load_file(init_from))
+        set_initial_weights(trainable(model), TensorFile(init_from))
     plan = plan.with_packing_tested(model)
     if plan.padded_because:
         log.info(f"Padding rows, as {plan.padded_because}.")
@@ -91,8 +91,9 @@ def _train(plan: RunPlan, model: CausalLM, resume: ResumePoint, recorder: Record
     engine = _build_engine(plan, model, resume)
     runtime.reuse_freed_memory()
     build = _sft_trainer if plan.recipe.trainer.kind == "sft" else RecipeTrainer
-    with engine.group.training():
-        engine.group.copy_from_leader([*model.parameters(), *model.buffers()])
+    with engine.group.in_step():
+        if not engine.is_sharded:
+            engine.group.copy_from_leader([*model.parameters(), *model.buffers()])
         args = training_arguments(plan, resumed=bool(resume.checkpoint))
         datasets = {"train_dataset": plan.data.train, "eval_dataset": plan.data.eval}
         return build(plan, engine, resume, recorder, args=args, **datasets).run()
@@ -104,7 +105,10 @@ def _follow(resolved: ResolvedRecipe) -> None:
         hub.fetch_weights(resolved.recipe.model)
         plan, _ = with_untrained_tokens(plan_run(resolved))
         plan, model = _load(plan)
-        _train(plan, model, ProcessGroup.current().broadcast(), recorder=None)
+        trained = trainable(model)
+        is_done = _train(plan, model, ProcessGroup.current().broadcast(), recorder=None)
+        if is_done and is_sharded(resolved.recipe.hardware):
+            lend(trained)  # Rank 0 exports them.
 
 
 def load_model(plan: RunPlan) -> tuple[RunPlan, CausalLM]:

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 
 from runner.config.schema import Recipe
 from runner.data.store import Group
+from runner.distributed.tensors import Tensors, run_with_whole_tensors
 from runner.engine.engine import Engine
-from runner.engine.weights import save_weights
 from runner.model.plan import RunPlan
+from runner.model.tensor_files import write_tensors
 from runner.runs import checksums, storage
 from runner.runs.cache import cache_of
 from runner.runs.checkpoints import WEIGHTS
@@ -34,11 +35,14 @@ def reference_at_start(plan: RunPlan, engine: Engine) -> ReferenceModel:
         settings = plan.resolved.only(*BASE_SETTINGS)
     else:
         settings = plan.resolved.only(*_START_SETTINGS)
-        weights = engine.whole_weights()
-        if engine.group.is_leader:
+        weights = engine.weights()
+
+        def write(whole: Tensors) -> None:
             with storage.atomic_folder(plan.resolved.run.path / REFERENCE_FOLDER) as folder:
-                save_weights(weights, folder / WEIGHTS)
+                write_tensors(folder / WEIGHTS, weights, whole.__getitem__)
                 checksums.seal(folder)
+
+        run_with_whole_tensors(weights, write)
     stamp = [settings, recipe.adapter.kind == "none"]
     return ReferenceModel(engine, stamp, cache_of(recipe), _is_base_without_adapter(recipe))
 

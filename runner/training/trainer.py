@@ -17,14 +17,15 @@ import torch
 from transformers import PrinterCallback, Trainer, TrainerControl
 
 from runner.config.scores import name_of
+from runner.distributed.tensors import Tensors, own_part, run_with_whole_tensors
 from runner.engine.engine import Engine, StepResult
-from runner.engine.weights import save_weights
 from runner.errors import Diverged, Interrupted
 from runner.model.plan import RunPlan
+from runner.model.weights import save_weights
 from runner.scoring.user_functions import MetricFailed
 from runner.system import signals
 from runner.training.callbacks import UserCallbacks, hooks
-from runner.training.checkpoint_tensors import load_tensors, save_tensors
+from runner.training.checkpoint_tensors import CheckpointTensors, load_tensors
 from runner.training.evaluator import Evaluator
 from runner.training.feeds import Batch, feed_for
 from runner.training.optimizers import build_optimizer, build_schedule, current_rates
@@ -106,12 +107,11 @@ class RecipeTrainer(Trainer):
             with signals.deferring() as self._stop_request, suppress(_LeaveLoop):
                 self.train()
         except MetricFailed as error:
-            weights = self._engine.whole_weights()
-            if not (self._recorder and self.progress.steps):
+            if not self.progress.steps:
                 raise
             # Fixing a function that steers the run changes the id, and then no checkpoint helps.
-            file = self._recorder.run.path / "weights_at_failure.safetensors"
-            save_weights(weights, file)
+            file = self._plan.resolved.run.path / "weights_at_failure.safetensors"
+            save_weights(self._engine.weights(), file)
             raise MetricFailed(
                 f"{error} The same command resumes from the last checkpoint. Changed code starts a "
                 f"new run; for that, the weights so far are kept: train.init_from={file}"
@@ -413,19 +413,19 @@ class RecipeTrainer(Trainer):
 
     def _write_checkpoint(self) -> None:
         """Collects the run's state on every rank, and has rank 0 write it."""
-        weights = self._engine.whole_weights()
-        if not torch.stack([weight.isfinite().all() for weight in weights.values()]).all():
+        weights = self._engine.weights()
+        are_finite = torch.stack([own_part(weight).isfinite().all() for weight in weights.values()])
+        if self._engine.group.maximum(not are_finite.all()):
             raise Diverged("weight", math.nan, self.progress.steps)
         states = {name: part.state_dict() for name, part in self._stateful_parts().items()}
-        best = self._evaluator.best_weights
-        tensors = partial(save_tensors, weights=weights, best=best, states=states)
+        tensors = CheckpointTensors(weights, self._evaluator.best_weights, states)
 
-        def write() -> None:
+        def write(whole: Tensors) -> None:
             assert self._recorder
             state = self._state_dict() | {"pausing": self._is_pausing}
-            self._recorder.save_checkpoint(state, tensors)
+            self._recorder.save_checkpoint(state, partial(tensors.write, whole))
 
-        self._engine.group.run_on_leader(write)
+        run_with_whole_tensors(tensors.by_path, write)
         self._update_state()
 
     def restore(self) -> None:

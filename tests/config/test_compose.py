@@ -98,7 +98,7 @@ def test_recipes_as_windows_saves_them(encoding):
         ("name: ${nothing}\n", "literal"),
         ("train:\n  epochs: 1\n  max_steps: 2\n", "not both"),
         ("train:\n  args:\n    gradient_accumulation_steps: 2\n", "use train.batch_size"),
-        ("train:\n  args:\n    fsdp: full_shard\n", "sharding a model is not supported"),
+        ("train:\n  args:\n    fsdp: full_shard\n", "use hardware=fsdp"),
     ],
 )
 def test_slips_in_a_recipe_name_their_cause(text, cause):

@@ -6,9 +6,9 @@ from peft import LoraConfig, get_peft_model
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from runner.engine import rank_launcher
+from runner.distributed import rank_launcher
+from runner.distributed.ranks import ProcessGroup
 from runner.engine.engine import Engine
-from runner.engine.ranks import ProcessGroup
 from runner.errors import RunFailed
 from runner.generation.decoder import Decoder
 from runner.generation.generator import Generator

@@ -14,9 +14,10 @@ from trl.experimental import cpo, orpo
 
 from runner.data.batches import share_prefixes
 from runner.data.store import Example, Group
-from runner.engine import objectives, rank_launcher
+from runner.distributed import rank_launcher
+from runner.distributed.ranks import ProcessGroup
+from runner.engine import objectives
 from runner.engine.engine import Engine
-from runner.engine.ranks import ProcessGroup
 from runner.model.memory import LOGITS_PER_CHUNK
 from runner.scoring.reference import sums_of, with_references
 

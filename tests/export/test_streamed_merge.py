@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAn
 
 import runner
 from runner.errors import RunFailed
-from runner.export import streamed_merge
+from runner.export import weight_shards
 from runner.runs.folder import list_runs
 
 from support import tiny
@@ -70,7 +70,7 @@ def stored_tensors(folder):
 )
 @pytest.mark.sampled(4)
 def test_the_shards_hold_what_pefts_own_merge_saves(train, models, monkeypatch, kind, settings):
-    monkeypatch.setattr(streamed_merge, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr(weight_shards, "SHARD_BYTES", 100_000)
     base = models(kind) if kind in tiny.KINDS else converted_model(kind.removesuffix("_mm"))
     run = train(f"model.source={base}", "train.max_steps=2", *settings)
 

@@ -15,3 +15,7 @@ def assert_matches(run, reference):
         assert tiny.losses(run, name) == pytest.approx(tiny.losses(reference, name), abs=2e-5)
     assert run.summary.tokens_seen == reference.summary.tokens_seen
     tiny.assert_same_weights(run, reference, tolerance=2e-5)
+
+
+def sharded(ranks=2):
+    return ["hardware.sharding=fsdp", f"hardware.devices={ranks}", "output_dir=sharded"]

@@ -16,7 +16,7 @@ import torch
 import runner
 from runner import experiment
 from runner.config.compose import compose
-from runner.engine import rank_launcher
+from runner.distributed import rank_launcher
 from runner.errors import Interrupted, RunFailed
 from runner.runs.folder import list_runs
 from runner.runs.request import Request

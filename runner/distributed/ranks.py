@@ -7,7 +7,7 @@ import datetime
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from itertools import accumulate, groupby
@@ -29,6 +29,16 @@ def launched_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
+def rank_count(hardware: Hardware) -> int:
+    """Returns how many ranks a job has: those that were started, or else those it asks for."""
+    return launched_size() if launched_size() > 1 else hardware.devices * hardware.nodes
+
+
+def is_sharded(hardware: Hardware) -> bool:
+    """Returns whether each rank holds only a part of the model. A single rank holds all of it."""
+    return hardware.sharding == "fsdp" and rank_count(hardware) > 1
+
+
 def is_leader() -> bool:
     return launched_size() == 1 or int(os.environ.get("RANK", 0)) == 0
 
@@ -39,8 +49,8 @@ class ProcessGroup:
 
     rank: int = 0
     size: int = 1
-    listening: bool = True
-    """Whether the other ranks are waiting for a broadcast from rank 0, rather than training."""
+    failure: BaseException | None = None
+    """The error that has put this rank out of step with the others, if one has."""
     _joined: ClassVar["ProcessGroup | None"] = None
 
     @classmethod
@@ -54,7 +64,10 @@ class ProcessGroup:
             return cls()
         for engine in ("FSDP", "DEEPSPEED"):
             if os.environ.get(f"ACCELERATE_USE_{engine}", "").lower() == "true":
-                raise UserError(f"Sharding with {engine} is not supported; launch without it.")
+                raise UserError(
+                    f"accelerate's {engine} is not supported. Launch without it, and type "
+                    "hardware=fsdp to shard the model."
+                )
         if hardware.backend == "unsloth":
             raise UserError("hardware: Unsloth runs on one device only. Type hardware=auto.")
         import torch.distributed as distributed
@@ -77,7 +90,8 @@ class ProcessGroup:
         if self.size > 1:
             import torch
 
-            torch.distributed.broadcast_object_list(box)
+            with self.in_step():
+                torch.distributed.broadcast_object_list(box)
         if isinstance(box[0], REPORTED_ERRORS):
             raise box[0]
         return box[0]
@@ -91,24 +105,38 @@ class ProcessGroup:
         return self.broadcast(outcome)
 
     @contextmanager
-    def training(self) -> Iterator[None]:
-        """Marks a `with` block in which all ranks train instead of waiting for rank 0's messages.
+    def in_step(self) -> Iterator[None]:
+        """Marks a `with` block in which the other ranks rely on this one's next collective call.
 
-        Rank 0 therefore does not broadcast an error that is raised inside the block.
+        After an error in the block, nobody knows which call they wait in. Any further communication
+        then raises that error again, so that this process ends, and with it the job.
         """
-        self.listening = False
-        yield
-        self.listening = True
+        if self.failure:
+            raise self.failure
+        try:
+            yield
+        except BaseException as error:
+            if self.size > 1:
+                self.failure = self.failure or error
+            raise
 
     def sum(self, *numbers: float) -> list[float]:
         """Returns each of the numbers summed over all ranks."""
+        return self._reduce(numbers, "SUM")
+
+    def maximum(self, number: int) -> int:
+        """Returns the largest of all ranks' numbers."""
+        return round(self._reduce([number], "MAX")[0])
+
+    def _reduce(self, numbers: Sequence[float], operation: str) -> list[float]:
         if self.size == 1:
             return list(numbers)
         import torch
 
-        totals = torch.tensor(numbers, dtype=torch.float64)
-        torch.distributed.all_reduce(totals)
-        return totals.tolist()
+        values = torch.tensor(numbers, dtype=torch.float64)
+        with self.in_step():
+            torch.distributed.all_reduce(values, getattr(torch.distributed.ReduceOp, operation))
+        return values.tolist()
 
     def gather(self, local: dict[Any, T]) -> dict[Any, T]:
         """Returns the union of all ranks' dictionaries, on every rank."""
@@ -116,7 +144,8 @@ class ProcessGroup:
         if self.size > 1:
             import torch
 
-            torch.distributed.all_gather_object(parts, local)
+            with self.in_step():
+                torch.distributed.all_gather_object(parts, local)
         return {key: value for part in parts for key, value in part.items()}
 
     def run_and_gather(self, work: Callable[[], dict[Any, T]]) -> dict[Any, T]:
@@ -182,6 +211,6 @@ def on_rank_zero(hardware: Hardware, work: Callable[[], T]) -> T:
         return group.broadcast(work())
     except REPORTED_ERRORS as error:
         with suppress(RuntimeError):  # The others may have ended with the same error.
-            if group.listening:
+            if not group.failure:
                 group.broadcast(error)
         raise
