@@ -23,7 +23,8 @@ _NAMES_BY_MODULE = {
     "runner.api.deletion": ["Deletion", "clean", "rm"],
     "runner.api.eval": ["Evaluation", "Scores", "evaluate"],
     "runner.api.forecasts": ["Backtest", "Forecast", "forecast"],
-    "runner.api.generation": ["GenerationOptions", "generate"],
+    "runner.api.generation": ["generate"],
+    "runner.api.generation_options": ["GenerationOptions"],
     "runner.api.model_export": ["Export", "export"],
     "runner.api.html_report": ["Report", "report"],
     "runner.api.recipe_check": ["PreviewRow", "check", "preview"],
@@ -63,8 +64,8 @@ if TYPE_CHECKING:
     from runner.api.forecasts import Backtest as Backtest
     from runner.api.forecasts import Forecast as Forecast
     from runner.api.forecasts import forecast as forecast
-    from runner.api.generation import GenerationOptions as GenerationOptions
     from runner.api.generation import generate as generate
+    from runner.api.generation_options import GenerationOptions as GenerationOptions
     from runner.api.html_report import Report as Report
     from runner.api.html_report import report as report
     from runner.api.model_export import Export as Export

@@ -4,27 +4,22 @@ Unlike the `generate` function, they can stream their text, and compare a run wi
 """
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.api.calls import RunReference, api_function, open_for_loading
-from runner.api.generation import (
-    GenerationOptions,
-    generator_factory,
-    prompts_for,
-    sampling_for,
-    warn_if_prompts_were_built,
-)
+from runner.api.generation import prompts_for, warn_if_prompts_were_built
+from runner.api.generation_options import GenerationOptions
+from runner.api.run_models import RunModels
 from runner.data.files.writer import check_destination, write_rows
 from runner.data.rows.prompts import PromptRow
-from runner.data.rows.row import Prompt
-from runner.export.rebuild import make_loadable
+from runner.distributed.resident import Report, Resident
 from runner.generation.answer_cache import AnswerCache
 from runner.report.terminal_text import short_path
 from runner.runs import storage
-from runner.runs.folder import Run
 from runner.system.console import count, log
 
 if TYPE_CHECKING:
@@ -53,7 +48,12 @@ class Answer:
 class Chat:
     """A conversation with a run's loaded model, which remembers its turns. `chat` starts one."""
 
-    def __init__(self, trained: "Conversation", base: "Conversation | None", is_chat: bool) -> None:
+    def __init__(
+        self,
+        trained: Resident["Conversation"],
+        base: Resident["Conversation"] | None,
+        is_chat: bool,
+    ) -> None:
         self._trained = trained
         self._base = base
         self._is_chat = is_chat
@@ -68,53 +68,23 @@ class Chat:
         """
         if on_text and not self._is_chat:
             on_text(text)
-        reply = self._trained.say(text, on_text)
-        base_reply = self._base.say(text) if self._base else None
+        reply = self._trained.call(partial(_say, text), on_text)
+        base_reply = self._base.call(partial(_say, text), None) if self._base else None
         return Answer(text, reply, base_reply, self._is_chat)
 
     def forget(self) -> None:
         """Drops all turns so far, so that the next message starts a new conversation."""
-        self._trained.forget()
+        self._trained.call(_forget, None)
         if self._base:
-            self._base.forget()
+            self._base.call(_forget, None)
 
 
-class _Models:
-    """Loads a run's trained model or its base model for generation, with the same options."""
+def _say(text: str, conversation: "Conversation", show: Report | None) -> "Reply":
+    return conversation.say(text, show)
 
-    def __init__(self, run: Run, options: GenerationOptions | None) -> None:
-        make_loadable(run)
-        self.run = run
-        self.options = options or GenerationOptions()
-        self._generator_for = generator_factory(run, self.options)
 
-    def conversation(self, with_base: bool) -> "Conversation":
-        """Loads the base model or the trained one, and returns a new conversation with it."""
-        sampling = sampling_for(self.options)
-
-        from runner.generation.generator import Conversation
-        from runner.model.loader import load_base, load_trained
-
-        loaded = load_base(self.run) if with_base else load_trained(self.run)
-        generator = self._generator_for(loaded)
-        return Conversation(generator, sampling, self.options.system, self.options.tools)
-
-    def replies(
-        self, prompts: list[Prompt], progress_folder: Path | None, with_base: bool
-    ) -> Iterator["Reply"]:
-        """Loads the base model or the trained one, and yields its reply to each prompt.
-
-        Replies are also saved in `progress_folder`, so an interrupted call can reuse them.
-        """
-        sampling = sampling_for(self.options)
-
-        from runner.model.loader import load_base, load_trained
-
-        loaded = load_base(self.run) if with_base else load_trained(self.run)
-        answer_cache = AnswerCache(
-            "Base" if with_base else self.run.id, progress_folder, loaded.stamp
-        )
-        yield from self._generator_for(loaded).answers(prompts, sampling, answer_cache)
+def _forget(conversation: "Conversation", report: Report | None) -> None:
+    conversation.forget()
 
 
 @api_function
@@ -130,7 +100,7 @@ def chat(
 
     With `compare`, the base model answers each message too, so both models stay in memory.
     """
-    models = _Models(open_for_loading(run, output_dir, trust_code), options)
+    models = RunModels(open_for_loading(run, output_dir, trust_code), options)
     warn_if_prompts_were_built(models.run)
     base = models.conversation(with_base=True) if compare else None
     return Chat(models.conversation(with_base=False), base, models.run.is_chat)
@@ -151,10 +121,12 @@ def answer(
 
     `on_text` receives the run's reply piece by piece as it is generated.
     """
-    models = _Models(open_for_loading(run, output_dir, trust_code), options)
+    models = RunModels(open_for_loading(run, output_dir, trust_code), options)
     warn_if_prompts_were_built(models.run)
     # The base model answers first and is then freed, as a device may not hold both models.
-    base_reply = models.conversation(with_base=True).say(prompt) if compare else None
+    base_reply = None
+    if compare:
+        base_reply = models.conversation(with_base=True).call(partial(_say, prompt), None)
     is_chat = models.run.is_chat
     reply = Chat(models.conversation(with_base=False), None, is_chat).say(prompt, on_text).reply
     return Answer(prompt, reply, base_reply, is_chat)
@@ -199,7 +171,7 @@ def answer_file(
     With it, repeating an interrupted call reuses the answers so far. `compare` adds the base
     model's replies, and `on_answer` receives each answer as soon as it is ready.
     """
-    models = _Models(open_for_loading(run, output_dir, trust_code), options)
+    models = RunModels(open_for_loading(run, output_dir, trust_code), options)
     options = models.options
     rows = prompts_for(models.run, Path(file), column)
     prompts = [prompt.with_defaults(options.system, options.tools) for _, prompt in rows if prompt]
@@ -210,14 +182,22 @@ def answer_file(
         check_destination(out, [models.run], filter(None, [Path(file), options.tool_file]))
 
     # The base model answers first and is then freed, as a device may not hold both models.
-    base_replies = list(models.replies(prompts, progress_folder, with_base=True)) if compare else []
-    answers = []
+    base_replies = []
+    if compare:
+        base_cache = AnswerCache("Base", progress_folder)
+        base_replies = models.replies(prompts, with_base=True, answer_cache=base_cache)
+    answers: list[Answer] = []
     is_chat = models.run.is_chat
-    for index, reply in enumerate(models.replies(prompts, progress_folder, with_base=False)):
+
+    def add_answer(reply: "Reply") -> None:
+        index = len(answers)
         base_reply = base_replies[index] if compare else None
         answers.append(Answer(prompts[index].text, reply, base_reply, is_chat))
         if on_answer:
             on_answer(answers[-1])
+
+    cache = AnswerCache(models.run.id, progress_folder)
+    models.replies(prompts, answer_cache=cache, on_reply=add_answer)
 
     if out and progress_folder:
         _write_answers(Path(out), Path(file), rows, answers)

@@ -1,99 +1,26 @@
-"""`generate`: a run's replies to prompts, and the options that steer them."""
+"""`generate`: a run's replies to prompts."""
 
 import tempfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-from runner.api.calls import Rows, RunReference, api_function, open_for_loading
-from runner.api.option_limits import checked_or_none
+from runner.api.calls import Overrides, Rows, RunReference, api_function, open_for_loading
+from runner.api.generation_options import GenerationOptions
+from runner.api.run_models import RunModels
 from runner.config.sources import Source, Transform
 from runner.data.files.in_memory import is_conversation, iterate_rows, save_rows
-from runner.data.files.records import RowError
 from runner.data.rows.prompts import (
     PromptRow,
     read_prompt_rows,
-    read_tool_file,
     warn_of_bare_prompts,
 )
-from runner.data.rows.tools import read_tools
-from runner.errors import prefix_errors
-from runner.export.rebuild import make_loadable
 from runner.runs.folder import Run
 from runner.runs.trust import require_for_transforms
 from runner.scoring.eval_request import training_columns
-from runner.scoring.restrictions import stored_choices, stored_schema
 
 if TYPE_CHECKING:
-    from runner.generation.generator import Generator
     from runner.generation.replies import Reply
-    from runner.generation.sampling import Sampling
-    from runner.model.loader import LoadedModel
-
-_SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed")
-
-
-@dataclass(kw_only=True)
-class GenerationOptions:
-    """The options of the `generate` command that steer an answer. None stands for the default.
-
-    The values are checked when the object is made.
-    """
-
-    max_new_tokens: int | None = None
-    temperature: float | None = None
-    """The sampling temperature; 0 is greedy. The default is 0 for chat and 0.8 for text models."""
-    top_p: float | None = None
-    top_k: int | None = None
-    """The number of most likely tokens to sample from, or 0 for all."""
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    system: str | None = None
-    """A system prompt that replaces the run's, for prompts that do not bring their own."""
-    tools: Any = None
-    """The tools to offer the model: a list of their JSON schemas, or the `Path` of such a list."""
-    any_answer: bool = False
-    """Whether the model may give answers outside the run's `data.choices` or `data.schema`."""
-    tool_file: Path | None = field(default=None, init=False)
-    """The file that `tools` was read from, if any. No output may overwrite it."""
-
-    def __post_init__(self) -> None:
-        for name in _SAMPLING:
-            setattr(self, name, checked_or_none(name, getattr(self, name)))
-        if isinstance(self.tools, Path):
-            self.tool_file = self.tools
-            self.tools = read_tool_file(self.tool_file)
-        else:
-            with prefix_errors("tools", RowError):
-                self.tools = read_tools(self.tools, "it", from_arrow=False)
-
-
-def sampling_for(options: GenerationOptions) -> "Sampling":
-    """Returns the options' sampling settings. This imports torch, so call it after the checks."""
-    import runner.system.preload  # noqa: F401
-    from runner.generation.sampling import Sampling
-
-    values = {name: getattr(options, name) for name in _SAMPLING}
-    return Sampling(**{name: value for name, value in values.items() if value is not None})
-
-
-def generator_factory(
-    run: Run, options: GenerationOptions
-) -> Callable[["LoadedModel"], "Generator"]:
-    """Returns a function that makes a generator which keeps to the run's choices or schema.
-
-    They are read at once, so that a problem with them is reported before a model loads.
-    """
-    choices = [] if options.any_answer else stored_choices(run)
-    schema = None if options.any_answer else stored_schema(run)
-
-    def generator_for(loaded: "LoadedModel") -> "Generator":
-        from runner.generation.generator import Generator
-
-        return Generator(loaded, choices, schema=schema)
-
-    return generator_for
 
 
 def prompts_for(run: Run, file: Path, column: str | None) -> list[PromptRow]:
@@ -134,16 +61,11 @@ def _prompts_in_memory(run: Run, prompts: Rows, column: str | None) -> list[Prom
 
 def _replies_to(run: Run, rows: list[PromptRow], options: GenerationOptions) -> list["Reply"]:
     """Returns one reply for each row. A row with an empty prompt gets an empty reply."""
-    make_loadable(run)
-    sampling = sampling_for(options)
-    generator_for = generator_factory(run, options)
+    prompts = [prompt.with_defaults(options.system, options.tools) for _, prompt in rows if prompt]
+    replies = iter(RunModels(run, options).replies(prompts))
 
     from runner.generation.replies import Reply
-    from runner.model.loader import load_trained
 
-    prompts = [prompt.with_defaults(options.system, options.tools) for _, prompt in rows if prompt]
-    generator = generator_for(load_trained(run))
-    replies = iter(list(generator.answers(prompts, sampling)))
     return [next(replies) if prompt else Reply("", "") for _, prompt in rows]
 
 
@@ -162,6 +84,7 @@ def generate(
     tools: Any = ...,
     column: str | None = ...,
     any_answer: bool = ...,
+    overrides: Overrides = ...,
     output_dir: str | Path = ...,
     trust_code: bool = ...,
 ) -> "Reply": ...
@@ -180,6 +103,7 @@ def generate(
     tools: Any = ...,
     column: str | None = ...,
     any_answer: bool = ...,
+    overrides: Overrides = ...,
     output_dir: str | Path = ...,
     trust_code: bool = ...,
 ) -> "list[Reply]": ...
@@ -198,13 +122,14 @@ def generate(
     tools: Any = None,
     column: str | None = None,
     any_answer: bool = False,
+    overrides: Overrides = (),
     output_dir: str | Path = "outputs",
     trust_code: bool = False,
 ) -> "Reply | list[Reply]":
     """Returns a run's reply to one text or conversation, or a list of replies to many prompts.
 
     `column` names the field of a row that holds its prompt. `GenerationOptions` describes the
-    sampling options. The model is loaded at each call, so pass all prompts at once.
+    other options. The model is loaded at each call, so pass all prompts at once.
     """
     opened = open_for_loading(run, output_dir, trust_code)
     options = GenerationOptions(
@@ -217,6 +142,7 @@ def generate(
         system=system,
         tools=tools,
         any_answer=any_answer,
+        overrides=overrides,
     )
     is_single = isinstance(prompts, str) or is_conversation(prompts)
     rows = _prompts_in_memory(opened, [prompts] if is_single else prompts, column)

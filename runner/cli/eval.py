@@ -1,10 +1,14 @@
 """The `eval` command, which scores runs and their base models on any data."""
 
+import argparse
+from functools import partial
 from pathlib import Path
 
 from runner import api
 from runner.cli.output import print_json, print_prose
 from runner.cli.parsing import Parser
+from runner.config.chosen_hardware import chosen_hardware, is_hardware_override
+from runner.distributed.ranks import once_if_sharded
 from runner.report.result_text import evaluation_text
 
 
@@ -19,7 +23,11 @@ def command(arguments: list[str]) -> None:
     add("--out", type=Path, metavar="FILE", help="write each row with its `prediction` and scores")
     options = parser.read(arguments)
     runs, overrides = parser.runs_and_overrides(options.runs)
+    hardware = chosen_hardware(list(filter(is_hardware_override, overrides)), "eval")
+    once_if_sharded(hardware, partial(_evaluate, runs, overrides, options))
 
+
+def _evaluate(runs: list[str], overrides: list[str], options: argparse.Namespace) -> None:
     evaluation = api.evaluate(
         runs,
         overrides,

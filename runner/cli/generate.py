@@ -3,11 +3,15 @@
 import argparse
 import sys
 from collections.abc import Iterator
+from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 
 from runner import api
 from runner.cli.output import print_json
 from runner.cli.parsing import Parser, number_for
+from runner.config.chosen_hardware import is_hardware_override
+from runner.distributed.ranks import once_if_sharded
 from runner.system.console import log, printable
 
 
@@ -15,7 +19,7 @@ def _read(arguments: list[str]) -> argparse.Namespace:
     parser = Parser("generate").takes_runs("run").takes_trust()
     add = parser.add_argument
     add("prompt", nargs="?", help="without one, and without --file, it is a chat")
-    add("more_words", nargs="*", help=argparse.SUPPRESS)
+    add("more_words", nargs="*", metavar="hardware.KEY=VALUE", help="such as hardware=fsdp")
     add("--file", type=Path, help="a prompt on each line, or rows with prompts or conversations")
     add("--column", help="the field of --file that holds the prompt (as in training)")
     add("--out", type=Path, metavar="FILE", help="write the rows of --file with a `prediction`")
@@ -33,7 +37,10 @@ def _read(arguments: list[str]) -> argparse.Namespace:
     }.items():
         add("--" + option.replace("_", "-"), type=number_for(option), help=text)
     options = parser.read(arguments)
-    if options.more_words:
+    words = [word for word in [options.prompt, *options.more_words] if word is not None]
+    options.overrides = list(filter(is_hardware_override, words))
+    options.prompt, *more_words = list(filterfalse(is_hardware_override, words)) or [None]
+    if more_words:
         parser.error("a prompt of several words needs quotes")
     if options.file and options.prompt is not None:
         parser.error("give a prompt or --file, not both")
@@ -156,7 +163,12 @@ def command(arguments: list[str]) -> None:
         system=options.system,
         tools=options.tools,
         any_answer=options.any_answer,
+        overrides=options.overrides,
     )
+    once_if_sharded(generation.hardware, partial(_generate, options, generation))
+
+
+def _generate(options: argparse.Namespace, generation: api.GenerationOptions) -> None:
     if options.file:
         _answer_file(options, generation)
     elif options.prompt is not None:

@@ -214,3 +214,14 @@ def on_rank_zero(hardware: Hardware, work: Callable[[], T]) -> T:
             if not group.failure:
                 group.broadcast(error)
         raise
+
+
+def once_if_sharded(chosen: dict[str, Any], command: Callable[[], None]) -> None:
+    """Runs a command that loads a model, with the `chosen` values of keys under `hardware`.
+
+    If a launcher such as torchrun has started ranks to shard the model over, only rank 0 runs it.
+    """
+    if chosen.get("sharding") == "fsdp":
+        on_rank_zero(Hardware.model_validate(chosen), command)
+    else:
+        command()

@@ -12,11 +12,13 @@ from transformers.pytorch_utils import Conv1D
 from runner.config.objective_settings import Grpo
 from runner.data.batches import packed_micro_batches, padded_micro_batches, share_of
 from runner.data.store import Example, Group
+from runner.distributed.ranks import is_sharded, rank_count
 from runner.model.activations import SavedActivations, projections_of
 from runner.model.base import weights_dtype
 from runner.model.plan import RunPlan, trainable
 from runner.model.runtime import device_memory
 from runner.model.traits import (
+    blocks_of,
     caps_attention,
     has_expert_loss,
     language_modules,
@@ -116,17 +118,42 @@ class MemoryEstimate:
         """The memory that a run needs whatever its micro-batch size, by its use."""
         device = self.plan.recipe.hardware.device
         vocabulary_size = self.plan.skeleton.config.get_text_config().vocab_size
+        trained_shards = self.shards if self.plan.recipe.adapter.kind == "none" else 1
         return {
-            "frozen_weights": self.frozen_bytes(),
-            "trained_weights": 4 * self._trained_parameters,
-            "gradients": 4 * self._trained_parameters,
-            "optimizer": self._optimizer_bytes,
+            "frozen_weights": self.frozen_bytes() // self.shards,
+            "trained_weights": 4 * self._trained_parameters // trained_shards,
+            "gradients": 4 * self._trained_parameters // trained_shards,
+            "optimizer": self._optimizer_bytes // trained_shards,
             # The best weights are kept in the host's memory.
-            "best_weights": 0 if device == "cuda" else self._best_weights_bytes,
+            "best_weights": 0 if device == "cuda" else self._best_weights_bytes // trained_shards,
+            "gathered_weights": self._gathered_bytes(),
             "weight_copies": self._weight_copy_bytes(),
             "logits": 16 * min(LOGITS_PER_CHUNK[device], vocabulary_size * _CPU_MAX_TOKENS),
             "overhead": _RUNTIME_BYTES[device] + 12 * max(self._trained_sizes),
         }
+
+    @property
+    def shards(self) -> int:
+        """The number of ranks that each hold a part of the model, which is 1 without sharding."""
+        hardware = self.plan.recipe.hardware
+        return rank_count(hardware) if is_sharded(hardware) else 1
+
+    def _gathered_bytes(self) -> int:
+        """Returns the memory of the whole weights that a rank of a sharded model holds at a time.
+
+        Those are the weights outside the blocks, and three blocks: one that runs, one that is
+        prefetched, and the buffer that it arrives in. In full tuning, the former and one block also
+        have whole gradients, and a float32 buffer to reduce those in.
+        """
+        if self.shards == 1:
+            return 0
+        skeleton = self.plan.skeleton
+        blocks = [sum(map(torch.numel, block.parameters())) for block in blocks_of(skeleton)]
+        root = sum(map(torch.numel, skeleton.parameters())) - sum(blocks)
+        block = max(blocks, default=0)
+        if self.plan.recipe.adapter.kind != "none":
+            return self._bytes_per_value * (2 * root + 3 * block)
+        return 12 * root + (4 * self._bytes_per_value + 4) * block
 
     def fixed_bytes(self) -> int:
         """Returns the memory that a run needs whatever its micro-batch size."""
@@ -172,6 +199,9 @@ class MemoryEstimate:
         """
         if self.plan.recipe.hardware.precision == "fp32":
             return 0
+        if self.shards > 1 and self.plan.recipe.adapter.kind == "none":
+            # FSDP gathers the blocks in 16 bits, which leaves only the head to copy.
+            return 2 * self.plan.skeleton.get_output_embeddings().weight.numel()
         matrices = {
             weight
             for module in self.plan.skeleton.modules()
@@ -284,7 +314,7 @@ class MemoryEstimate:
             else:
                 groups.append(Group(tuple(map(_blank_row, lengths))))
         limit = self.tokens_per_pass()
-        share = share_of(groups, 0, recipe.hardware.devices * recipe.hardware.nodes)
+        share = share_of(groups, 0, rank_count(recipe.hardware))
         parts = [part for group in share for part in group.parts(limit)]
         if not self.plan.padded_because:
             divided = packed_micro_batches(parts, limit)

@@ -5,15 +5,16 @@ Each set of overrides is tried on the run's plan before it is suggested.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations
+from itertools import combinations, product
 from operator import attrgetter
 from typing import Any
 
 from peft.tuners.lora import ParamWrapper
 
 from runner.config.groups import Lora
-from runner.config.machine import resolve_hardware
-from runner.config.schema import Recipe
+from runner.config.machine import planned_rental, resolve_hardware, target_gpus
+from runner.config.schema import Hardware, Recipe
+from runner.distributed.ranks import rank_count
 from runner.errors import UserError
 from runner.model.memory import MemoryEstimate
 from runner.model.plan import RunPlan, build_skeleton, plan_run
@@ -25,6 +26,7 @@ Change = Callable[[Recipe], Recipe]
 Changes = dict[str, Change]
 """Changes to a recipe, each keyed by the command-line override that makes it."""
 _SHORTEST_ADVISED_LENGTH = 128
+_MOST_CARDS_TO_RENT = 8
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,29 @@ def _automatic_precision(recipe: Recipe) -> Recipe:
     return settle_precision(resolve_hardware(recipe.replace("hardware", precision="auto")))
 
 
-def _memory_savers(plans: Sequence[RunPlan]) -> Changes:
+def _sharding(plans: Sequence[RunPlan], devices: int | None = None) -> Changes:
+    """Returns the changes that shard the model, over the run's own devices or over `devices`."""
+    changes: Changes = {}
+    if any(getattr(plan.config, "quantization_config", None) for plan in plans):
+        return changes
+    if any(plan.recipe.hardware.quantization != "none" for plan in plans):
+        changes["hardware.quantization=none"] = _setting("hardware", quantization="none")
+    changes["hardware.sharding=fsdp"] = _setting("hardware", sharding="fsdp")
+    if devices:
+        changes[f"hardware.devices={devices}"] = _setting("hardware", devices=devices)
+    return changes
+
+
+def _more_devices(hardware: Hardware) -> list[int]:
+    """Returns the larger numbers of GPUs that this machine has, or that one could rent."""
+    if hardware.device != "cuda":
+        return []
+    rental = planned_rental()
+    most = _MOST_CARDS_TO_RENT if rental and not rental.count else len(target_gpus())
+    return [number for number in sorted({2, 4, 8, most}) if hardware.devices < number <= most]
+
+
+def _memory_savers(plans: Sequence[RunPlan], sharding: Changes | None = None) -> Changes:
     """Returns the changes that may save one of these runs memory, with the least costly first.
 
     The first ones cost only time, the next ones change the rounding, and the last what is trained.
@@ -70,6 +94,7 @@ def _memory_savers(plans: Sequence[RunPlan]) -> Changes:
     if can_checkpoint and not all(each.gradient_checkpointing for each in hardware):
         checkpointing = _setting("hardware", gradient_checkpointing=True)
         savers["hardware.gradient_checkpointing=true"] = checkpointing
+    savers |= sharding or {}
     if any(each.device == "cuda" and each.precision == "fp32" for each in hardware):
         savers["hardware.precision=auto"] = _automatic_precision
     if all(recipe.optimizer.kind == "adamw" for recipe in recipes):
@@ -129,20 +154,37 @@ class MemoryAdvisor:
         """Returns the fewest and mildest overrides that bring the peak within `available` bytes."""
         if self.fits(available):
             return MemoryAdvice([], True)
-        savers: Changes = {}
-        for override, change in self._unswept(_memory_savers(self.plans)).items():
-            if self._estimates(savers | {override: change}):
-                savers[override] = change
+        # Sharding changes no result, but rules out 4 bits and 8-bit AdamW, so both ways are tried.
+        savers = self._compatible(_memory_savers(self.plans))
+        hardware = self.plans[0].recipe.hardware
+        ways = [savers]
+        if hardware.device == "cuda" and rank_count(hardware) > 1:
+            ways.insert(0, self._compatible(_memory_savers(self.plans, _sharding(self.plans))))
         lengths = filter(None, map(self._unswept, _shorter_lengths(self.plans)))
-        for shorter in [{}, *lengths]:
-            changes = savers | shorter
-            if not self._fits(changes, available):
+        for shorter, way in product([{}, *lengths], ways):
+            if not self._fits(way | shorter, available):
                 continue
             if shorter and not self._can_tokenize(shorter):
                 break
-            return MemoryAdvice(_needed(changes, lambda fewer: self._fits(fewer, available)), True)
+            return self._fewest(way | shorter, available)
+        for devices in _more_devices(hardware):
+            changes = self._compatible(_memory_savers(self.plans, _sharding(self.plans, devices)))
+            if self._fits(changes, available):
+                return self._fewest(changes, available)
+        savers = min(ways, key=self._least_bytes)
         least = self._least_bytes(savers)
         return MemoryAdvice(_needed(savers, lambda fewer: self._least_bytes(fewer) <= least), False)
+
+    def _fewest(self, changes: Changes, available: int) -> MemoryAdvice:
+        return MemoryAdvice(_needed(changes, lambda fewer: self._fits(fewer, available)), True)
+
+    def _compatible(self, changes: Changes) -> Changes:
+        """Leaves out each change that would make a recipe invalid after the earlier ones."""
+        kept: Changes = {}
+        for override, change in self._unswept(changes).items():
+            if self._estimates(kept | {override: change}):
+                kept[override] = change
+        return kept
 
     def _unswept(self, changes: Changes) -> Changes:
         """Leaves out the changes to a key in which trials differ, as they would undo the sweep."""

@@ -7,7 +7,7 @@ others, and each keeps only its part.
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.nn import Module, ModuleList
+from torch.nn import Module
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from runner.config.schema import Hardware, Model
@@ -28,7 +28,7 @@ from runner.errors import UserError
 from runner.model import base, embeddings, runtime
 from runner.model.lazy_model import LazyModel, layout_of
 from runner.model.shards import Root, Shards, shards_of
-from runner.model.traits import CausalLM, embedding_and_head, is_multimodal
+from runner.model.traits import CausalLM, blocks_of, embedding_and_head, is_multimodal
 from runner.model.weights import parameters_in, require_same_shapes
 from runner.runs.cache import Cache
 
@@ -81,15 +81,6 @@ def require_shardable(config: PreTrainedConfig) -> None:
             "hardware.sharding: this base is stored quantized, and transformers cannot read such "
             "weights in parts. Use its 16-bit original, or hardware=auto."
         )
-
-
-def blocks_of(module: Module) -> Iterator[Module]:
-    """Yields a model's transformer blocks, which are the compound items of its outermost lists."""
-    for child in module.children():
-        if isinstance(module, ModuleList) and next(child.children(), None) is not None:
-            yield child
-        else:
-            yield from blocks_of(child)
 
 
 def _open_on_every_rank(source: Source, scratch: str) -> LazyModel:
@@ -222,6 +213,10 @@ def load_for_rank_zero(
     if not source.config:
         require_shardable(base.load_config(source.settings, None))
     group = ProcessGroup.current()
+    if group.size == 1:
+        raise UserError(
+            "hardware.sharding: start this script without torchrun, and set hardware.devices."
+        )
     number = next(_numbers)
     source = replace(source, complete=partial(_frozen, source.complete))
     group.broadcast(partial(_load_to_lend, number, source, hardware, cache.output_dir))

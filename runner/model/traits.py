@@ -38,6 +38,15 @@ def language_modules(model: PreTrainedModel) -> Iterator[tuple[str, torch.nn.Mod
     return ((name, module) for name, module in model.named_modules() if module in language)
 
 
+def blocks_of(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """Yields a model's transformer blocks, which are the compound items of its outermost lists."""
+    for child in module.children():
+        if isinstance(module, torch.nn.ModuleList) and next(child.children(), None) is not None:
+            yield child
+        else:
+            yield from blocks_of(child)
+
+
 def expert_weights(model: PreTrainedModel) -> dict[str, torch.nn.Parameter]:
     """Returns the expert weights of a mixture-of-experts model by name, and none for a dense one.
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from runner.config.answer_schema import AUTO
+from runner.config.chosen_hardware import chosen_hardware, is_hardware_override
 from runner.config.column_formats import parse_format
-from runner.config.compose import compose, with_overrides
+from runner.config.compose import with_overrides
 from runner.config.objective_settings import Sft
 from runner.config.schema import Recipe
 from runner.config.scores import FORECAST_ERROR, name_of
@@ -30,9 +31,6 @@ from runner.scoring.metric_checks import import_metrics
 from runner.scoring.restrictions import schema_of, stored_choices, stored_schema
 from runner.scoring.set_warnings import warn_about_sets
 from runner.system.console import count, log, warn_once
-
-_HARDWARE_KEYS = ("device", "precision", "quantization", "matmul_precision", "threads",
-                  "tokens_per_pass", "padded")  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -166,25 +164,6 @@ def _warn_of_trained_rows(run: Run, held_out: HeldOutSet) -> None:
         log.warning(f"data.eval: {count(rows, 'row')} with a prompt that {run.id} was trained on.")
 
 
-def _chosen_hardware(overrides: list[str]) -> dict[str, Any]:
-    """Returns the values that hardware overrides set, and refuses keys that only training uses.
-
-    An override is either a profile such as `hardware=cpu`, or one key under `hardware`.
-    """
-    if not overrides:
-        return {}
-    composed = compose(overrides)
-    chosen = {key.removeprefix("hardware.") for key in composed.overrides}
-    if "hardware" in chosen:
-        chosen |= composed.uninterpolated["hardware"].keys() & _HARDWARE_KEYS
-    if refused := sorted(chosen - {"hardware", *_HARDWARE_KEYS}):
-        raise UserError(
-            f"hardware.{refused[0]} applies only to training. "
-            f"eval takes {', '.join(_HARDWARE_KEYS)}."
-        )
-    return composed.recipe.hardware.model_dump(include=chosen)
-
-
 def _overridden_keys(overrides: list[str]) -> list[str]:
     """Returns the key of each override, and refuses any but `metrics` and those under `data`."""
     keys = [override.lstrip("+~").partition("=")[0] for override in overrides]
@@ -261,13 +240,13 @@ def eval_request_for(
     If `exact_match` is true, the metric of that name is added. `wants_answers` says that the caller
     needs generated answers, so data without questions is refused.
     """
-    hardware_overrides = [line for line in overrides if re.match(r"\+*hardware[.=]", line)]
+    hardware_overrides = [line for line in overrides if is_hardware_override(line)]
     overrides = [line for line in overrides if line not in hardware_overrides]
     # Hydra would merge an empty dict into the run's columns, and so change nothing.
     overrides = [
         re.sub(r"^data\.columns=(\{\}|null)$", "~data.columns", line) for line in overrides
     ]
-    hardware = _chosen_hardware(hardware_overrides)
+    hardware = chosen_hardware(hardware_overrides, "eval")
     overridden = _overridden_keys(overrides)
     is_new_file = _any_starts_with(overridden, "data.eval")
     names_metrics = "metrics" in overridden

@@ -18,6 +18,7 @@ from runner.model.compile_choice import reason_not_to_compile
 from runner.model.memory import MemoryEstimate
 from runner.model.plan import RunPlan
 from runner.model.roofline import Pace, Roofline
+from runner.model.runtime import DTYPES
 from runner.model.traits import has_dropout
 from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.sets import check_sets
@@ -145,14 +146,40 @@ class RunDuration:
     def _training_of_step(self) -> float:
         computed = self._computed_share()
         passes = fmean(
-            sum(self._roofline.training(rows, self._trained_share, computed) for rows in step)
+            sum(self._training_pass(rows, computed) for rows in step)
             for step in self._micro_batches
         )
         parameters = self.plan.trainable_parameters
-        update = _UPDATE_BYTES * parameters / self._roofline.bandwidth
         # In a ring, each rank sends nearly all its float32 gradients twice.
         sent = 2 * 4 * parameters * (self._ranks - 1) / self._ranks
+        if self._has_sharded_gradients:  # Those were reduced in each micro-batch.
+            parameters, sent = parameters // self._ranks, 0
+        update = _UPDATE_BYTES * parameters / self._roofline.bandwidth
         return passes + update + sent / self._link_speed + self.pace.pick(0.003, 0.03)
+
+    @property
+    def _has_sharded_gradients(self) -> bool:
+        return self._memory.shards > 1 and self.plan.recipe.adapter.kind == "none"
+
+    def _exchange(self, bytes_per_parameter: int) -> float:
+        """Returns the time for a rank to receive the other ranks' parts of a sharded model."""
+        shards = self._memory.shards
+        size = bytes_per_parameter * self.plan.base_parameters * (shards - 1) / shards
+        return size / self._link_speed
+
+    @property
+    def _gathering(self) -> float:
+        """The time to gather a sharded model's weights for one pass, or 0 without sharding."""
+        return self._exchange(DTYPES[self.plan.recipe.hardware.precision].itemsize)
+
+    def _training_pass(self, rows: list[int], computed: float) -> float:
+        """At the fast pace, a sharded model's communication overlaps with its computing."""
+        computing = self._roofline.training(rows, self._trained_share, computed)
+        exchanging = 2 * self._gathering + self._exchange(4 if self._has_sharded_gradients else 0)
+        return self.pace.pick(max(computing, exchanging), computing + exchanging)
+
+    def _forward(self, rows: list[int], trained_share: float) -> float:
+        return self._roofline.forward(rows, trained_share) + self._gathering
 
     @property
     def _link_speed(self) -> float:
@@ -167,7 +194,7 @@ class RunDuration:
             return 0
         if isinstance(plan.recipe.objective, Grpo):
             return plan.batches.steps * fmean(
-                sum(self._roofline.forward(rows, self._trained_share) for rows in step)
+                sum(self._forward(rows, self._trained_share) for rows in step)
                 for step in self._micro_batches
             )
         used = min(len(plan.data.train), plan.batches.steps * plan.recipe.train.batch_size)
@@ -180,7 +207,7 @@ class RunDuration:
         per_pass = max(1, int(_SCORED_TOKENS_PER_PASS / sample.sum(1).mean()))
         passes = np.array_split(sample, math.ceil(len(sample) / per_pass))
         seconds = sum(
-            self._roofline.forward(each.flatten().tolist(), self._trained_share) for each in passes
+            self._forward(each.flatten().tolist(), self._trained_share) for each in passes
         )
         return seconds * rows / len(sample)
 
@@ -193,12 +220,12 @@ class RunDuration:
         # A batch runs until its longest answer ends, but the other rows leave it earlier.
         active = math.ceil(rows / batches * answers.mean / answers.longest)
         token = self._roofline.next_tokens(active, answers.prompt + answers.mean / 2)
-        return batches * answers.longest * token
+        return batches * answers.longest * (token + self._gathering)
 
     def _prompts(self, rows: int, length: float) -> float:
         """Returns the time for one device to read this many different prompts."""
         per_pass = max(1, min(rows, int(_SCORED_TOKENS_PER_PASS / max(length, 1))))
-        return rows / per_pass * self._roofline.forward([math.ceil(length)] * per_pass, 0)
+        return rows / per_pass * self._forward([math.ceil(length)] * per_pass, 0)
 
     def _sampled_answers(self, prompts: StoredRows) -> _Answers:
         limit = getattr(self.plan.recipe.objective, "max_new_tokens", 0)

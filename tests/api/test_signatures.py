@@ -43,7 +43,7 @@ FUNCTIONS = {
     "generate": (
         "run, prompts, *, max_new_tokens=None, temperature=None, top_p=None, top_k=None, "
         "repetition_penalty=None, seed=None, system=None, tools=None, column=None, "
-        "any_answer=False, output_dir='outputs', trust_code=False"
+        "any_answer=False, overrides=(), output_dir='outputs', trust_code=False"
     ),
     "init": ("name, overrides=(), *, config_dir=None"),
     "load": ("run, output_dir='outputs', *, trust_code=False"),
@@ -101,7 +101,7 @@ CLASSES = {
     "Forecast": ("source series dates forecast low high backtest as_json"),
     "GenerationOptions": (
         "max_new_tokens temperature top_p top_k repetition_penalty seed system tools any_answer "
-        "tool_file"
+        "overrides hardware tool_file"
     ),
     "ListedRun": ("run summary disk_bytes settings as_json"),
     "Merge": ("run path is_new max_difference has_checksums as_json"),
