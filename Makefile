@@ -38,7 +38,7 @@ test: lint
 test-families: $(VENV)/.installed-dev $(VENV)/transformers-4
 	TRANSFORMERS_4="$(abspath $(VENV))/transformers-4" CUDA_VISIBLE_DEVICES= \
 	  $(BIN)/python -m pytest -q -n 2 -m '' tests/data/test_templates.py tests/model/test_families.py tests/export/test_exported_tokenizers.py \
-	  tests/generation/test_generator.py
+	  tests/generation/test_generator.py tests/distributed/test_sharded_training.py
 
 # The long tests, and the cases that `make test` leaves out of those marked `sampled`.
 test-slow: $(VENV)/.installed-dev

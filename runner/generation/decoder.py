@@ -199,6 +199,8 @@ class Decoder:
             return torch.full([len(batch)], all(sequence.done for sequence in batch), device=device)
 
         config = GenerationConfig(max_new_tokens=_reach(batch) - int(width), use_cache=True)
+        # The loss that balances experts fails on a pass that has only the new tokens.
+        options = {"output_router_logits": False} if traits.has_expert_loss(self._model) else {}
         with blank_generation_config(self._model), known_padding(precedes_tokens=not mask.all()):
             self._model.generate(
                 input_ids=self._tensor(ids),
@@ -206,6 +208,7 @@ class Decoder:
                 generation_config=config,
                 logits_processor=[steer],
                 stopping_criteria=[are_done],
+                **options,
             )
 
     @cached_property

@@ -65,7 +65,10 @@ class Shards:
             module.register_forward_pre_hook(self._gather_root, prepend=True)
         for number, block in enumerate(self._units[:-1]):
             block.register_forward_pre_hook(partial(self._gather_block, number), prepend=True)
-        without_adapter_wrapper(root.model).shards = self
+        model = without_adapter_wrapper(root.model)
+        model.shards = self
+        # Under FSDP, transformers would wait at each token for all ranks to be in `generate` too.
+        model.generate = partial(model.generate, synced_gpus=False)
 
     def training_pass(self, forward: Callable[[], T]) -> T:
         """Runs a forward pass that all ranks make, and that each follows with a backward pass.

@@ -2,8 +2,6 @@
 
 import os
 import signal
-import socket
-import subprocess
 import sys
 import threading
 from functools import partial
@@ -24,7 +22,7 @@ from runner.training import launch
 
 from support import tiny
 from support.gradients import CPU
-from support.ranks import STEADY, TWO, assert_matches
+from support.ranks import STEADY, TWO, assert_matches, two_nodes
 from support.waiting import wait_for
 
 
@@ -147,28 +145,6 @@ def test_a_dead_rank_ends_the_job_with_its_error(train):
     with pytest.raises(RunFailed, match=r"Rank 1: .*SIGKILL"):
         train(*TWO, "train.max_steps=20000", "train.save_every=2")
     killer.join()
-
-
-def two_nodes(arguments):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nnodes=2",
-        "--local-addr=127.0.0.1",
-    ]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    return [
-        subprocess.Popen(
-            [*torchrun, f"--node-rank={node}", "-m", "runner", *arguments],
-            env=environment,
-            stdout=subprocess.PIPE,
-        )
-        for node in (0, 1)
-    ]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")

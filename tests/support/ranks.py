@@ -1,5 +1,10 @@
 """Runs on two ranks, and their comparison with a run in one process."""
 
+import os
+import socket
+import subprocess
+import sys
+
 import pytest
 
 from support import tiny
@@ -19,3 +24,25 @@ def assert_matches(run, reference):
 
 def sharded(ranks=2):
     return ["hardware.sharding=fsdp", f"hardware.devices={ranks}", "output_dir=sharded"]
+
+
+def two_nodes(arguments):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--local-addr=127.0.0.1",
+    ]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    return [
+        subprocess.Popen(
+            [*torchrun, f"--node-rank={node}", "-m", "runner", *arguments],
+            env=environment,
+            stdout=subprocess.PIPE,
+        )
+        for node in (0, 1)
+    ]
