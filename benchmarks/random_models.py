@@ -11,6 +11,7 @@ _FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attenti
            "num_key_value_heads", "vocab_size", "tie_word_embeddings")  # fmt: skip
 SHAPES = {
     "tiny": (64, 128, 2, 4, 2, 1024, True),
+    "300m": (1024, 2816, 22, 16, 8, 49152, True),
     "600m": (1536, 4096, 20, 12, 4, 32000, False),
     "600m-wide": (1024, 3584, 32, 16, 8, 151936, True),  # A quarter is the embedding, as in Qwen3.
     "1b": (2048, 8192, 16, 32, 8, 128256, True),  # Llama 3.2 1B

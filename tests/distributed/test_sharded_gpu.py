@@ -47,19 +47,19 @@ def test_16_bits_with_a_rank_that_has_no_rows_and_with_answers(train, adapter):
 
 
 OVERFLOW = """
-import pathlib, torch
+import torch
 from transformers import TrainerCallback
 
 class Overflow(TrainerCallback):
-    def on_train_begin(self, args, state, control, model, **more):
+    def on_step_begin(self, args, state, control, model, **more):
         def spoil(weight):
             if state.global_step == 1 and args.process_index == 1:
                 weight.grad.to_local()[0] = torch.inf
         model.model.norm.weight.register_post_accumulate_grad_hook(spoil)
 
-    def on_step_end(self, args, state, control, optimizer, **more):
-        with open(f"skips-{args.process_index}", "a") as file:
-            print(optimizer.step_was_skipped, file=file)
+    def on_step_end(self, args, state, control, model, **more):
+        with open(f"sums-{args.process_index}", "a") as file:
+            print(model.model.norm.weight.detach().to_local().sum().item(), file=file)
 """
 
 
@@ -67,6 +67,7 @@ def test_an_fp16_overflow_in_one_ranks_part_makes_all_ranks_skip_the_step(train)
     Path("mine.py").write_text(OVERFLOW)
     settings = [CUDA, "hardware.precision=fp16", "adapter=none", "train.max_steps=4"]
     run = train(*settings, "train.callbacks={_target_:mine.Overflow}", *sharded())
-    first, second = (Path(f"skips-{rank}").read_text().split() for rank in (0, 1))
-    assert (first, first[1], first[-1]) == (second, "True", "False")
+    for rank in (0, 1):
+        first, second, third, _ = Path(f"sums-{rank}").read_text().split()
+        assert first == second != third
     assert all(torch.isfinite(weight).all() for weight in tiny.weights(run).values())

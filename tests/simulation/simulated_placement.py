@@ -50,10 +50,15 @@ def _tensors_in(values):
     return found
 
 
+def _storage_of(tensor):
+    """Returns the storage with a tensor's values, which for a sharded one are this rank's part."""
+    return getattr(tensor, "_local_tensor", tensor).untyped_storage()
+
+
 def _card_of(tensor):
     """Returns the card that a tensor is on, or None."""
     try:
-        return tensor.untyped_storage().__dict__.get("card")
+        return _storage_of(tensor).__dict__.get("card")
     except (NotImplementedError, RuntimeError):  # Sparse and functorch's tensors have no storage.
         return None
 
@@ -61,7 +66,7 @@ def _card_of(tensor):
 def _put_on(card, result):
     if card:
         for tensor in _tensors_in([result]):
-            tensor.untyped_storage().card = card
+            _storage_of(tensor).card = card
     return result
 
 
