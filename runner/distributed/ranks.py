@@ -200,6 +200,9 @@ class ProcessGroup:
 
 def on_rank_zero(hardware: Hardware, work: Callable[[], T]) -> T:
     """Runs `work` on rank 0, while the other ranks run each job that it broadcasts to them."""
+    if hardware.sharding == "fsdp":
+        # Torch reads this when it is imported, here or in the ranks that this process starts.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     group = ProcessGroup.join(hardware)
     if not group.is_leader:
         screen.setLevel(logging.ERROR)

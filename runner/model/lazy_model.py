@@ -71,6 +71,9 @@ class LazyModel(TorchFunctionMode):
         ]
         remove_hook_from_module(model, recurse=True)
         del model.hf_device_map
+        for module in model.modules():
+            # Accelerate leaves this bound method behind, which would hide a faster class's own.
+            vars(module).pop("forward", None)
         lazy = cls(model)
         for module, name, weight, weights_map in stored:
             placeholder = lazy._new_placeholder(weight, partial(getitem, weights_map, name))

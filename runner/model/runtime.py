@@ -101,6 +101,16 @@ def reuse_freed_memory() -> None:
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def keep_tensors_off_the_heap() -> None:
+    """Makes glibc map each block of 2 MB or more by itself, and return it when it is freed.
+
+    Gathering a sharded model's weights again and again would leave holes in the heap, of a quarter
+    of a CPU rank's memory. `on_rank_zero` asks torch for huge pages, which make this cheap.
+    """
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2 << 20)
+
+
 @contextmanager
 def returning_freed_memory() -> Iterator[None]:
     """Makes glibc return large freed blocks to the system while the `with` block runs.

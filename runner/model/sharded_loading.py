@@ -22,6 +22,7 @@ from torch.nn import Module
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from runner.config.schema import Hardware, Model
+from runner.distributed import cpu_collectives
 from runner.distributed.ranks import ProcessGroup
 from runner.distributed.tensors import Tensors, is_split
 from runner.errors import UserError
@@ -149,15 +150,18 @@ def _shard(lazy: LazyModel, model: CausalLM, hardware: Hardware) -> None:
         )
     _send_to_every_rank(lazy, [each for each in model.parameters() if not is_split(each)], device)
     fully_shard(root, mesh=mesh, reshard_after_forward=False, ignored_params=unsplit)
-    _configure(root, blocks)
+    _configure(root, blocks, hardware)
     Shards(root, blocks)
 
 
-def _configure(root: Any, blocks: list[Any]) -> None:
+def _configure(root: Any, blocks: list[Any], hardware: Hardware) -> None:
     """Makes FSDP sum the ranks' gradients, and gather the same units on all ranks in training."""
     for unit in (root, *blocks):
         unit.set_gradient_divide_factor(1)
         unit.set_force_sum_reduction_for_comms(True)
+        if hardware.device == "cpu":
+            unit.set_custom_all_gather(cpu_collectives.AllGather())
+            unit.set_custom_reduce_scatter(cpu_collectives.SumScatter())
     # By default, a backward pass prefetches the unit that ran before, in whichever earlier pass.
     # Ranks that have scored or generated unequally often would then gather different units.
     root.set_modules_to_backward_prefetch([root])
@@ -176,6 +180,7 @@ def load_on_every_rank(
     `weights` are rank 0's replacements for some of the completed model's weights, by their names.
     """
     group = ProcessGroup.current()
+    runtime.keep_tensors_off_the_heap()
     with cache.scratch_folder() as scratch:
         lazy = _open_on_every_rank(source, scratch)
         with group.in_step():

@@ -89,7 +89,8 @@ def _build_engine(plan: RunPlan, model: CausalLM, resume: ResumePoint) -> Engine
 
 def _train(plan: RunPlan, model: CausalLM, resume: ResumePoint, recorder: Recorder | None) -> bool:
     engine = _build_engine(plan, model, resume)
-    runtime.reuse_freed_memory()
+    if not engine.is_sharded:
+        runtime.reuse_freed_memory()
     build = _sft_trainer if plan.recipe.trainer.kind == "sft" else RecipeTrainer
     with engine.group.in_step():
         if not engine.is_sharded:
