@@ -64,10 +64,11 @@ def _larger_cards_that_fit(
     """
     found: dict[str, list[str]] = {}
     advisor = MemoryAdvisor([])
+    devices = max(run.requested.devices for run in runs)
     for card in CARDS.values():
         if card.memory <= rental.card.memory:
             continue
-        with planning_on(replace(rental, card=card)):
+        with planning_on(Rental(card, rental.count or devices)):
             advisor = replace(advisor, plans=list(map(_on_card, runs)))
             if advisor.fits(card.memory):
                 found[card.key] = []

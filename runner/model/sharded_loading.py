@@ -82,6 +82,11 @@ def require_shardable(config: PreTrainedConfig) -> None:
             "hardware.sharding: this base is stored quantized, and transformers cannot read such "
             "weights in parts. Use its 16-bit original, or hardware=auto."
         )
+    if getattr(config.get_text_config(), "layerdrop", 0):
+        raise UserError(
+            "hardware.sharding: this model's layerdrop would make the ranks skip different blocks. "
+            "Use a copy of it with layerdrop at 0 in config.json, or hardware=auto."
+        )
 
 
 def _open_on_every_rank(source: Source, scratch: str) -> LazyModel:
@@ -159,6 +164,9 @@ def _configure(root: Any, blocks: list[Any], hardware: Hardware) -> None:
     for unit in (root, *blocks):
         unit.set_gradient_divide_factor(1)
         unit.set_force_sum_reduction_for_comms(True)
+        # With a module for each expert, ranks may use different weights. This is new in torch 2.13.
+        if hasattr(unit, "set_reduce_scatter_unused_params"):
+            unit.set_reduce_scatter_unused_params(True, recurse=False)
         if hardware.device == "cpu":
             unit.set_custom_all_gather(cpu_collectives.AllGather())
             unit.set_custom_reduce_scatter(cpu_collectives.SumScatter())
@@ -215,8 +223,7 @@ def load_for_rank_zero(
 
     The other ranks are waiting in `on_rank_zero`, and only send their parts of the weights.
     """
-    if not source.config:
-        require_shardable(base.load_config(source.settings, None))
+    require_shardable(base.load_config(source.settings, None))
     group = ProcessGroup.current()
     if group.size == 1:
         raise UserError(

@@ -167,6 +167,46 @@ def test_where_nothing_helps_a_card_is_named(cli):
     assert plan([*recipe, *overrides], card).fits
 
 
+SHARDING = "hardware.sharding=fsdp"
+EIGHT = "hardware.devices=8"
+
+
+@pytest.mark.parametrize(
+    ("shape", "card", "settings", "advice"),
+    [
+        ("llama-8b", "h100", ["adapter=none", EIGHT], [SHARDING]),
+        ("llama-8b", "h100", [*LORA, EIGHT, "train.batch_size=64"], []),
+        ("llama-70b", "h100", [*LORA, EIGHT], [CHECKPOINTING, SHARDING]),
+        (
+            "llama-70b",
+            "a100",
+            [*LORA, EIGHT, CHECKPOINTING, "hardware=4bit"],
+            ["hardware.quantization=none", SHARDING],
+        ),
+        ("llama-70b", "a100", [*LORA, CHECKPOINTING], [SHARDING, EIGHT]),
+    ],
+)
+@pytest.mark.sampled(2)
+def test_sharding_is_advised_where_it_is_needed(here, shape, card, settings, advice):
+    recipe = [*recipe_for(shape, 2048), *settings]
+    found = plan(recipe, card)
+    assert (found.can_fit, found.to_save_memory) == (True, advice)
+    assert plan([*recipe, *advice], card).fits
+
+
+def test_sharding_divides_what_is_trained_and_costs_time(here):
+    recipe = [*recipe_for("llama-1b"), "adapter=none", EIGHT, "hardware.compile=false"]
+    whole, sharded = plan(recipe, "l4"), plan([*recipe, "hardware=fsdp"], "l4")
+    assert sharded.id == whole.id
+    for part in ("trained_weights", "gradients", "optimizer"):
+        assert sharded.memory_mb[part] == pytest.approx(whole.memory_mb[part] / 8, abs=1)
+    assert "gathered_weights" in sharded.memory_mb.keys() - whole.memory_mb.keys()
+    lora = [*recipe_for("llama-1b"), *LORA, EIGHT]
+    assert (
+        plan([*lora, SHARDING], "l4").on.tokens_per_second < plan(lora, "l4").on.tokens_per_second
+    )
+
+
 def test_each_objective_has_its_own_parts(small):
     tiny.write_rows("pairs.jsonl", PAIRS)
     large = [*small, "train.max_steps=2000"]

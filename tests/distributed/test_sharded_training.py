@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig
 
 import runner
 from runner import api
@@ -164,6 +163,11 @@ class Shares(TrainerCallback):
         shares = [share(frozen or list(model.parameters())), share(moments)]
         pathlib.Path(f"shares-{args.process_index}").write_text(json.dumps(shares))
 
+class Skipper(TrainerCallback):
+    def on_train_begin(self, args, state, control, model, **more):
+        if args.process_index == 1:
+            model.model.layers[0].mlp.forward = torch.zeros_like
+
 class Meddler(TrainerCallback):
     def on_train_begin(self, args, state, control, model, **more):
         model.get_decoder().requires_grad_(False)
@@ -196,6 +200,14 @@ def test_a_callback_may_freeze_move_and_change_the_model_and_call_it_on_one_rank
     Path("mine.py").write_text(CALLBACKS)
     both(f"model.source={models('untied')}", FULL, "train.callbacks={_target_:mine.Meddler}")
     assert Path("said-2").read_text() == Path("said-1").read_text() != ""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP needs equal gradients before 2.13")
+def test_ranks_may_use_different_weights_of_a_block(train):
+    Path("mine.py").write_text(CALLBACKS)
+    run = train(FULL, "train.callbacks={_target_:mine.Skipper}", *sharded())
+    assert run.summary.eval_loss < run.summary.initial_eval_loss
 
 
 @pytest.mark.parametrize("adapter", [LORA, FULL])
@@ -236,13 +248,18 @@ def test_what_cannot_be_sharded_is_refused_with_an_alternative(train, settings, 
     assert not Path("sharded").exists()
 
 
-def test_a_base_that_is_stored_quantized_is_refused(basics, models):
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "16-bit original"),
+        ({"layerdrop": 0.1}, "layerdrop at 0"),
+    ],
+)
+def test_a_base_that_cannot_be_sharded_is_refused(basics, models, fields, message):
     shutil.copytree(models("llama"), "base")
-    quantization = {"quant_method": "bitsandbytes", "load_in_4bit": True}
-    config = AutoConfig.from_pretrained("base")
-    config.quantization_config = quantization
-    config.save_pretrained("base")
-    with pytest.raises(UserError, match=r"stored quantized.*16-bit original"):
+    file = Path("base/config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
+    with pytest.raises(UserError, match=message):
         runner.check(None, [*basics, "model.source=base", *sharded()])
 
 
