@@ -1,5 +1,6 @@
 """Builds a run's optimizer and its learning-rate schedule."""
 
+import copy
 import math
 from typing import Any
 
@@ -58,6 +59,9 @@ def build_optimizer(model: CausalLM, recipe: Recipe) -> torch.optim.Optimizer:
         import bitsandbytes
 
         optimizer = bitsandbytes.optim.AdamW8bit(groups, **shared)
+        # The shared manager would apply earlier runs' overrides, by a weight's position or address.
+        optimizer.mng = copy.copy(optimizer.mng)
+        optimizer.mng.initialize()
         # Embeddings keep 32-bit state, as in Trainer, because rare rows are unstable in 8 bits.
         for layer in model.modules():
             if isinstance(layer, torch.nn.Embedding) and layer.weight.requires_grad:

@@ -25,3 +25,15 @@ def test_schedules_and_their_floor(train):
         assert rate == pytest.approx(reference.get_last_lr()[0])
         optimizer.step()
         reference.step()
+
+
+def test_8_bit_adamw_does_not_depend_on_earlier_runs_in_the_process(train):
+    """An earlier model's embedding may have the position or the address of another weight."""
+    import bitsandbytes
+
+    settings = ["adapter=none", "optimizer=adamw_8bit", "train.max_steps=3"]
+    reference = train(*settings, "output_dir=first")
+    manager = bitsandbytes.optim.GlobalOptimManager.get_instance()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(manager.index2config, (0, 1), {"optim_bits": 32})
+        tiny.assert_same_weights(train(*settings), reference)
