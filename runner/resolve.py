@@ -64,7 +64,8 @@ def _stage_recipe(name: str, child: Recipe, config_dir: Path | None) -> Recipe:
     """Composes the recipe `name`, which trains the base model of the recipe `child`.
 
     It inherits the child's output folder, device, secret strings to mask (`private`) and
-    `training_revision`, the runner's version number of how it trains.
+    `training_revision`, the runner's version number of how it trains. Its model is as large as the
+    child's, so it is sharded like that one if it can be.
     """
     overrides = [f"recipe={quote(name)}"]
     if child.training_revision < TRAINING_REVISION:
@@ -72,7 +73,12 @@ def _stage_recipe(name: str, child: Recipe, config_dir: Path | None) -> Recipe:
     recipe = compose(overrides, config_dir).recipe
     private = list(dict.fromkeys([*recipe.private, *child.private]))
     recipe = recipe.replace(output_dir=child.output_dir, merge=True, private=private)
-    return recipe.replace("hardware", device=child.hardware.device)
+    recipe = recipe.replace("hardware", device=child.hardware.device)
+    if child.hardware.sharding == "none":
+        return recipe
+    ranks = child.hardware.model_dump(include={"sharding", "devices", "nodes"})
+    sharded = recipe.replace("hardware", **ranks)
+    return recipe if sharded.conflicts() else sharded
 
 
 def in_new_process(job: Callable[[], T], recipe: Recipe) -> T:

@@ -152,6 +152,11 @@ def run_on_each_device(job: Callable[[], T], hardware: Hardware) -> T:
 
 def with_sharding_ranks(work: Callable[[], T], hardware: Hardware) -> T:
     """Runs `work`, which loads a finished model: here, or on rank 0 if it needs ranks started."""
-    if is_sharded(hardware) and must_start_ranks(hardware):
-        return run_on_each_device(partial(on_rank_zero, hardware, work), hardware)
-    return work()
+    if not (is_sharded(hardware) and must_start_ranks(hardware)):
+        return work()
+    launcher = start_ranks(partial(on_rank_zero, hardware, work), hardware)
+    try:
+        return launcher.result()
+    finally:  # This work has no step to finish, so an interrupt stops it at once.
+        launcher.signal(signal.SIGTERM)
+        launcher.join(patience=5)

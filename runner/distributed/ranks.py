@@ -19,7 +19,7 @@ from runner.errors import REPORTED_ERRORS, UserError
 from runner.system.console import screen
 
 T = TypeVar("T")
-# The others wait while rank 0 prepares data or merges. A dead rank is noticed at once.
+# The others wait while rank 0 prepares data or merges. Gloo notices a dead rank at once.
 _TIMEOUT = datetime.timedelta(hours=12)
 _VALUES_IN_A_BUCKET = 1 << 24
 
@@ -37,6 +37,12 @@ def rank_count(hardware: Hardware) -> int:
 def is_sharded(hardware: Hardware) -> bool:
     """Returns whether each rank holds only a part of the model. A single rank holds all of it."""
     return hardware.sharding == "fsdp" and rank_count(hardware) > 1
+
+
+def idle_sharding_notice(hardware: Hardware) -> str | None:
+    if hardware.sharding == "none" or is_sharded(hardware):
+        return None
+    return "One device holds the whole model. hardware.devices=N shards it over N."
 
 
 def is_leader() -> bool:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
-from typing import Any, Self, TypeVar
+from itertools import chain, islice
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
@@ -18,30 +18,27 @@ from torch import Tensor
 
 from runner.config.schema import Hardware
 from runner.data import batches
-from runner.data.store import Example, Group
+from runner.data.store import Group
 from runner.distributed.ranks import ProcessGroup
 from runner.distributed.tensors import Tensors, is_split, whole
+from runner.engine.backward import Backward, BackwardPass, rows_of
 from runner.engine.compiler import Compiler
-from runner.engine.expert_loss import has_usual_expert_loss, loss_over_all_ranks
 from runner.engine.forward import ForwardPass
-from runner.engine.head import ChunkedHead, TokenStatistics
+from runner.engine.head import ChunkedHead
 from runner.engine.objectives import CrossEntropy, Objective
 from runner.engine.shared_decoder import SharedDecoder
 from runner.errors import RunFailed
 from runner.model import packing, runtime
 from runner.model.plan import trainable
 from runner.model.shards import shards_of
-from runner.model.traits import CausalLM, has_expert_loss
+from runner.model.traits import CausalLM
 from runner.model.weights import Weights, set_weights
 from runner.runs.cache import digest_value
 from runner.system.console import log
 
-Backward = Callable[[Tensor], None]
 T = TypeVar("T")
 _SCORED_GROUPS_AT_A_TIME = 256
 _TOKEN_FIGURES = ("mean_token_accuracy", "entropy")
-# A rank trains on this with a weight of 0, if it has to keep step with one that has more rows.
-_FILLER = Example(np.array([0, 1]), np.array([0, 1]))
 
 
 @dataclass
@@ -61,8 +58,9 @@ class StepResult:
         return self.sums["loss"] / self.weight
 
 
-def _rows_of(groups: Iterable[Group]) -> list[Example]:
-    return [row for group in groups for row in group.rows]
+def _longest_part(groups: Iterable[Group]) -> int:
+    """Returns the most tokens that have to stay in one micro-batch."""
+    return max((len(part) for group in groups for part in group.parts(1)), default=0)
 
 
 def _run_each(run: Callable[[int, list[Group]], T], micro_batches: list[list[Group]]) -> list[T]:
@@ -108,8 +106,6 @@ class Engine:
         self._seed = seed
         # Unsloth's own loss computes no logits to measure.
         self._measures_tokens = measures_tokens and hardware.backend != "unsloth"
-        # The model's own loss has the term that balances experts, and Unsloth's fused kernel.
-        self._uses_model_loss = padded and type(self.objective) is CrossEntropy
         self._forward = ForwardPass(model, hardware, padded, neftune_alpha)
         self._head = ChunkedHead(model, hardware, states_are_logits=padded)
         self.compiler = Compiler(model, self._head, hardware, not_compiled_because)
@@ -117,11 +113,14 @@ class Engine:
         self._trained = trainable(model)
         self._shards = shards_of(model)
         self.is_sharded = bool(self._shards)
-        self._shares_expert_loss = (
-            self.group.size > 1
-            and self._uses_model_loss
-            and has_expert_loss(model)
-            and has_usual_expert_loss(model.config)
+        self._backward = BackwardPass(
+            model,
+            self._forward,
+            self._head,
+            self.objective,
+            padded=padded,
+            measures_tokens=self._measures_tokens,
+            ranks=self.group.size,
         )
         self._preparation: ExitStack | None = None
         self._between_batches: Callable[[], None] = lambda: None
@@ -137,9 +136,11 @@ class Engine:
 
         def train_on(index: int, micro_batch: list[Group]) -> dict[str, Tensor | float]:
             self._seed_micro_batch(step, index)
-            return self._accumulate(micro_batch, objective, lambda loss: backward(loss / weight))
+            return self._backward.accumulate(
+                micro_batch, objective, lambda loss: backward(loss / weight)
+            )
 
-        if self.is_sharded or self._shares_expert_loss:
+        if self.is_sharded or self._backward.shares_expert_loss:
             results = self._train_in_step(active, train_on, backward)
         else:
             results = self._run_micro_batches(active, train_on, training=True)
@@ -162,10 +163,12 @@ class Engine:
                 self._between_batches()
             is_first = False
             by_id: dict[int, np.ndarray] = {}
+            if self._shards:
+                self._shards.keep_root()
             for result in self._run_micro_batches(block, score, training=False):
                 by_id |= result
             self.finish_passes()
-            rows = _rows_of(block)
+            rows = rows_of(block)
             local = {n: by_id[id(row)] for n, row in enumerate(rows) if id(row) in by_id}
             by_number = self.group.gather(local)
             values = (torch.from_numpy(by_number[number]) for number in range(len(rows)))
@@ -250,18 +253,27 @@ class Engine:
             try:
                 results = _run_each(run, micro_batches)
                 for _ in range(passes - len(micro_batches)):
-                    filler = [Group((_FILLER,))]
-                    self._accumulate(filler, CrossEntropy(), lambda loss: backward(loss * 0))
+                    self._backward.keep_step(backward)
             except RuntimeError as error:
                 if not runtime.is_out_of_memory(error):
                     raise
-                self._halve_micro_batches(share)
                 raise RunFailed(
-                    "Out of memory. To continue from the last checkpoint with smaller "
-                    f"micro-batches, add hardware.tokens_per_pass={self.tokens_per_pass}."
+                    f"Out of memory. {self._how_to_save_memory(micro_batches)}"
                 ) from None
         self.finish_passes()
         return results
+
+    def _how_to_save_memory(self, micro_batches: list[list[Group]]) -> str:
+        largest = max((sum(map(len, batch)) for batch in micro_batches), default=0)
+        longest = _longest_part(chain(*micro_batches))
+        if largest > longest and not self._backward.balances_experts:
+            tokens = max(longest, largest // 2)
+            return f"To continue from the last checkpoint, add hardware.tokens_per_pass={tokens}."
+        less = "train.batch_size" if self._backward.balances_experts else "data.max_length"
+        advice = f"more hardware.devices with hardware=fsdp, or a lower {less}"
+        if not self.hardware.gradient_checkpointing:
+            advice = f"hardware.gradient_checkpointing=true, {advice}"
+        return f"Use {advice}."
 
     def _run_micro_batches(
         self, groups: Sequence[Group], run: Callable[[int, list[Group]], T], training: bool
@@ -301,12 +313,14 @@ class Engine:
         objective = CrossEntropy()
         objective.temperature = self.objective.temperature
         self._seed_micro_batch(0, 0)
-        return torch.as_tensor(self._accumulate(groups, objective, Tensor.backward)["loss"])
+        return torch.as_tensor(
+            self._backward.accumulate(groups, objective, Tensor.backward)["loss"]
+        )
 
     def _micro_batches(self, groups: list[Group]) -> list[list[Group]]:
-        uses_model_loss = self._uses_model_loss and self.model.training
+        uses_model_loss = self._backward.uses_model_loss and self.model.training
         # The loss that balances experts is not a sum over tokens, so dividing would change it.
-        if uses_model_loss and has_expert_loss(self.model):
+        if uses_model_loss and self._backward.balances_experts:
             return [groups] if groups else []
         limit = self.tokens_per_pass
         # Under Unsloth the limit assumes its own loss, and leaves no room for all the logits.
@@ -323,7 +337,7 @@ class Engine:
         return [*alone, *divide(together, limit)]
 
     def _halve_micro_batches(self, groups: list[Group]) -> None:
-        longest = max((len(part) for group in groups for part in group.parts(1)), default=0)
+        longest = _longest_part(groups)
         if self.tokens_per_pass <= longest:
             advice = "a lower data.max_length"
             if not self.hardware.gradient_checkpointing:
@@ -358,85 +372,8 @@ class Engine:
         """Returns each example's token log-probabilities, keyed by the example's `id()`."""
         if index and self.group.size == 1:  # Ranks differ in their numbers of micro-batches.
             self._between_batches()
-        rows = _rows_of(groups)
+        rows = rows_of(groups)
         states = self._forward.states(rows)
         values, _ = self._head.log_probs(states, self._forward.targets(rows), temperature)
         by_row = values.cpu().split([len(row.targets) for row in rows])
         return {id(row): tensor.numpy() for row, tensor in zip(rows, by_row, strict=True)}
-
-    def _accumulate(
-        self, groups: list[Group], objective: Objective, backward: Backward
-    ) -> dict[str, Tensor | float]:
-        """Adds one micro-batch's gradients to the parameters.
-
-        Returns the loss and the other values to log, each summed over the micro-batch.
-        """
-        statistics = TokenStatistics() if self._measures_tokens else None
-        if self._uses_model_loss:
-            sums = self._accumulate_model_loss(_rows_of(groups), backward, statistics)
-        else:
-            sums = self._accumulate_objective(groups, objective, backward, statistics)
-        if statistics:
-            return sums | {"mean_token_accuracy": statistics.correct, "entropy": statistics.entropy}
-        return sums
-
-    def _training_pass(self, forward: Callable[[], T]) -> T:
-        return self._shards.training_pass(forward) if self._shards else forward()
-
-    def _accumulate_model_loss(
-        self, rows: list[Example], backward: Backward, statistics: TokenStatistics | None
-    ) -> dict[str, Tensor]:
-        targets = sum(len(row.targets) for row in rows)
-
-        def loss_of(output: Any, mask: Tensor) -> Tensor:
-            if not self._shares_expert_loss:
-                return output.loss
-            if rows[0] is _FILLER:
-                return loss_over_all_ranks(output, self.model.config, torch.zeros_like(mask), 0)
-            return loss_over_all_ranks(output, self.model.config, mask, targets)
-
-        forward = partial(self._forward.model_loss, rows, bool(statistics), loss_of)
-        logits, mean_loss = self._training_pass(forward)
-        if logits is not None:
-            self._head.log_probs(logits, self._forward.targets(rows), statistics=statistics)
-        del logits
-        loss = mean_loss * targets
-        backward(loss)
-        return {"loss": loss.detach()}
-
-    def _accumulate_objective(
-        self,
-        groups: list[Group],
-        objective: Objective,
-        backward: Backward,
-        statistics: TokenStatistics | None,
-    ) -> dict[str, Tensor]:
-        """Backpropagates an objective's loss through the output head, and then the decoder.
-
-        The head takes a chunk of tokens at a time and frees its logits before the next chunk, so
-        the derivative of the loss with respect to each log-probability is needed first. If the loss
-        is linear in the log-probabilities, these derivatives are known without running the head.
-        """
-        rows = _rows_of(groups)
-        sizes = [len(row.targets) for row in rows]
-
-        def slopes_at(log_probs: Tensor) -> Tensor:
-            values = log_probs.detach().requires_grad_()
-            loss = objective.loss(groups, values.split(sizes))["loss"]
-            return torch.autograd.grad(loss, values)[0]
-
-        states = self._training_pass(partial(self._forward.states, rows))
-        targets = self._forward.targets(rows)
-        head = partial(self._head.log_probs, states, targets, objective.temperature)
-        if objective.is_linear or self.padded or not self._head.is_frozen(states):
-            slopes = slopes_at(targets.float() if objective.is_linear else head()[0])
-            log_probs, gradients = head(
-                lambda values, tokens: backward(values @ slopes[tokens]), statistics
-            )
-            if states.requires_grad:
-                states.backward(torch.cat(gradients))
-        else:
-            # With a frozen head, each token's gradient can be taken first and weighted afterwards.
-            log_probs, gradients = head(lambda values, _: values.sum().backward(), statistics)
-            backward((states * (torch.cat(gradients) * slopes_at(log_probs)[:, None])).sum())
-        return objective.loss(groups, log_probs.split(sizes))

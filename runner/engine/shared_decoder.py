@@ -60,10 +60,12 @@ class SharedDecoder(Decoder):
         }
 
         def finish_local_sequences() -> dict[int, SequenceState]:
+            if shards := shards_of(self._model):
+                shards.keep_root()
             try:
                 list(run_locally(list(local.values()), sample))
             finally:
-                if shards := shards_of(self._model):
+                if shards:
                     shards.finish()
             return local
 

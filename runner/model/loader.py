@@ -14,7 +14,7 @@ from runner.config import migrations
 from runner.config.machine import resolve_hardware
 from runner.config.model_settings import NO_SHARDED_4_BITS
 from runner.config.schema import Hardware, Model, Recipe
-from runner.distributed.ranks import is_sharded
+from runner.distributed.ranks import idle_sharding_notice, is_sharded
 from runner.distributed.tensors import Tensors
 from runner.errors import UserError
 from runner.model import base, embeddings, runtime
@@ -28,7 +28,7 @@ from runner.runs.cache import cache_of
 from runner.runs.folder import Run
 from runner.runs.identity import library_versions
 from runner.runs.pinning import settle_precision
-from runner.system.console import log
+from runner.system.console import log, warn_once
 
 
 @dataclass(frozen=True)
@@ -171,6 +171,8 @@ def _as_it_is(model: CausalLM) -> CausalLM:
 
 def _load(run: Run, source: Source, hardware: Hardware, weights: Tensors) -> CausalLM:
     """Loads a model on this process's device, or sharded over all ranks for this one to call."""
+    if notice := idle_sharding_notice(hardware):
+        warn_once(notice)
     with runtime.configured(hardware):
         if is_sharded(hardware):
             return load_for_rank_zero(source, hardware, cache_of(run.recipe), weights)

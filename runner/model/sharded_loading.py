@@ -236,5 +236,6 @@ def load_for_rank_zero(
     shards = shards_of(model)
     assert shards
     shards.announce = lambda unit: group.broadcast(partial(_take_part, number, unit))
+    shards.keep_root()
     _borrowed[number] = shards
     return model

@@ -18,6 +18,7 @@ from torch.nn import Module
 
 from runner.distributed.ranks import ProcessGroup
 from runner.distributed.tensors import is_split, own_part
+from runner.errors import RunFailed, UserError
 from runner.model.traits import CausalLM, without_adapter_wrapper
 
 T = TypeVar("T")
@@ -52,6 +53,9 @@ class Shards:
         self._units = [*reversed(blocks), root]
         self._group = ProcessGroup.current()
         self._is_in_training_pass = False
+        self._keeps_root = False
+        self._depth = 0
+        """How many calls of modules outside the blocks have begun and not yet returned."""
         in_blocks = {module for block in blocks for module in block.modules()}
         outside = [module for module in root.model.modules() if module not in in_blocks]
         self._weights_of_root = [
@@ -62,7 +66,8 @@ class Shards:
         ]
         self._addresses = self._addresses_of_root()
         for module in outside:
-            module.register_forward_pre_hook(self._gather_root, prepend=True)
+            module.register_forward_pre_hook(self._enter_root, prepend=True)
+            module.register_forward_hook(self._leave_root, always_call=True)
         for number, block in enumerate(self._units[:-1]):
             block.register_forward_pre_hook(partial(self._gather_block, number), prepend=True)
         model = without_adapter_wrapper(root.model)
@@ -79,12 +84,16 @@ class Shards:
         self._follow_moved_weights()
         return self._root(forward)
 
+    def keep_root(self) -> None:
+        """Keeps the root gathered between calls until `finish`, for work that changes no weight."""
+        self._keeps_root = True
+
     def finish(self) -> None:
         """Takes part in the other ranks' passes until they are done, and frees what is gathered.
 
         All ranks call this after work that may have called the model.
         """
-        self._is_in_training_pass = False
+        self._is_in_training_pass = self._keeps_root = False
         self._wait_for_turn(_NO_UNIT)
         for unit in self._units:
             unit.reshard()
@@ -121,7 +130,12 @@ class Shards:
             unit.reshard()  # A unit that is gathered already would leave the other ranks waiting.
             if unit is self._root:
                 self._follow_moved_weights()
-            unit.unshard()
+            try:
+                unit.unshard()
+            except torch.OutOfMemoryError:  # Smaller batches cannot be tried, as others may wait.
+                raise RunFailed(
+                    "Out of memory in gathering the model's weights. Use more devices."
+                ) from None
 
     def _wait_for_turn(self, number: int) -> None:
         while (chosen := self._group.maximum(number)) != number:
@@ -133,9 +147,27 @@ class Shards:
                 self.announce(number)
                 self._gather(self._units[number])
 
-    def _gather_root(self, *unused: object) -> None:
+    def _enter_root(self, *unused: object) -> None:
+        self._depth += 1
         if not self._root_is_gathered:
             self._gather_block(len(self._units) - 1)
+
+    def _leave_root(self, module: Module, inputs: object, output: object) -> None:
+        """Frees the root after a callback's call, which might otherwise go on to edit that copy."""
+        self._depth = max(0, self._depth - 1)
+        if self._is_in_training_pass or self._keeps_root:
+            return
+        if isinstance(output, Tensor) and output.requires_grad:
+            output.register_hook(_refuse_backward)
+        if not self._depth:
+            self._root.reshard()
+
+
+def _refuse_backward(gradient: Tensor) -> None:
+    raise UserError(
+        "train.callbacks: a callback cannot run a backward pass through a sharded model. "
+        "Type hardware.sharding=none."
+    )
 
 
 def shards_of(model: torch.nn.Module) -> Shards | None:

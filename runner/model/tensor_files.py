@@ -9,7 +9,12 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_DTYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+}
 
 
 class TensorFile(Mapping[str, Tensor]):

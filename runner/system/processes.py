@@ -80,7 +80,7 @@ def _child_main(pipe: Connection, environment: dict[str, str], job: Callable[[],
     """Runs the first job in the child process, and then each job from the pipe until one fails."""
     os.environ.update(environment)
     set_up_child()
-    with suppress(EOFError):
+    with suppress(EOFError, ConnectionError):  # The parent has closed the pipe.
         while True:
             outcome = outcome_of(job)
             pipe.send(outcome)

@@ -6,7 +6,7 @@ from pathlib import Path
 from runner.config.machine import planned_rental
 from runner.config.scores import targets_of
 from runner.data.tokenization import warn_about_rows
-from runner.distributed.ranks import is_sharded
+from runner.distributed.ranks import idle_sharding_notice
 from runner.errors import UserError
 from runner.model import runtime
 from runner.model.loader import LoadedModel
@@ -110,8 +110,8 @@ def hardware_warnings(plan: RunPlan, subject: str = "This run") -> list[str]:
     warnings = []
     if notice := precision_notice(plan.recipe):
         warnings.append(notice)
-    if plan.recipe.hardware.sharding != "none" and not is_sharded(plan.recipe.hardware):
-        warnings.append("One device holds the whole model. hardware.devices=N shards it over N.")
+    if notice := idle_sharding_notice(plan.recipe.hardware):
+        warnings.append(notice)
     available = runtime.device_memory(plan.recipe.hardware)
     needed = MemoryEstimate(plan).peak_bytes()
     if needed > available:

@@ -2,6 +2,8 @@
 
 import io
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -58,6 +60,16 @@ def test_generate(train, cli, monkeypatch, arguments):
     assert printed(*SHARDED) == printed() != ""
 
 
+@pytest.mark.slow
+def test_a_new_process_prints_the_answer_and_ends_quietly(train):
+    command = [sys.executable, "-m", "runner", "generate", train().id, "the", SHORT]
+    sharded, whole = (
+        subprocess.run(each, capture_output=True) for each in (command + SHARDED, command)
+    )
+    assert (sharded.returncode, sharded.stdout) == (0, whole.stdout)
+    assert b"Traceback" not in sharded.stderr
+
+
 def ranks_of(launcher):
     return psutil.Process(launcher.pid).children()
 
@@ -98,6 +110,7 @@ def test_the_python_functions_take_rows_in_memory(train):
 def test_wrong_overrides_are_refused(train, cli):
     run = train("merge=false")
     assert "add hardware=fsdp" in cli("generate", run.id, "the", "hardware.devices=2").err
+    assert "One device holds the whole" in cli("generate", run.id, "a", SHORT, "hardware=fsdp").err
     assert "cannot be sharded" in cli("eval", run.id, *SHARDED, "hardware.quantization=nf4").err
     with pytest.raises(UserError, match="generate takes only keys under hardware"):
         runner.generate(run, "the", overrides=["seed=2"])

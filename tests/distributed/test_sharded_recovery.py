@@ -133,6 +133,19 @@ def test_a_fault_inside_a_pass_ends_the_job_with_that_ranks_error(
     assert train(*settings).summary.resumed_from >= 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "rows", "advice"),
+    [("llama", 1, "data.max_length"), ("mixtral", 8, "train.batch_size")],
+)
+def test_smaller_micro_batches_are_not_advised_where_there_can_be_none(
+    train, models, kind, rows, advice
+):
+    settings = [*fault("memory", 1), f"model.source={models(kind)}", f"train.batch_size={rows}"]
+    with pytest.raises(RunFailed, match=f"gradient_checkpointing=true.* a lower {advice}"):
+        train(*settings, *sharded())
+
+
 def test_a_rank_that_runs_out_of_memory_in_scoring_goes_on_with_smaller_micro_batches(train):
     settings = [*STEADY, *fault("memory", 1, training=False), "hardware.tokens_per_pass=500"]
     run = train(*settings, *sharded())

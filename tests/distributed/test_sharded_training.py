@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 import runner
 from runner import api
 from runner.errors import UserError
+from runner.runs.folder import list_runs
 
 from support import families, tiny
 from support.family_checks import EVERY
@@ -168,6 +170,10 @@ class Skipper(TrainerCallback):
         if args.process_index == 1:
             model.model.layers[0].mlp.forward = torch.zeros_like
 
+class Backward(TrainerCallback):
+    def on_step_end(self, args, state, control, model, **more):
+        model(input_ids=torch.tensor([[20, 21]])).logits.sum().backward()
+
 class Meddler(TrainerCallback):
     def on_train_begin(self, args, state, control, model, **more):
         model.get_decoder().requires_grad_(False)
@@ -180,6 +186,13 @@ class Meddler(TrainerCallback):
 
     def on_step_end(self, args, state, control, model, **more):
         model.requires_grad_(True).to(torch.float64).to(torch.float32)
+        model(input_ids=torch.tensor([[20, 21]]))
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight.mul_(0.9)
+        norm = model.get_input_embeddings().weight.norm()
+        with open(f"norms-{args.process_index}-of-{args.world_size}", "a") as file:
+            print(getattr(norm, "full_tensor", norm.detach)().item(), file=file)
 
     def on_train_end(self, args, state, control, model, **more):
         with torch.no_grad():
@@ -200,6 +213,30 @@ def test_a_callback_may_freeze_move_and_change_the_model_and_call_it_on_one_rank
     Path("mine.py").write_text(CALLBACKS)
     both(f"model.source={models('untied')}", FULL, "train.callbacks={_target_:mine.Meddler}")
     assert Path("said-2").read_text() == Path("said-1").read_text() != ""
+    norms = [np.loadtxt(f"norms-{name}") for name in ("0-of-1", "0-of-2", "1-of-2")]
+    assert norms[1:] == [pytest.approx(norms[0], rel=1e-5)] * 2
+
+
+@pytest.mark.slow
+def test_a_callbacks_backward_pass_is_refused(train):
+    Path("mine.py").write_text(CALLBACKS)
+    with pytest.raises(UserError, match="cannot run a backward pass"):
+        train(FULL, "train.callbacks={_target_:mine.Backward}", *sharded())
+
+
+@pytest.mark.parametrize(("optimizer", "devices"), [("adamw", 2), ("adamw_8bit", 1)])
+@pytest.mark.sampled(1)
+def test_a_stage_is_sharded_too_if_it_can_be(train, models, optimizer, devices):
+    Path("recipes").mkdir()
+    Path("recipes/first.yaml").write_text(
+        f"defaults: [{{override /adapter: none}}, {{override /optimizer: {optimizer}}}]\n"
+        f"model: {{source: {models('llama')}}}\ndata: {{train: rows.jsonl}}\n"
+        "train: {max_steps: 1}\ntracker: {kind: none}\n"
+    )
+    run = train("model.source=recipe:first", "train.max_steps=1", *sharded())
+    (stage,) = (each for each in list_runs(Path("sharded")) if each.id != run.id)
+    assert stage.recipe.hardware.devices == devices
+    assert (stage.path / "checkpoints/checkpoint-1/optimizer.safetensors").exists() == (devices > 1)
 
 
 @pytest.mark.slow

@@ -76,7 +76,7 @@ def test_any_damage_to_any_file_falls_back_to_the_checkpoint_before(train, cli, 
     reference, run = train(*settings, "output_dir=unbroken"), stopped(train, 7, *settings)
     shutil.move(run.path, "kept")
     files = sorted(path.name for path in Path("kept/checkpoints/checkpoint-7").iterdir())
-    assert files == sorted(checkpoints.FILES)
+    assert files == sorted({*checkpoints.FILES} - {checkpoints.SHARDED_STATE})
     for name in files:
         shutil.rmtree(run.path, ignore_errors=True)
         shutil.copytree("kept", run.path)
