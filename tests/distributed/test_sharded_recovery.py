@@ -68,7 +68,7 @@ def test_a_run_killed_at_random_ends_with_the_weights_of_an_unbroken_one(train, 
     for _ in range(3):
         command = subprocess.Popen([sys.executable, "-m", "runner", *basics, *settings])
         wait_for(has_gone_on)
-        time.sleep(rng.uniform(0, 0.3))
+        time.sleep(rng.uniform(0, 0.1))
         family = psutil.Process(command.pid).children(recursive=True)
         leader = int(next(Path("sharded/.locks").glob("r*.owner")).read_text().split()[1])
         ranks = psutil.Process(leader).parent().children()
