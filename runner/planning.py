@@ -7,6 +7,7 @@ from runner.config.cards import CARDS, Rental
 from runner.config.machine import planning_on, resolve_hardware
 from runner.config.schema import Hardware
 from runner.config.scores import targets_of
+from runner.distributed.ranks import rank_count
 from runner.model.memory import MemoryEstimate
 from runner.model.plan import RunPlan
 from runner.model.roofline import FAST, SLOW, Pace
@@ -115,7 +116,7 @@ def card_plan(
     fast_parts, slow_parts = zip(*by_part.values(), strict=True)
     slow, fast = (RunDuration(runs[0].plan, card, pace).tokens_per_second for pace in (SLOW, FAST))
     plans = [run.plan for run in runs]
-    ranks = max(plan.recipe.hardware.devices * plan.recipe.hardware.nodes for plan in plans)
+    ranks = max(rank_count(plan.recipe.hardware) for plan in plans)
     return CardPlan(
         card=card.key,
         name=card.name,

@@ -18,7 +18,6 @@ from runner.export.verification import Checksums, probe, tokenizer_traits
 from runner.export.weight_shards import ShardWriter, read_back_shards
 from runner.model import base, embeddings, loader, runtime
 from runner.model.lazy_model import LazyModel
-from runner.model.traits import embedding_and_head
 from runner.runs import storage
 from runner.runs.checksums import seal, sealing
 from runner.runs.folder import Run, read_json
@@ -71,7 +70,6 @@ class _Merger:
         self._lazy = lazy
         model = lazy.model
         recipe = run.recipe
-        embedding, head = embedding_and_head(model)
         settings = read_json(run.adapter_dir / "adapter_config.json")
         # If PEFT does not know a tied embedding's name, such as GPT-2's `wte`, it writes the
         # trained head into the base's own weight.
@@ -79,8 +77,7 @@ class _Merger:
             "ensure_weight_tying"
         )
         if recipe.adds_tokens or writes_to_tables:
-            for table in (embedding, head, *embeddings.extra_embeddings(model).values()):
-                lazy.load(table)
+            lazy.load_token_tables()
         embeddings.grow(model, len(tokenizer))
         self.writer = ShardWriter(model)
         adapted = loader.attach_adapter(model, run.adapter_dir, len(tokenizer))

@@ -13,7 +13,12 @@ from torch import Tensor
 from runner.distributed.tensors import Tensors
 from runner.export import verification
 from runner.export.schema_file import save_schema
-from runner.export.trained import checksums_of, keeping_checkpoints, save_adapter
+from runner.export.trained import (
+    checksums_of,
+    compare_trained_weights,
+    keeping_checkpoints,
+    save_adapter,
+)
 from runner.export.verification import Checksums, probe, tokenizer_traits
 from runner.export.weight_shards import ShardWriter, read_back_shards
 from runner.model import runtime
@@ -59,9 +64,7 @@ def _read_back(plan: RunPlan, folder: Path, scratch: str, expected: Checksums) -
     source = replace(plan.source, complete=attach)
     lazy = source.open(scratch)
     model = source.completed(lazy)
-    state = model.state_dict()
-    loaded = checksums_of({key: state[key] for key in expected.keys() & state.keys()}, recipe)
-    verification.compare_tensors(name, expected, loaded)
+    compare_trained_weights(name, expected, model, recipe)
     with lazy:
         return probe(model, tokenizer, recipe.hardware.precision)
 

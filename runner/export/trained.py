@@ -68,6 +68,15 @@ def checksums_of(weights: dict[str, Any], recipe: Recipe) -> Checksums:
     return {name: checksum(weight, dtype) for name, weight in weights.items()}
 
 
+def compare_trained_weights(
+    name: str, expected: Checksums, model: CausalLM, recipe: Recipe
+) -> None:
+    """Raises unless the model that was read back from the export `name` has the trained weights."""
+    state = model.state_dict()
+    loaded = checksums_of({key: state[key] for key in expected.keys() & state.keys()}, recipe)
+    verification.compare_tensors(name, expected, loaded)
+
+
 def _read_back(
     recipe: Recipe, folder: Path, traits: Traits, weights: Checksums, logits: torch.Tensor
 ) -> Verification:
@@ -82,9 +91,7 @@ def _read_back(
             model = attach_adapter(base.load_base(recipe, None), folder, len(tokenizer))
         else:
             model = base.load_on_device(folder_settings(folder, recipe), torch.float32, hardware)
-        state = model.state_dict()
-        loaded = checksums_of({key: state[key] for key in weights.keys() & state.keys()}, recipe)
-        verification.compare_tensors(name, weights, loaded)
+        compare_trained_weights(name, weights, model, recipe)
         actual = probe(model, tokenizer, hardware.precision)
         return verification.compare_logits(name, torch.tensor(logits), actual, hardware.precision)
 

@@ -19,6 +19,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from runner.config.schema import Model
 from runner.model import base
+from runner.model.embeddings import extra_embeddings
+from runner.model.traits import embedding_and_head
 
 # These change a parameter itself, and need none of its values.
 _ON_THE_PLACEHOLDER = ("__set__", "requires_grad_", "__hash__")
@@ -151,10 +153,12 @@ class LazyModel(TorchFunctionMode):
         """Returns the values of a parameter or a buffer, which then is no placeholder any more."""
         return self._readers.pop(tensor, tensor.detach)()
 
-    def load(self, module: torch.nn.Module) -> None:
-        """Reads a module's weights into memory permanently, so that they can be changed."""
-        for parameter in module.parameters():
-            parameter.data = self.take(parameter)
+    def load_token_tables(self) -> None:
+        """Reads the embeddings and the head into memory for good, so that they can be changed."""
+        extra = extra_embeddings(self.model).values()
+        for table in (*embedding_and_head(self.model), *extra):
+            for parameter in table.parameters():
+                parameter.data = self.take(parameter)
 
     @contextmanager
     def loaded_temporarily(

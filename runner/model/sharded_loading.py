@@ -29,7 +29,7 @@ from runner.errors import UserError
 from runner.model import base, embeddings, runtime
 from runner.model.lazy_model import LazyModel, layout_of
 from runner.model.shards import Root, Shards, shards_of
-from runner.model.traits import CausalLM, blocks_of, embedding_and_head, is_multimodal
+from runner.model.traits import CausalLM, blocks_of, is_multimodal
 from runner.model.weights import parameters_in, require_same_shapes
 from runner.runs.cache import Cache
 
@@ -69,11 +69,9 @@ class Source:
 
     def completed(self, lazy: LazyModel) -> CausalLM:
         """Returns the model with its tokens and its adapter. Only its token tables are read."""
-        model = lazy.model
-        for table in (*embedding_and_head(model), *embeddings.extra_embeddings(model).values()):
-            lazy.load(table)
+        lazy.load_token_tables()
         with lazy:
-            return self.complete(model)
+            return self.complete(lazy.model)
 
 
 def require_shardable(config: PreTrainedConfig) -> None:

@@ -12,6 +12,7 @@ from runner.config.objective_settings import Grpo
 from runner.config.scores import LOG_PROB_METRICS, ScoreName
 from runner.data.batches import share_prefixes
 from runner.data.store import StoredRows
+from runner.distributed.ranks import rank_count
 from runner.engine.objectives import objective_of
 from runner.generation.decoder import CACHE_SHARE_OF_FREE_MEMORY, MOST_ROWS
 from runner.model.compile_choice import reason_not_to_compile
@@ -89,7 +90,7 @@ class RunDuration:
 
     @property
     def _ranks(self) -> int:
-        return self.plan.recipe.hardware.devices * self.plan.recipe.hardware.nodes
+        return rank_count(self.plan.recipe.hardware)
 
     @property
     def _disk_speed(self) -> float:
