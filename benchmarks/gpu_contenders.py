@@ -153,8 +153,8 @@ Generate = Callable[[list[list[int]], int], int]
 
 def our_generator(model: Any, tokenizer: Any, job: Job, stack: ExitStack) -> Generate:
     from runner.config.schema import Hardware
+    from runner.generation.decoding_settings import Sampling
     from runner.generation.generator import Generator
-    from runner.generation.sampling import Sampling
     from runner.model import runtime
     from runner.model.loader import LoadedModel
 

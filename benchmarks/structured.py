@@ -23,8 +23,9 @@ from runner.config.schema import Data, Hardware
 from runner.data.rows.prompts import read_prompt_rows
 from runner.data.schemas.training_answers import given_schema
 from runner.generation.decoder import Decoder
+from runner.generation.decoding_settings import Sampling
 from runner.generation.generator import Generator
-from runner.generation.sampling import Sampling, SequenceState, sample_next_tokens
+from runner.generation.sampling import SequenceState, sample_next_tokens
 from runner.model import runtime
 from runner.model.loader import LoadedModel
 

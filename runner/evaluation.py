@@ -1,16 +1,18 @@
-"""Scores finished runs and their base models on any data, and compares them by row, for `eval`."""
+"""Scores runs, their bases and other models on any data, and compares them by row, for `eval`.
+
+Torch is imported only when a model is loaded here, so a model at an endpoint is scored without it.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import runner.system.preload  # noqa: F401
 from runner.config.schema import Hardware
 from runner.data.scan import trained_by
 from runner.export.rebuild import make_loadable, merge
-from runner.model.loader import hardware_for
+from runner.runs.folder import Run
 from runner.runs.summary import Lineage, RowScores, Summary
 from runner.scoring.comparison import (
     Comparison,
@@ -21,20 +23,26 @@ from runner.scoring.comparison import (
     experiment_of,
 )
 from runner.scoring.eval_request import EvalRequest
-from runner.scoring.finished_runs import Scored, ScoringJob, answer_records
 from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.intervals import Intervals, has_score, score, scores_of, set_intervals
 from runner.scoring.metrics import LOSS, Metric, metric_named
+from runner.scoring.prompted_scores import PromptedRequest
 from runner.scoring.scored_length import ScoredLength
+from runner.scoring.scored_model import Scored, answer_records
 from runner.scoring.sets import trained_rows_in
+
+if TYPE_CHECKING:
+    from runner.scoring.finished_runs import ScoringJob
+
+Case = EvalRequest | PromptedRequest
 
 
 @dataclass
 class Result:
-    """The scores that the `eval` command took of one model: a run, or a run's base model."""
+    """The scores that `eval` took of one model: a run, a run's base or any other model."""
 
-    case: EvalRequest
-    """The run, with the data and the metrics that it was scored on."""
+    case: Case
+    """The run or the model, with the data and the metrics that it was scored on."""
     is_base: bool
     scored: Scored
     comparisons: dict[str, dict[str, Comparison]] = field(default_factory=dict)
@@ -44,8 +52,25 @@ class Result:
     """
 
     @property
+    def run(self) -> Run | None:
+        """The run whose trained model was scored, or None for any other model."""
+        return self.case.run if isinstance(self.case, EvalRequest) and not self.is_base else None
+
+    @property
     def label(self) -> str:
+        if isinstance(self.case, PromptedRequest):
+            return self.case.model.label
         return "base" if self.is_base else self.case.run.id
+
+    @property
+    def _identity(self) -> dict[str, Any]:
+        """The fields of a JSON row that say which model was scored."""
+        if isinstance(self.case, PromptedRequest):
+            return {"kind": "model", "id": None, "name": self.case.model.name}
+        recipe = self.case.recipe
+        if self.is_base:
+            return {"kind": "base", "id": None, "name": (recipe.model.source or [""])[0]}
+        return {"kind": "run", "id": self.case.run.id, "name": recipe.name}
 
     @cached_property
     def _grouping(self) -> RowScores:
@@ -70,12 +95,7 @@ class Result:
         """Returns this result as one row of `eval --json`."""
         recipe = self.case.recipe
         scores = scores_of(self.scored.rows, recipe.scorers)
-        row: dict[str, Any] = {
-            "kind": "base" if self.is_base else "run",
-            "id": None if self.is_base else self.case.run.id,
-            "name": (recipe.model.source or [""])[0] if self.is_base else recipe.name,
-            "examples": self.scored.examples,
-        }
+        row = self._identity | {"examples": self.scored.examples}
         if LOSS.name in scores:
             # The two losses come first, so that the perplexity stands next to them.
             row |= {name: scores[name] for name in list(scores)[:2]}
@@ -140,8 +160,8 @@ class Result:
         if not rows or not has_score(metric, rows):
             return Measurement()
         held_out = {held_out.name: held_out for held_out in self.case.sets}[metric.held_out_set]
-        run = self.case.run
-        lineage = run.summary.lineage or Lineage()
+        run = self.run
+        lineage = (run and run.summary.lineage) or Lineage()
         return Measurement(
             scores=[score(metric, rows)],
             rows=[rows],
@@ -150,9 +170,9 @@ class Result:
             has_pairs=held_out.scan.kind == "pairs",
             objective=self.case.recipe.objective.model_dump(),
             definition=self._grouping.definitions.get(metric.name, ""),
-            tokenizer_hash=None if self.is_base else lineage.tokenizer_hash,
+            tokenizer_hash=lineage.tokenizer_hash,
             length=self._scored_length(held_out),
-            experiment=None if self.is_base else experiment_of(run.identity),
+            experiment=experiment_of(run.identity) if run else None,
             seed=self.case.recipe.seed,
         )
 
@@ -167,6 +187,8 @@ def _hardware_of(case: EvalRequest) -> Hardware:
     In 16 bits, the micro-batch size, padding and `hardware.threads` change a score slightly, so on
     the device that trained the run they are taken from training, unless the user overrides them.
     """
+    from runner.model.loader import hardware_for
+
     recipe = case.run.recipe
     trained = recipe.hardware
     here = hardware_for(recipe, case.hardware)
@@ -188,29 +210,42 @@ def _base_key(case: EvalRequest, hardware: Hardware) -> str:
     return f"{lineage.base_revision}{settings}{hardware.model_dump_json()}"
 
 
-def evaluate(
-    cases: list[EvalRequest], wants_predictions: bool
-) -> Iterator[tuple[Result, list[Result]]]:
-    """Scores each run and its base model, and yields each result with those it was compared with.
+def _job_for(case: EvalRequest, wants_predictions: bool) -> "ScoringJob":
+    import runner.system.preload  # noqa: F401
+    from runner.scoring.finished_runs import ScoringJob
 
-    A run is compared with its base model and with the first run given. A base model that several
-    runs share is scored once.
+    make_loadable(case.run)
+    recipe = case.recipe
+    hardware = _hardware_of(case)
+    if hardware.precision != "fp32" and recipe.merge and recipe.scorers:
+        merge(case.run)  # The stored scores are of model/, which `clean` may have removed.
+    return ScoringJob(case.run, recipe, case.sets, hardware, wants_predictions=wants_predictions)
+
+
+def evaluate(
+    cases: Sequence[Case], wants_predictions: bool, with_bases: bool = True
+) -> Iterator[tuple[Result, list[Result]]]:
+    """Scores the models and the runs' bases, and yields each result with those it is compared to.
+
+    A model is compared with the first one given, and a run also with its base model. A base model
+    that several runs share is scored once.
     """
     bases: dict[str, Result] = {}
     first: Result | None = None
     for case in cases:
-        make_loadable(case.run)
-        recipe = case.recipe
-        hardware = _hardware_of(case)
-        if hardware.precision != "fp32" and recipe.merge and recipe.scorers:
-            merge(case.run)  # The stored scores are of model/, which `clean` may have removed.
-        job = ScoringJob(case.run, recipe, case.sets, hardware, wants_predictions=wants_predictions)
-        key = _base_key(case, hardware)
-        if recipe.model.source and key not in bases:
-            bases[key] = Result(case, True, job.score(of_base=True))
-            yield bases[key], []
-        result = Result(case, False, job.score(of_base=False))
-        others = [other for other in (bases.get(key), first) if other]
+        base = None
+        if isinstance(case, PromptedRequest):
+            scored = case.score(wants_predictions)
+        else:
+            job = _job_for(case, wants_predictions)
+            key = _base_key(case, job.hardware)
+            if with_bases and case.recipe.model.source and key not in bases:
+                bases[key] = Result(case, True, job.score(of_base=True))
+                yield bases[key], []
+            base = bases.get(key)
+            scored = job.score(of_base=False)
+        result = Result(case, False, scored)
+        others = [other for other in (base, first) if other]
         for other in others:
             result.compare_with(other)
         first = first or result

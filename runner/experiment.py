@@ -13,7 +13,7 @@ from runner import final_scores
 from runner.config.schema import Recipe
 from runner.distributed import rank_launcher, ranks
 from runner.errors import UserError
-from runner.export.card import write_card
+from runner.export.card import set_license, write_card
 from runner.export.rebuild import merge, repair
 from runner.model.unsloth_import import import_unsloth
 from runner.resolve import PendingStage, resolve
@@ -58,6 +58,8 @@ def _run(recipe: Recipe, request: Request) -> Run:
     # The run is already marked as finished, so a failed merge or metric loses no training.
     if recipe.merge and resolved.run.is_finished:
         merge(resolved.run)
+    if resolved.run.is_finished and recipe.license not in (None, resolved.run.recipe.license):
+        set_license(resolved.run, recipe.license)
     if final_scores.is_due(resolved.run, recipe):
         final_scores.score(resolved.run, recipe)
     return resolved.run

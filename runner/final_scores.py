@@ -75,7 +75,8 @@ def _score(run: Run, recipe: Recipe) -> tuple[Rows, Rows, list[dict[str, Any]]]:
         return {}, {}, []
     import_quietly("runner.scoring.finished_runs")
     from runner.model.loaded_base import LoadedBase
-    from runner.scoring.finished_runs import Scored, ScoringJob, answer_records
+    from runner.scoring.finished_runs import ScoringJob
+    from runner.scoring.scored_model import Scored, answer_records
     from runner.scoring.sets import held_out_sets
 
     stored = run.row_scores

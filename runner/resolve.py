@@ -29,6 +29,7 @@ from runner.runs.pinning import (
     find_model,
     initial_weights,
     pin_data,
+    pin_judges,
     settle_precision,
 )
 from runner.system.console import log
@@ -190,11 +191,16 @@ def resolve(
     elsewhere. `in_subprocess` runs any adapter merge, so that this process imports no model
     library. `stages` names the recipes whose `model.source` led to this one, to detect a cycle.
     """
+    if recipe.data.shots:
+        raise UserError(
+            "data.shots is for a model that is not trained, as in `eval MODEL data.shots=5`. "
+            "To train, leave it out."
+        )
     recipe = with_absolute_paths(recipe)
     locks.claim(Path(recipe.output_dir))
     if on_this_machine:
         recipe = resolve_hardware(recipe)
-    recipe = pin_data(recipe)
+    recipe = pin_judges(pin_data(recipe))
     if recipe.model.source:
         pinned = _pin_base(recipe, config_dir, stages, on_this_machine, in_subprocess)
         if isinstance(pinned, PendingStage):

@@ -30,6 +30,7 @@ _NAMES_BY_MODULE = {
     "runner.api.recipe_check": ["PreviewRow", "check", "preview"],
     "runner.api.run_diff": ["Diff", "ScoreDiff", "diff"],
     "runner.api.run_list": ["ListedRun", "disk_usage", "runs"],
+    "runner.api.server": ["Server", "serve"],
     "runner.api.starter": ["NewRecipe", "init"],
     "runner.api.trained_model": ["Merge", "load", "merge"],
     "runner.api.sweep_result": ["Sweep"],
@@ -79,6 +80,8 @@ if TYPE_CHECKING:
     from runner.api.run_list import ListedRun as ListedRun
     from runner.api.run_list import disk_usage as disk_usage
     from runner.api.run_list import runs as runs
+    from runner.api.server import Server as Server
+    from runner.api.server import serve as serve
     from runner.api.starter import NewRecipe as NewRecipe
     from runner.api.starter import init as init
     from runner.api.sweep_result import Sweep as Sweep

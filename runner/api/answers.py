@@ -1,6 +1,7 @@
 """`answer`, `answer_file` and `chat`: the three modes of the `generate` command.
 
 Unlike the `generate` function, they can stream their text, and compare a run with its base model.
+Like it, they take any other model in place of a run.
 """
 
 import shutil
@@ -8,23 +9,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from runner.api.calls import RunReference, api_function, open_for_loading
+from runner.api.calls import RunReference, api_function
 from runner.api.generation import prompts_for, warn_if_prompts_were_built
 from runner.api.generation_options import GenerationOptions
-from runner.api.run_models import RunModels
+from runner.api.run_models import models_for
 from runner.data.files.writer import check_destination, write_rows
 from runner.data.rows.prompts import PromptRow
 from runner.distributed.resident import Report, Resident
 from runner.generation.answer_cache import AnswerCache
+from runner.generation.conversation import Conversation
+from runner.generation.replies import Reply
 from runner.report.terminal_text import short_path
 from runner.runs import storage
+from runner.runs.destinations import files_read_by
 from runner.system.console import count, log
-
-if TYPE_CHECKING:
-    from runner.generation.generator import Conversation
-    from runner.generation.replies import Reply
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class Answer:
     """A prompt, with a run's reply to it and optionally the reply of the run's base model."""
 
     prompt: str
-    reply: "Reply"
-    base_reply: "Reply | None"
+    reply: Reply
+    base_reply: Reply | None
     """The base model's reply, or None if no comparison was asked for."""
     is_chat: bool
     """Whether the run is a chat model. If not, a reply continues the prompt's text."""
@@ -50,8 +50,8 @@ class Chat:
 
     def __init__(
         self,
-        trained: Resident["Conversation"],
-        base: Resident["Conversation"] | None,
+        trained: Resident[Conversation],
+        base: Resident[Conversation] | None,
         is_chat: bool,
     ) -> None:
         self._trained = trained
@@ -79,11 +79,11 @@ class Chat:
             self._base.call(_forget, None)
 
 
-def _say(text: str, conversation: "Conversation", show: Report | None) -> "Reply":
+def _say(text: str, conversation: Conversation, show: Report | None) -> Reply:
     return conversation.say(text, show)
 
 
-def _forget(conversation: "Conversation", report: Report | None) -> None:
+def _forget(conversation: Conversation, report: Report | None) -> None:
     conversation.forget()
 
 
@@ -100,10 +100,10 @@ def chat(
 
     With `compare`, the base model answers each message too, so both models stay in memory.
     """
-    models = RunModels(open_for_loading(run, output_dir, trust_code), options)
-    warn_if_prompts_were_built(models.run)
+    models = models_for(run, options, output_dir, trust_code, compare)
+    warn_if_prompts_were_built(models)
     base = models.conversation(with_base=True) if compare else None
-    return Chat(models.conversation(with_base=False), base, models.run.is_chat)
+    return Chat(models.conversation(with_base=False), base, models.is_chat)
 
 
 @api_function
@@ -121,22 +121,22 @@ def answer(
 
     `on_text` receives the run's reply piece by piece as it is generated.
     """
-    models = RunModels(open_for_loading(run, output_dir, trust_code), options)
-    warn_if_prompts_were_built(models.run)
+    models = models_for(run, options, output_dir, trust_code, compare)
+    warn_if_prompts_were_built(models)
     # The base model answers first and is then freed, as a device may not hold both models.
     base_reply = None
     if compare:
         base_reply = models.conversation(with_base=True).call(partial(_say, prompt), None)
-    is_chat = models.run.is_chat
+    is_chat = models.is_chat
     reply = Chat(models.conversation(with_base=False), None, is_chat).say(prompt, on_text).reply
     return Answer(prompt, reply, base_reply, is_chat)
 
 
-def _columns_of(rows: list[PromptRow], replies: list["Reply"], is_chat: bool) -> dict[str, Any]:
+def _columns_of(rows: list[PromptRow], replies: list[Reply], is_chat: bool) -> dict[str, Any]:
     """Returns one model's columns for a prompt file. They are empty where a row has no prompt."""
     texts = (reply.prediction if is_chat else reply.text for reply in replies)
     columns: dict[str, Any] = {"prediction": [next(texts) if prompt else "" for _, prompt in rows]}
-    if replies[0].confidence is not None:
+    if any(reply.confidence is not None for reply in replies):
         confidences = (reply.confidence for reply in replies)
         columns["confidence"] = [next(confidences) if prompt else None for _, prompt in rows]
     return columns
@@ -171,15 +171,16 @@ def answer_file(
     With it, repeating an interrupted call reuses the answers so far. `compare` adds the base
     model's replies, and `on_answer` receives each answer as soon as it is ready.
     """
-    models = RunModels(open_for_loading(run, output_dir, trust_code), options)
-    options = models.options
-    rows = prompts_for(models.run, Path(file), column)
-    prompts = [prompt.with_defaults(options.system, options.tools) for _, prompt in rows if prompt]
+    models = models_for(run, options, output_dir, trust_code, compare)
+    rows = prompts_for(models, Path(file), column)
     progress_folder = None
     if out:
         out = Path(out)
         progress_folder = storage.inside(out.absolute().parent, f".{out.name}.partial")
-        check_destination(out, [models.run], filter(None, [Path(file), options.tool_file]))
+        inputs = [Path(file), models.options.tool_file, *files_read_by(models.recipe)]
+        check_destination(out, models.runs, filter(None, inputs))
+    rows = models.answerable(rows)
+    prompts = models.prompts_in(rows)
 
     # The base model answers first and is then freed, as a device may not hold both models.
     base_replies = []
@@ -187,16 +188,16 @@ def answer_file(
         base_cache = AnswerCache("Base", progress_folder)
         base_replies = models.replies(prompts, with_base=True, answer_cache=base_cache)
     answers: list[Answer] = []
-    is_chat = models.run.is_chat
+    is_chat = models.is_chat
 
-    def add_answer(reply: "Reply") -> None:
+    def add_answer(reply: Reply) -> None:
         index = len(answers)
         base_reply = base_replies[index] if compare else None
         answers.append(Answer(prompts[index].text, reply, base_reply, is_chat))
         if on_answer:
             on_answer(answers[-1])
 
-    cache = AnswerCache(models.run.id, progress_folder)
+    cache = AnswerCache(models.name, progress_folder)
     models.replies(prompts, answer_cache=cache, on_reply=add_answer)
 
     if out and progress_folder:

@@ -16,6 +16,7 @@ from runner.config.overrides import parse_overrides, quote
 from runner.config.python_values import as_override_arguments
 from runner.data.files.in_memory import ROWS_FOLDER, save_rows
 from runner.distributed.ranks import is_leader
+from runner.endpoints.api_keys import allow_key_for_overrides, forgetting_named_endpoints
 from runner.errors import UserError
 from runner.runs import storage
 from runner.runs.folder import Run, find_run
@@ -50,7 +51,7 @@ def api_function(function: Callable[P, T]) -> Callable[P, T]:
         if unknown:
             raise UserError(f"{function.__name__} takes no {unknown[0]}, but {', '.join(known)}.")
         warn_once.cache_clear()
-        with claiming():
+        with claiming(), forgetting_named_endpoints():
             return function(*arguments, **keywords)
 
     return call
@@ -177,6 +178,7 @@ def compose_call(
         require_for_recipe(composed, trust_code, trains)
         return composed
 
+    allow_key_for_overrides(lines)
     lines = _with_run_folder(lines, config_dir)
     lines = _with_saved_rows(lines, data, eval_data, compose_allowed)
     composed = compose_allowed(lines)

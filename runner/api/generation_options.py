@@ -1,10 +1,12 @@
 """The options that steer a run's answers, in the `generate` command and in its functions."""
 
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from runner.api.calls import Overrides
+from runner.api.named_models import is_about_prompting
 from runner.api.option_limits import checked_or_none
 from runner.config.chosen_hardware import chosen_hardware
 from runner.config.python_values import as_override_arguments
@@ -12,9 +14,7 @@ from runner.data.files.records import RowError
 from runner.data.rows.prompts import read_tool_file
 from runner.data.rows.tools import read_tools
 from runner.errors import prefix_errors
-
-if TYPE_CHECKING:
-    from runner.generation.sampling import Sampling
+from runner.generation.decoding_settings import Sampling
 
 _SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed")
 
@@ -41,16 +41,25 @@ class GenerationOptions:
     any_answer: bool = False
     """Whether the model may give answers outside the run's `data.choices` or `data.schema`."""
     overrides: Overrides = ()
-    """Overrides of keys under `hardware`, such as `["hardware=fsdp", "hardware.devices=2"]`."""
+    """Overrides of keys under `hardware`, such as `["hardware=fsdp", "hardware.devices=2"]`.
+
+    A model that is no run also takes `recipe` and keys under `data`, such as `data.choices`.
+    """
+    endpoint: str | None = None
+    """The base URL of an OpenAI-compatible API that has the model."""
+    prompting: list[str] = field(default_factory=list, init=False)
+    """Those of `overrides` that are for a model that is no run."""
     hardware: dict[str, Any] = field(default_factory=dict, init=False)
-    """The values that `overrides` give to those keys."""
+    """The values that `overrides` give to keys under `hardware`."""
     tool_file: Path | None = field(default=None, init=False)
     """The file that `tools` was read from, if any. No output may overwrite it."""
 
     def __post_init__(self) -> None:
         for name in _SAMPLING:
             setattr(self, name, checked_or_none(name, getattr(self, name)))
-        self.hardware = chosen_hardware(as_override_arguments(self.overrides), "generate")
+        lines = as_override_arguments(self.overrides)
+        self.prompting = list(filter(is_about_prompting, lines))
+        self.hardware = chosen_hardware(list(filterfalse(is_about_prompting, lines)), "generate")
         if isinstance(self.tools, Path):
             self.tool_file = self.tools
             self.tools = read_tool_file(self.tool_file)
@@ -59,10 +68,6 @@ class GenerationOptions:
                 self.tools = read_tools(self.tools, "it", from_arrow=False)
 
 
-def sampling_for(options: GenerationOptions) -> "Sampling":
-    """Returns the options' sampling settings. This imports torch, so call it after the checks."""
-    import runner.system.preload  # noqa: F401
-    from runner.generation.sampling import Sampling
-
+def sampling_for(options: GenerationOptions) -> Sampling:
     values = {name: getattr(options, name) for name in _SAMPLING}
     return Sampling(**{name: value for name, value in values.items() if value is not None})

@@ -19,6 +19,7 @@ from runner.api.sweep_result import Sweep
 from runner.config.schema import Recipe
 from runner.config.scores import name_of
 from runner.errors import UserError
+from runner.evaluation import score_for_report
 from runner.report.mistakes import ScoredRows
 from runner.report.page import report_page
 from runner.report.paper_table import TABLE_FORMATS, paper_table
@@ -118,8 +119,6 @@ def _report_on_other_rows(run: Run, lines: list[str], out: Path | None, metric: 
     settings = recipe.model_dump_json(include={"data", "metrics"}, exclude={"data": {"eval"}})
     path = out or _default_path([run], *digests, settings)
     _check_destination(path, [run], files_read_by(recipe))
-
-    from runner.evaluation import score_for_report  # This imports torch.
 
     summary, row_scores, answers = score_for_report(request)
     trial = replace(trial_of(run), summary=summary)

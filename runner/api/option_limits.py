@@ -40,6 +40,8 @@ OPTION_LIMITS = {
     "top_p": Range(float, 1e-6, 1),
     "top_k": Range(int, 0),
     "repetition_penalty": Range(float, 0.01),
+    # serve
+    "port": Range(int, 0, 65_535),
     # forecast
     "horizon": Range(int, 1, 10_000),
     "samples": Range(int, 1, 10_000),

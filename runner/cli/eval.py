@@ -1,4 +1,4 @@
-"""The `eval` command, which scores runs and their base models on any data."""
+"""The `eval` command, which scores runs, their base models and other models on any data."""
 
 import argparse
 from functools import partial
@@ -13,13 +13,14 @@ from runner.report.result_text import evaluation_text
 
 
 def command(arguments: list[str]) -> None:
-    parser = Parser("eval").takes_runs("runs", "+").takes_trust()
+    parser = Parser("eval").takes_models("runs", "+").takes_endpoint()
     parser.usage = (
-        "%(prog)s RUN... [data.eval=FILE] [metrics=[NAME,...]] [data.KEY=VALUE ...] "
+        "%(prog)s RUN|MODEL... [data.eval=FILE] [metrics=[NAME,...]] [data.KEY=VALUE ...] "
         "[hardware.KEY=VALUE ...] [options]"
     )
     add = parser.add_argument
     add("--exact-match", action="store_true", help="add exact_match to the metrics")
+    add("--no-base", action="store_true", help="leave out the base models of the runs")
     add("--out", type=Path, metavar="FILE", help="write each row with its `prediction` and scores")
     options = parser.read(arguments)
     runs, overrides = parser.runs_and_overrides(options.runs)
@@ -32,6 +33,8 @@ def _evaluate(runs: list[str], overrides: list[str], options: argparse.Namespace
         runs,
         overrides,
         exact_match=options.exact_match,
+        base=not options.no_base,
+        endpoint=options.endpoint,
         out=options.out,
         output_dir=options.output_dir,
         trust_code=options.trust_code,

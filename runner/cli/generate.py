@@ -8,18 +8,25 @@ from itertools import filterfalse
 from pathlib import Path
 
 from runner import api
+from runner.api.named_models import is_about_prompting
 from runner.cli.output import print_json
 from runner.cli.parsing import Parser, number_for
 from runner.config.chosen_hardware import is_hardware_override
 from runner.distributed.ranks import once_if_sharded
 from runner.system.console import log, printable
 
+_OVERRIDES_HELP = "such as hardware=fsdp, or for a MODEL data.choices=[yes,no] and data.shots=5"
+
+
+def _is_override(word: str) -> bool:
+    return is_hardware_override(word) or is_about_prompting(word)
+
 
 def _read(arguments: list[str]) -> argparse.Namespace:
-    parser = Parser("generate").takes_runs("run").takes_trust()
+    parser = Parser("generate").takes_models("run").takes_endpoint()
     add = parser.add_argument
     add("prompt", nargs="?", help="without one, and without --file, it is a chat")
-    add("more_words", nargs="*", metavar="hardware.KEY=VALUE", help="such as hardware=fsdp")
+    add("more_words", nargs="*", metavar="KEY=VALUE", help=_OVERRIDES_HELP)
     add("--file", type=Path, help="a prompt on each line, or rows with prompts or conversations")
     add("--column", help="the field of --file that holds the prompt (as in training)")
     add("--out", type=Path, metavar="FILE", help="write the rows of --file with a `prediction`")
@@ -38,8 +45,8 @@ def _read(arguments: list[str]) -> argparse.Namespace:
         add("--" + option.replace("_", "-"), type=number_for(option), help=text)
     options = parser.read(arguments)
     words = [word for word in [options.prompt, *options.more_words] if word is not None]
-    options.overrides = list(filter(is_hardware_override, words))
-    options.prompt, *more_words = list(filterfalse(is_hardware_override, words)) or [None]
+    options.overrides = list(filter(_is_override, words))
+    options.prompt, *more_words = list(filterfalse(_is_override, words)) or [None]
     if more_words:
         parser.error("a prompt of several words needs quotes")
     if options.file and options.prompt is not None:
@@ -164,6 +171,7 @@ def command(arguments: list[str]) -> None:
         tools=options.tools,
         any_answer=options.any_answer,
         overrides=options.overrides,
+        endpoint=options.endpoint,
     )
     once_if_sharded(generation.hardware, partial(_generate, options, generation))
 

@@ -23,7 +23,8 @@ COMMANDS = {
     "merge": "merge a run's adapter into model/, or rebuild what is damaged",
     "export": "write a run as GGUF, for llama.cpp and Ollama",
     "generate": "answer a prompt, a file of prompts, or chat",
-    "eval": "score runs and their base on any data",
+    "serve": "answer through an OpenAI-compatible API",
+    "eval": "score runs, their base and other models on any data",
     "forecast": "continue a numeric series",
     "clean": "free the space of what can be made again",
     "rm": "delete runs",
@@ -77,6 +78,24 @@ class Parser(argparse.ArgumentParser):
             name, nargs=how_many, metavar="RUN", help="a run's folder, or a prefix of its id"
         )
         return self.takes_output_dir()
+
+    def takes_models(self, name: str, how_many: str | None = None) -> "Parser":
+        """Adds a positional argument that names runs or other models."""
+        self.add_argument(
+            name,
+            nargs=how_many,
+            metavar="RUN|MODEL",
+            help="a run's folder or a prefix of its id, or else a Hub id or a model's folder",
+        )
+        return self.takes_output_dir().takes_trust()
+
+    def takes_endpoint(self) -> "Parser":
+        self.add_argument(
+            "--endpoint",
+            metavar="URL",
+            help="an OpenAI-compatible API that has MODEL; its key is in OPENAI_API_KEY",
+        )
+        return self
 
     def takes_trust(self) -> "Parser":
         self.add_argument(

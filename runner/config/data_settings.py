@@ -77,6 +77,8 @@ class Data(Section):
     """The JSON Schema that every answer follows. Write it in the recipe, give the path of a JSON or YAML file with one, or use `auto` to infer it from the training answers. Generation is restricted to the schema, and answers are trained in its order of keys."""
     max_new_tokens: Count | None = None
     """The most tokens that are generated for an answer that `metrics` score. The default is the length of the longest held-out answer plus 50%, and at least 16 tokens more than that answer. Under GRPO, the default is `objective.max_new_tokens`."""
+    shots: Annotated[int, Field(ge=0, le=1000, strict=True)] = 0
+    """The number of rows of `data.train` that go before each prompt as examples, when `eval`, `generate` or `serve` is given a model that is no run. Training refuses this key."""
     also_eval: dict[SetName, Sources] = {}
     """Additional held-out sets, each under a name of your choice. For example, with `{general: FILE}` the loss on that file is reported as `general/eval_loss`."""
 

@@ -4,13 +4,15 @@ To change the default of any key, increment `TRAINING_REVISION`, the version of 
 trains, and add a migration for the runs that are already stored.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from runner.config import groups
 from runner.config.data_settings import Data
+from runner.config.judge_entries import is_judge
 from runner.config.model_settings import NO_SHARDED_4_BITS, Hardware, Model, Vocab
 from runner.config.objective_settings import Grpo, Objective, Sft
 from runner.config.scores import (
@@ -41,6 +43,15 @@ Conflict = tuple[str, str]
 """A key, and the reason why its value does not fit the rest of the recipe."""
 
 
+def _as_license(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][\w.+-]*", text):
+        raise ValueError("should be an identifier without spaces, such as apache-2.0 or mit")
+    return text.lower()
+
+
+License = Annotated[Word, AfterValidator(_as_license)]
+
+
 class Recipe(Section):
     """All the settings of one run or sweep, validated and immutable."""
 
@@ -56,10 +67,12 @@ class Recipe(Section):
     """Whether to merge the adapter into the base model after training, and save the result in the run's `model/` folder. A sweep merges only its best trial."""
     private: Annotated[list[Annotated[Word, Field(min_length=1)]], OneOrMore] = []
     """Secret strings that are masked in model cards, reports, summaries, logs and trackers. Every value that the recipe reads with `${oc.env:NAME}` is masked too."""
+    license: License | None = None
+    """The licence of the trained model, as one of the Hub's identifiers, such as `apache-2.0` or `mit`. It goes into the model card."""
     model: Model
     data: Data
     metrics: Metrics = []
-    """The metrics that score the answers generated for held-out rows. The built-in ones are `exact_match`, `macro_f1`, `token_f1`, `rouge_l`, `chrf`, `number_match`, `valid_json`, `json_f1` and, for a numeric series, `forecast_error`. Write your own function as `{_target_: module.function}`, optionally with `name`, `lower_is_better` and `args`, the keyword arguments for the function. A built-in metric takes its own as in `{name: json_f1, args: {ignore_null: true}}`."""
+    """The metrics that score the answers generated for held-out rows. The built-in ones are `exact_match`, `macro_f1`, `token_f1`, `rouge_l`, `chrf`, `number_match`, `valid_json`, `json_f1` and, for a numeric series, `forecast_error`. Write your own function as `{_target_: module.function}`, optionally with `name`, `lower_is_better` and `args`, the keyword arguments for the function. A built-in metric takes its own as in `{name: json_f1, args: {ignore_null: true}}`. With `{name: judge, rubric: TEXT, model: MODEL}`, and optionally an `endpoint`, a language model scores each answer from 0 to 1."""
     objective: Objective = Field(Sft.model_construct(), discriminator="kind")
     adapter: groups.NoAdapter | groups.Lora | groups.Lokr = Field(discriminator="kind")
     vocab: Vocab = Vocab.model_construct()
@@ -164,7 +177,10 @@ class Recipe(Section):
             yield "metrics", f"{PREFERENCE_ACCURACY} is a score of pairs, as under objective=dpo"
         for metric in self.metrics:
             name = name_of(metric)
-            if name in rewards and targets_of([metric]) != targets_of([rewards[name]]):
+            if name in rewards and (
+                targets_of([metric]) != targets_of([rewards[name]])
+                or (is_judge(metric) and metric | {"weight": 0} != rewards[name] | {"weight": 0})
+            ):
                 yield "metrics", f"a reward is called {name} too; give it a `name`"
                 break
             if name in rewards and args_of(metric) != args_of(rewards[name]):
@@ -237,6 +253,11 @@ class Recipe(Section):
         reward_names = set(map(name_of, self.rewards))
         others = [metric for metric in self.metrics if name_of(metric) not in reward_names]
         return [*self.rewards, *others]
+
+    @property
+    def judges(self) -> list[dict[str, Any]]:
+        """The rewards and metrics that are judges."""
+        return list(filter(is_judge, self.scorers))
 
     @property
     def best_by(self) -> str:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from runner.config.judge_entries import JUDGE, JUDGE_HINT, checked_judge, is_judge
 from runner.config.section import OneOrMore
 from runner.errors import did_you_mean
 
@@ -44,7 +45,8 @@ MOST_CHOICES = 1000
 Entry = str | dict[str, Any]
 """One metric or reward in a recipe: a built-in metric's name, or a dict that names a function.
 
-A dict may name a built-in metric instead. Any dict may have `args`, and a reward's has a `weight`.
+A dict may name a built-in metric or describe a judge instead. A function and a built-in metric may
+have `args`, and a reward has a `weight`.
 """
 _NAME_PATTERN = r"\w[\w-]*"
 _ENTRY_KEYS = {
@@ -107,6 +109,20 @@ def _checked_function(entry: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in entry.items() if value != {}}
 
 
+def _as_judge(entry: Entry) -> dict[str, Any] | None:
+    """Validates a metric or a reward that is a judge, and returns None for any other."""
+    if entry == JUDGE:
+        raise ValueError(JUDGE_HINT)
+    if not is_judge(entry):
+        return None
+    judge = checked_judge(entry)
+    if not re.fullmatch(_NAME_PATTERN, judge["name"]):
+        raise ValueError("a metric's name is letters, digits, _ and -")
+    if judge["name"] in (*BUILT_IN, *LOG_PROB_METRICS, REWARD):
+        raise ValueError(f"{judge['name']} is built in, so a judge needs another name")
+    return judge
+
+
 def _check_keys(entry: dict[str, Any]) -> None:
     for key, value in entry.items():
         if key not in _ENTRY_KEYS:
@@ -148,14 +164,15 @@ def _require_distinct(entries: Iterable[Entry]) -> None:
 
 def _as_metric(entry: Entry) -> Entry:
     """Validates an item of `metrics`. A built-in metric without `args` becomes just its name."""
+    if judge := _as_judge(entry):
+        return judge
     if isinstance(entry, dict) and ("_target_" in entry or "name" not in entry):
         return _checked_function(entry)
     name = str(name_of(entry))
     if name not in (*BUILT_IN, *LOG_PROB_METRICS):
-        hint = did_you_mean({"accuracy": "exact_match"}.get(name, name.lower()), BUILT_IN)
-        raise ValueError(
-            f"{name} is unknown. Take {', '.join(BUILT_IN)}, or {_FUNCTION_HINT}.{hint}"
-        )
+        known = (*BUILT_IN, JUDGE)
+        hint = did_you_mean({"accuracy": "exact_match"}.get(name, name.lower()), known)
+        raise ValueError(f"{name} is unknown. Take {', '.join(known)}, or {_FUNCTION_HINT}.{hint}")
     if isinstance(entry, str):
         return name
     built_in = _built_in_entry(name, entry)
@@ -175,6 +192,8 @@ def _as_reward(entry: Entry) -> dict[str, Any]:
     weight: Any = reward.pop("weight", 1)
     if type(weight) not in (int, float) or not math.isfinite(weight):
         raise ValueError("weight is a number")
+    if judge := _as_judge(reward):
+        return judge | {"weight": float(weight)}
     if has_target(reward):
         return _checked_function(reward) | {"weight": float(weight)}
     # Macro F1 is a score of a whole set, so one answer has none.

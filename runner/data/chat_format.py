@@ -196,6 +196,12 @@ class ChatFormat:
         return any(probe.partition(TOOL)[0][-6:] in written for probe in self._call_probes)
 
     @cached_property
+    def call_openings(self) -> list[str]:
+        """The first characters with which this template starts a turn's tool calls."""
+        openings = (probe.partition(TOOL)[0].removeprefix(self.lead) for probe in self._call_probes)
+        return [opening.strip()[:6] for opening in openings]
+
+    @cached_property
     def reasoning_tags(self) -> tuple[str, str]:
         """The strings that open and close reasoning in this template, without white space."""
         field = self._reasoning_field or REASONING

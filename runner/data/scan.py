@@ -57,7 +57,7 @@ from runner.runs.identity import describe_data
 from runner.runs.pinning import pin_data
 from runner.system.console import count, printable, warn_once
 
-SCAN_VERSION = 12
+SCAN_VERSION = 13
 SCHEMA_VERSION = 1
 # These keys of `data` affect only later steps, so they are left out of a scan's cache key.
 _TOKEN_SETTINGS = ("template", "template_args", "system", "reasoning", "max_length", "blocks",

@@ -1,20 +1,28 @@
 """Writes the model cards in `adapter/` and `model/`. They hold no local paths and no secrets.
 
-A card counts as edited by the user if it differs from what this module would write. So any change
-to the generated text makes the cards of existing runs count as edited.
+A card counts as edited by the user if it differs from what this module would write, and from what
+run folder format 1 first held. So any change to the text makes existing cards count as edited.
 """
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
-from runner.config.private import hide
 from runner.config.saved import RECIPE
 from runner.config.schema import Recipe
-from runner.config.yaml_files import escape, read_yaml, to_yaml, unescape
+from runner.config.yaml_files import (
+    escape,
+    read_yaml,
+    recipe_settings,
+    recipe_to_yaml,
+    to_yaml,
+    unescape,
+)
+from runner.export.card_metadata import origin_metadata, publishable, results_metadata
+from runner.export.card_usage import usage_example
 from runner.runs import storage
 from runner.runs.checksums import CARD
 from runner.runs.folder import Run
@@ -22,8 +30,8 @@ from runner.runs.summary import Lineage, Summary
 from runner.scoring.metrics import score_lines
 from runner.system.console import count, log
 
-_SECRET_KEY = re.compile(r"(^|_)(token|secret|password|api_key)$")
-_SECRET_VALUE = re.compile(r"\b(hf_|sk-)[\w-]{16,}|(?<=://)[^/\s]+@")
+# The schema has no default for these sections' `kind`, but the shipped configuration does.
+_DEFAULT_KINDS = {"adapter": {"kind": "lora"}, "optimizer": {"kind": "adamw"}}
 _SCHEMA_PART = """## Structured answers
 
 The model answers in JSON, and was trained and scored with the JSON Schema in `schema.json`. A
@@ -34,30 +42,6 @@ server restricts its answers only if it is given that schema.
 | vLLM | In each request, `response_format`: `{"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}` |
 | llama.cpp | On the command line, `--json-schema-file schema.json` |
 | Ollama | In each request, `format`: `SCHEMA` |"""  # noqa: E501
-
-
-def _without_secrets(value: Any) -> Any:
-    """Returns the value without what looks like a credential, and with paths cut to file names."""
-    if isinstance(value, dict):
-        return {
-            key: _without_secrets(item)
-            for key, item in value.items()
-            if not _SECRET_KEY.search(key)
-        }
-    if isinstance(value, list):
-        return [_without_secrets(item) for item in value]
-    if isinstance(value, str):
-        path = PurePath(value)
-        return path.name if path.is_absolute() else _SECRET_VALUE.sub("[removed]", value)
-    return value
-
-
-def _publishable(private: list[str], value: Any) -> Any:
-    """Returns the value without credentials, absolute paths and the strings in `private`.
-
-    Those are the recipe's values that must not be shared, such as environment variables.
-    """
-    return _without_secrets(hide(private, value))
 
 
 def _fenced(text: str) -> str:
@@ -80,45 +64,38 @@ def _scores_part(summary: Summary) -> str:
     return "\n\n".join([table, *overlaps])
 
 
-def _recipe_part(run: Run) -> str:
-    """Returns the card's code block with the run's recipe.
-
-    The saved recipe is not upgraded to the current schema, so that a model card from an older
-    release does not count as edited by the user.
-    """
+def _whole_recipe_part(run: Run) -> str:
+    """Returns the code block with every key of the saved recipe, as earlier releases wrote it."""
     settings = unescape(read_yaml(run.path / RECIPE)) | {"private": []}
-    return _fenced(to_yaml(escape(_publishable(run.private, settings))))
+    return _fenced(to_yaml(escape(publishable(run.private, settings))))
 
 
-def _front_matter(recipe: Recipe, lineage: Lineage, is_adapter: bool) -> dict[str, Any]:
-    """Returns the model card's YAML metadata, which the Hub reads.
-
-    It leaves out a base model or data set whose name holds a credential, an absolute path or a
-    value from the recipe's `private` list, such as an environment variable's.
-    """
-    public = partial(_publishable, recipe.private)
-    metadata: dict[str, Any] = {
-        "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "text-generation",
-        "tags": ["recipe-runner"],
-    }
-    if recipe.adapter.kind != "none":
-        metadata["tags"].append(recipe.adapter.kind)
-    if recipe.model.revision and recipe.model.source == public(recipe.model.source or []):
-        metadata["base_model"] = lineage.base_model
-        metadata["base_model_relation"] = "adapter" if is_adapter else "finetune"
-    on_hub = [source.path for source in recipe.data.train if source.on_hub]
-    if datasets := [path for path in on_hub if path == public(path)]:
-        metadata["datasets"] = datasets
-    return metadata
+def _recipe_part(run: Run) -> str:
+    """Returns the code block with those of the run's settings that differ from the defaults."""
+    recipe = run.stored_recipe
+    left_out = {"sweep", "private", "output_dir"}
+    changed = recipe.model_dump(exclude_defaults=True, exclude=left_out)
+    changed["training_revision"] = recipe.training_revision  # This says which defaults apply.
+    settings: dict[str, Any] = {}
+    for name, value in recipe_settings(recipe).items():
+        if isinstance(value, dict):
+            value = {key: value[key] for key in value if key in changed.get(name, {})}
+        if name in changed and value not in ({}, _DEFAULT_KINDS.get(name)):
+            settings[name] = value
+    return _fenced(to_yaml(escape(publishable(recipe.private, settings))))
 
 
-def _card(run: Run, summary: Summary, folder: Path) -> str:
+def _card(run: Run, summary: Summary, folder: Path, as_first_written: bool = False) -> str:
+    """Returns a card's text. `as_first_written` gives that of earlier releases, to recognize it."""
     recipe = run.stored_recipe
     lineage = summary.lineage or Lineage()
     is_adapter = folder == run.adapter_dir
-    public = partial(_publishable, recipe.private)
-    metadata = _front_matter(recipe, lineage, is_adapter)
+    public = partial(publishable, recipe.private)
+    metadata = origin_metadata(recipe, lineage, is_adapter)
+    usage = []
+    if not as_first_written:
+        metadata |= _license_metadata(recipe) | results_metadata(recipe, summary)
+        usage = ["## Usage", usage_example(run, summary, is_adapter)]
     origin = lineage.model_dump(exclude_none=True, exclude={"base_files"})
     origin["data_hashes"] = [{public(name): digest} for name, digest in lineage.data_hashes.items()]
     title = re.sub(r"[^\w .-]", lambda match: f"&#{ord(match[0])};", public(summary.name))
@@ -127,15 +104,20 @@ def _card(run: Run, summary: Summary, folder: Path) -> str:
         f"# {title}",
         f"{'An adapter' if is_adapter else 'A model'} from Recipe Runner's run {summary.id}: "
         f"{summary.steps:,} steps on {summary.train_examples:,} examples.",
+        *usage,
         *([_SCHEMA_PART] if recipe.data.schema else []),
         "## Scores",
         _scores_part(summary),
         "## Lineage",
         _fenced(to_yaml(public(origin))),
         "## Recipe",
-        _recipe_part(run),
+        _whole_recipe_part(run) if as_first_written else _recipe_part(run),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _license_metadata(recipe: Recipe) -> dict[str, str]:
+    return {"license": recipe.license} if recipe.license else {}
 
 
 def write_card(run: Run, summary: Summary, folder: Path) -> None:
@@ -152,7 +134,8 @@ def is_edited(run: Run, folder: Path) -> bool:
     export = run.path / folder.name.partition(".")[0]
     if not file.is_file():
         return False
-    return file.read_text(encoding="utf-8", errors="replace") != _card(run, run.summary, export)
+    written = (_card(run, run.summary, export, as_first) for as_first in (False, True))
+    return file.read_text(encoding="utf-8", errors="replace") not in written
 
 
 def _replace_part(file: Path, old: str, new: str) -> bool:
@@ -170,22 +153,51 @@ def _replace_part(file: Path, old: str, new: str) -> bool:
     return False
 
 
+def _changing_parts(run: Run) -> dict[str, str]:
+    """Returns the parts of a card that may change after training. One that it lacks is empty."""
+    recipe, summary = run.stored_recipe, run.summary
+    metadata = {"license": _license_metadata(recipe), "results": results_metadata(recipe, summary)}
+    parts = {name: to_yaml(fields) if fields else "" for name, fields in metadata.items()}
+    return parts | {"scores": _scores_part(summary), "recipe": _recipe_part(run)}
+
+
+def _update_edited(card: Path, old: dict[str, str], new: dict[str, str], whole_recipe: str) -> None:
+    """Replaces those changing parts of an edited card that the user has left as they were."""
+    _replace_part(card, whole_recipe, new["recipe"])
+    is_replaced = {
+        name: bool(old[name]) and _replace_part(card, old[name], new[name]) for name in new
+    }
+    if not is_replaced["scores"]:
+        log.warning(f"The scores in {card} were edited, so they are not updated.")
+    if new["license"] != old["license"] and not is_replaced["license"]:
+        has_own = re.search(rb"(?m)^license:", card.read_bytes())
+        first_key = "---\nlibrary_name:"
+        with_license = first_key.replace("\n", "\n" + new["license"])
+        if has_own or not _replace_part(card, first_key, with_license):
+            log.warning(f"The metadata of {card} was edited, so its licence is not updated.")
+
+
 @contextmanager
 def updating_cards(run: Run) -> Iterator[None]:
     """Updates the model cards with any scores and recipe that the `with` block saves in the run.
 
     The user's edits to a card are kept.
     """
-    old_scores, old_recipe = _scores_part(run.summary), _recipe_part(run)
+    folders = (run.adapter_dir, run.model_dir)
+    edited = [folder for folder in folders if is_edited(run, folder)]
+    old, whole_recipe = _changing_parts(run), _whole_recipe_part(run)
     yield
-    summary = run.summary
-    for folder in (run.adapter_dir, run.model_dir):
+    for folder in folders:
         if folder.is_symlink() or not folder.is_dir():
             continue
-        card = folder / CARD
-        if not card.is_file():
-            write_card(run, summary, folder)
-            continue
-        _replace_part(card, old_recipe, _recipe_part(run))
-        if not _replace_part(card, old_scores, _scores_part(summary)):
-            log.warning(f"The scores in {card} were edited, so they are not updated.")
+        if folder in edited:
+            _update_edited(folder / CARD, old, _changing_parts(run), whole_recipe)
+        else:
+            write_card(run, run.summary, folder)
+
+
+def set_license(run: Run, license: str | None) -> None:
+    """Stores another licence in a finished run's recipe and model cards."""
+    with run.writing(), updating_cards(run):
+        saved = run.stored_recipe.replace(license=license)
+        storage.write_text(run.path / RECIPE, recipe_to_yaml(saved))

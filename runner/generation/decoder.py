@@ -72,7 +72,7 @@ class Decoder:
 
         The sequences keep the tokens that were generated before memory ran out.
         """
-        packed = self._can_pack and _reach(batch) <= self._switch
+        packed = self._can_pack and reach_of(batch) <= self._switch
         try:
             with runtime.autocast(self._hardware):
                 if packed:
@@ -100,7 +100,7 @@ class Decoder:
         room = self._cache_tokens()
         size = 1
         for sequence in left[1 : self._most_rows]:
-            reach = _reach(left[: size + 1])
+            reach = reach_of(left[: size + 1])
             uneven = len(sequence.tokens) != len(left[0].tokens) and not self._can_pack
             if reach * (size + 1) > room or reach > min(self._switch, context):
                 break
@@ -136,7 +136,7 @@ class Decoder:
             while True:
                 sample(batch, self._next_logits(cache, [sequence.tokens for sequence in batch]))
                 runtime.drop_shape_caches(self._hardware)
-                staying = _without_gaps([not sequence.done for sequence in batch])
+                staying = without_gaps([not sequence.done for sequence in batch])
                 if not staying:
                     return
                 if len(staying) < len(batch):
@@ -198,7 +198,7 @@ class Decoder:
         def are_done(*unused: Any, **more: Any) -> Tensor:
             return torch.full([len(batch)], all(sequence.done for sequence in batch), device=device)
 
-        config = GenerationConfig(max_new_tokens=_reach(batch) - int(width), use_cache=True)
+        config = GenerationConfig(max_new_tokens=reach_of(batch) - int(width), use_cache=True)
         # The loss that balances experts fails on a pass that has only the new tokens.
         options = {"output_router_logits": False} if traits.has_expert_loss(self._model) else {}
         with blank_generation_config(self._model), known_padding(precedes_tokens=not mask.all()):
@@ -230,13 +230,13 @@ class Decoder:
         return bool((padded - alone).norm() <= TOLERANCE[self._hardware.precision] * alone.norm())
 
 
-def _reach(batch: list[SequenceState]) -> int:
+def reach_of(batch: list[SequenceState]) -> int:
     """Returns the most tokens that a row can reach in generation, if the batch is padded."""
     longest = max(len(sequence.prompt) + len(sequence.written) for sequence in batch)
     return longest + max(sequence.limit - len(sequence.written) for sequence in batch)
 
 
-def _without_gaps(stays: list[bool]) -> list[int]:
+def without_gaps(stays: list[bool]) -> list[int]:
     """Returns the indices at which `stays` is true: the unfinished rows of a batch.
 
     The last rows take the places of finished ones, so that few rows of the KV cache move.

@@ -1,7 +1,7 @@
 """Generates text for many prompts at once, with each prompt encoded as it was in training."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 
@@ -12,25 +12,33 @@ from runner.data.chat_format import ChatFormat
 from runner.data.encoder import Encoder
 from runner.data.files.records import MAX_ROW_BYTES, BadRow
 from runner.data.renderer import QUESTION, Unrenderable, assistant_turn
-from runner.data.rows.row import Message, Prompt, Row, Tools, exceeds_row_limit
+from runner.data.rows.row import Message, Prompt, Row, exceeds_row_limit
 from runner.data.schemas.json_schema import ALLOWS_TOOL_CALLS, AnswerSchema
 from runner.data.templates import text_start_ids
 from runner.errors import UserError
 from runner.generation.answer_cache import AnswerCache, Generated
-from runner.generation.decoder import Decoder
-from runner.generation.replies import Reply, ReplyReader
-from runner.generation.sampling import Mask, Sampling, SequenceState, sample_next_tokens
+from runner.generation.conversation import Show
+from runner.generation.decoder import Decoder, SampleTokens
+from runner.generation.decoding_settings import Sampling
+from runner.generation.replies import Reply, TokenLogprob
+from runner.generation.reply_reader import ReplyReader
+from runner.generation.sampling import Mask, SequenceState, sample_next_tokens
+from runner.generation.token_bytes import token_bytes
 from runner.model.base import context_length
 from runner.model.loader import LoadedModel
 from runner.model.tokenizer import stop_token_ids
 from runner.runs.cache import digest_value
 from runner.system.console import warn_once
 
-Show = Callable[[str], None]
 TEXT_TEMPERATURE = 0.8
 _JOINING_TOKENS = 8
+_CHARACTERS_PER_TOKEN = 16
 # Prompts are sorted by length only within a block, so that answers keep coming in the file's order.
 _ROWS_AT_A_TIME = 1024
+
+
+class PromptTooLong(UserError):
+    """Raised for a prompt that leaves no room for an answer in the model's context."""
 
 
 class Generator:
@@ -52,37 +60,56 @@ class Generator:
         self.choices = choices if loaded.chat else ()
         self.schema = schema if loaded.chat else None
         self.format = ChatFormat(loaded.tokenizer) if loaded.chat else None
+        self.shots = loaded.shots
         self._decoder = decoder or Decoder(loaded.model, loaded.hardware)
-        self._context = context_length(loaded.model.config)
+        self.context = context_length(loaded.model.config)
         self._stops = stop_token_ids(loaded.model, loaded.tokenizer, loaded.chat)
         reads_calls = not schema or bool(schema.content.get(ALLOWS_TOOL_CALLS))
-        self._reader = (
+        self.reader = (
             ReplyReader(loaded.tokenizer, self.format, reads_calls) if self.format else None
         )
 
-    def _text(self, prompt: Prompt) -> str:
+    def prompt_text(self, prompt: Prompt) -> str:
+        """Returns the text that the model continues, with any few-shot examples before it."""
+        if not self.format:
+            return prompt.text
         try:
-            return self.format.prompt(prompt.messages, prompt.tools) if self.format else prompt.text
+            return self.format.prompt(prompt.after(self.shots).messages, prompt.tools)
         except Unrenderable as error:
             raise UserError(f"This prompt cannot be used: {error}.") from None
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Returns the prompt's token ids, or raises `UserError` if the model cannot take it."""
         tokenizer = self.tokenizer
-        text = self._text(prompt)
+        text = self.prompt_text(prompt)
         if exceeds_row_limit([text]):
             raise UserError(f"The prompt has more than {MAX_ROW_BYTES // 10**6} MB of text.")
+        self._refuse_far_too_long(text)
         ids = tokenizer(text, add_special_tokens=False).input_ids
-        if (
-            not self.chat
-        ):  # An empty prompt becomes the end-of-text token, after which a text starts.
+        if not self.chat:
+            # An empty prompt becomes the end-of-text token, after which a text starts.
             ids = text_start_ids(tokenizer) + ids or [tokenizer.eos_token_id]
-        choice = max(map(len, self._choice_of), default=1)
-        if self._context and len(ids) + choice > self._context:
-            raise UserError(
-                f"The prompt has {len(ids):,} tokens; the model takes {self._context:,}."
-            )
+        self.require_room(ids)
         return ids
+
+    def _refuse_far_too_long(self, text: str) -> None:
+        """Refuses a text whose start alone overfills the context, without tokenizing the rest."""
+        if self.context and len(text) > (enough := _CHARACTERS_PER_TOKEN * self.context):
+            start = self.tokenizer(text[:enough], add_special_tokens=False).input_ids
+            if len(start) > self.context + _JOINING_TOKENS:
+                raise self._too_long(f"more than {self.context:,}")
+
+    def require_room(self, ids: list[int]) -> None:
+        """Refuses a prompt that leaves no room for an answer in the model's context."""
+        choice = max(map(len, self._choice_of), default=1)
+        if self.context and len(ids) + choice > self.context:
+            raise self._too_long(f"{len(ids):,}")
+
+    def _too_long(self, tokens: str) -> PromptTooLong:
+        shots = " with data.shots" if self.shots else ""
+        return PromptTooLong(
+            f"The prompt has {tokens} tokens{shots}; the model takes {self.context:,}."
+        )
 
     @cached_property
     def _choice_of(self) -> dict[tuple[int, ...], str]:
@@ -113,7 +140,7 @@ class Generator:
 
         return SchemaMask(self.schema, self.tokenizer, self._stops)
 
-    def _decode(self, prompt: list[int], written: list[int]) -> str:
+    def decode(self, prompt: list[int], written: list[int]) -> str:
         """Returns the generated text without its stop token.
 
         A chat model's other special tokens stay, because they mark reasoning and tool calls.
@@ -128,13 +155,13 @@ class Generator:
     def render_answer(self, prompt: Prompt, message: Message) -> tuple[str, int]:
         """Returns the text that the model would write to give this message, and its token count."""
         assert self.format
-        assert self._reader
+        assert self.reader
         before = [*map(self.format.for_template, prompt.messages)]
         answer = self.format.answer(before, message, prompt.tools)
         ids = self.tokenizer(answer.text, add_special_tokens=False).input_ids
-        return self._reader.reasoning_prefix(answer.prompt) + self._decode([], ids), len(ids)
+        return self.reader.reasoning_prefix(answer.prompt) + self.decode([], ids), len(ids)
 
-    def _new_sequence(self, ids: list[int], sampling: Sampling, sample: int) -> SequenceState:
+    def new_sequence(self, ids: list[int], sampling: Sampling, sample: int) -> SequenceState:
         """Returns the state from which one answer to the prompt `ids` is generated.
 
         Its random numbers depend only on the seed, the prompt and `sample`, which numbers the
@@ -142,20 +169,46 @@ class Generator:
         """
         choices = [list(each) for each in self._choice_of]
         limit = max(map(len, choices), default=sampling.max_new_tokens)
-        if self._context:
-            limit = min(limit, self._context - len(ids))
+        if self.context:
+            limit = min(limit, self.context - len(ids))
         seed = int(digest_value([sampling.seed, ids, sample]), 16)
         return SequenceState(ids, limit, np.random.default_rng(seed), choices)
 
-    def _finish(
-        self, sequences: list[SequenceState], sampling: Sampling
-    ) -> Iterator[list[SequenceState]]:
+    def sampler(self, sampling: Sampling) -> SampleTokens:
+        """Returns the function that picks the next tokens, within any choices or schema."""
         if sampling.temperature is None:
             sampling = replace(sampling, temperature=0 if self.chat else TEXT_TEMPERATURE)
-        return self._decoder.run(
-            sequences,
-            partial(sample_next_tokens, sampling=sampling, stops=self._stops, mask=self._mask),
-        )
+        return partial(sample_next_tokens, sampling=sampling, stops=self._stops, mask=self._mask)
+
+    def finish(
+        self, sequences: list[SequenceState], sampling: Sampling
+    ) -> Iterator[list[SequenceState]]:
+        """Generates until every sequence has ended, and yields each batch as it finishes."""
+        return self._decoder.run(sequences, self.sampler(sampling))
+
+    @cached_property
+    def _token_bytes(self) -> dict[int, bytes]:
+        return dict(enumerate(token_bytes(self.tokenizer)))
+
+    def logprobs(self, sequence: SequenceState, places: range) -> list[TokenLogprob]:
+        """Returns the log-probabilities of the generated tokens at these indices.
+
+        A token that `choices` settle without sampling is certain. The stop token is left out, but
+        after a choice it counts towards the last token, so that the sum is the log of `confidence`.
+        """
+
+        def spelt(token: int) -> bytes:
+            return self._token_bytes.get(token, b"")
+
+        found: list[TokenLogprob] = []
+        for place in places:
+            token = sequence.written[place]
+            logprob, top = sequence.logprobs.get(place, (0.0, [(token, 0.0)]))
+            if token not in self._stops:
+                found.append(TokenLogprob(spelt(token), logprob, [(spelt(t), p) for t, p in top]))
+            elif self.choices and found:
+                found[-1] = found[-1]._replace(logprob=found[-1].logprob + logprob)
+        return found
 
     def tokens(
         self, prompts: list[list[int]], sampling: Sampling, answer_cache: AnswerCache | None = None
@@ -186,8 +239,8 @@ class Generator:
                     key = hash(tuple(prompts[row]))
                     samples[key] += 1
                     if row not in answers.rows:
-                        row_of[self._new_sequence(prompts[row], sampling, samples[key])] = row
-                for batch in self._finish(list(row_of), sampling):
+                        row_of[self.new_sequence(prompts[row], sampling, samples[key])] = row
+                for batch in self.finish(list(row_of), sampling):
                     answers.add({row_of[each]: self._generated(each) for each in batch})
                 yield from (answers.rows[row] for row in rows)
 
@@ -195,11 +248,14 @@ class Generator:
         if self.choices:
             choice = self._choice_of[tuple(written)]
             return Reply(choice, choice)
-        text = self._decode(ids, written)
-        if not self._reader:
+        return self.read(prompt, self.decode(ids, written), written)
+
+    def read(self, prompt: Prompt, text: str, written: list[int]) -> Reply:
+        """Splits the text of the generated tokens `written`, or a start of it, into its parts."""
+        if not self.reader:
             return Reply(text, text)
         stop = self.tokenizer.convert_ids_to_tokens(written[-1]) if self.ended(written) else ""
-        return self._reader.read(self._text(prompt), text, stop or "")
+        return self.reader.read(self.prompt_text(prompt), text, stop or "")
 
     def _reply_or_warn(self, prompt: Prompt, ids: list[int], written: list[int]) -> Reply:
         """Returns the reply, and warns if it was cut off before it could satisfy the schema."""
@@ -232,9 +288,9 @@ class Generator:
 
     def answer(self, prompt: Prompt, sampling: Sampling, show: Show | None = None) -> Reply:
         """Returns the reply to one prompt, and streams its text to `show` while it is generated."""
-        sequence = self._new_sequence(self.encode(prompt), sampling, 1)
+        sequence = self.new_sequence(self.encode(prompt), sampling, 1)
         shown = ""
-        opening = self._reader.reasoning_prefix(self._text(prompt)) if self._reader else ""
+        opening = self.reader.reasoning_prefix(self.prompt_text(prompt)) if self.reader else ""
 
         def show_up_to(text: str) -> None:
             nonlocal shown
@@ -244,38 +300,9 @@ class Generator:
 
         if show and not self.choices:  # A token may end in the middle of a character.
             sequence.on_token = lambda ids: show_up_to(
-                opening + self._decode(sequence.prompt, ids).rstrip("\ufffd")
+                opening + self.decode(sequence.prompt, ids).rstrip("\ufffd")
             )
-        list(self._finish([sequence], sampling))
+        list(self.finish([sequence], sampling))
         reply = self._reply_or_warn(prompt, sequence.prompt, sequence.written)
         show_up_to(reply.text)
         return replace(reply, confidence=self._generated(sequence).confidence)
-
-
-class Conversation:
-    """An interactive chat with a model, which remembers the earlier turns."""
-
-    def __init__(
-        self, generator: Generator, sampling: Sampling, system: str | None, tools: Tools
-    ) -> None:
-        self._generator = generator
-        self._sampling = sampling
-        self._system = system
-        self._tools = tools
-        self._turns: list[Message] = []
-
-    def forget(self) -> None:
-        self._turns = []
-
-    def say(self, text: str, show: Show | None = None) -> Reply:
-        """Sends `text` as the user's next message, and returns the model's reply.
-
-        If the previous reply called a tool, `text` is sent as that tool's result instead.
-        """
-        turn = {"role": "user", "content": text}
-        if self._turns and (calls := self._turns[-1].get("tool_calls")):
-            turn |= {"role": "tool", "name": calls[0]["function"]["name"]}
-        prompt = Prompt([*self._turns, turn]).with_defaults(self._system, self._tools)
-        reply = self._generator.answer(prompt, self._sampling, show)
-        self._turns += [turn, reply.as_message()]
-        return reply

@@ -10,20 +10,11 @@ import torch
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
+from runner.generation.decoding_settings import Sampling
 from runner.model.runtime import to_device
 
-
-@dataclass(frozen=True)
-class Sampling:
-    """The decoding settings for generation, named as in transformers' `GenerationConfig`."""
-
-    max_new_tokens: int = 256
-    temperature: float | None = None
-    """The temperature, where 0 is greedy. With None, chat models are greedy and others sample."""
-    top_p: float = 1.0
-    top_k: int = 50
-    repetition_penalty: float = 1.0
-    seed: int = 0
+IMPOSSIBLE = -9999.0
+"""The log-probability that stands for minus infinity, as in OpenAI's API."""
 
 
 @dataclass(eq=False)
@@ -45,6 +36,11 @@ class SequenceState:
     """Whether generation has ended: at a stop token, at the limit, or with a complete choice."""
     confidence: float = 1.0
     """The probability of `written`, if each step's softmax covers only the tokens of `choices`."""
+    logprobs: dict[int, tuple[float, list[tuple[int, float]]]] = field(default_factory=dict)
+    """By its index in `written`, each sampled token's log-probability and the likeliest tokens'.
+
+    It is filled only if `Sampling.top_logprobs` is set.
+    """
 
     def __post_init__(self) -> None:
         self.add([], ())  # This fills in the tokens with which all choices start.
@@ -86,26 +82,41 @@ def sample_next_tokens(
     """Picks the next token of each sequence from its row of `logits`, and appends it.
 
     `logits` may be modified in place. `stops` holds the ids of the stop tokens. Each stage works on
-    the whole batch, and the device is read only once, at the end.
+    the whole batch, and without log-probabilities the device is read only once, at the end.
     """
     choices = None
     if any(sequence.choices for sequence in sequences):
         choices = _NextTokensOfChoices(sequences, logits)
-    if sampling.repetition_penalty != 1:
-        seen = _as_matrix([sequence.tokens for sequence in sequences], logits.device)
-        logits = RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(seen, logits)
-    if choices:
         choices.restrict(logits)
     if mask:
         mask(sequences, logits)
+    logprobs = None if sampling.top_logprobs is None else logits.float().log_softmax(-1)
+    if sampling.repetition_penalty != 1:
+        seen = _as_matrix([sequence.tokens for sequence in sequences], logits.device)
+        logits = RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(seen, logits)
     if sampling.temperature:
         tokens = _sample(sequences, logits / sampling.temperature, sampling)
     else:
         tokens = logits.argmax(-1)
+    if logprobs is not None:
+        _keep_logprobs(sequences, logprobs, tokens, sampling.top_logprobs or 0)
     picked = choices.with_shares(tokens) if choices else [(token, 1.0) for token in tokens.tolist()]
     for sequence, (token, share) in zip(sequences, picked, strict=True):
         sequence.confidence *= share
         sequence.add([token], stops)
+
+
+def _keep_logprobs(
+    sequences: list[SequenceState], logprobs: Tensor, tokens: Tensor, alternatives: int
+) -> None:
+    """Records each picked token's log-probability, and those of the likeliest allowed tokens."""
+    logprobs = logprobs.nan_to_num(IMPOSSIBLE).clamp(min=IMPOSSIBLE)
+    of_picked = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
+    top_values, top_tokens = (each.tolist() for each in logprobs.topk(alternatives))
+    for row, sequence in enumerate(sequences):
+        top = zip(top_tokens[row], top_values[row], strict=True)
+        allowed = [(token, value) for token, value in top if value > IMPOSSIBLE]
+        sequence.logprobs[len(sequence.written)] = of_picked[row], allowed
 
 
 def _as_matrix(rows: list[list[int]], device: torch.device) -> Tensor:

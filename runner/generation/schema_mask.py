@@ -32,7 +32,7 @@ class _Vocabulary:
     def __init__(self, tokenizer: PreTrainedTokenizerFast, stops: Sequence[int]) -> None:
         self._backend = tokenizer.backend_tokenizer
         self.eos_token_id = stops[0]
-        self.tokens = token_bytes(tokenizer)
+        self.tokens = list(token_bytes(tokenizer))
         self.special_token_ids = list(stops)
         for token, spelt in enumerate(self.tokens):
             if not spelt or b"\xff" in spelt:  # llguidance marks special tokens with this byte.
@@ -43,6 +43,17 @@ class _Vocabulary:
         return self._backend.encode(text, add_special_tokens=False).ids
 
 
+@lru_cache(maxsize=2)  # A server meets many schemas with one tokenizer.
+def _vocabulary_of(
+    tokenizer: PreTrainedTokenizerFast, stops: tuple[int, ...]
+) -> tuple[LLTokenizer, list[bytes]]:
+    """Returns llguidance's form of the tokenizer, and each token's bytes."""
+    vocabulary = _Vocabulary(tokenizer, stops)
+    # A model's config may name a stop token that its tokenizer lacks.
+    known_stops = [token for token in stops if token < len(vocabulary.tokens)]
+    return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=known_stops), vocabulary.tokens
+
+
 @lru_cache(maxsize=2)  # Training makes a new `Generator` for each evaluation.
 def _first_matchers(
     schema: AnswerSchema, tokenizer: PreTrainedTokenizerFast, stops: tuple[int, ...], template: str
@@ -51,11 +62,8 @@ def _first_matchers(
 
     `template` is only a part of the cache's key, because a tokenizer's template can be replaced.
     """
-    vocabulary = _Vocabulary(tokenizer, stops)
-    # A model's config may name a stop token that its tokenizer lacks.
-    known_stops = [token for token in stops if token < len(vocabulary.tokens)]
-    of_library = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=known_stops)
-    grammars = turn_grammars(schema, tokenizer, vocabulary.tokens)
+    of_library, bytes_of = _vocabulary_of(tokenizer, stops)
+    grammars = turn_grammars(schema, tokenizer, bytes_of)
     matchers = [LLMatcher(of_library, grammar, log_level=0) for grammar in grammars]
     return matchers, of_library.vocab_size
 
@@ -104,13 +112,16 @@ class SchemaMask:
 
     def _allowed_bits(self, sequences: list[SequenceState]) -> np.ndarray:
         """Returns a row of bytes for each sequence, in which each allowed token's bit is set."""
-        self._progress = {sequence: self._progress_of(sequence) for sequence in sequences}
-        by_sequence = [progress.matchers for progress in self._progress.values()]
+        current = {sequence: self._progress_of(sequence) for sequence in sequences}
+        # A server samples a batch in several calls, so other sequences may be unfinished too.
+        others = {each: progress for each, progress in self._progress.items() if not each.done}
+        self._progress = others | current
+        by_sequence = [progress.matchers for progress in current.values()]
         matchers = [matcher for each in by_sequence for matcher in each]
         bits = allocate_token_bitmask(len(matchers), self._vocabulary_size)
         rows = [(matcher, row) for row, matcher in enumerate(matchers)]
         fill_next_token_bitmask_par(self._executor, rows, bits)
-        for progress in self._progress.values():
+        for progress in current.values():
             progress.require_way_on()
         if len(matchers) > len(sequences):
             bits[[matcher.is_error() for matcher in matchers]] = 0

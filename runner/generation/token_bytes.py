@@ -1,6 +1,7 @@
 """Finds the bytes that each token adds to a generated text, with any kind of tokenizer."""
 
 import re
+from functools import lru_cache
 
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -17,6 +18,7 @@ def _partial_character(spelling: str, text: str, byte_of: dict[str, int]) -> byt
     return text.encode()
 
 
+@lru_cache(maxsize=2)
 def token_bytes(tokenizer: PreTrainedTokenizerFast) -> list[bytes]:
     """Returns each token's bytes by its id. An id that no token has gets none.
 

@@ -6,6 +6,7 @@ forward passes.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from runner.model.runtime import to_device
 
 # A full cache grows by at least this many further positions, so that it is seldom reallocated.
 _SPARE_TOKENS = 32
+Kernel = Callable[..., Tensor]
 
 
 def cached_values_per_token(config: PreTrainedConfig) -> int:
@@ -44,6 +46,61 @@ def _cached_values_in_layer(config: PreTrainedConfig) -> int:
     return (getattr(config, "num_key_value_heads", None) or heads) * (key_size + value_size)
 
 
+class _Span:
+    """Consecutive rows of one forward pass, whose attention is computed in one call.
+
+    Their queries are padded to the most new tokens that one of them has.
+    """
+
+    def __init__(
+        self, rows: slice, old_lengths: np.ndarray, lengths: np.ndarray, device: torch.device
+    ) -> None:
+        self.rows = rows
+        self.longest = int(lengths[rows].max())
+        grid = old_lengths[rows, None] + np.arange((lengths - old_lengths)[rows].max())
+        ends = lengths[rows, None]
+        # For each new token: its row within the span, its index among that row's new tokens, and
+        # its position in the row.
+        token_rows, offsets = (grid < ends).nonzero()
+        self.token_rows = to_device(token_rows, device)
+        self._offsets = to_device(offsets, device)
+        self.positions = to_device(grid[token_rows, offsets], device)
+        # A padding query takes the position of its row's last token, so that its mask is not empty.
+        self._query_positions = to_device(np.minimum(grid, ends - 1).clip(0), device)
+        self._masks: dict[tuple[int | None, int], Tensor] = {}
+
+    def attend(
+        self, q: Tensor, keys: Tensor, values: Tensor, window: int | None, kernel: Kernel
+    ) -> Tensor:
+        """Returns the attention output for the span's packed queries, given its rows' caches."""
+        grid = self._query_positions
+        places = self.token_rows, self._offsets
+        has_equal_counts = len(q) == grid.numel()
+        if has_equal_counts:
+            queries = q.unflatten(0, grid.shape)
+        else:
+            queries = q.new_zeros(*grid.shape, *q.shape[1:])
+            queries[places] = q
+        # Query heads that share a key head become further queries, so the keys are never repeated.
+        group = q.shape[1] // keys.shape[1]
+        folded = queries.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3)
+        output = kernel(folded, keys, values, self._mask(window, group))
+        output = output.unflatten(2, (-1, group)).transpose(1, 2)
+        output = output.flatten(0, 1) if has_equal_counts else output[places]
+        return output.flatten(1, 2)
+
+    def _mask(self, window: int | None, group: int) -> Tensor:
+        """Returns the causal mask, limited to the sliding `window` if there is one.
+
+        Each query is repeated `group` times, once for each query head that shares a key head.
+        """
+        if (window, group) not in self._masks:
+            keys = torch.arange(self.longest, device=self.positions.device)
+            distance = self._query_positions.repeat_interleave(group, 1)[:, None, :, None] - keys
+            self._masks[window, group] = (distance >= 0) & (distance < (window or len(keys)))
+        return self._masks[window, group]
+
+
 class KeyValueCache:
     """Holds every layer's keys and values for a batch of rows of different lengths.
 
@@ -51,114 +108,92 @@ class KeyValueCache:
     then call `attend` in order.
     """
 
-    def __init__(self, device: torch.device, kernel: Callable[..., Tensor]) -> None:
+    def __init__(self, device: torch.device, kernel: Kernel) -> None:
         self.kernel = kernel
         """The attention function for cached keys, with the signature of torch's SDPA."""
         self.lengths = np.zeros(1, int)
         """The number of cached tokens in each row."""
         self._device = device
         self._layers: list[list[Tensor]] = []
-        """Each layer's keys and values, both of shape (rows, heads, positions, head size)."""
+        """Each layer's keys and values, both of shape (rows, heads, positions, head size).
 
-        # The other attributes describe the current forward pass.
+        There may be spare rows and positions. Growing in one direction drops those in the other.
+        """
+        self._spans: list[_Span] = []
         self._next_layer = 0
-        self._first_active_row = 0
-        # For each new token: its row, counted from the first active one, its index among that
-        # row's new tokens, and its position in the row.
-        self._rows = self._offsets = self._positions = torch.zeros(0)
-        self._query_positions = torch.zeros(0)
-        """The new tokens' positions, padded to the shape (active rows, most new tokens)."""
-        self._masks: dict[tuple[int | None, int], Tensor] = {}
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return to_device(array, self._device)
+    def select(self, rows: Sequence[int], lengths: Sequence[int] | None = None) -> None:
+        """Reorders the cache to hold just the given rows. A row that is listed twice is copied.
 
-    def select(self, rows: Sequence[int]) -> None:
-        """Reorders the cache to hold just the given rows. A row that is listed twice is copied."""
+        With `lengths`, each row keeps only that many of its first tokens.
+        """
         order = np.array(rows)
-        fits_in_place = len(rows) <= len(self.lengths)
         moved = (order != np.arange(len(order))).nonzero()[0]
-        destinations, origins, selected = map(self._tensor, (moved, order[moved], order))
+        indices = moved, order[moved], order
+        destinations, origins, selected = (to_device(each, self._device) for each in indices)
+        self.lengths = self.lengths[order] if lengths is None else np.array(lengths)
+        longest = int(self.lengths.max())
         for layer in self._layers:
             for index, cached in enumerate(layer):
-                if fits_in_place:  # Rows that keep their index are not copied.
-                    cached[destinations] = cached[origins]
-                    layer[index] = cached[: len(order)]
-                else:
-                    layer[index] = cached[selected]
-        self.lengths = self.lengths[order]
+                if len(rows) > len(cached):
+                    layer[index] = cached[selected, :, : _with_spare_tokens(longest)]
+                elif len(moved):  # Rows that keep their index are not copied.
+                    cached[destinations, :, :longest] = cached[origins, :, :longest]
 
-    def begin_forward(self, counts: Sequence[int]) -> Tensor:
+    def begin_forward(self, counts: Sequence[int], breaks: Sequence[int] = ()) -> Tensor:
         """Prepares a forward pass in which row i adds `counts[i]` tokens, possibly zero.
 
-        Returns the position ids of the new tokens, packed row after row.
+        Returns the position ids of the new tokens, packed row after row. Attention is computed
+        apart on both sides of each row index in `breaks`, which saves padding if the counts differ.
         """
         old_lengths = self.lengths
         self.lengths = old_lengths + counts
         # Rows are sorted by length, so the rows without new tokens come first and can be skipped.
-        first = self._first_active_row = int(np.flatnonzero(counts)[0])
-        grid = old_lengths[first:, None] + np.arange(max(counts))
-        ends = self.lengths[first:, None]
-        rows, offsets = (grid < ends).nonzero()
-        self._rows = self._tensor(rows)
-        self._offsets = self._tensor(offsets)
-        self._positions = self._tensor(grid[rows, offsets])
-        # A padding query takes the position of its row's last token, so that its mask is not empty.
-        self._query_positions = self._tensor(np.minimum(grid, ends - 1).clip(0))
+        edges = [int(np.flatnonzero(counts)[0]), *breaks, len(counts)]
+        self._spans = [
+            _Span(slice(start, end), old_lengths, self.lengths, self._device)
+            for start, end in pairwise(edges)
+        ]
         self._next_layer = 0
-        self._masks = {}
-        return self._positions
+        return _joined([span.positions for span in self._spans])
 
-    def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, kernel: Callable[..., Tensor]
-    ) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None, kernel: Kernel) -> Tensor:
         """Caches the next layer's new keys and values, and returns that layer's attention output.
 
         `q`, `k`, `v` and the result have the shape (new tokens, heads, head size). `window` is the
         layer's sliding window, and `kernel(queries, keys, values, mask)` computes the attention.
         """
-        keys, values = self._store(k.to(v.dtype), v)
-        grid = self._query_positions
-        has_equal_counts = len(q) == grid.numel()
-        if has_equal_counts:
-            queries = q.to(v.dtype).unflatten(0, grid.shape)
-        else:
-            queries = v.new_zeros(*grid.shape, *q.shape[1:])
-            queries[self._rows, self._offsets] = q.to(v.dtype)
-        # Query heads that share a key head become further queries, so the keys are never repeated.
-        group = q.shape[1] // k.shape[1]
-        folded = queries.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3)
-        output = kernel(folded, keys, values, self._mask(window, group))
-        output = output.unflatten(2, (-1, group)).transpose(1, 2)
-        output = output.flatten(0, 1) if has_equal_counts else output[self._rows, self._offsets]
-        return output.flatten(1, 2)
+        q, k = q.to(v.dtype), k.to(v.dtype)
+        layer = self._next_layer_with_room(k, v)
+        outputs = []
+        end = 0
+        for span in self._spans:
+            start, end = end, end + len(span.positions)
+            keys, values = (cached[span.rows, :, : span.longest] for cached in layer)
+            keys[span.token_rows, :, span.positions] = k[start:end]
+            values[span.token_rows, :, span.positions] = v[start:end]
+            outputs.append(span.attend(q[start:end], keys, values, window, kernel))
+        return _joined(outputs)
 
-    def _store(self, *keys_and_values: Tensor) -> list[Tensor]:
-        """Appends new keys and values to the cache of the layer whose turn it is.
-
-        Returns that layer's cached keys and values from the first row that adds tokens onward.
-        """
+    def _next_layer_with_room(self, *keys_and_values: Tensor) -> list[Tensor]:
+        """Returns the keys and values of the layer whose turn it is, with room for the new ones."""
+        rows = len(self.lengths)
         if self._next_layer == len(self._layers):
-            rows = len(self.lengths)
             empty = [new.new_zeros(rows, new.shape[1], 0, new.shape[2]) for new in keys_and_values]
             self._layers.append(empty)
         layer = self._layers[self._next_layer]
         self._next_layer += 1
-        longest = int(self.lengths.max())
-        for index, new in enumerate(keys_and_values):
-            missing = longest - layer[index].shape[2]
-            if missing > 0:
-                layer[index] = pad(layer[index], (0, 0, 0, missing + _SPARE_TOKENS + longest // 8))
-            layer[index][self._first_active_row :][self._rows, :, self._positions] = new
-        return [cached[self._first_active_row :, :, :longest] for cached in layer]
+        longest = max(span.longest for span in self._spans)
+        for index, cached in enumerate(layer):
+            if longest > cached.shape[2]:
+                missing = _with_spare_tokens(longest) - cached.shape[2]
+                layer[index] = pad(cached[:rows], (0, 0, 0, missing))
+        return layer
 
-    def _mask(self, window: int | None, group: int) -> Tensor:
-        """Returns the current forward pass's causal mask, limited to the sliding `window` if any.
 
-        Each query is repeated `group` times, once for each query head that shares a key head.
-        """
-        if (window, group) not in self._masks:
-            keys = torch.arange(int(self.lengths.max()), device=self._device)
-            distance = self._query_positions.repeat_interleave(group, 1)[:, None, :, None] - keys
-            self._masks[window, group] = (distance >= 0) & (distance < (window or len(keys)))
-        return self._masks[window, group]
+def _with_spare_tokens(length: int) -> int:
+    return length + _SPARE_TOKENS + length // 8
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat(tensors) if len(tensors) > 1 else tensors[0]

@@ -1,6 +1,6 @@
-"""Loads a finished run's model, or its base model, for inference on this machine."""
+"""Loads a finished run's model, its base or any other model, for inference on this machine."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -9,11 +9,15 @@ from typing import Any
 
 from peft import PeftModel
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
+from transformers.utils.logging import disable_progress_bar
 
 from runner.config import migrations
+from runner.config.input_files import template_setting
 from runner.config.machine import resolve_hardware
 from runner.config.model_settings import NO_SHARDED_4_BITS
-from runner.config.schema import Hardware, Model, Recipe
+from runner.config.schema import Data, Hardware, Model, Recipe
+from runner.data.rows.row import Message
+from runner.data.templates import CLOCK, choose_template, set_template
 from runner.distributed.ranks import idle_sharding_notice, is_sharded
 from runner.distributed.tensors import Tensors
 from runner.errors import UserError
@@ -28,6 +32,7 @@ from runner.runs.cache import cache_of
 from runner.runs.folder import Run
 from runner.runs.identity import library_versions
 from runner.runs.pinning import settle_precision
+from runner.runs.prompted_model import PromptedModel
 from runner.system.console import log, warn_once
 
 
@@ -42,6 +47,8 @@ class LoadedModel:
     """Whether prompts are conversations for the chat template, and not plain text to continue."""
     stamp: Any = None
     """A cache key for the model's outputs, which changes whenever those outputs could change."""
+    shots: Sequence[Message] = ()
+    """The turns of the few-shot examples that go before each prompt."""
 
 
 def load_tokenizer(folder: Path, recipe: Recipe) -> PreTrainedTokenizerFast:
@@ -169,13 +176,13 @@ def _as_it_is(model: CausalLM) -> CausalLM:
     return model
 
 
-def _load(run: Run, source: Source, hardware: Hardware, weights: Tensors) -> CausalLM:
+def _load(recipe: Recipe, source: Source, hardware: Hardware, weights: Tensors) -> CausalLM:
     """Loads a model on this process's device, or sharded over all ranks for this one to call."""
     if notice := idle_sharding_notice(hardware):
         warn_once(notice)
     with runtime.configured(hardware):
         if is_sharded(hardware):
-            return load_for_rank_zero(source, hardware, cache_of(run.recipe), weights)
+            return load_for_rank_zero(source, hardware, cache_of(recipe), weights)
         model = base.load_on_device(source.settings, source.dtype, hardware, source.text_only)
         model = source.complete(model)
     set_weights(parameters_in(model, weights), weights)
@@ -205,7 +212,7 @@ def load_trained(
     if not from_model_dir:
         complete = partial(attach_adapter, folder=run.adapter_dir, vocabulary_size=len(tokenizer))
     source = Source(settings, None, dtype, complete, trained_without_tower(run))
-    model = _load(run, source, hardware, TensorFile(weights) if weights else {})
+    model = _load(recipe, source, hardware, TensorFile(weights) if weights else {})
     adapter_folders = [] if from_model_dir else [run.adapter_dir]
     stamp = _stamp(settings, hardware, *adapter_folders)
     return LoadedModel(model.eval(), tokenizer, hardware, is_chat, stamp)
@@ -225,6 +232,54 @@ def load_base(run: Run, hardware: Hardware | None = None) -> LoadedModel:
     with runtime.configured(hardware):
         tokenizer = load_pretrained(settings.source[0], settings)
     source = Source(settings, None, runtime.DTYPES[hardware.precision], _as_it_is)
-    model = _load(run, source, hardware, {})
+    model = _load(run.recipe, source, hardware, {})
     tokenizer.chat_template = trained_tokenizer.chat_template
     return LoadedModel(model.eval(), tokenizer, hardware, is_chat, _stamp(settings, hardware))
+
+
+def prompted_tokenizer(
+    settings: Model, data: Data | None, needs_template: bool
+) -> tuple[PreTrainedTokenizerFast, bool]:
+    """Returns the tokenizer of a model that is no run, and whether it now has a chat template.
+
+    A model without one gets the default template if `needs_template`, and else continues text.
+    `data` gives the system prompt and the template's settings, which may be another model's.
+    """
+    (source,) = settings.source or []
+    if "text_config" in hub.config_of(settings):
+        hub.fetch_processor(source, settings.revision)
+    tokenizer = load_pretrained(source, settings)
+    if not (tokenizer.chat_template or needs_template):
+        return tokenizer, False
+    data = data or Data.model_construct(train=[])
+    template = str(choose_template(tokenizer, template_setting(data))[1])
+    known = {
+        name: value
+        for name, value in data.template_args.items()
+        if name in template or (name == "date" and CLOCK in template)
+    }
+    for name in data.template_args.keys() - known.keys():
+        warn_once(f"data.template_args.{name} is left out, as {source}'s template lacks it.")
+    set_template(tokenizer, data.model_copy(update={"template_args": known}))
+    return tokenizer, True
+
+
+def load_prompted(prompted: PromptedModel, hardware: Hardware) -> LoadedModel:
+    """Loads a model from the Hub or from a folder, with its own chat template."""
+    recipe = prompted.recipe
+    runtime.release_memory()
+    tokenizer, is_chat = prompted_tokenizer(recipe.model, recipe.data, prompted.needs_template)
+    source = Source(recipe.model, None, runtime.DTYPES[hardware.precision], _as_it_is)
+    model = _load(recipe, source, hardware, {})
+    stamp = _stamp(recipe.model, hardware)
+    return LoadedModel(model.eval(), tokenizer, hardware, is_chat, stamp, prompted.shots)
+
+
+def load_beside(
+    settings: Model, tokenizer: PreTrainedTokenizerFast, hardware: Hardware
+) -> LoadedModel:
+    """Loads a second chat model, such as a judge, and leaves this process set up for the first."""
+    disable_progress_bar()
+    device_map = {"": runtime.device_of(hardware)}
+    model = base.load_weights(settings, runtime.DTYPES[hardware.precision], device_map=device_map)
+    return LoadedModel(model.eval(), tokenizer, hardware, chat=True)

@@ -150,12 +150,7 @@ def worst_rows(scored: ScoredRows) -> tuple[Metric, Answers]:
     _add_row_scores(answers, metric, stored.rows, "")
     _add_row_scores(answers, metric, stored.initial_rows, "base_")
     answers = [row for row in answers if row["score"] is not None]
-    compares_with_reference = metric is not LOSS and metric.kind not in (
-        None,
-        "valid_json",
-        "reward",
-    )
-    if compares_with_reference:
+    if metric is not LOSS and metric.needs_reference:
         answers = [row for row in answers if row["prediction"] != row["reference"]]
         if metric.kind != "chrf":  # Another spelling of the right answer is no mistake.
             answers = [row for row in answers if row["score"] < 1]

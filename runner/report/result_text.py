@@ -1,6 +1,7 @@
 """The tables of an evaluation and of a sweep as strings, to be printed or used as a repr."""
 
 import io
+import itertools
 from typing import TYPE_CHECKING, Any
 
 from runner.report.terminal_text import aligned_lines, short_path
@@ -15,11 +16,15 @@ _FIELDS_WITHOUT_COLUMN = ("kind", "id", "name", "intervals", "no_interval_becaus
 
 
 def _model_labels(rows: list[dict[str, Any]]) -> list[str]:
-    """Returns a label for each model in `eval`'s table: its run id, or `base` for a base model.
+    """Returns a label for each model in `eval`'s table: its run id, `base` or `model`.
 
     If there are several base models, each is labelled `base of ID`, after a run built on it.
+    Several other models are numbered.
     """
-    labels = [row["id"] or "base" for row in rows]
+    labels = [row["id"] or row["kind"] for row in rows]
+    if labels.count("model") > 1:
+        numbers = itertools.count(1)
+        labels = [f"model {next(numbers)}" if label == "model" else label for label in labels]
     if labels.count("base") > 1:
         for index, label in enumerate(labels):
             if label == "base":  # A base model comes just before the first run that is built on it.

@@ -20,7 +20,8 @@ from runner.runs.checksums import digest_file
 from runner.system.console import log
 
 KINDS = ("digests", "scan", "tokens", "tokenizer", "choices", "reference",
-         "baseline", "stand-in", "answers", "scratch")  # fmt: skip
+         "baseline", "stand-in", "answers", "verdicts", "scratch")  # fmt: skip
+"""The kinds of entries that `clean` deletes. An endpoint's answers stay, as they were paid for."""
 _ENTRY_NAME = re.compile(r"(\.unfinished-)?[0-9a-f]{24}(-[0-9a-f]{8})?")
 _SMALLEST_CACHED_FILE = 4 << 20
 # A file's digest is cached only once the file is this old, because another edit within one tick
@@ -126,6 +127,18 @@ class Cache:
                         fill(scratch)
                         checksums.seal(scratch)
         return path
+
+    def read(self, kind: str, key: Any) -> Any:
+        """Returns the JSON value that `write` stored, or None if it is missing or damaged."""
+        with suppress(OSError, ValueError, TypeError):
+            value, checksum = json.loads(self._path(kind, key).read_bytes())
+            if checksum == digest_value([key, value]):
+                return value
+        return None
+
+    def write(self, kind: str, key: Any, value: Any) -> None:
+        """Stores a small JSON value in a file of its own. It takes no lock, unlike `value`."""
+        storage.write_text(self._path(kind, key), json.dumps([value, digest_value([key, value])]))
 
     def value(self, kind: str, key: Any, compute: Callable[[], Any]) -> Any:
         """Returns the cached JSON value for `key`, and first calls `compute` if there is none."""

@@ -36,6 +36,8 @@ SCHEMA = "schema.json"
 TRAINED_WINDOWS = "trained_windows.json"
 TRAINED_ROWS = "trained_rows.npy"
 BAND_CALIBRATION = "band_calibration.json"
+RUN_NAME = re.compile(r"(?i)r[0-9a-f]*|(.*-)?r(?=[a-z]*\d)[0-9a-z]{11,13}(\.old_.*)?")
+"""The shape of a run's id, of a prefix of it and of its folder's name, even with a typo."""
 _LIVE_STEP = ".step"
 _HOW_TO_RESTORE = "The command that trained the run writes it again."
 _SAFE_ID = re.compile(r"[\w-]+")

@@ -17,6 +17,7 @@ from runner.config.input_files import (
     series_tokens,
     template_setting,
 )
+from runner.config.judge_entries import by_content
 from runner.config.private import hide
 from runner.config.schema import TRAINING_REVISION, Data, Recipe
 from runner.config.scores import ScoreName, name_of, targets_of
@@ -36,7 +37,7 @@ _LIBRARIES = ("recipe-runner", "torch", "transformers", "peft", "trl", "accelera
 SCORING = ("metrics", "data.choices", "data.max_new_tokens", "data.also_eval")
 # These keys and sections say only what is recorded and where, so they do not count in the id.
 BOOKKEEPING = ("name", "output_dir", "merge", "tracker", "alerts", "backup", "samples", "sweep",
-               "private", "train.log_every", "train.eval_every", "train.save_every",
+               "private", "license", "train.log_every", "train.eval_every", "train.save_every",
                "train.keep_checkpoints", *SCORING)  # fmt: skip
 _SPEED_ONLY = ("hardware.device", "hardware.devices", "hardware.nodes", "hardware.threads",
                "hardware.tokens_per_pass", "hardware.padded", "hardware.compile",
@@ -101,7 +102,8 @@ def describe_source(source: Source, cache: Cache) -> dict[str, Any]:
 
 def describe_data(data: Data, cache: Cache) -> dict[str, Any]:
     """Returns the `data` settings that count in a run's id, with files replaced by digests."""
-    left_out = {"train", "eval", "template", *(key.removeprefix("data.") for key in SCORING)}
+    left_out = {"train", "eval", "template", "shots"}
+    left_out |= {key.removeprefix("data.") for key in SCORING}
     unused = {"holdout", "max_held_out", "split_by"} if data.eval else set()
     if data.eval and not data.max_rows:
         unused.add("split_seed")
@@ -125,7 +127,7 @@ def model_files(folder: str, cache: Cache) -> dict[str, str]:
     return {file.name: cache.file_digest(file) for file in files}
 
 
-def _describe_model(source: str, commit: str | None, cache: Cache) -> str:
+def describe_model(source: str, commit: str | None, cache: Cache) -> str:
     """Returns what identifies a model: its Hub commit, or else a digest of its folder's files."""
     return commit or digest_value(model_files(source, cache))
 
@@ -168,7 +170,7 @@ def _best_by_settings(recipe: Recipe, cache: Cache) -> dict[str, Any]:
     settings: dict[str, Any] = {
         "data.also_eval": [describe_source(source, cache) for source in sources]
     }
-    metrics = [entry for entry in recipe.metrics if name_of(entry) == best_by.metric]
+    metrics = [by_content(entry) for entry in recipe.metrics if name_of(entry) == best_by.metric]
     if metrics:
         settings |= {"metrics": metrics, **code_digests("metrics", metrics, cache)}
     scores_steer_training = train.keep_best or train.patience or train.callbacks
@@ -190,12 +192,14 @@ def settings_for_id(recipe: Recipe) -> dict[str, Any]:
         keys.remove(described, key)
     described["data"] = describe_data(recipe.data, cache)
     settings = {key: value for key, value in keys.flatten(described).items() if value != {}}
+    if recipe.rewards:
+        settings["objective.rewards"] = list(map(by_content, recipe.rewards))
     settings[migrations.REVISION] = recipe.training_revision
     if model.source:
-        settings["model.source"] = _describe_model(model.source[0], model.revision, cache)
+        settings["model.source"] = describe_model(model.source[0], model.revision, cache)
     elif model.tokenizer and model.tokenizer.source:
         source = model.tokenizer.source
-        settings["model.tokenizer.source"] = _describe_model(source, model.revision, cache)
+        settings["model.tokenizer.source"] = describe_model(source, model.revision, cache)
     if tokens := listed_tokens(recipe) + series_tokens(recipe):
         settings["vocab.tokens"] = digest_value(tokens)
     if train.init_from:

@@ -1,15 +1,21 @@
 """Pins a recipe's loose references to exact model folders, Hub commits, weights and precision."""
 
+import os
 import re
 from pathlib import Path
+from typing import Any
 
 from runner.config.input_files import absolute
+from runner.config.judge_entries import is_judge
 from runner.config.machine import target_gpus
-from runner.config.schema import Recipe
+from runner.config.schema import Model, Recipe
+from runner.config.scores import Entry
 from runner.config.sources import Source
-from runner.errors import RunFailed, RunnerError, UserError, prefix_errors
+from runner.errors import RunFailed, RunnerError, UserError, prefix_errors, with_full_stop
 from runner.runs import checkpoints, exports, hub
+from runner.runs.cache import cache_of
 from runner.runs.folder import Run, open_run
+from runner.runs.identity import describe_model
 
 # Models of these types have activations above 65,504, which is the largest fp16 number.
 _OVERFLOW_IN_FP16 = ("gemma3", "qwen3_5", "gpt_oss")
@@ -104,6 +110,42 @@ def find_model(source: str, recipe: Recipe) -> tuple[str, str | None]:
         if isinstance(error, UserError):
             raise SourceNotFound(cause) from None
         raise HubUnreachable(cause) from None
+
+
+def pinned_model(settings: Model, recipe: Recipe) -> Model:
+    """Returns the settings with their only `source` pinned to a folder, or to a Hub commit."""
+    source, commit = find_model((settings.source or [])[0], recipe.replace(model=settings))
+    return settings.model_copy(update={"source": [source], "revision": commit})
+
+
+def judge_settings(entry: dict[str, Any]) -> Model:
+    """Returns the settings that load a local judge. A folder's `revision` is only its digest."""
+    is_folder = os.path.isdir(entry["model"]) or os.path.isabs(entry["model"])
+    return Model(source=[entry["model"]], revision=None if is_folder else entry.get("revision"))
+
+
+def _pin_judge(entry: Entry, recipe: Recipe) -> Any:
+    if not is_judge(entry) or "endpoint" in entry:
+        return entry
+    try:
+        model = pinned_model(judge_settings(entry), recipe)
+    except RunnerError as error:
+        cause = with_full_stop(str(error).removeprefix("model.source: "))
+        kind = UserError if isinstance(error, UserError) else RunFailed
+        raise kind(f"The model of the judge: {cause}") from None
+    (source,) = model.source or []
+    revision = describe_model(source, model.revision, cache_of(recipe))
+    return entry | {"model": source, "revision": revision}
+
+
+def pin_judges(recipe: Recipe) -> Recipe:
+    """Gives each local judge an exact `model`, and as its `revision` a commit or a digest."""
+    if not recipe.judges:
+        return recipe
+    if recipe.rewards:
+        rewards = [_pin_judge(entry, recipe) for entry in recipe.rewards]
+        recipe = recipe.replace("objective", rewards=rewards)
+    return recipe.replace(metrics=[_pin_judge(entry, recipe) for entry in recipe.metrics])
 
 
 def _pin_source(source: Source) -> Source:

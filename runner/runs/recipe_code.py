@@ -8,6 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from runner.config import keys
+from runner.config.judge_entries import is_judge
 from runner.config.schema import Model, Recipe
 from runner.config.scores import args_of, targets_of
 from runner.config.user_code import user_files
@@ -108,13 +109,21 @@ def _module_digests(target: str) -> dict[str, str] | None:
         return None
 
 
+def calls_endpoint(entry: Any) -> bool:
+    return is_judge(entry) and "endpoint" in entry
+
+
 def entry_permissions(key: str, entries: list[Any]) -> Iterator[Permission]:
     """Yields what the user must approve to run each `_target_` among metrics, rewards or callbacks.
 
-    A function of an installed library needs consent too, because it may do anything. `key` is the
-    recipe key that lists them.
+    A function of an installed library needs consent too, because it may do anything, and so does
+    a judge's endpoint, which is sent the rows. `key` is the recipe key that lists them.
     """
     for entry in entries:
+        if calls_endpoint(entry):
+            description = f"the endpoint {entry['endpoint']}, with {entry['model']} as a judge"
+            content = [entry[name] for name in ("endpoint", "model", "rubric")]
+            yield Permission(description, content, key)
         for target in targets_of([entry]):
             digests = _module_digests(target)
             if digests is not None:

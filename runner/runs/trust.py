@@ -1,7 +1,7 @@
 """Requires the user's consent before a stored run, which may be anyone's, does more than train.
 
-Consent is needed to run code, to read the environment, and to write outside the run's output
-folder. The user gives it with `--trust-code`, or by training their own recipe with their own code.
+Consent is needed to run code, to call an endpoint, to read the environment, and to write outside
+the run's output folder. The user gives it with `--trust-code`, or by training their own recipe.
 A file's location proves nothing about its author, so `runs/permissions.py` records each consent.
 """
 
@@ -229,14 +229,18 @@ def require_for_recipe(composed: Composed, trust_code: bool, trains: bool = True
 
 
 def remember_recipe(recipe: Recipe) -> None:
-    """Records that the user, by training a recipe, consents to their own code and folders in it.
+    """Records that the user, by training a recipe, consents to its code, endpoints and folders.
 
     The stored run can then use them again without asking. Code from outside the working folder,
     such as a library's function or a model's code, still needs separate consent.
     """
     for key, entries in recipe_code.code_entries(recipe).items():
-        local_entries = [entry for entry in entries if recipe_code.is_in_working_folder(entry)]
-        grant(recipe_code.entry_permissions(key, local_entries))
+        own_entries = [
+            entry
+            for entry in entries
+            if recipe_code.is_in_working_folder(entry) or recipe_code.calls_endpoint(entry)
+        ]
+        grant(recipe_code.entry_permissions(key, own_entries))
     for key, path in zip(_DESTINATION_KEYS, (recipe.output_dir, recipe.backup.dir), strict=True):
         if path:
             grant([_destination_permission(key, escape(path))])

@@ -24,6 +24,7 @@ from runner.runs import trust
 from runner.runs.cache import digest_value
 from runner.runs.folder import Run
 from runner.runs.lineage import base_run, changed_files
+from runner.runs.pinning import pin_judges
 from runner.runs.summary import Lineage
 from runner.scoring import sets
 from runner.scoring.held_out_set import HeldOutSet
@@ -168,6 +169,8 @@ def _overridden_keys(overrides: list[str]) -> list[str]:
     """Returns the key of each override, and refuses any but `metrics` and those under `data`."""
     keys = [override.lstrip("+~").partition("=")[0] for override in overrides]
     for key in keys:
+        if key == "data.shots":
+            raise UserError("data.shots is for a model that is no run, and none is named.")
         if not key.startswith("data.") and key != "metrics":
             raise UserError(
                 f"{key}: eval takes only metrics and keys under data and hardware, "
@@ -216,20 +219,58 @@ def _for_plain_text(recipe: Recipe, scan: Scan, keeps_metrics: bool) -> Recipe:
 def _schema_for(
     run: Run, recipe: Recipe, scan: Scan | None, overridden: list[str]
 ) -> AnswerSchema | None:
-    """Returns the schema to score a run with: its stored one, unless an override gives another.
-
-    The training answers need not follow another schema, as they are not scored. It lets the model
-    reason or call tools if the reference answers do.
-    """
+    """Returns the schema to score a run with: its stored one, unless an override gives another."""
     data = recipe.data
     if not data.schema:
         return None
     if "data.schema" not in overridden or data.schema == run.recipe.data.schema == AUTO:
         return stored_schema(run)
+    return _schema_of_overrides(recipe, scan)
+
+
+def _schema_of_overrides(recipe: Recipe, scan: Scan | None) -> AnswerSchema:
+    """Returns a schema that no run was trained with, so training answers need not follow it.
+
+    It lets the model reason or call tools if the reference answers do.
+    """
+    data = recipe.data
     schema = given_schema(data) or schema_of(recipe.replace("data", bad_rows="drop"))
     assert schema
     rows = HeldOutSet("", scan).rows() if scan else []
     return schema.allowing(sorted({word for row in rows for word in needed_keywords(row, data)}))
+
+
+def _with_fitting_scores(
+    recipe: Recipe, scan: Scan | None, overridden: list[str], exact_match: bool, wants_answers: bool
+) -> Recipe:
+    """Returns the recipe with the metrics that the data allows, and `exact_match` if asked for."""
+    if scan and not HeldOutSet("", scan).has_answers:
+        if exact_match or wants_answers:
+            flag = "--exact-match" if exact_match else "--out"
+            raise UserError(
+                f"{flag} needs questions and answers; this data is plain text. Name its fields "
+                "with data.columns.prompt=NAME data.columns.completion=NAME."
+            )
+        recipe = _for_plain_text(recipe, scan, keeps_metrics="metrics" in overridden)
+    if exact_match and "exact_match" not in map(name_of, recipe.metrics):
+        recipe = recipe.replace(metrics=[*recipe.metrics, "exact_match"])
+    return recipe
+
+
+def _checked_sets(
+    recipe: Recipe, scan: Scan | None, schema: AnswerSchema | None
+) -> list[HeldOutSet]:
+    held_out_sets = sets.held_out_sets(recipe, schema)
+    warn_about_sets(recipe, held_out_sets)
+    for note in scan.notes if scan else ():
+        warn_once(note)
+    return held_out_sets
+
+
+def split_off_hardware(overrides: list[str]) -> tuple[list[str], dict[str, Any]]:
+    """Returns `eval`'s other overrides, and the values that it gives to keys under `hardware`."""
+    hardware = chosen_hardware(list(filter(is_hardware_override, overrides)), "eval")
+    return [line for line in overrides if not is_hardware_override(line)], hardware
 
 
 def eval_request_for(
@@ -240,45 +281,50 @@ def eval_request_for(
     If `exact_match` is true, the metric of that name is added. `wants_answers` says that the caller
     needs generated answers, so data without questions is refused.
     """
-    hardware_overrides = [line for line in overrides if is_hardware_override(line)]
-    overrides = [line for line in overrides if line not in hardware_overrides]
+    overrides, hardware = split_off_hardware(overrides)
     # Hydra would merge an empty dict into the run's columns, and so change nothing.
     overrides = [
         re.sub(r"^data\.columns=(\{\}|null)$", "~data.columns", line) for line in overrides
     ]
-    hardware = chosen_hardware(hardware_overrides, "eval")
     overridden = _overridden_keys(overrides)
     is_new_file = _any_starts_with(overridden, "data.eval")
-    names_metrics = "metrics" in overridden
-    needs_answers = exact_match or wants_answers
 
-    recipe = _recipe_for_rows(run, overrides, overridden, needs_answers)
+    recipe = _recipe_for_rows(run, overrides, overridden, exact_match or wants_answers)
     scan = sets.main_scan(recipe)
-    if scan and not HeldOutSet("", scan).has_answers:
-        if is_new_file and scan.unused_fields and run.is_chat:
-            warn_once(scan.unused_notice)
-        if needs_answers:
-            flag = "--exact-match" if exact_match else "--out"
-            raise UserError(f"{flag} needs questions and answers; this data is plain text.")
-        recipe = _for_plain_text(recipe, scan, keeps_metrics=names_metrics)
-    if exact_match and "exact_match" not in map(name_of, recipe.metrics):
-        recipe = recipe.replace(metrics=[*recipe.metrics, "exact_match"])
+    is_plain_text = scan and not HeldOutSet("", scan).has_answers
+    if scan and is_plain_text and is_new_file and scan.unused_fields and run.is_chat:
+        warn_once(scan.unused_notice)
+    recipe = _with_fitting_scores(recipe, scan, overridden, exact_match, wants_answers)
     if recipe.data.choices == run.recipe.data.choices == "auto":
         recipe = recipe.replace("data", choices=stored_choices(run))
     if schema := _schema_for(run, recipe, scan, overridden):
         recipe = recipe.replace("data", schema=schema.text)
 
     # Metrics that the user names in this very command need no further permission.
-    trust.require_for_scoring(run, recipe.rewards, [] if names_metrics else recipe.metrics)
-    held_out_sets = sets.held_out_sets(recipe, schema)
-    warn_about_sets(recipe, held_out_sets)
-    if scan:
-        for note in scan.notes:
-            warn_once(note)
-        if is_new_file:
-            _warn_of_trained_rows(run, held_out_sets[0])
-        else:
-            _require_held_out_rows(run, recipe, held_out_sets[0], overridden)
+    stored_metrics = [] if "metrics" in overridden else recipe.metrics
+    trust.require_for_scoring(run, recipe.rewards, stored_metrics)
+    recipe = pin_judges(recipe)
+    held_out_sets = _checked_sets(recipe, scan, schema)
+    if scan and is_new_file:
+        _warn_of_trained_rows(run, held_out_sets[0])
+    elif scan:
+        _require_held_out_rows(run, recipe, held_out_sets[0], overridden)
     trust.require_base(run)
     import_metrics(recipe, held_out_sets)
     return EvalRequest(run, recipe, held_out_sets, hardware)
+
+
+def sets_without_run(
+    recipe: Recipe, overridden: list[str], exact_match: bool, wants_answers: bool
+) -> tuple[Recipe, list[HeldOutSet]]:
+    """Returns the recipe and the sets to score models on, if no run is scored beside them."""
+    scan = sets.main_scan(recipe)
+    if not scan and (wants_answers or not recipe.data.also_eval):
+        raise UserError("No row is held out; type data.eval=FILE.")
+    if scan and scan.unused_fields and not scan.has_conversations:
+        warn_once(scan.unused_notice)
+    recipe = pin_judges(_with_fitting_scores(recipe, scan, overridden, exact_match, wants_answers))
+    schema = _schema_of_overrides(recipe, scan) if recipe.data.schema else None
+    held_out_sets = _checked_sets(recipe, scan, schema)
+    import_metrics(recipe, held_out_sets)
+    return recipe, held_out_sets

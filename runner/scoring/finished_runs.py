@@ -1,12 +1,10 @@
 """Loads a finished run's model or its base, and has a `Scorer` score it on each held-out set."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from runner.config.private import hide
 from runner.config.schema import Hardware, Recipe
 from runner.data.templates import set_template
 from runner.distributed.rank_launcher import with_sharding_ranks
@@ -18,49 +16,13 @@ from runner.runs import checksums, exports
 from runner.runs.cache import cache_of
 from runner.runs.checkpoints import WEIGHTS
 from runner.runs.folder import Run
-from runner.runs.summary import DataCounts, Rows
 from runner.scoring.forecast_bands import calibration_of
 from runner.scoring.held_out_set import HeldOutSet
-from runner.scoring.predictions import RowValues, in_digest_order
 from runner.scoring.reference import REFERENCE_FOLDER, ReferenceModel, Sums
-from runner.scoring.scored_answer import Prediction
+from runner.scoring.scored_model import Scored
 from runner.scoring.scorer import Scorer, objective_for
 from runner.series.backtests import score_forecast_windows
 from runner.series.calibration import BandCalibration
-
-
-@dataclass
-class Scored:
-    """The per-row scores and generated answers of one model, on all of a run's held-out sets."""
-
-    rows: Rows = field(default_factory=dict)
-    examples: int = 0
-    """The number of examples in the held-out set from `data.eval` or `data.holdout`."""
-    counts: dict[str, DataCounts] = field(default_factory=dict)
-    """How many rows were truncated or split for the losses, by the held-out set's name."""
-    predictions: list[Prediction] = field(default_factory=list)
-    """The answers generated for the rows of `data.eval` or `data.holdout`, in file order."""
-    values: RowValues = field(default_factory=dict)
-    """The own score of each of `predictions`, by the score's name."""
-    by_place: dict[int, Prediction] = field(default_factory=dict)
-    """The answers in `predictions`, keyed by each row's index in the stored per-row scores."""
-    calibration: BandCalibration | None = None
-    """The calibration of the forecast band, if the rows that the run held out were forecast."""
-
-
-def answer_records(trained: Scored, base: Scored, private: list[str]) -> list[dict[str, Any]]:
-    """Returns the answers of a run and of its base as `predictions.json` stores them."""
-    return [
-        {
-            "row": place,
-            "source": hide(private, prediction.source),
-            "prompt": prediction.prompt,
-            "reference": prediction.reference,
-            "prediction": prediction.answer,
-            "base_prediction": base.by_place[place].answer if base.by_place else None,
-        }
-        for place, prediction in trained.by_place.items()
-    ]
 
 
 def load_reference(run: Run, hardware: Hardware) -> LoadedModel:
@@ -183,10 +145,7 @@ class ScoringJob:
         if not of_base:
             scorer.warn_about_rows()
         scorer.reference = references.get(held_out.name)
-        scored.rows |= scorer.score(held_out.loss_names, is_reference=of_base).rows
-        scored.counts[held_out.name] = scorer.counts
-        if held_out.is_main:
-            scored.examples = len(scorer.examples)
+        scored.add_losses(scorer, is_reference=of_base)
 
     def _add_answers(
         self, scorer: Scorer, loaded: LoadedModel, of_base: bool, scored: Scored
@@ -203,14 +162,9 @@ class ScoringJob:
         scores = scorer.score(
             held_out.score_names, wants_predictions=wants_predictions, answer_cache=answer_cache
         )
-        scored.rows |= scores.rows
+        scored.add_answers(held_out, scores)
         if scores.forecasts is not None:
             self._add_calibrated_forecasts(held_out, scores.forecasts, loaded, of_base, scored)
-        if is_main and scores.predictions:
-            scored.predictions = scores.predictions
-            scored.values = scores.values
-            scored.by_place = in_digest_order(held_out, scores.predictions)
-            scored.examples = scored.examples or len(scores.predictions)
 
     def _add_calibrated_forecasts(
         self,

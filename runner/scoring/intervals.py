@@ -14,6 +14,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from runner.config.judge_entries import JUDGE
 from runner.config.scores import PREFERENCE_ACCURACY, REWARD, TEXT_METRICS, Entry
 from runner.runs.summary import Rows, RowScores, Summary
 from runner.scoring import macro_f1
@@ -23,7 +24,7 @@ from runner.system.console import count
 SIGNIFICANT = 0.05
 Interval = tuple[float, float]
 
-_BOUNDED = (*TEXT_METRICS, "band_coverage", PREFERENCE_ACCURACY)
+_BOUNDED = (*TEXT_METRICS, JUDGE, "band_coverage", PREFERENCE_ACCURACY)
 _FEWEST_GROUPS_FOR_SHARE = 5
 _PERMUTATIONS = 9999
 # Macro F1 with this many counts, two for each label, gets fewer permutations to stay fast.

@@ -6,6 +6,7 @@ from runner.config.schema import Recipe
 from runner.config.scores import JSON_F1
 from runner.data.rows.row import Message
 from runner.data.scan import scan_data
+from runner.endpoints.connection import require_client
 from runner.errors import UserError
 from runner.scoring.held_out_set import HeldOutSet, Question, label_of
 from runner.scoring.json_fields import read_fields
@@ -45,6 +46,8 @@ def training_questions(recipe: Recipe) -> Iterator[Question]:
 
 def import_metrics(recipe: Recipe, sets: list[HeldOutSet]) -> None:
     """Imports the user's functions, so that one that cannot be called is reported early."""
+    if any("endpoint" in judge for judge in recipe.judges):
+        require_client()
     for metric in metrics_of(recipe.scorers):
         if not metric.target:
             continue

@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from runner.config.judge_entries import JUDGE, by_content, is_judge
+from runner.config.schema import Recipe
 from runner.config.scores import (
     FORECAST_COMPANIONS,
     FORECAST_ERROR,
@@ -24,6 +26,9 @@ from runner.scoring.json_fields import FieldCounts
 from runner.scoring.scored_answer import Prediction
 from runner.scoring.user_functions import AFTER_TRAINING, TrainingProgress, UserFunction
 
+if TYPE_CHECKING:
+    from runner.scoring.judge import Judge
+
 # Raise a built-in metric's revision when it scores any answer differently. The others are at 1.
 _REVISIONS: dict[str | None, int] = {"number_match": 2, "token_f1": 2}
 
@@ -35,6 +40,8 @@ class RowScore(NamedTuple):
     """The row's own score, or None if the metric does not apply to the row."""
     sums: list[float]
     """The row's two numbers in the score of its whole set, as `Metric` describes them."""
+    reason: str | None = None
+    """Why a judge gave this score. Other metrics give no reason."""
 
     @classmethod
     def of(cls, value: float | None) -> "RowScore":
@@ -60,11 +67,22 @@ class Metric:
     weight: float | None = None
     """The metric's weight in GRPO's total reward, or None if the metric is not a reward."""
     args: dict[str, Any] = field(default_factory=dict, hash=False)
-    """The keyword arguments for the metric's function."""
+    """The keyword arguments for the metric's function. For a judge, they are its recipe entry."""
+
+    @property
+    def is_judge(self) -> bool:
+        return not self.target and is_judge(self.args)
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the metric is known to compare each answer with the row's own."""
+        return self.kind not in (None, JUDGE, REWARD, "valid_json")
 
     @property
     def kind(self) -> str | None:
         """The built-in metric's name without any set's prefix, or None for a user's function."""
+        if self.is_judge:
+            return JUDGE
         return None if self.target else ScoreName.parse(self.name).metric
 
     @property
@@ -107,17 +125,35 @@ class Metric:
         Two scores of one name can be compared only if their definitions are equal.
         """
         revision = _REVISIONS.get(self.kind, 1)
-        return digest_value([revision, self.args])[:16] if revision > 1 or self.args else ""
+        args = by_content(self.args) if self.is_judge else self.args
+        return digest_value([revision, args])[:16] if revision > 1 or args else ""
 
     @cached_property
     def function(self) -> UserFunction:
         """The user's metric function, which is imported and checked on first use."""
         return UserFunction(str(self.target), self.args, self.recipe_key)
 
+    @cached_property
+    def _judge(self) -> "Judge":
+        from runner.scoring.judge import Judge
+
+        return Judge(self.args)
+
     def score_rows(
-        self, rows: Sequence[Prediction], progress: TrainingProgress = AFTER_TRAINING
+        self,
+        rows: Sequence[Prediction],
+        progress: TrainingProgress = AFTER_TRAINING,
+        recipe: Recipe | None = None,
     ) -> list[RowScore]:
-        """Scores each generated answer. `progress` is passed to functions with TRL's signature."""
+        """Scores each generated answer. `progress` is passed to functions with TRL's signature.
+
+        A judge needs the `recipe`, for its cache and its device.
+        """
+        if self.is_judge:
+            assert recipe
+            title = self.name if progress is AFTER_TRAINING else ""
+            verdicts = self._judge.verdicts(rows, recipe, title)
+            return [RowScore(score, [score, 1], reason) for score, reason in verdicts]
         if self.target:
             return list(map(RowScore.of, self.function.scores(rows, progress)))
         return [self._built_in_score(row) for row in rows]
@@ -156,7 +192,10 @@ def metric_named(name: str, entries: Iterable[Entry] = ()) -> Metric:
         if isinstance(entry, dict) and name_of(entry) == bare_name:
             lower_is_better = entry.get("lower_is_better", False)
             target, weight = entry.get("_target_"), entry.get("weight")
-            return Metric(name, name, lower_is_better, target, weight, args_of(entry))
+            args = args_of(entry)
+            if is_judge(entry):
+                args = {key: value for key, value in entry.items() if key != "weight"}
+            return Metric(name, name, lower_is_better, target, weight, args)
     if name in LOSS_METRICS:
         return LOSS_METRICS[name]
     return Metric(name, name, lower_is_better=bare_name in _LOSSES_AND_ERRORS)

@@ -1,7 +1,7 @@
 """Defines `Prediction`, which is what every metric and reward scores."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from runner.data.rows.row import Message
@@ -30,3 +30,7 @@ class Prediction:
     """The prompt's turns, if the data gives the prompt as a conversation and not as a text."""
     confidence: float | None = None
     """The probability of the answer among `data.choices`, if those are set."""
+    conversation: Sequence[Message] = ()
+    """All turns before the answer, however the data gives them."""
+    reasons: dict[str, str] = field(default_factory=dict)
+    """What each judge said of the answer, by the name of its score."""

@@ -1,7 +1,7 @@
 """Scores one model on one held-out set: during training, after it, and for `eval`."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -22,28 +22,15 @@ from runner.model.loader import LoadedModel
 from runner.model.padding import padding_reason
 from runner.runs.summary import DataCounts, Rows
 from runner.scoring import losses
+from runner.scoring.answer_scores import SetScores, score_predictions
 from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.metrics import Metric
-from runner.scoring.predictions import RowValues, predict, score_predictions
+from runner.scoring.predictions import predict
 from runner.scoring.reference import Sums, with_references
-from runner.scoring.scored_answer import Prediction
 from runner.series.backtests import score_forecast_windows
 from runner.series.forecaster import SCORING_SAMPLES, Forecaster
 
 _MICRO_BATCH_TOKENS = 2048
-
-
-@dataclass
-class SetScores:
-    """What a model scored on one held-out set."""
-
-    rows: Rows = field(default_factory=dict)
-    predictions: list[Prediction] = field(default_factory=list)
-    """The generated answers in the order of the set's files, if any were needed."""
-    values: RowValues = field(default_factory=dict)
-    """The own score of each of `predictions`, by the score's name."""
-    forecasts: np.ndarray | None = None
-    """The quantiles forecast for the set's windows, before the band is calibrated."""
 
 
 def objective_for(recipe: Recipe, held_out: HeldOutSet) -> Objective:
@@ -150,11 +137,13 @@ class Scorer:
                 self._loaded, held_out.choices, engine.new_decoder(), held_out.scan.schema
             )
             limit = self._recipe.longest_answer
-            scores.predictions = predict(generator, held_out, limit, answer_cache)
+            predictions = predict(generator, held_out, limit, answer_cache)
+            on_this_device = self._recipe.replace(hardware=self._loaded.hardware)
             # A user's metric may have side effects, so only one rank calls it.
-            apply_metrics = partial(score_predictions, held_out, scores.predictions, metrics)
-            rows, scores.values = engine.group.run_on_leader(apply_metrics)
-            scores.rows |= rows
+            answered = engine.group.run_on_leader(
+                partial(score_predictions, on_this_device, held_out, predictions, metrics)
+            )
+            scores = replace(answered, rows=scores.rows | answered.rows, forecasts=scores.forecasts)
         return scores
 
     def _metrics_for(self, names: Collection[str]) -> list[Metric]:

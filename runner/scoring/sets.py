@@ -1,12 +1,13 @@
 """Builds and checks the held-out sets that a recipe is scored on, without importing torch."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from runner.config.objective_settings import Sft
+from runner.config.objective_settings import Grpo, Sft
 from runner.config.schema import Recipe
 from runner.config.scores import (
     FORECAST_COMPANIONS,
@@ -33,8 +34,9 @@ from runner.scoring.metric_checks import (
     training_questions,
     why_not_json,
 )
-from runner.scoring.metrics import metrics_of
+from runner.scoring.metrics import Metric, metrics_of
 from runner.scoring.restrictions import choices_of, schema_of
+from runner.system.console import warn_once
 
 # A user's metric may not take one of these names, because scores are stored next to them in
 # `summary.json`, in `metrics.jsonl` and in the output of `eval --json`.
@@ -73,13 +75,26 @@ def _scan_sources(recipe: Recipe, sources: list[Source], key: str, **changes: An
     settings = {"eval": None, "holdout": 0.0, "max_rows": None, "also_eval": {}, **changes}
     sources = list(map(recipe.data.with_training_names, sources))
     as_training_data = recipe.replace("data", train=sources, schema=None, **settings)
+    as_training_data = as_training_data.replace("vocab", tokens=None)
     try:
-        return scan_data(as_training_data.replace("vocab", tokens=None), is_scored_set=True)
+        return scan_data(as_training_data, is_scored_set=True)
     except UserError as error:
         if isinstance(error, WrongRowKind) and recipe.objective.kind != "sft":
             with suppress(UserError):  # SFT rows still have a loss, and answers to score.
-                return _scan_sources(_as_sft(recipe), sources, key, **changes)
+                return scan_data(_as_sft(as_training_data), is_scored_set=True)
+        if recipe.judges and (scan := _scan_of_bare_prompts(as_training_data)):
+            return scan
         raise type(error)(str(error).replace("data.train", key)) from None
+
+
+def _scan_of_bare_prompts(recipe: Recipe) -> Scan | None:
+    """Reads rows that lack answers as GRPO would, for a judge. Returns None for any other data."""
+    with suppress(UserError):
+        scan = scan_data(recipe.replace(objective=Grpo(kind="grpo")), is_scored_set=True)
+        if scan.first_unanswered:
+            warn_once(f"{scan.first_unanswered} has no answer, so its set is scored by no loss.")
+            return scan
+    return None
 
 
 def _loss_only_set(recipe: Recipe, name: str, **changes: Any) -> HeldOutSet:
@@ -141,6 +156,9 @@ def _further_set(
             ) from None
         raise
     further = HeldOutSet(name, scan, choices=choices)
+    if scan.kind == "prompts" and not recipe.rewards:  # Only a judge can score such rows.
+        judges = metrics_of(recipe.judges, further.prefix)
+        return replace(_with_schema(further, schema), metrics=judges)
     if schema and not (further.has_answers and _follows_schema(further, schema)):
         return _loss_only_set(recipe, name) if scan.kind == "prompts" else further
     further = _with_schema(further, schema)
@@ -152,12 +170,12 @@ def _further_set(
     return further
 
 
-def _require_answers(recipe: Recipe, scan: Scan) -> None:
+def _require_answers(metrics: Sequence[Metric], scan: Scan) -> None:
     """Refuses a row without a reference answer if a built-in metric needs one to compare with."""
     if not scan.first_unanswered:
         return
-    for metric in metrics_of(recipe.scorers):
-        if not metric.target and metric.name != "valid_json":
+    for metric in metrics:
+        if metric.needs_reference:
             raise UserError(
                 f"{scan.first_unanswered}: {metric.name} compares with the row's answer, and none "
                 "was found. Name its field with data.columns.completion."
@@ -210,7 +228,8 @@ def _refuse_reserved_names(recipe: Recipe) -> None:
         reserved = reserved | _OBJECTIVE_FIGURES
     for metric in metrics_of(recipe.scorers):
         hides_total_reward = metric.name == REWARD and metric.weight is None and recipe.rewards
-        if metric.target and (metric.name in reserved or hides_total_reward):
+        is_named_by_user = metric.target or metric.is_judge
+        if is_named_by_user and (metric.name in reserved or hides_total_reward):
             raise UserError(
                 f"{metric.recipe_key}: a run already has a `{metric.name}`; give it another `name`."
             )
@@ -248,7 +267,7 @@ def held_out_sets(recipe: Recipe, schema: AnswerSchema | None = None) -> list[He
     sets = _with_forecasts(recipe, sets)
     for held_out in sets:
         if held_out.metrics:
-            _require_answers(recipe, held_out.scan)
+            _require_answers(held_out.metrics, held_out.scan)
             require_json_references(held_out.metrics, held_out.questions)
     lacks_rows = metrics_of(recipe.metrics) and not any(held_out.metrics for held_out in sets)
     if lacks_rows and (scan or not scan_data(recipe).stages_trained_all):
@@ -265,7 +284,7 @@ def check_sets(recipe: Recipe, import_functions: bool = True) -> list[HeldOutSet
     empty list. `import_functions` also imports the user's metric and reward functions.
     """
     if recipe.rewards:
-        _require_answers(recipe, scan_data(recipe))
+        _require_answers(metrics_of(recipe.scorers), scan_data(recipe))
         require_json_references(metrics_of(recipe.rewards), training_questions(recipe))
     data = recipe.data
     asks_for_more_than_loss = recipe.scorers or data.also_eval or data.choices or data.schema

@@ -12,8 +12,8 @@ from runner.config.scores import REWARD, ScoreName
 from runner.data.rows.row import Prompt
 from runner.engine.engine import Engine
 from runner.errors import Diverged
+from runner.generation.decoding_settings import Sampling
 from runner.generation.generator import Generator
-from runner.generation.sampling import Sampling
 from runner.model.loader import LoadedModel
 from runner.model.plan import RunPlan
 from runner.model.weights import Weights

@@ -17,14 +17,15 @@ from runner.data.store import IGNORED, Example, Group
 from runner.engine.engine import Engine
 from runner.engine.objectives import advantages_of
 from runner.generation.answer_cache import Generated
+from runner.generation.decoding_settings import Sampling
 from runner.generation.generator import Generator
-from runner.generation.sampling import Sampling
 from runner.model.loader import LoadedModel
 from runner.model.plan import RunPlan
 from runner.runs.cache import digest_value
+from runner.scoring.answer_scores import score_answers
 from runner.scoring.held_out_set import Question
 from runner.scoring.metrics import metrics_of
-from runner.scoring.predictions import prediction_of, score_answers
+from runner.scoring.predictions import prediction_of
 from runner.scoring.reference import ReferenceModel, with_references
 from runner.scoring.user_functions import TrainingProgress
 from runner.training.starting_model import TokenReference, reference_at_start
@@ -151,9 +152,10 @@ class SampleFeed(Feed):
         ]
         set_seed(seed)  # A user's function may use random numbers.
         progress = TrainingProgress(step, self._plan.batches.steps)
+        by_name = score_answers(predictions, self._rewards, progress, self._plan.recipe)
         return {
             name: np.array([score.value for score in scores], float).reshape(len(rows), -1)
-            for name, scores in score_answers(predictions, self._rewards, progress).items()
+            for name, scores in by_name.items()
         }
 
     def _figures(

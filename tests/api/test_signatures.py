@@ -33,7 +33,8 @@ FUNCTIONS = {
     "disk_usage": ("output_dir='outputs'"),
     "evaluate": (
         "run, overrides=(), *, data=None, eval_data=None, metrics=None, predictions=False, "
-        "exact_match=False, out=None, output_dir='outputs', trust_code=False"
+        "exact_match=False, base=True, endpoint=None, out=None, output_dir='outputs', "
+        "trust_code=False"
     ),
     "export": ("run, *, quantize=None, llama_cpp=None, output_dir='outputs', trust_code=False"),
     "forecast": (
@@ -43,7 +44,7 @@ FUNCTIONS = {
     "generate": (
         "run, prompts, *, max_new_tokens=None, temperature=None, top_p=None, top_k=None, "
         "repetition_penalty=None, seed=None, system=None, tools=None, column=None, "
-        "any_answer=False, overrides=(), output_dir='outputs', trust_code=False"
+        "any_answer=False, overrides=(), endpoint=None, output_dir='outputs', trust_code=False"
     ),
     "init": ("name, overrides=(), *, config_dir=None"),
     "load": ("run, output_dir='outputs', *, trust_code=False"),
@@ -65,6 +66,10 @@ FUNCTIONS = {
         "config_dir=None"
     ),
     "runs": ("name=None, *, sort=None, output_dir='outputs'"),
+    "serve": (
+        "run, overrides=(), *, host='127.0.0.1', port=8000, api_key=None, any_answer=False, "
+        "on_ready=None, output_dir='outputs', trust_code=False"
+    ),
     "sweep": (
         "recipe=None, overrides=(), *, data=None, eval_data=None, fresh=False, trust_code=False, "
         "config_dir=None"
@@ -101,7 +106,7 @@ CLASSES = {
     "Forecast": ("source series dates forecast low high backtest as_json"),
     "GenerationOptions": (
         "max_new_tokens temperature top_p top_k repetition_penalty seed system tools any_answer "
-        "overrides hardware tool_file"
+        "overrides endpoint prompting hardware tool_file"
     ),
     "ListedRun": ("run summary disk_bytes settings as_json"),
     "Merge": ("run path is_new max_difference has_checksums as_json"),
@@ -110,6 +115,7 @@ CLASSES = {
     "Report": ("path runs verdict notes confirmed table as_json"),
     "ScoreDiff": ("values intervals p_value verdict"),
     "Scores": ("id name examples scores intervals p_values predictions no_interval_because"),
+    "Server": ("url model stop as_json"),
     "Sweep": ("winner runs trials verdict folder has_failures ranking as_json confirmed report"),
     "Training": ("recipe run sweep"),
 }

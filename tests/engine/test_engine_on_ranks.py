@@ -7,8 +7,8 @@ from runner.distributed.ranks import ProcessGroup
 from runner.engine.engine import Engine
 from runner.errors import RunFailed
 from runner.generation.decoder import Decoder
+from runner.generation.decoding_settings import Sampling
 from runner.generation.generator import Generator
-from runner.generation.sampling import Sampling
 from runner.model.loader import LoadedModel
 
 from support import tiny

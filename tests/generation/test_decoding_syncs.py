@@ -9,8 +9,8 @@ from runner.config.schema import Data, Hardware
 from runner.data.schemas.json_schema import answer_schema
 from runner.data.templates import set_template
 from runner.generation import generator as generator_module
+from runner.generation.decoding_settings import Sampling
 from runner.generation.generator import Generator
-from runner.generation.sampling import Sampling
 from runner.model.loader import LoadedModel
 
 from support import tiny

@@ -13,8 +13,8 @@ from runner.data.rows.row import Prompt
 from runner.data.templates import set_template
 from runner.generation import decoder
 from runner.generation.answer_cache import AnswerCache
+from runner.generation.decoding_settings import Sampling
 from runner.generation.generator import Generator
-from runner.generation.sampling import Sampling
 from runner.model import packing
 from runner.model.cpu.fused_lora import use_fused_layers
 from runner.model.loader import LoadedModel

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from runner.generation.sampling import Sampling, SequenceState, sample_next_tokens
+from runner.generation.decoding_settings import Sampling
+from runner.generation.sampling import SequenceState, sample_next_tokens
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -20,8 +20,9 @@ from runner.data.schemas.json_schema import ALLOWS_REASONING, ALLOWS_TOOL_CALLS,
 from runner.data.templates import set_template
 from runner.errors import UserError
 from runner.generation.answer_cache import AnswerCache
+from runner.generation.decoding_settings import Sampling
 from runner.generation.generator import Generator
-from runner.generation.sampling import Sampling, SequenceState
+from runner.generation.sampling import SequenceState
 from runner.generation.schema_mask import SchemaMask
 from runner.model.loader import LoadedModel
 from runner.model.tokenizer import stop_token_ids

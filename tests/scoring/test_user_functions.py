@@ -12,8 +12,8 @@ from runner.errors import UserError
 from runner.resolve import resolve
 from runner.runs.recipe_code import entry_permissions
 from runner.scoring import metrics
+from runner.scoring.answer_scores import score_answers
 from runner.scoring.metrics import metrics_of
-from runner.scoring.predictions import score_answers
 from runner.scoring.scored_answer import Prediction
 from runner.system.console import warn_once
 

@@ -8,7 +8,7 @@ from runner.data.files.records import normalize_name
 _FORMULA = re.compile(r"'*\s*[=+@-]\s*\S")
 # Signed numbers and lines of dashes start like formulas, but they need no escaping.
 _HARMLESS = re.compile(r"'*\s*([+-][\d.,]*\d\.?([eE][+-]?\d+)?\s?%?|-+)\s*")
-_PREDICTION_COLUMN = re.compile(r"(base_)?prediction(_\d+|_r[0-9a-f]{12})*")
+_PREDICTION_COLUMN = re.compile(r"(base_)?prediction(_\d+|_r[0-9a-f]{12}|_of_.+)*")
 
 
 def _needs_escape(text: str) -> bool:

@@ -36,8 +36,10 @@ from runner.data.rows.format_detection import choose_format, match_columns
 from runner.data.rows.formats import (
     ALL_ANSWER_FIELDS,
     ANSWER_FIELDS,
+    PREDICTION,
     Keys,
     known_names,
+    labelled_columns,
     nested_columns,
 )
 from runner.data.rows.record_conversion import Layout, convert_record
@@ -84,7 +86,7 @@ def read_rows(
     With `every_field`, `Row.fields` also has the Parquet and Arrow columns that no format uses.
     Records that are not `wanted` are skipped, and are not checked. `labels` is `data.labels`.
     """
-    names = known_names(kind)
+    names = known_names(kind) | {PREDICTION}
     for setting in filter(None, [*(source.columns or {}).values(), group_by]):
         names |= possible_fields(setting)
     ignored = set(map(normalize_name, ignore))
@@ -145,6 +147,12 @@ def _columns_of(reading: _Reading, samples: list[Record]) -> dict[str, str]:
             columns[field] = name
     if samples and not columns and reading.kind == "pairs":
         return nested_columns(samples[0][1])
+    is_undeclared = not columns and reading.source.format in (None, "auto")
+    if samples and is_undeclared and reading.kind == "answers":
+        fields = samples[0][1].items()
+        return labelled_columns(
+            {key: value for key, value in fields if normalize_name(key) not in reading.ignored}
+        )
     return columns
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from runner.data.files.cells import is_null
 from runner.data.files.records import RowError, normalize_name
 from runner.data.rows import row_flags
-from runner.data.rows.row import REASONING, Message, Row
+from runner.data.rows.row import REASONING, Message, Row, Tools
 from runner.data.rows.tools import read_calls
 from runner.data.rows.values import (
     check_structure,
@@ -115,6 +115,11 @@ def read_turns(row: Row, turns: Any, what: str, from_arrow: bool = False) -> lis
         previous_role = role
     row.masked_turns = tuple(masked)
     return messages
+
+
+def read_message(turn: Any, tools: Tools) -> Message:
+    """Returns one raw turn as a chat message, whatever turns come before and after it."""
+    return _read_turn(Row("", "messages", tools=tools), turn, from_arrow=False)[0]
 
 
 def require_question(messages: list[Message], what: str) -> None:

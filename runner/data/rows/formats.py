@@ -4,10 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.config.objective_settings import RowKind
+from runner.data.files.records import normalize_name
 from runner.data.rows.row_flags import REJECTED_FIELDS
 from runner.errors import UserError
 
 Keys = tuple[str, ...]
+PREDICTION = "prediction"
+"""The field in which `--out` writes a model's answer."""
 
 
 class WrongRowKind(UserError):
@@ -100,6 +103,26 @@ def nested_columns(fields: dict[str, Any]) -> dict[str, str]:
     """Returns the `data.columns` for a record in OpenAI's preference format, and otherwise none."""
     is_openai_pair = fields.keys() >= {"input", "preferred_output", "non_preferred_output"}
     return _OPENAI_PAIR_COLUMNS if is_openai_pair and "messages" in str(fields["input"]) else {}
+
+
+def labelled_columns(fields: dict[str, Any]) -> dict[str, str]:
+    """Returns the `data.columns` for a prompt that `generate --out` has answered, or else none.
+
+    A record with any other field is left to the user, as that field may hold the true answer. So
+    is a `text` with a free `prediction`, which may be a continuation of plain text.
+    """
+    key_by_name = {normalize_name(key): key for key in fields}
+    if PREDICTION not in key_by_name:
+        return {}
+    answer = key_by_name[PREDICTION]
+    names = key_by_name.keys() - {PREDICTION, "confidence", "id", "system", "tools", "context"}
+    if names == {"text"}:
+        is_restricted = "confidence" in key_by_name or str(fields[answer]).startswith(("{", "["))
+        return {"prompt": key_by_name["text"], "completion": answer} if is_restricted else {}
+    if names - {"input"} == {"instruction"}:
+        return {"output": answer}
+    is_prompt = len(names) == 1 and names <= {"prompt", *FIELD_ALIASES["prompt"]}
+    return {"completion": answer} if is_prompt else {}
 
 
 def known_names(kind: RowKind) -> frozenset[str]:

@@ -43,7 +43,7 @@ _FORMAT_BY_COLUMN = {
     "conversations": "sharegpt",
     **dict.fromkeys(["prompt", "question"], "prompt_completion"),
     "instruction": "alpaca",
-    **dict.fromkeys(FIELD_ALIASES["prompt"], "prompt_completion"),
+    **dict.fromkeys([*FIELD_ALIASES["prompt"], "text"], "prompt_completion"),
 }
 """The column names that may hold a prompt, in order of preference, each with its data format."""
 _FORMAT_BY_FIELD = {fields.required[0]: name for name, fields in FORMATS.items()}

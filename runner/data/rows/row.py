@@ -129,6 +129,11 @@ class Prompt:
             messages = [{"role": "system", "content": system}, *messages]
         return replace(self, messages=messages, tools=self.tools or tools)
 
+    def after(self, shots: Sequence[Message]) -> "Prompt":
+        """Returns the prompt with few-shot turns before its own, but after its system prompt."""
+        start = 1 if self.messages[0]["role"] == "system" else 0
+        return replace(self, messages=[*self.messages[:start], *shots, *self.messages[start:]])
+
     @property
     def text(self) -> str:
         """The content of the prompt's last message."""

@@ -16,7 +16,7 @@ from runner.data.files.in_memory import save_rows
 from runner.data.rows.builder import read_rows
 from runner.data.rows.values import parse_if_string
 from runner.errors import UserError
-from runner.scoring.predictions import with_labels_spelt_alike
+from runner.scoring.answer_scores import with_labels_spelt_alike
 from runner.scoring.restrictions import choices_of
 from runner.scoring.scored_answer import Prediction
 from runner.scoring.sets import held_out_sets

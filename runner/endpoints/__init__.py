@@ -1,0 +1,1 @@
+"""Calls models behind an OpenAI-compatible API."""

@@ -1,0 +1,1 @@
+"""Serves a model through an OpenAI-compatible API."""
