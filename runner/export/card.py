@@ -158,7 +158,8 @@ def _changing_parts(run: Run) -> dict[str, str]:
     recipe, summary = run.stored_recipe, run.summary
     metadata = {"license": _license_metadata(recipe), "results": results_metadata(recipe, summary)}
     parts = {name: to_yaml(fields) if fields else "" for name, fields in metadata.items()}
-    return parts | {"scores": _scores_part(summary), "recipe": _recipe_part(run)}
+    # The recipe comes first, because it repeats the line with the licence.
+    return {"recipe": _recipe_part(run), "scores": _scores_part(summary)} | parts
 
 
 def _update_edited(card: Path, old: dict[str, str], new: dict[str, str], whole_recipe: str) -> None:
@@ -170,7 +171,7 @@ def _update_edited(card: Path, old: dict[str, str], new: dict[str, str], whole_r
     if not is_replaced["scores"]:
         log.warning(f"The scores in {card} were edited, so they are not updated.")
     if new["license"] != old["license"] and not is_replaced["license"]:
-        has_own = re.search(rb"(?m)^license:", card.read_bytes())
+        has_own = b"\nlicense:" in card.read_bytes().partition(b"\n---")[0]
         first_key = "---\nlibrary_name:"
         with_license = first_key.replace("\n", "\n" + new["license"])
         if has_own or not _replace_part(card, first_key, with_license):

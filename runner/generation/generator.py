@@ -59,7 +59,7 @@ class Generator:
         self.chat = loaded.chat
         self.choices = choices if loaded.chat else ()
         self.schema = schema if loaded.chat else None
-        self.format = ChatFormat(loaded.tokenizer) if loaded.chat else None
+        self.format = ChatFormat(loaded.tokenizer, loaded.reasoning) if loaded.chat else None
         self.shots = loaded.shots
         self._decoder = decoder or Decoder(loaded.model, loaded.hardware)
         self.context = context_length(loaded.model.config)

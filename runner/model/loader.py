@@ -49,6 +49,8 @@ class LoadedModel:
     """A cache key for the model's outputs, which changes whenever those outputs could change."""
     shots: Sequence[Message] = ()
     """The turns of the few-shot examples that go before each prompt."""
+    reasoning: str = "auto"
+    """The `data.reasoning` of training, by which earlier answers' reasoning goes into a prompt."""
 
 
 def load_tokenizer(folder: Path, recipe: Recipe) -> PreTrainedTokenizerFast:
@@ -215,7 +217,9 @@ def load_trained(
     model = _load(recipe, source, hardware, TensorFile(weights) if weights else {})
     adapter_folders = [] if from_model_dir else [run.adapter_dir]
     stamp = _stamp(settings, hardware, *adapter_folders)
-    return LoadedModel(model.eval(), tokenizer, hardware, is_chat, stamp)
+    return LoadedModel(
+        model.eval(), tokenizer, hardware, is_chat, stamp, reasoning=recipe.data.reasoning
+    )
 
 
 def load_base(run: Run, hardware: Hardware | None = None) -> LoadedModel:
@@ -234,7 +238,8 @@ def load_base(run: Run, hardware: Hardware | None = None) -> LoadedModel:
     source = Source(settings, None, runtime.DTYPES[hardware.precision], _as_it_is)
     model = _load(run.recipe, source, hardware, {})
     tokenizer.chat_template = trained_tokenizer.chat_template
-    return LoadedModel(model.eval(), tokenizer, hardware, is_chat, _stamp(settings, hardware))
+    stamp, reasoning = _stamp(settings, hardware), run.recipe.data.reasoning
+    return LoadedModel(model.eval(), tokenizer, hardware, is_chat, stamp, reasoning=reasoning)
 
 
 def prompted_tokenizer(

@@ -59,6 +59,7 @@ class Scorer:
         self.reference: Sums | None = None
         """The reference model's summed log-probabilities of `examples`. DPO's loss needs them."""
         self._recipe = recipe
+        loaded = replace(loaded, reasoning=recipe.data.reasoning)
         self._loaded = losses.with_chat_template(loaded, recipe, held_out)
         self._given_engine = engine
         self._given_data = data

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import torch
@@ -126,3 +127,14 @@ def assert_same_weights(left, right, tolerance=0.0):
 
 def losses(run, name="loss"):
     return [row[name] for row in run.metrics if name in row]
+
+
+def with_long_context(folder):
+    """Returns a copy of a tiny Llama's folder, whose context has room for tools and rubrics."""
+    copy = folder.with_name(f"{folder.name}_long")
+    if not copy.exists():
+        config = shutil.copytree(folder, copy) / "config.json"
+        config.write_text(
+            json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 8192})
+        )
+    return copy
