@@ -63,7 +63,7 @@ def started(model: str, *command: str) -> Iterator[Server]:
     environment = {key: value for key, value in os.environ.items() if key not in SET_BY_RUNNER}
     environment["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
     process = subprocess.Popen(
-        [*command, "--host=127.0.0.1", f"--port={port}"], stdout=sys.stderr, env=environment
+        [*command, "--host=127.0.0.1", f"--port={port}"], stdout=subprocess.DEVNULL, env=environment
     )
     try:
         server = Server(process, port, model)

@@ -13,8 +13,10 @@ from runner.generation.sampling import SequenceState
 from runner.model import packing, runtime
 from runner.model.traits import CausalLM
 
-# A row that adds more tokens than this in one pass is kept apart from the others in attention.
-_FEW_TOKENS = 4
+# The work of attention is counted in pairs of a query and a key. Reading a cached key takes as long
+# as several queries, and a further call as long as this many pairs, which on a GPU is far more.
+_QUERIES_PER_READ = 8
+_PAIRS_PER_CALL = {"cpu": 5000, "mps": 500_000, "cuda": 5_000_000}
 
 
 class ContinuousDecoder(Decoder):
@@ -142,8 +144,8 @@ class ContinuousDecoder(Decoder):
             if len(new_tokens[-1]) == len(unread):
                 due.append(row)
         counts = list(map(len, new_tokens))
-        reads = [count > _FEW_TOKENS for count in counts]
-        breaks = [row for row in range(1, len(reads)) if reads[row] != reads[row - 1]]
+        lengths = (self._cache.lengths + counts).tolist()
+        breaks = _span_breaks(counts, lengths, _PAIRS_PER_CALL[self._hardware.device])
         positions = self._cache.begin_forward(counts, breaks)
         ends = list(accumulate(counts))
         wanted = [ends[row] - 1 for row in due] or [0]
@@ -151,3 +153,20 @@ class ContinuousDecoder(Decoder):
         logits = packing.next_token_logits(self._model, ids, positions, self._cache, wanted)
         if due:
             sample([self.running[row] for row in due], logits)
+
+
+def _span_breaks(counts: list[int], lengths: list[int], most_padding: int) -> list[int]:
+    """Returns the rows before which attention starts anew, so that little of it is padding.
+
+    The rows of one call are padded to its most new tokens, in `counts`, and to its longest row.
+    """
+    breaks = []
+    start = needed = most_queries = longest = 0
+    for row, (count, length) in enumerate(zip(counts, lengths, strict=True)):
+        queries = count + _QUERIES_PER_READ
+        most_queries, longest = max(most_queries, queries), max(longest, length)
+        needed += queries * length
+        if (row + 1 - start) * most_queries * longest - needed > most_padding:
+            breaks.append(row)
+            start, needed, most_queries, longest = row, queries * length, queries, length
+    return breaks

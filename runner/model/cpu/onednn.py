@@ -26,8 +26,9 @@ if ENABLED:  # Most micro-batches have a new shape, and the default 1,024 kernel
     os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 
-def is_faster(x: Tensor, weight: Tensor) -> bool:
-    is_large = weight.numel() >= LEAST_WEIGHTS and x.shape[:-1].numel() >= LEAST_ROWS
+def is_faster(x: Tensor, weight: Tensor, repeats_shape: bool = False) -> bool:
+    has_rows = x.shape[:-1].numel() >= (1 if repeats_shape else LEAST_ROWS)
+    is_large = weight.numel() >= LEAST_WEIGHTS and has_rows
     return ENABLED and is_large and x.dtype == weight.dtype == torch.float32
 
 
@@ -60,7 +61,8 @@ def _affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 class _Linear(torch.nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        if is_faster(x, self.weight):
+        # Decoding has the same few shapes at every token, so there even one row repays its kernel.
+        if is_faster(x, self.weight, repeats_shape=not torch.is_grad_enabled()):
             return _affine(x, self.weight.T, self.bias)
         return super().forward(x)
 
