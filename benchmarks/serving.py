@@ -185,7 +185,8 @@ def main() -> None:
     for name in options.peers if "speed" in options.parts else []:
         export = str(run.model_dir)
         program = str(Path(sys.executable).with_name("transformers"))
-        with started(export, program, "serve", export, *PEERS[name]) as server:
+        flags = ["--log-level=error", *PEERS[name]]
+        with started(export, program, "serve", export, *flags) as server:
             theirs = rate(f"transformers serve, {name}", server, together, tokens, CLIENTS)
         print(f"serve answers {ours / theirs:.1f} times as many", flush=True)
 

@@ -69,6 +69,7 @@ def serve(
 
         served = ServedModel(models.name, models.load(hardware), models.choices, models.schema)
         scheduler = served.scheduler
+        runtime.keep_tensors_off_the_heap()
         with runtime.configured(hardware), running(application(served, key), listener):
             try:
                 if on_ready:

@@ -105,7 +105,8 @@ def keep_tensors_off_the_heap() -> None:
     """Makes glibc map each block of 2 MB or more by itself, and return it when it is freed.
 
     Gathering a sharded model's weights again and again would leave holes in the heap, of a quarter
-    of a CPU rank's memory. `on_rank_zero` asks torch for huge pages, which make this cheap.
+    of a CPU rank's memory. `on_rank_zero` asks torch for huge pages, which make this cheap. A
+    server's KV cache leaves such holes too, as it grows and shrinks.
     """
     if _GLIBC:
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2 << 20)
