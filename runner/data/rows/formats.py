@@ -115,7 +115,9 @@ def labelled_columns(fields: dict[str, Any]) -> dict[str, str]:
     if PREDICTION not in key_by_name:
         return {}
     answer = key_by_name[PREDICTION]
-    names = key_by_name.keys() - {PREDICTION, "confidence", "id", "system", "tools", "context"}
+    # A column without a name is pandas' index, or comes from a separator at the end of each line.
+    others = {PREDICTION, "confidence", "id", "system", "tools", "context", "", "unnamed:_0"}
+    names = key_by_name.keys() - others
     if names == {"text"}:
         is_restricted = "confidence" in key_by_name or str(fields[answer]).startswith(("{", "["))
         return {"prompt": key_by_name["text"], "completion": answer} if is_restricted else {}

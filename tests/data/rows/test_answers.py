@@ -230,3 +230,17 @@ def test_a_whole_number_is_one_label_in_two_files(trained, scored, references):
         pd.DataFrame({"prompt": ["p", "q"], "completion": labels}).to_csv(name)
     [held_out] = held_out_sets(scan_of([], train="a.csv", eval="b.csv", choices="auto").recipe)
     assert [question.answer["content"] for question in held_out.questions] == references
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "text,prediction,confidence,\nmy card,lost,0.9,\n",
+        ",text,prediction,confidence\n0,my card,lost,0.9\n",
+        "Unnamed: 0,text,prediction,confidence\n0,my card,lost,0.9\n",
+    ],
+)
+def test_a_teachers_file_with_a_nameless_column_trains_its_labels(tmp_path, table):
+    (file := tmp_path / "labelled.csv").write_text(table)
+    (row,) = read_rows(Source(path=str(file)))
+    assert [turn["content"] for turn in row.messages] == ["my card", "lost"]
