@@ -15,7 +15,7 @@ from runner.config.scores import FORECAST_ERROR, LOG_PROB_METRICS, name_of
 from runner.config.yaml_files import recipe_to_yaml
 from runner.errors import RunFailed, UserError, described
 from runner.export.card import updating_cards
-from runner.runs import storage
+from runner.runs import hub, storage
 from runner.runs.cache import cache_of, digest_value
 from runner.runs.folder import CHOICES, PREDICTIONS, ROW_SCORES, Run, read_json
 from runner.runs.identity import SCORING, code_digests, describe_source
@@ -43,6 +43,12 @@ def _digest(recipe: Recipe) -> str | None:
         name: [describe_source(source, cache) for source in sources]
         for name, sources in recipe.data.also_eval.items()
     }
+    if recipe.data.also_eval and hub.has_vision_tower(recipe.model):
+        from runner.scoring.sets import linked_images_of_set
+
+        images = [linked_images_of_set(recipe, name) for name in recipe.data.also_eval]
+        if any(images):
+            settings["images"] = images
     if definitions := definitions_of(metrics_of(recipe.scorers)):
         settings["definitions"] = definitions
     return digest_value(settings | code_digests("metrics", recipe.metrics, cache))

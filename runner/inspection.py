@@ -19,12 +19,14 @@ from runner.config.scores import name_of
 from runner.data.stages import save_hashes
 from runner.data.store import Example
 from runner.data.survey import with_current_path
+from runner.export import companion_files
 from runner.model import runtime
 from runner.model.activations import attention_kernel
 from runner.model.adapters import trained_count
 from runner.model.compile_choice import reason_not_to_compile
 from runner.model.memory import MemoryEstimate
 from runner.model.plan import RunPlan, plan_run, trainable
+from runner.model.processor_files import save_processor_args
 from runner.model.roofline import FAST, SLOW
 from runner.model.savings import MemoryAdvisor
 from runner.model.targets import coverage
@@ -164,13 +166,15 @@ class Check:
 def _stand_in(stage: RunPlan) -> Path:
     """Returns a placeholder folder for a base model that another recipe has yet to train.
 
-    The folder holds only a config, a tokenizer and the hashes of the rows that it will be trained
-    on, because estimating the steps and the memory of a run on that base model needs no weights.
+    The folder holds only a config, a tokenizer, any processor and the hashes of the rows that it
+    will be trained on, because estimating the steps and the memory of a run needs no weights.
     """
 
     def save(folder: Path) -> None:
         stage.skeleton.config.save_pretrained(folder)
-        stage.vocabulary.tokenizer.save_pretrained(folder)
+        origin = companion_files.tokenizer_origin(stage.recipe.model)
+        companion_files.save_tokenizer(stage.vocabulary.tokenizer, folder, origin)
+        save_processor_args(stage.recipe.model, folder)
         save_hashes(folder / TRAINED_ROWS, trained)
 
     trained = stage.scan.trained_hashes
@@ -306,7 +310,7 @@ def describe(recipe: Recipe, config_dir: Path | None) -> tuple[Check, Planned]:
         files_left_out={
             str(file): reason
             for source in plan.recipe.data.local_sources
-            for file, reason in source.listing().left_out.items()
+            for file, reason in plan.scan.left_out_of(source).items()
         },
         metrics=list(map(name_of, plan.recipe.scorers)),
         choices=choices_of(plan.recipe),

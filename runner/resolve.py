@@ -16,6 +16,7 @@ from runner.config.input_files import with_absolute_paths
 from runner.config.machine import planning_on, resolve_hardware
 from runner.config.overrides import quote
 from runner.config.schema import STAGE_PREFIX, TRAINING_REVISION, Recipe
+from runner.config.scores import ScoreName
 from runner.errors import RunFailed, RunnerError, UserError
 from runner.export.rebuild import merge
 from runner.runs import exports, hub, locks, trust
@@ -177,6 +178,22 @@ def _pin_initial_weights(recipe: Recipe) -> Recipe:
     return recipe
 
 
+def _linked_images(recipe: Recipe) -> dict[str, str]:
+    """Returns digests that cover the image files which the rows name, by their key in the id.
+
+    That takes a reading of the data, which is spared for a model that takes no images.
+    """
+    if not hub.has_vision_tower(recipe.model):
+        return {}
+    from runner.data.scan import linked_images_digest
+    from runner.scoring.sets import linked_images_of_set
+
+    digests = {"data.image_files": linked_images_digest(recipe)}
+    if steering_set := ScoreName.parse(recipe.train.best_by).held_out_set:
+        digests["data.also_eval.image_files"] = linked_images_of_set(recipe, steering_set)
+    return {key: digest for key, digest in digests.items() if digest}
+
+
 def resolve(
     recipe: Recipe,
     config_dir: Path | None = None,
@@ -213,6 +230,6 @@ def resolve(
         recipe = settle_precision(recipe)
     if recipe.training_revision < TRAINING_REVISION:
         recipe = migrations.with_earlier_max_length(recipe, hub.config_of(recipe.model))
-    resolved = identify(recipe)
+    resolved = identify(recipe, _linked_images(recipe))
     resolved.run.claim()
     return resolved

@@ -11,6 +11,7 @@ from runner.api.run_models import Models, models_for
 from runner.config.schema import Data
 from runner.config.sources import Source, Transform
 from runner.data.files.in_memory import is_conversation, iterate_rows, save_rows
+from runner.data.images.finder import ImageFinder
 from runner.data.rows.prompts import (
     PromptRow,
     read_prompt_rows,
@@ -24,12 +25,18 @@ def prompts_for(models: Models, file: Path, column: str | None) -> list[PromptRo
     """Reads a file's prompts from `column`, or by default from the recipe's columns."""
     data = models.recipe.data
     names = data.with_training_names(Source(path=str(file))).names
-    if column:
-        return read_prompt_rows(file, {"prompt": column}, data.ignore, True, names)
     columns, transform = _prompt_settings(data)
+    # A run from before images were read would refuse them, but that concerns its own data only.
+    finder = ImageFinder("fetch" if data.images == "fetch" else "local")
     for run in models.runs:
-        require_for_transforms(run, [transform], "; to read a field as it is, type --column")
-    return read_prompt_rows(file, columns, data.ignore, False, names, transform, data.labels)
+        transforms = [] if column else [transform]
+        require_for_transforms(run, transforms, "; to read a field as it is, type --column")
+    if column:
+        named = {"prompt": column} | {key: columns[key] for key in columns.keys() & {"images"}}
+        return read_prompt_rows(file, named, data.ignore, True, names, finder=finder)
+    return read_prompt_rows(
+        file, columns, data.ignore, False, names, transform, data.labels, finder
+    )
 
 
 def _prompt_settings(data: Data) -> tuple[dict[str, str], Transform]:
@@ -76,6 +83,7 @@ def generate(
     seed: int | None = ...,
     system: str | None = ...,
     tools: Any = ...,
+    images: Any = ...,
     column: str | None = ...,
     any_answer: bool = ...,
     overrides: Overrides = ...,
@@ -96,6 +104,7 @@ def generate(
     seed: int | None = ...,
     system: str | None = ...,
     tools: Any = ...,
+    images: Any = ...,
     column: str | None = ...,
     any_answer: bool = ...,
     overrides: Overrides = ...,
@@ -116,6 +125,7 @@ def generate(
     seed: int | None = None,
     system: str | None = None,
     tools: Any = None,
+    images: Any = None,
     column: str | None = None,
     any_answer: bool = False,
     overrides: Overrides = (),
@@ -138,6 +148,7 @@ def generate(
         seed=seed,
         system=system,
         tools=tools,
+        images=images,
         any_answer=any_answer,
         overrides=overrides,
         endpoint=endpoint,

@@ -10,7 +10,10 @@ from runner.api.named_models import is_about_prompting
 from runner.api.option_limits import checked_or_none
 from runner.config.chosen_hardware import chosen_hardware
 from runner.config.python_values import as_override_arguments
+from runner.data.files.in_memory import to_builtin
 from runner.data.files.records import RowError
+from runner.data.images.finder import ImageFinder
+from runner.data.images.image import Image
 from runner.data.rows.prompts import read_tool_file
 from runner.data.rows.tools import read_tools
 from runner.errors import prefix_errors
@@ -38,6 +41,8 @@ class GenerationOptions:
     """A system prompt that replaces the run's, for prompts that do not bring their own."""
     tools: Any = None
     """The tools to offer the model: a list of their JSON schemas, or the `Path` of such a list."""
+    images: Any = None
+    """The images that go before the text: one or a list of paths, URLs, bytes or Pillow images."""
     any_answer: bool = False
     """Whether the model may give answers outside the run's `data.choices` or `data.schema`."""
     overrides: Overrides = ()
@@ -51,6 +56,8 @@ class GenerationOptions:
     """Those of `overrides` that are for a model that is no run."""
     hardware: dict[str, Any] = field(default_factory=dict, init=False)
     """The values that `overrides` give to keys under `hardware`."""
+    found_images: list[Image] = field(default_factory=list, init=False)
+    """The images that `images` stands for."""
     tool_file: Path | None = field(default=None, init=False)
     """The file that `tools` was read from, if any. No output may overwrite it."""
 
@@ -60,6 +67,8 @@ class GenerationOptions:
         lines = as_override_arguments(self.overrides)
         self.prompting = list(filter(is_about_prompting, lines))
         self.hardware = chosen_hardware(list(filterfalse(is_about_prompting, lines)), "generate")
+        with prefix_errors("--image", RowError):
+            self.found_images = ImageFinder("fetch").in_column(to_builtin(self.images), "it")
         if isinstance(self.tools, Path):
             self.tool_file = self.tools
             self.tools = read_tool_file(self.tool_file)

@@ -23,7 +23,12 @@ from runner.runs.prompted_model import PromptedModel
 from runner.scoring.held_out_set import HeldOutSet
 from runner.scoring.shots import shots_for
 
-_LOADING_KEYS = ("model.revision", "model.trust_remote_code", "model.allow_pickle")
+_LOADING_KEYS = (
+    "model.revision",
+    "model.trust_remote_code",
+    "model.allow_pickle",
+    "model.processor_args",
+)
 _TEMPLATE_KEYS = ("data.template", "data.template_args")
 
 
@@ -36,12 +41,14 @@ class ModelName:
 
 
 def key_of(override: str) -> str:
-    return override.lstrip("+~").partition("=")[0]
+    """Returns an override's key, which for any setting of the processor is that of them all."""
+    key = override.lstrip("+~").partition("=")[0]
+    return "model.processor_args" if key.startswith("model.processor_args.") else key
 
 
 def is_about_prompting(word: str) -> bool:
     """Returns whether a word of the command line sets how a model that is no run is prompted."""
-    return bool(re.match(r"\+*(recipe|data(\.[\w.]+)?|model\.\w+)=", word))
+    return bool(re.match(r"\+*(recipe|data(\.[\w.]+)?|model\.[\w.]+)=", word))
 
 
 def is_only_for_models(override: str) -> bool:

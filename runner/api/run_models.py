@@ -83,9 +83,10 @@ class Models(ABC):
         """
 
     def prompts_in(self, rows: list[PromptRow]) -> list[Prompt]:
-        """Returns the prompts that are not empty, with the options' system prompt and tools."""
+        """Returns the prompts that are not empty, with what the options add to each."""
         options = self.options
-        return [prompt.with_defaults(options.system, options.tools) for _, prompt in rows if prompt]
+        prompts = (prompt.after_images(options.found_images) for _, prompt in rows if prompt)
+        return [prompt.with_defaults(options.system, options.tools) for prompt in prompts]
 
     def answerable(self, rows: list[PromptRow]) -> list[PromptRow]:
         """Returns the rows, without those that fail and that the user allows to be dropped."""
@@ -152,7 +153,7 @@ class LocalModels(Models):
         def answer(prompt: Prompt, show: Show | None) -> Reply:
             return generator.answer(prompt, sampling_for(options), show)
 
-        return Conversation(answer, options.system, options.tools)
+        return Conversation(answer, options.system, options.tools, options.found_images)
 
     def _reply(
         self, prompts: list[Prompt], cache: AnswerCache, loaded: _Loaded, report: Report | None
@@ -182,7 +183,8 @@ class EndpointModels(Models):
                 show(reply.text)
             return reply
 
-        new = partial(Conversation, answer, self.options.system, self.options.tools)
+        options = self.options
+        new = partial(Conversation, answer, options.system, options.tools, options.found_images)
         return Resident(new, Hardware())
 
     def replies(

@@ -22,7 +22,7 @@ from runner.config.schema_docs import json_schema
 from runner.config.scores import targets_of
 from runner.config.yaml_files import escape, to_yaml
 from runner.data.class_labels import answers_are_json, answers_are_labels
-from runner.data.column_guesses import guess_columns
+from runner.data.column_guesses import guess_columns, guess_image_column
 from runner.data.rows.derived_columns import names_in
 from runner.data.rows.formats import WrongRowKind
 from runner.data.rows.row import Row
@@ -41,10 +41,12 @@ _ENOUGH_STEPS = 100
 _MOST_EPOCHS = 10
 # These options of `model` have no pretrained weights, so they cannot take an adapter.
 _FROM_SCRATCH = ("snip", "snip_llama")
+_SMOLVLM_TILE = 512
 _LABEL_METRICS = ["exact_match", "macro_f1"]
 _SCHEMA_FILE = "recipe.schema.json"
 _COMMENTS = {
     "holdout": "the share of rows kept back to measure the model",
+    "do_image_splitting": "these images fit one tile, so more would only cost time",
     "rank": "higher learns more, and takes more memory",
     "learning_rate": "the first thing to tune; sweep=auto finds it",
     "batch_size": "rows in one step, on any hardware",
@@ -74,6 +76,8 @@ def _suggested_options(scan: Scan, chosen: dict[str, str]) -> dict[str, str]:
     """
     is_text = set(scan.formats) <= {"text", "series"}
     options = {"model": "smollm2" if is_text else "smollm2_instruct", "adapter": "all_linear"}
+    if scan.images:
+        options["model"] = "smolvlm"
     return options | chosen
 
 
@@ -113,6 +117,9 @@ def _scan_or_find_labels(recipe: Recipe) -> tuple[Scan, dict[str, str] | None]:
     has_layout = any(source.columns or source.format != "auto" for source in sources)
     if recipe.objective.kind != "sft" or has_layout:
         return scan_data(recipe), None
+    if images := guess_image_column(with_absolute_paths(recipe).data):
+        log.info(f"`{images}` holds the images.")
+        return scan_data(recipe.replace("data", columns={"images": images})), {"images": images}
     try:
         scan = scan_data(recipe)
     except WrongRowKind:
@@ -133,9 +140,14 @@ def _rows_of(scan: Scan) -> Iterator[Row]:
     return (row for _, row, _ in scan.rows())
 
 
+def _images_fit_one_tile(scan: Scan) -> bool:
+    images = (image for row in _rows_of(scan) for image in row.images)
+    return all(max(image.dimensions()) <= _SMOLVLM_TILE for image in images)
+
+
 def _reason(answers: str, columns: dict[str, str] | None) -> str:
     """Returns why a recipe is set up for this kind of answers, naming any guessed `columns`."""
-    if not columns:
+    if not columns or "prompt" not in columns:
         return f"the answers are {answers}."
     texts = " and ".join(f"`{name}`" for name in names_in(columns["prompt"]))
     reason = f"`{columns['completion']}` holds the {answers} of {texts}."
@@ -225,7 +237,7 @@ def _apply_values(settings: keys.Settings, values: dict[str, Any]) -> None:
 
 def _with_comments(yaml_text: str) -> str:
     """Adds a short explanation to the line of each key that a newcomer is likely to change."""
-    pattern = rf"(?m)^  ({'|'.join(_COMMENTS)}): [\w.-]+$"
+    pattern = rf"(?m)^ +({'|'.join(_COMMENTS)}): [\w.-]+$"
     return re.sub(pattern, lambda match: f"{match[0]}  # {_COMMENTS[match[1]]}", yaml_text)
 
 
@@ -281,6 +293,9 @@ def _recipe_text(name: str, lines: Sequence[str], config_dir: Path | None) -> st
     if not parent:
         options = _suggested_options(scan, chosen)
         settings = _suggested_settings(scan, options["adapter"], is_classifier or is_extractor)
+    is_smolvlm = options.get("model") == "smolvlm" and "model.source" not in values
+    if is_smolvlm and scan.images and _images_fit_one_tile(scan):
+        settings["model"] = {"processor_args": {"do_image_splitting": False}}
     if columns:
         settings["data"]["columns"] = escape(columns)
     if is_classifier:

@@ -25,6 +25,8 @@ def _data_lines(check: "api.Check") -> Iterator[Line]:
     yield "Unused fields", ", ".join(data.unused_fields) or "none"
     examples = f"{check.train_examples:,} + {check.eval_examples:,} held out"
     yield "Rows", f"{data.rows_read:,} read; examples: {examples}"
+    if data.images:
+        yield "Images", f"{data.images:,}"
     if data.conversations_split:
         reason = "so that each answer follows its own prompt"
         yield "Split chats", f"{data.conversations_split:,}, {reason}"

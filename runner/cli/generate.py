@@ -27,11 +27,12 @@ def _read(arguments: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("prompt", nargs="?", help="without one, and without --file, it is a chat")
     add("more_words", nargs="*", metavar="KEY=VALUE", help=_OVERRIDES_HELP)
-    add("--file", type=Path, help="a prompt on each line, or rows with prompts or conversations")
+    add("--file", type=Path, help="a prompt on each line, rows with prompts, or a folder of images")
     add("--column", help="the field of --file that holds the prompt (as in training)")
     add("--out", type=Path, metavar="FILE", help="write the rows of --file with a `prediction`")
     add("--compare", action="store_true", help="show the base model's answer too")
     add("--any-answer", action="store_true", help="do not keep to the run's choices or schema")
+    add("--image", action="append", metavar="FILE", help="an image before the prompt; repeatable")
     add("--system", help="a system prompt, in place of the run's own")
     add("--tools", type=Path, metavar="FILE", help="a JSON list of tools to offer")
     for option, text in {
@@ -169,6 +170,7 @@ def command(arguments: list[str]) -> None:
         seed=options.seed,
         system=options.system,
         tools=options.tools,
+        images=options.image,
         any_answer=options.any_answer,
         overrides=options.overrides,
         endpoint=options.endpoint,

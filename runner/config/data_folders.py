@@ -1,13 +1,17 @@
 """Decides which files are data and which split each belongs to, by the names `datasets` uses."""
 
+import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner.errors import UserError
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".md", ".xlsx",
                  ".arrow")  # fmt: skip
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff",
+                  ".avif", ".ppm", ".pgm", ".heic")  # fmt: skip
 _COMPRESSION_SUFFIX = re.compile(r"\.(gz|zst|bz2|xz)$")
 _PROSE_SUFFIXES = (".txt", ".md", "")
 _ABOUT_THE_DATA = re.compile(r"(licen[cs]e|copying)(-\w+)?|notice|citation|changelog")
@@ -25,6 +29,10 @@ _SLICE = re.compile(r"(\w+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 def data_suffix(path: Path) -> str:
     """Returns the suffix that gives a file's type, ignoring a compression suffix such as `.gz`."""
     return Path(_COMPRESSION_SUFFIX.sub("", path.name.lower())).suffix
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,8 @@ class Listing:
     """Each term of the source's split expression, with the files that it reads."""
     left_out: dict[Path, str]
     """The files that are not read, each with the reason."""
+    images: list[tuple[str, str | None]] = field(default_factory=list)
+    """If the source is a folder of images, each one's relative path and its subfolder's name."""
 
     @property
     def files(self) -> list[Path]:
@@ -114,19 +124,49 @@ def _files_of_split(splits: dict[Path, str | None], wanted: str, place: Path) ->
     raise UserError(f"{place} has no split {wanted}. Set the source's `split` to one of {known}.")
 
 
+def _visible_names(folder: Path) -> Iterator[str]:
+    """Yields the relative path of each file in and below the folder that is not hidden."""
+    for parent, subfolders, names in os.walk(folder):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        prefix = "" if parent == str(folder) else f"{Path(parent).relative_to(folder).as_posix()}/"
+        yield from (prefix + name for name in names if not name.startswith("."))
+
+
+def _list_images(folder: Path, names: list[str], split: str) -> list[tuple[str, str | None]]:
+    """Lists the images of a split with their labels, from `LABEL/...` or `SPLIT/LABEL/...`."""
+    tops = {name.partition("/")[0] for name in names}
+    has_splits = all(top.lower() in _SPLIT_OF for top in tops)
+    splits = {folder / top: _SPLIT_OF[top.lower()] if has_splits else None for top in tops}
+    images: list[tuple[str, str | None]] = []
+    for part in parts_of(split):
+        wanted = {top.name for top in _files_of_split(splits, part.split, folder)}
+        chosen = sorted(name for name in names if name.partition("/")[0] in wanted)
+        for index in part.rows(len(chosen)):
+            subfolders = chosen[index].split("/")[int(has_splits) : -1]
+            images.append((chosen[index], subfolders[0] if subfolders else None))
+    return images
+
+
 def list_folder(folder: Path, split: str) -> Listing:
-    """Lists the data files of a split in a folder and its subfolders, skipping hidden files."""
+    """Lists the data files of a split in a folder and its subfolders, skipping hidden files.
+
+    A folder that has images and no data file is a source of those images.
+    """
+    names = list(_visible_names(folder))
+    images = list(filter(is_image_name, names))
     files, left_out = [], {}
-    for file in sorted(folder.rglob("*")):
-        is_hidden = any(name.startswith(".") for name in file.relative_to(folder).parts)
-        if is_hidden or not file.is_file():
+    for file in sorted(folder / name for name in names if not is_image_name(name)):
+        if not file.is_file():
             continue
         if reason := _why_not_data(file):
             left_out[file] = reason
         else:
             files.append(file)
+    if images and not files:
+        return Listing([], left_out, _list_images(folder, images, split))
     if not files:
         raise UserError(f"{folder} holds no data file ({', '.join(DATA_SUFFIXES)}).")
+    left_out |= dict.fromkeys((folder / name for name in sorted(images)), "of no known type")
     splits = {file: _split_of(file, folder) for file in files}
     # The name of a prose file need not mean a split, as a story may be called "The test".
     if split == "train" and "train" not in splits.values():

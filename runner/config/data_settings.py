@@ -49,6 +49,8 @@ class Data(Section):
     """Your own function, written as `{_target_: module.function}`, optionally with keyword `args`. It takes each record of the data, and returns a record, a list of records, or `None` to leave the record out. Its code counts in the run's id."""
     labels: Literal["auto", "stored"] = "auto"
     """How answers are spelt that a file stores in another form. `auto` uses the names that a Parquet file, an Arrow file or a Hub data set gives its classes, writes a column of whole numbers without `.0`, and writes a column of lists or objects that `to_csv` printed as JSON. `stored` trains all of these as they are stored."""
+    images: Literal["local", "fetch", "refuse"] = "local"
+    """Which images a row may have. `local` reads files and the bytes in the data, `fetch` also downloads `http` and `https` URLs, and with `refuse` a row that has an image is a bad row."""
     ignore: Annotated[list[Word], OneOrMore] = []
     """The names of fields that the runner must not read. Use it when a field such as `context` or `label` means something else in your data than the runner assumes."""
     template: str = "auto"

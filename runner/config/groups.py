@@ -12,14 +12,21 @@ Rungs = Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Field(min_length=1)
 Targets = Annotated[list[Word], Field(min_length=1), OneOrMore]
 
 
-class NoAdapter(Section):
+class _Adapter(Section):
+    """The keys that all kinds of adapter share."""
+
+    vision: Switch = False
+    """Whether the vision tower and its projector are trained too: with an adapter on all their linear layers, or in full under `adapter=none`."""
+
+
+class NoAdapter(_Adapter):
     """The `adapter` section for full fine-tuning."""
 
     kind: Literal["none"]
     """No adapter is added, and every weight of the model is trained."""
 
 
-class _TargetedAdapter(Section):
+class _TargetedAdapter(_Adapter):
     """The keys that the LoRA and LoKr sections share."""
 
     targets: Targets = ["auto"]

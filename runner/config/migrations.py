@@ -25,6 +25,7 @@ _SECOND_DEFAULTS = {
     "data.split_by": "row",
     "data.max_held_out": None,
     "data.labels": "stored",
+    "data.images": "refuse",
     "train.eval_every": 100,
 }
 _FIRST_DEFAULTS = {"data.too_long": "cut", "data.reasoning": "auto", "vocab.untrained": "freeze"}

@@ -32,6 +32,8 @@ class Model(Section):
     """Whether to allow running Python code that comes with the base model."""
     allow_pickle: Switch = False
     """Whether to allow loading pickled `.bin` weights when the base model has no safetensors files."""
+    processor_args: dict[str, Any] = {}
+    """Settings of the model's processor, which turns images into inputs, such as `{do_image_splitting: false}`. They are saved with the model."""
     architecture: dict[str, Any] | None = None
     """The transformers config of a model to train from scratch, given as `model_type` and any other config fields. Set either this key or `model.source`."""
     tokenizer: Tokenizer | None = None

@@ -23,7 +23,7 @@ Format = Literal["auto", "text", "prompt_completion", "alpaca", "messages", "sha
 Column = Literal[
     "text", "prompt", "completion", "system", "instruction", "input", "output",
     "messages", "conversations", "tools", "history", "context", "values", "series",
-    "chosen", "rejected",
+    "chosen", "rejected", "images",
 ]  # fmt: skip
 
 SAMPLES = Path(__file__).parent.parent / "samples"
@@ -60,7 +60,7 @@ class Source(Section):
     """One entry of `data.train`, `data.eval` or `data.also_eval`: where rows are read, and how."""
 
     path: Word
-    """Where the rows come from: a file, a folder, a glob, a Hub data set, or `sample:NAME` for a bundled sample. A source that is written as a bare string sets only this key."""
+    """Where the rows come from: a file, a folder of data files or of images, a glob, a Hub data set, or `sample:NAME` for a bundled sample. A source that is written as a bare string sets only this key."""
     format: Format | None = None
     """The format of this source's rows, which overrides `data.format`."""
     columns: dict[Column, ColumnSetting] | None = None
@@ -100,13 +100,13 @@ class Source(Section):
         )
 
     @property
-    def _local_path(self) -> Path:
+    def local_path(self) -> Path:
         is_sample = self.path.startswith(SAMPLE_PREFIX)
         return SAMPLES / self.path.removeprefix(SAMPLE_PREFIX) if is_sample else Path(self.path)
 
     def listing(self) -> Listing:
         """Returns the local files that the source reads, and those that it leaves out."""
-        path = self._local_path
+        path = self.local_path
         if path.is_dir():
             return list_folder(path, self.split)
         matches = [path] if path.is_file() else map(Path, glob.glob(self.path, recursive=True))

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect
-from collections.abc import Container, Sequence, Sized
+from collections.abc import Sequence, Sized
 from itertools import accumulate
 from typing import TypeVar
 
@@ -107,13 +107,11 @@ def _common_length(row: np.ndarray, other: np.ndarray) -> int:
     return int(np.append(row[: len(other)] == other[: len(row)], False).argmin())
 
 
-def share_prefixes(
-    rows: list[np.ndarray], unshared: Container[int] = ()
-) -> tuple[np.ndarray, np.ndarray]:
+def share_prefixes(rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Finds the prefixes that packed rows have in common, so that each is computed only once.
 
     The two results have an entry for every token of every row: whether the token is computed, and
-    its index among the computed tokens. Rows whose indices are in `unshared` share nothing.
+    its index among the computed tokens.
     """
     computed = []
     places: list[np.ndarray] = []
@@ -121,14 +119,12 @@ def share_prefixes(
     # In sorted order, the row with the longest common prefix is one of a row's two neighbours.
     sorted_rows: list[tuple[bytes, int]] = []
     for number, row in enumerate(rows):
-        shared, other = 0, 0
-        if number not in unshared:
-            key = row.astype(int).tobytes(), number
-            at = bisect(sorted_rows, key)
-            neighbours = sorted_rows[max(at - 1, 0) : at + 1]
-            matches = [(_common_length(row, rows[index]), index) for _, index in neighbours]
-            shared, other = max(matches, default=(0, 0))
-            sorted_rows.insert(at, key)
+        key = row.astype(int).tobytes(), number
+        at = bisect(sorted_rows, key)
+        neighbours = sorted_rows[max(at - 1, 0) : at + 1]
+        matches = [(_common_length(row, rows[index]), index) for _, index in neighbours]
+        shared, other = max(matches, default=(0, 0))
+        sorted_rows.insert(at, key)
         new_places = np.arange(used, used + len(row) - shared)
         used += len(new_places)
         places.append(
@@ -138,22 +134,12 @@ def share_prefixes(
     return np.concatenate(computed), np.concatenate(places)
 
 
-def further_inputs(rows: Sequence[Example]) -> dict[str, np.ndarray]:
-    """Concatenates the examples' extra `forward` arguments, such as `pixel_values`, by name."""
-    names = dict.fromkeys(name for row in rows for name in row.inputs)
-    return {
-        name: np.concatenate([row.inputs[name] for row in rows if name in row.inputs])
-        for name in names
-    }
-
-
 def pad(rows: Sequence[Example]) -> dict[str, np.ndarray]:
     """Returns the examples as a batch padded on the right, as plain transformers takes it."""
     lengths = np.array([[len(row)] for row in rows])
     mask = np.arange(lengths.max()) < lengths
     ids = np.zeros(mask.shape, int)
-    ids[mask] = np.concatenate([row.input_ids for row in rows])
+    ids[mask] = np.concatenate([row.own_ids for row in rows])
     labels = np.full(mask.shape, IGNORED)
     labels[mask] = np.concatenate([row.labels for row in rows])
-    batch = {"input_ids": ids, "attention_mask": mask.astype(int), "labels": labels}
-    return batch | further_inputs(rows)
+    return {"input_ids": ids, "attention_mask": mask.astype(int), "labels": labels}

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from runner.data.chat_format import Answer, ChatFormat
+from runner.data.images.tokens import ImageTokens
 from runner.data.renderer import Unrenderable
 from runner.data.rows.row import Message, Row
 
@@ -30,6 +31,10 @@ class Rendered:
     """How often each kind of content, such as reasoning, was left out of the texts."""
     too_long: int = 0
     """The number of answers that were skipped because an earlier prompt hit the length limit."""
+    images: list[ImageTokens] = field(default_factory=list)
+    """The conversation's images. A text that ends early has only the first of them."""
+    image_spans: list[Span] = field(default_factory=list)
+    """The character range of each image in the last text."""
 
 
 class _WindowTooShort(Exception):

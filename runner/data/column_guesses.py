@@ -1,17 +1,21 @@
 """Guesses `data.columns` for `init`: which fields hold the texts, and which the answer."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from runner.config.data_folders import is_image_name
 from runner.config.schema import Data
 from runner.data.class_labels import LabelCounter
 from runner.data.files.cells import is_null, is_number
-from runner.data.files.readers import read_files
+from runner.data.files.readers import folder_of_images, read_files
 from runner.data.files.records import BadRow, join_names, normalize_name
 from runner.data.rows.formats import KNOWN_FIELD_NAMES
+from runner.data.rows.row_flags import IMAGE_FIELDS
 from runner.data.rows.stored_answers import as_structure
 from runner.errors import UserError
 
@@ -175,6 +179,31 @@ def _question(problem: str, prompt: _Column, is_text: bool, answer: str = "NAME"
         f"{problem} Type {overrides}{alternative}. A prompt may join several fields, as in "
         "'data.columns.prompt={first} {second}'."
     )
+
+
+def _is_image(value: Any, folder: Path) -> bool:
+    if isinstance(value, list):
+        return bool(value) and _is_image(value[0], folder)
+    if isinstance(value, dict):
+        return value.keys() == {"bytes", "path"} and (
+            is_image_name(str(value["path"])) or value["path"] is None
+        )
+    return type(value) is str and is_image_name(value) and os.path.isfile(folder / value)
+
+
+def guess_image_column(data: Data) -> str | None:
+    """Returns the first row's field with an image, if it would not be read as one by its name."""
+    source = data.complete(data.train[0])
+    path, records = next(read_files(source, KNOWN_FIELD_NAMES, True), ("", iter(())))
+    record = next(records, None)
+    if not isinstance(record, tuple) or not isinstance(record[1], dict):
+        return None
+    ignored = set(map(normalize_name, data.ignore))
+    fields = {key: value for key, value in record[1].items() if normalize_name(key) not in ignored}
+    folder = folder_of_images(source, path)
+    key = next((key for key, value in fields.items() if _is_image(value, folder)), None)
+    has_text = "text" in map(normalize_name, fields)
+    return key if key and (has_text or normalize_name(key) not in IMAGE_FIELDS) else None
 
 
 def guess_columns(data: Data, is_text: bool) -> dict[str, str] | None:

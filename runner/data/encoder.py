@@ -3,10 +3,10 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 
 from tokenizers import Encoding, Tokenizer
 from transformers import PreTrainedTokenizerFast
@@ -15,12 +15,16 @@ from runner.config.schema import Data
 from runner.data.chat import Rendered, Span, render_chat
 from runner.data.chat_format import ChatFormat
 from runner.data.files.records import BadRow
+from runner.data.images.image import Image
+from runner.data.images.processor import ImageProcessor
+from runner.data.images.tokens import ImageTokens
 from runner.data.renderer import Unrenderable
-from runner.data.rows.row import Row
+from runner.data.rows.row import Row, images_of
 from runner.data.templates import text_start_ids
 
 # No tokenizer merges this private-use character with the text after it.
 _SEPARATOR = "\ue000"
+TAKES_ONLY_TEXT = "this model takes only text; model=smolvlm is one that takes images"
 
 
 @dataclass(slots=True)
@@ -39,6 +43,8 @@ class Encoded:
     """The rejected side of a preference pair, if this example is the chosen side of one."""
     is_window: bool = False
     """Whether the example is a window of a numeric series, written as text."""
+    images: Sequence[ImageTokens] = ()
+    """The images of the example's conversation, of which `ids` may hold only the first."""
 
     @property
     def sides(self) -> "list[Encoded]":
@@ -60,11 +66,20 @@ class EncodedRow:
 
 
 class Encoder:
-    """Renders and tokenizes rows. `limit` is the most tokens that a conversation may have."""
+    """Renders and tokenizes rows. `limit` is the most tokens that a conversation may have.
+
+    Without a `processor`, a row with an image is a bad row.
+    """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerFast, data: Data, limit: int, has_conversations: bool
+        self,
+        tokenizer: PreTrainedTokenizerFast,
+        data: Data,
+        limit: int,
+        has_conversations: bool,
+        processor: ImageProcessor | None = None,
     ) -> None:
+        self._processor = processor
         # This copy adds no tokens, never truncates or pads, and keeps spaces in its offsets.
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.post_processor = None
@@ -91,7 +106,7 @@ class Encoder:
         texts = [
             text for result in results if isinstance(result, Rendered) for text in result.texts
         ]
-        needs_offsets = any(spans for _, spans in texts)
+        needs_offsets = bool(self._processor) or any(spans for _, spans in texts)
         tokenize = self._backend.encode_batch if needs_offsets else self._backend.encode_batch_fast
         encodings = iter(tokenize([text for text, _ in texts], add_special_tokens=False))
         return [
@@ -120,6 +135,8 @@ class Encoder:
                 rendered = Rendered([(self._format.prompt(row.messages[:-1], row.tools), [])])
             else:
                 rendered = render_chat(self._format, row, turns, self._fits)
+            if images := images_of(row.messages[: turns[-1]]):
+                self._add_images(rendered, images)
         except Unrenderable as error:
             return BadRow(row.source, str(error))
         if row.tools and not self._format.template.shows_tools:
@@ -131,6 +148,18 @@ class Encoder:
             if self._keeps_reasoning:
                 rendered.left_out["reasoning"] += sum(thought not in text for thought in earlier)
         return rendered
+
+    def _add_images(self, rendered: Rendered, images: list[Image]) -> None:
+        """Replaces the marks that the chat template has written by the images' tokens."""
+        if not self._processor:
+            raise Unrenderable(f"it has an image, and {TAKES_ONLY_TEXT}")
+        last = len(rendered.texts) - 1
+        for number, (text, spans) in enumerate(rendered.texts):
+            needs_all = number == last and not rendered.too_long
+            expanded = self._processor.expand(text, images, needs_all)
+            moved = [(expanded.moved(start), expanded.moved(end)) for start, end in spans]
+            rendered.texts[number] = expanded.text, moved
+            rendered.images, rendered.image_spans = expanded.images, expanded.spans
 
     def _label(self, row: Row, rendered: Rendered, encodings: Iterator[Encoding]) -> EncodedRow:
         """Builds a row's examples, and marks the ranges of tokens that the loss is taken on.
@@ -149,8 +178,13 @@ class Encoder:
             ids = encoding.ids
             if is_text:
                 ids = self._with_bos_and_eos(ids, self._series_bos if is_window else self._bos)
-            trained = [] if row.format == "prompts" else [(0, len(ids))]
+            trained = []
+            if row.format != "prompts":
+                images = [_tokens_touching(encoding, span) for span in rendered.image_spans]
+                trained = _between(images, len(ids))
             result.examples.append(Encoded(row.source, ids, trained, is_text, is_window=is_window))
+        for example in result.examples:
+            example.images = rendered.images
         return result
 
     def _with_bos_and_eos(self, ids: list[int], bos: list[int]) -> list[int]:
@@ -227,6 +261,12 @@ def _paired(row: Row, *sides: EncodedRow | BadRow) -> EncodedRow | BadRow:
     chosen.has_special_token |= rejected.has_special_token
     chosen.left_out += rejected.left_out
     return chosen
+
+
+def _between(spans: list[Span], length: int) -> list[Span]:
+    """Returns the ranges up to `length` that lie outside the sorted `spans`."""
+    edges = [0, *chain(*spans), length]
+    return [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
 
 
 def _tokens_touching(encoding: Encoding, span: Span) -> Span:

@@ -26,7 +26,9 @@ def _text_examples(source: str, ids: list[int]) -> list[Encoded]:
 def _truncated(row: Encoded, limit: int) -> Encoded:
     trained = [(start, min(end, limit)) for start, end in row.trained if start < limit]
     rejected = _truncated(row.rejected, limit) if row.rejected else None
-    return Encoded(row.source, row.ids[:limit], trained, rejected=rejected)
+    if row.images:  # No image's token is trained, so this cut goes through no image.
+        limit = trained[-1][1] if trained else 0
+    return Encoded(row.source, row.ids[:limit], trained, rejected=rejected, images=row.images)
 
 
 class Fitter:
@@ -68,7 +70,8 @@ class Fitter:
         examples = self._drop_equal_pair(truncated)
         if examples:
             self._counts.rows_cut += 1
-            self._counts.tokens_lost += sum(len(side.ids[limit:]) for side in row.sides)
+            sides = zip(row.sides, truncated.sides, strict=True)
+            self._counts.tokens_lost += sum(len(side.ids) - len(cut.ids) for side, cut in sides)
         return examples
 
     def _policy_for(self, row: Encoded) -> str:

@@ -12,7 +12,8 @@ from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from runner.data.files.records import MAX_ROW_BYTES
-from runner.data.rows.row import Message, Tools
+from runner.data.images.image import Image
+from runner.data.rows.row import IMAGES, Message, Tools, parts_of, without_images
 from runner.errors import UserError
 from runner.system.limits import LIMITS, exceeds_limits
 
@@ -66,6 +67,16 @@ def _in_call_style(style: _CallStyle, message: Message) -> Message:
     if style.null_content:
         message = message | {"content": None}
     return message
+
+
+def _in_parts(message: Message) -> Message:
+    """Returns the message with its content as a list of texts and images."""
+    parts = parts_of(message) if IMAGES in message else [message["content"]]
+    content = [
+        {"type": "image"} if isinstance(part, Image) else {"type": "text", "text": part}
+        for part in parts
+    ]
+    return without_images(message) | {"content": content}
 
 
 def assistant_turn(content: str, **more: Any) -> Message:
@@ -156,8 +167,7 @@ class Template:
         if any("tool_calls" in message for message in messages):
             style = call_style or self._call_style or _CallStyle()
             messages = [_in_call_style(style, message) for message in messages]
-        if self.takes_parts:
-            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+        messages = [_in_parts(m) if self.takes_parts or IMAGES in m else m for m in messages]
         try:
             return render_jinja_template(
                 [messages],
@@ -225,7 +235,8 @@ class Template:
 
         The check uses a marker as the content, so a template that only escapes the text passes.
         """
-        marked = [*messages[:turn], messages[turn] | {"content": ANCHOR}, *messages[turn + 1 :]]
+        probe = without_images(messages[turn]) | {"content": ANCHOR}
+        marked = [*messages[:turn], probe, *messages[turn + 1 :]]
         role = messages[turn]["role"]
         is_last_answer = role == "assistant" and turn == len(messages) - 1
         if ANCHOR not in self.render(marked, tools, add_generation_prompt=not is_last_answer):

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from runner.data.rows.row import Row
+from runner.data.rows.row import IMAGES, Row, content_with_digests
 
 # Soft hyphens, zero-width spaces and joiners, marks of direction, and byte-order marks.
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u202a-\u202e\u2060\ufeff]")
@@ -27,7 +27,9 @@ def row_content(row: Row) -> str:
     """Returns a row's text, or the roles, contents and tool calls of its turns as one string."""
     if row.messages is None:
         return row.text or ""
-    return "\0".join([f"{m['role']}\0{m['content']}\0{m.get('tool_calls', '')}" for m in row.turns])
+    return "\0".join(
+        [f"{m['role']}\0{content_with_digests(m)}\0{m.get('tool_calls', '')}" for m in row.turns]
+    )
 
 
 def wording_digest(text: str) -> int:
@@ -46,7 +48,7 @@ def _label_digest(text: str) -> int:
 def _prompt_turns(row: Row) -> list[str]:
     """Returns the contents of the turns before a row's last answer, or else its plain text."""
     end = row.prompt_turns if row.rejected else -1
-    return [turn["content"] for turn in (row.messages or [])[:end]] or [row.text or ""]
+    return [*map(content_with_digests, (row.messages or [])[:end])] or [row.text or ""]
 
 
 def prompt_digest(row: Row) -> int:
@@ -57,16 +59,18 @@ def prompt_digest(row: Row) -> int:
 def wording_digests(row: Row) -> tuple[int, int, int]:
     """Returns the hashes of a row's opening prompt, whole prompt and last answer.
 
-    The opening prompt is the first user turn. Plain text is its own prompt, and has no answer.
+    The opening prompt is the first user turn. If that has images, it is those alone, because
+    questions about one picture are related. Plain text is its own prompt, and has no answer.
     """
     turns = _prompt_turns(row)
     prompt = wording_digest("\0".join(turns))
     if not row.messages:
         return prompt, prompt, 0
     opening = prompt
-    if len(turns) > 1:
-        questions = (turn["content"] for turn in row.messages if turn["role"] == "user")
-        opening = wording_digest(next(questions, turns[0]))
+    if len(turns) > 1 or IMAGES in row.messages[0]:
+        first = next((turn for turn in row.messages if turn["role"] == "user"), row.messages[0])
+        digests = "\0".join(image.digest for _, image in first.get(IMAGES, ()))
+        opening = wording_digest(digests or first["content"])
     last = row.messages[-1]
     answer = last["content"]
     if "tool_calls" in last:

@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from runner.config.data_folders import is_image_name
 from runner.config.input_files import (
     refuse_unfilled_fields,
     warn_of_split_accents,
@@ -23,6 +25,7 @@ from runner.config.sources import Source
 from runner.config.text import warn_of_guessed_encoding
 from runner.data import split, stages
 from runner.data.files.records import BadRow, join_names
+from runner.data.images.links import LinkedImages
 from runner.data.row_hashes import Wordings, as_held_out, row_content, text_digest
 from runner.data.rows.row import Row
 from runner.data.schemas.json_schema import (
@@ -57,7 +60,7 @@ from runner.runs.identity import describe_data
 from runner.runs.pinning import pin_data
 from runner.system.console import count, printable, warn_once
 
-SCAN_VERSION = 13
+SCAN_VERSION = 14
 SCHEMA_VERSION = 1
 # These keys of `data` affect only later steps, so they are left out of a scan's cache key.
 _TOKEN_SETTINGS = ("template", "template_args", "system", "reasoning", "max_length", "blocks",
@@ -98,6 +101,8 @@ class Scan:
     """Warnings for the user about how the files were read and split."""
     first_unanswered: str
     """The location of the first row that has a prompt but no answer, or an empty string."""
+    images: int
+    """The number of images in the usable rows."""
     schema: AnswerSchema | None = None
     """The schema in whose spelling `rows` gives the answers.
 
@@ -123,6 +128,13 @@ class Scan:
     @property
     def has_conversations(self) -> bool:
         return bool(self.formats.keys() - {"text", "series"})
+
+    def left_out_of(self, source: Source) -> dict[Path, str]:
+        """Returns the files in a source's folder that are not read, each with the reason."""
+        reasons = source.listing().left_out.items()
+        return {
+            file: why for file, why in reasons if not (self.images and is_image_name(file.name))
+        }
 
     @property
     def unused_notice(self) -> str:
@@ -232,9 +244,8 @@ def row_digest(row: Row) -> int:
     return text_digest(row_content(row))
 
 
-def _warn_of_left_out(source: Source) -> None:
+def _warn_of_left_out(source: Source, left_out: dict[Path, str]) -> None:
     """Warns of the files in a data source's folder that are not read, with the reason for each."""
-    left_out = source.listing().left_out
     by_reason: dict[str, list[str]] = {}
     for file, reason in left_out.items():
         by_reason.setdefault(reason, []).append(file.name)
@@ -290,37 +301,71 @@ def _read_trained_hashes(recipe: Recipe) -> np.ndarray:
     return scan_data(recipe).trained_hashes
 
 
+def _settings_of(recipe: Recipe) -> dict[str, Any]:
+    described = describe_data(recipe.data, cache_of(recipe))
+    return {key: value for key, value in described.items() if key not in _TOKEN_SETTINGS}
+
+
+def _survey(recipe: Recipe, is_scored_set: bool, settings: dict[str, Any]) -> Survey:
+    """Reads the data once, or finds that reading in the cache.
+
+    Which image files the rows name is known only from a reading. If any has changed since, their
+    present state goes into the key of another reading.
+    """
+    data = recipe.data
+    kind = recipe.objective.reads
+    needs_groups = bool(data.group_by) and not (data.eval or is_scored_set)
+    of_files = {key: value for key, value in settings.items() if key not in _SPLIT_SETTINGS}
+    key: list[Any] = [SCAN_VERSION, kind, needs_groups, of_files]
+    while True:
+        folder = cache_of(recipe).folder(
+            "scan", key, partial(write_survey, data, kind, needs_groups)
+        )
+        change = LinkedImages(folder, data).change()
+        if change is None:
+            return Survey(folder)
+        key.append(change)
+
+
+def linked_images_digest(recipe: Recipe, is_scored_set: bool = False) -> str | None:
+    """Returns a digest of the rows if they name image files, whose bytes it covers, or else None.
+
+    It is None for data that cannot be read, too, which is reported when the rows are needed.
+    """
+    try:
+        survey = _survey(recipe, is_scored_set, _settings_of(recipe))
+    except UserError:
+        return None
+    if not LinkedImages(survey.folder, recipe.data):
+        return None
+    return hashlib.sha256(survey["content"].data).hexdigest()
+
+
 def _scan_rows(recipe: Recipe, is_scored_set: bool, dropped: np.ndarray = stages.NOTHING) -> Scan:
     """Reads, splits and samples the rows, without regard to `data.schema`."""
     data = recipe.data
     kind = recipe.objective.reads
-    cache = cache_of(recipe)
-    settings = {k: v for k, v in describe_data(data, cache).items() if k not in _TOKEN_SETTINGS}
+    settings = _settings_of(recipe)
     trained_before = stages.NOTHING
     if data.holdout and not data.eval and data.split_by == "prompt":
         trained_before = stages.union(stages.hashes_by_stage(recipe, _read_trained_hashes).values())
-    needs_groups = bool(data.group_by) and not (data.eval or is_scored_set)
-    key = [SCAN_VERSION, kind, needs_groups]
-
-    def write_scan(folder: Path) -> None:
-        of_files = {k: v for k, v in settings.items() if k not in _SPLIT_SETTINGS}
-        read_files = partial(write_survey, data, kind, needs_groups)
-        survey = Survey(cache.folder("scan", [*key, of_files], read_files))
-        _write_scan(survey, data, trained_before, dropped, folder)
-
+    survey = _survey(recipe, is_scored_set, settings)
     stages_digest = hashlib.sha256(trained_before.data).hexdigest()
     dropped_digest = [hashlib.sha256(dropped.data).hexdigest()] if len(dropped) else []
-    folder = cache.folder("scan", [*key, settings, stages_digest, *dropped_digest], write_scan)
+    key = [survey.folder.name, settings, stages_digest, *dropped_digest]
+    write_scan = partial(_write_scan, survey, data, trained_before, dropped)
+    folder = cache_of(recipe).folder("scan", key, write_scan)
     findings, _ = load_findings(folder, data)
     # The user is told of a guessed encoding on every use, though a cached scan opens no file.
     for (_, file), encoding in zip(local_files(data), findings.pop("encodings"), strict=True):
         warn_of_guessed_encoding(file, encoding)
+    scan = Scan(recipe, is_scored_set, kind, folder, **findings)
     for source in data.local_sources:
-        _warn_of_left_out(source)
+        _warn_of_left_out(source, scan.left_out_of(source))
     warn_of_split_accents(recipe)
     if not is_scored_set:
         refuse_unfilled_fields(recipe, findings["unused_fields"])
-    return Scan(recipe, is_scored_set, kind, folder, **findings)
+    return scan
 
 
 def _training_rows(scan: Scan) -> Iterator[Row]:

@@ -1,8 +1,9 @@
 """Tokenized examples, and the memory-mapped Arrow file that stores them."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,15 @@ import pyarrow as pa
 
 from runner.config.objective_settings import RowKind
 from runner.data.encoder import Encoded
+from runner.data.images.image_store import ImageReader, ImageWriter
+from runner.data.images.tokens import ImageTokens, images_within, with_own_ids
 
 IGNORED = -100
 _TOKENS_PER_BATCH = 1 << 20
 _SIDES = (("input_ids", "trained"), ("rejected_ids", "rejected_trained"))
 """The columns of a row's tokens and trained ranges. Only pairs have the second, rejected side."""
+_IMAGES_OF = {"input_ids": "shown_images", "rejected_ids": "rejected_shown_images"}
+"""The column of each side's images, which only data with images has."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,14 +35,18 @@ class Example:
     """The reference model's log-probability of each trained token, or only the sum of these."""
     advantage: float = 0
     """In GRPO, how much better this sampled answer is than the others to the same prompt."""
-    inputs: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """Further arguments for the model's `forward`, such as `pixel_values`.
-
-    The arrays of a micro-batch's examples are concatenated along their first dimension.
-    """
+    images: Sequence[ImageTokens] = ()
+    """The images that the placeholders in `input_ids` stand for, in order."""
 
     def __len__(self) -> int:
         return len(self.input_ids)
+
+    @property
+    def own_ids(self) -> np.ndarray:
+        """`input_ids` with each image's own ids, so that only equal inputs have equal ids."""
+        if not self.images:
+            return self.input_ids
+        return np.array(with_own_ids(self.input_ids.tolist(), self.images))
 
     @property
     def targets(self) -> np.ndarray:
@@ -75,10 +84,13 @@ class Group:
 class RowWriter:
     """Writes tokenized examples to an Arrow file, in batches of about a million tokens."""
 
-    def __init__(self, path: Path, kind: RowKind) -> None:
+    def __init__(self, path: Path, kind: RowKind, has_images: bool = False) -> None:
         self._sides = _SIDES if kind == "pairs" else _SIDES[:1]
         lists = {name: pa.list_(pa.int32()) for side in self._sides for name in side}
-        self._schema = pa.schema({"source": pa.string(), **lists, "row": pa.int64()})
+        images = {_IMAGES_OF[ids]: pa.string() for ids, _ in self._sides if has_images}
+        self._schema = pa.schema({"source": pa.string(), **lists, "row": pa.int64(), **images})
+        self._images = ImageWriter(path) if has_images else None
+        self._waiting_images: list[list[str]] = []
         self._file = pa.ipc.new_file(str(path), self._schema)
         self._waiting: list[Encoded] = []
         self._waiting_tokens = 0
@@ -91,6 +103,11 @@ class RowWriter:
             row.number = self.rows_read - 1
             self._waiting.append(row)
             self.rows += 1
+            if self._images:
+                shown = (images_within(side.ids, side.images) for side in row.sides)
+                self._waiting_images.append(list(map(self._images.add, shown)))
+                for side in row.sides:  # Their bytes need not wait in memory.
+                    side.images = ()
             for side in row.sides:
                 self._waiting_tokens += len(side.ids)
                 self.trained_tokens += sum(end - max(start, 1) for start, end in side.trained)
@@ -108,8 +125,10 @@ class RowWriter:
                 sides = [row.sides[number] for row in rows]
                 columns[ids] = [side.ids for side in sides]
                 columns[trained] = [[*chain(*side.trained)] for side in sides]
+                if self._images:
+                    columns[_IMAGES_OF[ids]] = [each[number] for each in self._waiting_images]
             self._file.write_batch(pa.record_batch(columns, schema=self._schema))
-        self._waiting, self._waiting_tokens = [], 0
+        self._waiting, self._waiting_images, self._waiting_tokens = [], [], 0
 
     def close(self) -> None:
         self._flush()
@@ -124,6 +143,8 @@ class StoredRows:
         """A cache key for these examples. Their folder is named by a digest of its content."""
         self.table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
         self._sides = [side for side in _SIDES if side[0] in self.table.column_names]
+        has_images = _IMAGES_OF["input_ids"] in self.table.column_names
+        self._images = ImageReader(path) if has_images else None
 
     def __len__(self) -> int:
         return len(self.table)
@@ -138,7 +159,21 @@ class StoredRows:
         labels, bounds = np.full_like(input_ids, IGNORED), edges.to_pylist()
         for start, end in zip(bounds[::2], bounds[1::2], strict=True):
             labels[start:end] = input_ids[start:end]
-        return Example(input_ids, labels)
+        if not self._images:
+            return Example(input_ids, labels)
+        images = self._images.read(self.table[_IMAGES_OF[side[0]]][index].as_py())
+        return Example(input_ids, labels, images=images)
+
+    @cached_property
+    def repeats_images(self) -> bool:
+        """Whether two rows have an image in common."""
+        seen: set[int] = set()
+        for index in range(len(self)) if self._images else ():
+            images = set(map(int, self[index].images))
+            if seen & images:
+                return True
+            seen |= images
+        return False
 
     def groups(self, indices: Iterable[int] | None = None) -> Iterator[Group]:
         """Yields each row at `indices`, or every row, as a group: one example or a DPO pair."""

@@ -6,7 +6,7 @@ The result is cached by the content of the data files, so a new split or sample 
 import json
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,10 +23,12 @@ from runner.data.files.cells import is_null
 from runner.data.files.readers import BINARY_SUFFIXES
 from runner.data.files.records import BadRow, Note, RowError, Wanted, find_column
 from runner.data.files.transforms import Transformed
+from runner.data.images.finder import ImageFinder
+from runner.data.images.links import LinkedImages
 from runner.data.row_hashes import Wordings, text_digest
 from runner.data.rows.builder import read_rows
 from runner.data.rows.derived_columns import derived_value, is_derived
-from runner.data.rows.row import NO_ANSWER, Row
+from runner.data.rows.row import NO_ANSWER, Row, images_of
 from runner.errors import UserError
 from runner.series.codec import SeriesCodec, series_rows
 from runner.system.console import count
@@ -85,12 +87,15 @@ def read_data(
     every_field: bool = False,
     note: Note = lambda text: None,
     wanted: Wanted | None = None,
+    on_image_file: Callable[[str], None] | None = None,
 ) -> Iterator[tuple[int, Row | BadRow, int]]:
     """Yields (source index, row, side) for every row of `data.train` and `data.eval`.
 
     The side is `TRAINED` or `HELD_OUT` if `data.eval` is given or the row is a window of a time
     series, and otherwise `UNDECIDED`. With `wanted`, only the rows that it selects are built.
+    Their images are then known to be good, and are not decoded.
     """
+    finder = ImageFinder(data.images, checks=not wanted, on_file=on_image_file)
     sources = [*data.train, *map(data.with_training_names, data.eval or [])]
     for number, source in enumerate(map(data.complete, sources)):
         side = UNDECIDED
@@ -104,7 +109,7 @@ def read_data(
         else:
             group_by = None if data.eval else data.group_by
             rows = read_rows(
-                source, group_by, data.ignore, every_field, kind, note, wanted, data.labels
+                source, group_by, data.ignore, every_field, kind, note, wanted, data.labels, finder
             )
             for row in rows:
                 yield number, row, side
@@ -175,6 +180,7 @@ class _Tally:
         self.formats: Counter[str] = Counter()
         self.bad = BadRows(data)
         self.marked_bad = 0
+        self.images = 0
         self.first_unanswered = ""
         # These two dicts serve as ordered sets.
         self.unused_fields: dict[str, None] = {}
@@ -195,6 +201,7 @@ class _Tally:
             return
         self.is_usable.append(True)
         self.formats[row.format] += 1
+        self.images += len(images_of(row.messages or []))
         content = row_hashes.row_content(row)
         self._add_hashes(row, content, source_number, side)
         if not self._accents_note:
@@ -291,7 +298,9 @@ def write_survey(data: Data, kind: RowKind, needs_groups: bool, folder: Path) ->
     tally = _Tally(data, kind, folder, None if needs_groups else data.group_by)
     settings = data if needs_groups else data.model_copy(update={"group_by": None})
     every_field = bool(data.group_by) and not needs_groups
-    for source_number, row, side in read_data(settings, kind, every_field, tally.notes.setdefault):
+    links = LinkedImages(folder, data)
+    rows = read_data(settings, kind, every_field, tally.notes.setdefault, on_image_file=links.add)
+    for source_number, row, side in rows:
         tally.add(source_number, row, side)
     tally.bad.stop_if_fatal()
     tally.flush()
@@ -307,6 +316,7 @@ def write_survey(data: Data, kind: RowKind, needs_groups: bool, folder: Path) ->
     findings = {
         "formats": tally.formats,
         "marked_bad": tally.marked_bad,
+        "images": tally.images,
         "first_unanswered": tally.first_unanswered,
         "unused_fields": list(tally.unused_fields),
         "notes": first_notes(list(tally.notes)),

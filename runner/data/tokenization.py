@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from runner.config.schema import Data
 from runner.data.encoder import EncodedRow, Encoder
 from runner.data.files.records import BadRow
+from runner.data.images.processor import ImageProcessor
 from runner.data.length_limits import Fitter, LengthLimits
 from runner.data.rows.row import Row
 from runner.data.scan import Scan
@@ -25,8 +26,9 @@ from runner.runs.identity import describe_data
 from runner.runs.summary import DataCounts
 from runner.system.console import count, log
 
-TOKENS_VERSION = 6
+TOKENS_VERSION = 7
 _CHARACTERS_PER_CHUNK = 500_000
+_CHARACTERS_PER_IMAGE = 2000
 ScannedRow = tuple[int, Row, bool]
 """A row as `Scan.rows` yields it: its source's index, the row, and whether it is held out."""
 
@@ -68,6 +70,7 @@ def _chunks(rows: Iterator[ScannedRow]) -> Iterator[list[ScannedRow]]:
         _, row, _ = scanned
         chunk.append(scanned)
         size += 50 + len(row.text or "") + sum(len(turn["content"]) for turn in row.messages or [])
+        size += sum(_CHARACTERS_PER_IMAGE + len(image.data or b"") // 32 for image in row.images)
         if size >= _CHARACTERS_PER_CHUNK:
             yield chunk
             chunk, size = [], 0
@@ -100,6 +103,7 @@ def _write_tokens(
     tokenizer: PreTrainedTokenizerFast,
     limits: LengthLimits,
     counts: DataCounts,
+    processor: ImageProcessor | None,
     folder: Path,
 ) -> None:
     """Tokenizes the training and held-out rows into Arrow files in `folder`, with statistics.
@@ -108,8 +112,8 @@ def _write_tokens(
     """
     data = scan.data
     bad = BadRows(data)
-    train_writer = RowWriter(folder / "train.arrow", scan.kind)
-    eval_writer = RowWriter(folder / "eval.arrow", scan.kind)
+    train_writer = RowWriter(folder / "train.arrow", scan.kind, bool(processor))
+    eval_writer = RowWriter(folder / "eval.arrow", scan.kind, bool(processor))
     # Both lists are indexed by whether a row is held out.
     writers = [train_writer, eval_writer]
     fitters = [Fitter(data, limits, counts), Fitter(data, limits, counts)]
@@ -122,7 +126,7 @@ def _write_tokens(
         if current_source < len(source_sizes):
             source_sizes[current_source] = train_writer.rows - sum(source_sizes)
 
-    encoder = Encoder(tokenizer, data, limits.conversation, scan.has_conversations)
+    encoder = Encoder(tokenizer, data, limits.conversation, scan.has_conversations, processor)
     left_out = Counter[str]()
     for (source_number, _, held_out), row in _encoded(scan, encoder):
         if source_number != current_source:
@@ -182,11 +186,12 @@ def tokenize_data(
     template: str | None,
     limits: LengthLimits,
     cache: Cache,
+    processor: ImageProcessor | None = None,
 ) -> TokenizedData:
     """Tokenizes the rows that `scan_data` checked and split, or loads their tokens from the cache.
 
     The tokenizer must already have its chat template. `template` is only the template's display
-    name.
+    name. Rows with images need the model's `processor`.
     """
     counts = DataCounts(
         formats=scan.formats,
@@ -195,12 +200,15 @@ def tokenize_data(
         rows_marked_bad=scan.marked_bad,
         unused_fields=scan.unused_fields,
         rows_dropped_bad=scan.bad_rows,
+        images=scan.images if processor else 0,
     )
     tokenizer_hash = digest_value(tokenizer.backend_tokenizer.to_str())
     data = scan.data.model_copy(update={"schema": None})  # The scan's key has the schema itself.
     key = [TOKENS_VERSION, describe_data(data, cache), astuple(limits), tokenizer_hash]
     key += [tokenizer.chat_template, tokenizer.special_tokens_map, scan.key]
-    folder = cache.folder("tokens", key, partial(_write_tokens, scan, tokenizer, limits, counts))
+    key.append(processor and processor.key)
+    write = partial(_write_tokens, scan, tokenizer, limits, counts, processor)
+    folder = cache.folder("tokens", key, write)
     findings, moved = load_findings(folder, scan.data)
     findings["counts"] = DataCounts(template=template, **findings["counts"])
     return TokenizedData(

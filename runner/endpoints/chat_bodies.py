@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from runner.data.rows.row import REASONING, Message, Prompt
+from runner.data.images.image import Image
+from runner.data.rows.row import IMAGES, REASONING, Message, Prompt, parts_of
 from runner.data.schemas.answer_json import split_off_reasoning
 from runner.data.schemas.json_schema import ALLOWS_REASONING, ALLOWS_TOOL_CALLS, AnswerSchema
 from runner.endpoints.connection import CallFailed, Refused
@@ -27,12 +28,20 @@ _WORDS_OF_REFUSALS = {
 """The parameters that a request can do without, each with the words of a server that refuses it."""
 
 
+def _api_part(part: str | Image) -> Body:
+    if isinstance(part, Image):
+        return {"type": "image_url", "image_url": {"url": part.as_data_url()}}
+    return {"type": "text", "text": part}
+
+
 def _api_messages(messages: list[Message]) -> list[Message]:
     """Returns a conversation in OpenAI's form, in which each tool call and result has an id."""
     converted = []
     unanswered: list[str] = []
     for turn, message in enumerate(messages):
         new = {"role": message["role"], "content": message["content"]}
+        if IMAGES in message:
+            new["content"] = list(map(_api_part, parts_of(message)))
         if calls := message.get("tool_calls"):
             new["tool_calls"] = [
                 {

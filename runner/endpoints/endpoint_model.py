@@ -144,7 +144,7 @@ class _Job:
         keys, bodies = [], {}
         samples = Counter[str]()
         for prompt in prompts:
-            digest = digest_value([prompt.messages, prompt.tools])
+            digest = digest_value(repr([prompt.messages, prompt.tools]))
             body = body_of(model.name, prompt, sampling, samples[digest]) | self._restriction
             samples[digest] += 1
             # A schema's own text keeps the order of its keys, which a digest would not notice.

@@ -32,6 +32,7 @@ from runner.model import packing, runtime
 from runner.model.plan import trainable
 from runner.model.shards import shards_of
 from runner.model.traits import CausalLM
+from runner.model.vision import vision_of
 from runner.model.weights import Weights, set_weights
 from runner.runs.cache import digest_value
 from runner.system.console import log
@@ -232,6 +233,12 @@ class Engine:
         other.tokens_per_pass = tokens
         return other
 
+    def with_padding(self) -> "Engine":
+        """Returns this engine if it pads its rows, or else one for scoring that does."""
+        if self.padded:
+            return self
+        return Engine(self.model, self.hardware, self.tokens_per_pass, True, group=self.group)
+
     def _prepare(self, training: bool) -> None:
         if not self._preparation:
             self._preparation = packing.prepare(self.model, self.hardware, self.padded)
@@ -357,8 +364,11 @@ class Engine:
         """Sums the gradients over the ranks, and returns their norm."""
         # A callback may have frozen some of the weights.
         parameters = [weight for weight in self._trained.values() if weight.requires_grad]
-        if not has_gradients:  # With zero gradients, the optimizer's momentum still moves them.
-            for parameter in parameters:
+        # With zero gradients, the optimizer's momentum still moves them, as it does on several
+        # ranks. A vision tower has none in a step without images.
+        vision = vision_of(self.model)
+        for parameter in parameters:
+            if not has_gradients or (vision and vision.is_trained and parameter.grad is None):
                 parameter.grad = torch.zeros_like(parameter)
         # FSDP has summed those of sharded weights in each backward pass.
         self.group.sum_gradients([weight for weight in parameters if not is_split(weight)])

@@ -15,6 +15,7 @@ from runner.model import packing, runtime, traits
 from runner.model.padding_masks import known_padding
 from runner.model.shards import shards_of
 from runner.model.traits import CausalLM
+from runner.model.vision import with_images
 
 LossOf = Callable[[Any, Tensor], Tensor]
 """A function that takes the loss from the model's output and the micro-batch's attention mask."""
@@ -82,16 +83,19 @@ class ForwardPass:
     ) -> tuple[Any, Any, Tensor]:
         """Returns the trained tokens' logits if asked for, the model's output, and its mask."""
         arrays = batches.pad(rows)
+        ids = arrays.pop("input_ids")
         inputs: dict[str, Any] = self._tensors(arrays)
         if not with_loss:
             del inputs["labels"]
             if traits.has_expert_loss(self._model):
                 inputs["output_router_logits"] = False
         with ExitStack() as stack:
+            images = [row.images for row in rows]
+            input_ids, of_images = stack.enter_context(with_images(self._model, ids, images))
             stack.enter_context(self._noise_and_autocast(np.array([[len(row)] for row in rows])))
             if self._hardware.device != "cpu":
                 stack.enter_context(known_padding(precedes_tokens=False))
-            output = self._model(**inputs, use_cache=False)
+            output = self._model(input_ids=input_ids, **inputs, **of_images, use_cache=False)
         logits = None
         if with_logits:  # Indexing with a mask on the device would wait for it.
             trained = np.nonzero(arrays["labels"][:, 1:] != IGNORED)
@@ -101,8 +105,7 @@ class ForwardPass:
     def _needed_lengths(self, rows: Sequence[Example]) -> list[int]:
         """Returns how many tokens of each row to run: usually those before its last label."""
         lengths = [len(row) for row in rows]
-        # RoPE's scale depends on the whole length, and an image's tokens must all be present.
-        if self.rescales_positions(rows) or any(row.inputs for row in rows):
+        if self.rescales_positions(rows):  # RoPE's scale then depends on the whole length.
             return lengths
         needed = [int((row.labels != IGNORED).nonzero()[0][-1]) for row in rows]
         if len(rows) > 1 and {length + 1 for length in needed} == set(lengths) == {lengths[0]}:
@@ -111,44 +114,42 @@ class ForwardPass:
 
     def _packed_states(self, rows: Sequence[Example]) -> Tensor:
         lengths = self._needed_lengths(rows)
-        row_ids = [row.input_ids[:length] for row, length in zip(rows, lengths, strict=True)]
+        row_ids = [row.own_ids[:length] for row, length in zip(rows, lengths, strict=True)]
         next_labels = [
             np.append(row.labels[1:], IGNORED)[:length]
             for row, length in zip(rows, lengths, strict=True)
         ]
         is_noisy = self._has_noise and self._model.training
-        computed, places = self._share_prefixes(rows, row_ids, is_noisy)
+        computed, places = self._share_prefixes(row_ids, is_noisy)
         spread = gather = None
         if not computed.all():
             spread = self._tensor(places)
             gather = self._tensor(computed.nonzero()[0])
         layout = packing.layout_of(lengths, self._hardware, self._device, spread, gather)
-        ids = self._tensor(np.concatenate(row_ids)[computed])
         positions = self._tensor(np.concatenate([np.arange(n) for n in lengths])[computed])
         wanted = self._tensor(places[np.concatenate(next_labels) != IGNORED])
-        inputs = self._tensors(batches.further_inputs(rows))
-        if not (is_noisy or inputs):
-            states = packing.fused_hidden_states(
-                self._model, self._hardware, ids, positions, layout, wanted
-            )
-            if states is not None:
-                return states
-        row_lengths = np.repeat([len(row) for row in rows], lengths)[computed]
-        with self._noise_and_autocast(row_lengths[None]):
-            return packing.hidden_states(self._model, ids, positions, layout, wanted, **inputs)
+        images = [row.images for row in rows]
+        with with_images(self._model, np.concatenate(row_ids)[computed], images) as (ids, _):
+            if not is_noisy:
+                states = packing.fused_hidden_states(
+                    self._model, self._hardware, ids, positions, layout, wanted
+                )
+                if states is not None:
+                    return states
+            row_lengths = np.repeat([len(row) for row in rows], lengths)[computed]
+            with self._noise_and_autocast(row_lengths[None]):
+                return packing.hidden_states(self._model, ids, positions, layout, wanted)
 
     def _share_prefixes(
-        self, rows: Sequence[Example], row_ids: list[np.ndarray], is_noisy: bool
+        self, row_ids: list[np.ndarray], is_noisy: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         """Finds the prefixes that rows share, so that each is computed once, if that saves enough.
 
         Returns a mask of the tokens to compute, and each token's index in the packed sequence.
-        Equal tokens give equal states only without dropout or NEFTune, and only in rows without
-        extra inputs such as `pixel_values`: two images have the same placeholder tokens.
+        Equal tokens give equal states only without dropout or NEFTune.
         """
         if not is_noisy:
-            with_inputs = {number for number, row in enumerate(rows) if row.inputs}
-            computed, places = batches.share_prefixes(row_ids, unshared=with_inputs)
+            computed, places = batches.share_prefixes(row_ids)
             if computed.mean() <= 1 - _LEAST_SHARED:
                 return computed, places
         tokens = sum(map(len, row_ids))
@@ -166,7 +167,8 @@ class ForwardPass:
         with ExitStack() as stack, runtime.autocast(self._hardware):
             if self._neftune_alpha and self._model.training:
                 embedding = self._model.get_input_embeddings()
-                stack.enter_context(embedding.register_forward_hook(add_noise))
+                # The noise comes first, so that an image's features replace it.
+                stack.enter_context(embedding.register_forward_hook(add_noise, prepend=True))
             yield
 
     def _tensor(self, array: np.ndarray) -> Tensor:

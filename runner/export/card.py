@@ -91,7 +91,7 @@ def _card(run: Run, summary: Summary, folder: Path, as_first_written: bool = Fal
     lineage = summary.lineage or Lineage()
     is_adapter = folder == run.adapter_dir
     public = partial(publishable, recipe.private)
-    metadata = origin_metadata(recipe, lineage, is_adapter)
+    metadata = origin_metadata(recipe, summary, lineage, is_adapter)
     usage = []
     if not as_first_written:
         metadata |= _license_metadata(recipe) | results_metadata(recipe, summary)

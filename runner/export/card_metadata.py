@@ -40,7 +40,13 @@ def publishable(private: list[str], value: Any) -> Any:
     return _without_secrets(hide(private, value))
 
 
-def origin_metadata(recipe: Recipe, lineage: Lineage, is_adapter: bool) -> dict[str, Any]:
+def _task(summary: Summary) -> str:
+    return "image-text-to-text" if summary.data and summary.data.images else "text-generation"
+
+
+def origin_metadata(
+    recipe: Recipe, summary: Summary, lineage: Lineage, is_adapter: bool
+) -> dict[str, Any]:
     """Returns the metadata that says what the model is, and what it was made from.
 
     It leaves out a base model or data set whose name holds a credential, an absolute path or a
@@ -49,7 +55,7 @@ def origin_metadata(recipe: Recipe, lineage: Lineage, is_adapter: bool) -> dict[
     public = partial(publishable, recipe.private)
     metadata: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": _task(summary),
         "tags": ["recipe-runner"],
     }
     if recipe.adapter.kind != "none":
@@ -82,7 +88,7 @@ def results_metadata(recipe: Recipe, summary: Summary) -> dict[str, Any]:
             entry = {"type": metric, "name": metric_named(metric).title, "value": round(score, 4)}
             by_set.setdefault(set_name, []).append(entry)
     results = [
-        {"task": {"type": "text-generation"}, "dataset": _dataset(recipe, name), "metrics": metrics}
+        {"task": {"type": _task(summary)}, "dataset": _dataset(recipe, name), "metrics": metrics}
         for name, metrics in by_set.items()
     ]
     model = {"name": publishable(recipe.private, summary.name), "results": results}

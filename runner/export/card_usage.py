@@ -30,6 +30,20 @@ _CHAT = """messages = [{"role": "user", "content": "YOUR PROMPT"}]
 print(result["generated_text"][-1]["content"])"""
 _TEXT = """(result,) = generator("THE START OF A TEXT", max_new_tokens=64)
 print(result["generated_text"])"""
+_MERGED_FOR_IMAGES = _MERGED.replace("text-generation", "image-text-to-text")
+_ADAPTER_FOR_IMAGES = f"""from peft import PeftConfig, PeftModel
+from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
+
+{_FOLDER}
+base = PeftConfig.from_pretrained(folder).base_model_name_or_path
+model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), folder)
+processor = AutoProcessor.from_pretrained(folder)
+generator = pipeline("image-text-to-text", model, processor=processor)"""
+_ABOUT_AN_IMAGE = """image = {"type": "image", "path": "IMAGE.png"}
+content = [image, {"type": "text", "text": "YOUR PROMPT"}]
+settings = {"do_sample": False, "max_new_tokens": 128}
+(result,) = generator(text=[{"role": "user", "content": content}], generate_kwargs=settings)
+print(result["generated_text"][-1]["content"])"""
 
 
 def _adapts_multimodal_base(run: Run) -> bool:
@@ -41,6 +55,9 @@ def _adapts_multimodal_base(run: Run) -> bool:
 
 def usage_example(run: Run, summary: Summary, is_adapter: bool) -> str:
     """Returns a code block that loads the run's adapter or model, and prints one answer."""
+    if summary.data and summary.data.images:
+        loading = _ADAPTER_FOR_IMAGES if is_adapter else _MERGED_FOR_IMAGES
+        return f"```python\n{loading}\n{_ABOUT_AN_IMAGE}\n```"
     loading = _MERGED
     if is_adapter:
         loading = _MULTIMODAL_ADAPTER if _adapts_multimodal_base(run) else _ADAPTER

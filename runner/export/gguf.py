@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from runner.errors import RunFailed
+from runner.errors import RunFailed, UserError
 from runner.export.llama_cpp import CONVERTER_TYPES, UNKNOWN_TOKENIZER, LlamaCpp
 from runner.export.rebuild import merge
 from runner.export.schema_file import save_schema
@@ -149,6 +149,8 @@ def export_gguf(run: Run, quantize: str | None = None, llama_cpp: str | None = N
     restricts answers to the run's `data.choices`, and any `schema.json`.
     """
     run.require_finished()
+    if run.summary.data and run.summary.data.images:
+        raise UserError(f"{run.id} is trained on images, and a GGUF export has no vision tower.")
     folder = storage.inside(run.path, f"gguf-{quantize}" if quantize else "gguf")
     fault = checksums.find_damage(folder, [WEIGHTS, MODELFILE])
     outdated = not fault and _is_outdated(folder)

@@ -17,6 +17,7 @@ from runner.export.verification import Checksums, Traits, checksum, probe, token
 from runner.model import base, runtime
 from runner.model.loader import attach_adapter, folder_settings, load_tokenizer
 from runner.model.plan import RunPlan, trainable
+from runner.model.processor_files import save_processor_args
 from runner.model.traits import CausalLM
 from runner.runs import storage
 from runner.runs.checksums import sealing
@@ -43,6 +44,7 @@ def save(
     companion_files.save_tokenizer(
         tokenizer, folder, companion_files.tokenizer_origin(recipe.model)
     )
+    save_processor_args(recipe.model, folder)
 
 
 def save_adapter(

@@ -17,6 +17,7 @@ from runner.export import companion_files, verification
 from runner.export.verification import Checksums, checksum, probe
 from runner.model import embeddings, loader
 from runner.model.lazy_model import LazyModel
+from runner.model.processor_files import save_processor_args
 from runner.model.traits import embedding_and_head
 
 SHARD_BYTES = 64 << 20
@@ -78,6 +79,7 @@ class ShardWriter:
         companion_files.save_config(model, folder, recipe.model)
         origin = companion_files.tokenizer_origin(recipe.model)
         companion_files.save_tokenizer(tokenizer, folder, origin)
+        save_processor_args(recipe.model, folder)
         return checksums
 
     def _shards(self, compute: Compute, checksums: Checksums) -> Iterator[dict[str, Any]]:

@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable
-from itertools import accumulate, chain
+from itertools import accumulate
 
 import torch
 
@@ -55,7 +55,7 @@ class ContinuousDecoder(Decoder):
                     raise
 
     def _is_packed(self, sequence: SequenceState) -> bool:
-        return reach_of([sequence]) <= self._longest_packed
+        return reach_of([sequence]) <= self._longest_packed and self._packs([sequence])
 
     def _run_whole_batch(self, sample: SampleTokens, before_step: Callable[[], None]) -> None:
         self.forget()
@@ -133,24 +133,19 @@ class ContinuousDecoder(Decoder):
 
     def _step(self, sample: SampleTokens) -> None:
         """Runs one forward pass, and samples for each sequence that it has read to the end."""
-        new_tokens, due = [], []
+        rows = [sequence.tokens for sequence in self.running]
+        counts, due = [], []
         budget = self._tokens_per_pass
-        for row, (sequence, cached) in enumerate(
-            zip(self.running, self._cache.lengths.tolist(), strict=True)
-        ):
-            unread = sequence.tokens[cached:]
-            new_tokens.append(unread[: max(1, budget)])
-            budget -= len(new_tokens[-1])
-            if len(new_tokens[-1]) == len(unread):
+        for row, unread in enumerate((list(map(len, rows)) - self._cache.lengths).tolist()):
+            counts.append(min(unread, max(1, budget)))
+            budget -= counts[-1]
+            if counts[-1] == unread:
                 due.append(row)
-        counts = list(map(len, new_tokens))
         lengths = (self._cache.lengths + counts).tolist()
         breaks = _span_breaks(counts, lengths, _PAIRS_PER_CALL[self._hardware.device])
-        positions = self._cache.begin_forward(counts, breaks)
         ends = list(accumulate(counts))
         wanted = [ends[row] - 1 for row in due] or [0]
-        ids = self._tensor([*chain(*new_tokens)])
-        logits = packing.next_token_logits(self._model, ids, positions, self._cache, wanted)
+        logits = self._forward(self._cache, rows, counts, wanted, breaks)
         if due:
             sample([self.running[row] for row in due], logits)
 

@@ -1,7 +1,8 @@
 """An interactive chat with a model, whether it runs here or behind an endpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from runner.data.images.image import Image
 from runner.data.rows.row import Message, Prompt, Tools
 from runner.generation.replies import Reply
 
@@ -13,11 +14,17 @@ class Conversation:
     """An interactive chat with a model, which remembers the earlier turns."""
 
     def __init__(
-        self, answer: Callable[[Prompt, Show | None], Reply], system: str | None, tools: Tools
+        self,
+        answer: Callable[[Prompt, Show | None], Reply],
+        system: str | None,
+        tools: Tools,
+        images: Sequence[Image] = (),
     ) -> None:
         self._answer = answer
         self._system = system
         self._tools = tools
+        self._images = images
+        """The images that go before the text of the first message."""
         self._turns: list[Message] = []
 
     def forget(self) -> None:
@@ -33,7 +40,7 @@ class Conversation:
             turn |= {"role": "tool", "name": calls[0]["function"]["name"]}
             if "id" in calls[0]:
                 turn["tool_call_id"] = calls[0]["id"]
-        prompt = Prompt([*self._turns, turn]).with_defaults(self._system, self._tools)
-        reply = self._answer(prompt, show)
+        prompt = Prompt([*self._turns, turn]).after_images(self._images)
+        reply = self._answer(prompt.with_defaults(self._system, self._tools), show)
         self._turns += [turn, reply.as_message()]
         return reply

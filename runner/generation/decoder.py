@@ -1,7 +1,7 @@
 """Generates tokens for many prompts at once, in batches that fit in memory."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, chain
 from math import inf
@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from runner.config.schema import Hardware
+from runner.data.images.tokens import images_in
 from runner.errors import RunFailed
 from runner.generation.sampling import SequenceState
 from runner.model import packing, runtime, traits
@@ -23,6 +24,7 @@ from runner.model.loader import blank_generation_config
 from runner.model.padding import TOLERANCE, padding_reason
 from runner.model.padding_masks import known_padding
 from runner.model.traits import CausalLM
+from runner.model.vision import Features, image_padding_reason, with_images
 
 SampleTokens = Callable[[list[SequenceState], Tensor], None]
 """A function that adds the next token to each sequence, given a row of logits for each."""
@@ -45,6 +47,8 @@ class Decoder:
         self._most_rows = MOST_ROWS[hardware.device]
         self._tokens_per_pass = _TOKENS_PER_PASS[hardware.device]
         self._switch = traits.rope_rescale_length(model.config) or inf
+        self._features: Features = {}
+        """The features of the images that are being read, which may take several passes."""
 
     def run(
         self, sequences: list[SequenceState], sample: SampleTokens
@@ -72,7 +76,7 @@ class Decoder:
 
         The sequences keep the tokens that were generated before memory ran out.
         """
-        packed = self._can_pack and reach_of(batch) <= self._switch
+        packed = self._packs(batch) and reach_of(batch) <= self._switch
         try:
             with runtime.autocast(self._hardware):
                 if packed:
@@ -89,6 +93,11 @@ class Decoder:
     def _can_pack(self) -> bool:
         return not padding_reason(self._model, self._hardware, _ANY_LENGTH)
 
+    def _packs(self, sequences: list[SequenceState]) -> bool:
+        """Returns whether the model can take these sequences packed."""
+        has_images = any(sequence.images for sequence in sequences)
+        return not (has_images and image_padding_reason(self._model.config)) and self._can_pack
+
     def _next_batch(self, left: list[SequenceState]) -> list[SequenceState]:
         """Returns as many of the first sequences in `left` as can be generated together.
 
@@ -96,12 +105,13 @@ class Decoder:
         the others' position encodings. A padded sequence goes on growing until its whole batch has
         ended, so the batch must not outgrow the model's context.
         """
-        context = inf if self._can_pack else context_length(self._model.config) or inf
+        packs = self._packs(left[: self._most_rows])
+        context = inf if packs else context_length(self._model.config) or inf
         room = self._cache_tokens()
         size = 1
         for sequence in left[1 : self._most_rows]:
             reach = reach_of(left[: size + 1])
-            uneven = len(sequence.tokens) != len(left[0].tokens) and not self._can_pack
+            uneven = len(sequence.tokens) != len(left[0].tokens) and not packs
             if reach * (size + 1) > room or reach > min(self._switch, context):
                 break
             if uneven and not self._ignores_padding:
@@ -147,23 +157,38 @@ class Decoder:
         """Adds each row's uncached tokens to the KV cache, in micro-batches of limited size."""
         while unfinished := int((cache.lengths < list(map(len, rows))).sum()):
             tokens_per_row = max(1, self._tokens_per_pass // unfinished)
-            ids, counts = self._uncached_tokens(cache, rows, tokens_per_row)
-            packing.next_token_logits(self._model, ids, cache.begin_forward(counts), cache, [0])
+            counts = np.clip(list(map(len, rows)) - cache.lengths, 0, tokens_per_row).tolist()
+            self._forward(cache, rows, counts, [0])
 
     def _next_logits(self, cache: KeyValueCache, rows: list[list[int]]) -> Tensor:
         """Adds each row's uncached tokens to the KV cache, and returns its next-token logits."""
-        ids, counts = self._uncached_tokens(cache, rows, _ANY_LENGTH)
-        last_tokens = [end - 1 for end in accumulate(counts)]
-        positions = cache.begin_forward(counts)
-        return packing.next_token_logits(self._model, ids, positions, cache, last_tokens)
+        counts = (list(map(len, rows)) - cache.lengths).tolist()
+        return self._forward(cache, rows, counts, [end - 1 for end in accumulate(counts)])
 
-    def _uncached_tokens(
-        self, cache: KeyValueCache, rows: list[list[int]], most: int
-    ) -> tuple[Tensor, list[int]]:
-        """Returns up to `most` uncached tokens of each row, packed, and how many each row gave."""
-        starts = cache.lengths.tolist()
-        new = [row[start : start + most] for row, start in zip(rows, starts, strict=True)]
-        return self._tensor([*chain(*new)]), list(map(len, new))
+    def _forward(
+        self,
+        cache: KeyValueCache,
+        rows: list[list[int]],
+        counts: list[int],
+        wanted: list[int],
+        breaks: Sequence[int] = (),
+    ) -> Tensor:
+        """Adds the rows' next `counts` tokens to the cache, and returns the `wanted` logits."""
+        spans = list(zip(rows, cache.lengths.tolist(), counts, strict=True))
+        ids = np.array([*chain(*(row[start : start + n] for row, start, n in spans))], np.int64)
+        images = [images_in(row) for row in rows] if ids.min() < 0 else []
+        with with_images(self._model, ids, images, self._features) as (input_ids, _):
+            positions = cache.begin_forward(counts, breaks)
+            logits = packing.next_token_logits(self._model, input_ids, positions, cache, wanted)
+        if self._features:
+            # An image is read to its end with the last of its ids, which is the lowest.
+            unread = {token for row, start, count in spans for token in row[start + count :]}
+            self._features = {
+                first: features
+                for first, features in self._features.items()
+                if first - len(features) + 1 in unread
+            }
+        return logits
 
     def _tensor(self, integers: ArrayLike) -> Tensor:
         return runtime.to_device(np.asarray(integers, np.int64), self._model.device)
@@ -201,14 +226,20 @@ class Decoder:
         config = GenerationConfig(max_new_tokens=reach_of(batch) - int(width), use_cache=True)
         # The loss that balances experts fails on a pass that has only the new tokens.
         options = {"output_router_logits": False} if traits.has_expert_loss(self._model) else {}
-        with blank_generation_config(self._model), known_padding(precedes_tokens=not mask.all()):
+        images = [sequence.images for sequence in batch]
+        with (
+            blank_generation_config(self._model),
+            with_images(self._model, ids, images) as (input_ids, of_images),
+            known_padding(precedes_tokens=not mask.all()),
+        ):
             self._model.generate(
-                input_ids=self._tensor(ids),
+                input_ids=input_ids,
                 attention_mask=self._tensor(mask),
                 generation_config=config,
                 logits_processor=[steer],
                 stopping_criteria=[are_done],
                 **options,
+                **of_images,
             )
 
     @cached_property

@@ -11,8 +11,9 @@ from runner.config.schema import Data
 from runner.data.chat_format import ChatFormat
 from runner.data.encoder import Encoder
 from runner.data.files.records import MAX_ROW_BYTES, BadRow
+from runner.data.images.tokens import ImageTokens, with_own_ids
 from runner.data.renderer import QUESTION, Unrenderable, assistant_turn
-from runner.data.rows.row import Message, Prompt, Row, exceeds_row_limit
+from runner.data.rows.row import Message, Prompt, Row, exceeds_row_limit, images_of
 from runner.data.schemas.json_schema import ALLOWS_TOOL_CALLS, AnswerSchema
 from runner.data.templates import text_start_ids
 from runner.errors import UserError
@@ -27,6 +28,7 @@ from runner.generation.token_bytes import token_bytes
 from runner.model.base import context_length
 from runner.model.loader import LoadedModel
 from runner.model.tokenizer import stop_token_ids
+from runner.model.vision import required_vision
 from runner.runs.cache import digest_value
 from runner.system.console import warn_once
 
@@ -61,6 +63,7 @@ class Generator:
         self.schema = schema if loaded.chat else None
         self.format = ChatFormat(loaded.tokenizer, loaded.reasoning) if loaded.chat else None
         self.shots = loaded.shots
+        self._model = loaded.model
         self._decoder = decoder or Decoder(loaded.model, loaded.hardware)
         self.context = context_length(loaded.model.config)
         self._stops = stop_token_ids(loaded.model, loaded.tokenizer, loaded.chat)
@@ -84,13 +87,25 @@ class Generator:
         text = self.prompt_text(prompt)
         if exceeds_row_limit([text]):
             raise UserError(f"The prompt has more than {MAX_ROW_BYTES // 10**6} MB of text.")
+        text, images = self._with_image_tokens(text, prompt)
         self._refuse_far_too_long(text)
-        ids = tokenizer(text, add_special_tokens=False).input_ids
+        ids = with_own_ids(tokenizer(text, add_special_tokens=False).input_ids, images)
         if not self.chat:
             # An empty prompt becomes the end-of-text token, after which a text starts.
             ids = text_start_ids(tokenizer) + ids or [tokenizer.eos_token_id]
         self.require_room(ids)
         return ids
+
+    def _with_image_tokens(self, text: str, prompt: Prompt) -> tuple[str, list[ImageTokens]]:
+        """Returns the prompt's text with each image's tokens for its mark, and those images."""
+        images = images_of(prompt.after(self.shots).messages)
+        if not images:
+            return text, []
+        try:
+            expanded = required_vision(self._model).processor.expand(text, images)
+        except Unrenderable as error:
+            raise UserError(f"This prompt cannot be used: {error}.") from None
+        return expanded.text, expanded.images
 
     def _refuse_far_too_long(self, text: str) -> None:
         """Refuses a text whose start alone overfills the context, without tokenizing the rest."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
+from runner.data.images.tokens import ImageTokens, images_in, with_placeholders
 from runner.generation.decoding_settings import Sampling
 from runner.model.runtime import to_device
 
@@ -22,6 +24,7 @@ class SequenceState:
     """One sequence during generation: its prompt, the tokens generated so far, and its limits."""
 
     prompt: list[int]
+    """The prompt's token ids, in which an image has ids of its own."""
     limit: int
     """The maximum number of tokens to generate after the prompt."""
     random: np.random.Generator
@@ -44,6 +47,10 @@ class SequenceState:
 
     def __post_init__(self) -> None:
         self.add([], ())  # This fills in the tokens with which all choices start.
+
+    @cached_property
+    def images(self) -> list[ImageTokens]:
+        return images_in(self.prompt)
 
     @property
     def tokens(self) -> list[int]:
@@ -92,7 +99,7 @@ def sample_next_tokens(
         mask(sequences, logits)
     logprobs = None if sampling.top_logprobs is None else logits.float().log_softmax(-1)
     if sampling.repetition_penalty != 1:
-        seen = _as_matrix([sequence.tokens for sequence in sequences], logits.device)
+        seen = _as_matrix([with_placeholders(each.tokens) for each in sequences], logits.device)
         logits = RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(seen, logits)
     if sampling.temperature:
         tokens = _sample(sequences, logits / sampling.temperature, sampling)

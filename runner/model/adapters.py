@@ -13,7 +13,7 @@ from runner.model.base import as_config_error
 from runner.model.cpu.fast_paths import fast_paths
 from runner.model.embeddings import cast_inputs_of_norms, is_tied, name_of
 from runner.model.targets import find_targets, fully_trained_modules
-from runner.model.traits import CausalLM, embedding_and_head, language_modules
+from runner.model.traits import CausalLM, embedding_and_head, language_modules, tower_modules
 
 # With a rank this high, PEFT keeps both of LoKr's factors full.
 _FULL_RANK = 1_000_000
@@ -98,9 +98,13 @@ def add_adapter(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> Causal
     `token_ids` are the tokens whose embedding rows are trained along with the adapter.
     """
     if recipe.adapter.kind == "none":
-        for tower in set(model.modules()) - {module for _, module in language_modules(model)}:
-            for parameter in tower.parameters(recurse=False):
-                parameter.requires_grad = False  # Text never reaches it.
+        trained = [
+            *language_modules(model),
+            *(tower_modules(model) if recipe.adapter.vision else ()),
+        ]
+        for frozen in set(model.modules()) - {module for _, module in trained}:
+            for parameter in frozen.parameters(recurse=False):
+                parameter.requires_grad = False
         return model
     config = _peft_config(model, recipe, token_ids)
     with as_config_error("adapter"):

@@ -26,6 +26,7 @@ from runner.model.sharded_loading import Complete, Source, load_for_rank_zero
 from runner.model.tensor_files import TensorFile
 from runner.model.tokenizer import load_pretrained
 from runner.model.traits import CausalLM, without_adapter_wrapper
+from runner.model.vision import attach_vision
 from runner.model.weights import parameters_in, set_weights
 from runner.runs import hub, trust
 from runner.runs.cache import cache_of
@@ -184,11 +185,12 @@ def _load(recipe: Recipe, source: Source, hardware: Hardware, weights: Tensors) 
         warn_once(notice)
     with runtime.configured(hardware):
         if is_sharded(hardware):
-            return load_for_rank_zero(source, hardware, cache_of(recipe), weights)
+            model = load_for_rank_zero(source, hardware, cache_of(recipe), weights)
+            return attach_vision(model, source.settings, hardware)
         model = base.load_on_device(source.settings, source.dtype, hardware, source.text_only)
         model = source.complete(model)
     set_weights(parameters_in(model, weights), weights)
-    return model
+    return attach_vision(model, source.settings, hardware)
 
 
 def load_trained(
@@ -253,7 +255,7 @@ def prompted_tokenizer(
     (source,) = settings.source or []
     if "text_config" in hub.config_of(settings):
         hub.fetch_processor(source, settings.revision)
-    tokenizer = load_pretrained(source, settings)
+    tokenizer = load_pretrained(source, settings, for_images=True)
     if not (tokenizer.chat_template or needs_template):
         return tokenizer, False
     data = data or Data.model_construct(train=[])

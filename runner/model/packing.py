@@ -74,11 +74,10 @@ def _forward(
     positions: Tensor,
     layout: Layout | KeyValueCache,
     head_tokens: slice | Tensor,
-    **inputs: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Returns the last hidden states of all tokens, and the head's output for `head_tokens` alone.
 
-    The call goes through the whole model, so that wrappers, hooks and a vision tower take part.
+    The call goes through the whole model, so that wrappers and hooks take part.
     A hook on the head reads its input and passes on only `head_tokens`.
     """
     captured = {}
@@ -100,7 +99,6 @@ def _forward(
             position_ids=positions[None],
             use_cache=False,
             row_layout=layout,
-            **inputs,
         )
     return captured["states"].squeeze(0), captured["output"].squeeze(0)
 
@@ -111,7 +109,6 @@ def hidden_states(
     positions: Tensor,
     layout: Layout,
     wanted: Tensor,
-    **inputs: Tensor,
 ) -> Tensor:
     """Returns the last hidden states of a packed sequence's tokens at the indices `wanted`.
 
@@ -122,7 +119,7 @@ def hidden_states(
     was_training = head.training
     head.eval()  # An adapter's dropout on that token would use up random numbers.
     try:
-        states, _ = _forward(model, ids, positions, layout, slice(1), **inputs)
+        states, _ = _forward(model, ids, positions, layout, slice(1))
     finally:
         head.train(was_training)
     return states.index_select(0, wanted)

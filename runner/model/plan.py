@@ -8,6 +8,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from runner.config.schema import Recipe
 from runner.config.scores import ScoreName
 from runner.data.batches import Batches
+from runner.data.files.records import normalize_name
+from runner.data.images.processor import ImageProcessor
 from runner.data.scan import Scan, scan_data
 from runner.data.tokenization import TokenizedData, tokenize_data
 from runner.distributed.ranks import is_sharded
@@ -15,10 +17,12 @@ from runner.errors import UserError
 from runner.model import adapters, base, embeddings, unsloth_backend
 from runner.model.loaded_base import LoadedBase
 from runner.model.padding import padding_reason
+from runner.model.processor_files import load_processor
 from runner.model.sharded_loading import Source, load_on_every_rank, require_shardable
 from runner.model.shards import shards_of
 from runner.model.tokenizer import Vocabulary, build_vocabulary, stop_token_ids
-from runner.model.traits import CausalLM, known_padding_reason
+from runner.model.traits import CausalLM, is_multimodal, known_padding_reason
+from runner.model.vision import attach_vision, image_padding_reason, processor_for
 from runner.runs.cache import cache_of
 from runner.runs.identity import ResolvedRecipe
 
@@ -63,6 +67,11 @@ class RunPlan:
     def trainable_parameters(self) -> int:
         return sum(map(adapters.trained_count, trainable(self.skeleton).values()))
 
+    @property
+    def padded_for_images(self) -> str | None:
+        """The reason why the images of the data need padded rows, if they do."""
+        return image_padding_reason(self.config) if self.data.counts.images else None
+
     def with_packing_tested(self, model: CausalLM) -> "RunPlan":
         """Tests whether the loaded model can take packed rows, and returns an updated `RunPlan`.
 
@@ -71,7 +80,9 @@ class RunPlan:
         recipe = self.recipe
         key = [_inputs_key(self.resolved), recipe.adapter.model_dump(exclude={"rank", "alpha"})]
         max_length = self.data.row_capacity
-        reason = LoadedBase.remembered(key, padding_reason, model, recipe.hardware, max_length)
+        reason = self.padded_for_images or LoadedBase.remembered(
+            key, padding_reason, model, recipe.hardware, max_length
+        )
         if shards := shards_of(model):
             shards.finish()
         return replace(self, padded_because=reason)
@@ -82,6 +93,12 @@ class RunPlan:
 
     def build_model(self) -> CausalLM:
         """Returns the model to train: the base with its weights, new tokens and a fresh adapter."""
+        recipe = self.recipe
+        return attach_vision(
+            self._new_model(), recipe.model, recipe.hardware, recipe.adapter.vision
+        )
+
+    def _new_model(self) -> CausalLM:
         recipe = self.recipe
         torch.manual_seed(recipe.seed)
         if recipe.hardware.backend == "unsloth":
@@ -147,6 +164,27 @@ def _inputs_key(resolved: ResolvedRecipe) -> list[object]:
     return [*sections, recipe.output_dir, recipe.objective.reads, contents]
 
 
+def _processor(recipe: Recipe, scan: Scan, config: PreTrainedConfig) -> ImageProcessor | None:
+    """Returns the processor if the data has images for it, and refuses keys that have no effect."""
+    has_tower = bool(recipe.model.source) and is_multimodal(config)
+    if recipe.model.processor_args:
+        if not has_tower:
+            raise UserError(
+                "model.processor_args: this model takes only text, and has no processor."
+            )
+        load_processor(recipe.model)
+    if recipe.adapter.vision and not scan.images:
+        raise UserError("adapter.vision: the data has no images, so the tower would learn nothing.")
+    unused = [name for name in scan.unused_fields if normalize_name(name) in ("image", "images")]
+    if has_tower and unused and "text" in scan.formats and recipe.data.images != "refuse":
+        raise UserError(
+            f"The rows would be trained as plain text, without `{unused[0]}`. If the text is the "
+            f"image's caption, type data.columns.images={unused[0]}. "
+            f"Otherwise type data.ignore={unused[0]}."
+        )
+    return processor_for(recipe.model, recipe.hardware) if has_tower and scan.images else None
+
+
 def plan_run(resolved: ResolvedRecipe) -> RunPlan:
     """Returns a run's tokenizer, tokenized data, batches and model shapes, loading no weights."""
     recipe = resolved.recipe
@@ -159,12 +197,20 @@ def plan_run(resolved: ResolvedRecipe) -> RunPlan:
         raise UserError("adapter: this base is stored quantized. Type adapter=all_linear.")
     if is_sharded(recipe.hardware):
         require_shardable(config)
+    processor = _processor(recipe, scan, config)
     skeleton, base_parameters = LoadedBase.remembered(
         [key, recipe.adapter], build_skeleton, recipe, config, vocabulary
     )
     limits = base.length_limits(recipe, config)
     data = LoadedBase.remembered(
-        key, tokenize_data, scan, vocabulary.tokenizer, vocabulary.template, limits, cache
+        key,
+        tokenize_data,
+        scan,
+        vocabulary.tokenizer,
+        vocabulary.template,
+        limits,
+        cache,
+        processor,
     )
     tracks_best = recipe.train.keep_best or recipe.train.patience
     best_is_on_main_set = not ScoreName.parse(recipe.train.best_by).held_out_set
@@ -172,7 +218,7 @@ def plan_run(resolved: ResolvedRecipe) -> RunPlan:
         raise UserError(
             "train.keep_best and train.patience need held-out rows; there are none. Set data.eval."
         )
-    return RunPlan(
+    plan = RunPlan(
         resolved=resolved,
         scan=scan,
         config=config,
@@ -183,3 +229,4 @@ def plan_run(resolved: ResolvedRecipe) -> RunPlan:
         base_parameters=base_parameters,
         padded_because=known_padding_reason(skeleton, recipe.hardware),
     )
+    return replace(plan, padded_because=plan.padded_because or plan.padded_for_images)

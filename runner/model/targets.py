@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as PEFT_TARGETS
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -14,7 +15,7 @@ from runner.config.groups import Lokr, Lora
 from runner.config.schema import Recipe
 from runner.errors import UserError, did_you_mean
 from runner.model.embeddings import is_tied, name_of
-from runner.model.traits import embedding_and_head, expert_weights, language_modules
+from runner.model.traits import embedding_and_head, expert_weights, language_modules, tower_modules
 
 _LINEAR = (torch.nn.Linear, Conv1D)
 # For each weight of stacked experts, the names that dense models give to the matrices in it.
@@ -139,6 +140,13 @@ def _expand_targets(
     return names, chosen, experts
 
 
+def _is_plain_linear(layer: torch.nn.Module) -> bool:
+    """Tells a linear layer from the one in torch's `MultiheadAttention`, which is never called."""
+    return isinstance(layer, torch.nn.Linear) and not isinstance(
+        layer, NonDynamicallyQuantizableLinear
+    )
+
+
 def _exclusion_pattern(
     model: PreTrainedModel, names: list[str], chosen: Collection[str]
 ) -> str | None:
@@ -164,6 +172,10 @@ def find_targets(model: PreTrainedModel, recipe: Recipe) -> Targets:
     all_experts = list(expert_weights(model))
     names, chosen, experts = _expand_targets(model, adapter.targets, all_experts)
     _refuse_unsupported(model, recipe, list(chosen.values()))
+    if adapter.vision:
+        of_tower = {name: each for name, each in tower_modules(model) if _is_plain_linear(each)}
+        names = sorted({*names, *map(_suffix, of_tower)})
+        chosen |= of_tower
 
     if adapter.experts != "auto":
         experts = all_experts if adapter.experts else []
@@ -280,6 +292,7 @@ def coverage(bare: PreTrainedModel, recipe: Recipe) -> tuple[dict[str, int], dic
     """
     targets = None if recipe.adapter.kind == "none" else find_targets(bare, recipe)
     language_layers = dict(language_modules(bare))
+    tower = dict(tower_modules(bare)) if recipe.adapter.vision else {}
     all_experts = expert_weights(bare)
     vocab_layers = embedding_and_head(bare) if _vocab_trains_embeddings(recipe) else ()
     fully_trained = fully_trained_modules(bare, recipe)
@@ -291,7 +304,7 @@ def coverage(bare: PreTrainedModel, recipe: Recipe) -> tuple[dict[str, int], dic
         path = name.rpartition(".")[0]
         if path not in language_layers:  # A tower or a projector is counted under its own name.
             kind = path.removeprefix("model.").split(".")[0]
-            is_adapted = False
+            is_adapted = path in tower and (targets is None or _adapts_layer(targets, path))
         elif name in all_experts:
             kind = _suffix(name, 2)
             is_adapted = targets is None or kind in targets.experts

@@ -79,7 +79,7 @@ def _base_tokenizer(recipe: Recipe, scan: Scan, cache: Cache) -> PreTrainedToken
     if model.source and "text_config" in hub.config_of(model):
         hub.fetch_processor(model.source[0], model.revision)
     source = str(settings.source) if settings else (model.source or [])[0]
-    return load_pretrained(source, model)
+    return load_pretrained(source, model, for_images=bool(scan.images))
 
 
 def _processor_template(source: str, commit: str | None) -> str | None:
@@ -92,15 +92,19 @@ def _processor_template(source: str, commit: str | None) -> str | None:
         return json.loads(file.read_bytes())["chat_template"] if file.is_file() else None
 
 
-def load_pretrained(source: str, model: Model) -> PreTrainedTokenizerFast:
-    """Loads the tokenizer at `source`, and refuses one that gives no offsets or lacks an EOS."""
+def load_pretrained(source: str, model: Model, for_images: bool = False) -> PreTrainedTokenizerFast:
+    """Loads the tokenizer at `source`, and refuses one that gives no offsets or lacks an EOS.
+
+    `for_images` prefers the processor's chat template, as a pipeline for images does.
+    """
     hub.fetch_tokenizer(source, model.revision)
     with as_config_error("model.source", source if model.revision else None):
         tokenizer = AutoTokenizer.from_pretrained(source, **hub_options(model))
     if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer("a").input_ids:
         raise UserError(f"model.source: {source} has no tokenizer.json that gives offsets.")
-    if not tokenizer.chat_template:
-        tokenizer.chat_template = _processor_template(source, model.revision)
+    if for_images or not tokenizer.chat_template:
+        template = _processor_template(source, model.revision)
+        tokenizer.chat_template = template or tokenizer.chat_template
     if tokenizer.eos_token is None:
         raise UserError(f"model.source: the tokenizer of {source} has no EOS token.")
     return tokenizer

@@ -38,6 +38,15 @@ def language_modules(model: PreTrainedModel) -> Iterator[tuple[str, torch.nn.Mod
     return ((name, module) for name, module in model.named_modules() if module in language)
 
 
+def tower_modules(model: PreTrainedModel) -> Iterator[tuple[str, torch.nn.Module]]:
+    """Yields the named modules of a multimodal model's vision tower and projector."""
+    language = {module for _, module in language_modules(model)}
+    around_both = (model, model.base_model)
+    for name, module in model.named_modules():
+        if module not in language and module not in around_both and "audio" not in name:
+            yield name, module
+
+
 def blocks_of(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
     """Yields a model's transformer blocks, which are the compound items of its outermost lists."""
     for child in module.children():

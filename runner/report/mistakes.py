@@ -2,11 +2,15 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 from runner.config.schema import Recipe
 from runner.config.scores import JSON_F1, LOG_PROB_METRICS, ScoreName, name_of
+from runner.data.rows.row import Row, images_of
 from runner.errors import RunnerError
 from runner.runs.folder import PREDICTIONS, Run
 from runner.runs.summary import Rows, RowScores
@@ -19,6 +23,8 @@ from runner.scoring.metrics import LOSS, Metric, metric_named
 WORST_ROWS = 25
 MOST_PAIRS = 15
 _MOST_LABELS_IN_A_MATRIX = 12
+_MOST_PICTURES = 4
+_PICTURE_SIDE = 320
 Answers = list[dict[str, Any]]
 
 
@@ -88,29 +94,42 @@ def confusions(scored: ScoredRows) -> Confusions | None:
     return None
 
 
-def _rows_from_data_files(scored: ScoredRows) -> Answers:
-    """Reads the scored rows again. Returns none if their data is gone or has changed."""
-    try:
+def _scored_rows(scored: ScoredRows) -> Iterator[tuple[int, Row]]:
+    """Reads the scored rows again, each with its index in the stored scores.
+
+    It yields none if their data is gone or has changed.
+    """
+    with suppress(RunnerError):
         if scored.stored_by:
             require_for_transforms(scored.stored_by, scored.recipe.data.transforms)
         scan = sets.main_scan(scored.recipe)
-        if not scan:
-            return []
-        held_out = HeldOutSet("", scan)
-        if held_out.digest != scored.row_scores.sets.get(""):
-            return []
-        rows = [(row.source, row.text, row.messages) for row in held_out.rows()]
-    except RunnerError:
-        return []
+        held_out = HeldOutSet("", scan) if scan else None
+        if held_out and held_out.digest == scored.row_scores.sets.get(""):
+            yield from zip(held_out.order.argsort().tolist(), held_out.rows(), strict=True)
+
+
+def _rows_from_data_files(scored: ScoredRows) -> Answers:
     answers = []
-    for place, number in enumerate(held_out.order.tolist()):
-        source, text, messages = rows[number]
-        if messages:
-            prompt, reference = (turn["content"] for turn in messages[-2:])
+    for place, row in _scored_rows(scored):
+        if row.messages:
+            prompt, reference = (turn["content"] for turn in row.messages[-2:])
         else:
-            prompt, reference = text, None
-        answers.append({"row": place, "source": source, "prompt": prompt, "reference": reference})
-    return answers
+            prompt, reference = row.text, None
+        answers.append(
+            {"row": place, "source": row.source, "prompt": prompt, "reference": reference}
+        )
+    return sorted(answers, key=itemgetter("row"))
+
+
+def with_pictures(scored: ScoredRows, answers: Answers) -> Answers:
+    """Returns the answers with small copies of their rows' images under `pictures`, as URLs."""
+    pictures = {}
+    places = {answer["row"] for answer in answers}
+    for place, row in _scored_rows(scored):
+        if place in places:
+            images = images_of(row.messages or [])[:_MOST_PICTURES]
+            pictures[place] = [image.as_data_url(_PICTURE_SIDE) for image in images]
+    return [answer | {"pictures": pictures.get(answer["row"], [])} for answer in answers]
 
 
 def _add_row_scores(answers: Answers, metric: Metric, rows: Rows, prefix: str) -> None:

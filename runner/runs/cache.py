@@ -20,7 +20,7 @@ from runner.runs.checksums import digest_file
 from runner.system.console import log
 
 KINDS = ("digests", "scan", "tokens", "tokenizer", "choices", "reference",
-         "baseline", "stand-in", "answers", "verdicts", "scratch")  # fmt: skip
+         "baseline", "stand-in", "answers", "verdicts", "features", "scratch")  # fmt: skip
 """The kinds of entries that `clean` deletes. An endpoint's answers stay, as they were paid for."""
 _ENTRY_NAME = re.compile(r"(\.unfinished-)?[0-9a-f]{24}(-[0-9a-f]{8})?")
 _SMALLEST_CACHED_FILE = 4 << 20
@@ -62,7 +62,7 @@ class Cache:
             stat = path.stat()
             if stat.st_size < _SMALLEST_CACHED_FILE:
                 return digest_file(path)
-            entry = self._path("digests", _stamp(path))
+            entry = self.path_of("digests", _stamp(path))
             with suppress(OSError, ValueError):
                 digest, checksum = entry.read_text().split()
                 if checksum == digest_value(digest):
@@ -83,7 +83,7 @@ class Cache:
     @contextmanager
     def scratch_folder(self) -> Iterator[str]:
         """Yields a temporary folder, which `clean` removes if a killed process has left it."""
-        entry = self._path("scratch", uuid.uuid4().hex)
+        entry = self.path_of("scratch", uuid.uuid4().hex)
         with storage.explaining(entry.parent):
             entry.mkdir(parents=True)
         try:
@@ -91,7 +91,8 @@ class Cache:
         finally:
             shutil.rmtree(entry, ignore_errors=True)
 
-    def _path(self, kind: str, key: Any) -> Path:
+    def path_of(self, kind: str, key: Any) -> Path:
+        """Returns the path of an entry, whether or not it exists."""
         return self.folder_of(kind) / digest_value(key)[:24]
 
     def entries(self) -> list[Path]:
@@ -105,7 +106,7 @@ class Cache:
 
     def has(self, kind: str, key: Any) -> bool:
         """Returns whether the cache has an undamaged entry for this key."""
-        path = self._path(kind, key)
+        path = self.path_of(kind, key)
         try:
             return _is_intact(path, *map(_stamp, sorted(path.iterdir())))
         except OSError:
@@ -116,7 +117,7 @@ class Cache:
 
         Only one process fills a folder, while any others wait for it.
         """
-        path = self._path(kind, key)
+        path = self.path_of(kind, key)
         if not self.has(kind, key):
             with locks.hold(self.output_dir, path.name, f"the {kind} cache", wait=True):
                 if not self.has(kind, key):
@@ -131,14 +132,14 @@ class Cache:
     def read(self, kind: str, key: Any) -> Any:
         """Returns the JSON value that `write` stored, or None if it is missing or damaged."""
         with suppress(OSError, ValueError, TypeError):
-            value, checksum = json.loads(self._path(kind, key).read_bytes())
+            value, checksum = json.loads(self.path_of(kind, key).read_bytes())
             if checksum == digest_value([key, value]):
                 return value
         return None
 
     def write(self, kind: str, key: Any, value: Any) -> None:
         """Stores a small JSON value in a file of its own. It takes no lock, unlike `value`."""
-        storage.write_text(self._path(kind, key), json.dumps([value, digest_value([key, value])]))
+        storage.write_text(self.path_of(kind, key), json.dumps([value, digest_value([key, value])]))
 
     def value(self, kind: str, key: Any, compute: Callable[[], Any]) -> Any:
         """Returns the cached JSON value for `key`, and first calls `compute` if there is none."""

@@ -136,6 +136,10 @@ def config_of(model: Model) -> dict[str, Any]:
         return {}
 
 
+def has_vision_tower(model: Model) -> bool:
+    return bool(model.source and config_of(model).get("vision_config"))
+
+
 def fetch_tokenizer(source: str, commit: str | None) -> None:
     """Downloads a model's config and tokenizer files, unless its tokenizer is already on disk."""
     folder = folder_of(source, commit)

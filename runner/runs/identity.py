@@ -92,9 +92,10 @@ def describe_source(source: Source, cache: Cache) -> dict[str, Any]:
     """Returns a data source's settings for hashing, with file digests in place of local paths."""
     described = source.model_dump(exclude_defaults=True)
     if not source.on_hub:
-        described["path"] = [
-            [data_suffix(file), cache.file_digest(file)] for file in source.files()
-        ]
+        listing = source.listing()
+        described["path"] = [[data_suffix(file), cache.file_digest(file)] for file in listing.files]
+        if listing.images:
+            described["images"] = digest_value(listing.images)
     if source.transform:
         described["transform"] |= code_digests("data.transform", [source.transform], cache)
     return described
@@ -255,14 +256,15 @@ def _match_earlier_run(recipe: Recipe, settings: dict[str, Any]) -> ResolvedReci
     return None
 
 
-def identify(recipe: Recipe) -> ResolvedRecipe:
+def identify(recipe: Recipe, images: dict[str, str] | None = None) -> ResolvedRecipe:
     """Gives a run id to a recipe whose paths, hardware and Hub revisions are already pinned.
 
     A recipe with an older `training_revision` (the runner's version number of how it trains) takes
     the id of the run that was stored for it. If there is no such run, the current code will train
-    it, so it gets an id of the current version.
+    it, so it gets an id of the current version. `images` has further settings to hash, for the
+    image files that the rows name.
     """
-    settings = settings_for_id(recipe)
+    settings = settings_for_id(recipe) | (images or {})
     if recipe.training_revision < TRAINING_REVISION:
         earlier = _match_earlier_run(recipe, settings)
         if earlier:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -151,11 +152,23 @@ def code_entries(recipe: Recipe) -> dict[str, list[Any]]:
     }
 
 
+def fetch_permissions(recipe: Recipe) -> list[Permission]:
+    """Returns what the user must approve for the URLs in a recipe's data to be fetched."""
+    data = recipe.data
+    if data.images != "fetch":
+        return []
+    sources = [
+        source.path for source in chain(data.train, data.eval or [], *data.also_eval.values())
+    ]
+    return [Permission("the download of the images that its rows name", sources, "data.images")]
+
+
 def scorer_permissions(recipe: Recipe) -> list[Permission]:
-    """Returns what the user must approve for the transforms, rewards and metrics in scoring."""
+    """Returns what the user must approve for the data, the rewards and the metrics in scoring."""
     transforms = entry_permissions("data.transform", recipe.data.transforms)
     rewards = entry_permissions("objective.rewards", recipe.rewards)
-    return [*transforms, *rewards, *entry_permissions("metrics", recipe.metrics)]
+    metrics = entry_permissions("metrics", recipe.metrics)
+    return [*transforms, *fetch_permissions(recipe), *rewards, *metrics]
 
 
 def recipe_permissions(recipe: Recipe) -> list[Permission]:

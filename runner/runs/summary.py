@@ -57,6 +57,8 @@ class DataCounts(_Record):
 
     formats: dict[str, int] = {}
     """The number of rows in each data format."""
+    images: int = 0
+    """The number of images in the rows that were read."""
     template: str | None = None
     """The name of the chat template, or None if the data has no conversations."""
     max_length: int = 0

@@ -110,12 +110,13 @@ def require_for_scoring(run: Run, rewards: list[Any], metrics: list[Any]) -> Non
 
 
 def require_for_transforms(run: Run, transforms: list[Any], otherwise: str = "") -> None:
-    """Refuses to run a stored run's transforms without the user's consent.
+    """Refuses to run a stored run's transforms, or to fetch its images, without the user's consent.
 
     Whatever reads data with a stored run's recipe must call this first.
     """
     requested = recipe_code.entry_permissions("data.transform", transforms)
     _refuse_if_any(run.path, not_granted(requested), otherwise)
+    _refuse_if_any(run.path, not_granted(recipe_code.fetch_permissions(run.stored_recipe)))
 
 
 def code_of(composed: Composed) -> list[Permission]:
@@ -234,6 +235,7 @@ def remember_recipe(recipe: Recipe) -> None:
     The stored run can then use them again without asking. Code from outside the working folder,
     such as a library's function or a model's code, still needs separate consent.
     """
+    grant(recipe_code.fetch_permissions(recipe))
     for key, entries in recipe_code.code_entries(recipe).items():
         own_entries = [
             entry

@@ -10,6 +10,7 @@ import numpy as np
 
 from runner.config.schema import Recipe
 from runner.config.scores import REWARD, ScoreName
+from runner.data.rows.row import without_images
 from runner.generation.replies import Reply
 from runner.runs.summary import Rows
 from runner.scoring.held_out_set import HeldOutSet, Question, twins_of_whole_numbers
@@ -39,6 +40,7 @@ class SetScores:
 def prediction_for(question: Question, reference: str, reply: Reply) -> Prediction:
     """Pairs a reply with its question. `reference` is the row's answer without its reasoning."""
     calls = question.answer.get("tool_calls", [])
+    conversation = list(map(without_images, question.prompt.messages))
     return Prediction(
         question.prompt.source,
         question.fields,
@@ -48,8 +50,8 @@ def prediction_for(question: Question, reference: str, reply: Reply) -> Predicti
         reasoning=reply.reasoning or "",
         text=reply.text,
         confidence=reply.confidence,
-        messages=question.prompt.messages if question.is_given_as_turns else (),
-        conversation=question.prompt.messages,
+        messages=conversation if question.is_given_as_turns else (),
+        conversation=conversation,
     )
 
 

@@ -18,6 +18,7 @@ from runner.data.tokenization import TokenizedData, tokenize_data
 from runner.engine.objectives import Objective
 from runner.model.base import length_limits
 from runner.model.loader import LoadedModel
+from runner.model.vision import vision_of
 from runner.runs.cache import cache_of
 from runner.runs.summary import Rows
 from runner.scoring.held_out_set import HeldOutSet
@@ -39,7 +40,9 @@ def tokenized(loaded: LoadedModel, recipe: Recipe, held_out: HeldOutSet) -> Toke
     """Returns the set's tokens and labels for this model, from the cache if they are there."""
     tokenizer = with_chat_template(loaded, recipe, held_out).tokenizer
     limits = length_limits(recipe, loaded.model.config)
-    return tokenize_data(held_out.scan, tokenizer, None, limits, cache_of(recipe))
+    vision = vision_of(loaded.model) if held_out.scan.images else None
+    processor = vision.processor if vision else None
+    return tokenize_data(held_out.scan, tokenizer, None, limits, cache_of(recipe), processor)
 
 
 def _byte_counter(tokenizer: PreTrainedTokenizerFast) -> Callable[[np.ndarray], int]:

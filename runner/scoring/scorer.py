@@ -18,8 +18,11 @@ from runner.engine.objectives import CrossEntropy, Objective, objective_of
 from runner.generation.answer_cache import AnswerCache
 from runner.generation.generator import Generator
 from runner.generation.row_progress import RowProgress
+from runner.model.feature_cache import FeatureCache
 from runner.model.loader import LoadedModel
 from runner.model.padding import padding_reason
+from runner.model.vision import image_padding_reason, required_vision, vision_of
+from runner.runs.cache import cache_of
 from runner.runs.summary import DataCounts, Rows
 from runner.scoring import losses
 from runner.scoring.answer_scores import SetScores, score_predictions
@@ -63,6 +66,8 @@ class Scorer:
         self._loaded = losses.with_chat_template(loaded, recipe, held_out)
         self._given_engine = engine
         self._given_data = data
+        if (vision := vision_of(loaded.model)) and not vision.cache:
+            vision.cache = FeatureCache(cache_of(recipe))
         self._title = f"Scoring {held_out.name or 'the held-out rows'}"
 
     @cached_property
@@ -86,10 +91,11 @@ class Scorer:
     @cached_property
     def engine(self) -> Engine:
         """The engine that computes log-probabilities of the set's examples."""
+        pads_images = self.counts.images and image_padding_reason(self._loaded.model.config)
         if self._given_engine:
-            return self._given_engine
+            return self._given_engine.with_padding() if pads_images else self._given_engine
         reason = padding_reason(self._loaded.model, self._loaded.hardware, self._data.row_capacity)
-        return self._new_engine(padded=bool(reason))
+        return self._new_engine(padded=bool(reason or pads_images))
 
     @cached_property
     def _generating_engine(self) -> Engine:
@@ -133,6 +139,8 @@ class Scorer:
             scores.rows |= {held_out.prefix + name: values for name, values in rows.items()}
         metrics = self._metrics_for(names)
         if metrics or wants_predictions:
+            if held_out.scan.images and self._recipe.data.bad_rows == "stop":
+                required_vision(self._loaded.model).processor.require_support()
             engine = self._generating_engine
             generator = Generator(
                 self._loaded, held_out.choices, engine.new_decoder(), held_out.scan.schema
@@ -165,11 +173,13 @@ class Scorer:
         if self.objective.needs_reference and is_reference:
             scored = ((pair, [torch.tensor(row.reference) for row in pair.rows]) for pair in groups)
         else:
+            if self._given_engine and self.engine is not self._given_engine:
+                self._given_engine.release()
             progress = RowProgress(self._title, "", len(self.examples))
             scored = progress.following(self.engine.log_probs(groups))
         tokenizer = self._loaded.tokenizer
         rows = losses.loss_rows(scored, self.objective, self.held_out, self.examples, tokenizer)
-        if not self._given_engine:
+        if self.engine is not self._given_engine:
             self.engine.release()
         return rows
 

@@ -24,6 +24,7 @@ from runner.data.scan import Scan, scan_data, trained_by
 from runner.data.schemas.json_schema import AnswerSchema
 from runner.data.survey import HasBadRows
 from runner.errors import UserError
+from runner.runs.cache import digest_value
 from runner.runs.folder import Run
 from runner.runs.summary import Summary
 from runner.scoring.held_out_set import HeldOutSet, label_of
@@ -85,6 +86,14 @@ def _scan_sources(recipe: Recipe, sources: list[Source], key: str, **changes: An
         if recipe.judges and (scan := _scan_of_bare_prompts(as_training_data)):
             return scan
         raise type(error)(str(error).replace("data.train", key)) from None
+
+
+def linked_images_of_set(recipe: Recipe, name: str) -> str | None:
+    """Returns a digest that covers the images of a set in `data.also_eval`, if it has any."""
+    with suppress(UserError):  # A faulty set is reported when it is needed.
+        scan = _scan_sources(recipe, recipe.data.also_eval[name], f"data.also_eval.{name}")
+        return digest_value(scan.digests(held_out=False).tolist()) if scan.images else None
+    return None
 
 
 def _scan_of_bare_prompts(recipe: Recipe) -> Scan | None:

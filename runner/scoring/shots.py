@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from runner.config.schema import Recipe
-from runner.data.rows.row import NO_ANSWER, Message
+from runner.data.rows.row import NO_ANSWER, Message, content_with_digests, without_images
 from runner.data.scan import scan_data
 from runner.errors import UserError
 from runner.runs.cache import digest_value
@@ -17,8 +17,12 @@ _SAMPLED_ROWS = 20_000
 
 def _questions_in(messages: list[Message]) -> str:
     """Returns the user's words in a conversation, whatever their case and spacing."""
-    text = " ".join(turn["content"] for turn in messages if turn["role"] == "user")
+    text = " ".join(content_with_digests(turn) for turn in messages if turn["role"] == "user")
     return " ".join(text.casefold().split())
+
+
+def _comparable(turns: list[Message]) -> list[Message]:
+    return [without_images(turn) | {"content": content_with_digests(turn)} for turn in turns]
 
 
 def _candidates(recipe: Recipe, scored: Sequence[HeldOutSet]) -> list[list[Message]]:
@@ -53,7 +57,7 @@ def shots_for(recipe: Recipe, scored: Sequence[HeldOutSet] = ()) -> list[Message
             f"data.shots={data.shots}: data.train has only {count(len(candidates), 'row')} with "
             "an answer and with a prompt of its own that is not held out."
         )
-    candidates.sort(key=lambda turns: digest_value([data.split_seed, turns]))
+    candidates.sort(key=lambda turns: digest_value([data.split_seed, _comparable(turns)]))
     labels = Counter[str]()
     ranks = []
     for turns in candidates:

@@ -24,21 +24,22 @@ from runner.serving.responses import Answering
 from runner.serving.served_model import ServedModel
 
 MOST_BODY_BYTES = 2_000_000
+MOST_BODY_BYTES_WITH_IMAGES = 16_000_000
 _SECONDS_FOR_A_BODY = 30
 Prepare = Callable[[bytes], tuple[Body, list[Job]]]
 
 
-async def _read_body(request: Request) -> bytes:
+async def _read_body(request: Request, limit: int) -> bytes:
     """Reads a body within the limits. Starlette's own limit would not answer in OpenAI's shape."""
-    too_large = ApiError(f"The body has more than {MOST_BODY_BYTES:,} bytes.", 413)
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+    too_large = ApiError(f"The body has more than {limit:,} bytes.", 413)
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     content = bytearray()
     try:
         async with asyncio.timeout(_SECONDS_FOR_A_BODY):
             async for piece in request.stream():
                 content += piece
-                if len(content) > MOST_BODY_BYTES:
+                if len(content) > limit:
                     raise too_large
     except (TimeoutError, ClientDisconnect):
         raise ApiError(f"The body did not arrive within {_SECONDS_FOR_A_BODY} s.", 408) from None
@@ -120,6 +121,7 @@ def _wake(jobs: list[Job]) -> None:
 class _Routes:
     def __init__(self, served: ServedModel) -> None:
         self._served = served
+        self._body_limit = MOST_BODY_BYTES_WITH_IMAGES if served.takes_images else MOST_BODY_BYTES
         # One thread tokenizes, so that long prompts neither stall the streams nor add up in memory.
         self._preparer = ThreadPoolExecutor(1)
 
@@ -145,7 +147,8 @@ class _Routes:
     async def _answer(self, request: Request, prepare: Prepare) -> Response:
         served = self._served
         loop = asyncio.get_running_loop()
-        body, jobs = await loop.run_in_executor(self._preparer, prepare, await _read_body(request))
+        content = await _read_body(request, self._body_limit)
+        body, jobs = await loop.run_in_executor(self._preparer, prepare, content)
         served.scheduler.on_progress = partial(_wake_from_other_thread, loop)
         # The jobs cannot wake anyone before this coroutine next waits, so the order is safe.
         served.scheduler.submit(jobs)

@@ -10,8 +10,10 @@ from typing import Any
 
 from runner.config.answer_schema import schema_text
 from runner.data.files.records import RowError
+from runner.data.images.finder import ImageFinder
 from runner.data.rows.conversations import read_message, require_question
 from runner.data.rows.row import Message, Prompt, Tools
+from runner.data.rows.row_images import with_images
 from runner.data.rows.tools import read_tools
 from runner.data.schemas.json_schema import (
     ALLOWS_REASONING,
@@ -26,12 +28,14 @@ from runner.generation.continuous_decoder import ContinuousDecoder
 from runner.generation.decoding_settings import Sampling
 from runner.generation.generator import Generator, PromptTooLong
 from runner.model.loader import LoadedModel
+from runner.model.vision import vision_of
 from runner.runs.cache import digest_value
 from runner.serving.api_errors import ApiError
 from runner.serving.jobs import Job
 from runner.serving.request_bodies import MOST_ANSWERS, Body, ChatBody, TextBody
 from runner.serving.scheduler import Scheduler
 
+_ONLY_DATA_URLS = ImageFinder("embedded")
 _LONGEST_SCHEMA = 100_000
 _LOWEST_TEMPERATURE = 1e-5  # Dividing by less could overflow, and gives the greedy answer anyway.
 
@@ -52,7 +56,7 @@ def _messages(body: ChatBody, tools: Tools) -> list[Message]:
     tool_by_id = {}
     for number, turn in enumerate(body.messages):
         with prefix_errors(f"message {number}", RowError):
-            message = read_message(turn, tools)
+            (message,) = with_images([read_message(turn, tools)], None, _ONLY_DATA_URLS)
         for call in message.get("tool_calls", []):
             tool_by_id[call.get("id")] = call["function"]["name"]
         if message["role"] == "tool" and (name := tool_by_id.get(message.get("tool_call_id"))):
@@ -130,6 +134,7 @@ class ServedModel:
         self, name: str, loaded: LoadedModel, choices: Sequence[str], schema: AnswerSchema | None
     ) -> None:
         self.name = name
+        self.takes_images = bool(vision_of(loaded.model))
         self._loaded = loaded
         self._choices = tuple(choices)
         self._schema = schema
@@ -139,7 +144,12 @@ class ServedModel:
         self._generator = lru_cache(maxsize=16)(self._new_generator)
         self._of_texts = Generator(replace(loaded, chat=False), decoder=self._decoder)
         self._generator(self._choices, schema)
-        prompting = [loaded.tokenizer.chat_template, loaded.shots, choices, schema and schema.text]
+        prompting = [
+            loaded.tokenizer.chat_template,
+            repr(loaded.shots),
+            choices,
+            schema and schema.text,
+        ]
         self.digest = digest_value([loaded.stamp, prompting])[:16]
         """A text that changes whenever the answers could, which a client's cache can rely on."""
 

@@ -131,7 +131,7 @@ class RunDuration:
         if plan.padded_because or has_noise or not self.pace.is_fast:
             return 1
         groups = plan.data.train.groups(plan.batches.rows(0)[:_ROWS_SAMPLED])
-        computed, _ = share_prefixes([row.input_ids for group in groups for row in group.rows])
+        computed, _ = share_prefixes([row.own_ids for group in groups for row in group.rows])
         if isinstance(objective, Grpo):
             of_prompts = (1 - self._trained_share) * computed.mean() / objective.samples
             return self._trained_share + float(of_prompts)

@@ -13,6 +13,7 @@ from transformers import set_seed
 
 from runner.config.objective_settings import Grpo
 from runner.config.scores import REWARD
+from runner.data.images.tokens import images_in, with_own_ids, with_placeholders
 from runner.data.store import IGNORED, Example, Group
 from runner.engine.engine import Engine
 from runner.engine.objectives import advantages_of
@@ -99,7 +100,8 @@ class SampleFeed(Feed):
 
     def batch(self, rows: list[int], step: int) -> Batch:
         seed = int(digest_value([self._plan.recipe.seed, step])[:8], 16)
-        prompts = [self._plan.data.train[row].input_ids.tolist() for row in rows]
+        examples = map(self._plan.data.train.__getitem__, rows)
+        prompts = [with_own_ids(each.input_ids.tolist(), each.images) for each in examples]
         answers = self._sample(prompts, seed)
         rewards = self._engine.group.run_on_leader(
             partial(self._reward, rows, prompts, answers, seed, step)
@@ -182,8 +184,9 @@ def _advantages(rewards: np.ndarray) -> np.ndarray:
 
 def _group_of_samples(prompt: Tokens, answers: list[Tokens], rewards: np.ndarray) -> Group:
     unlabelled = [IGNORED] * len(prompt)
+    start, images = with_placeholders(prompt), images_in(prompt)
     rows = (
-        Example(np.array(prompt + answer), np.array(unlabelled + answer), advantage=advantage)
+        Example(np.array(start + answer), np.array(unlabelled + answer), None, advantage, images)
         for answer, advantage in zip(answers, _advantages(rewards).tolist(), strict=True)
     )
     return Group(tuple(rows), divisible=True)

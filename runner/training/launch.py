@@ -11,13 +11,16 @@ from runner.engine.objectives import objective_of
 from runner.model import runtime
 from runner.model.adapters import require_magnitudes
 from runner.model.compile_choice import reason_not_to_compile
+from runner.model.feature_cache import FeatureCache
 from runner.model.memory import MemoryEstimate
 from runner.model.plan import RunPlan, plan_run, trainable
 from runner.model.tensor_files import TensorFile
 from runner.model.token_rows import with_untrained_tokens
 from runner.model.traits import CausalLM, switch_off_dropout
+from runner.model.vision import vision_of
 from runner.model.weights import set_initial_weights
 from runner.runs import hub
+from runner.runs.cache import cache_of
 from runner.runs.identity import ResolvedRecipe
 from runner.runs.request import Request, pause_step
 from runner.system.console import log
@@ -87,7 +90,18 @@ def _build_engine(plan: RunPlan, model: CausalLM, resume: ResumePoint) -> Engine
     )
 
 
+def _feature_cache(plan: RunPlan, is_trial: bool) -> FeatureCache:
+    """Returns the cache of the tower's output, which skips images that are trained only once."""
+    repeats_rows = (
+        plan.batches.steps > plan.batches.steps_per_epoch or plan.recipe.data.train[0].weight
+    )
+    repeats = is_trial or repeats_rows or plan.data.train.repeats_images
+    return FeatureCache(cache_of(plan.recipe), bool(repeats), MemoryEstimate(plan).disk_bytes())
+
+
 def _train(plan: RunPlan, model: CausalLM, resume: ResumePoint, recorder: Recorder | None) -> bool:
+    if vision := vision_of(model):
+        vision.cache = _feature_cache(plan, resume.is_trial)
     engine = _build_engine(plan, model, resume)
     if not engine.is_sharded:
         runtime.reuse_freed_memory()
@@ -121,5 +135,5 @@ def load_model(plan: RunPlan) -> tuple[RunPlan, CausalLM]:
 def train(plan: RunPlan, model: CausalLM, recorder: Recorder, request: Request) -> bool:
     """Trains on every rank. Returns True if the run is done, and False if a sweep paused it."""
     pause_at = pause_step(plan.batches.steps, request.pause_at)
-    resume = ResumePoint(recorder.resumed_from, recorder.stored, pause_at)
+    resume = ResumePoint(recorder.resumed_from, recorder.stored, pause_at, bool(request.group))
     return _train(plan, model, ProcessGroup.current().broadcast(resume), recorder)

@@ -17,6 +17,7 @@ from runner.model.targets import find_targets
 from runner.model.token_rows import with_untrained_tokens
 from runner.model.tokenizer import token_warnings
 from runner.model.traits import expert_weights, without_adapter_wrapper
+from runner.model.vision import attach_vision
 from runner.runs import checkpoints, hub, storage
 from runner.runs.lineage import check_initial_weights
 from runner.runs.pinning import precision_notice
@@ -32,7 +33,9 @@ def check_callbacks_and_sets(plan: RunPlan) -> None:
     """Raises a UserError if the recipe's callbacks, metrics or held-out sets cannot be used."""
     callback_makers(plan)
     is_chat = bool(plan.vocabulary.template)
-    shapes = LoadedModel(plan.skeleton, plan.vocabulary.tokenizer, plan.recipe.hardware, is_chat)
+    hardware = plan.recipe.hardware
+    skeleton = attach_vision(plan.skeleton, plan.recipe.model, hardware)
+    shapes = LoadedModel(skeleton, plan.vocabulary.tokenizer, hardware, is_chat)
     for held_out in check_sets(plan.recipe):
         # Tokenizing the further sets finds a row that the template refuses before training starts.
         if not held_out.is_main:

@@ -21,6 +21,8 @@ class ResumePoint:
     """The contents of that checkpoint's `state.json`."""
     pause_at: int | None
     """The step after which a sweep wants the run to pause, or None to train to the end."""
+    is_trial: bool = False
+    """Whether the run is a trial of a sweep, so that others train on the same rows."""
 
 
 def _add(totals: dict[str, float], more: dict[str, float]) -> None:

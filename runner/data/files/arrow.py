@@ -15,6 +15,7 @@ from runner.data.files.class_names import with_class_names
 from runner.data.files.records import Records
 from runner.errors import UserError, first_line
 
+_BYTES_AT_A_TIME = 16 << 20
 SelectColumns = Callable[[list[str]], list[str]]
 """A function that takes the names of a table's columns and returns those to decode. The other
 columns cost no time, and a value in them that Python cannot hold does not fail the file."""
@@ -91,6 +92,13 @@ def _small_batches(stored_batches: Iterable[Any], columns: list[str]) -> Iterato
             yield selected.slice(start, BATCH_ROWS)
 
 
+def _rows_of(batch: Any) -> Iterator[dict[str, Any]]:
+    """Yields a batch's rows, and converts few at a time if they are large, as images are."""
+    step = max(1, len(batch) * _BYTES_AT_A_TIME // max(batch.nbytes, 1))
+    for start in range(0, len(batch), step):
+        yield from batch.slice(start, step).to_pylist()
+
+
 def _batch_records(name: str, schema: Any, batches: Iterable[Any], decoding: Decoding) -> Records:
     """Yields a record for each row of the Arrow batches.
 
@@ -98,7 +106,7 @@ def _batch_records(name: str, schema: Any, batches: Iterable[Any], decoding: Dec
     column.
     """
     all_null = dict.fromkeys(schema.names)
-    rows: Iterable[dict[str, Any]] = (row for batch in batches for row in batch.to_pylist())
+    rows: Iterable[dict[str, Any]] = (row for batch in batches for row in _rows_of(batch))
     if decoding.class_names:
         rows = with_class_names(rows, schema)
     for number, row in enumerate(rows, 1):

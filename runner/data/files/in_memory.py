@@ -1,18 +1,24 @@
 """Saves rows that a Python caller passes in as a JSONL file, which is then read like any other."""
 
+import base64
 import hashlib
 import json
 import math
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from runner.config.data_folders import is_image_name
 from runner.data.files.cells import without_nulls
 from runner.data.files.class_names import with_class_names
+from runner.data.images.image import picture_as_data_url
 from runner.errors import UserError
 from runner.runs import storage
 
 ROWS_FOLDER = "rows"
+_IMAGE_KEY = re.compile("(?i)image|img|photo|picture|path|url|file")
 
 
 def save_rows(name: str, rows: Any, folder: Path, text_field: str = "text") -> str:
@@ -47,7 +53,17 @@ def _json_lines(name: str, rows: Any, text_field: str) -> Iterator[bytes]:
             row = {text_field: row}
         elif is_conversation(row):
             row = {"messages": row}
-        yield json.dumps(row).encode() + b"\n"
+        yield json.dumps(_with_absolute_images(row)).encode() + b"\n"
+
+
+def _with_absolute_images(value: Any, key: str = "") -> Any:
+    """Makes the paths of image files absolute, as the rows are saved in another folder."""
+    if type(value) is dict:
+        return {name: _with_absolute_images(item, name) for name, item in value.items()}
+    if type(value) is list:
+        return [_with_absolute_images(item, key) for item in value]
+    is_path = type(value) is str and _IMAGE_KEY.search(key) and is_image_name(value)
+    return os.path.abspath(value) if is_path and os.path.isfile(value) else value
 
 
 def iterate_rows(name: str, rows: Any) -> Iterable[Any]:
@@ -103,9 +119,16 @@ def _rows_from_columns(name: str, table: Mapping[Any, Any]) -> Iterator[dict[str
 
 
 def to_builtin(value: Any) -> Any:
-    """Converts NumPy and pandas values to types that JSON can hold. Missing values become None."""
+    """Converts NumPy and pandas values to types that JSON can hold. Missing values become None.
+
+    Bytes and Pillow's images become `data:` URLs.
+    """
     if type(value) is str:
         return value
+    if type(value) is bytes:
+        return f"data:;base64,{base64.b64encode(value).decode()}"
+    if hasattr(value, "getexif"):
+        return picture_as_data_url(value)
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):

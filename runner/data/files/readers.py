@@ -64,12 +64,28 @@ def _files_of(
     def read(path: Path) -> Records:
         return _never_empty(str(path), _records_by_type(path, source, names, decoding, note))
 
-    for part, files in source.listing().parts:
+    listing = source.listing()
+    if listing.images:
+        yield str(source.local_path), _image_records(source.local_path, listing.images)
+    for part, files in listing.parts:
         if part.start or part.stop:
             yield from _read_slice(part, files, read)
         else:
             for path in files:
                 yield str(path), read(path)
+
+
+def _image_records(folder: Path, images: list[tuple[str, str | None]]) -> Records:
+    """Yields a record for each image of a folder, with the name of its subfolder as the label."""
+    for name, label in images:
+        yield str(folder / name), {"image": name, "label": label}
+
+
+def folder_of_images(source: Source, path: str) -> Path:
+    """Returns the folder that image paths are relative to, in one of a source's files."""
+    if source.on_hub:
+        return Path()
+    return Path(path) if Path(path).is_dir() else Path(path).parent
 
 
 def is_arrow(source: Source, path: str) -> bool:

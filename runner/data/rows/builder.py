@@ -6,11 +6,11 @@ from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 
-from runner.config.data_folders import data_suffix
+from runner.config.data_folders import data_suffix, is_image_name
 from runner.config.data_settings import TABLE_SUFFIXES
 from runner.config.objective_settings import RowKind
 from runner.config.sources import Source
-from runner.data.files.readers import is_arrow, read_files
+from runner.data.files.readers import folder_of_images, is_arrow, read_files
 from runner.data.files.records import (
     MAX_ROW_BYTES,
     BadRow,
@@ -20,8 +20,10 @@ from runner.data.files.records import (
     RowError,
     Wanted,
     find_column,
+    no_such_column,
     normalize_name,
 )
+from runner.data.images.finder import ImageFinder
 from runner.data.rows.derived_columns import (
     blank_names,
     fields_read,
@@ -44,7 +46,8 @@ from runner.data.rows.formats import (
 )
 from runner.data.rows.record_conversion import Layout, convert_record
 from runner.data.rows.row import Row, exceeds_row_limit
-from runner.data.rows.row_flags import MEDIA_FIELDS, REJECTED_FIELDS, ROW_FLAGS
+from runner.data.rows.row_flags import IMAGE_FIELDS, MEDIA_FIELDS, REJECTED_FIELDS, ROW_FLAGS
+from runner.data.rows.row_images import CAPTION_FIELDS, caption_columns, image_keys
 from runner.data.rows.stored_answers import Repairs, repairs_for
 from runner.data.rows.values import describe_type
 from runner.errors import UserError, did_you_mean, with_full_stop
@@ -52,6 +55,8 @@ from runner.system.console import count, warn_once
 
 SAMPLE_ROWS = 50
 """How many records at the start of a file decide its data format."""
+_FILE_NAME = "file_name"
+"""The field with which a `metadata` file names its images, as `datasets` expects it."""
 _ROW_TOO_LONG = (
     f"the row has more than {MAX_ROW_BYTES // 10**6} MB of text, which is the limit; cut it into "
     "several rows, or save plain text as a .txt file, which may have any length"
@@ -68,6 +73,7 @@ class _Reading:
     kind: RowKind
     respells_labels: bool
     note: Note
+    finder: ImageFinder
 
 
 def read_rows(
@@ -79,6 +85,7 @@ def read_rows(
     note: Note = warn_once,
     wanted: Wanted | None = None,
     labels: str = "auto",
+    finder: ImageFinder | None = None,
 ) -> Iterator[Row | BadRow]:
     """Yields a `Row` for each usable record of a data source, and a `BadRow` for each other one.
 
@@ -90,10 +97,14 @@ def read_rows(
     for setting in filter(None, [*(source.columns or {}).values(), group_by]):
         names |= possible_fields(setting)
     ignored = set(map(normalize_name, ignore))
-    reading = _Reading(source, group_by, ignored, kind, labels == "auto", note)
-    files = read_files(source, names, every_field, note, ROW_FLAGS, reading.respells_labels)
+    reading = _Reading(
+        source, group_by, ignored, kind, labels == "auto", note, finder or ImageFinder()
+    )
+    extra = ROW_FLAGS.union(CAPTION_FIELDS, [_FILE_NAME])
+    files = read_files(source, names, every_field, note, extra, reading.respells_labels)
     for path, records in files:
-        yield from _file_rows(reading, path, records, wanted)
+        finder = replace(reading.finder, folder=folder_of_images(source, path))
+        yield from _file_rows(replace(reading, finder=finder), path, records, wanted)
 
 
 def _file_rows(
@@ -102,7 +113,7 @@ def _file_rows(
     """Yields one file's rows, detecting its data format at the first row that has named fields."""
     head = list(islice(records, SAMPLE_ROWS))
     samples = [each for each in head if not isinstance(each, BadRow) and isinstance(each[1], dict)]
-    columns = _columns_of(reading, samples)
+    columns = _with_image_columns(reading, path, samples, _columns_of(reading, samples))
     from_arrow = is_arrow(reading.source, path)
     format = ""
 
@@ -150,10 +161,34 @@ def _columns_of(reading: _Reading, samples: list[Record]) -> dict[str, str]:
     is_undeclared = not columns and reading.source.format in (None, "auto")
     if samples and is_undeclared and reading.kind == "answers":
         fields = samples[0][1].items()
+        left_out = reading.ignored.union(IMAGE_FIELDS)
         return labelled_columns(
-            {key: value for key, value in fields if normalize_name(key) not in reading.ignored}
+            {key: value for key, value in fields if normalize_name(key) not in left_out}
         )
     return columns
+
+
+def _with_image_columns(
+    reading: _Reading, path: str, samples: list[Record], columns: dict[str, str]
+) -> dict[str, str]:
+    """Adds the columns of a `metadata` file's images, and of rows whose prompt is only an image."""
+    if not samples or reading.finder.allows == "refuse":
+        return columns
+    all_keys = tuple(dict.fromkeys(key for _, fields in samples for key in fields))
+    keys = without_ignored(all_keys, reading.ignored)
+    names_images = _FILE_NAME in keys and is_image_name(str(samples[0][1].get(_FILE_NAME)))
+    if names_images and Path(path).name.startswith("metadata."):
+        columns = {"images": _FILE_NAME} | columns
+    if "images" in columns and not image_keys(keys, columns):
+        raise no_such_column(path, "images", columns["images"], list(keys))
+    if reading.kind == "pairs" or reading.source.format not in (None, "auto", "prompt_completion"):
+        return columns
+    return columns | caption_columns(keys, columns, needs_answer=reading.kind == "answers")
+
+
+def _without_images(columns: dict[str, str]) -> dict[str, str]:
+    """Returns the columns that are a data format's fields. Images go with any format."""
+    return {field: name for field, name in columns.items() if field != "images"}
 
 
 def _repairs(
@@ -182,7 +217,7 @@ def _detect_format(
     requested = None if reading.source.format == "auto" else reading.source.format
     keys = [visible_keys(tuple(fields), columns, reading.ignored) for _, fields in samples]
     try:
-        return choose_format(path, keys, requested, columns, reading.kind)
+        return choose_format(path, keys, requested, _without_images(columns), reading.kind)
     except UserError as error:
         if reading.ignored:
             raise type(error)(f"{error} data.ignore hides other fields.") from None
@@ -192,22 +227,33 @@ def _detect_format(
 def _layout(reading: _Reading, format: str, keys: Keys, user_columns: dict[str, str]) -> Layout:
     """Sorts a raw row's keys into the data format's fields, unused keys, and flags to check.
 
-    A flag is an unused key that still affects the row, such as `label` or `image`.
+    A flag is an unused key that still affects the row, such as `label` or `video`.
     """
     visible = visible_keys(keys, user_columns, reading.ignored)
-    columns = match_columns(format, visible, user_columns, reading.kind)
+    columns = match_columns(format, visible, _without_images(user_columns), reading.kind)
+    images: Keys = ()
+    if "images" in user_columns or (format != "text" and reading.finder.allows != "refuse"):
+        images = image_keys(without_ignored(keys, reading.ignored), user_columns)
+    if images and format == "text":
+        raise RowError("plain text cannot have images; name data.columns.completion")
     if reading.group_by is not None:
         columns["group"] = _group_key(reading.group_by, without_ignored(keys, reading.ignored))
     derived = frozenset(column for column in columns.values() if column not in keys)
-    unused = tuple(key for key in visible if key not in columns.values())
+    unused = tuple(key for key in visible if key not in (*columns.values(), *images))
     if reading.kind != "answers":
         flag_names = frozenset(MEDIA_FIELDS)
-    elif user_columns:  # The user has chosen what to train on, so a rejected answer is no error.
+    elif _without_images(
+        user_columns
+    ):  # The user has chosen what to train on, so a rejected answer is no error.
         flag_names = ROW_FLAGS.difference(REJECTED_FIELDS)
     else:
         flag_names = ROW_FLAGS
+    if "images" in user_columns:
+        flag_names = flag_names.difference(IMAGE_FIELDS)
     flags = tuple(key for key in unused if normalize_name(key) in flag_names)
-    return Layout(format, columns, unused, flags, derived=derived)
+    return Layout(
+        format, columns, unused, flags, derived=derived, images=images, finder=reading.finder
+    )
 
 
 def _group_key(group_by: str, keys: Keys) -> str:

@@ -1,6 +1,7 @@
 """Converts OpenAI and ShareGPT conversations into chat messages whose content is a string.
 
-Every message gets one of four roles: system, user, assistant or tool.
+Every message gets one of four roles: system, user, assistant or tool. A user's image parts are kept
+beside the content as they are, until `row_images.with_images` finds their images.
 """
 
 import json
@@ -10,7 +11,8 @@ from typing import Any
 from runner.data.files.cells import is_null
 from runner.data.files.records import RowError, normalize_name
 from runner.data.rows import row_flags
-from runner.data.rows.row import REASONING, Message, Row, Tools
+from runner.data.rows.row import IMAGES, REASONING, Message, Row, Tools
+from runner.data.rows.row_images import is_image_part
 from runner.data.rows.tools import read_calls
 from runner.data.rows.values import (
     check_structure,
@@ -37,6 +39,7 @@ _REASONING_KEYS = (REASONING, "thinking", "reasoning")
 _KNOWN_KEYS = {"role", "from", "content", "value", "tool_calls", _FUNCTION_CALL}
 _KNOWN_KEYS |= {*_COPIED_KEYS, *_REASONING_KEYS, *row_flags.TURN_FLAGS}
 _TEXT_PART_TYPES = ("text", "input_text", "output_text")
+ONLY_TEXT_AND_IMAGES = "only text is trained, and images in a user's content or in the row's field"
 _MAX_UNUSED_FIELDS = 99
 _CONTENT_KEYS = {"content", "value", "text", "parts", "tool_calls", _FUNCTION_CALL}
 _MAY_BE_TURNS = re.compile(r"""(?is)\s*(\[\s*)?\{.*?["'](role|from)["']""")
@@ -196,10 +199,13 @@ def _read_turn(row: Row, turn: Any, from_arrow: bool) -> tuple[Message, bool]:
     elif role == "assistant":
         calls = read_calls(row, turn.get("tool_calls") or turn.get(_FUNCTION_CALL), from_arrow)
     reasoning, content = _split_reasoning(turn, role, content)
+    image_parts, content = _split_images(content) if role == "user" else ([], content)
     message: Message = {
         "role": role,
-        "content": _content_text(content, role, bool(calls), from_arrow),
+        "content": _content_text(content, role, bool(calls or image_parts), from_arrow),
     }
+    if image_parts:
+        message[IMAGES] = image_parts
     if calls:
         message["tool_calls"] = calls
     if reasoning:
@@ -233,6 +239,20 @@ def _split_reasoning(turn: dict[str, Any], role: str, content: Any) -> tuple[str
     return next(filter(str.strip, candidates), ""), content
 
 
+def _split_images(content: Any) -> tuple[list[tuple[int, Any]], Any]:
+    """Returns a turn's image parts, each with its place in the text, and the other content."""
+    if not isinstance(content, list):
+        return [], content
+    images, others, length = [], [], 0
+    for part in content:
+        if is_image_part(part):
+            images.append((length, part))
+        else:
+            others.append(part)
+            length += len(_part_text(part)) if _are_text_parts([part]) else 0
+    return images, others
+
+
 def _is_masked(turn: dict[str, Any], content: Any, message: Message) -> bool:
     """Returns whether a turn is an answer that a flag such as `weight: 0` excludes from the loss.
 
@@ -252,7 +272,7 @@ def _note_unknown_keys(row: Row, turn: dict[str, Any]) -> None:
     """Adds a turn's unknown keys to `row.unused_fields`, and refuses a turn that holds media."""
     for key, value in turn.items():
         if key in row_flags.MEDIA_FIELDS and not row_flags.is_blank(value):
-            raise RowError(f"it has `{key}`, and only text is trained")
+            raise RowError(f"it has `{key}`, and {ONLY_TEXT_AND_IMAGES}")
         if key in _KNOWN_KEYS or is_null(value):
             continue
         name = f"{key} (of a turn)"
@@ -260,8 +280,11 @@ def _note_unknown_keys(row: Row, turn: dict[str, Any]) -> None:
             row.unused_fields = (*row.unused_fields[: _MAX_UNUSED_FIELDS - 1], name)
 
 
-def _content_text(content: Any, role: str, has_calls: bool, from_arrow: bool) -> str:
-    """Returns a turn's content as one string. Text parts are joined, and other data is JSON."""
+def _content_text(content: Any, role: str, has_more: bool, from_arrow: bool) -> str:
+    """Returns a turn's content as one string. Text parts are joined, and other data is JSON.
+
+    `has_more` says that the turn has tool calls or images, so that its text may be empty.
+    """
     what = f"the {role}'s content"
     if role == "tool" and isinstance(content, dict | list) and not _are_text_parts(content):
         check_structure(content, what)
@@ -270,9 +293,9 @@ def _content_text(content: Any, role: str, has_calls: bool, from_arrow: bool) ->
         return json_text(content, what, from_arrow)
     if isinstance(content, list):
         if content and not _are_text_parts(content):
-            raise RowError(f"{what} has a part that is not text, and only text is trained")
+            raise RowError(f"{what} has a part that is not text, and {ONLY_TEXT_AND_IMAGES}")
         content = "".join(map(_part_text, content))
-    may_be_empty = has_calls or role == "system" or (role == "tool" and content is not None)
+    may_be_empty = has_more or role == "system" or (role == "tool" and content is not None)
     return optional_text(content, what) if may_be_empty else required_text(content, what)
 
 

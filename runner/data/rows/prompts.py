@@ -12,7 +12,7 @@ from runner.config.data_settings import TABLE_SUFFIXES
 from runner.config.sources import Source, Transform
 from runner.config.text import open_text, read_text
 from runner.data.files.cells import is_null
-from runner.data.files.readers import BINARY_SUFFIXES, is_arrow, read_files
+from runner.data.files.readers import BINARY_SUFFIXES, folder_of_images, is_arrow, read_files
 from runner.data.files.records import (
     BadRow,
     Record,
@@ -23,8 +23,15 @@ from runner.data.files.records import (
 )
 from runner.data.files.table_headers import WrongWidth
 from runner.data.files.transforms import as_in_file
+from runner.data.images.finder import ImageFinder
 from runner.data.rows.conversations import require_question
-from runner.data.rows.derived_columns import fields_read, names_in, possible_fields, visible_keys
+from runner.data.rows.derived_columns import (
+    fields_read,
+    names_in,
+    possible_fields,
+    visible_keys,
+    without_ignored,
+)
 from runner.data.rows.formats import (
     ALL_ANSWER_FIELDS,
     FIELD_ALIASES,
@@ -34,6 +41,7 @@ from runner.data.rows.formats import (
 )
 from runner.data.rows.record_conversion import Layout, read_prompt
 from runner.data.rows.row import Prompt, Row, Tools
+from runner.data.rows.row_images import image_keys, with_images
 from runner.data.rows.tools import read_tools
 from runner.errors import UserError, prefix_errors
 from runner.system.console import count, log, warn_once
@@ -63,6 +71,7 @@ def read_prompt_rows(
     names: list[str] | None = None,
     transform: Transform | None = None,
     labels: str = "auto",
+    finder: ImageFinder | None = None,
 ) -> list[PromptRow]:
     """Returns the fields and the prompt of each row of a file. In plain text, each line is a row.
 
@@ -78,7 +87,7 @@ def read_prompt_rows(
         for name, format in _FORMAT_BY_COLUMN.items():
             formats.setdefault(name, format)
     is_table = names or (transform and data_suffix(path) in TABLE_SUFFIXES)
-    if required or is_table or _has_fields(path, formats, run_formats):
+    if required or is_table or path.is_dir() or _has_fields(path, formats, run_formats):
         source = Source(
             path=str(path.absolute()), format="prompt_completion", names=names, transform=transform
         )
@@ -87,7 +96,9 @@ def read_prompt_rows(
             log.info(f"{path}: its columns are read as {join_names(names)}, as in training.")
         ignored = set(map(normalize_name, ignore))
         from_arrow = is_arrow(source, str(path))
-        rows = [_prompt_row(record, formats, columns, ignored, from_arrow) for record in records]
+        finder = replace(finder or ImageFinder(), folder=folder_of_images(source, str(path)))
+        reading = Layout("", {}, from_arrow=from_arrow, finder=finder)
+        rows = [_prompt_row(record, formats, columns, ignored, reading) for record in records]
         if empty := sum(prompt is None for _, prompt in rows):
             log.warning(f"{path}: skipping {count(empty, 'row')} with an empty prompt.")
     else:
@@ -190,9 +201,12 @@ def _prompt_row(
     formats: dict[str, str],
     columns: Mapping[str, str],
     ignored: set[str],
-    from_arrow: bool,
+    reading: Layout,
 ) -> PromptRow:
-    """Returns a raw row's fields and prompt, and raises `UserError` if it is a bad row."""
+    """Returns a raw row's fields and prompt, and raises `UserError` if it is a bad row.
+
+    `reading` has those parts of the row's layout that are the same for the whole file.
+    """
     if isinstance(record, BadRow):
         message = f"{record.source}: {record.reason}."
         if "raised KeyError" in message:
@@ -206,7 +220,7 @@ def _prompt_row(
     elif not isinstance(fields, dict):
         fields = {}
     with prefix_errors(place, RowError):
-        layout = _prompt_layout(tuple(fields), formats, columns, ignored, from_arrow)
+        layout = _prompt_layout(tuple(fields), formats, columns, ignored, reading)
         return as_in_file(fields), _read_prompt_only(place, fields, layout)
 
 
@@ -215,7 +229,7 @@ def _prompt_layout(
     formats: dict[str, str],
     columns: Mapping[str, str],
     ignored: set[str],
-    from_arrow: bool,
+    reading: Layout,
 ) -> Layout:
     """Finds the keys of a raw row that hold its prompt and optional fields, such as `system`.
 
@@ -227,6 +241,14 @@ def _prompt_layout(
     prompt_name = next(
         (name for name in formats if name not in absent and find_column(name, keys)), None
     )
+    unignored = without_ignored(record_keys, ignored)
+    images = image_keys(unignored, columns) or image_keys(unignored, {"": prompt_name or ""})
+    if prompt_name is None and images:
+        alone = f"{{{images[0]}}}"
+        columns, derived = {"prompt": alone}, frozenset([alone])
+        return replace(
+            reading, format="prompt_completion", columns=columns, derived=derived, images=images
+        )
     if prompt_name is None:
         raise RowError(
             f"there is no field {_expected_columns(formats)} among {join_names(record_keys)}; "
@@ -242,7 +264,7 @@ def _prompt_layout(
         if key := _first_key([columns.get(field, field), *FIELD_ALIASES.get(field, ())], keys):
             matched[field] = key
     derived = frozenset(matched.values()).difference(record_keys)
-    return Layout(format, matched, from_arrow=from_arrow, derived=derived)
+    return replace(reading, format=format, columns=matched, derived=derived, images=images)
 
 
 def _first_key(names: Iterable[str], keys: list[str]) -> str | None:
@@ -255,6 +277,7 @@ def _first_key(names: Iterable[str], keys: list[str]) -> str | None:
 
 def _read_prompt_only(place: str, fields: dict[str, Any], layout: Layout) -> Prompt | None:
     """Returns a record's conversation without its final answer, or None if the prompt is empty."""
+    column, fields = layout.image_column(fields)
     value, _ = layout.field(fields, FORMATS[layout.format].required[0])
     if is_null(value) or not str(value).strip():
         return None
@@ -264,4 +287,4 @@ def _read_prompt_only(place: str, fields: dict[str, Any], layout: Layout) -> Pro
     require_question(messages, what)
     if messages[-1]["role"] == "assistant":
         messages = messages[:-1]
-    return Prompt(messages, row.tools, place)
+    return Prompt(with_images(messages, column, layout.finder), row.tools, place)

@@ -6,12 +6,21 @@ from typing import Any
 
 from runner.config.objective_settings import RowKind
 from runner.data.files.records import RowError, normalize_name
+from runner.data.images.finder import ImageFinder
+from runner.data.images.image import Image
 from runner.data.rows import row_flags
-from runner.data.rows.conversations import as_turns, history_turns, read_turns, require_answer
+from runner.data.rows.conversations import (
+    ONLY_TEXT_AND_IMAGES,
+    as_turns,
+    history_turns,
+    read_turns,
+    require_answer,
+)
 from runner.data.rows.derived_columns import derived_value
 from runner.data.rows.formats import ALL_ANSWER_FIELDS, ANSWER_FIELDS, CHAT_FORMATS, FORMATS, Keys
 from runner.data.rows.pairs import read_pair
 from runner.data.rows.row import NO_ANSWER, Message, Row
+from runner.data.rows.row_images import MARK, with_images
 from runner.data.rows.stored_answers import Repairs
 from runner.data.rows.tools import read_tools
 from runner.data.rows.values import (
@@ -22,6 +31,7 @@ from runner.data.rows.values import (
     required_text,
 )
 
+_DEFAULT_FINDER = ImageFinder()
 _OPTIONAL_FIELDS = frozenset(name for fields in FORMATS.values() for name in fields.optional)
 
 
@@ -42,6 +52,22 @@ class Layout:
     """Those of `columns` that are no keys of the record, but dotted names or formats."""
     repairs: Repairs | None = None
     """How to restore the fields that answers are made from, if saving them changed their type."""
+    images: Keys = ()
+    """The keys or dotted names that may hold the row's images. The first that has any is read."""
+    finder: ImageFinder = _DEFAULT_FINDER
+
+    def image_column(self, fields: dict[str, Any]) -> tuple[list[Image] | None, dict[str, Any]]:
+        """Returns the images in a raw row's field for them, or None if it has no such field.
+
+        The second result is the row with marks in that field, which a format can thus place.
+        """
+        if not self.images:
+            return None, fields
+        images: list[Image] = []
+        for key in self.images:
+            value = fields[key] if key in fields else derived_value(key, fields, False, True)
+            images = images or self.finder.in_column(value, f"`{key}`")
+        return images, fields | dict.fromkeys(self.images, MARK * len(images))
 
     def field(self, fields: dict[str, Any], name: str) -> tuple[Any, str]:
         """Returns a raw row's value for the field `name`, or None, and its key for messages."""
@@ -69,15 +95,16 @@ def convert_record(place: str, fields: dict[str, Any], layout: Layout, kind: Row
     if "group" in layout.columns:
         value, what = layout.field(fields, "group")
         row.group = required_text(value, f"{what}, which data.group_by names,")
+    column, fields = layout.image_column(fields)
     try:
-        if kind == "pairs":
-            return _as_pair(row, fields, layout)
-        if kind == "prompts":
-            return _as_prompt(row, fields, layout)
-        return _as_supervised_row(row, fields, layout)
+        row = _CONVERSIONS[kind](row, fields, layout)
     except NoLabel:
         note = "The rows whose class is -1 have no label, and are left out."
         return Row(place, layout.format, messages=[NO_ANSWER], masked_turns=(0,), notes=(note,))
+    for side in row.sides:
+        if side.messages:
+            side.messages = with_images(side.messages, column, layout.finder)
+    return row
 
 
 def _as_supervised_row(row: Row, fields: dict[str, Any], layout: Layout) -> Row:
@@ -123,6 +150,9 @@ def _as_prompt(row: Row, fields: dict[str, Any], layout: Layout) -> Row:
     row.prompt_turns = len(messages) - 1
     row.masked_turns = ()
     return row
+
+
+_CONVERSIONS = {"answers": _as_supervised_row, "pairs": _as_pair, "prompts": _as_prompt}
 
 
 def read_prompt(row: Row, fields: dict[str, Any], layout: Layout) -> str:
@@ -242,8 +272,8 @@ def _read_answer(row: Row, fields: dict[str, Any], layout: Layout) -> str:
 def _apply_flags(row: Row, fields: dict[str, Any], layout: Layout) -> None:
     """Acts on a raw row's fields that its data format does not use but that cannot be ignored.
 
-    A false `label` or `kto_tag` excludes the row's answers from the loss. A field with media or
-    with a rejected answer raises `RowError`.
+    A false `label` or `kto_tag` excludes the row's answers from the loss. A field with unused
+    media or with a rejected answer raises `RowError`.
     """
     for key in layout.flags:
         name = normalize_name(key)
@@ -255,6 +285,9 @@ def _apply_flags(row: Row, fields: dict[str, Any], layout: Layout) -> None:
             if not is_good:
                 row.masked_turns += tuple(row.answers)
         elif not row_flags.is_blank(fields[key]):
-            is_media = name in row_flags.MEDIA_FIELDS
-            cause = "only text is trained" if is_media else "pairs need objective=dpo"
+            cause = "pairs need objective=dpo"
+            if name in row_flags.IMAGE_FIELDS and layout.finder.allows == "refuse":
+                cause = "data.images is `refuse`"
+            elif name in row_flags.MEDIA_FIELDS:
+                cause = ONLY_TEXT_AND_IMAGES
             raise RowError(f"it has `{key}`, and {cause}; data.ignore={key} leaves that out")

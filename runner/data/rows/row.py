@@ -5,11 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from runner.data.files.records import MAX_ROW_BYTES
+from runner.data.images.image import Image, Placed
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 REASONING = "reasoning_content"
 """The key under which a message holds its reasoning, whatever the file or the template calls it."""
+IMAGES = "images"
+"""The key under which a user's message has its images, each as `Placed` in the content."""
 NO_ANSWER = {"role": "assistant", "content": ""}
 """The empty assistant message that ends a row which has only a prompt."""
 
@@ -20,6 +23,32 @@ def exceeds_row_limit(texts: Sequence[str]) -> bool:
         return False
     sizes = (len(text if text.isascii() else text.encode(errors="replace")) for text in texts)
     return sum(sizes) > MAX_ROW_BYTES
+
+
+def images_of(messages: Sequence[Message]) -> list[Image]:
+    return [image for message in messages for _, image in message.get(IMAGES, ())]
+
+
+def parts_of(message: Message) -> list[str | Image]:
+    """Returns a message's texts and images, in their order."""
+    content, start = message["content"], 0
+    parts: list[str | Image] = []
+    for at, image in message.get(IMAGES, ()):
+        parts += [content[start:at], image]
+        start = at
+    return [part for part in [*parts, content[start:]] if part]
+
+
+def content_with_digests(message: Message) -> str:
+    """Returns a message's content with each image's digest in its place, for comparing rows."""
+    if IMAGES not in message:
+        return message["content"]
+    parts = parts_of(message)
+    return "".join(part if isinstance(part, str) else f"\0{part.digest}\0" for part in parts)
+
+
+def without_images(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != IMAGES}
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +110,11 @@ class Row:
         return messages + self.rejected.turns if self.rejected else messages
 
     @property
+    def images(self) -> list[Image]:
+        """The images of the row, followed by those of its rejected side if it has one."""
+        return images_of(self.turns)
+
+    @property
     def texts(self) -> list[str]:
         """All strings of the row that a chat template could render, for measuring its size."""
         if self.messages is None:
@@ -128,6 +162,16 @@ class Prompt:
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
         return replace(self, messages=messages, tools=self.tools or tools)
+
+    def after_images(self, images: Sequence[Image]) -> "Prompt":
+        """Returns the prompt with these images at the start of its first question."""
+        if not images:
+            return self
+        messages = list(self.messages)
+        first = next(n for n, message in enumerate(messages) if message["role"] == "user")
+        placed = (*(Placed(0, image) for image in images), *messages[first].get(IMAGES, ()))
+        messages[first] = messages[first] | {IMAGES: placed}
+        return replace(self, messages=messages)
 
     def after(self, shots: Sequence[Message]) -> "Prompt":
         """Returns the prompt with few-shot turns before its own, but after its system prompt."""

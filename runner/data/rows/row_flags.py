@@ -28,7 +28,9 @@ REJECTED_FIELDS = (
     "response_rejected",
     "non_preferred_output",
 )
-MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios", "image_url", "image_path")
+IMAGE_FIELDS = ("images", "image", "image_path", "image_url")
+"""The fields that hold a row's images. The first one that is not empty is read."""
+MEDIA_FIELDS = (*IMAGE_FIELDS, "video", "videos", "audio", "audios")
 ROW_FLAGS = frozenset([*VERDICT_FIELDS, *REJECTED_FIELDS, *MEDIA_FIELDS])
 """The fields that are checked even if the row's format does not use them, because training as if
 they were absent would give a wrong result."""

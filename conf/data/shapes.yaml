@@ -1,0 +1,2 @@
+# Generated pictures of one coloured shape, each with a short description.
+train: sample:shapes.parquet
