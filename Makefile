@@ -26,7 +26,7 @@ define quick_tests
 	$(call on_gpu,$(1),t4 a100,gpu and not unsloth and not slow)
 endef
 
-.PHONY: run test test-families test-gpu test-latest test-oldest test-slow test-unsloth gpu-bundle rehearse-gpu-bundle lint docs
+.PHONY: run test test-families test-gpu test-latest test-oldest test-slow test-unsloth test-vision gpu-bundle rehearse-gpu-bundle lint docs
 
 run: $(VENV)/.installed
 	$(BIN)/python -m runner recipe=snip_lora
@@ -71,6 +71,13 @@ test-oldest:
 # Without a GPU, Unsloth's kernels run in Triton's interpreter.
 test-unsloth: .venv-unsloth/.installed-unsloth
 	$(call on_gpu,.venv-unsloth/bin/python,t4,unsloth)
+
+# The tests of images beside torchvision, which a plain pipeline needs to read the exports.
+test-vision:
+	$(PYTHON) -m venv .venv-vision
+	.venv-vision/bin/python -m pip install --quiet -c constraints.txt torch==2.14.1 torchvision==0.29.1 \
+	  -e ".[openai,vision]" hypothesis pytest pytest-xdist
+	CUDA_VISIBLE_DEVICES= .venv-vision/bin/python -m pytest -q -n 2 -m '' tests/model/test_vision.py tests/api/test_commands_with_images.py
 
 gpu-bundle: $(VENV)/.installed-dev
 	$(BIN)/python tools/make_gpu_bundle.py $(BUNDLE)

@@ -98,11 +98,10 @@ def add_adapter(model: CausalLM, recipe: Recipe, token_ids: list[int]) -> Causal
     `token_ids` are the tokens whose embedding rows are trained along with the adapter.
     """
     if recipe.adapter.kind == "none":
-        trained = [
-            *language_modules(model),
-            *(tower_modules(model) if recipe.adapter.vision else ()),
-        ]
-        for frozen in set(model.modules()) - {module for _, module in trained}:
+        trained = {module for _, module in language_modules(model)}
+        if recipe.adapter.vision:  # LLaVA-NeXT keeps a weight for images beside its two parts.
+            trained |= {model.base_model, *(module for _, module in tower_modules(model))}
+        for frozen in set(model.modules()) - trained:
             for parameter in frozen.parameters(recurse=False):
                 parameter.requires_grad = False
         return model

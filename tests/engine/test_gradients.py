@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import CLIPVisionConfig, LlamaConfig, LlavaConfig, LlavaForConditionalGeneration
 
 from runner.data.store import Example
 from runner.engine.engine import Engine
@@ -19,7 +18,7 @@ from runner.model.memory import LOGITS_PER_CHUNK
 from runner.model.padding import padding_reason
 
 from support import tiny
-from support.gradients import CPU, alone, assert_close, by_transformers, gradients, ours, some_rows
+from support.gradients import CPU, alone, assert_close, by_transformers, ours, some_rows
 
 PADDED = {
     "bloom": "attention cannot be replaced",
@@ -226,37 +225,6 @@ def test_the_models_own_forward_is_called_for_each_micro_batch():
     model.register_forward_hook(lambda module, given, output: calls.append(output.logits.shape[1]))
     assert_close(ours(model, rows, 1), expected)
     assert calls == [1] * len(rows)
-
-
-IMAGE_TOKEN = 8
-
-
-def vision_model():
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
-    config = LlavaConfig(
-        vision_config=CLIPVisionConfig(image_size=8, patch_size=4, num_attention_heads=2, **sizes),
-        text_config=LlamaConfig(vocab_size=300, num_attention_heads=2, **sizes),
-        image_token_index=IMAGE_TOKEN,
-    )
-    torch.manual_seed(0)
-    return LlavaForConditionalGeneration(config)
-
-
-@pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("tokens_per_pass", [1, 4096])
-def test_rows_with_equal_tokens_and_different_images_share_no_prefix(padded, tokens_per_pass):
-    model, random = vision_model(), np.random.RandomState(0)
-    ids = np.array([20, 21, *[IMAGE_TOKEN] * 4, 22, 23, 24, 25])
-    labels = np.where(np.arange(len(ids)) >= 7, ids, -100)
-    images = random.randn(2, 1, 3, 8, 8).astype(np.float32)
-    rows = [Example(ids, labels, inputs={"pixel_values": image}) for image in images]
-    rows += some_rows()[:2]
-    batch = tiny.padded_batch([(row.input_ids, row.labels) for row in rows])
-    loss = model.train()(**batch, pixel_values=torch.from_numpy(images[:, 0])).loss
-    loss.backward()
-    expected = loss.item(), gradients(model)
-    assert padding_reason(model, CPU, 64) is None
-    assert_close(ours(model, rows, tokens_per_pass, padded), expected)
 
 
 def test_dropout_on_the_head_samples_masks_only_for_trained_tokens():

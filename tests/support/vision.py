@@ -21,7 +21,9 @@ _TEXT = families.text_model(model_type="llama")
 _PATCHES = {"image_size": 16, "patch_size": 8}
 _CLIP = {
     "text_config": _TEXT,
-    "vision_config": families.tower(model_type="clip_vision_model", **_PATCHES),
+    "vision_config": families.tower(
+        model_type="clip_vision_model", num_hidden_layers=2, **_PATCHES
+    ),
 }
 _SQUARE = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}
 _LLAVA = {
@@ -47,7 +49,7 @@ _TILES = {
 }
 
 # Each family's config, the text that its template writes for an image, its special tokens (the
-# placeholder first), and the settings of its processor. The last two take no cached features.
+# placeholder first), and the settings of its processor. LLaVA-NeXT and Qwen3-VL take no features.
 KINDS = {
     "idefics3": _TILES | {"classes": ("idefics3", "Idefics3")},
     "smolvlm": _TILES | {"classes": ("smolvlm", "SmolVLM")},
@@ -160,6 +162,8 @@ def save_model(kind, folder):
     if kind.startswith("qwen"):
         config.vision_start_token_id, config.vision_end_token_id, config.video_token_id = ids[1:]
     config.pad_token_id = 2
+    # With a tied head, a random model only repeats its last token.
+    config.tie_word_embeddings = config.text_config.tie_word_embeddings = False
     torch.manual_seed(1)
     model = AutoModelForImageTextToText.from_config(config)
     # As they start, some projectors give nothing or next to nothing, whatever the image.
@@ -170,7 +174,9 @@ def save_model(kind, folder):
     model.save_pretrained(folder)
     processor.tokenizer.save_pretrained(folder)
     settings = json.loads(processor.to_json_string())
-    settings.pop("video_processor", None)
+    if "video_processor" in processor.get_attributes():
+        name = type(processor).__name__.replace("Processor", "VideoProcessor")
+        settings["video_processor"] = {"video_processor_type": name}
     if kind == "idefics3":  # This is how older models store their processors.
         Path(folder, "preprocessor_config.json").write_text(
             json.dumps(settings.pop("image_processor"))
@@ -198,7 +204,7 @@ def save_picture(seed, folder="pictures", size=None):
     return str(path)
 
 
-def _turn(role, *parts):
+def turn(role, *parts):
     content = [
         {"type": "text", "text": part}
         if isinstance(part, str)
@@ -211,14 +217,14 @@ def _turn(role, *parts):
 def mixed_chats():
     """Rows with one image, several, none, and the same as another, and one with two answers."""
     chats = [
-        [_turn("user", 0, "the owl sees"), _turn("assistant", "red fox")],
-        [_turn("user", 1, "the owl sees"), _turn("assistant", "blue cat")],
-        [_turn("user", 0, "the cat sees"), _turn("assistant", "green owl")],
-        [_turn("user", "the big", 2, "and", 3, 2), _turn("assistant", "old fox runs")],
-        [_turn("user", "the owl sees"), _turn("assistant", "the cat")],
+        [turn("user", 0, "the owl sees"), turn("assistant", "red fox")],
+        [turn("user", 1, "the owl sees"), turn("assistant", "blue cat")],
+        [turn("user", 0, "the cat sees"), turn("assistant", "green owl")],
+        [turn("user", "the big", 2, "and", 3, 2), turn("assistant", "old fox runs")],
+        [turn("user", "the owl sees"), turn("assistant", "the cat")],
         [
-            *(_turn("user", 4), _turn("assistant", "red")),
-            *(_turn("user", "and", 5), _turn("assistant", "big blue owl")),
+            *(turn("user", 4), turn("assistant", "red")),
+            *(turn("user", "and", 5), turn("assistant", "big blue owl")),
         ],
     ]
     tiny.write_rows("chats.jsonl", [{"messages": chat} for chat in chats])
@@ -242,11 +248,11 @@ def plain_loss(model, processor, chats):
     for chat in chats:
         inputs = plain_inputs(processor, chat)
         labels = torch.full_like(inputs["input_ids"], -100)
-        for turn in range(1, len(chat), 2):
+        for answer in range(1, len(chat), 2):
             start = plain_inputs(
-                processor, chat[:turn], add_generation_prompt=True
+                processor, chat[:answer], add_generation_prompt=True
             ).input_ids.shape[1]
-            end = plain_inputs(processor, chat[: turn + 1]).input_ids.shape[1] - 1
+            end = plain_inputs(processor, chat[: answer + 1]).input_ids.shape[1] - 1
             labels[0, start:end] = inputs["input_ids"][0, start:end]
         count = int((labels >= 0).sum())
         total = total + model(**inputs, labels=labels, use_cache=False).loss * count

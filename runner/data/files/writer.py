@@ -68,6 +68,7 @@ def write_rows(
     rows = with_columns(records, added)
     names = list(dict.fromkeys(name for row in (*records, *rows) for name in row))
     suffix = path.suffix.lower()
+    inputs = [file for file in inputs if not file.is_dir()]
     with storage.atomic_path(path) as scratch:
         if suffix == ".parquet":
             _write_parquet(scratch, rows, names, inputs)
