@@ -16,7 +16,9 @@ from runner.api.generation import prompts_for, warn_if_prompts_were_built
 from runner.api.generation_options import GenerationOptions
 from runner.api.run_models import models_for
 from runner.data.files.writer import check_destination, write_rows
+from runner.data.images.paths import with_moved_images
 from runner.data.rows.prompts import PromptRow
+from runner.data.rows.row import images_of
 from runner.distributed.resident import Report, Resident
 from runner.generation.answer_cache import AnswerCache
 from runner.generation.conversation import Conversation
@@ -149,7 +151,10 @@ def _write_answers(out: Path, file: Path, rows: list[PromptRow], answers: list[A
     if base_replies := [answer.base_reply for answer in answers if answer.base_reply]:
         of_base = _columns_of(rows, base_replies, is_chat)
         columns |= {f"base_{name}": values for name, values in of_base.items()}
-    write_rows(out, [fields for fields, _ in rows], columns, [file])
+    records = [fields for fields, _ in rows]
+    if any(prompt and images_of(prompt.messages) for _, prompt in rows):
+        records = with_moved_images(records, [file if file.is_dir() else file.parent], out.parent)
+    write_rows(out, records, columns, [file])
 
 
 @api_function

@@ -26,7 +26,9 @@ from runner.data.files.writer import (
     with_columns,
     write_rows,
 )
+from runner.data.images.paths import with_moved_images
 from runner.data.rows.formats import known_names
+from runner.data.rows.row import images_of
 from runner.data.rows.row_flags import ROW_FLAGS
 from runner.endpoints.api_keys import allow_key_for_overrides
 from runner.errors import UserError
@@ -176,7 +178,14 @@ def _write_predictions(path: Path, results: list[Result]) -> None:
     rows = _answered_rows(results[0])
     data = results[0].case.recipe.data
     local_sources = [source for source in data.eval or data.train if not source.on_hub]
-    write_rows(path, rows, columns, [file for source in local_sources for file in source.files()])
+    files = [file for source in local_sources for file in source.files()]
+    if any(images_of(question.prompt.messages) for question in results[0].case.sets[0].questions):
+        folders = [
+            *(source.local_path for source in local_sources),
+            *(file.parent for file in files),
+        ]
+        rows = with_moved_images(rows, list(dict.fromkeys(folders)), path.parent)
+    write_rows(path, rows, columns, files)
     log.info(f"Wrote {count(len(rows), 'row')} to {short_path(path)}.")
 
 

@@ -11,12 +11,14 @@ from runner.api.run_models import Models, models_for
 from runner.config.schema import Data
 from runner.config.sources import Source, Transform
 from runner.data.files.in_memory import is_conversation, iterate_rows, save_rows
+from runner.data.files.records import normalize_name
 from runner.data.images.finder import ImageFinder
 from runner.data.rows.prompts import (
     PromptRow,
     read_prompt_rows,
     warn_of_bare_prompts,
 )
+from runner.data.rows.row_flags import IMAGE_FIELDS
 from runner.generation.replies import Reply
 from runner.runs.trust import require_for_transforms
 
@@ -26,17 +28,18 @@ def prompts_for(models: Models, file: Path, column: str | None) -> list[PromptRo
     data = models.recipe.data
     names = data.with_training_names(Source(path=str(file))).names
     columns, transform = _prompt_settings(data)
-    # A run from before images were read would refuse them, but that concerns its own data only.
+    ignore = data.ignore
+    if not models.takes_images:
+        named = set(map(normalize_name, [column] if column else columns.values()))
+        ignore = [*ignore, *(name for name in IMAGE_FIELDS if name not in named)]
     finder = ImageFinder("fetch" if data.images == "fetch" else "local")
     for run in models.runs:
         transforms = [] if column else [transform]
         require_for_transforms(run, transforms, "; to read a field as it is, type --column")
     if column:
-        named = {"prompt": column} | {key: columns[key] for key in columns.keys() & {"images"}}
-        return read_prompt_rows(file, named, data.ignore, True, names, finder=finder)
-    return read_prompt_rows(
-        file, columns, data.ignore, False, names, transform, data.labels, finder
-    )
+        columns = {key: columns[key] for key in columns.keys() & {"images"}} | {"prompt": column}
+        return read_prompt_rows(file, columns, ignore, True, names, finder=finder)
+    return read_prompt_rows(file, columns, ignore, False, names, transform, data.labels, finder)
 
 
 def _prompt_settings(data: Data) -> tuple[dict[str, str], Transform]:

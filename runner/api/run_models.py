@@ -18,7 +18,8 @@ from runner.api.named_models import (
 from runner.config.python_values import as_override_arguments
 from runner.config.schema import Hardware
 from runner.data.rows.prompts import PromptRow
-from runner.data.rows.row import Prompt
+from runner.data.rows.row import Prompt, images_of
+from runner.data.rows.row_images import with_given_images
 from runner.data.schemas.json_schema import AnswerSchema
 from runner.data.schemas.training_answers import given_schema
 from runner.distributed.resident import Report, Resident
@@ -28,6 +29,7 @@ from runner.export.rebuild import make_loadable
 from runner.generation.answer_cache import AnswerCache
 from runner.generation.conversation import Conversation, Show
 from runner.generation.replies import Reply
+from runner.runs import hub
 from runner.runs.cache import cache_of
 from runner.runs.folder import Run
 from runner.runs.prompted_model import PromptedModel
@@ -82,11 +84,29 @@ class Models(ABC):
         `on_reply` receives each reply in turn.
         """
 
+    @property
+    def was_trained_on_images(self) -> bool:
+        return any(run.summary.data and run.summary.data.images for run in self.runs)
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether a field such as `image` in a file of prompts is meant for the model."""
+        if isinstance(self.model, Run):
+            folder = (
+                self.model.model_dir if self.model.model_dir.is_dir() else self.model.adapter_dir
+            )
+            has_processor = any((folder / name).exists() for name in hub.PROCESSOR_FILES)
+            return has_processor and self.recipe.data.images != "refuse"
+        return bool(self.model.endpoint) or hub.has_vision_tower(self.recipe.model)
+
     def prompts_in(self, rows: list[PromptRow]) -> list[Prompt]:
         """Returns the prompts that are not empty, with what the options add to each."""
         options = self.options
-        prompts = (prompt.after_images(options.found_images) for _, prompt in rows if prompt)
-        return [prompt.with_defaults(options.system, options.tools) for prompt in prompts]
+        prompts = (with_given_images(prompt, options.found_images) for _, prompt in rows if prompt)
+        complete = [prompt.with_defaults(options.system, options.tools) for prompt in prompts]
+        if self.was_trained_on_images and not any(images_of(each.messages) for each in complete):
+            log.warning(f"{self.name} was trained on images, and no prompt has one in `image`.")
+        return complete
 
     def answerable(self, rows: list[PromptRow]) -> list[PromptRow]:
         """Returns the rows, without those that fail and that the user allows to be dropped."""

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from runner.errors import UserError
@@ -16,6 +16,8 @@ _COMPRESSION_SUFFIX = re.compile(r"\.(gz|zst|bz2|xz)$")
 _PROSE_SUFFIXES = (".txt", ".md", "")
 _ABOUT_THE_DATA = re.compile(r"(licen[cs]e|copying)(-\w+)?|notice|citation|changelog")
 _BOOKKEEPING = re.compile(r"(dataset_(dict|infos?)|state)\.json|cache-\w+\.arrow|~\$.*")
+_LIST_OF_LABELS = re.compile(r"(?i)(class(es)?|labels?|categories|synsets)([-_]?(names|map))?\.txt")
+_BESIDE_DATA = "an image beside data files"
 _KEYWORDS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "dev", "val"),
@@ -124,27 +126,35 @@ def _files_of_split(splits: dict[Path, str | None], wanted: str, place: Path) ->
     raise UserError(f"{place} has no split {wanted}. Set the source's `split` to one of {known}.")
 
 
-def _visible_names(folder: Path) -> Iterator[str]:
+def _visible_names(folder: Path, follows_links: bool = False) -> Iterator[str]:
     """Yields the relative path of each file in and below the folder that is not hidden."""
-    for parent, subfolders, names in os.walk(folder):
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        prefix = "" if parent == str(folder) else f"{Path(parent).relative_to(folder).as_posix()}/"
-        yield from (prefix + name for name in names if not name.startswith("."))
+    for parent, subfolders, names in os.walk(folder, followlinks=follows_links):
+        here = Path(parent)
+        above = [each.resolve() for each in (here, *here.parents)] if subfolders else []
+        subfolders[:] = [
+            name for name in subfolders if name[0] != "." and (here / name).resolve() not in above
+        ]
+        prefix = "" if here == folder else f"{here.relative_to(folder).as_posix()}/"
+        yield from (prefix + name for name in names if name[0] != ".")
 
 
-def _list_images(folder: Path, names: list[str], split: str) -> list[tuple[str, str | None]]:
+def _list_images(folder: Path, names: list[str], split: str) -> Listing:
     """Lists the images of a split with their labels, from `LABEL/...` or `SPLIT/LABEL/...`."""
-    tops = {name.partition("/")[0] for name in names}
-    has_splits = all(top.lower() in _SPLIT_OF for top in tops)
-    splits = {folder / top: _SPLIT_OF[top.lower()] if has_splits else None for top in tops}
+    split_by_top = {top: _SPLIT_OF.get(top.lower()) for top in {n.partition("/")[0] for n in names}}
+    is_nested = any(split_by_top[name.partition("/")[0]] for name in names if name.count("/") > 1)
+    has_splits = is_nested or all(split_by_top.values())
+    splits = {
+        folder / top: (split_by_top[top] or top) if has_splits else None for top in split_by_top
+    }
+    selected = _select(dict(sorted(splits.items())), split, folder)
     images: list[tuple[str, str | None]] = []
-    for part in parts_of(split):
-        wanted = {top.name for top in _files_of_split(splits, part.split, folder)}
+    for part, tops in selected.parts:
+        wanted = {top.name for top in tops}
         chosen = sorted(name for name in names if name.partition("/")[0] in wanted)
         for index in part.rows(len(chosen)):
             subfolders = chosen[index].split("/")[int(has_splits) : -1]
             images.append((chosen[index], subfolders[0] if subfolders else None))
-    return images
+    return Listing([], selected.left_out, images)
 
 
 def list_folder(folder: Path, split: str) -> Listing:
@@ -162,11 +172,15 @@ def list_folder(folder: Path, split: str) -> Listing:
             left_out[file] = reason
         else:
             files.append(file)
-    if images and not files:
-        return Listing([], left_out, _list_images(folder, images, split))
+    lists_of_labels = dict.fromkeys(files, "about the data")
+    if all(_LIST_OF_LABELS.fullmatch(file.name) for file in files):
+        labelled = list(filter(is_image_name, _visible_names(folder, follows_links=True)))
+        if labelled:
+            listing = _list_images(folder, labelled, split)
+            return replace(listing, left_out=left_out | lists_of_labels | listing.left_out)
     if not files:
         raise UserError(f"{folder} holds no data file ({', '.join(DATA_SUFFIXES)}).")
-    left_out |= dict.fromkeys((folder / name for name in sorted(images)), "of no known type")
+    left_out |= dict.fromkeys((folder / name for name in sorted(images)), _BESIDE_DATA)
     splits = {file: _split_of(file, folder) for file in files}
     # The name of a prose file need not mean a split, as a story may be called "The test".
     if split == "train" and "train" not in splits.values():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from runner.data.images.image import Image
 from runner.data.rows.row import Message, Prompt, Tools
+from runner.data.rows.row_images import with_given_images
 from runner.generation.replies import Reply
 
 Show = Callable[[str], None]
@@ -40,7 +41,7 @@ class Conversation:
             turn |= {"role": "tool", "name": calls[0]["function"]["name"]}
             if "id" in calls[0]:
                 turn["tool_call_id"] = calls[0]["id"]
-        prompt = Prompt([*self._turns, turn]).after_images(self._images)
+        prompt = with_given_images(Prompt([*self._turns, turn]), self._images)
         reply = self._answer(prompt.with_defaults(self._system, self._tools), show)
         self._turns += [turn, reply.as_message()]
         return reply

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from runner.config.schema import Recipe
 from runner.config.scores import ScoreName
 from runner.data.batches import Batches
-from runner.data.files.records import normalize_name
+from runner.data.column_guesses import guess_image_column
 from runner.data.images.processor import ImageProcessor
 from runner.data.scan import Scan, scan_data
 from runner.data.tokenization import TokenizedData, tokenize_data
@@ -175,12 +175,11 @@ def _processor(recipe: Recipe, scan: Scan, config: PreTrainedConfig) -> ImagePro
         load_processor(recipe.model)
     if recipe.adapter.vision and not scan.images:
         raise UserError("adapter.vision: the data has no images, so the tower would learn nothing.")
-    unused = [name for name in scan.unused_fields if normalize_name(name) in ("image", "images")]
-    if has_tower and unused and "text" in scan.formats and recipe.data.images != "refuse":
+    may_miss_images = has_tower and scan.unused_fields and scan.data.images != "refuse"
+    if may_miss_images and not scan.images and (name := guess_image_column(scan.data)):
         raise UserError(
-            f"The rows would be trained as plain text, without `{unused[0]}`. If the text is the "
-            f"image's caption, type data.columns.images={unused[0]}. "
-            f"Otherwise type data.ignore={unused[0]}."
+            f"`{name}` holds images, and the rows would be trained without them. Type "
+            f"data.columns.images={name}, or to leave them out, data.ignore={name}."
         )
     return processor_for(recipe.model, recipe.hardware) if has_tower and scan.images else None
 

@@ -109,9 +109,11 @@ class Vision:
                 stack.enter_context(linear_layers(model))
             stack.enter_context(runtime.autocast(self._hardware))
             towers = without_adapter_wrapper(model).base_model
-            pixels = self._pixels(model, [[tokens]])
+            # Mistral 3 fails if all its images together have one token, so that one goes twice.
+            copies = 2 if tokens.count == 1 else 1
+            pixels = self._pixels(model, [[tokens] * copies])
             output = towers.get_image_features(**pixels, return_dict=True).pooler_output
-        features = torch.cat([part.flatten(0, -2) for part in output])
+        features = torch.cat([part.flatten(0, -2) for part in output]).chunk(copies)[0]
         if len(features) != tokens.count:
             raise UserError(
                 f"model.processor_args: the processor gives an image {tokens.count} tokens, and "

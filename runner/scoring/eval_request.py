@@ -80,9 +80,12 @@ def _require_held_out_rows(
                 "summary.json has the scores."
             )
     if not (recipe.data.eval or _any_starts_with(overridden, "data.")):
+        cause = f"This release reads the data of run {run.id} otherwise"
+        if held_out.scan.images:
+            cause = f"The images of run {run.id} have changed"
         raise UserError(
-            f"This release reads the data of run {run.id} otherwise, so the rows that it held out "
-            "are not known. Type data.eval=FILE. summary.json has the scores."
+            f"{cause}, so the rows that it held out are not known. Type data.eval=FILE. "
+            "summary.json has the scores."
         )
     doubt = "" if recipe.data.eval else ", and it may have been trained on some"
     log.warning(f"These are not the very rows that run {run.id} held out{doubt}.")
@@ -307,6 +310,8 @@ def eval_request_for(
     held_out_sets = _checked_sets(recipe, scan, schema)
     if scan and is_new_file:
         _warn_of_trained_rows(run, held_out_sets[0])
+        if run.summary.data and run.summary.data.images and not held_out_sets[0].scan.images:
+            log.warning(f"{run.id} was trained on images, and no row of data.eval has one.")
     elif scan:
         _require_held_out_rows(run, recipe, held_out_sets[0], overridden)
     trust.require_base(run)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from runner.config.judge_entries import is_judge
 from runner.config.objective_settings import Grpo, Sft
 from runner.config.schema import Recipe
 from runner.config.scores import (
@@ -283,7 +284,21 @@ def held_out_sets(recipe: Recipe, schema: AnswerSchema | None = None) -> list[He
         keys = "data.eval" if recipe.data.holdout else "data.eval or data.holdout"
         raise UserError(f"metrics: no row with an answer is held out. Set {keys}.")
     _require_ranking_scores(recipe, sets)
+    if recipe.judges:
+        _check_judged_images([each.scan for each in sets if each.metrics])
     return sets
+
+
+def _check_judged_images(scans: list[Scan]) -> None:
+    """Refuses a judge for rows that it could grade only by their images, which it does not see."""
+    for scan in scans:
+        if scan.images and scan.first_unanswered:
+            raise UserError(
+                f"{scan.first_unanswered}: a judge does not see images, so it needs a reference "
+                "answer to compare with."
+            )
+        if scan.images:
+            warn_once("A judge does not see images. It compares answers with their references.")
 
 
 def check_sets(recipe: Recipe, import_functions: bool = True) -> list[HeldOutSet]:
@@ -294,6 +309,8 @@ def check_sets(recipe: Recipe, import_functions: bool = True) -> list[HeldOutSet
     """
     if recipe.rewards:
         _require_answers(metrics_of(recipe.scorers), scan_data(recipe))
+        if any(map(is_judge, recipe.rewards)):
+            _check_judged_images([scan_data(recipe)])
         require_json_references(metrics_of(recipe.rewards), training_questions(recipe))
     data = recipe.data
     asks_for_more_than_loss = recipe.scorers or data.also_eval or data.choices or data.schema

@@ -61,7 +61,7 @@ def test_a_folder_goes_from_init_to_a_report_with_its_worst_pictures(cli, folder
     assert cli("generate", run.id, "--file", "pets", "--out", "out.csv").status == 0
     answers = pd.read_csv("out.csv")
     assert answers.confidence.nunique() > 12
-    first = f"pets/{answers.image[0]}"
+    first = answers.image[0]
     assert cli("generate", run.id, "", "--image", first).out.strip() == answers.prediction[0]
     alone = runner.generate(run, [{"image": first}])[0]
     assert alone.confidence == pytest.approx(answers.confidence[0], abs=1e-5)
@@ -69,6 +69,10 @@ def test_a_folder_goes_from_init_to_a_report_with_its_worst_pictures(cli, folder
         runner.generate(run, "the", images=first).confidence
         != runner.generate(run, "the").confidence
     )
+    marked = runner.generate(run, "<image>the", images=first)
+    assert marked.confidence == runner.generate(run, "the", images=first).confidence
+    assert cli("eval", run.id, "--out", "scored/out.csv").status == 0
+    assert all(Path("scored", name).is_file() for name in pd.read_csv("scored/out.csv").image)
     assert "image-text-to-text" in (run.model_dir / "README.md").read_text()
     assert "no vision tower" in cli("export", run.id, "--to", "gguf").err
 
@@ -146,6 +150,30 @@ def test_shots_with_images_precede_the_prompt_as_turns_would(cli, folder):
 def test_a_text_model_refuses_an_image(cli, models, folder):
     answer = cli("generate", models("llama"), "what", "--image", "pets/red/0.png")
     assert (answer.status, "takes only text" in answer.err) == (2, True)
+
+
+def test_a_text_model_passes_over_a_column_that_is_called_image(cli, train):
+    Path("a.csv").write_text("prompt,image\nthe owl,ubuntu:22.04\n")
+    run = train("train.max_steps=1")
+    assert runner.generate(run, Path("a.csv"), max_new_tokens=2) == runner.generate(
+        run, ["the owl"], max_new_tokens=2
+    )
+
+
+def test_an_image_of_one_token_works_in_mistral_3(here):
+    vision.save_model("mistral3", "base")
+    replies = [
+        runner.generate("base", "the", images=vision.picture(seed, (16, 16)), max_new_tokens=4)
+        for seed in range(3)
+    ]
+    assert len({reply.text for reply in replies}) > 1
+
+
+def test_a_judge_is_refused_for_rows_that_only_their_images_could_grade(cli, models):
+    vision.save_model("idefics3", "base")
+    tiny.write_rows("a.jsonl", [{"image": vision.save_picture(0), "prompt": "the owl"}])
+    judge = f"metrics=[{{name: judge, rubric: right, model: {models('llama')}}}]"
+    assert "does not see images" in cli("eval", "base", "data.eval=a.jsonl", judge).err
 
 
 def test_a_further_set_with_images_is_scored_again_when_one_changes(train, folder):

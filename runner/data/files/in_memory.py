@@ -4,21 +4,18 @@ import base64
 import hashlib
 import json
 import math
-import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from runner.config.data_folders import is_image_name
 from runner.data.files.cells import without_nulls
 from runner.data.files.class_names import with_class_names
 from runner.data.images.image import picture_as_data_url
+from runner.data.images.paths import with_moved_images
 from runner.errors import UserError
 from runner.runs import storage
 
 ROWS_FOLDER = "rows"
-_IMAGE_KEY = re.compile("(?i)image|img|photo|picture|path|url|file")
 
 
 def save_rows(name: str, rows: Any, folder: Path, text_field: str = "text") -> str:
@@ -53,17 +50,7 @@ def _json_lines(name: str, rows: Any, text_field: str) -> Iterator[bytes]:
             row = {text_field: row}
         elif is_conversation(row):
             row = {"messages": row}
-        yield json.dumps(_with_absolute_images(row)).encode() + b"\n"
-
-
-def _with_absolute_images(value: Any, key: str = "") -> Any:
-    """Makes the paths of image files absolute, as the rows are saved in another folder."""
-    if type(value) is dict:
-        return {name: _with_absolute_images(item, name) for name, item in value.items()}
-    if type(value) is list:
-        return [_with_absolute_images(item, key) for item in value]
-    is_path = type(value) is str and _IMAGE_KEY.search(key) and is_image_name(value)
-    return os.path.abspath(value) if is_path and os.path.isfile(value) else value
+        yield json.dumps(with_moved_images(row, [Path()], None)).encode() + b"\n"
 
 
 def iterate_rows(name: str, rows: Any) -> Iterable[Any]:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 
-from runner.config.data_folders import data_suffix, is_image_name
+from runner.config.data_folders import data_suffix
 from runner.config.data_settings import TABLE_SUFFIXES
 from runner.config.objective_settings import RowKind
 from runner.config.sources import Source
@@ -47,7 +47,13 @@ from runner.data.rows.formats import (
 from runner.data.rows.record_conversion import Layout, convert_record
 from runner.data.rows.row import Row, exceeds_row_limit
 from runner.data.rows.row_flags import IMAGE_FIELDS, MEDIA_FIELDS, REJECTED_FIELDS, ROW_FLAGS
-from runner.data.rows.row_images import CAPTION_FIELDS, caption_columns, image_keys
+from runner.data.rows.row_images import (
+    CAPTION_FIELDS,
+    FILE_NAME,
+    caption_columns,
+    image_keys,
+    metadata_columns,
+)
 from runner.data.rows.stored_answers import Repairs, repairs_for
 from runner.data.rows.values import describe_type
 from runner.errors import UserError, did_you_mean, with_full_stop
@@ -55,8 +61,6 @@ from runner.system.console import count, warn_once
 
 SAMPLE_ROWS = 50
 """How many records at the start of a file decide its data format."""
-_FILE_NAME = "file_name"
-"""The field with which a `metadata` file names its images, as `datasets` expects it."""
 _ROW_TOO_LONG = (
     f"the row has more than {MAX_ROW_BYTES // 10**6} MB of text, which is the limit; cut it into "
     "several rows, or save plain text as a .txt file, which may have any length"
@@ -100,7 +104,7 @@ def read_rows(
     reading = _Reading(
         source, group_by, ignored, kind, labels == "auto", note, finder or ImageFinder()
     )
-    extra = ROW_FLAGS.union(CAPTION_FIELDS, [_FILE_NAME])
+    extra = ROW_FLAGS.union(CAPTION_FIELDS, [FILE_NAME])
     files = read_files(source, names, every_field, note, extra, reading.respells_labels)
     for path, records in files:
         finder = replace(reading.finder, folder=folder_of_images(source, path))
@@ -176,9 +180,8 @@ def _with_image_columns(
         return columns
     all_keys = tuple(dict.fromkeys(key for _, fields in samples for key in fields))
     keys = without_ignored(all_keys, reading.ignored)
-    names_images = _FILE_NAME in keys and is_image_name(str(samples[0][1].get(_FILE_NAME)))
-    if names_images and Path(path).name.startswith("metadata."):
-        columns = {"images": _FILE_NAME} | columns
+    if FILE_NAME in keys:
+        columns = metadata_columns(path, samples[0][1]) | columns
     if "images" in columns and not image_keys(keys, columns):
         raise no_such_column(path, "images", columns["images"], list(keys))
     if reading.kind == "pairs" or reading.source.format not in (None, "auto", "prompt_completion"):

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,8 @@ from runner.data.rows.formats import (
 )
 from runner.data.rows.record_conversion import Layout, read_prompt
 from runner.data.rows.row import Prompt, Row, Tools
-from runner.data.rows.row_images import image_keys, with_images
+from runner.data.rows.row_flags import IMAGE_FIELDS
+from runner.data.rows.row_images import FILE_NAME, image_keys, metadata_columns, with_images
 from runner.data.rows.tools import read_tools
 from runner.errors import UserError, prefix_errors
 from runner.system.console import count, log, warn_once
@@ -61,6 +63,20 @@ _ANSWER_NAMES = (*ALL_ANSWER_FIELDS, *FIELD_ALIASES["completion"])
 
 PromptRow = tuple[dict[str, Any], Prompt | None]
 """A record's original fields, and the prompt that was read from them, or None if that is empty."""
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """The settings with which the records of one file become prompts."""
+
+    formats: dict[str, str]
+    """The column names that may hold the prompt, best first, each with its data format."""
+    columns: Mapping[str, str]
+    ignored: set[str]
+    required: bool
+    """Whether the user has named the prompt's column, so that nothing else will do."""
+    from_arrow: bool
+    finder: ImageFinder
 
 
 def read_prompt_rows(
@@ -86,19 +102,31 @@ def read_prompt_rows(
     if not required:
         for name, format in _FORMAT_BY_COLUMN.items():
             formats.setdefault(name, format)
+    ignored = set(map(normalize_name, ignore))
+    image_names = without_ignored((columns.get("images", "image"), *IMAGE_FIELDS), ignored)
+    if path.name.startswith("metadata."):
+        image_names += (FILE_NAME,)
     is_table = names or (transform and data_suffix(path) in TABLE_SUFFIXES)
-    if required or is_table or path.is_dir() or _has_fields(path, formats, run_formats):
+    if (
+        required
+        or is_table
+        or path.is_dir()
+        or _has_fields(path, formats, run_formats, image_names)
+    ):
         source = Source(
             path=str(path.absolute()), format="prompt_completion", names=names, transform=transform
         )
-        records = _read_records(source, columns, labels == "auto")
-        if names and not transform and _has_these_names(records[0], names):
-            log.info(f"{path}: its columns are read as {join_names(names)}, as in training.")
-        ignored = set(map(normalize_name, ignore))
-        from_arrow = is_arrow(source, str(path))
-        finder = replace(finder or ImageFinder(), folder=folder_of_images(source, str(path)))
-        reading = Layout("", {}, from_arrow=from_arrow, finder=finder)
-        rows = [_prompt_row(record, formats, columns, ignored, reading) for record in records]
+        rows = []
+        for file, records in _read_files(source, columns, labels == "auto"):
+            if names and not transform and _has_these_names(records[0], names):
+                log.info(f"{path}: its columns are read as {join_names(names)}, as in training.")
+            first = records[0][1] if records and isinstance(records[0], tuple) else None
+            own_columns = {**metadata_columns(file, first), **columns}
+            own_finder = replace(finder or ImageFinder(), folder=folder_of_images(source, file))
+            reading = _Reading(
+                formats, own_columns, ignored, required, is_arrow(source, file), own_finder
+            )
+            rows += [_prompt_row(record, reading) for record in records]
         if empty := sum(prompt is None for _, prompt in rows):
             log.warning(f"{path}: skipping {count(empty, 'row')} with an empty prompt.")
     else:
@@ -124,15 +152,15 @@ def _has_these_names(record: Record | BadRow, names: list[str]) -> bool:
     return not isinstance(record, BadRow) and isinstance(record[1], dict) and [*record[1]] == names
 
 
-def _read_records(
+def _read_files(
     source: Source, columns: Mapping[str, str], class_names: bool
-) -> list[Record | BadRow]:
-    """Reads a file of prompts. A table without a header may lack the column of answers."""
+) -> list[tuple[str, list[Record | BadRow]]]:
+    """Reads each file of prompts. A table without a header may lack the column of answers."""
     expected = KNOWN_FIELD_NAMES.union(*map(possible_fields, columns.values()))
 
-    def read(source: Source) -> list[Record | BadRow]:
+    def read(source: Source) -> list[tuple[str, list[Record | BadRow]]]:
         files = read_files(source, expected, every_field=True, class_names=class_names)
-        return [record for _, records in files for record in records]
+        return [(file, list(records)) for file, records in files]
 
     try:
         return read(source)
@@ -152,11 +180,13 @@ def read_tool_file(path: Path) -> Tools:
         return read_tools(text, "it", from_arrow=False)
 
 
-def _has_fields(path: Path, prompt_columns: Collection[str], run_columns: Collection[str]) -> bool:
+def _has_fields(
+    path: Path, prompt_columns: Collection[str], run_columns: Collection[str], image_columns: Keys
+) -> bool:
     """Returns whether a prompt file holds records with named fields, not one prompt per line.
 
-    A CSV or TSV file must name one of `prompt_columns`. Any other text file is a table only if its
-    first line names one of `run_columns`, the prompt columns that the run was configured with.
+    A CSV or TSV file must name one of `prompt_columns` or `image_columns`. Any other text file is a
+    table only if its first line names one of `run_columns`, which the run was configured with.
     """
     suffix = data_suffix(path)
     if suffix in (".jsonl", ".ndjson", ".json", *BINARY_SUFFIXES):
@@ -167,7 +197,7 @@ def _has_fields(path: Path, prompt_columns: Collection[str], run_columns: Collec
     cells = re.split(r'[,;\t|"\n]', head)
     if not is_table:  # Spreadsheets also save tables as .txt.
         return _names_any(cells, run_columns)
-    if _names_any(cells[:1000], prompt_columns):
+    if _names_any(cells[:1000], [*prompt_columns, *image_columns]):
         return True
     expected = _expected_columns(prompt_columns)
     log.warning(f"{path} has no column {expected}, so each whole line is a prompt. See --column.")
@@ -196,17 +226,8 @@ def _prompts_from_lines(path: Path) -> list[PromptRow]:
     return rows
 
 
-def _prompt_row(
-    record: Record | BadRow,
-    formats: dict[str, str],
-    columns: Mapping[str, str],
-    ignored: set[str],
-    reading: Layout,
-) -> PromptRow:
-    """Returns a raw row's fields and prompt, and raises `UserError` if it is a bad row.
-
-    `reading` has those parts of the row's layout that are the same for the whole file.
-    """
+def _prompt_row(record: Record | BadRow, reading: _Reading) -> PromptRow:
+    """Returns a raw row's fields and prompt, and raises `UserError` if it is a bad row."""
     if isinstance(record, BadRow):
         message = f"{record.source}: {record.reason}."
         if "raised KeyError" in message:
@@ -214,28 +235,23 @@ def _prompt_row(
         raise UserError(message)
     place, fields = record
     if isinstance(fields, str):
-        warn_of_bare_prompts(columns, None)
+        warn_of_bare_prompts(reading.columns, None)
         fields = {"prompt": fields}
-        formats, columns = _FORMAT_BY_COLUMN, {}
+        reading = replace(reading, formats=_FORMAT_BY_COLUMN, columns={})
     elif not isinstance(fields, dict):
         fields = {}
     with prefix_errors(place, RowError):
-        layout = _prompt_layout(tuple(fields), formats, columns, ignored, reading)
+        layout = _prompt_layout(tuple(fields), reading)
         return as_in_file(fields), _read_prompt_only(place, fields, layout)
 
 
-def _prompt_layout(
-    record_keys: Keys,
-    formats: dict[str, str],
-    columns: Mapping[str, str],
-    ignored: set[str],
-    reading: Layout,
-) -> Layout:
+def _prompt_layout(record_keys: Keys, reading: _Reading) -> Layout:
     """Finds the keys of a raw row that hold its prompt and optional fields, such as `system`.
 
-    `formats` maps the column names that may hold the prompt, best first, to their data formats. A
-    row that has none of the fields of the run's prompt may have a finished prompt instead.
+    A row that has none of the fields of the run's prompt may have a finished prompt instead, or
+    only an image.
     """
+    formats, columns, ignored = reading.formats, reading.columns, reading.ignored
     keys = list(visible_keys(record_keys, columns, ignored))
     absent = [key for key in keys if key not in record_keys and not fields_read(key, record_keys)]
     prompt_name = next(
@@ -243,12 +259,11 @@ def _prompt_layout(
     )
     unignored = without_ignored(record_keys, ignored)
     images = image_keys(unignored, columns) or image_keys(unignored, {"": prompt_name or ""})
-    if prompt_name is None and images:
+    layout = partial(Layout, from_arrow=reading.from_arrow, images=images, finder=reading.finder)
+    if prompt_name is None and images and not reading.required:
         alone = f"{{{images[0]}}}"
-        columns, derived = {"prompt": alone}, frozenset([alone])
-        return replace(
-            reading, format="prompt_completion", columns=columns, derived=derived, images=images
-        )
+        warn_once(f"With no prompt, each image is sent alone. --column '{alone}TEXT' adds one.")
+        return layout("prompt_completion", {"prompt": alone}, derived=frozenset([alone]))
     if prompt_name is None:
         raise RowError(
             f"there is no field {_expected_columns(formats)} among {join_names(record_keys)}; "
@@ -264,7 +279,7 @@ def _prompt_layout(
         if key := _first_key([columns.get(field, field), *FIELD_ALIASES.get(field, ())], keys):
             matched[field] = key
     derived = frozenset(matched.values()).difference(record_keys)
-    return replace(reading, format=format, columns=matched, derived=derived, images=images)
+    return layout(format, matched, derived=derived)
 
 
 def _first_key(names: Iterable[str], keys: list[str]) -> str | None:

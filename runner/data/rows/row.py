@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from runner.data.files.records import MAX_ROW_BYTES
-from runner.data.images.image import Image, Placed
+from runner.data.images.image import Image
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
@@ -162,16 +162,6 @@ class Prompt:
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
         return replace(self, messages=messages, tools=self.tools or tools)
-
-    def after_images(self, images: Sequence[Image]) -> "Prompt":
-        """Returns the prompt with these images at the start of its first question."""
-        if not images:
-            return self
-        messages = list(self.messages)
-        first = next(n for n, message in enumerate(messages) if message["role"] == "user")
-        placed = (*(Placed(0, image) for image in images), *messages[first].get(IMAGES, ()))
-        messages[first] = messages[first] | {IMAGES: placed}
-        return replace(self, messages=messages)
 
     def after(self, shots: Sequence[Message]) -> "Prompt":
         """Returns the prompt with few-shot turns before its own, but after its system prompt."""

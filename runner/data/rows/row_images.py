@@ -1,15 +1,19 @@
 """Puts the images of a raw row into its messages, where their parts or marks say."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from runner.config.data_folders import is_image_name
 from runner.data.files.records import RowError, find_column, normalize_name
 from runner.data.images.finder import SOURCE_KEYS, ImageFinder
 from runner.data.images.image import Image, Placed
 from runner.data.rows.derived_columns import is_derived
 from runner.data.rows.formats import FIELD_ALIASES, FORMATS, PREDICTION, Keys
-from runner.data.rows.row import IMAGES, Message
+from runner.data.rows.row import IMAGES, Message, Prompt
 from runner.data.rows.row_flags import IMAGE_FIELDS, is_blank
+from runner.errors import prefix_errors
 from runner.system.console import count
 
 MARK = "<image>"
@@ -17,6 +21,8 @@ MARK = "<image>"
 CAPTION_FIELDS = ("completion", *FIELD_ALIASES["completion"], "label", "labels", "category",
                   "class", "caption", PREDICTION)  # fmt: skip
 """The fields that may hold the answer to an image alone, in order of preference."""
+FILE_NAME = "file_name"
+"""The field with which a `metadata` file names its images, as `datasets` expects it."""
 _PROMPT_FIELDS = {fields.required[0] for fields in FORMATS.values()}
 _PROMPT_NAMES = {*_PROMPT_FIELDS, *FIELD_ALIASES["prompt"], *FIELD_ALIASES["messages"]}
 _PART_TYPES = ("image", "image_url", "input_image")
@@ -38,21 +44,30 @@ def image_keys(keys: Keys, columns: Mapping[str, str]) -> Keys:
     return tuple(key for name in names for key in find_column(name, keys))
 
 
+def metadata_columns(path: str, fields: Any) -> dict[str, str]:
+    """Returns the `data.columns` for the images of a row of a `metadata` file, or else none."""
+    names_image = isinstance(fields, dict) and is_image_name(str(fields.get(FILE_NAME)))
+    return {"images": FILE_NAME} if names_image and Path(path).name.startswith("metadata.") else {}
+
+
 def caption_columns(keys: Keys, columns: Mapping[str, str], needs_answer: bool) -> dict[str, str]:
     """Returns the further `data.columns` for rows whose prompt is only an image, or else none.
 
-    A field `text` counts as the answer only if `data.columns` says that the images are wanted.
+    A field `text` is plain text unless `data.columns` says that the images are wanted. It is then
+    the prompt if there is an answer, and otherwise the answer.
     """
     images = image_keys(keys, columns)
     if not images or columns.keys() & _PROMPT_FIELDS:
         return {}
     assigned = set(map(normalize_name, columns.values()))
     key_by_name = {normalize_name(key): key for key in keys if normalize_name(key) not in assigned}
-    names = (*CAPTION_FIELDS, "text") if "images" in columns else CAPTION_FIELDS
+    may_be_text = "images" in columns and "completion" not in columns
+    names = (*CAPTION_FIELDS, "text") if may_be_text else CAPTION_FIELDS
     answer = next((key_by_name[name] for name in names if name in key_by_name), None)
-    if key_by_name.keys() & _PROMPT_NAMES - {answer and normalize_name(answer)}:
+    prompts = key_by_name.keys() & _PROMPT_NAMES - {answer and normalize_name(answer)}
+    if prompts and not (prompts == {"text"} and "images" in columns):
         return {}
-    prompt = {"prompt": f"{{{images[0]}}}"}
+    prompt = {"prompt": key_by_name["text"] if prompts else f"{{{images[0]}}}"}
     if answer and "completion" not in columns:
         return prompt | {"completion": answer}
     return prompt if "completion" in columns or not needs_answer else {}
@@ -80,9 +95,19 @@ def with_images(
     repeats_parts = not open_places and len(column or []) == len(parts)
     if open_places != len(column or []) and not repeats_parts:
         images, places = count(len(column or []), "image"), count(open_places, "place")
-        raise RowError(f"it has {images} in a field, and {places} for one, such as {MARK}")
+        raise RowError(f"it has {images}, and {places} for one, such as {MARK}")
     unplaced = iter(column or [])
     return [_with_found_images(message, unplaced, finder) for message in messages]
+
+
+def with_given_images(prompt: Prompt, images: Sequence[Image]) -> Prompt:
+    """Returns the prompt with the images of `--image` at its marks, or else before its text."""
+    if not images:
+        return prompt
+    with prefix_errors("--image", RowError):
+        if any(IMAGES in message for message in prompt.messages):
+            raise RowError("the prompt has images of its own")
+        return replace(prompt, messages=with_images(prompt.messages, list(images), ImageFinder()))
 
 
 def _names_its_image(part: dict[str, Any]) -> bool:

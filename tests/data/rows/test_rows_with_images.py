@@ -74,6 +74,7 @@ def sharegpt(question):
         ({"image": A, "caption": "red"}, None, [A]),
         ({"image": A, "prediction": "red", "confidence": 0.9}, None, [A]),
         ({"image": A, "text": "red"}, {"images": "image"}, [A]),
+        ({"image": A, "text": "Which?", "label": "red"}, {"images": "image"}, [A, "Which?"]),
         ({"image": A, "colour": "red"}, {"completion": "colour"}, [A]),
         (
             {"image": A, "label": "red"},
@@ -102,9 +103,9 @@ def test_each_spelling_puts_its_images_in_their_places(record, columns, question
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        (sharegpt("<image><image>") | {"images": [A]}, "1 image in a field, and 2 places"),
-        (sharegpt("<image>") | {"images": []}, "0 images in a field, and 1 place"),
-        (chat(SLOT, TEXT), "0 images in a field, and 1 place"),
+        (sharegpt("<image><image>") | {"images": [A]}, "1 image, and 2 places"),
+        (sharegpt("<image>") | {"images": []}, "0 images, and 1 place"),
+        (chat(SLOT, TEXT), "0 images, and 1 place"),
         (chat({"type": "video", "path": "a.mp4"}, TEXT), "a part that is not text"),
         (ASKED | {"image": "pictures/none.png"}, "'pictures/none.png' is missing"),
         (ASKED | {"video": "a.mp4"}, "it has `video`"),
@@ -167,6 +168,12 @@ def test_a_folder_has_a_subfolder_for_each_label_and_perhaps_for_each_split():
         vision.save_picture(seed, f"pets/{split}/{label}")
     Path("pets/train/cat/.DS_Store").write_text("")
     Path("pets/README.md").write_text("Pets.")
+    Path("pets/classes.txt").write_text("cat\ntest\n")
+    vision.save_picture(3, "pets/unlabelled")
+    vision.save_picture(4, "pets")
+    Path("pets/train/test").rename("linked")
+    Path("pets/train/test").symlink_to(Path("linked").absolute())
+    Path("pets/train/cat/loop").symlink_to(Path("pets/train").absolute())
 
     def labels(**source):
         return [row.messages[-1]["content"] for row in read_rows(Source(**source))]
@@ -176,6 +183,25 @@ def test_a_folder_has_a_subfolder_for_each_label_and_perhaps_for_each_split():
         labels(path="pets", split="validation") == labels(path="pets", split="train[:1]") == ["cat"]
     )
     assert len(read_prompt_rows(Path("pets/val/cat"), {})) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "given"),
+    [
+        ("metadata.csv", "file_name", "data"),
+        ("metadata.csv", "file_name", ""),
+        ("a.csv", "image", ""),
+    ],
+)
+def test_a_table_of_prompts_may_have_only_images(name, header, given):
+    Path("data", name).write_text(f"id,{header}\n1,{A}\n")
+    path = Path(given or f"data/{name}")
+    ((_, prompt),) = read_prompt_rows(path, {})
+    assert spelt(prompt.messages) == [[A]]
+    ((_, prompt),) = read_prompt_rows(path, {"prompt": f"Which {{{header}}}?"}, required=True)
+    assert spelt(prompt.messages) == [["Which ", A, "?"]]
+    with pytest.raises(UserError, match="there is no field 'qestion'"):
+        read_prompt_rows(path, {"prompt": "qestion"}, required=True)
 
 
 def scanned(*overrides):
