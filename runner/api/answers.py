@@ -15,8 +15,8 @@ from runner.api.calls import RunReference, api_function
 from runner.api.generation import prompts_for, warn_if_prompts_were_built
 from runner.api.generation_options import GenerationOptions
 from runner.api.run_models import models_for
+from runner.data.files.image_paths import with_moved_images
 from runner.data.files.writer import check_destination, write_rows
-from runner.data.images.paths import with_moved_images
 from runner.data.rows.prompts import PromptRow
 from runner.data.rows.row import images_of
 from runner.distributed.resident import Report, Resident

@@ -17,6 +17,7 @@ from runner.api.calls import (
 from runner.api.eval_cases import cases_for
 from runner.api.named_models import open_models
 from runner.config.python_values import as_override_arguments
+from runner.data.files.image_paths import with_moved_images
 from runner.data.files.in_memory import save_rows
 from runner.data.files.records import normalize_name
 from runner.data.files.transforms import as_in_file
@@ -26,7 +27,6 @@ from runner.data.files.writer import (
     with_columns,
     write_rows,
 )
-from runner.data.images.paths import with_moved_images
 from runner.data.rows.formats import known_names
 from runner.data.rows.row import images_of
 from runner.data.rows.row_flags import ROW_FLAGS

@@ -10,10 +10,10 @@ from runner.api.named_models import is_about_prompting
 from runner.api.option_limits import checked_or_none
 from runner.config.chosen_hardware import chosen_hardware
 from runner.config.python_values import as_override_arguments
+from runner.data.files.images import Image
 from runner.data.files.in_memory import to_builtin
 from runner.data.files.records import RowError
 from runner.data.images.finder import ImageFinder
-from runner.data.images.image import Image
 from runner.data.rows.prompts import read_tool_file
 from runner.data.rows.tools import read_tools
 from runner.errors import prefix_errors

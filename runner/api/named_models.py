@@ -14,6 +14,7 @@ from runner.config.model_settings import Vocab
 from runner.config.overrides import quote
 from runner.config.saved import slug
 from runner.config.schema import Hardware, Model, Recipe
+from runner.config.sources import HUB_ID
 from runner.endpoints.api_keys import allow_key_for
 from runner.endpoints.connection import require_client
 from runner.errors import RunnerError, UserError, prefix_errors, with_full_stop
@@ -74,7 +75,7 @@ def _is_meant_as_run(reference: RunReference, output_dir: str | Path) -> bool:
         return True
     if Path(name).expanduser().joinpath("config.json").is_file():
         return False
-    is_recipe_name = "/" not in name and Path(output_dir, slug(name)).is_dir()
+    is_recipe_name = not HUB_ID.fullmatch(name) and Path(output_dir, slug(name)).is_dir()
     return not name or is_recipe_name or bool(RUN_NAME.fullmatch(Path(name).name))
 
 

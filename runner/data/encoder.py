@@ -14,8 +14,8 @@ from transformers import PreTrainedTokenizerFast
 from runner.config.schema import Data
 from runner.data.chat import Rendered, Span, render_chat
 from runner.data.chat_format import ChatFormat
+from runner.data.files.images import Image
 from runner.data.files.records import BadRow
-from runner.data.images.image import Image
 from runner.data.images.processor import ImageProcessor
 from runner.data.images.tokens import ImageTokens
 from runner.data.renderer import Unrenderable

@@ -11,8 +11,8 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from runner.data.files.images import Image
 from runner.data.files.records import MAX_ROW_BYTES
-from runner.data.images.image import Image
 from runner.data.rows.row import IMAGES, Message, Tools, parts_of, without_images
 from runner.errors import UserError
 from runner.system.limits import LIMITS, exceeds_limits

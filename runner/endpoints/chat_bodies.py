@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from runner.data.images.image import Image
+from runner.data.files.images import Image
 from runner.data.rows.row import IMAGES, REASONING, Message, Prompt, parts_of
 from runner.data.schemas.answer_json import split_off_reasoning
 from runner.data.schemas.json_schema import ALLOWS_REASONING, ALLOWS_TOOL_CALLS, AnswerSchema

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from runner.data.images.image import Image
+from runner.data.files.images import Image
 from runner.data.rows.row import Message, Prompt, Tools
 from runner.data.rows.row_images import with_given_images
 from runner.generation.replies import Reply

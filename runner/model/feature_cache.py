@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import safetensors.torch
 from torch import Tensor
 
-from runner.data.images.image import Image
+from runner.data.files.images import Image
 from runner.runs.cache import Cache
 from runner.system.console import warn_once
 

@@ -23,13 +23,13 @@ def _used_tokens(plan: RunPlan, added: list[int]) -> tuple[set[int], set[int]]:
 
     The model learns to write the first kind, which includes the stop tokens, and only reads the
     second. Only a sample of the training rows is inspected. Tokens whose embeddings are trained are
-    left out.
+    left out, and so is an image's placeholder, whose embedding is never used.
     """
     tokenizer = plan.vocabulary.tokenizer
     rows = plan.data.train
     frozen = set(added) - set(plan.vocabulary.trained_tokens)
     sample = [rows[index] for index in range(0, len(rows), max(1, len(rows) // 100))]
-    used = frozen.intersection(token for row in sample for token in row.input_ids.tolist())
+    used = frozen.intersection(token for row in sample for token in row.own_ids.tolist())
     written = {token for row in sample for token in row.labels.tolist()}
     # Rows that are only prompts have no labels, yet their answers must end in a stop token too.
     written.update(tokenizer.convert_tokens_to_ids(ChatFormat(tokenizer).stop_tokens))

@@ -147,7 +147,9 @@ class Vision:
         """Yields the model's further inputs, and puts the features into its next embeddings."""
         images = list(chain(*rows))
         inputs = {}
-        if ids.ndim == 2:
+        if ids.ndim == 1:
+            assert not image_padding_reason(model.config)
+        else:
             is_image = runtime.to_device((ids < 0).astype(np.int64), model.device)
             inputs = dict.fromkeys(self.processor.token_types, is_image)
         if model.config.model_type not in _TAKES_FEATURES:

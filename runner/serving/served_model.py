@@ -56,7 +56,7 @@ def _messages(body: ChatBody, tools: Tools) -> list[Message]:
     tool_by_id = {}
     for number, turn in enumerate(body.messages):
         with prefix_errors(f"message {number}", RowError):
-            (message,) = with_images([read_message(turn, tools)], None, _ONLY_DATA_URLS)
+            message = read_message(turn, tools)
         for call in message.get("tool_calls", []):
             tool_by_id[call.get("id")] = call["function"]["name"]
         if message["role"] == "tool" and (name := tool_by_id.get(message.get("tool_call_id"))):
@@ -67,7 +67,7 @@ def _messages(body: ChatBody, tools: Tools) -> list[Message]:
     require_question(messages, "the conversation")
     if messages[-1]["role"] == "assistant":
         raise UserError("the last message is the assistant's, and an answer cannot continue it")
-    return messages
+    return with_images(messages, None, _ONLY_DATA_URLS)
 
 
 def _tools(body: ChatBody) -> Tools:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -90,7 +91,8 @@ class Evaluator:
             set_name = ScoreName.parse(name).held_out_set
             if set_name and self._scorers[set_name].objective.needs_reference:
                 scorer = self._scorers[set_name]
-                scorer.reference = reference.sums(scorer.examples)
+                # The set's own engine pads its rows if their images need that.
+                scorer.reference = replace(reference, engine=scorer.engine).sums(scorer.examples)
 
     @cached_property
     def _scorers(self) -> dict[str, Scorer]:

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 import runner
+from runner.data.files.images import Image, data_url
 from runner.data.images.finder import ImageFinder
-from runner.data.images.image import Image, data_url
 from runner.generation import decoder
 
 from support import tiny, vision

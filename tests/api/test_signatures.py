@@ -43,7 +43,7 @@ FUNCTIONS = {
     ),
     "generate": (
         "run, prompts, *, max_new_tokens=None, temperature=None, top_p=None, top_k=None, "
-        "repetition_penalty=None, seed=None, system=None, tools=None, column=None, "
+        "repetition_penalty=None, seed=None, system=None, tools=None, images=None, column=None, "
         "any_answer=False, overrides=(), endpoint=None, output_dir='outputs', trust_code=False"
     ),
     "init": ("name, overrides=(), *, config_dir=None"),
@@ -105,8 +105,8 @@ CLASSES = {
     "Export": ("run path modelfile bytes quantize grammar schema as_json"),
     "Forecast": ("source series dates forecast low high backtest as_json"),
     "GenerationOptions": (
-        "max_new_tokens temperature top_p top_k repetition_penalty seed system tools any_answer "
-        "overrides endpoint prompting hardware tool_file"
+        "max_new_tokens temperature top_p top_k repetition_penalty seed system tools images "
+        "any_answer overrides endpoint prompting hardware found_images tool_file"
     ),
     "ListedRun": ("run summary disk_bytes settings as_json"),
     "Merge": ("run path is_new max_difference has_checksums as_json"),

@@ -22,7 +22,7 @@ from runner.model import attention, base, packing, runtime
 from runner.runs.folder import list_runs
 from runner.runs.request import Request
 
-from support import tiny
+from support import tiny, vision
 from support.gradients import alone, gradients, some_rows
 from support.interruptions import during_step, stopped
 from support.paths import FIXTURES
@@ -276,3 +276,24 @@ def test_a_base_that_is_stored_in_4_bits_is_merged_on_the_host(train, models, cl
     monkeypatch.setattr(streamed_merge, "probe", probe)
     assert cli("merge", run.id, "--json").json["exports"].keys() == {"adapter", "model"}
     assert devices == {"cpu"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("idefics3", []),
+        ("gemma3", ["adapter.vision=true"]),
+        ("llava_next", ["hardware.precision=fp16"]),
+        ("mistral3", ["hardware.quantization=nf4"]),
+    ],
+)
+def test_images_train_and_are_answered_as_on_a_cpu(kind, settings, train):
+    vision.mixed_chats()
+    vision.save_model(kind, "base")
+    job = ["model.source=base", "data.train=chats.jsonl", "data.eval=chats.jsonl", "metrics=[chrf]"]
+    job += ["train.max_steps=3", "data.max_new_tokens=4", "merge=false"]
+    reference, run = train(*job), train(*job, CUDA, *settings)
+    tolerance = 0.2 if kind == "mistral3" else 0.03
+    assert tiny.losses(run)[0] == pytest.approx(tiny.losses(reference)[0], abs=tolerance)
+    assert run.summary.eval_loss < run.summary.initial_eval_loss
+    assert len(run.read("predictions.json")) == 6

@@ -41,6 +41,7 @@ def tower_runs(monkeypatch):
     return digests
 
 
+@pytest.mark.sampled(3)
 @EVERY_KIND
 def test_the_first_loss_and_the_answers_are_those_of_plain_transformers(kind, train, tower_runs):
     chats, base = vision.mixed_chats(), vision.save_model(kind, "base")
@@ -89,6 +90,7 @@ def asked_rows(number, **more):
     return "data.train=asked.jsonl"
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", ["idefics3", "gemma3", "llava_next"])
 @pytest.mark.parametrize("adapter", ["all_linear", "none"])
 def test_a_trained_tower_gets_the_gradients_of_plain_transformers(kind, adapter, on_images):
@@ -268,3 +270,20 @@ def test_what_cannot_work_is_refused_with_its_cause(kind, overrides, cause, on_i
     tiny.write_rows("spelt.jsonl", [{"messages": chat}])
     with pytest.raises(UserError, match=cause):
         on_images(kind, *overrides)
+
+
+def test_dpo_on_text_scores_a_further_set_of_pairs_with_images_as_eval_does(on_images):
+    tiny.write_rows(
+        "pairs.jsonl", [{"prompt": word, "chosen": "red", "rejected": "old"} for word in tiny.WORDS]
+    )
+    asked_rows(4, rejected="old")
+    settings = [
+        "data.train=pairs.jsonl",
+        "objective=dpo",
+        "data.holdout=0.3",
+        "data.also_eval.seen=asked.jsonl",
+    ]
+    run = on_images("gemma3", *settings, "train.best_by=seen/eval_loss", "train.warmup_ratio=0")
+    during = tiny.losses(run, "seen/eval_loss")
+    assert during[-1] == pytest.approx(run.summary.scores["seen/eval_loss"], abs=1e-5)
+    assert during[-1] != pytest.approx(math.log(2), abs=1e-4)

@@ -78,7 +78,7 @@ def test_the_score_pools_the_fields_of_all_rows(pairs):
     ids=lambda value: str(value)[:20],
 )
 def test_known_counts(answer, reference, sums, own):
-    assert row_scores_for("json_f1", [(answer, reference)]) == [(own, sums)]
+    assert row_scores_for("json_f1", [(answer, reference)]) == [(own, sums, None)]
 
 
 def test_nulls_can_count_as_absent():

@@ -138,8 +138,8 @@ def test_a_function_that_cannot_see_its_tags_is_warned_of(caplog):
 def test_the_total_leaves_out_rewards_that_do_not_apply_and_takes_a_rows_own_f1():
     rewards = metrics_of([{"name": "json_f1", "weight": 3}, {"_target_": "own.never", "weight": 1}])
     rows = [replace(PLAIN, answer="[1, 2, 3]", reference="[1]")]
-    assert score_answers(rows, rewards)["reward"] == [(1.5, [1.5, 1])]
-    assert score_answers(rows, rewards[1:])["reward"] == [(None, [0, 0])]
+    assert score_answers(rows, rewards)["reward"] == [(1.5, [1.5, 1], None)]
+    assert score_answers(rows, rewards[1:])["reward"] == [(None, [0, 0], None)]
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,8 @@ def _tensors_in(values):
 
 def _storage_of(tensor):
     """Returns the storage with a tensor's values, which for a sharded one are this rank's part."""
+    while torch._C._functorch.is_batchedtensor(tensor):  # Some masks are built under vmap.
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return getattr(tensor, "_local_tensor", tensor).untyped_storage()
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from runner.data.files.cells import without_nulls
 from runner.data.files.class_names import with_class_names
-from runner.data.images.image import picture_as_data_url
-from runner.data.images.paths import with_moved_images
+from runner.data.files.image_paths import with_moved_images
+from runner.data.files.images import picture_as_data_url
 from runner.errors import UserError
 from runner.runs import storage
 

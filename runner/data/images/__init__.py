@@ -1,1 +1,1 @@
-"""Finds, checks and decodes the images of rows, and turns them into tokens."""
+"""Finds the images of rows, and turns them into tokens."""

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import unquote
 
+from runner.data.files.images import MAX_IMAGE_BYTES, BadImage, Image
 from runner.data.files.records import RowError
-from runner.data.images.image import MAX_IMAGE_BYTES, BadImage, Image
 from runner.data.rows.row_flags import is_blank
 from runner.data.rows.values import describe_type, parse_if_string
 from runner.errors import first_line
@@ -20,6 +20,8 @@ from runner.runs import storage
 
 SOURCE_KEYS = ("bytes", "base64", "image", "image_url", "url", "path")
 """The keys under which an object holds an image, or says where it is, in order of preference."""
+MOST_IMAGES = 256
+"""The most images that one row or one request may have."""
 _WEB_ADDRESS = re.compile(r"(?i)https?://")
 # This is how JPEG, PNG, GIF and WebP files start in base64.
 _BARE_BASE64 = re.compile(r"(/9j/|iVBORw0K|R0lGOD|UklGR)[\w+/=\s]{40,}\Z")
@@ -48,6 +50,7 @@ class ImageFinder:
         if type(value) is str and _LIST_OR_OBJECT.match(value):
             value = parse_if_string(value, what)
         items = value if isinstance(value, list) else [value]
+        require_few(len(items))
         is_empty = isinstance(value, dict) and all(map(is_blank, value.values()))
         return [] if is_empty else [self.find(item) for item in items]
 
@@ -105,6 +108,11 @@ class ImageFinder:
         if "\\" in place and not os.path.isfile(path):  # The data was written on Windows.
             return os.path.join(folder, place.replace("\\", "/"))
         return path
+
+
+def require_few(images: int) -> None:
+    if images > MOST_IMAGES:
+        raise RowError(f"it has more than {MOST_IMAGES} images, which is the limit")
 
 
 def _embedded(value: str | bytes) -> Image:

@@ -8,7 +8,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner.data.images.image import Image
+from runner.data.files.images import Image
 from runner.data.images.tokens import ImageTokens
 
 _SUFFIX = ".images"

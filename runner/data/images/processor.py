@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import PIL.Image
 
 from runner.data.chat import Span
-from runner.data.images.image import Image
+from runner.data.files.images import Image
 from runner.data.images.tokens import ImageTokens
 from runner.data.renderer import Unrenderable
 from runner.errors import UserError, first_line, prefix_errors

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Self
 
-from runner.data.images.image import Image
+from runner.data.files.images import Image
 
 _DIGITS_OF_DIGEST = 11
 _IDS_PER_IMAGE = 1 << 18

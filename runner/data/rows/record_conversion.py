@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.config.objective_settings import RowKind
+from runner.data.files.images import Image
 from runner.data.files.records import RowError, normalize_name
 from runner.data.images.finder import ImageFinder
-from runner.data.images.image import Image
 from runner.data.rows import row_flags
 from runner.data.rows.conversations import (
     ONLY_TEXT_AND_IMAGES,

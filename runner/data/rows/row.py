@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from runner.data.files.images import Image
 from runner.data.files.records import MAX_ROW_BYTES
-from runner.data.images.image import Image
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None

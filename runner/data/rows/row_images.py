@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.data_folders import is_image_name
+from runner.data.files.images import Image, Placed
 from runner.data.files.records import RowError, find_column, normalize_name
-from runner.data.images.finder import SOURCE_KEYS, ImageFinder
-from runner.data.images.image import Image, Placed
+from runner.data.images.finder import SOURCE_KEYS, ImageFinder, require_few
 from runner.data.rows.derived_columns import is_derived
 from runner.data.rows.formats import FIELD_ALIASES, FORMATS, PREDICTION, Keys
 from runner.data.rows.row import IMAGES, Message, Prompt
@@ -86,6 +86,7 @@ def with_images(
             return messages
         messages = list(map(_with_marks_as_parts, messages))
     parts = [part for message in messages for _, part in message.get(IMAGES, ())]
+    require_few(len(parts))
     if column and not parts:
         first = next((n for n, turn in enumerate(messages) if turn["role"] == "user"), None)
         if first is not None:

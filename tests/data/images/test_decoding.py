@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image as Picture
 
+from runner.data.files.images import Image
 from runner.data.files.records import RowError
 from runner.data.images.finder import ImageFinder
-from runner.data.images.image import Image
 from runner.errors import UserError
 
 from support import vision

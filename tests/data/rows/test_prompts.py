@@ -43,7 +43,7 @@ def test_an_instruction_takes_its_input_as_in_training(tmp_path):
     ("name", "text", "cause"),
     [
         ("a.jsonl", '"fine"\n{oops\n', "a.jsonl:2: the line is not valid JSON"),
-        ("a.jsonl", '"fine"\n{"text": "x"}\n', "a.jsonl:2: there is no field 'prompt'"),
+        ("a.jsonl", '"fine"\n{"body": "x"}\n', "a.jsonl:2: there is no field 'prompt'"),
         ("a.jsonl", '{"prompt": {"a": 1}}\n', "a.jsonl:1: `prompt` is an object"),
         ("a.csv", "question,answer\nWho, then?,the owl\n", "a.csv:2: the row has 3 cells"),
         ("a.txt", " \n", "holds no prompt"),

@@ -12,9 +12,9 @@ import pytest
 
 from runner.config.compose import compose
 from runner.config.sources import Source
+from runner.data.files.images import Image
 from runner.data.files.in_memory import save_rows
 from runner.data.files.records import BadRow
-from runner.data.images.image import Image
 from runner.data.rows.builder import read_rows
 from runner.data.rows.prompts import read_prompt_rows
 from runner.data.rows.row import parts_of
@@ -108,6 +108,8 @@ def test_each_spelling_puts_its_images_in_their_places(record, columns, question
         (chat(SLOT, TEXT), "0 images, and 1 place"),
         (chat({"type": "video", "path": "a.mp4"}, TEXT), "a part that is not text"),
         (ASKED | {"image": "pictures/none.png"}, "'pictures/none.png' is missing"),
+        (ASKED | {"images": [A] * 257}, "more than 256 images"),
+        (chat(*[{"type": "image", "path": A}] * 257), "more than 256 images"),
         (ASKED | {"video": "a.mp4"}, "it has `video`"),
         ({"image": None, "label": "red"}, "is empty"),
     ],
