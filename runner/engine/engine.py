@@ -38,7 +38,7 @@ from runner.runs.cache import digest_value
 from runner.system.console import log
 
 T = TypeVar("T")
-_SCORED_GROUPS_AT_A_TIME = 256
+SCORED_GROUPS_AT_A_TIME = 256
 _TOKEN_FIGURES = ("mean_token_accuracy", "entropy")
 
 
@@ -159,7 +159,7 @@ class Engine:
         remaining = iter(groups)
         score = partial(self._score_micro_batch, temperature)
         is_first = True
-        while block := list(islice(remaining, _SCORED_GROUPS_AT_A_TIME)):
+        while block := list(islice(remaining, SCORED_GROUPS_AT_A_TIME)):
             if not is_first:
                 self._between_batches()
             is_first = False

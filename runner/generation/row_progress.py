@@ -36,8 +36,9 @@ class RowProgress:
             log.info(f"{self._title}: {self._done:,}/{self._total:,} rows, {left} left")
             self._reported = now
 
-    def following(self, rows: Iterable[T]) -> Iterator[T]:
-        """Yields the rows, and counts each as done."""
-        for row in rows:
+    def following(self, rows: Iterable[T], block: int) -> Iterator[T]:
+        """Yields rows that are computed `block` at a time, and counts each block as done."""
+        for number, row in enumerate(rows, 1):
             yield row
-            self.advance(1)
+            if number % block == 0:
+                self.advance(block)

@@ -13,7 +13,7 @@ from runner.config.scores import FORECAST_ERROR, REWARD
 from runner.data.store import Group, StoredRows
 from runner.data.tokenization import TokenizedData, warn_about_rows
 from runner.distributed.ranks import ProcessGroup
-from runner.engine.engine import Engine
+from runner.engine.engine import SCORED_GROUPS_AT_A_TIME, Engine
 from runner.engine.objectives import CrossEntropy, Objective, objective_of
 from runner.generation.answer_cache import AnswerCache
 from runner.generation.generator import Generator
@@ -176,7 +176,7 @@ class Scorer:
             if self._given_engine and self.engine is not self._given_engine:
                 self._given_engine.release()
             progress = RowProgress(self._title, "", len(self.examples))
-            scored = progress.following(self.engine.log_probs(groups))
+            scored = progress.following(self.engine.log_probs(groups), SCORED_GROUPS_AT_A_TIME)
         tokenizer = self._loaded.tokenizer
         rows = losses.loss_rows(scored, self.objective, self.held_out, self.examples, tokenizer)
         if self.engine is not self._given_engine:

@@ -82,4 +82,7 @@ def test_a_signal_stops_scoring_and_the_resumed_run_scores_that_step(train, best
 
 def test_long_scoring_shows_its_progress(basics, cli, monkeypatch):
     monkeypatch.setattr(row_progress, "_SECONDS_BETWEEN_REPORTS", 0)
-    assert "Scoring the held-out rows: 1/5 rows" in cli(*basics, "merge=false").err
+    monkeypatch.setattr("runner.scoring.scorer.SCORED_GROUPS_AT_A_TIME", 2)
+    said = cli(*basics, "merge=false").err
+    assert "Scoring the held-out rows: 2/5 rows" in said
+    assert "1/5 rows" not in said  # The time for a whole block is not taken for that of one row.
