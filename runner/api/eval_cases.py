@@ -46,7 +46,8 @@ def _cases(
     if runs:
         recipe, sets = requests[runs[0]].recipe, requests[runs[0]].sets
     else:
-        recipe = recipe_for_models(lines, output_dir, trust_code, is_eval=True)
+        first = next(model.name for model in models if isinstance(model, ModelName))
+        recipe = recipe_for_models(first, lines, output_dir, trust_code, is_eval=True)
         recipe, sets = sets_without_run(recipe, [*map(key_of, lines)], exact_match, wants_answers)
     return [
         requests[model]

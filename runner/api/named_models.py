@@ -119,11 +119,12 @@ def open_models(
 
 
 def recipe_for_models(
-    overrides: Sequence[str], output_dir: str | Path, trust_code: bool, is_eval: bool
+    name: str, overrides: Sequence[str], output_dir: str | Path, trust_code: bool, is_eval: bool
 ) -> Recipe:
     """Composes the data and the metrics for models that have no run beside them to take these from.
 
     Without training data, the rows of `data.eval` stand in for it, and give `data.choices=auto`.
+    `name` is the first model's, which may be a mistyped run.
     """
     keys = list(map(key_of, overrides))
     for key, line in zip(keys, overrides, strict=True):
@@ -140,7 +141,10 @@ def recipe_for_models(
     data = recipe.data
     if not any(key in ("recipe", "data") or key.startswith("data.train") for key in keys):
         if is_eval and not data.eval:
-            raise UserError("Name the rows to score, with data.eval=FILE or recipe=NAME.")
+            raise UserError(
+                f"{name} is no run folder and no run id; `python -m runner runs` lists the runs. "
+                "If it is a model, name the rows to score with data.eval=FILE or recipe=NAME."
+            )
         if not data.eval and AUTO in (data.choices, data.schema):
             key = "data.choices" if data.choices else "data.schema"
             raise UserError(f"{key}=auto needs answers to learn from; add data.train=FILE.")

@@ -266,6 +266,6 @@ def models_for(
         raise UserError(f"--compare shows a run's base model, and {model.name} is no run.")
     if model.endpoint:
         refuse_local_settings(as_override_arguments(options.overrides))
-    recipe = recipe_for_models(lines, output_dir, trust_code, is_eval=False)
+    recipe = recipe_for_models(model.name, lines, output_dir, trust_code, is_eval=False)
     prompted = prompted_model(model, recipe, lines, trust_code)
     return (EndpointModels if model.endpoint else LocalModels)(prompted, options)
