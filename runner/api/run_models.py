@@ -85,10 +85,6 @@ class Models(ABC):
         """
 
     @property
-    def was_trained_on_images(self) -> bool:
-        return any(run.summary.data and run.summary.data.images for run in self.runs)
-
-    @property
     def takes_images(self) -> bool:
         """Whether a field such as `image` in a file of prompts is meant for the model."""
         if isinstance(self.model, Run):
@@ -104,7 +100,8 @@ class Models(ABC):
         options = self.options
         prompts = (with_given_images(prompt, options.found_images) for _, prompt in rows if prompt)
         complete = [prompt.with_defaults(options.system, options.tools) for prompt in prompts]
-        if self.was_trained_on_images and not any(images_of(each.messages) for each in complete):
+        expects_images = any(run.summary.has_images for run in self.runs)
+        if expects_images and not any(images_of(each.messages) for each in complete):
             log.warning(f"{self.name} was trained on images, and no prompt has one in `image`.")
         return complete
 

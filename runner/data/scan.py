@@ -327,13 +327,13 @@ def _survey(recipe: Recipe, is_scored_set: bool, settings: dict[str, Any]) -> Su
         key.append(change)
 
 
-def linked_images_digest(recipe: Recipe, is_scored_set: bool = False) -> str | None:
+def linked_images_digest(recipe: Recipe) -> str | None:
     """Returns a digest of the rows if they name image files, whose bytes it covers, or else None.
 
     It is None for data that cannot be read, too, which is reported when the rows are needed.
     """
     try:
-        survey = _survey(recipe, is_scored_set, _settings_of(recipe))
+        survey = _survey(recipe, is_scored_set=False, settings=_settings_of(recipe))
     except UserError:
         return None
     if not LinkedImages(survey.folder, recipe.data):

@@ -15,7 +15,7 @@ from runner.model import packing, runtime, traits
 from runner.model.padding_masks import known_padding
 from runner.model.shards import shards_of
 from runner.model.traits import CausalLM
-from runner.model.vision import with_images
+from runner.model.vision import model_inputs
 
 LossOf = Callable[[Any, Tensor], Tensor]
 """A function that takes the loss from the model's output and the micro-batch's attention mask."""
@@ -91,7 +91,7 @@ class ForwardPass:
                 inputs["output_router_logits"] = False
         with ExitStack() as stack:
             images = [row.images for row in rows]
-            input_ids, of_images = stack.enter_context(with_images(self._model, ids, images))
+            input_ids, of_images = stack.enter_context(model_inputs(self._model, ids, images))
             stack.enter_context(self._noise_and_autocast(np.array([[len(row)] for row in rows])))
             if self._hardware.device != "cpu":
                 stack.enter_context(known_padding(precedes_tokens=False))
@@ -129,7 +129,7 @@ class ForwardPass:
         positions = self._tensor(np.concatenate([np.arange(n) for n in lengths])[computed])
         wanted = self._tensor(places[np.concatenate(next_labels) != IGNORED])
         images = [row.images for row in rows]
-        with with_images(self._model, np.concatenate(row_ids)[computed], images) as (ids, _):
+        with model_inputs(self._model, np.concatenate(row_ids)[computed], images) as (ids, _):
             if not is_noisy:
                 states = packing.fused_hidden_states(
                     self._model, self._hardware, ids, positions, layout, wanted

@@ -41,7 +41,7 @@ def publishable(private: list[str], value: Any) -> Any:
 
 
 def _task(summary: Summary) -> str:
-    return "image-text-to-text" if summary.data and summary.data.images else "text-generation"
+    return "image-text-to-text" if summary.has_images else "text-generation"
 
 
 def origin_metadata(

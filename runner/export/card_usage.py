@@ -55,7 +55,7 @@ def _adapts_multimodal_base(run: Run) -> bool:
 
 def usage_example(run: Run, summary: Summary, is_adapter: bool) -> str:
     """Returns a code block that loads the run's adapter or model, and prints one answer."""
-    if summary.data and summary.data.images:
+    if summary.has_images:
         loading = _ADAPTER_FOR_IMAGES if is_adapter else _MERGED_FOR_IMAGES
         return f"```python\n{loading}\n{_ABOUT_AN_IMAGE}\n```"
     loading = _MERGED

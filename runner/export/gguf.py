@@ -149,7 +149,7 @@ def export_gguf(run: Run, quantize: str | None = None, llama_cpp: str | None = N
     restricts answers to the run's `data.choices`, and any `schema.json`.
     """
     run.require_finished()
-    if run.summary.data and run.summary.data.images:
+    if run.summary.has_images:
         raise UserError(f"{run.id} is trained on images, and a GGUF export has no vision tower.")
     folder = storage.inside(run.path, f"gguf-{quantize}" if quantize else "gguf")
     fault = checksums.find_damage(folder, [WEIGHTS, MODELFILE])

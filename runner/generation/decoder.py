@@ -24,7 +24,7 @@ from runner.model.loader import blank_generation_config
 from runner.model.padding import TOLERANCE, padding_reason
 from runner.model.padding_masks import known_padding
 from runner.model.traits import CausalLM
-from runner.model.vision import Features, image_padding_reason, with_images
+from runner.model.vision import Features, image_padding_reason, model_inputs
 
 SampleTokens = Callable[[list[SequenceState], Tensor], None]
 """A function that adds the next token to each sequence, given a row of logits for each."""
@@ -177,7 +177,7 @@ class Decoder:
         spans = list(zip(rows, cache.lengths.tolist(), counts, strict=True))
         ids = np.array([*chain(*(row[start : start + n] for row, start, n in spans))], np.int64)
         images = [images_in(row) for row in rows] if ids.min() < 0 else []
-        with with_images(self._model, ids, images, self._features) as (input_ids, _):
+        with model_inputs(self._model, ids, images, self._features) as (input_ids, _):
             positions = cache.begin_forward(counts, breaks)
             logits = packing.next_token_logits(self._model, input_ids, positions, cache, wanted)
         if self._features:
@@ -229,7 +229,7 @@ class Decoder:
         images = [sequence.images for sequence in batch]
         with (
             blank_generation_config(self._model),
-            with_images(self._model, ids, images) as (input_ids, of_images),
+            model_inputs(self._model, ids, images) as (input_ids, of_images),
             known_padding(precedes_tokens=not mask.all()),
         ):
             self._model.generate(

@@ -198,7 +198,7 @@ def required_vision(model: CausalLM) -> Vision:
 
 
 @contextmanager
-def with_images(
+def model_inputs(
     model: CausalLM,
     ids: np.ndarray,
     rows: Sequence[Sequence[ImageTokens]],

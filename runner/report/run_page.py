@@ -80,7 +80,7 @@ def _fields(scored: mistakes.ScoredRows) -> FieldTable | None:
 def _page(trial: Trial, scored: mistakes.ScoredRows, **values: Any) -> str:
     recipe = scored.recipe
     worst_by, worst = mistakes.worst_rows(scored)
-    if worst and trial.summary.data and trial.summary.data.images:
+    if worst and trial.summary.has_images:
         worst = mistakes.with_pictures(scored, worst)
 
     def file_name(path: str) -> str:

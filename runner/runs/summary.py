@@ -227,6 +227,11 @@ class Summary(Usage, Scores, Counters):
     lineage: Lineage | None = None
 
     @property
+    def has_images(self) -> bool:
+        """Whether any row of the run's data has an image."""
+        return bool(self.data and self.data.images)
+
+    @property
     def has_row_scores(self) -> bool:
         """Whether the run has written `row_scores.json`, from which its intervals are computed."""
         return bool(self.intervals or self.no_interval_because)

@@ -310,7 +310,7 @@ def eval_request_for(
     held_out_sets = _checked_sets(recipe, scan, schema)
     if scan and is_new_file:
         _warn_of_trained_rows(run, held_out_sets[0])
-        if run.summary.data and run.summary.data.images and not held_out_sets[0].scan.images:
+        if run.summary.has_images and not held_out_sets[0].scan.images:
             log.warning(f"{run.id} was trained on images, and no row of data.eval has one.")
     elif scan:
         _require_held_out_rows(run, recipe, held_out_sets[0], overridden)
